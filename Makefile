@@ -1,0 +1,24 @@
+BIN := .venv/bin
+SEED ?= 1234
+OUT ?= runs/quickstart
+
+.PHONY: setup quickstart test lint
+
+setup: .venv/ready
+
+.venv/ready: pyproject.toml constraints.txt scripts/setup.sh
+	@scripts/setup.sh
+	@touch $@
+
+quickstart: setup
+	@$(BIN)/python examples/quickstart/make_sums.py
+	@PATH="$(CURDIR)/$(BIN):$$PATH" examples/quickstart/train.sh --rl-output-dir $(OUT) --seed $(SEED)
+
+test: setup
+	$(BIN)/pytest
+
+lint: setup
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports

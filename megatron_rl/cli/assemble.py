@@ -1,0 +1,182 @@
+"""From the command line to Megatron's run config and a trainer, with every check that needs no weights."""
+
+import argparse
+import contextlib
+import logging
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron.training.argument_utils import inference_cfg_from_args, pretrain_cfg_container_from_args
+from megatron.training.arguments import validate_args
+from megatron.training.global_vars import set_args, set_run_config
+
+from megatron_rl.algorithms.grpo import GRPO
+from megatron_rl.cli import models, sizes
+from megatron_rl.cli.parsing import Flags, parse_flags
+from megatron_rl.cli.start import Start, resolve_output_dir, resolve_start
+from megatron_rl.cli.support import check_flags
+from megatron_rl.device import machine
+from megatron_rl.device.install import install
+from megatron_rl.envs.config import load_environments
+from megatron_rl.envs.mix import Mix
+from megatron_rl.errors import UserError
+from megatron_rl.generation.engine import EngineSettings
+from megatron_rl.generation.protocol import Sampling
+from megatron_rl.generation.scheduler import Limits
+from megatron_rl.models.head import LogProbHead
+from megatron_rl.models.tokenizer import PromptTokenizer
+from megatron_rl.packing.plan import Packer
+from megatron_rl.training import rollout_files
+from megatron_rl.training.console import Console
+from megatron_rl.training.settings import Evaluation, Schedule, Settings
+from megatron_rl.training.sources import Environments, Replay
+from megatron_rl.training.trainer import Trainer
+
+
+def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
+    install()
+    flags = parse_flags()
+    args = flags.args
+    output_dir = resolve_output_dir(flags, store)
+    start = resolve_start(flags)
+    check_flags(flags)
+    if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):
+        raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
+
+    recorded = _recorded_files(flags, output_dir)
+    replicas = sizes.count_replicas(flags)
+    schedule = sizes.resolve_schedule(flags, replicas)
+    sizes.resolve_lengths(flags)
+    tokenizer = models.load_tokenizer(flags)
+    with _megatron_checks():
+        validate_args(args)
+        set_args(args)
+        config = pretrain_cfg_container_from_args(args, models.policy_config(args, start))
+        config.validate()
+        set_run_config(config)
+        settings = _settings(args, config.model.transformer, output_dir, schedule, replicas)
+        needs_reference = settings.algorithm.needs_reference and not args.skip_train
+        reference = models.resolve_reference(args, start) if needs_reference else None
+
+    environments = _environments(flags, tokenizer, start, settings) if args.langrl_env_config and tokenizer else None
+    replay = _replay(args, recorded, schedule) if recorded else None
+    if args.log_straggler:
+        logging.getLogger("megatron.core.utils").setLevel(logging.INFO)  # where it reports
+    for warning in flags.warnings:
+        console.warn(warning)
+    for line in _summary(args, start, settings, environments):
+        console.say(line)
+    return config, Trainer(settings, console, environments, replay, reference)
+
+
+@contextlib.contextmanager
+def _megatron_checks() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (AssertionError, ValueError, NotImplementedError) as error:
+        if not str(error):
+            raise  # only the traceback says what was wrong
+        raise UserError(f"Megatron refuses these flags: {error}") from error
+
+
+def _settings(args: argparse.Namespace, model: Any, output_dir: Path, schedule: Schedule, replicas: int) -> Settings:
+    sampling = Sampling(args.rl_default_temperature, max(args.rl_default_top_k, 0), args.rl_default_top_p)
+    packs = args.rl_use_sequence_packing
+    attention_width = model.num_attention_heads * model.kv_channels
+    layer_weights = model.hidden_size * (3 * attention_width + 3 * model.ffn_hidden_size)
+    return Settings(
+        output_dir=output_dir,
+        seed=args.seed,
+        algorithm=GRPO(
+            clip_low=args.grpo_clamp_eps_lower,
+            clip_high=args.grpo_clamp_eps_upper,
+            kl_beta=args.grpo_kl_beta,
+            entropy_weight=args.grpo_entropy_term_weight,
+            importance_sampling=args.rl_inference_logprobs_is_correction,
+            importance_cap=args.rl_importance_sampling_truncation_coef,
+        ),
+        schedule=schedule,
+        packer=Packer(
+            max_tokens=args.seq_length * args.micro_batch_size,
+            max_sequences=args.rl_sequence_packing_max_sequences_per_bin if packs else args.micro_batch_size,
+            share_prompts=packs and args.rl_prefix_sharing,
+            distribution=args.rl_sequence_packing_algo,
+            ranks=replicas,
+            bins_multiple=model.microbatch_group_size_per_vp_stage if model.virtual_pipeline_model_parallel_size else 1,
+            pair_cost=2 * attention_width / layer_weights,
+        ),
+        head=LogProbHead(args.vocab_size, sampling.logprob_temperature, args.seq_length),
+        sampling=sampling,
+        evaluation=Evaluation(
+            prompts=args.rl_prompts_per_eval if args.eval_iters else 0,
+            sampling=Sampling(args.rl_eval_temperature, sampling.top_k, sampling.top_p),
+            before_training=not args.start_eval_at_iter,
+        ),
+    )
+
+
+def _environments(flags: Flags, tokenizer: PromptTokenizer, start: Start, settings: Settings) -> Environments:
+    args, schedule = flags.args, settings.schedule
+    limits = Limits(args.inference_max_seq_length, args.rl_max_new_tokens)
+    entries = load_environments(Path(args.langrl_env_config), tokenizer, limits.max_length)
+    mix = Mix(entries, schedule.prompts, args.seed)
+    if not (mix.shares or args.rl_replay_rollouts or args.skip_train):
+        raise UserError(f"{args.langrl_env_config} has only evaluation_only entries; add one to train on")
+    held_out = len(mix.eval_prompts(settings.evaluation.prompts))
+    if not held_out:
+        if args.skip_train:
+            raise UserError(f"--skip-train has nothing to evaluate; add an eval_dataset to {args.langrl_env_config}")
+        flags.no_effect(["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature"], "without held-out prompts")
+    replicas = settings.packer.ranks
+    training = -(-schedule.prompts // replicas) * schedule.group_size
+    sizes.resolve_engine_capacity(flags, max(training, -(-held_out // replicas)))
+    stops = tokenizer.stop_tokens | (start.huggingface.stop_tokens if start.huggingface else set())
+    return Environments(mix, limits, EngineSettings(inference_cfg_from_args(args), args.vocab_size, frozenset(stops)))
+
+
+def _recorded_files(flags: Flags, output_dir: Path) -> list[Path]:
+    if flags.args.rl_replay_rollouts is None:
+        return []
+    files = rollout_files.find_files(Path(flags.args.rl_replay_rollouts))
+    if files[0].parent.resolve() == (output_dir / "rollouts").resolve():
+        raise UserError(f"the run would write over the rollouts it replays in {output_dir}; change --rl-output-dir")
+    sizes.adopt_recorded_sizes(flags, files[0])
+    return files
+
+
+def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule) -> Replay:
+    needed = -(-schedule.iterations // schedule.steps_per_collection)
+    if len(files) < needed:
+        raise UserError(
+            f"the {len(files)} rollout files in {args.rl_replay_rollouts} last for "
+            f"{len(files) * schedule.steps_per_collection} steps; lower --train-iters, or raise --grpo-iterations"
+        )
+    reader = rollout_files.RolloutReader(args.vocab_size, args.seq_length)
+    for path in files[args.rank : needed : args.world_size]:
+        if not sum(1 for _ in reader.rollouts(path)):
+            raise UserError(f"{path} has no rollouts; write one JSON object a line")
+    return Replay(files, reader)
+
+
+def _summary(args: argparse.Namespace, start: Start, settings: Settings, envs: Environments | None) -> list[str]:
+    schedule, dtype = settings.schedule, str(args.params_dtype).removeprefix("torch.")
+    ranks = f"{args.world_size} ranks on " if args.world_size > 1 else ""
+    if args.rl_replay_rollouts:
+        data = f"rollouts replayed from {args.rl_replay_rollouts}"
+    else:
+        assert envs is not None
+        shares = ", ".join(f"{share} from {env_id}" for env_id, share in envs.mix.shares.items())
+        data = (
+            f"{schedule.prompts} prompts ({shares}) × {schedule.group_size} responses of up to "
+            f"{min(envs.limits.max_length, envs.limits.max_new_tokens or envs.limits.max_length)} tokens"
+        )
+    return [
+        f"model     {start}, {dtype}, {ranks}{machine.describe()}",
+        f"data      {data}",
+        f"training  {args.rl_algorithm}, {schedule.iterations} steps of {schedule.batch_size} rollouts "
+        f"({schedule.steps_per_collection} a collection), KL weight {args.grpo_kl_beta:g}, seed {args.seed}",
+        f"output    {settings.output_dir}",
+    ]

@@ -1,0 +1,110 @@
+"""The flags that this package adds to Megatron's, and the help. Nothing here imports Megatron until asked."""
+
+import argparse
+import textwrap
+from typing import Any
+
+_ADDED: dict[str, dict[str, Any]] = {
+    "--hf-model": {
+        "metavar": "NAME_OR_DIR",
+        "help": "Hugging Face model: architecture, tokenizer, chat template, stop tokens and weights",
+    },
+    "--rl-output-dir": {
+        "metavar": "DIR",
+        "help": "where the run writes, and continues from (default: --save, or a new folder in runs/)",
+    },
+    "--rl-algorithm": {"choices": ["grpo"], "default": "grpo", "help": "the method (default: grpo)"},
+    "--rl-max-new-tokens": {
+        "metavar": "N",
+        "type": int,
+        "help": "limit on each response (default: up to --inference-max-seq-length in all)",
+    },
+    "--rl-reference-model": {
+        "metavar": "M",
+        "help": "KL reference: a Hugging Face model or a Megatron checkpoint (default: the starting policy)",
+    },
+    "--rl-replay-rollouts": {"metavar": "DIR", "help": "train on recorded rollout files, without generating"},
+    "--rl-eval-temperature": {
+        "metavar": "T",
+        "type": float,
+        "default": 0.0,
+        "help": "temperature for held-out prompts (default: 0, greedy)",
+    },
+    "--rl-prefix-sharing": {
+        "action": argparse.BooleanOptionalAction,
+        "default": True,
+        "help": "compute a group's prompt once in training (default: on)",
+    },
+    "--rl-verbose": {
+        "action": "store_true",
+        "help": "print Megatron's output instead of logging it to a file",
+    },
+}
+
+MEGATRON_RL = {
+    "--langrl-env-config FILE": "the environment file: datasets and rewards",
+    "--grpo-prompts-per-step N": "prompts in a collection (default: 32)",
+    "--grpo-group-size N": "responses to each prompt (default: 2)",
+    "--grpo-iterations N": "passes over a collection (default: 2)",
+    "--grpo-clamp-eps-lower E": "the ratio is clipped below 1 - E (default: 0.01)",
+    "--grpo-clamp-eps-upper E": "the ratio is clipped above 1 + E (default: 0.01)",
+    "--grpo-kl-beta B": "weight of the KL term; 0 needs no reference (default: 0.001)",
+    "--grpo-entropy-term-weight W": "weight of the entropy term (default: 0.0)",
+    "--rl-default-temperature T": "sampling temperature; 0 is greedy (default: 1.0)",
+    "--rl-default-top-k K": "sample from the K likeliest tokens (default: off)",
+    "--rl-default-top-p P": "sample from the likeliest tokens with mass P (default: off)",
+    "--rl-inference-logprobs-is-correction": "weight tokens by trainer / generator probability",
+    "--rl-importance-sampling-truncation-coef C": "cap that weight at C",
+    "--rl-prompts-per-eval N": "held-out prompts from each environment (default: 32)",
+    "--no-rl-use-sequence-packing": "put --micro-batch-size whole sequences in each micro-batch",
+    "--rl-sequence-packing-algo A": "bins to ranks: balanced (default), fifo or round-robin",
+    "--rl-sequence-packing-max-sequences-per-bin N": "responses in one bin (default: 50)",
+}
+
+MEGATRON_COMMON = {
+    "--train-iters N": "optimizer steps",
+    "--lr LR": "peak learning rate; see also --lr-decay-style and --lr-warmup-iters",
+    "--global-batch-size N": "rollouts in an optimizer step (default: prompts x group size)",
+    "--seq-length N": "tokens in a bin, which sets training memory",
+    "--inference-max-seq-length N": "limit on prompt and response together (default: --seq-length)",
+    "--eval-interval N": "evaluate every N steps, as well as first and last",
+    "--save-interval N": "checkpoint every N steps, as well as last",
+    "--seed N": "fixes the prompt order and every sample (default: 1234)",
+    "--pretrained-checkpoint DIR": "start from a Megatron checkpoint, with Megatron's architecture flags",
+    "--help-all": "list all of Megatron's flags too",
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("megatron_rl")
+    for flag, options in _ADDED.items():
+        group.add_argument(flag, **options)
+
+
+def short_help() -> str:
+    added = {}
+    for flag, options in _ADDED.items():
+        name = f"--[no-]{flag[2:]}" if options.get("action") is argparse.BooleanOptionalAction else flag
+        added[f"{name} {options.get('metavar') or '|'.join(options.get('choices', ''))}"] = options["help"]
+    lines = ["usage: megatron-rl train --hf-model M --langrl-env-config ENV.yaml --train-iters N --lr LR [flags]"]
+    for title, table in (("RL flags", added | MEGATRON_RL), ("Common Megatron flags", MEGATRON_COMMON)):
+        lines += ["", f"{title}:"]
+        for flag, text in table.items():
+            wrapped = textwrap.wrap(text, 66)
+            if len(flag) > 31:
+                wrapped.insert(0, "")
+            lines += [f"  {flag:32}{wrapped[0]}".rstrip(), *(" " * 34 + line for line in wrapped[1:])]
+    return "\n".join(lines)
+
+
+def full_help() -> str:
+    from megatron.training.arguments import add_megatron_arguments
+
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False, formatter_class=_PlainFormatter)
+    return f"{short_help()}\n\nAll of Megatron's flags:\n\n{add_megatron_arguments(parser).format_help()}"
+
+
+class _PlainFormatter(argparse.HelpFormatter):
+    def _expand_help(self, action: argparse.Action) -> str:
+        """Megatron's help texts hold bare percent signs, which argparse would take for formats."""
+        return (action.help or "").replace("%%", "%")

@@ -1,0 +1,61 @@
+"""This process's place among the ranks: alone, under torchrun, or under srun."""
+
+import os
+import subprocess
+import sys
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_rl.errors import UserError
+
+
+@dataclass(frozen=True)
+class Launch:
+    rank: int
+    world_size: int
+
+    @classmethod
+    def from_environment(cls) -> "Launch":
+        """Also sets the variables that Megatron and torch read, so call it before importing them."""
+        env = os.environ
+        # sbatch sets SLURM_NTASKS for the script itself; only srun starts a step.
+        if "RANK" not in env and "SLURM_STEP_NUM_TASKS" in env:
+            _translate_slurm()
+        for name, value in (("RANK", "0"), ("WORLD_SIZE", "1"), ("LOCAL_RANK", "0")):
+            env.setdefault(name, value)
+        env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron demands it for tensor parallelism
+        if env["WORLD_SIZE"] == "1":  # a rank that is alone need not listen on the network
+            env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        return cls(int(env["RANK"]), int(env["WORLD_SIZE"]))
+
+    def connect(self) -> Any:
+        """The key-value store through which the ranks find one another."""
+        import torch.distributed as dist
+
+        if self.world_size == 1:
+            return dist.HashStore()
+        if not {"MASTER_ADDR", "MASTER_PORT"} <= os.environ.keys():
+            raise UserError(f"{self.world_size} ranks need MASTER_ADDR and MASTER_PORT; set them, or use torchrun")
+        store, _, _ = next(dist.rendezvous("env://", self.rank, self.world_size))
+        # torchrun keeps its store across restarts.
+        return dist.PrefixStore(f"megatron_rl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
+
+    def disconnect(self) -> None:
+        import torch.distributed as dist
+
+        dist.barrier()
+        dist.destroy_process_group()
+
+
+def _translate_slurm() -> None:
+    env = os.environ
+    env.update(RANK=env["SLURM_PROCID"], WORLD_SIZE=env["SLURM_STEP_NUM_TASKS"], LOCAL_RANK=env["SLURM_LOCALID"])
+    env.setdefault("MASTER_PORT", str(20000 + int(env["SLURM_JOB_ID"]) % 10000))
+    if "MASTER_ADDR" in env or env.get("SLURM_STEP_NUM_NODES") == "1":
+        env.setdefault("MASTER_ADDR", "127.0.0.1")
+        return
+    try:
+        hosts = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)
+    except (OSError, subprocess.CalledProcessError):
+        raise UserError("scontrol cannot name the first node here; export MASTER_ADDR before srun") from None
+    env["MASTER_ADDR"] = hosts.split()[0]

@@ -1,0 +1,51 @@
+"""Sending what Megatron and its imports print to a log file."""
+
+import contextlib
+import logging
+import os
+import shutil
+import sys
+import tempfile
+from pathlib import Path
+from typing import Self
+
+from megatron_rl.errors import UserError
+
+
+class Log:
+    """Output waits in a nameless file until the run has a folder, so a refused run leaves nothing behind.
+
+    Only Python's streams are redirected: a crash in native code still reaches the console.
+    """
+
+    def __init__(self, verbose: bool) -> None:
+        self.out, self.err = sys.stdout, sys.stderr
+        self.path: Path | None = None
+        self._verbose = verbose
+        self._redirects = contextlib.ExitStack()
+
+    def __enter__(self) -> Self:
+        if not self._verbose:
+            # Never closed: logging handlers made by imports keep it, and may write as Python exits.
+            self._file = tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors="replace")
+            self._redirects.enter_context(contextlib.redirect_stdout(self._file))
+            self._redirects.enter_context(contextlib.redirect_stderr(self._file))
+        logging.basicConfig(stream=sys.stderr, format="%(levelname)s %(name)s: %(message)s")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._redirects.close()
+
+    def move_to(self, path: Path) -> None:
+        if self._verbose:
+            return
+        try:
+            path.parent.mkdir(parents=True, exist_ok=True)
+            with path.open("a", encoding="utf-8") as target:
+                self._file.seek(0)
+                shutil.copyfileobj(self._file, target)
+                target.flush()
+                os.dup2(target.fileno(), self._file.fileno())
+        except OSError as error:
+            raise UserError(f"cannot write {path}: {error.strerror}; choose another --rl-output-dir") from None
+        self.path = path

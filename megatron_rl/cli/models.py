@@ -1,0 +1,93 @@
+"""Megatron's configs for the policy and the reference, and the tokenizer."""
+
+import argparse
+import copy
+import functools
+from typing import Any
+
+from megatron.training.argument_utils import gpt_config_from_args, tokenizer_config_from_args
+from megatron.training.checkpointing import checkpoint_exists
+from megatron.training.global_vars import rebuild_tokenizer
+from megatron.training.vocab_utils import calculate_padded_vocab_size
+
+from megatron_rl.cli.parsing import Flags
+from megatron_rl.cli.start import Start
+from megatron_rl.errors import UserError
+from megatron_rl.models.checkpoint_names import guard_checkpoint_names
+from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.spec import layer_spec
+from megatron_rl.models.tokenizer import PromptTokenizer
+from megatron_rl.models.weights import load_weights, scale_rope
+from megatron_rl.training.reference import Reference
+
+
+def load_tokenizer(flags: Flags) -> PromptTokenizer | None:
+    """Build Megatron's tokenizer if the run needs one, and settle the vocabulary's size."""
+    args, tokenizer = flags.args, None
+    if args.langrl_env_config or args.vocab_size is None:
+        if args.tokenizer_type is None:
+            raise UserError("no tokenizer is given; pass --tokenizer-type and --tokenizer-model")
+        try:
+            only_tokenizer = argparse.Namespace(model=None, tokenizer=tokenizer_config_from_args(args))
+            tokenizer = PromptTokenizer(rebuild_tokenizer(only_tokenizer, args))
+        except Exception as error:  # each tokenizer library has its own
+            raise UserError(
+                f"cannot load the tokenizer {args.tokenizer_model} ({str(error)[:300]}); "
+                "check --tokenizer-type and --tokenizer-model"
+            ) from error
+        args.vocab_size = args.vocab_size or tokenizer.vocab_size
+        if tokenizer.vocab_size > args.vocab_size:
+            raise UserError(
+                f"the tokenizer has {tokenizer.vocab_size} tokens and the model only {args.vocab_size}; "
+                "use the model's own tokenizer"
+            )
+    else:
+        args.save_tokenizer_assets = False
+    if args.padded_vocab_size is None:
+        multiple = args.make_vocab_size_divisible_by if args.pad_vocab_size else 1
+        args.padded_vocab_size = calculate_padded_vocab_size(args.vocab_size, multiple, args.tensor_model_parallel_size)
+    if args.padded_vocab_size < args.vocab_size:
+        raise UserError(f"--padded-vocab-size is below the vocabulary's {args.vocab_size} tokens; raise or remove it")
+    return tokenizer
+
+
+def policy_config(args: argparse.Namespace, start: Start) -> Any:
+    return _model_config(args, start.huggingface, has_weights=not (start.checkpoint or start.resumes))
+
+
+def resolve_reference(args: argparse.Namespace, start: Start) -> Reference:
+    """The starting policy unless another is named; never the checkpoint that a run continues from."""
+    name = args.rl_reference_model
+    args = copy.copy(args)
+    args.perform_initialization = False
+    checkpoint = start.checkpoint if name is None else name if checkpoint_exists(name) else None
+    if checkpoint is not None:
+        return Reference(_model_config(args, start.huggingface, has_weights=False), checkpoint)
+    model = start.huggingface if name is None else HuggingFaceModel(name)
+    if model is None:
+        if start.resumes:
+            raise UserError(
+                f"the run in {start.resumes} has no starting model to be its KL reference; pass "
+                "--pretrained-checkpoint, --rl-reference-model or --grpo-kl-beta 0"
+            )
+        return Reference(_model_config(args, None, has_weights=False), copies_policy=True)
+    if model.config.vocab_size != args.vocab_size:
+        raise UserError(
+            f"the reference {model.name} has {model.config.vocab_size} tokens and the policy {args.vocab_size}; "
+            "use a reference with the policy's vocabulary"
+        )
+    vars(args).update(model.flags)
+    return Reference(_model_config(args, model, has_weights=True))
+
+
+def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_weights: bool) -> Any:
+    config = gpt_config_from_args(args)
+    config.transformer_layer_spec = layer_spec
+    config.transformer.variable_seq_lengths = True  # pipeline stages tell one another each bin's length
+    config.pre_wrap_hooks.append(guard_checkpoint_names)
+    if model is not None:
+        config.pre_wrap_hooks.append(functools.partial(scale_rope, model))
+        if has_weights:
+            model.check_has_weights()
+            config.pre_wrap_hooks.append(functools.partial(load_weights, model))
+    return config

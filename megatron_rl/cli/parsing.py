@@ -1,0 +1,114 @@
+"""Parsing the command line with Megatron's parser, under defaults that suit RL."""
+
+import argparse
+import difflib
+import sys
+from dataclasses import dataclass, field
+from typing import Any, NoReturn
+
+from megatron.training.arguments import parse_args
+
+from megatron_rl.cli.flags import add_flags
+from megatron_rl.device.machine import has_gpu
+from megatron_rl.errors import UserError
+
+_DEFAULTS = {
+    "perform_rl_step": True,
+    "hidden_dropout": 0.0,
+    "attention_dropout": 0.0,
+    "calculate_per_token_loss": True,
+    "micro_batch_size": 1,
+    "moe_aux_loss_coeff": [0.0],
+    "rl_use_sequence_packing": True,
+    "rl_sequence_packing_algo": "balanced",
+    "auto_detect_ckpt_format": True,
+    "log_interval": 1,
+    "enable_one_logger": False,
+    # With reruns on, Megatron checks nothing in the first step, not even for NaN.
+    "rerun_mode": "disabled",
+    # The local layers, without the fusions that need Transformer Engine or Apex.
+    "transformer_impl": "local",
+    "apply_rope_fusion": False,
+    "masked_softmax_fusion": False,
+    "gradient_accumulation_fusion": False,
+    "no_persist_layer_norm": True,
+    "moe_grouped_gemm": False,
+    # Prefix caching is what shares a group's prompt. Blocks are freed with their last request.
+    "inference_dynamic_batching": True,
+    "inference_dynamic_batching_enable_prefix_caching": True,
+    "inference_dynamic_batching_prefix_caching_eviction_policy": "ref_zero",
+    "inference_dynamic_batching_block_size": 16,
+    "inference_dynamic_batching_sampling_backend": "torch",
+    "inference_dynamic_batching_async_sched_mode": "legacy",
+    "inference_dynamic_batching_logprobs_mode": "processed_logprobs",  # that is, the sampler's own
+    "coordinator_host": "127.0.0.1",  # never bound, but left unset Megatron looks for a routable address
+}
+_CPU_DEFAULTS = {
+    "distributed_backend": "gloo",
+    "use_cpu_initialization": True,
+    "bias_swiglu_fusion": False,
+    "bias_gelu_fusion": False,
+    "bias_dropout_fusion": False,
+}
+
+
+@dataclass
+class Flags:
+    """Megatron's argument namespace while it is being completed."""
+
+    args: argparse.Namespace
+    given: dict[str, str]
+    """What the user typed: each argument's name, and the flag as they spelled it."""
+    defaults: dict[str, Any]
+    sections: dict[str, str]
+    """Each argument's group in Megatron's parser."""
+    warnings: list[str] = field(default_factory=list)
+
+    def changed(self, name: str) -> bool:
+        return name in self.given and getattr(self.args, name) != self.defaults[name]
+
+    def supply(self, **values: Any) -> None:
+        """Set the arguments that the user did not."""
+        for name, value in values.items():
+            if name not in self.given:
+                setattr(self.args, name, value)
+
+    def no_effect(self, names: list[str], reason: str) -> None:
+        if unused := [self.given[name] for name in names if name in self.given]:
+            self.warnings.append(f"{', '.join(unused)} {'has' if len(unused) == 1 else 'have'} no effect {reason}")
+
+
+def parse_flags() -> Flags:
+    parsers: list[argparse.ArgumentParser] = []
+
+    def extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
+        def refuse(message: str) -> NoReturn:
+            unknown = message.partition("unrecognized arguments: ")[2].partition(" ")[0].partition("=")[0]
+            close = difflib.get_close_matches(unknown, parser._option_string_actions, n=1)
+            raise UserError(f"{message}; " + (f"did you mean {close[0]}?" if close else "see --help"))
+
+        add_flags(parser)
+        parser._option_string_actions["--rl-sequence-packing-algo"].choices = [
+            "balanced",
+            "fifo",
+            "round-robin",
+        ]
+        parser.set_defaults(**_DEFAULTS, **({} if has_gpu() else _CPU_DEFAULTS))
+        parser.error = refuse  # type: ignore[method-assign]
+        parsers.append(parser)
+        return parser
+
+    if any(word.partition("=")[0] == "--yaml-cfg" for word in sys.argv):
+        raise UserError("--yaml-cfg is not supported; pass its settings as flags")
+    args = parse_args(extend)
+    (parser,) = parsers
+    options = parser._option_string_actions
+    typed = [word.partition("=")[0] for word in sys.argv[1:]]
+    flags = Flags(
+        args,
+        given={options[flag].dest: flag for flag in typed if flag in options},
+        defaults=vars(parser.parse_args([])),
+        sections={action.dest: group.title or "" for group in parser._action_groups for action in group._group_actions},
+    )
+    flags.supply(bf16=has_gpu() and not args.fp16)
+    return flags

@@ -1,0 +1,138 @@
+"""Batch sizes, lengths and the engine's capacity: their defaults, and the checks that they fit together."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+from megatron_rl.cli.parsing import Flags
+from megatron_rl.device.machine import total_memory_gb
+from megatron_rl.errors import UserError
+from megatron_rl.jsonl import read_jsonl
+from megatron_rl.training.settings import Schedule
+
+_DEFAULT_PROMPT_ROOM = 1024
+_MAX_DEFAULT_REQUESTS = 256
+
+
+def count_replicas(flags: Flags) -> int:
+    args = flags.args
+    names = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+    ranks_each = math.prod(getattr(args, name) for name in names)
+    if args.world_size % ranks_each:
+        layout = " × ".join(f"{flags.given[name]} {getattr(args, name)}" for name in names if flags.changed(name))
+        raise UserError(
+            f"{layout} needs a multiple of {ranks_each} ranks, and this launch has {args.world_size}; "
+            f"start it with torchrun --nproc-per-node {ranks_each}, or lower those flags"
+        )
+    return args.world_size // ranks_each
+
+
+def adopt_recorded_sizes(flags: Flags, path: Path) -> None:
+    """Without the size flags, a replay takes its sizes from the first file."""
+    sizes = Counter(repr(record.get("group")) for _, record in read_jsonl(path))
+    if not sizes:
+        raise UserError(f"{path} has no rollouts; write one JSON object a line")
+    is_even = len(set(sizes.values())) == 1
+    prompts = len(sizes) if is_even else 1
+    flags.supply(grpo_prompts_per_step=prompts, grpo_group_size=sizes.total() // prompts)
+    if flags.args.grpo_prompts_per_step * flags.args.grpo_group_size != sizes.total():
+        flags.warnings.append(
+            f"{path} has {sizes.total()} rollouts, not --grpo-prompts-per-step × --grpo-group-size; all are used"
+        )
+
+
+def resolve_schedule(flags: Flags, replicas: int) -> Schedule:
+    args = flags.args
+    prompts, group_size = args.grpo_prompts_per_step, args.grpo_group_size
+    flags.supply(global_batch_size=prompts * group_size)
+    batch_size = args.global_batch_size
+    if prompts * group_size % batch_size:
+        raise UserError(
+            f"--global-batch-size {batch_size} does not divide the {prompts * group_size} rollouts of "
+            f"--grpo-prompts-per-step {prompts} × --grpo-group-size {group_size}; choose a divisor, or leave it out"
+        )
+    if args.rl_use_sequence_packing and args.micro_batch_size != 1:
+        raise UserError(
+            f"--micro-batch-size {args.micro_batch_size} does not go with packing, where a micro-batch is one bin; "
+            "raise --seq-length instead, or pass --no-rl-use-sequence-packing"
+        )
+    if batch_size % (args.micro_batch_size * replicas):
+        raise UserError(
+            f"--global-batch-size {batch_size} does not divide into --micro-batch-size {args.micro_batch_size} × "
+            f"{replicas} data-parallel ranks; make it a multiple of {args.micro_batch_size * replicas}"
+        )
+    iterations = args.train_iters or (args.train_samples or 0) // batch_size
+    if not args.skip_train:
+        if not iterations:
+            raise UserError(f"the run has no steps; pass --train-iters N, or --train-samples of {batch_size} or more")
+        if args.lr is None:
+            raise UserError("no learning rate is given; pass --lr, such as --lr 1e-6")
+    if group_size == 1:
+        flags.warnings.append("with --grpo-group-size 1 every advantage is 0, so rewards teach nothing")
+    schedule = Schedule(prompts, group_size, batch_size, args.grpo_iterations, iterations)
+    for name in ("save_interval", "exit_interval"):
+        if (getattr(args, name) or 0) % schedule.steps_per_collection:
+            raise UserError(
+                f"{flags.given[name]} {getattr(args, name)} would cut a collection, which lasts "
+                f"{schedule.steps_per_collection} steps (--grpo-iterations × batches); use a multiple of that"
+            )
+    return schedule
+
+
+def resolve_lengths(flags: Flags) -> None:
+    """Set the bin size (`seq_length`) and the limit on one sequence (`inference_max_seq_length`)."""
+    args = flags.args
+    wanted = max(flags.defaults["inference_max_seq_length"], (args.rl_max_new_tokens or 0) + _DEFAULT_PROMPT_ROOM)
+    context = args.max_position_embeddings or math.inf
+    flags.supply(inference_max_seq_length=min(args.seq_length or wanted, context))
+    longest = args.inference_max_seq_length
+    if args.seq_length is None:
+        unit = 2 * args.context_parallel_size  # Megatron asks for this
+        args.seq_length = -(-longest // unit) * unit
+    args.max_position_embeddings = args.max_position_embeddings or args.seq_length
+    if longest > args.seq_length:
+        raise UserError(
+            f"--inference-max-seq-length {longest} allows sequences that no bin of --seq-length {args.seq_length} "
+            "can hold; raise --seq-length, or lower the other"
+        )
+    if longest > context:
+        flags.warnings.append(f"sequences may reach {longest} tokens, beyond the model's {context} positions")
+    if args.langrl_env_config and (args.rl_max_new_tokens or 0) >= longest:
+        flags.warnings.append(
+            f"no response can reach --rl-max-new-tokens {args.rl_max_new_tokens}, since prompt and response "
+            f"together end at {longest}; raise --seq-length"
+        )
+
+
+def resolve_engine_capacity(flags: Flags, requests: int) -> None:
+    """Room for `requests` full-length sequences at once, in at most a quarter of the device's memory."""
+    args = flags.args
+    if "inference_max_requests" in flags.given:
+        flags.supply(inference_dynamic_batching_max_requests=args.inference_max_requests)
+        if args.inference_dynamic_batching_max_requests != args.inference_max_requests:
+            flags.no_effect(["inference_max_requests"], "beside --inference-dynamic-batching-max-requests")
+    tensor_ranks, block = args.tensor_model_parallel_size, args.inference_dynamic_batching_block_size
+    requests = args.inference_dynamic_batching_max_requests or min(requests, _MAX_DEFAULT_REQUESTS)
+    requests = args.inference_dynamic_batching_max_requests = -(-requests // tensor_ranks) * tensor_ranks
+
+    longest = args.inference_max_seq_length
+    step_tokens = -(-max(args.seq_length, requests) // tensor_ranks) * tensor_ranks
+    flags.supply(inference_dynamic_batching_max_tokens=step_tokens)
+    needed = requests if args.enable_chunked_prefill else max(requests, longest)
+    if args.inference_dynamic_batching_max_tokens < needed:
+        raise UserError(
+            f"--inference-dynamic-batching-max-tokens must hold {requests} requests and, without "
+            f"--enable-chunked-prefill, the longest sequence; raise it to {needed}"
+        )
+
+    groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
+    token_bytes = 2 * args.num_layers * max(1, groups // tensor_ranks) * args.kv_channels * args.params_dtype.itemsize
+    block_gb = block * token_bytes / args.pipeline_model_parallel_size / 2**30
+    sequence_gb, spare_gb = -(-longest // block) * block_gb, 2 * block_gb
+    roomy = min(requests * sequence_gb, max(total_memory_gb() / 4, sequence_gb))
+    flags.supply(inference_dynamic_batching_buffer_size_gb=roomy + spare_gb)
+    if args.inference_dynamic_batching_buffer_size_gb < sequence_gb + spare_gb:
+        raise UserError(
+            f"--inference-dynamic-batching-buffer-size-gb cannot hold one sequence of {longest} tokens; "
+            f"raise it to {(sequence_gb + spare_gb) * 1.01:.3g}"
+        )

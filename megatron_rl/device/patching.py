@@ -1,0 +1,25 @@
+"""Replacing an attribute of torch or Megatron, loudly."""
+
+import pkgutil
+from collections.abc import Callable
+from typing import Any
+
+
+def wrap(target: str, wrapper: Callable[[Any], Any]) -> None:
+    """Replace `package.module:attribute` with `wrapper(original)`."""
+    module, _, path = target.partition(":")
+    parent, _, name = path.rpartition(".")
+    try:
+        owner = pkgutil.resolve_name(f"{module}:{parent}")
+        original = getattr(owner, name)
+    except (ImportError, AttributeError) as error:
+        raise RuntimeError(f"megatron_rl adapts {target}, which this installation does not have") from error
+    setattr(owner, name, wrapper(original))
+
+
+def replace(target: str, value: Any) -> None:
+    wrap(target, lambda _: value)
+
+
+def nothing(*args: Any, **kwargs: Any) -> None:
+    """Stands in for a call that has no work to do."""

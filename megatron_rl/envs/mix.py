@@ -1,0 +1,51 @@
+"""A weighted mix of environments, and which prompts each collection gets."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from megatron_rl.envs.agent import Agent
+from megatron_rl.errors import UserError
+from megatron_rl.rollout import Prompt
+
+
+@dataclass(frozen=True)
+class Entry:
+    agent: Agent
+    weight: float
+    """0 for an environment that is only evaluated."""
+
+
+class Mix:
+    """Prompts depend on the seed and the collection's number alone, so there is no position to save."""
+
+    def __init__(self, entries: Sequence[Entry], prompts_per_collection: int, seed: int) -> None:
+        self.agents = {entry.agent.env_id: entry.agent for entry in entries}
+        self._seed = seed
+        training = [entry for entry in entries if entry.weight > 0]
+        shares = largest_remainder([entry.weight for entry in training], prompts_per_collection)
+        self.shares = {entry.agent.env_id: share for entry, share in zip(training, shares, strict=True)}
+        for env_id, share in self.shares.items():
+            if share == 0:
+                raise UserError(
+                    f"environment {env_id} would get none of the {prompts_per_collection} prompts of a step; "
+                    "raise its weight or --grpo-prompts-per-step"
+                )
+
+    def train_prompt(self, collection: int, index: int) -> Prompt:
+        """The prompt of a collection's `index`-th group."""
+        for env_id, share in self.shares.items():
+            if index < share:
+                return self.agents[env_id].train_prompt(collection * share + index, self._seed)
+            index -= share
+        raise IndexError(index)
+
+    def eval_prompts(self, limit: int) -> list[Prompt]:
+        return [prompt for agent in self.agents.values() for prompt in agent.eval_prompts(limit)]
+
+
+def largest_remainder(weights: Sequence[float], total: int) -> list[int]:
+    exact = [total * weight / sum(weights) for weight in weights]
+    shares = [int(share) for share in exact]
+    for index in sorted(range(len(exact)), key=lambda i: shares[i] - exact[i])[: total - sum(shares)]:
+        shares[index] += 1
+    return shares

@@ -1,0 +1,1 @@
+"""Sampling responses: the Generator protocol, Megatron's engine and the scheduler."""

@@ -1,0 +1,126 @@
+"""Megatron's dynamic inference engine as a Generator, on the training weights themselves."""
+
+import contextlib
+import dataclasses
+import math
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
+from megatron.core.inference.inference_request import Status
+from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
+from megatron.core.inference.sampling_params import SamplingParams
+from megatron.core.inference.text_generation_controllers.text_generation_controller import (
+    TextGenerationController,
+)
+
+from megatron_rl.generation.group_context import GroupContext
+from megatron_rl.generation.protocol import Completion, Request
+from megatron_rl.generation.sampler import Sampler
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    setup: Any
+    """Megatron's `InferenceSetupConfig`: the `--inference-*` flags."""
+    vocab_size: int
+    stop_tokens: frozenset[int]
+
+
+class _Controller(TextGenerationController):
+    def __init__(self, wrapped_model: Any, settings: EngineSettings) -> None:
+        # The engine sees no text. All it asks of a tokenizer is which tokens end a response.
+        stops = sorted(settings.stop_tokens)
+        tokenizer = SimpleNamespace(eod=stops[0] if stops else -1, generation_config={"eos_token_id": stops})
+        super().__init__(wrapped_model, tokenizer)
+        self._sampling = Sampler(settings.vocab_size)
+
+
+class EngineGenerator:
+    def __init__(self, model: Any, settings: EngineSettings) -> None:
+        self.tokens_sampled = 0
+        self._model = model
+        config = dataclasses.replace(
+            settings.setup.to_inference_config(model, verbose=False),
+            max_sequence_length=settings.setup.inference_max_seq_length,
+            start_suspended=True,
+        )
+        self._context = GroupContext(model.config, config)
+        controller = _Controller(GPTInferenceWrapper(model, self._context), settings)
+        self._engine = DynamicInferenceEngine(controller=controller, context=self._context)
+        self._queued: deque[list[Request]] = deque()  # groups that the engine has not seen
+        self._prefilling: list[list[Request]] = []  # groups of which it has only the first request
+
+    @property
+    def tokens_prefilled(self) -> int:
+        return self._context.lifetime_prefill_token_count
+
+    @contextlib.contextmanager
+    def serving(self) -> Iterator[None]:
+        was_training = self._model.training
+        self._model.eval()
+        # Resuming also salts the prefix cache's keys, so nothing computed by older weights is reused.
+        self._engine.resume()
+        yield
+        self._engine.suspend()
+        self._model.train(was_training)
+
+    def submit(self, request: Request) -> None:
+        if self._queued and self._queued[-1][0].prompt_tokens == request.prompt_tokens:
+            self._queued[-1].append(request)
+        else:
+            self._queued.append([request])
+
+    def step(self) -> list[Completion]:
+        self._admit()
+        result = self._engine.step_modern()
+        self.tokens_sampled += len(result["active_request_ids"]) + len(result["finished_requests"])
+        return [self._completion(request) for request in result["finished_requests"]]
+
+    def _admit(self) -> None:
+        """Send a group's first request ahead, and the rest once its prompt is in the cache."""
+        groups, self._prefilling = self._prefilling, []
+        for first, *rest in groups:
+            if first.id not in self._engine.requests:  # it stopped at once, and its cache went with it
+                self._send_ahead(rest)
+            elif self._engine.get_request(first.id).generated_tokens:
+                for request in rest:
+                    self._add(request)
+            else:
+                self._prefilling.append([first, *rest])
+        taken = len(self._engine.requests) + sum(len(group) - 1 for group in self._prefilling)
+        while self._queued and taken < self._context.max_requests:
+            taken += len(self._queued[0])
+            self._send_ahead(self._queued.popleft())
+
+    def _send_ahead(self, group: list[Request]) -> None:
+        ids = {request.id for request in group}
+        self._context.siblings |= dict.fromkeys(ids, (len(group[0].prompt_tokens), ids))
+        self._add(group[0])
+        if len(group) > 1:
+            self._prefilling.append(group)
+
+    def _add(self, request: Request) -> None:
+        params = SamplingParams(
+            **dataclasses.asdict(request.sampling),
+            seed=request.seed,
+            num_tokens_to_generate=request.max_new_tokens,
+            return_log_probs=True,
+            skip_prompt_log_probs=True,
+            detokenize_stop_sequence=True,  # keeps the stop token
+            detokenize_generations=False,
+        )
+        self._engine.add_request(request.id, request.prompt_tokens, params)
+
+    def _completion(self, request: Any) -> Completion:
+        del self._context.siblings[request.request_id]
+        if request.status != Status.COMPLETED:
+            raise RuntimeError(f"the inference engine refused a request: {request.events}")
+        if not all(map(math.isfinite, request.generated_log_probs)):
+            raise RuntimeError("the policy's logits are NaN or infinite, so its weights are damaged or diverged")
+        return Completion(
+            request.request_id, request.generated_tokens, request.generated_log_probs, request.finish_reason
+        )

@@ -1,0 +1,48 @@
+"""The engine's KV cache, extended so that a group's whole prompt is computed once."""
+
+import dataclasses
+from typing import Any
+
+from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
+
+
+class GroupContext(DynamicInferenceContext):
+    """Megatron's prefix cache shares whole blocks only. Here the last, part-filled block is copied from a
+    sibling that is already decoding, which leaves just the final token, for its logits, to compute."""
+
+    # Megatron pads every step to 64 tokens, which is most of the work once a few long responses remain.
+    TOKEN_ROUNDER = 4
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.siblings: dict[int, tuple[int, set[int]]] = {}
+        """By request id: its prompt's length, and the ids of the requests with that prompt."""
+
+    def add_request(self, req: Any, prefill_chunk_length: int | None = None) -> None:
+        length = prefill_chunk_length or req.remaining_prompt_length
+        donor = self._donor_row(req, length, super()._compute_prefix_match(req, length))
+        super().add_request(req, prefill_chunk_length)
+        if donor is not None:
+            last_blocks = self.request_to_kv_block_ids[:, length // self.block_size_tokens]
+            source, target = int(last_blocks[donor]), int(last_blocks[self.total_request_count - 1])
+            self.memory_buffer[:, :, target] = self.memory_buffer[:, :, source]
+
+    def _compute_prefix_match(self, req: Any, prefill_chunk_length: int, record_mamba_match: bool = False) -> Any:
+        match = super()._compute_prefix_match(req, prefill_chunk_length, record_mamba_match)
+        if self._donor_row(req, prefill_chunk_length, match) is None:
+            return match
+        return dataclasses.replace(match, prefix_skip_tokens=prefill_chunk_length - 1, effective_prefill_chunk_length=1)
+
+    def _donor_row(self, req: Any, length: int, match: Any) -> int | None:
+        prompt_length, siblings = self.siblings[req.request_id]
+        whole_blocks, rest = divmod(length, self.block_size_tokens)
+        # An evicted request comes back with its sampled tokens added to its prompt, and a chunk is a part.
+        is_whole_prompt = length == prompt_length == len(req.prompt_tokens)
+        if not is_whole_prompt or rest < 2 or match.prefix_skip_tokens != whole_blocks * self.block_size_tokens:
+            return None
+        count = self.total_request_count
+        cached = self.request_kv_length_offsets[:count].tolist()
+        for row, request_id in enumerate(self.request_ids[:count].tolist()):
+            if request_id in siblings and cached[row] >= length:
+                return row
+        return None

@@ -1,0 +1,55 @@
+"""What the scheduler asks of a generator. Tokens in, tokens out."""
+
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from megatron_rl.rollout import FinishReason
+
+
+@dataclass(frozen=True)
+class Sampling:
+    temperature: float = 1.0
+    """0 is greedy."""
+    top_k: int = 0
+    """0 is off."""
+    top_p: float = 0.0
+    """0 is off. Applied after top-k."""
+
+    @property
+    def logprob_temperature(self) -> float:
+        """What the sampler, the trainer and the reference all divide logits by."""
+        return self.temperature or 1.0
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt_tokens: list[int]
+    max_new_tokens: int
+    sampling: Sampling
+    seed: int
+    """With the position, this fixes every draw, whatever else is in the batch."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    id: int
+    tokens: list[int]
+    logprobs: list[float]
+    """After temperature, before top-k and top-p."""
+    finish_reason: FinishReason
+
+
+class Generator(Protocol):
+    tokens_sampled: int
+    """A running total, unfinished responses included."""
+
+    def serving(self) -> AbstractContextManager[None]:
+        """Generation happens inside this, with the policy's present weights. Every rank enters it."""
+
+    def submit(self, request: Request) -> None:
+        """Queue a request. Those submitted in a row with one prompt share its prefill."""
+
+    def step(self) -> list[Completion]:
+        """Make some progress, and return what finished."""

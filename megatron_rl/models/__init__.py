@@ -1,0 +1,1 @@
+"""Hugging Face models on Megatron layers, attention and the log-prob head."""

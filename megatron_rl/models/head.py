@@ -1,0 +1,127 @@
+"""The log-prob head: only rows that carry a loss are projected, a few vocabulary columns at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import tensor_parallel
+from torch import Tensor
+
+from megatron_rl.models.attention import BinParams
+from megatron_rl.packing.bins import Bin
+
+_MIN_TILE_COLUMNS = 1024
+_TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
+
+
+@dataclass(frozen=True)
+class LogProbHead:
+    vocab_size: int
+    """Without padding. Padded rows are outside every softmax."""
+    temperature: float
+    max_length: int
+    """No position in a bin reaches this."""
+
+    def __call__(self, model: Callable[..., Tensor], bin: Bin) -> Tensor:
+        """Each target's float32 log-prob on the last pipeline stage; hidden states on the others."""
+        params = BinParams(qkv_format="thd", max_seqlen_q=self.max_length, max_seqlen_kv=self.max_length, bin=bin)
+        return model(
+            bin.tokens[None],
+            bin.positions[None],
+            None,
+            packed_seq_params=params,
+            output_processor=self._project,
+        )
+
+    def _project(
+        self,
+        hidden_states: Tensor,
+        output_layer: Any,
+        output_weight: Tensor | None,
+        packed_seq_params: BinParams,
+        scale_logits: Callable[[Tensor], Tensor],
+        **unused: Any,
+    ) -> Tensor:
+        bin, group = packed_seq_params.bin, output_layer.tp_group
+        weight = output_layer.weight if output_weight is None else output_weight
+        # Bypassing the output layer also bypasses its communication. Either call sums the hidden
+        # states' gradient over the tensor-parallel ranks, once.
+        if output_layer.sequence_parallel:
+            hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
+        else:
+            hidden_states = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
+        hidden = scale_logits(hidden_states.squeeze(1).index_select(0, bin.target_rows))
+        return target_logprobs(hidden, weight, bin.targets, self.vocab_size, self.temperature, group)
+
+
+def target_logprobs(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    vocab_size: int,
+    temperature: float,
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """log softmax(hidden·Wᵀ / temperature)[target], where `weight` is this rank's rows of W."""
+    first = 0 if group is None else group.rank() * len(weight)
+    real_rows = min(max(vocab_size - first, 0), len(weight))
+    return _TargetLogProbs.apply(hidden, weight, targets - first, real_rows, temperature, group)
+
+
+def _logit_tiles(
+    hidden: Tensor, weight: Tensor, targets: Tensor, real_rows: int, temperature: float
+) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    """(vocabulary rows, their float32 logits, each target's column, whether it lies in this tile)."""
+    width = max(_MIN_TILE_COLUMNS, _TILE_LOGITS[hidden.device.type] // max(1, len(hidden)))
+    for start in range(0, real_rows, width):
+        stop = min(start + width, real_rows)
+        logits = (hidden @ weight[start:stop].T).float()
+        if temperature != 1:
+            logits /= temperature
+        column = (targets - start).clamp(0, stop - start - 1)[:, None]
+        yield slice(start, stop), logits, column, (targets >= start) & (targets < stop)
+
+
+class _TargetLogProbs(torch.autograd.Function):
+    """The backward pass computes each tile again, so no tokens × vocabulary tensor ever exists."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        targets: Tensor,
+        real_rows: int,
+        temperature: float,
+        group: dist.ProcessGroup | None,
+    ) -> Tensor:
+        chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
+        lse = torch.full_like(chosen, -torch.inf)
+        for _, logits, column, inside in _logit_tiles(hidden, weight, targets, real_rows, temperature):
+            chosen = torch.where(inside, logits.gather(1, column).squeeze(1), chosen)
+            lse = torch.logaddexp(lse, logits.logsumexp(dim=1))
+        if group is not None and group.size() > 1 and len(hidden):
+            parts = [lse.new_empty(2, len(lse)) for _ in range(group.size())]
+            dist.all_gather(parts, torch.stack([chosen, lse]), group=group)
+            by_rank = torch.stack(parts)
+            chosen, lse = by_rank[:, 0].sum(dim=0), by_rank[:, 1].logsumexp(dim=0)
+        ctx.save_for_backward(hidden, weight, targets, lse)
+        ctx.real_rows, ctx.temperature = real_rows, temperature
+        return chosen - lse
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        hidden, weight, targets, lse = ctx.saved_tensors
+        grad = (grad / ctx.temperature)[:, None]
+        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_weight = torch.empty_like(weight)
+        grad_weight[ctx.real_rows :] = 0
+        for rows, logits, column, inside in _logit_tiles(hidden, weight, targets, ctx.real_rows, ctx.temperature):
+            # ∂ℓ/∂z = (one-hot − softmax) / temperature
+            grad_logits = logits.sub_(lse[:, None]).exp_().mul_(-grad)
+            grad_logits = grad_logits.scatter_add_(1, column, grad * inside[:, None]).to(hidden.dtype)
+            grad_hidden += grad_logits @ weight[rows]
+            torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None

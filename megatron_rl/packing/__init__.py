@@ -1,0 +1,1 @@
+"""Rollouts to bins: shared prompts, and each rank's share."""

@@ -1,0 +1,142 @@
+"""A bin's tensors: trees of token segments with explicit positions, cut to one context-parallel shard."""
+
+import dataclasses
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from megatron_rl.packing.plan import deal_evenly
+from megatron_rl.rollout import Rollout
+
+_CHUNKS_PER_SHARD = 8
+
+
+class Block(NamedTuple):
+    """Queries (rows of this shard) that attend to a run of keys (rows of the whole bin)."""
+
+    queries: slice
+    keys: slice
+    causal: bool
+    """A causal block is a square on the diagonal; in the others every query sees every key."""
+
+
+@dataclass(frozen=True)
+class Sharding:
+    shards: int = 1
+    """The context-parallel size."""
+    shard: int = 0
+    multiple: int = 1
+    """A shard's length is a multiple of this, for sequence parallelism."""
+
+    @property
+    def chunks(self) -> int:
+        return 1 if self.shards == 1 else self.shards * _CHUNKS_PER_SHARD
+
+
+@dataclass
+class Bin:
+    """One micro-batch on one rank. `rows` is the shard's length; `targets` counts its loss tokens."""
+
+    tokens: Tensor  # [rows]
+    positions: Tensor  # [rows]
+    blocks: list[Block]
+    """Who attends to whom. Each row is a query of exactly one causal block, and those come first."""
+    key_order: Tensor | None
+    """Where each row of the whole bin lies once the shards are concatenated; None for one shard."""
+    target_rows: Tensor  # [targets]: the row that predicts each target. A prompt's last row recurs.
+    targets: Tensor  # [targets]
+    advantages: Tensor  # [targets]
+    generator_logprobs: Tensor  # [targets], NaN where none was recorded
+    old_logprobs: Tensor | None = None  # [targets]
+    reference_logprobs: Tensor | None = None  # [targets]
+
+    def to(self, device: torch.device) -> "Bin":
+        moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
+        return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
+
+
+def build_bin(trees: Sequence[Sequence[Rollout]], sharding: Sharding, min_length: int = 1) -> Bin:
+    """Lay out each tree (rollouts with one prompt) as its prompt followed by its responses."""
+    tokens: list[int] = []
+    positions: list[int] = []
+    segments: list[range] = []
+    prompts: list[tuple[range, range]] = []  # (a prompt's rows, the rows of all its responses)
+    rows: list[int] = []
+    targets: list[int] = []
+    mask: list[int] = []
+    advantages: list[float] = []
+    logprobs: list[float] = []
+
+    def append(segment: Sequence[int], first_position: int) -> range:
+        segments.append(range(len(tokens), len(tokens) + len(segment)))
+        tokens.extend(segment)
+        positions.extend(range(first_position, first_position + len(segment)))
+        return segments[-1]
+
+    for tree in trees:
+        prompt = append(tree[0].prompt_tokens, 0)
+        for rollout in tree:
+            count = len(rollout.response_tokens)
+            rows += [prompt[-1], *append(rollout.response_tokens[:-1], len(prompt))]
+            targets += rollout.response_tokens
+            mask += rollout.loss_mask or [1] * count
+            advantages += [rollout.advantage] * count
+            logprobs += rollout.logprobs or [math.nan] * count
+        prompts.append((prompt, range(prompt.stop, len(tokens))))
+
+    unit = sharding.chunks * sharding.multiple
+    padding = -(-max(len(tokens), min_length) // unit) * unit - len(tokens)
+    append([0] * padding, 0)
+    positions[len(tokens) - padding :] = [0] * padding
+
+    all_positions = torch.tensor(positions)
+    chunks = _chunks_by_shard(all_positions, sharding)
+    order = torch.cat([torch.arange(chunk.start, chunk.stop) for shard in chunks for chunk in shard])
+    key_order = order.argsort()
+    shard_length = len(tokens) // sharding.shards
+    mine = order.view(sharding.shards, shard_length)[sharding.shard]
+    target_rows = key_order[torch.tensor(rows, dtype=torch.long)] - sharding.shard * shard_length
+    kept = torch.tensor(mask, dtype=torch.bool) & (target_rows >= 0) & (target_rows < shard_length)
+    return Bin(
+        tokens=torch.tensor(tokens)[mine],
+        positions=all_positions[mine],
+        blocks=sorted(_blocks(chunks[sharding.shard], segments, prompts), key=lambda block: not block.causal),
+        key_order=key_order if sharding.shards > 1 else None,
+        target_rows=target_rows[kept],
+        targets=torch.tensor(targets, dtype=torch.long)[kept],
+        advantages=torch.tensor(advantages, dtype=torch.float32)[kept],
+        generator_logprobs=torch.tensor(logprobs, dtype=torch.float32)[kept],
+    )
+
+
+def _chunks_by_shard(positions: Tensor, sharding: Sharding) -> list[list[range]]:
+    """Equally many rows for each shard, balanced by attention work: position p reads p + 1 keys."""
+    size = len(positions) // sharding.chunks
+    work = positions.view(sharding.chunks, size).sum(dim=1).tolist()
+    hands = deal_evenly(work, sharding.shards)
+    return [[range(index * size, (index + 1) * size) for index in sorted(hand)] for hand in hands]
+
+
+def _blocks(chunks: list[range], segments: list[range], prompts: list[tuple[range, range]]) -> Iterator[Block]:
+    for number, chunk in enumerate(chunks):
+        shift = number * len(chunk) - chunk.start
+        for segment in segments:
+            if own := _overlap(chunk, segment):
+                yield Block(_slice(own, shift), _slice(own), causal=True)
+                if own.start > segment.start:
+                    yield Block(_slice(own, shift), slice(segment.start, own.start), causal=False)
+        for prompt, responses in prompts:
+            if own := _overlap(chunk, responses):
+                yield Block(_slice(own, shift), _slice(prompt), causal=False)
+
+
+def _overlap(first: range, second: range) -> range:
+    return range(max(first.start, second.start), min(first.stop, second.stop))
+
+
+def _slice(rows: range, shift: int = 0) -> slice:
+    return slice(rows.start + shift, rows.stop + shift)

@@ -1,0 +1,1 @@
+"""Reward functions: finding them, calling them and combining their scores."""

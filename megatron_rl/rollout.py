@@ -1,0 +1,61 @@
+"""The records that every part shares."""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+type Messages = list[dict[str, Any]]
+type FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Prompt:
+    """One dataset row, ready to be answered."""
+
+    env_id: str
+    row: int
+    """Its place in the dataset, from 0."""
+    content: str | Messages
+    """The prompt as the dataset holds it."""
+    tokens: list[int]
+    columns: dict[str, Any]
+    """The row's other fields, which reward functions receive."""
+
+
+@dataclass
+class Rollout:
+    """One response to a prompt. The sampled token ids are the truth; the text is for people."""
+
+    prompt_tokens: list[int]
+    response_tokens: list[int]
+    """Includes the stop token, when one was sampled."""
+    reward: float | None = None
+    """None if no reward applied: the rollout then stays out of its group's statistics."""
+    loss_mask: list[int] | None = None
+    """1 for each response token that carries a loss. None means all of them."""
+    logprobs: list[float] | None = None
+    """The generator's log-prob of each response token, after temperature and before top-k and top-p."""
+    finish_reason: FinishReason | None = None
+    correct: bool | None = None
+    env_id: str = "default"
+    row: int | None = None
+    columns: dict[str, Any] = field(default_factory=dict)
+    rewards: dict[str, float | None] = field(default_factory=dict)
+    """Each reward function's own score."""
+    advantage: float = 0.0
+    policy_versions: list[tuple[int, int]] = field(default_factory=list)
+    """Runs of (first response token, training iterations done when it was sampled)."""
+    prompt: str | Messages | None = None
+    response: str | None = None
+
+    @property
+    def loss_tokens(self) -> int:
+        return len(self.response_tokens) if self.loss_mask is None else sum(self.loss_mask)
+
+
+@dataclass
+class Group:
+    """The responses to one prompt, which are compared with one another."""
+
+    index: int
+    """Its place in the collection, from 0."""
+    rollouts: list[Rollout]

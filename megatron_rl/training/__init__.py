@@ -1,0 +1,1 @@
+"""The hooks that Megatron's `pretrain` calls, and what a run writes."""

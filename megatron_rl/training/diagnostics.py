@@ -1,0 +1,121 @@
+"""The figures that diagnose a run. Each is the same whichever rank holds the rollouts or tokens."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+
+import torch
+
+from megatron_rl.rollout import Group
+from megatron_rl.training.step import MicroBatch
+
+_CLIP_METRICS = ("rl/truncated_from_above", "rl/truncated_from_below")
+_BUCKETS_PER_DECADE = 50
+
+
+@dataclass(frozen=True)
+class GroupSummary:
+    """A group without its tokens."""
+
+    index: int
+    env_id: str
+    rewards: list[float]
+    parts: list[tuple[str, float]]
+    lengths: list[int]
+    cut_off: int
+    surprisal: float
+    tokens_with_logprobs: int
+    oldest_version: int | None
+
+    @classmethod
+    def of(cls, group: Group) -> "GroupSummary":
+        rollouts = group.rollouts
+        logprobs = [
+            logprob
+            for r in rollouts
+            for position, logprob in enumerate(r.logprobs or ())
+            if r.loss_mask is None or r.loss_mask[position]
+        ]
+        return cls(
+            index=group.index,
+            env_id=rollouts[0].env_id,
+            rewards=[r.reward for r in rollouts if r.reward is not None],
+            parts=[(name, score) for r in rollouts for name, score in r.rewards.items() if score is not None],
+            lengths=[len(r.response_tokens) for r in rollouts],
+            cut_off=sum(r.finish_reason == "length" for r in rollouts),
+            surprisal=-math.fsum(logprobs),
+            tokens_with_logprobs=len(logprobs),
+            oldest_version=min((version for r in rollouts for _, version in r.policy_versions), default=None),
+        )
+
+
+def collection_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, float]:
+    metrics = {f"rl/{name}": value for name, value in _outcomes(groups).items()}
+    for env_id, own in _by_key((group.env_id, group) for group in groups).items():
+        metrics |= {f"env/{env_id}/{name}": value for name, value in _outcomes(own).items()}
+        for name, scores in _by_key(part for group in own for part in group.parts).items():
+            metrics[f"env/{env_id}/rewards/{name}"] = fmean(scores)
+    if tokens := sum(group.tokens_with_logprobs for group in groups):
+        metrics["rl/entropy"] = math.fsum(group.surprisal for group in groups) / tokens
+    versions = [group.oldest_version for group in groups if group.oldest_version is not None]
+    metrics["rl/staleness_max"] = iteration - min([iteration, *versions])
+    return metrics
+
+
+def _outcomes(groups: list[GroupSummary]) -> dict[str, float]:
+    rewards = [reward for group in groups for reward in group.rewards]
+    lengths = [length for group in groups for length in group.lengths]
+    return {
+        **({"reward_mean": fmean(rewards), "reward_std": pstdev(rewards)} if rewards else {}),
+        "length_min": min(lengths),
+        "length_mean": fmean(lengths),
+        "length_max": max(lengths),
+        "cut_off_share": sum(group.cut_off for group in groups) / len(lengths),
+        "unscored_share": 1 - len(rewards) / len(lengths),
+        "constant_group_share": fmean(len(set(group.rewards)) <= 1 for group in groups),
+    }
+
+
+def _by_key[T](pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+    grouped = defaultdict(list)
+    for key, value in pairs:
+        grouped[key].append(value)
+    return grouped
+
+
+@dataclass(frozen=True)
+class TokenSummary:
+    """One rank's tokens in one step."""
+
+    clipped_share: float
+    mismatch_max: float
+    mismatch_sum: float
+    mismatch_buckets: Counter[int]
+    """Counts on a log scale, from which a percentile can be read without gathering the tokens."""
+
+    @classmethod
+    def of(cls, micro_batches: list[MicroBatch]) -> "TokenSummary":
+        bins = [micro.bin for micro in micro_batches]
+        gaps = torch.cat([b.old_logprobs - b.generator_logprobs for b in bins if b.old_logprobs is not None])
+        clipped = sum(float(micro.sums.get(name, 0)) for micro in micro_batches for name in _CLIP_METRICS)
+        known = gaps[gaps.isfinite()].abs().double().cpu()
+        buckets = (known.clamp(min=1e-12).log10() * _BUCKETS_PER_DECADE).ceil().long()
+        largest = float(known.max()) if len(known) else 0.0
+        return cls(clipped / max(1, len(gaps)), largest, float(known.sum()), Counter(buckets.tolist()))
+
+
+def token_metrics(ranks: list[TokenSummary]) -> dict[str, float]:
+    metrics = {"rl/clipped_share_worst_rank": max(rank.clipped_share for rank in ranks)}
+    buckets = sum((rank.mismatch_buckets for rank in ranks), Counter())
+    if count := buckets.total():
+        largest = max(rank.mismatch_max for rank in ranks)
+        seen = 0
+        p99 = next(bucket for bucket in sorted(buckets) if (seen := seen + buckets[bucket]) >= 0.99 * count)
+        metrics |= {
+            "rl/logprob_mismatch_max": largest,
+            "rl/logprob_mismatch_mean": sum(rank.mismatch_sum for rank in ranks) / count,
+            "rl/logprob_mismatch_p99": min(largest, 10 ** (p99 / _BUCKETS_PER_DECADE)),
+        }
+    return metrics

@@ -1,0 +1,60 @@
+"""Who this rank is, and moving Python objects between ranks through host memory."""
+
+import pickle
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+
+from megatron_rl.packing.bins import Sharding
+
+
+class Ranks:
+    """A replica is one copy of the model. Its first rank holds the rollouts that the replica generated."""
+
+    def __init__(self, sequence_parallel: bool, timeout: timedelta) -> None:
+        self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
+        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.replica: int = parallel_state.get_data_parallel_rank()
+        self.replicas: int = parallel_state.get_data_parallel_world_size()
+        self._replica_of = self.gather(self.replica)
+        self.leads_replica = self._replica_of.index(self.replica) == self.rank
+        self.sharding = Sharding(
+            shards=parallel_state.get_context_parallel_world_size(),
+            shard=parallel_state.get_context_parallel_rank(),
+            multiple=parallel_state.get_tensor_model_parallel_world_size() if sequence_parallel else 1,
+        )
+        self.reports_loss = (
+            parallel_state.is_pipeline_last_stage(ignore_virtual=True)
+            and parallel_state.get_tensor_model_parallel_rank() == 0
+        )
+
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's value, on every rank. For summaries, never for tokens."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value, group=self._group)
+        return values
+
+    def exchange[T](self, outgoing: list[list[T]]) -> list[T]:
+        """Send `outgoing[replica]` to all of that replica's ranks; return what was sent to this one."""
+        packed = [pickle.dumps(items) if items else b"" for items in outgoing]
+        parts = [packed[replica] for replica in self._replica_of]
+        sizes = [len(part) for part in parts]
+        incoming = torch.empty(self.size, dtype=torch.long)
+        dist.all_to_all_single(incoming, torch.tensor(sizes), group=self._group)
+        payload = bytearray().join(parts)
+        sent = torch.frombuffer(payload, dtype=torch.uint8) if payload else torch.empty(0, dtype=torch.uint8)
+        received = torch.empty(int(incoming.sum()), dtype=torch.uint8)
+        dist.all_to_all_single(received, sent, incoming.tolist(), sizes, group=self._group)
+        pieces = received.split(incoming.tolist())
+        return [item for piece in pieces if len(piece) for item in pickle.loads(piece.numpy().tobytes())]
+
+    def send(self, value: Any, to: int) -> None:
+        dist.send_object_list([value], dst=to, group=self._group)
+
+    def receive(self, source: int) -> Any:
+        box: list[Any] = [None]
+        dist.recv_object_list(box, src=source, group=self._group)
+        return box[0]

@@ -1,0 +1,93 @@
+"""What a run writes as it goes: metrics.jsonl, rollout files, TensorBoard and W&B."""
+
+import json
+import math
+import tempfile
+import time
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any
+
+from megatron.training import get_tensorboard_writer, get_wandb_writer
+
+from megatron_rl.rollout import Group
+from megatron_rl.training import rollout_files
+from megatron_rl.training.ranks import Ranks
+
+
+class MetricsFile:
+    """One object an iteration. A step's line is written at once, and written again if evaluation follows."""
+
+    def __init__(self, path: Path, lines: list[str]) -> None:
+        self._path = path
+        rollout_files.write_atomically(path, lines)
+        self.last: dict[str, Any] = json.loads(lines[-1]) if lines else {}
+        self._last_start = sum(len(line.encode()) for line in lines[:-1])
+
+    def add(self, iteration: int, metrics: dict[str, float]) -> None:
+        if self.last.get("iteration") != iteration:
+            self.last, self._last_start = {"iteration": iteration}, self._path.stat().st_size
+        # JSON has no NaN or infinity.
+        self.last |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with self._path.open("r+b") as file:
+            file.seek(self._last_start)
+            file.write(json.dumps(self.last).encode() + b"\n")
+            file.truncate()
+
+
+class Record:
+    """Every rank calls every method. Rank 0 writes the files; Megatron puts its writers on the last rank."""
+
+    def __init__(self, folder: Path, ranks: Ranks, start: int) -> None:
+        self._folder, self._ranks = folder, ranks
+        self.superseded: Path | None = None
+        self._metrics = self._continue_from(start) if ranks.rank == 0 else None
+
+    def has_evaluation(self, iteration: int) -> bool:
+        last = self._metrics.last if self._metrics else {}
+        found = last.get("iteration") == iteration and any(name.startswith("eval/") for name in last)
+        return self._ranks.gather(found)[0]
+
+    def metrics(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Collection[str] = ()) -> None:
+        if self._metrics is not None:
+            self._metrics.add(iteration, metrics)
+        own = {name: value for name, value in metrics.items() if name not in logged_by_megatron}
+        if tensorboard := get_tensorboard_writer():
+            for name, value in own.items():
+                tensorboard.add_scalar(name, value, iteration)
+            tensorboard.flush()
+        if wandb := get_wandb_writer():
+            wandb.log(own, iteration)
+
+    def rollouts(self, iteration: int, groups: list[Group], holders: list[int]) -> None:
+        """`holders` names the rank that has each group. Rank 0 takes them in one at a time."""
+        if self._ranks.rank != 0:
+            for group in groups:
+                self._ranks.send(rollout_files.format_group(group), to=0)
+            return
+        own = map(rollout_files.format_group, groups)
+        lines: Iterator[str] = (self._ranks.receive(holder) if holder else next(own) for holder in holders)
+        rollout_files.write_atomically(self._folder / "rollouts" / rollout_files.file_name(iteration), lines)
+
+    def _continue_from(self, start: int) -> MetricsFile:
+        """Move what an earlier attempt wrote after iteration `start` into `superseded/`."""
+        path = self._folder / "metrics.jsonl"
+        lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
+        kept = [line for line in lines if start > 0 and _iteration_of(line) <= start]
+        rollouts = sorted((self._folder / "rollouts").glob(rollout_files.PATTERN))
+        stale = [file for file in rollouts if file.name > rollout_files.file_name(start)]
+        if stale or kept != lines:
+            (self._folder / "superseded").mkdir(exist_ok=True)
+            self.superseded = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self._folder / "superseded"))
+            self.superseded.chmod(self._folder.stat().st_mode)
+            for file in [*stale, path] if lines else stale:
+                file.replace(self.superseded / file.name)
+        return MetricsFile(path, kept)
+
+
+def _iteration_of(line: str) -> float:
+    """Infinite for a line that a kill cut short."""
+    try:
+        return json.loads(line)["iteration"] if line.endswith("\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf

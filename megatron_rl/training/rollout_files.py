@@ -1,0 +1,132 @@
+"""Rollout files: one collection a file, one rollout a line."""
+
+import json
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.errors import UserError
+from megatron_rl.jsonl import read_jsonl
+from megatron_rl.rollout import Group, Rollout
+
+PATTERN = "iter_*.jsonl"
+
+
+def file_name(iteration: int) -> str:
+    return f"iter_{iteration:07d}.jsonl"
+
+
+def format_group(group: Group) -> str:
+    # Escaping all but ASCII keeps a line a line, whatever separators the model wrote.
+    return "".join(json.dumps({"group": group.index, **vars(rollout)}) + "\n" for rollout in group.rollouts)
+
+
+def write_atomically(path: Path, pieces: Iterable[str]) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    with partial.open("w", encoding="utf-8") as file:
+        file.writelines(pieces)
+    partial.replace(path)
+
+
+def find_files(folder: Path) -> list[Path]:
+    """The rollout files in a folder, or in a run's `rollouts`, in the order they were recorded."""
+    files = list(folder.glob(PATTERN)) or list(folder.glob(f"rollouts/{PATTERN}"))
+    if not files:
+        raise UserError(f"{folder} has no {PATTERN} files; point --rl-replay-rollouts at a run's rollouts folder")
+    return sorted(files, key=lambda path: (len(path.name), path.name))
+
+
+@dataclass(frozen=True)
+class RolloutReader:
+    vocab_size: int
+    max_length: int
+
+    def rollouts(self, path: Path) -> Iterator[tuple[int, Rollout]]:
+        """Each rollout with its group's index. Groups are numbered as they first appear."""
+        indices: dict[int | str, int] = {}
+        for line, record in read_jsonl(path):
+            try:
+                rollout = self._rollout(record)
+            except UserError as error:
+                raise UserError(f"{path} line {line}: {error}") from error
+            yield indices.setdefault(record["group"], len(indices)), rollout
+
+    def groups(self, path: Path, wanted: Callable[[int], bool]) -> list[Group]:
+        groups: dict[int, Group] = {}
+        for index, rollout in self.rollouts(path):
+            if wanted(index):
+                groups.setdefault(index, Group(index, [])).rollouts.append(rollout)
+        return list(groups.values())
+
+    def _rollout(self, record: dict[str, Any]) -> Rollout:
+        for key in _REQUIRED:
+            if key not in record:
+                raise UserError(f"{key} is missing; a rollout needs {', '.join(_REQUIRED)}")
+        given = {key: record[key] for key in _FIELDS if record.get(key) is not None or key in _REQUIRED}
+        if isinstance(given["reward"], float) and math.isnan(given["reward"]):
+            given["reward"] = None
+        for key, value in given.items():
+            is_valid, wanted = _FIELDS[key]
+            if not is_valid(value):
+                raise UserError(f"{key} is {value!r:.60}; it must be {wanted}")
+        del given["group"]
+        rollout = Rollout(**given)
+        tokens = rollout.prompt_tokens + rollout.response_tokens
+        if max(tokens) >= self.vocab_size:
+            raise UserError(
+                f"token {max(tokens)} is outside the vocabulary of {self.vocab_size}; use the model that sampled it"
+            )
+        if len(tokens) > self.max_length:
+            raise UserError(f"its {len(tokens)} tokens exceed the limit of {self.max_length}; raise --seq-length")
+        for key in ("loss_mask", "logprobs"):
+            if key in given and len(given[key]) != len(rollout.response_tokens):
+                raise UserError(
+                    f"{key} has {len(given[key])} entries for {len(rollout.response_tokens)} response tokens; "
+                    "give one for each"
+                )
+        if rollout.correct is None and rollout.reward is not None:
+            rollout.correct = rollout.reward > 0
+        return rollout
+
+
+def _is_count(value: Any) -> bool:
+    return type(value) is int and value >= 0
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and abs(value) < math.inf
+
+
+def _is_score(value: Any) -> bool:
+    return value is None or _is_number(value)
+
+
+def _list_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
+    return lambda value: isinstance(value, list) and all(map(is_valid, value))
+
+
+_REQUIRED = ("group", "prompt_tokens", "response_tokens", "reward")
+# A recorded advantage is not read: the replaying run's algorithm works out its own.
+_FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
+    "group": (lambda value: isinstance(value, int | str), "a number or a name"),
+    "prompt_tokens": (lambda value: value != [] and _list_of(_is_count)(value), "one or more token ids"),
+    "response_tokens": (_list_of(_is_count), "a list of token ids"),
+    "reward": (_is_score, "a finite number or null"),
+    "loss_mask": (_list_of(lambda entry: entry in (0, 1)), "a list of 0 and 1"),
+    "logprobs": (_list_of(_is_number), "a list of finite numbers"),
+    "finish_reason": (lambda value: value in ("stop", "length"), "stop or length"),
+    "correct": (lambda value: value in (False, True), "true or false"),
+    "env_id": (lambda value: isinstance(value, str), "text"),
+    "rewards": (
+        lambda value: isinstance(value, dict) and all(map(_is_score, value.values())),
+        "scores by name",
+    ),
+    "policy_versions": (
+        _list_of(lambda run: _list_of(_is_count)(run) and len(run) == 2),
+        "[token, version] pairs",
+    ),
+    **dict.fromkeys(("row", "columns", "prompt", "response"), (lambda value: True, "anything")),
+}

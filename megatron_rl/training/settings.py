@@ -1,0 +1,49 @@
+"""A run's settings, read once from the flags."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_rl.algorithms.protocol import Algorithm
+from megatron_rl.generation.protocol import Sampling
+from megatron_rl.models.head import LogProbHead
+from megatron_rl.packing.plan import Packer
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """A collection is `prompts` groups, cut into batches and trained on `passes` times over."""
+
+    prompts: int
+    group_size: int
+    batch_size: int
+    """Rollouts in one optimizer step."""
+    passes: int
+    iterations: int
+
+    @property
+    def batches(self) -> int:
+        return self.prompts * self.group_size // self.batch_size
+
+    @property
+    def steps_per_collection(self) -> int:
+        return self.batches * self.passes
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    prompts: int
+    """From each environment."""
+    sampling: Sampling
+    before_training: bool
+
+
+@dataclass(frozen=True)
+class Settings:
+    output_dir: Path
+    seed: int
+    algorithm: Algorithm
+    schedule: Schedule
+    packer: Packer
+    head: LogProbHead
+    sampling: Sampling
+    evaluation: Evaluation
