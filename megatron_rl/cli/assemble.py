@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import logging
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -61,8 +60,6 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
 
     environments = _environments(flags, tokenizer, start, settings) if args.langrl_env_config and tokenizer else None
     replay = _replay(args, recorded, schedule) if recorded else None
-    if args.log_straggler:
-        logging.getLogger("megatron.core.utils").setLevel(logging.INFO)  # where it reports
     for warning in flags.warnings:
         console.warn(warning)
     for line in _summary(args, start, settings, environments):

@@ -30,7 +30,7 @@ class Log:
             self._file = tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors="replace")
             self._redirects.enter_context(contextlib.redirect_stdout(self._file))
             self._redirects.enter_context(contextlib.redirect_stderr(self._file))
-        logging.basicConfig(stream=sys.stderr, format="%(levelname)s %(name)s: %(message)s")
+        logging.basicConfig(stream=sys.stderr, level=logging.INFO, force=True)
         return self
 
     def __exit__(self, *exception: object) -> None:

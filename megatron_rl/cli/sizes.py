@@ -65,8 +65,7 @@ def resolve_schedule(flags: Flags, replicas: int) -> Schedule:
     if not args.skip_train:
         if not iterations:
             raise UserError(f"the run has no steps; pass --train-iters N, or --train-samples of {batch_size} or more")
-        if args.lr is None:
-            raise UserError("no learning rate is given; pass --lr, such as --lr 1e-6")
+        _check_learning_rate(flags, iterations, batch_size)
     if group_size == 1:
         flags.warnings.append("with --grpo-group-size 1 every advantage is 0, so rewards teach nothing")
     schedule = Schedule(prompts, group_size, batch_size, args.grpo_iterations, iterations)
@@ -77,6 +76,18 @@ def resolve_schedule(flags: Flags, replicas: int) -> Schedule:
                 f"{schedule.steps_per_collection} steps (--grpo-iterations × batches); use a multiple of that"
             )
     return schedule
+
+
+def _check_learning_rate(flags: Flags, iterations: int, batch_size: int) -> None:
+    """Megatron's scheduler checks these too, with bare assertions and after the weights have loaded."""
+    args = flags.args
+    if args.lr is None:
+        raise UserError("no learning rate is given; pass --lr, such as --lr 1e-6")
+    if not max(args.min_lr, args.lr_warmup_init) <= args.lr:
+        raise UserError(f"--min-lr and --lr-warmup-init may not exceed --lr {args.lr:g}; lower them")
+    decay = args.lr_decay_samples or (args.max_steps or args.lr_decay_iters or iterations) * batch_size
+    if max(args.lr_warmup_samples, args.lr_warmup_iters * batch_size, (args.lr_warmup_fraction or 0) * decay) >= decay:
+        raise UserError("the warm-up must end before the schedule does; lower --lr-warmup-iters, -samples or -fraction")
 
 
 def resolve_lengths(flags: Flags) -> None:

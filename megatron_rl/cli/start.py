@@ -12,6 +12,11 @@ from megatron_rl.cli.parsing import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.models.huggingface import HuggingFaceModel
 
+_ARCHITECTURE_MEGATRON_OMITS = (
+    *("layernorm_epsilon", "qk_layernorm", "vocab_size", "window_size", "attn_logit_softcapping"),
+    *("use_rope_scaling", "rope_scaling_factor", "rotary_seq_len_interpolation_factor"),
+)
+
 
 @dataclass(frozen=True)
 class Start:
@@ -96,7 +101,9 @@ def _read_checkpoint_args(flags: Flags) -> None:
     # Megatron would also take pretraining's dropout and auxiliary loss, over the user's own.
     own = {name: getattr(args, name) for name in ("hidden_dropout", "attention_dropout", "moe_aux_loss_coeff")}
     for source in ("pretrained_checkpoint", "load"):
-        load_args_from_checkpoint(args, load_arg=source)
+        if isinstance(loaded := load_args_from_checkpoint(args, load_arg=source), tuple):
+            saved = vars(loaded[1])
+            flags.supply(**{name: saved[name] for name in _ARCHITECTURE_MEGATRON_OMITS if name in saved})
     vars(args).update(own, moe_grouped_gemm=False)
 
 

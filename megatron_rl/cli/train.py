@@ -1,6 +1,7 @@
 """`megatron-rl train`: everything around the call to `pretrain`."""
 
 import contextlib
+import re
 import sys
 import traceback
 from collections.abc import Iterator
@@ -66,6 +67,7 @@ def check_megatron_version() -> None:
 
 
 def _users_mistake(error: Exception) -> str | None:
+    """The line to print for our own errors, and for those of Megatron's that only loading a checkpoint finds."""
     if isinstance(error, UserError):
         return str(error)
     if isinstance(error, AssertionError) and str(error).startswith("OptimizerParamScheduler"):
@@ -73,4 +75,6 @@ def _users_mistake(error: Exception) -> str | None:
             f"the checkpoint has another learning-rate schedule ({error}); pass "
             "--override-opt-param-scheduler to continue with the new one, or choose a new --rl-output-dir"
         )
+    if found := re.search(r"Global shape mismatch.*|[\w.]+ from model not in state dict", str(error)):
+        return f"the checkpoint does not fit the model ({found[0]}); give the architecture flags it was saved with"
     return None

@@ -1,0 +1,29 @@
+import pytest
+
+from tests import tiny
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    return tiny.make_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def other_model(tmp_path_factory):
+    """A reference with another depth and other weights."""
+    return tiny.make_model(tmp_path_factory.mktemp("other"), seed=1, num_hidden_layers=8, initializer_range=0.08)
+
+
+@pytest.fixture(scope="session")
+def env(tmp_path_factory):
+    return tiny.make_environment(tmp_path_factory.mktemp("env"))
+
+
+@pytest.fixture(scope="session")
+def recorded(tmp_path_factory):
+    return tiny.record(tmp_path_factory.mktemp("recorded"), *(tiny.awkward_rollouts(seed) for seed in range(4)))
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "run"

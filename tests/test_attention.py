@@ -1,0 +1,99 @@
+"""Block and paged attention against dense attention, one sequence at a time."""
+
+import random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from megatron_rl.device import attention_kernels
+from megatron_rl.models.block_attention import block_attention
+from megatron_rl.models.paged_attention import paged_attention
+from megatron_rl.packing.bins import Sharding, build_bin
+from megatron_rl.rollout import Rollout
+
+HEADS, GROUPS, WIDTH, SCALE = 6, 2, 8, 0.4
+KERNELS = [attention_kernels.FUSED_CPU, attention_kernels.TILED]
+
+
+class LargestTensor(TorchDispatchMode):
+    """The most elements in any tensor that an operator allocates."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.elements = max([self.elements, *(t.numel() for t in tree_leaves(result) if torch.is_tensor(t))])
+        return result
+
+
+def dense(query, key, value):
+    """The queries are the sequence's last positions."""
+    key, value = (tensor.repeat_interleave(HEADS // GROUPS, dim=1) for tensor in (key, value))
+    visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query))
+    scores = torch.einsum("qhw,khw->hqk", query, key).mul(SCALE).masked_fill(~visible, -torch.inf)
+    return torch.einsum("hqk,khw->qhw", scores.softmax(-1), value)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=["fused", "tiled"])
+@pytest.mark.parametrize("shards", [1, 2, 4])
+@pytest.mark.parametrize("seed", range(4))
+def test_trees_attend_like_separate_sequences(monkeypatch, kernel, shards, seed):
+    monkeypatch.setattr(attention_kernels, "_TILE_SCORES", 200)
+    rng, ids = random.Random(seed), iter(range(1, 1000))  # a token's id names its row of the inputs
+    prompts = [[next(ids) for _ in range(rng.randint(1, 20))] for _ in range(3)]
+    trees = [[Rollout(p, [next(ids) for _ in range(rng.randint(1, 15))]) for _ in range(3)] for p in prompts]
+    torch.manual_seed(seed)
+    inputs = q, k, v = [torch.randn(200, n, WIDTH, requires_grad=True) for n in (HEADS, GROUPS, GROUPS)]
+    probe = torch.randn(200, HEADS, WIDTH)
+
+    expected = {}
+    for rollout in (rollout for tree in trees for rollout in tree):
+        rows = rollout.prompt_tokens + rollout.response_tokens[:-1]
+        expected |= dict(zip(rows, dense(q[rows], k[rows], v[rows]), strict=True))
+
+    bins = [build_bin(trees, Sharding(shards, shard)) for shard in range(shards)]
+    keys = bins[0].tokens if shards == 1 else torch.cat([bin.tokens for bin in bins])[bins[0].key_order]
+    actual = {}
+    for bin in bins:
+        output = block_attention(q[bin.tokens], k[keys], v[keys], bin.blocks, SCALE, kernel)
+        actual |= {row: vector for row, vector in zip(bin.tokens.tolist(), output, strict=True) if row}
+
+    torch.testing.assert_close(actual, expected)
+    gradients = [torch.autograd.grad(sum((out[r] * probe[r]).sum() for r in out), inputs) for out in (actual, expected)]
+    torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize("kernel", KERNELS, ids=["fused", "tiled"])
+def test_memory_is_linear_in_the_bin(monkeypatch, kernel):
+    monkeypatch.setattr(attention_kernels, "_TILE_SCORES", 2**16)
+    prompt = [1] * 1000
+    bin = build_bin([[Rollout(prompt, [2] * 1000), *(Rollout(prompt, [3] * 20) for _ in range(40))]], Sharding())
+    q, k, v = (torch.randn(len(bin.tokens), n, WIDTH, requires_grad=True) for n in (HEADS, GROUPS, GROUPS))
+    saved = []
+    with (
+        LargestTensor() as largest,
+        torch.autograd.graph.saved_tensors_hooks(lambda t: saved.append(t) or t, lambda t: t),
+    ):
+        block_attention(q, k, v, bin.blocks, SCALE, kernel).sum().backward()
+    assert largest.elements <= q.numel()
+    assert sum(tensor.numel() for tensor in saved) < 3 * q.numel()
+
+
+def test_paged_attention_reads_only_what_was_written():
+    torch.manual_seed(0)
+    counts, lengths, block = [1, 1, 5, 3, 1, 0], [9, 2, 5, 11, 1, 0], 4
+    table = torch.randperm(18).view(6, 3).int()
+    caches = torch.full((2, 18, block, GROUPS, WIDTH), torch.nan)
+    query = torch.randn(sum(counts) + 2, HEADS, WIDTH)
+    starts = torch.tensor([0, *counts]).cumsum(0).int()
+    expected = torch.zeros_like(query)
+    for request, length in enumerate(lengths[:-1]):
+        written = torch.randn(2, length, GROUPS, WIDTH)
+        for position in range(length):
+            caches[:, table[request, position // block], position % block] = written[:, position]
+        rows = slice(starts[request], starts[request + 1])
+        expected[rows] = dense(query[rows], *written)
+    actual = paged_attention(query, *caches, starts, torch.tensor(lengths).int(), table, SCALE)
+    torch.testing.assert_close(actual, expected)

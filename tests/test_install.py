@@ -1,0 +1,64 @@
+"""The package, installed away from the checkout, runs the command."""
+
+import os
+import shutil
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.launcher import read_lines
+
+ROOT = Path(__file__).parent.parent
+
+
+def sh(*words, cwd):
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    result = subprocess.run(list(map(str, words)), cwd=cwd, env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result
+
+
+@pytest.mark.parametrize("source", ["wheel", "git"])
+def test_installed_command_trains(tmp_path, model, env, source):
+    uv, copy = (sys.executable, "-m", "uv"), tmp_path / "copy"
+    shutil.copytree(ROOT / "megatron_rl", copy / "megatron_rl")
+    for name in ("pyproject.toml", "setup.py", "README.md", "train_rl.py", ".gitignore"):
+        shutil.copy(ROOT / name, copy)
+    if source == "wheel":
+        sh(*uv, "build", "--wheel", "--no-build-isolation", "--python", sys.executable, "-o", tmp_path, cwd=copy)
+        (requirement,) = tmp_path.glob("*.whl")
+    else:
+        sh("git", "init", cwd=copy)
+        sh("git", "add", ".", cwd=copy)
+        sh("git", "-c", "user.name=test", "-c", "user.email=test@example.com", "commit", "-m", "copy", cwd=copy)
+        requirement = f"git+{copy.as_uri()}"
+
+    # The new environment borrows this one's dependencies, as a plain folder: its editable install stays behind.
+    venv = tmp_path / "venv"
+    sh(sys.executable, "-m", "venv", "--without-pip", venv, cwd=tmp_path)
+    (site,) = venv.glob("lib/python*/site-packages")
+    (site / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    python = venv / "bin" / "python"
+    sh(*uv, "pip", "install", "--no-deps", "--no-build-isolation", "--python", python, requirement, cwd=tmp_path)
+    shutil.rmtree(copy)
+    assert str(site) in sh(python, "-c", "import megatron_rl; print(megatron_rl.__file__)", cwd=tmp_path).stdout
+
+    flags = "--train-iters", 1, "--lr", 1e-3, "--rl-max-new-tokens", 4, "--rl-output-dir", "run"
+    result = sh(
+        venv / "bin" / "megatron-rl", "train", "--hf-model", model, "--langrl-env-config", env, *flags, cwd=tmp_path
+    )
+    assert [line["iteration"] for line in read_lines(tmp_path / "run" / "metrics.jsonl")] == [0, 1]
+    assert result.stderr == "" and len(result.stdout.splitlines()) == 8, "import warnings belong in the log"
+
+
+def test_importing_changes_nothing_and_a_lost_patch_target_is_loud():
+    import torch
+
+    from megatron_rl.device import install, patching
+
+    assert install.install.cache_info().currsize == 0 and type(torch.empty).__name__ == "builtin_function_or_method"
+    with pytest.raises(RuntimeError, match=r"torch\.cuda:no_such_thing"):
+        patching.replace("torch.cuda:no_such_thing", None)

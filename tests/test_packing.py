@@ -1,0 +1,99 @@
+"""Seeded properties of the plan and of a bin's layout."""
+
+import random
+
+import pytest
+import torch
+
+from megatron_rl.packing.bins import Sharding, build_bin
+from megatron_rl.packing.plan import Packer, Shape
+from megatron_rl.rollout import Rollout
+
+
+def shapes_of(*groups):
+    return [
+        Shape(group, member, 0, prompt, length, length, True)
+        for group, (prompt, lengths) in enumerate(groups)
+        for member, length in enumerate(lengths)
+    ]
+
+
+def groups_by_rank(plan):
+    return [[tree.shapes[0].group for bin in bins for tree in bin.trees] for bins in plan]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_every_response_is_placed_once_within_the_limits(seed):
+    rng = random.Random(seed)
+    groups = [(rng.randint(1, 30), [rng.randint(1, 34) for _ in range(rng.randint(1, 9))]) for _ in range(seed % 12)]
+    packer = Packer(
+        max_tokens=rng.choice([64, 100, 1000]),
+        max_sequences=rng.choice([1, 3, 50]),
+        share_prompts=rng.random() < 0.7,
+        distribution=rng.choice(["balanced", "fifo", "round-robin"]),
+        ranks=rng.randint(1, 5),
+        bins_multiple=rng.randint(1, 2),
+    )
+    shapes = shapes_of(*groups)
+    plan = packer.plan(shapes)
+    assert len(plan) == packer.ranks
+    (count,) = {len(bins) for bins in plan}
+    assert count >= 1 and count % packer.bins_multiple == 0
+    placed = []
+    for bin in (bin for bins in plan for bin in bins):
+        inside = [shape for tree in bin.trees for shape in tree.shapes]
+        prompts = sum(tree.shapes[0].prompt_length for tree in bin.trees)
+        assert bin.length == prompts + sum(shape.response_length - 1 for shape in inside) <= packer.max_tokens
+        assert len(inside) <= packer.max_sequences
+        assert all(len({shape.group for shape in tree.shapes}) == 1 for tree in bin.trees)
+        placed += inside
+    assert sorted(placed, key=lambda shape: (shape.group, shape.member)) == shapes
+
+
+def test_a_prompt_is_repeated_only_when_its_group_does_not_fit():
+    shapes = shapes_of((10, [11] * 4))
+    assert [bin.length for bin in Packer(50, 50).plan(shapes)[0]] == [50]
+    assert [bin.length for bin in Packer(49, 50).plan(shapes)[0]] == [40, 20]
+
+
+def test_one_group_still_keeps_every_rank_busy():
+    plan = Packer(1000, 50, ranks=2).plan(shapes_of((10, [11] * 4)))
+    assert [[bin.length for bin in bins] for bins in plan] == [[30], [30]]
+
+
+def test_distributions():
+    shapes = shapes_of(*((length, [1]) for length in (90, 80, 70, 60)))
+    plans = {
+        how: Packer(100, 50, distribution=how, ranks=2).plan(shapes) for how in ("fifo", "round-robin", "balanced")
+    }
+    assert groups_by_rank(plans["fifo"]) == [[0, 1], [2, 3]]
+    assert groups_by_rank(plans["round-robin"]) == [[0, 2], [1, 3]]
+    assert groups_by_rank(plans["balanced"]) == [[0, 3], [1, 2]]
+
+
+def test_ranks_get_similar_work():
+    rng = random.Random(0)
+    groups = [(rng.randint(50, 500), [rng.randint(1, 3000) for _ in range(8)]) for _ in range(256)]
+    plan = Packer(8192, 50, ranks=8, pair_cost=1e-4).plan(shapes_of(*groups))
+    costs = [sum(tree.length + 1e-4 * tree.attention_pairs for bin in bins for tree in bin.trees) for bins in plan]
+    assert max(costs) / min(costs) < 1.03
+
+
+def test_layout_of_a_tree():
+    first = Rollout([10, 11], [20, 21, 22], loss_mask=[1, 0, 1], logprobs=[-1.0, -2.0, -3.0], advantage=0.5)
+    bin = build_bin([[first, Rollout([10, 11], [30], advantage=-1), Rollout([10, 11], [40, 41])]], Sharding())
+    assert bin.tokens.tolist() == [10, 11, 20, 21, 40]
+    assert bin.positions.tolist() == [0, 1, 2, 3, 2]
+    assert bin.target_rows.tolist() == [1, 3, 1, 1, 4]
+    assert bin.targets.tolist() == [20, 22, 30, 40, 41]
+    assert bin.advantages.tolist() == [0.5, 0.5, -1, 0, 0]
+    assert bin.generator_logprobs[:2].tolist() == [-1, -3] and bin.generator_logprobs[2:].isnan().all()
+
+
+def test_context_shards_share_the_targets_and_the_attention_work():
+    trees = [[Rollout([1] * 300, [2] * 3000), Rollout([1] * 300, [3] * 200)], [Rollout([4] * 20, [5] * 500)]]
+    shards = [build_bin(trees, Sharding(4, shard, multiple=2)) for shard in range(4)]
+    assert len({len(bin.tokens) for bin in shards}) == 1 and len(shards[0].tokens) % 2 == 0
+    assert torch.cat([bin.targets for bin in shards]).bincount().tolist() == [0, 0, 3000, 200, 0, 500]
+    work = [int((bin.positions + 1).sum()) for bin in shards]
+    assert max(work) / min(work) < 1.05
