@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
+
 type Messages = list[dict[str, Any]]
 type FinishReason = Literal["stop", "length"]
 
@@ -46,6 +48,8 @@ class Rollout:
     """Runs of (first response token, training iterations done when it was sampled)."""
     prompt: str | Messages | None = None
     response: str | None = None
+    routes: np.ndarray | None = None
+    """For router replay, the experts that generation chose: [tokens but the last, expert layers, top-k]."""
 
     @property
     def loss_tokens(self) -> int:

@@ -27,3 +27,9 @@ def recorded(tmp_path_factory):
 @pytest.fixture
 def out(tmp_path):
     return tmp_path / "run"
+
+
+@pytest.fixture(scope="session")
+def moe_model(tmp_path_factory):
+    """Its first layer is dense, so a layer's number differs from its place among the expert layers."""
+    return tiny.make_model(tmp_path_factory.mktemp("moe"), "qwen3_moe", **tiny.EXPERTS, mlp_only_layers=[0])

@@ -16,9 +16,10 @@ _CONTEXT.set_forkserver_preload(
         "torch.utils.tensorboard",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.configuration_llama",
+        "transformers.models.qwen3_moe.configuration_qwen3_moe",
     ]
 )
-_TIMEOUT = 300
+_TIMEOUT = 180
 
 
 def read_lines(path):

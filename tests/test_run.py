@@ -1,7 +1,10 @@
 """What a run shows and writes, and Megatron's own checks and logs around it."""
 
+import json
+import os
 import re
 import statistics
+import struct
 import subprocess
 import sys
 
@@ -175,3 +178,30 @@ def test_help_agrees_with_megatrons_parser(out):
     text = command(out, "train --help-all").out.partition("All of Megatron's flags")[2]
     for flag in (flags.MEGATRON_RL | flags.MEGATRON_COMMON).keys() - {"--help-all"}:
         assert flag.split()[0] in text
+
+
+def wandb_offline():
+    os.environ.update(WANDB_MODE="offline", WANDB_ERROR_REPORTING="false", WANDB_DISABLE_GIT="true")
+
+
+def test_wandb_has_the_same_record_when_another_rank_writes_it(out, model, env):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    flags = "--train-iters 2 --wandb-project test --wandb-exp-name test --pipeline-model-parallel-size 2"
+    run = train(out, "--hf-model", model, "--langrl-env-config", env, SMALL, flags, ranks=2, before=wandb_offline)
+    (path,) = out.glob("**/offline-run-*/*.wandb")
+    # LevelDB's log format: 32 KiB blocks of (checksum, length, type, data), after W&B's own 7-byte header.
+    data, at, pending, logged = path.read_bytes(), 7, b"", {}
+    while at + 7 <= len(data):
+        if -at % 32768 in range(1, 7):
+            at += -at % 32768
+            continue
+        length, kind = struct.unpack_from("<4xHB", data, at)
+        pending, at = pending + data[at + 7 : at + 7 + length], at + 7 + length
+        if kind in (1, 4):  # a whole record, or the last piece of one
+            history, pending = Record.FromString(pending).history, b""
+            for item in history.item:
+                logged[history.step.num, item.key or item.nested_key[0]] = json.loads(item.value_json)
+    for line in run.metrics:
+        for name in line.keys() - {"iteration"}:
+            assert logged[line["iteration"], name] == pytest.approx(line[name]), name

@@ -11,6 +11,7 @@ from tests.launcher import write_lines
 
 VOCAB = 100  # Megatron pads it to 128
 STOP, SECOND_STOP = 2, 3
+EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True}
 TEMPLATE = (
     "{% for m in messages %}<s>{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}<s>a:{% endif %}"

@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from megatron.training.arguments import validate_args
 from megatron.training.global_vars import set_args, set_run_config
 
 from megatron_rl.algorithms.grpo import GRPO
-from megatron_rl.cli import models, sizes
+from megatron_rl.cli import layout, models, sizes
 from megatron_rl.cli.parsing import Flags, parse_flags
 from megatron_rl.cli.start import Start, resolve_output_dir, resolve_start
 from megatron_rl.cli.support import check_flags
@@ -23,12 +24,13 @@ from megatron_rl.errors import UserError
 from megatron_rl.generation.engine import EngineSettings
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.scheduler import Limits
+from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.packing.plan import Packer
 from megatron_rl.training import rollout_files
 from megatron_rl.training.console import Console
-from megatron_rl.training.settings import Evaluation, Schedule, Settings
+from megatron_rl.training.settings import Evaluation, Export, Schedule, Settings
 from megatron_rl.training.sources import Environments, Replay
 from megatron_rl.training.trainer import Trainer
 
@@ -44,26 +46,32 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
 
     recorded = _recorded_files(flags, output_dir)
-    replicas = sizes.count_replicas(flags)
-    schedule = sizes.resolve_schedule(flags, replicas)
+    layout.check_training_layout(flags)
+    schedule = sizes.resolve_schedule(flags, layout.count_replicas(args))
     sizes.resolve_lengths(flags)
     tokenizer = models.load_tokenizer(flags)
+    inference_args = layout.inference_layout(flags)
     with _megatron_checks():
         validate_args(args)
         set_args(args)
         config = pretrain_cfg_container_from_args(args, models.policy_config(args, start))
         config.validate()
         set_run_config(config)
-        settings = _settings(args, config.model.transformer, output_dir, schedule, replicas)
+        settings = _settings(args, config.model.transformer, start, output_dir, schedule)
         needs_reference = settings.algorithm.needs_reference and not args.skip_train
         reference = models.resolve_reference(args, start) if needs_reference else None
 
-    environments = _environments(flags, tokenizer, start, settings) if args.langrl_env_config and tokenizer else None
+    environments = None
+    if args.langrl_env_config and tokenizer:
+        environments = _environments(flags, inference_args, tokenizer, start, settings)
     replay = _replay(args, recorded, schedule) if recorded else None
     for warning in flags.warnings:
         console.warn(warning)
     for line in _summary(args, start, settings, environments):
         console.say(line)
+    if args.rl_dry_run:
+        console.say("dry run: the flags and the data are accepted")
+        sys.exit(0)
     return config, Trainer(settings, console, environments, replay, reference)
 
 
@@ -79,7 +87,7 @@ def _megatron_checks() -> Iterator[None]:
         raise UserError(f"Megatron refuses these flags: {error}") from error
 
 
-def _settings(args: argparse.Namespace, model: Any, output_dir: Path, schedule: Schedule, replicas: int) -> Settings:
+def _settings(args: argparse.Namespace, model: Any, start: Start, output_dir: Path, schedule: Schedule) -> Settings:
     sampling = Sampling(args.rl_default_temperature, max(args.rl_default_top_k, 0), args.rl_default_top_p)
     packs = args.rl_use_sequence_packing
     attention_width = model.num_attention_heads * model.kv_channels
@@ -101,7 +109,7 @@ def _settings(args: argparse.Namespace, model: Any, output_dir: Path, schedule: 
             max_sequences=args.rl_sequence_packing_max_sequences_per_bin if packs else args.micro_batch_size,
             share_prompts=packs and args.rl_prefix_sharing,
             distribution=args.rl_sequence_packing_algo,
-            ranks=replicas,
+            ranks=layout.count_replicas(args),
             bins_multiple=model.microbatch_group_size_per_vp_stage if model.virtual_pipeline_model_parallel_size else 1,
             pair_cost=2 * attention_width / layer_weights,
         ),
@@ -112,10 +120,22 @@ def _settings(args: argparse.Namespace, model: Any, output_dir: Path, schedule: 
             sampling=Sampling(args.rl_eval_temperature, sampling.top_k, sampling.top_p),
             before_training=not args.start_eval_at_iter,
         ),
+        export=(
+            Export(start.huggingface, args.rl_export_hf_interval or schedule.iterations)
+            if start.huggingface and args.rl_export_hf_interval != 0
+            else None
+        ),
+        route_shape=(sum(has_experts(model)), model.moe_router_topk) if model.moe_enable_routing_replay else None,
     )
 
 
-def _environments(flags: Flags, tokenizer: PromptTokenizer, start: Start, settings: Settings) -> Environments:
+def _environments(
+    flags: Flags,
+    inference_args: argparse.Namespace | None,
+    tokenizer: PromptTokenizer,
+    start: Start,
+    settings: Settings,
+) -> Environments:
     args, schedule = flags.args, settings.schedule
     limits = Limits(args.inference_max_seq_length, args.rl_max_new_tokens)
     entries = load_environments(Path(args.langrl_env_config), tokenizer, limits.max_length)
@@ -127,11 +147,17 @@ def _environments(flags: Flags, tokenizer: PromptTokenizer, start: Start, settin
         if args.skip_train:
             raise UserError(f"--skip-train has nothing to evaluate; add an eval_dataset to {args.langrl_env_config}")
         flags.no_effect(["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature"], "without held-out prompts")
-    replicas = settings.packer.ranks
+    separate = None
+    if inference_args is not None:
+        with _megatron_checks():
+            separate = models.resolve_inference_model(validate_args(inference_args), start)
+    replicas = layout.count_replicas(inference_args or args)
     training = -(-schedule.prompts // replicas) * schedule.group_size
-    sizes.resolve_engine_capacity(flags, max(training, -(-held_out // replicas)))
+    sizes.resolve_engine_capacity(flags, inference_args or args, max(training, -(-held_out // replicas)))
     stops = tokenizer.stop_tokens | (start.huggingface.stop_tokens if start.huggingface else set())
-    return Environments(mix, limits, EngineSettings(inference_cfg_from_args(args), args.vocab_size, frozenset(stops)))
+    return Environments(
+        mix, limits, EngineSettings(inference_cfg_from_args(args), args.vocab_size, frozenset(stops)), separate
+    )
 
 
 def _recorded_files(flags: Flags, output_dir: Path) -> list[Path]:
@@ -151,8 +177,8 @@ def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule) -> 
             f"the {len(files)} rollout files in {args.rl_replay_rollouts} last for "
             f"{len(files) * schedule.steps_per_collection} steps; lower --train-iters, or raise --grpo-iterations"
         )
-    reader = rollout_files.RolloutReader(args.vocab_size, args.seq_length)
-    for path in files[args.rank : needed : args.world_size]:
+    reader = rollout_files.RolloutReader(args.vocab_size, args.inference_max_seq_length)
+    for path in files[:needed] if args.rl_dry_run else files[args.rank : needed : args.world_size]:
         if not sum(1 for _ in reader.rollouts(path)):
             raise UserError(f"{path} has no rollouts; write one JSON object a line")
     return Replay(files, reader)

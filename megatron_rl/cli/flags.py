@@ -24,6 +24,16 @@ _ADDED: dict[str, dict[str, Any]] = {
         "help": "KL reference: a Hugging Face model or a Megatron checkpoint (default: the starting policy)",
     },
     "--rl-replay-rollouts": {"metavar": "DIR", "help": "train on recorded rollout files, without generating"},
+    "--rl-export-hf-interval": {
+        "metavar": "N",
+        "type": int,
+        "help": "export for transformers every N steps, as well as last; 0 for never",
+    },
+    "--rl-dry-run": {
+        "metavar": "RANKS",
+        "type": int,
+        "help": "check the flags and data for a launch of that size, in this one process, and stop",
+    },
     "--rl-eval-temperature": {
         "metavar": "T",
         "type": float,
@@ -59,6 +69,13 @@ MEGATRON_RL = {
     "--no-rl-use-sequence-packing": "put --micro-batch-size whole sequences in each micro-batch",
     "--rl-sequence-packing-algo A": "bins to ranks: balanced (default), fifo or round-robin",
     "--rl-sequence-packing-max-sequences-per-bin N": "responses in one bin (default: 50)",
+    "--rl-inference-tensor-model-parallel-size N": "generate on a separate model with this layout",
+    "--rl-inference-pipeline-model-parallel-size N": "likewise",
+    "--rl-inference-expert-model-parallel-size N": "likewise",
+    "--rl-inference-expert-tensor-model-parallel-size N": "likewise",
+    "--refit-method M": "how weights reach that model: gloo (default), nccl, nvshmem or nixl",
+    "--refit-execution-batch-bytes N": "limit on the memory that a refit stages at once",
+    "--rl-verify-model-weights-swap": "compare the two models' log-probs after the first refit",
 }
 
 MEGATRON_COMMON = {
@@ -71,6 +88,7 @@ MEGATRON_COMMON = {
     "--save-interval N": "checkpoint every N steps, as well as last",
     "--seed N": "fixes the prompt order and every sample (default: 1234)",
     "--pretrained-checkpoint DIR": "start from a Megatron checkpoint, with Megatron's architecture flags",
+    "--moe-enable-routing-replay": "train with the experts that generation chose",
     "--help-all": "list all of Megatron's flags too",
 }
 

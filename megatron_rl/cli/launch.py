@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,10 +41,12 @@ class Launch:
         # torchrun keeps its store across restarts.
         return dist.PrefixStore(f"megatron_rl/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", store)
 
-    def disconnect(self) -> None:
+    def disconnect(self, stop_using_store: Callable[[], None]) -> None:
         import torch.distributed as dist
 
-        dist.barrier()
+        dist.barrier()  # nobody can fail any more
+        stop_using_store()
+        dist.barrier()  # so the store's host may leave
         dist.destroy_process_group()
 
 

@@ -5,12 +5,14 @@ import sys
 from pathlib import Path
 
 import megatron_rl
+from megatron_rl.cli import export
 from megatron_rl.errors import suggestion
 
 _USAGE = """usage: megatron-rl COMMAND [flags]
 
 commands:
   train       train a model; see `megatron-rl train --help`
+  export      convert a checkpoint to a Hugging Face folder; see `megatron-rl export --help`
   --version   print the version"""
 
 
@@ -21,6 +23,7 @@ def _train() -> None:
 
 _COMMANDS = {
     "train": _train,
+    "export": export.main,
     "--version": lambda: print(megatron_rl.__version__),
     "--help": lambda: print(_USAGE),
     "-h": lambda: print(_USAGE),

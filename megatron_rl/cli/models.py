@@ -1,8 +1,9 @@
-"""Megatron's configs for the policy and the reference, and the tokenizer."""
+"""Megatron's configs for the policy, its copy for generation and the reference, and the tokenizer."""
 
 import argparse
 import copy
 import functools
+import math
 from typing import Any
 
 from megatron.training.argument_utils import gpt_config_from_args, tokenizer_config_from_args
@@ -13,6 +14,7 @@ from megatron.training.vocab_utils import calculate_padded_vocab_size
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.cli.start import Start
 from megatron_rl.errors import UserError
+from megatron_rl.generation.inference_model import InferenceLayout
 from megatron_rl.models.checkpoint_names import guard_checkpoint_names
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.spec import layer_spec
@@ -45,7 +47,9 @@ def load_tokenizer(flags: Flags) -> PromptTokenizer | None:
         args.save_tokenizer_assets = False
     if args.padded_vocab_size is None:
         multiple = args.make_vocab_size_divisible_by if args.pad_vocab_size else 1
-        args.padded_vocab_size = calculate_padded_vocab_size(args.vocab_size, multiple, args.tensor_model_parallel_size)
+        # One size for both layouts, or the refit could not map one onto the other.
+        ranks = math.lcm(args.tensor_model_parallel_size, args.rl_inference_tensor_model_parallel_size or 1)
+        args.padded_vocab_size = calculate_padded_vocab_size(args.vocab_size, multiple, ranks)
     if args.padded_vocab_size < args.vocab_size:
         raise UserError(f"--padded-vocab-size is below the vocabulary's {args.vocab_size} tokens; raise or remove it")
     return tokenizer
@@ -55,11 +59,22 @@ def policy_config(args: argparse.Namespace, start: Start) -> Any:
     return _model_config(args, start.huggingface, has_weights=not (start.checkpoint or start.resumes))
 
 
+def resolve_inference_model(args: argparse.Namespace, start: Start) -> InferenceLayout:
+    return InferenceLayout(
+        _model_config(args, start.huggingface, has_weights=False),
+        args.refit_method,
+        args.refit_execution_batch_bytes,
+        args.rl_verify_model_weights_swap,
+        args.use_tp_pp_dp_mapping,
+    )
+
+
 def resolve_reference(args: argparse.Namespace, start: Start) -> Reference:
     """The starting policy unless another is named; never the checkpoint that a run continues from."""
     name = args.rl_reference_model
     args = copy.copy(args)
     args.perform_initialization = False
+    args.moe_enable_routing_replay = False  # the reference is a policy of its own, with its own routes
     checkpoint = start.checkpoint if name is None else name if checkpoint_exists(name) else None
     if checkpoint is not None:
         return Reference(_model_config(args, start.huggingface, has_weights=False), checkpoint)
@@ -83,9 +98,12 @@ def resolve_reference(args: argparse.Namespace, start: Start) -> Reference:
 def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_weights: bool) -> Any:
     config = gpt_config_from_args(args)
     config.transformer_layer_spec = layer_spec
-    config.transformer.variable_seq_lengths = True  # pipeline stages tell one another each bin's length
+    # Pipeline stages tell one another each bin's length. Set late, because the config would refuse it
+    # beside the all-gather dispatcher, for which the expert layer pads.
+    config.transformer.variable_seq_lengths = True
     config.pre_wrap_hooks.append(guard_checkpoint_names)
     if model is not None:
+        model.check_length(args.inference_max_seq_length)
         config.pre_wrap_hooks.append(functools.partial(scale_rope, model))
         if has_weights:
             model.check_has_weights()

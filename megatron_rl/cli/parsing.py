@@ -33,6 +33,9 @@ _DEFAULTS = {
     "gradient_accumulation_fusion": False,
     "no_persist_layer_norm": True,
     "moe_grouped_gemm": False,
+    # Bins differ in length, which the all-gather dispatcher can only meet by padding.
+    "moe_token_dispatcher_type": "alltoall",
+    "inference_moe_token_dispatcher_type": "nccl",  # "nvls" would allocate for layers that are not in use
     # Prefix caching is what shares a group's prompt. Blocks are freed with their last request.
     "inference_dynamic_batching": True,
     "inference_dynamic_batching_enable_prefix_caching": True,
@@ -110,5 +113,7 @@ def parse_flags() -> Flags:
         defaults=vars(parser.parse_args([])),
         sections={action.dest: group.title or "" for group in parser._action_groups for action in group._group_actions},
     )
+    if args.rl_dry_run is not None:
+        args.rank, args.world_size = 0, args.rl_dry_run
     flags.supply(bf16=has_gpu() and not args.fp16)
     return flags

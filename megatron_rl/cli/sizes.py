@@ -1,9 +1,11 @@
 """Batch sizes, lengths and the engine's capacity: their defaults, and the checks that they fit together."""
 
+import argparse
 import math
 from collections import Counter
 from pathlib import Path
 
+from megatron_rl.cli.layout import has_even_stages
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.device.machine import total_memory_gb
 from megatron_rl.errors import UserError
@@ -12,19 +14,6 @@ from megatron_rl.training.settings import Schedule
 
 _DEFAULT_PROMPT_ROOM = 1024
 _MAX_DEFAULT_REQUESTS = 256
-
-
-def count_replicas(flags: Flags) -> int:
-    args = flags.args
-    names = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
-    ranks_each = math.prod(getattr(args, name) for name in names)
-    if args.world_size % ranks_each:
-        layout = " × ".join(f"{flags.given[name]} {getattr(args, name)}" for name in names if flags.changed(name))
-        raise UserError(
-            f"{layout} needs a multiple of {ranks_each} ranks, and this launch has {args.world_size}; "
-            f"start it with torchrun --nproc-per-node {ranks_each}, or lower those flags"
-        )
-    return args.world_size // ranks_each
 
 
 def adopt_recorded_sizes(flags: Flags, path: Path) -> None:
@@ -115,14 +104,14 @@ def resolve_lengths(flags: Flags) -> None:
         )
 
 
-def resolve_engine_capacity(flags: Flags, requests: int) -> None:
+def resolve_engine_capacity(flags: Flags, layout: argparse.Namespace, requests: int) -> None:
     """Room for `requests` full-length sequences at once, in at most a quarter of the device's memory."""
     args = flags.args
     if "inference_max_requests" in flags.given:
         flags.supply(inference_dynamic_batching_max_requests=args.inference_max_requests)
         if args.inference_dynamic_batching_max_requests != args.inference_max_requests:
             flags.no_effect(["inference_max_requests"], "beside --inference-dynamic-batching-max-requests")
-    tensor_ranks, block = args.tensor_model_parallel_size, args.inference_dynamic_batching_block_size
+    tensor_ranks, block = layout.tensor_model_parallel_size, args.inference_dynamic_batching_block_size
     requests = args.inference_dynamic_batching_max_requests or min(requests, _MAX_DEFAULT_REQUESTS)
     requests = args.inference_dynamic_batching_max_requests = -(-requests // tensor_ranks) * tensor_ranks
 
@@ -138,7 +127,8 @@ def resolve_engine_capacity(flags: Flags, requests: int) -> None:
 
     groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
     token_bytes = 2 * args.num_layers * max(1, groups // tensor_ranks) * args.kv_channels * args.params_dtype.itemsize
-    block_gb = block * token_bytes / args.pipeline_model_parallel_size / 2**30
+    stages = layout.pipeline_model_parallel_size if has_even_stages(layout) else 1
+    block_gb = block * token_bytes / stages / 2**30
     sequence_gb, spare_gb = -(-longest // block) * block_gb, 2 * block_gb
     roomy = min(requests * sequence_gb, max(total_memory_gb() / 4, sequence_gb))
     flags.supply(inference_dynamic_batching_buffer_size_gb=roomy + spare_gb)

@@ -1,5 +1,6 @@
 """Where a run's weights come from, and where it writes."""
 
+import math
 import os
 import time
 from dataclasses import dataclass
@@ -50,10 +51,7 @@ def resolve_start(flags: Flags) -> Start:
     """A checkpoint in `--save` is always continued, so that a requeued command never starts again."""
     args = flags.args
     loads_elsewhere = args.load is not None and Path(args.load).resolve() != Path(args.save).resolve()
-    for name in (
-        "pretrained_checkpoint",
-        *(["load"] if loads_elsewhere and not args.pretrained_checkpoint else []),
-    ):
+    for name in ("pretrained_checkpoint", *(["load"] if loads_elsewhere and not args.pretrained_checkpoint else [])):
         if (folder := getattr(args, name)) is not None and not checkpoint_exists(folder):
             raise UserError(
                 f"{flags.given[name]} {folder} holds no Megatron checkpoint; give the folder that has "
@@ -113,8 +111,11 @@ def _adopt_architecture(flags: Flags, model: HuggingFaceModel) -> None:
         if name in flags.given and getattr(args, name) != value:
             raise UserError(f"{flags.given[name]} contradicts {model.name}, whose {name} is {value}; remove the flag")
         setattr(args, name, value)
+    if Path(model.name).is_dir():
+        args.hf_model = str(Path(model.name).resolve())  # `megatron-rl export` reads it from the checkpoint
+    window = getattr(model.config, "sliding_window", None) or math.inf
     flags.supply(
-        max_position_embeddings=model.config.max_position_embeddings,
+        max_position_embeddings=min(model.config.max_position_embeddings, window),
         tokenizer_type="HuggingFaceTokenizer",
         tokenizer_model=model.name,
     )

@@ -1,7 +1,13 @@
-"""Which of Megatron's flags this package honours. The rest are refused by name, or said to do nothing."""
+"""Which of Megatron's flags this package honours. The rest are refused by name, or said to do nothing.
 
+The tables list argument names, separated by white space.
+"""
+
+import importlib.util
 import math
 from collections.abc import Callable
+
+import numpy as np
 
 from megatron_rl.cli.flags import MEGATRON_RL
 from megatron_rl.cli.parsing import Flags
@@ -10,170 +16,139 @@ from megatron_rl.errors import UserError
 
 # In these sections of Megatron's parser, only the arguments listed are implemented.
 _IMPLEMENTED = {
-    "rl": {
-        "perform_rl_step",
-        *(flag.split()[0].removeprefix("--").removeprefix("no-").replace("-", "_") for flag in MEGATRON_RL),
-    },
-    "inference": {
-        "inference_max_requests",
-        "inference_max_seq_length",
-        "inference_dynamic_batching",
-        "inference_dynamic_batching_block_size",
-        "inference_dynamic_batching_buffer_size_gb",
-        "inference_dynamic_batching_paused_buffer_size_gb",
-        "inference_dynamic_batching_max_requests",
-        "inference_dynamic_batching_max_tokens",
-        "inference_dynamic_batching_enable_prefix_caching",
-        "inference_dynamic_batching_prefix_caching_eviction_policy",
-        "enable_chunked_prefill",
-        "inference_gc_mode",
-    },
-    "data and dataloader": {"seq_length"},
-    "validation": {"eval_iters", "eval_interval", "start_eval_at_iter", "skip_train"},
-    **{
-        section: set()
-        for section in (
-            *("vision", "mla", "experimental_attention_variant", "heterogeneous architecture", "sft"),
-            *("varlen dataset", "Transformer-Engine", "In-process restart", "wide residual", "dataloader"),
-            *("offline distillation: teacher logits saving", "offline distillation: cached logits loading"),
-        )
-    },
+    "rl": " ".join(["perform_rl_step", *(flag[2:].removeprefix("no-").replace("-", "_") for flag in MEGATRON_RL)]),
+    "inference": """
+        inference_max_requests inference_max_seq_length enable_chunked_prefill inference_gc_mode
+        inference_dynamic_batching_block_size inference_dynamic_batching_max_requests
+        inference_dynamic_batching_buffer_size_gb inference_dynamic_batching_paused_buffer_size_gb
+        inference_dynamic_batching_max_tokens inference_dynamic_batching_enable_prefix_caching
+        inference_dynamic_batching_prefix_caching_eviction_policy""",
+    "data and dataloader": "seq_length",
+    "validation": "eval_iters eval_interval start_eval_at_iter skip_train",
+    **dict.fromkeys(["vision", "mla", "experimental_attention_variant", "heterogeneous architecture"], ""),
+    **dict.fromkeys(["dataloader", "sft", "varlen dataset", "Transformer-Engine", "wide residual"], ""),
+    **dict.fromkeys(["In-process restart", "offline distillation: teacher logits saving"], ""),
+    "offline distillation: cached logits loading": "",
 }
 # Left over in scripts that began as pretraining's.
-_HARMLESS = [
-    *("mock_data", "data_cache_path", "create_attention_mask_in_dataloader", "split", "num_workers"),
-    *("dataloader_type", "num_dataset_builder_threads", "mmap_bin_files", "eod_mask_loss"),
-]
-_KERNEL_CHOICES = ["attention_backend", "use_flash_attn", "flash_attention_version", "cp_comm_type"]
-_LOSS_KERNEL_CHOICES = [
-    "cross_entropy_loss_fusion",
-    "cross_entropy_fusion_impl",
-    "fp16_lm_cross_entropy",
-    "logit_dtype",
-]
+_HARMLESS = """
+    mock_data data_cache_path create_attention_mask_in_dataloader split num_workers dataloader_type
+    num_dataset_builder_threads mmap_bin_files eod_mask_loss"""
+_KERNEL_CHOICES = """
+    attention_backend use_flash_attn flash_attention_version cp_comm_type cross_entropy_loss_fusion
+    cross_entropy_fusion_impl fp16_lm_cross_entropy logit_dtype"""
+_NEEDS_GPU = """
+    distributed_backend refit_method log_energy record_memory_history log_device_memory_used nccl_ub
+    gpu_sniff_test_interval"""
 
 # Checked by value, since `--use-checkpoint-args` sets arguments too.
 _UNSUPPORTED = {
-    "this release has Megatron's local layers only, without Transformer Engine, FP8 or CUDA graphs": [
-        *("transformer_impl", "fp8", "fp4", "te_rng_tracker", "tp_comm_overlap", "spec", "cuda_graph_impl"),
-        *("enable_cuda_graph", "external_cuda_graph", "optimizer_cuda_graph", "batch_invariant_mode"),
-        *("flash_decode", "defer_embedding_wgrad_compute", "init_model_with_meta_device"),
-    ],
-    "this release has plain causal attention only": [
-        *(
-            "attention_dropout",
-            "window_size",
-            "attn_logit_softcapping",
-            "softmax_type",
-            "multi_latent_attention",
-        ),
-        *(
-            "experimental_attention_variant",
-            "apply_query_key_layer_scaling",
-            "qk_clip",
-            "log_max_attention_logit",
-        ),
-        *("attention_cp_layout", "hierarchical_context_parallel_sizes"),
-    ],
-    "this release does not have that architecture": [
-        *(
-            "hybrid_layer_pattern",
-            "hybrid_override_pattern",
-            "is_hybrid_model",
-            "mtp_num_layers",
-            "num_experts",
-        ),
-        *(
-            "layernorm_zero_centered_gamma",
-            "enable_mhc_connections",
-            "mrope_section",
-            "fp32_residual_connection",
-        ),
-    ],
-    "a step's batch is set by the rollouts": [
-        *(
-            "rampup_batch_size",
-            "step_batch_size_schedule",
-            "decrease_batch_size_if_needed",
-            "iterations_to_skip",
-        ),
-        *(
-            "train_full_dataset",
-            "sequence_packing_scheduler",
-            "dynamic_context_parallel",
-            "max_seq_length_per_sample",
-        ),
-        *("max_seqlen_per_dp_cp_rank", "pad_packed_seq_alignment", "result_rejected_tracker_filename"),
-    ],
-    "generation and the log-prob head read each rank's weights directly": [
-        *("use_torch_fsdp2", "use_megatron_fsdp", "tensor_parallel_num_weight_shards"),
-        *("expert_tensor_parallel_num_weight_shards", "tensor_parallel_num_sequence_shards"),
-    ],
-    "the trainer uses that hook itself": ["tensor_metrics"],
+    "this release has Megatron's local layers only, without Transformer Engine, FP8 or CUDA graphs": """
+        transformer_impl fp8 fp4 te_rng_tracker tp_comm_overlap spec cuda_graph_impl enable_cuda_graph
+        external_cuda_graph optimizer_cuda_graph moe_grouped_gemm batch_invariant_mode flash_decode
+        defer_embedding_wgrad_compute init_model_with_meta_device inference_moe_token_dispatcher_type""",
+    "this release has plain causal attention only": """
+        attention_dropout window_size attn_logit_softcapping softmax_type multi_latent_attention
+        experimental_attention_variant apply_query_key_layer_scaling qk_clip log_max_attention_logit
+        attention_cp_layout hierarchical_context_parallel_sizes""",
+    "this release does not have that architecture": """
+        hybrid_layer_pattern hybrid_override_pattern is_hybrid_model mtp_num_layers layernorm_zero_centered_gamma
+        enable_mhc_connections mrope_section fp32_residual_connection moe_use_upcycling moe_num_hash_layers""",
+    "a step's batch is set by the rollouts": """
+        rampup_batch_size step_batch_size_schedule decrease_batch_size_if_needed iterations_to_skip
+        train_full_dataset sequence_packing_scheduler dynamic_context_parallel max_seq_length_per_sample
+        max_seqlen_per_dp_cp_rank pad_packed_seq_alignment result_rejected_tracker_filename""",
+    "generation and the log-prob head read each rank's weights directly": """
+        use_torch_fsdp2 use_megatron_fsdp tensor_parallel_num_weight_shards
+        expert_tensor_parallel_num_weight_shards tensor_parallel_num_sequence_shards""",
+    "a token's experts must depend on its own sequence alone": """
+        moe_expert_capacity_factor moe_expert_rank_capacity_factor moe_input_jitter_eps
+        moe_router_force_load_balancing moe_router_force_biased""",
+    "a layer takes a whole bin in one call": """
+        mlp_chunks_for_training mlp_chunks_for_prefill overlap_moe_expert_parallel_comm""",
+    "the trainer uses that hook itself": "tensor_metrics",
 }
-_NEEDS_GPU = [
-    "distributed_backend",
-    "log_energy",
-    "record_memory_history",
-    "log_device_memory_used",
-    "nccl_ub",
-]
 
-_POSITIVE: tuple[Callable[[float], bool], str] = (lambda value: 0 < value < math.inf, "positive")
-_NOT_NEGATIVE: tuple[Callable[[float], bool], str] = (lambda value: 0 <= value < math.inf, "0 or more")
-_RANGES = {
-    **dict.fromkeys(
-        (
-            *("grpo_prompts_per_step", "grpo_group_size", "grpo_iterations", "rl_prompts_per_eval", "seed"),
-            *("rl_max_new_tokens", "rl_sequence_packing_max_sequences_per_bin", "seq_length", "train_iters"),
-            *(
-                "rl_importance_sampling_truncation_coef",
-                "global_batch_size",
-                "micro_batch_size",
-                "train_samples",
-            ),
-            *(
-                "inference_max_seq_length",
-                "inference_max_requests",
-                "inference_dynamic_batching_max_requests",
-            ),
-            *("inference_dynamic_batching_block_size", "inference_dynamic_batching_buffer_size_gb"),
-            *("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"),
-            *("expert_model_parallel_size", "log_interval", "save_interval"),
-        ),
-        _POSITIVE,
+_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "positive": (
+        lambda value: 0 < value < math.inf,
+        """
+        grpo_prompts_per_step grpo_group_size grpo_iterations rl_prompts_per_eval rl_max_new_tokens rl_dry_run
+        rl_sequence_packing_max_sequences_per_bin rl_importance_sampling_truncation_coef seed seq_length
+        train_iters train_samples global_batch_size micro_batch_size log_interval save_interval
+        inference_max_seq_length inference_max_requests inference_dynamic_batching_max_requests
+        inference_dynamic_batching_block_size inference_dynamic_batching_buffer_size_gb
+        tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size
+        expert_model_parallel_size expert_tensor_parallel_size refit_execution_batch_bytes
+        rl_inference_tensor_model_parallel_size rl_inference_pipeline_model_parallel_size
+        rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size""",
     ),
-    **dict.fromkeys(
-        (
-            *("grpo_clamp_eps_lower", "grpo_clamp_eps_upper", "grpo_kl_beta", "lr"),
-            *("rl_default_temperature", "rl_eval_temperature"),
-        ),
-        _NOT_NEGATIVE,
+    "0 or more": (
+        lambda value: 0 <= value < math.inf,
+        """
+        grpo_clamp_eps_lower grpo_clamp_eps_upper grpo_kl_beta lr min_lr weight_decay rl_default_temperature
+        rl_eval_temperature rl_export_hf_interval""",
     ),
-    "grpo_entropy_term_weight": (math.isfinite, "finite"),
-    "rl_default_top_p": (lambda value: 0 <= value <= 1, "between 0 and 1"),
+    "finite": (math.isfinite, "grpo_entropy_term_weight"),
+    "between 0 and 1": (lambda value: 0 <= value <= 1, "rl_default_top_p"),
 }
 
 
 def check_flags(flags: Flags) -> None:
     """Refuse what is not implemented or out of range, and note what will do nothing."""
+    _refuse_unsupported(flags)
     args = flags.args
-    for name, flag in flags.given.items():
+    for wanted, (is_valid, names) in _RANGES.items():
+        for name in names.split():
+            if name in flags.given and not is_valid(getattr(args, name)):
+                raise UserError(f"{flags.given[name]} is {getattr(args, name)}; it must be {wanted}")
+    if args.wandb_project and importlib.util.find_spec("wandb") is None:
+        raise UserError("--wandb-project needs the wandb package; run: pip install wandb")
+    if args.rl_export_hf_interval and not args.hf_model:
+        raise UserError("--rl-export-hf-interval needs a config to export with; add --hf-model with this architecture")
+    _check_experts(flags)
+    _note_idle_flags(flags)
+
+
+def _refuse_unsupported(flags: Flags) -> None:
+    for name in filter(flags.changed, flags.given):
         implemented = _IMPLEMENTED.get(flags.sections[name])
-        if implemented is not None and name not in implemented and name not in _HARMLESS and flags.changed(name):
-            raise UserError(f"{flag} is not supported by this release of megatron_rl; remove it")
-        if name in _RANGES and not _RANGES[name][0](getattr(args, name)):
-            raise UserError(f"{flag} is {getattr(args, name)}; it must be {_RANGES[name][1]}")
-        if name in _NEEDS_GPU and flags.changed(name) and not has_gpu():
-            raise UserError(f"{flag} needs a GPU, and this machine has none; remove it")
+        if implemented is not None and name not in f"{implemented} {_HARMLESS}".split():
+            raise UserError(f"{flags.given[name]} is not supported by this release of megatron_rl; remove it")
+        if name in _NEEDS_GPU.split() and not has_gpu():
+            raise UserError(f"{flags.given[name]} needs a GPU, and this machine has none; remove it")
     for reason, names in _UNSUPPORTED.items():
-        for name in names:
-            if getattr(args, name) != flags.defaults[name]:
+        for name in names.split():
+            if getattr(flags.args, name) != flags.defaults[name]:
                 flag = flags.given.get(name, f"the checkpoint's {name}")
                 raise UserError(f"{flag} is not supported: {reason}; remove it")
 
-    flags.no_effect(_HARMLESS, "in RL, where prompts come from the environment file")
-    flags.no_effect(_KERNEL_CHOICES + _LOSS_KERNEL_CHOICES, "on this package's own attention and log-prob head")
+
+def _check_experts(flags: Flags) -> None:
+    args = flags.args
+    if args.moe_enable_routing_replay and (args.rl_replay_rollouts or not args.num_experts):
+        cause = "rollout files hold no routes" if args.num_experts else "the model has no experts"
+        raise UserError(f"--moe-enable-routing-replay has nothing to replay, as {cause}; remove it")
+    if not args.num_experts:
+        flags.no_effect([name for name in flags.given if name.startswith("moe_")], "on a model without experts")
+        return
+    if balancers := {"sinkhorn", "quantile_balancing"} & set(np.ravel(args.moe_router_load_balancing_type)):
+        raise UserError(
+            f"--moe-router-load-balancing-type {balancers.pop()} is not supported: a token's experts must depend "
+            "on its own sequence alone; use none"
+        )
+    moves_bias = args.moe_router_enable_expert_bias and args.moe_router_bias_update_rate
+    if any(np.ravel(args.moe_aux_loss_coeff)) or args.moe_z_loss_coeff or moves_bias:
+        flags.warnings.append(
+            "--moe-aux-loss-coeff, --moe-z-loss-coeff and expert-bias updates count each bin's rows, "
+            "so with them the update depends on the packing and the layout"
+        )
+
+
+def _note_idle_flags(flags: Flags) -> None:
+    args = flags.args
+    flags.no_effect(_HARMLESS.split(), "in RL, where prompts come from the environment file")
+    flags.no_effect(_KERNEL_CHOICES.split(), "on this package's own attention and log-prob head")
     if args.eval_iters != 0:
         flags.no_effect(["eval_iters"], "unless it is 0; --rl-prompts-per-eval sets the size of an evaluation")
     if args.grpo_kl_beta == 0:
@@ -183,9 +158,10 @@ def check_flags(flags: Flags) -> None:
     if not args.rl_use_sequence_packing:
         sharing = ["rl_prefix_sharing"] if args.rl_prefix_sharing else []
         flags.no_effect([*sharing, "rl_sequence_packing_max_sequences_per_bin"], "without sequence packing")
-    if args.rl_default_temperature == 0:
+    if args.rl_default_temperature == args.rl_eval_temperature == 0:
         flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
     if args.langrl_env_config is None:
-        generation = [name for name in flags.given if flags.sections[name] == "inference"]
+        engine = [name for name in _IMPLEMENTED["inference"].split() if name != "inference_max_seq_length"]
         sampling = ["rl_max_new_tokens", "rl_default_top_k", "rl_default_top_p"]
-        flags.no_effect(generation + sampling, "when nothing is generated")
+        evaluation = ["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature"]
+        flags.no_effect(engine + sampling + evaluation, "when nothing is generated")

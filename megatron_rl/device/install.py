@@ -1,6 +1,10 @@
 """Readying Megatron for this machine. Entry points call `install`; importing this changes nothing."""
 
 import functools
+from typing import Any
+
+import torch
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 
 from megatron_rl.device import cpu
 from megatron_rl.device.machine import has_gpu
@@ -20,8 +24,18 @@ def install() -> None:
         lambda original: functools.partial(original, allow_no_cuda=not has_gpu(), skip_dependency_compilation=True),
     )
     wrap("megatron.training.training:get_megatron_optimizer", with_resumable_state)
+    # Before saving, ranks compare their unsharded state by pickling it. Megatron's restricted tensor
+    # unpickler fails on torch 2.16, and the comparison needs only the values, such as Adam's step.
+    wrap(
+        "megatron.training.training:preprocess_common_state_dict",
+        lambda original: lambda state: dict_list_map_outplace(_as_plain_value, original(state)),
+    )
     # The warm-up compiles for one fixed shape and a full cross-entropy; bins have neither.
     replace("megatron.training.training:set_jit_fusion_options", nothing)
     replace("megatron.training.training:warmup_training_kernels", nothing)
     # Attention asserts that flash-attn is installed before it reaches the paged attention that replaces it.
     replace("megatron.core.transformer.attention:is_fa_min_version", lambda *args, **kwargs: True)
+
+
+def _as_plain_value(value: Any) -> Any:
+    return value.tolist() if torch.is_tensor(value) else value

@@ -1,4 +1,4 @@
-"""Megatron's dynamic inference engine as a Generator, on the training weights themselves."""
+"""Megatron's dynamic inference engine as a Generator."""
 
 import contextlib
 import dataclasses
@@ -9,6 +9,9 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
+import numpy as np
+import torch
+import torch.distributed as dist
 from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
 from megatron.core.inference.inference_request import Status
 from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
@@ -16,7 +19,10 @@ from megatron.core.inference.sampling_params import SamplingParams
 from megatron.core.inference.text_generation_controllers.text_generation_controller import (
     TextGenerationController,
 )
+from megatron.core.transformer.moe.router_replay import RouterReplay
+from megatron.core.utils import unwrap_model
 
+from megatron_rl.device.machine import current_device
 from megatron_rl.generation.group_context import GroupContext
 from megatron_rl.generation.protocol import Completion, Request
 from megatron_rl.generation.sampler import Sampler
@@ -43,6 +49,14 @@ class EngineGenerator:
     def __init__(self, model: Any, settings: EngineSettings) -> None:
         self.tokens_sampled = 0
         self._model = model
+        self._groups = groups = unwrap_model(model).pg_collection
+        # Replicas that share experts must enter every layer together, even with nothing to do.
+        self._lockstep = None
+        if model.config.num_moe_experts and groups.tp.size() % groups.tp_ep.size():
+            self._lockstep = dist.group.WORLD if groups.tp_ep.size() % groups.tp.size() else groups.tp_ep
+        # The engine records from every router in Megatron's registry, which lists other models' too.
+        routers = (getattr(module, "router_replay", None) for module in model.modules())
+        RouterReplay.global_router_replay_instances[:] = filter(None, routers)
         config = dataclasses.replace(
             settings.setup.to_inference_config(model, verbose=False),
             max_sequence_length=settings.setup.inference_max_seq_length,
@@ -54,10 +68,6 @@ class EngineGenerator:
         self._queued: deque[list[Request]] = deque()  # groups that the engine has not seen
         self._prefilling: list[list[Request]] = []  # groups of which it has only the first request
 
-    @property
-    def tokens_prefilled(self) -> int:
-        return self._context.lifetime_prefill_token_count
-
     @contextlib.contextmanager
     def serving(self) -> Iterator[None]:
         was_training = self._model.training
@@ -65,6 +75,8 @@ class EngineGenerator:
         # Resuming also salts the prefix cache's keys, so nothing computed by older weights is reused.
         self._engine.resume()
         yield
+        while self._any_busy(False):
+            self._engine.controller.dummy_forward()
         self._engine.suspend()
         self._model.train(was_training)
 
@@ -76,9 +88,17 @@ class EngineGenerator:
 
     def step(self) -> list[Completion]:
         self._admit()
+        self._any_busy(True)
         result = self._engine.step_modern()
         self.tokens_sampled += len(result["active_request_ids"]) + len(result["finished_requests"])
         return [self._completion(request) for request in result["finished_requests"]]
+
+    def _any_busy(self, busy: bool) -> bool:
+        if self._lockstep is None:
+            return busy
+        flag = torch.tensor(int(busy), device=current_device())
+        dist.all_reduce(flag, dist.ReduceOp.MAX, group=self._lockstep)
+        return bool(flag)
 
     def _admit(self) -> None:
         """Send a group's first request ahead, and the rest once its prompt is in the cache."""
@@ -121,6 +141,13 @@ class EngineGenerator:
             raise RuntimeError(f"the inference engine refused a request: {request.events}")
         if not all(map(math.isfinite, request.generated_log_probs)):
             raise RuntimeError("the policy's logits are NaN or infinite, so its weights are damaged or diverged")
-        return Completion(
-            request.request_id, request.generated_tokens, request.generated_log_probs, request.finish_reason
-        )
+        tokens, logprobs = request.generated_tokens, request.generated_log_probs
+        return Completion(request.request_id, tokens, logprobs, request.finish_reason, self._routes(request))
+
+    def _routes(self, request: Any) -> np.ndarray | None:
+        """Each pipeline stage has recorded its own layers."""
+        if not self._model.config.moe_enable_routing_replay:
+            return None
+        stages: list[Any] = [None] * self._groups.pp.size()
+        dist.all_gather_object(stages, request.routing_indices, group=self._groups.pp)
+        return np.concatenate([stage for stage in stages if stage is not None], axis=1)

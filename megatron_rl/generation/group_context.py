@@ -26,6 +26,10 @@ class GroupContext(DynamicInferenceContext):
             last_blocks = self.request_to_kv_block_ids[:, length // self.block_size_tokens]
             source, target = int(last_blocks[donor]), int(last_blocks[self.total_request_count - 1])
             self.memory_buffer[:, :, target] = self.memory_buffer[:, :, source]
+            if self.moe_enable_routing_replay:
+                routes = self.kv_block_allocator.routing_replay.block_routing
+                if source in routes:  # a pipeline stage may have no experts
+                    routes[target] = routes[source].copy()
 
     def _compute_prefix_match(self, req: Any, prefill_chunk_length: int, record_mamba_match: bool = False) -> Any:
         match = super()._compute_prefix_match(req, prefill_chunk_length, record_mamba_match)

@@ -4,6 +4,8 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+
 from megatron_rl.rollout import FinishReason
 
 
@@ -39,6 +41,8 @@ class Completion:
     logprobs: list[float]
     """After temperature, before top-k and top-p."""
     finish_reason: FinishReason
+    routes: np.ndarray | None = None
+    """As in `Rollout`."""
 
 
 class Generator(Protocol):

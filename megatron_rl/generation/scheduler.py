@@ -20,6 +20,8 @@ class Job:
     sampling: Sampling
     seed: tuple[int, ...]
     """Names this group within the run, so that its samples do not depend on which rank takes it."""
+    max_new_tokens: int | None = None
+    """In place of the run's own limit."""
 
 
 @dataclass(frozen=True)
@@ -28,8 +30,9 @@ class Limits:
     """Prompt and response together."""
     max_new_tokens: int | None = None
 
-    def room_after(self, prompt: Prompt) -> int:
-        return min(self.max_length - len(prompt.tokens), self.max_new_tokens or self.max_length)
+    def room(self, job: Job) -> int:
+        limit = job.max_new_tokens or self.max_new_tokens or self.max_length
+        return min(self.max_length - len(job.prompt.tokens), limit)
 
 
 class Scheduler:
@@ -51,13 +54,13 @@ class Scheduler:
             waiting: dict[int, tuple[Job, list[Completion]]] = {}
             for job in jobs:
                 waiting |= dict.fromkeys(self._submit(job), (job, []))
-            allowed = sum(job.size * self._limits.room_after(job.prompt) for job in jobs)
+            allowed = sum(job.size * self._limits.room(job) for job in jobs)
             unused = -self._generator.tokens_sampled
             while waiting:
                 for completion in self._generator.step():
                     job, finished = waiting.pop(completion.id)
                     finished.append(completion)
-                    unused += self._limits.room_after(job.prompt) - len(completion.tokens)
+                    unused += self._limits.room(job) - len(completion.tokens)
                     if len(finished) == job.size:
                         finished.sort(key=lambda completion: completion.id)
                         rollouts = [_rollout(job.prompt, each, policy_version) for each in finished]
@@ -68,7 +71,7 @@ class Scheduler:
 
     def _submit(self, job: Job) -> list[int]:
         seeds = np.random.SeedSequence(job.seed).generate_state(job.size, np.uint64) >> np.uint64(1)
-        room = self._limits.room_after(job.prompt)
+        room = self._limits.room(job)
         requests = [Request(next(self._ids), job.prompt.tokens, room, job.sampling, int(seed)) for seed in seeds]
         for request in requests:
             self._generator.submit(request)
@@ -87,4 +90,5 @@ def _rollout(prompt: Prompt, completion: Completion, policy_version: int) -> Rol
         columns=prompt.columns,
         policy_versions=[(0, policy_version)],
         prompt=prompt.content,
+        routes=completion.routes,
     )

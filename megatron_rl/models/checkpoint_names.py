@@ -14,6 +14,12 @@ _FUSED_NORMS = {
 }
 
 
+def local_name(name: str) -> str:
+    for fused, separate in _FUSED_NORMS.items():
+        name = name.replace(fused, separate)
+    return name
+
+
 def guard_checkpoint_names(chunks: list[Any]) -> list[Any]:
     """One of Megatron's pre-wrap hooks."""
     for chunk in chunks:
@@ -23,9 +29,7 @@ def guard_checkpoint_names(chunks: list[Any]) -> list[Any]:
 
 def _rename_and_check(module: Any, state: dict[str, Any], prefix: str, *unused: Any) -> None:
     for name in list(state):
-        for fused, separate in _FUSED_NORMS.items():
-            if fused in name:
-                state[name.replace(fused, separate)] = state.pop(name)
+        state[local_name(name)] = state.pop(name)
     for name, parameter in module.named_parameters():
         saved = state.get(prefix + name)
         if saved is None or saved.shape != parameter.shape:

@@ -25,7 +25,13 @@ class Family:
     flags: Callable[[Any], dict[str, Any]]
     """Megatron's arguments for a transformers config."""
     tensors: dict[str, Source]
-    """By Megatron's parameter name. `{}` stands for each number in the name, in order."""
+    """By Megatron's parameter name. `{}` stands for the layer's number, and then the expert's."""
+
+    def source(self, name: str, numbers: list[Any]) -> Source:
+        if name not in self.tensors:
+            raise UserError(f"the Hugging Face model has no place for {name}; remove the flag that adds it")
+        general = self.tensors[name]
+        return Source(tuple(each.format(*numbers) for each in general.names), general.split)
 
 
 def _linear(name: str, sources: list[str], split: Split) -> dict[str, Source]:
@@ -49,6 +55,19 @@ _LLAMA_TENSORS = {
     **_linear("mlp.linear_fc2", ["mlp.down_proj"], "columns"),
     "decoder.final_layernorm.weight": Source(("model.norm.weight",), "whole"),
     "output_layer.weight": Source(("lm_head.weight",), "vocabulary"),
+}
+_QWEN3_TENSORS = {
+    **_LLAMA_TENSORS,
+    **_linear("self_attention.q_layernorm", ["self_attn.q_norm"], "whole"),
+    **_linear("self_attention.k_layernorm", ["self_attn.k_norm"], "whole"),
+}
+_QWEN3_MOE_TENSORS = {
+    **_QWEN3_TENSORS,
+    **_linear("mlp.router", ["mlp.gate"], "whole"),
+    **_linear(
+        "mlp.experts.local_experts.{}.linear_fc1", ["mlp.experts.{}.gate_proj", "mlp.experts.{}.up_proj"], "rows"
+    ),
+    **_linear("mlp.experts.local_experts.{}.linear_fc2", ["mlp.experts.{}.down_proj"], "columns"),
 }
 
 
@@ -79,6 +98,30 @@ def _llama_flags(config: Any) -> dict[str, Any]:
     }
 
 
+def _qwen2_flags(config: Any) -> dict[str, Any]:
+    return _llama_flags(config) | {"add_qkv_bias": True}
+
+
+def _qwen3_flags(config: Any) -> dict[str, Any]:
+    return _llama_flags(config) | {"qk_layernorm": True}
+
+
+def _qwen3_moe_flags(config: Any) -> dict[str, Any]:
+    sparse = [
+        int(layer not in config.mlp_only_layers and (layer + 1) % config.decoder_sparse_step == 0)
+        for layer in range(config.num_hidden_layers)
+    ]
+    return _qwen3_flags(config) | {
+        "num_experts": config.num_experts,
+        "moe_layer_freq": 1 if all(sparse) else sparse,
+        "moe_ffn_hidden_size": config.moe_intermediate_size,
+        "moe_router_topk": config.num_experts_per_tok,
+        "moe_router_score_function": "softmax",
+        # A softmax over the chosen experts alone is the full softmax, renormalised over them.
+        "moe_router_pre_softmax": not config.norm_topk_prob,
+    }
+
+
 def _rope_flags(rope: dict[str, Any]) -> dict[str, Any]:
     kind = rope.get("rope_type", "default")
     if kind not in ("default", "linear", "llama3"):
@@ -96,5 +139,9 @@ def _rope_flags(rope: dict[str, Any]) -> dict[str, Any]:
 
 FAMILIES = {
     "llama": Family(_llama_flags, _LLAMA_TENSORS),
+    "mistral": Family(_llama_flags, _LLAMA_TENSORS),
+    "qwen2": Family(_qwen2_flags, _LLAMA_TENSORS),
+    "qwen3": Family(_qwen3_flags, _QWEN3_TENSORS),
+    "qwen3_moe": Family(_qwen3_moe_flags, _QWEN3_MOE_TENSORS),
 }
 """By the `model_type` in config.json."""

@@ -1,5 +1,6 @@
 """A Hugging Face model, in a folder or on the Hub: its config, stop tokens and tensors."""
 
+import copy
 import functools
 import json
 from pathlib import Path
@@ -13,7 +14,7 @@ from transformers.utils import cached_file
 from megatron_rl.errors import UserError
 from megatron_rl.models.families import FAMILIES
 
-_SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
+SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 
 
 class HuggingFaceModel:
@@ -25,6 +26,7 @@ class HuggingFaceModel:
         raw = self._read_json("config.json")
         if raw is None:
             raise UserError(f"model {name} has no config.json; give a folder written by save_pretrained")
+        self.raw_config = raw
         model_type = raw.get("model_type")
         if model_type not in FAMILIES:
             raise UserError(
@@ -35,7 +37,7 @@ class HuggingFaceModel:
             raise UserError(f"model {name} is quantised, which is not supported; use its unquantised release")
         self.family = FAMILIES[model_type]
         try:
-            self.config = AutoConfig.for_model(**raw)
+            self.config = AutoConfig.for_model(**copy.deepcopy(raw))
             self.flags = self.family.flags(self.config)
         except Exception as error:  # transformers' config checks share no base class
             raise UserError(f"model {name} has an unsupported config: {error}") from error
@@ -46,12 +48,21 @@ class HuggingFaceModel:
         ids = (self._read_json("generation_config.json") or {}).get("eos_token_id", self.config.eos_token_id)
         return {ids} if isinstance(ids, int) else set(ids or ())
 
+    def check_length(self, length: int) -> None:
+        """Attention here has no sliding window, which is the same thing for sequences that fit inside it."""
+        window = getattr(self.config, "sliding_window", None)
+        if window is not None and length > window:
+            raise UserError(
+                f"model {self.name} has a sliding window of {window} tokens, and sequences may reach {length}; "
+                f"pass --inference-max-seq-length {window}"
+            )
+
     def check_has_weights(self) -> None:
-        if self._weight_map is None and self.file(_SINGLE) is None:
-            raise UserError(f"model {self.name} has no {_SINGLE}; save it again with save_pretrained")
+        if self._weight_map is None and self.file(SINGLE_FILE) is None:
+            raise UserError(f"model {self.name} has no {SINGLE_FILE}; save it again with save_pretrained")
 
     def tensor(self, name: str) -> Tensor:
-        shard = _SINGLE if self._weight_map is None else self._weight_map.get(name)
+        shard = SINGLE_FILE if self._weight_map is None else self._weight_map.get(name)
         if shard is None:
             raise UserError(f"model {self.name} lacks the tensor {name}; its config and weights must match")
         if (path := self.file(shard)) is None:
@@ -69,7 +80,7 @@ class HuggingFaceModel:
 
     @functools.cached_property
     def _weight_map(self) -> dict[str, str] | None:
-        return (self._read_json(_INDEX) or {}).get("weight_map")
+        return (self._read_json(INDEX_FILE) or {}).get("weight_map")
 
     def _fetch(self, name: str) -> Path | None:
         folder = Path(self.name)

@@ -1,15 +1,20 @@
-"""Megatron's local transformer layers, with this package's attention and norms."""
+"""Megatron's local transformer layers, with this package's attention, norms and expert layer."""
 
+import functools
 from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from megatron_rl.models.attention import BinCoreAttention, BinSelfAttention
+from megatron_rl.models.experts import BinMoELayer
 
 
-def layer_spec(model_config: Any, vp_stage: int | None = None) -> TransformerBlockSubmodules:
+def layer_spec(
+    model_config: Any, vp_stage: int | None = None, pp_rank: int | None = None
+) -> TransformerBlockSubmodules:
     config = model_config.transformer
     block = get_gpt_decoder_block_spec(
         config,
@@ -17,6 +22,7 @@ def layer_spec(model_config: Any, vp_stage: int | None = None) -> TransformerBlo
         normalization=config.normalization,
         qk_l2_norm=config.qk_l2_norm,
         vp_stage=vp_stage,
+        pp_rank=pp_rank,
     )
     block.layer_norm = Norm
     for layer in (spec.submodules for spec in block.layer_specs):
@@ -26,6 +32,10 @@ def layer_spec(model_config: Any, vp_stage: int | None = None) -> TransformerBlo
         attention.core_attention = BinCoreAttention
         if config.qk_layernorm and not config.qk_l2_norm:
             attention.q_layernorm = attention.k_layernorm = Norm
+        if getattr(layer.mlp, "func", None) is MoELayer:
+            layer.mlp = functools.partial(BinMoELayer, **layer.mlp.keywords)
+            # Checkpoints use Transformer Engine's names, and it keeps this norm apart from the experts.
+            layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
     return block
 
 

@@ -1,10 +1,11 @@
-"""Hugging Face tensors into a rank's share of a Megatron model, one parameter at a time."""
+"""Between Hugging Face tensors and a rank's share of a Megatron model, one parameter at a time."""
 
 import re
 from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.errors import UserError
@@ -16,32 +17,56 @@ from megatron_rl.models.huggingface import HuggingFaceModel
 def load_weights(model: HuggingFaceModel, chunks: list[Any]) -> list[Any]:
     """Fill unwrapped model chunks, in the shape of one of Megatron's pre-wrap hooks."""
     for chunk in chunks:
-        for parameter, source, group in mapped_parameters(model, chunk):
-            tensors = [model.tensor(name) for name in source.names]
+        for name, parameter in chunk.named_parameters():
+            source = _source(model, chunk, name)
+            tensors = [model.tensor(each) for each in source.names]
+            group = chunk.pg_collection.expt_tp if _is_expert(name) else chunk.pg_collection.tp
             try:
-                if source.split == "vocabulary" and len(tensors[0]) != model.config.vocab_size:
-                    raise RuntimeError("wrong vocabulary size")
                 shard = _cut(tensors, source.split, model.config.num_key_value_heads, parameter, group)
-                if shard.shape != parameter.shape:
-                    raise RuntimeError("wrong shape")
-            except RuntimeError as error:
+                fits = shard.shape == parameter.shape
+            except RuntimeError:
+                fits = False
+            if not fits or (source.split == "vocabulary" and len(tensors[0]) != model.config.vocab_size):
                 shapes = ", ".join(f"{n} is {list(t.shape)}" for n, t in zip(source.names, tensors, strict=True))
-                raise UserError(f"model {model.name}: {shapes}; its config and weights must match") from error
+                raise UserError(f"model {model.name}: {shapes}; its config and weights must match")
             parameter.copy_(shard)
     return chunks
 
 
-def mapped_parameters(model: HuggingFaceModel, chunk: Any) -> Iterator[tuple[Tensor, Source, Any]]:
-    """Each parameter, the tensors it is made of, and the process group across which it is cut."""
-    for name, parameter in chunk.named_parameters():
-        if name == "output_layer.weight" and chunk.share_embeddings_and_output_weights:
-            name = "embedding.word_embeddings.weight"  # the last pipeline stage's own copy
-        numbers = [int(number) for number in re.findall(r"\.(\d+)\.", name)]
-        if numbers:
-            numbers[0] = chunk.decoder.layers[numbers[0]].layer_number - 1
-        source = model.family.tensors[re.sub(r"\.\d+\.", ".{}.", name)]
-        names = tuple(pattern.format(*numbers) for pattern in source.names)
-        yield parameter, Source(names, source.split), chunk.pg_collection.tp
+def gather_weights(model: HuggingFaceModel, chunks: list[Any]) -> Iterator[tuple[str, Tensor]]:
+    """Every rank must run this to its end. Each Hugging Face tensor comes out on exactly one of them."""
+    for chunk in chunks:
+        groups = chunk.pg_collection
+        for name, parameter in chunk.named_parameters():
+            cut_over, copies = (groups.expt_tp, groups.expt_dp) if _is_expert(name) else (groups.tp, groups.dp_cp)
+            if copies.rank() != 0 or _is_tied_copy(chunk, name):
+                continue
+            source, shards = _source(model, chunk, name), [parameter.detach()]
+            if source.split != "whole" and cut_over.size() > 1:
+                shards = [torch.empty_like(shards[0]) for _ in range(cut_over.size())]
+                dist.all_gather(shards, parameter.detach(), group=cut_over)
+            if cut_over.rank() == 0:
+                yield from join(model, source, shards)
+
+
+def join(model: HuggingFaceModel, source: Source, shards: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The Hugging Face tensors in one Megatron parameter, given all its tensor-parallel shards."""
+    config = model.config
+    match source.split:
+        case "whole":
+            tensors = shards[:1]
+        case "vocabulary":
+            tensors = [torch.cat(shards)[: config.vocab_size]]
+        case "rows":
+            pieces = zip(*(shard.chunk(len(source.names)) for shard in shards), strict=True)
+            tensors = [torch.cat(piece) for piece in pieces]
+        case "columns":
+            tensors = [torch.cat(shards, dim=1)]
+        case "qkv":
+            queries = config.num_attention_heads // config.num_key_value_heads
+            by_head = torch.cat(shards).unflatten(0, (config.num_key_value_heads, queries + 2, -1))
+            tensors = [part.flatten(0, 2) for part in by_head.split([queries, 1, 1], dim=1)]
+    return zip(source.names, tensors, strict=True)
 
 
 def _cut(tensors: list[Tensor], split: Split, query_groups: int, like: Tensor, group: Any) -> Tensor:
@@ -59,6 +84,26 @@ def _cut(tensors: list[Tensor], split: Split, query_groups: int, like: Tensor, g
         case "qkv":
             fused = torch.cat([tensor.unflatten(0, (query_groups, -1)) for tensor in tensors], dim=1)
             return fused.flatten(0, 1).chunk(ranks)[rank]
+
+
+def _source(model: HuggingFaceModel, chunk: Any, name: str) -> Source:
+    """A rank numbers its own layers and experts from 0; the mapping wants their numbers in the whole model."""
+    if _is_tied_copy(chunk, name):
+        name = "embedding.word_embeddings.weight"
+    numbers = [int(number) for number in re.findall(r"\.(\d+)\.", name)]
+    if numbers:
+        layer = chunk.decoder.layers[numbers[0]]
+        numbers = [layer.layer_number - 1, *(layer.mlp.local_expert_indices[expert] for expert in numbers[1:])]
+    return model.family.source(re.sub(r"\.\d+\.", ".{}.", name), numbers)
+
+
+def _is_expert(name: str) -> bool:
+    return ".local_experts." in name
+
+
+def _is_tied_copy(chunk: Any, name: str) -> bool:
+    """The last pipeline stage has its own copy of a tied embedding."""
+    return name == "output_layer.weight" and chunk.share_embeddings_and_output_weights
 
 
 def scale_rope(model: HuggingFaceModel, chunks: list[Any]) -> list[Any]:

@@ -51,6 +51,7 @@ class Bin:
     targets: Tensor  # [targets]
     advantages: Tensor  # [targets]
     generator_logprobs: Tensor  # [targets], NaN where none was recorded
+    routes: Tensor | None = None  # [rows, expert layers, top-k]
     old_logprobs: Tensor | None = None  # [targets]
     reference_logprobs: Tensor | None = None  # [targets]
 
@@ -59,7 +60,9 @@ class Bin:
         return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
 
 
-def build_bin(trees: Sequence[Sequence[Rollout]], sharding: Sharding, min_length: int = 1) -> Bin:
+def build_bin(
+    trees: Sequence[Sequence[Rollout]], sharding: Sharding, route_shape: tuple[int, int] | None = None
+) -> Bin:
     """Lay out each tree (rollouts with one prompt) as its prompt followed by its responses."""
     tokens: list[int] = []
     positions: list[int] = []
@@ -89,7 +92,7 @@ def build_bin(trees: Sequence[Sequence[Rollout]], sharding: Sharding, min_length
         prompts.append((prompt, range(prompt.stop, len(tokens))))
 
     unit = sharding.chunks * sharding.multiple
-    padding = -(-max(len(tokens), min_length) // unit) * unit - len(tokens)
+    padding = -(-max(len(tokens), 1) // unit) * unit - len(tokens)
     append([0] * padding, 0)
     positions[len(tokens) - padding :] = [0] * padding
 
@@ -110,7 +113,18 @@ def build_bin(trees: Sequence[Sequence[Rollout]], sharding: Sharding, min_length
         targets=torch.tensor(targets, dtype=torch.long)[kept],
         advantages=torch.tensor(advantages, dtype=torch.float32)[kept],
         generator_logprobs=torch.tensor(logprobs, dtype=torch.float32)[kept],
+        routes=None if route_shape is None else _routes(trees, padding, route_shape)[mine],
     )
+
+
+def _routes(trees: Sequence[Sequence[Rollout]], padding: int, shape: tuple[int, int]) -> Tensor:
+    """In the order of the bin's rows. Padding goes to the first experts."""
+    parts = []
+    for tree in trees:
+        for member, rollout in enumerate(tree):
+            assert rollout.routes is not None
+            parts.append(torch.from_numpy(rollout.routes[len(rollout.prompt_tokens) if member else 0 :]))
+    return torch.cat([*parts, torch.arange(shape[1], dtype=torch.int16).expand(padding, *shape)])
 
 
 def _chunks_by_shard(positions: Tensor, sharding: Sharding) -> list[list[range]]:

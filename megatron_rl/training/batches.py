@@ -49,7 +49,7 @@ def make_batches(groups: list[Group], settings: Settings, ranks: Ranks) -> list[
         prompts = [tree.shapes[0].prompt_length for bins in plan for bin in bins for tree in bin.trees]
         batches.append(
             Batch(
-                bins=[build_bin(trees, ranks.sharding).to(current_device()) for trees in layouts],
+                bins=[build_bin(trees, ranks.sharding, settings.route_shape).to(current_device()) for trees in layouts],
                 rollouts=len(step),
                 loss_tokens=sum(shape.loss_tokens for shape in step),
                 computed_loss_tokens=sum(shape.loss_tokens for shape in kept),
@@ -83,4 +83,5 @@ def _for_training(rollout: Rollout) -> Rollout:
         loss_mask=rollout.loss_mask,
         logprobs=rollout.logprobs,
         advantage=rollout.advantage,
+        routes=rollout.routes,
     )

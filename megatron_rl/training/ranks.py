@@ -12,7 +12,7 @@ from megatron_rl.packing.bins import Sharding
 
 
 class Ranks:
-    """A replica is one copy of the model. Its first rank holds the rollouts that the replica generated."""
+    """A replica is one copy of the model. Its first rank reads its share of recorded rollouts."""
 
     def __init__(self, sequence_parallel: bool, timeout: timedelta) -> None:
         self._group: Any = dist.new_group(backend="gloo", timeout=timeout)

@@ -76,6 +76,7 @@ class Record:
         kept = [line for line in lines if start > 0 and _iteration_of(line) <= start]
         rollouts = sorted((self._folder / "rollouts").glob(rollout_files.PATTERN))
         stale = [file for file in rollouts if file.name > rollout_files.file_name(start)]
+        stale += [export for export in (self._folder / "hf").glob("iter_*") if export.name > f"iter_{start:07d}"]
         if stale or kept != lines:
             (self._folder / "superseded").mkdir(exist_ok=True)
             self.superseded = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self._folder / "superseded"))

@@ -20,7 +20,8 @@ def file_name(iteration: int) -> str:
 
 def format_group(group: Group) -> str:
     # Escaping all but ASCII keeps a line a line, whatever separators the model wrote.
-    return "".join(json.dumps({"group": group.index, **vars(rollout)}) + "\n" for rollout in group.rollouts)
+    records = ({name: value for name, value in vars(r).items() if name != "routes"} for r in group.rollouts)
+    return "".join(json.dumps({"group": group.index, **record}) + "\n" for record in records)
 
 
 def write_atomically(path: Path, pieces: Iterable[str]) -> None:
@@ -80,7 +81,9 @@ class RolloutReader:
                 f"token {max(tokens)} is outside the vocabulary of {self.vocab_size}; use the model that sampled it"
             )
         if len(tokens) > self.max_length:
-            raise UserError(f"its {len(tokens)} tokens exceed the limit of {self.max_length}; raise --seq-length")
+            raise UserError(
+                f"its {len(tokens)} tokens exceed the limit of {self.max_length}; raise --seq-length and --inference-max-seq-length"
+            )
         for key in ("loss_mask", "logprobs"):
             if key in given and len(given[key]) != len(rollout.response_tokens):
                 raise UserError(

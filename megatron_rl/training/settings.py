@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron_rl.algorithms.protocol import Algorithm
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.head import LogProbHead
+from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.packing.plan import Packer
 
 
@@ -38,6 +39,13 @@ class Evaluation:
 
 
 @dataclass(frozen=True)
+class Export:
+    model: HuggingFaceModel
+    interval: int
+    """The last iteration is exported too."""
+
+
+@dataclass(frozen=True)
 class Settings:
     output_dir: Path
     seed: int
@@ -47,3 +55,6 @@ class Settings:
     head: LogProbHead
     sampling: Sampling
     evaluation: Evaluation
+    export: Export | None
+    route_shape: tuple[int, int] | None
+    """With router replay, (layers with experts, top-k)."""

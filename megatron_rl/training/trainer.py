@@ -7,12 +7,15 @@ from typing import Any
 from megatron.core.num_microbatches_calculator import reconfigure_num_microbatches_calculator
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.rerun_state_machine import RerunDataIterator
+from megatron.core.utils import unwrap_model
 from megatron.training import get_timers
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config
 from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
 
 from megatron_rl.device.machine import current_device, peak_memory_bytes
+from megatron_rl.models.export import write_export
+from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Group
 from megatron_rl.training import diagnostics
 from megatron_rl.training.batches import Batch, make_batches
@@ -56,12 +59,11 @@ class Trainer(Callback):
         self._reference_model = self._reference.build(self._model) if self._reference else None
         self.live = None
         if self._environments is not None:
-            policy = self._model[0] if self._optimizer is None else self._model[0].module
-            self.live = LiveRollouts(self._environments, policy, self.settings, self._ranks, self._console)
+            self.live = LiveRollouts(self._environments, self._model, self.settings, self._ranks, self._console)
         start = context.train_state.iteration
         self._record = Record(self.settings.output_dir, self._ranks, start)
         if self._record.superseded:
-            self._console.say(f"an earlier attempt's metrics and rollouts are now in {self._record.superseded}")
+            self._console.say(f"what an earlier attempt wrote is now in {self._record.superseded}")
         if start:
             left = max(0, self.settings.schedule.iterations - start)
             self._console.say(f"continuing from the checkpoint of step {start}, with {left} steps left")
@@ -132,6 +134,7 @@ class Trainer(Callback):
         iteration = context.train_state.iteration + 1
         self._record.metrics(iteration, metrics, logged_by_megatron=losses)
         self._console.step(iteration, self.settings.schedule.iterations, metrics)
+        self._export(iteration)
 
     def on_log(self, context: CallbackContext) -> None:
         if self._config.logger.timing_log_level >= 1:
@@ -188,6 +191,14 @@ class Trainer(Callback):
                 for bin, logprobs in zip(bins, compute_logprobs(self._model, bins, head), strict=False):
                     bin.old_logprobs = logprobs
         timers("rl/logprobs").stop()
+
+    def _export(self, iteration: int) -> None:
+        export = self.settings.export
+        if export is not None and (iteration % export.interval == 0 or iteration == self.settings.schedule.iterations):
+            self._sync_parameters()
+            tensors = gather_weights(export.model, unwrap_model(self._model))
+            folder, dtype = self.settings.output_dir / "hf" / f"iter_{iteration:07d}", self._config.model.params_dtype
+            write_export(export.model, tensors, folder, dtype, self._ranks.rank, self._ranks.gather)
 
     def _sync_parameters(self) -> None:
         """An overlapped gather fetches a weight when its layer is called, and the head calls no layer."""

@@ -1,0 +1,90 @@
+"""`megatron-rl export`: a saved checkpoint as a Hugging Face folder, and onto the Hub."""
+
+import argparse
+import sys
+from pathlib import Path
+from typing import NoReturn
+
+from megatron_rl.cli.log import Log
+from megatron_rl.cli.version import check_megatron_version
+from megatron_rl.errors import UserError
+from megatron_rl.training.console import one_line
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see megatron-rl export --help")
+
+
+def _parse() -> argparse.Namespace:
+    parser = _Parser("megatron-rl export", description="Convert a checkpoint, saved under any layout, on one CPU.")
+    parser.add_argument("checkpoint", type=Path, help="a run's folder, its checkpoints folder, or one iter_* in it")
+    parser.add_argument("output", type=Path, help="the folder to create")
+    parser.add_argument("--ckpt-step", type=int, metavar="N", help="the iteration (default: the latest)")
+    parser.add_argument("--hf-model", metavar="M", help="gives the config and tokenizer (default: the run's own)")
+    parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="(default: the training dtype)")
+    parser.add_argument("--push-to-hub", metavar="REPO", help="upload the result too; a new repository is private")
+    return parser.parse_args()
+
+
+def main() -> None:
+    try:
+        args = _parse()
+        check_megatron_version()
+        folder = _iteration_folder(args.checkpoint, args.ckpt_step)
+        if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
+            raise UserError(f"{args.output} already exists; name a new or empty folder")
+        with Log(verbose=False):
+            _convert(folder, args.output.resolve(), args.hf_model, args.dtype)
+        print(f"exported {folder} to {args.output}")
+        if args.push_to_hub:
+            print(f"pushed to {_push(args.output, args.push_to_hub)}")
+    except (UserError, OSError) as error:
+        print(f"error: {one_line(error)}", file=sys.stderr)
+        sys.exit(2)
+
+
+def _iteration_folder(path: Path, step: int | None) -> Path:
+    if (path / ".metadata").exists():
+        if step is not None:
+            raise UserError(f"{path} is already one iteration; remove --ckpt-step")
+        return path
+    for root in (path, path / "checkpoints"):
+        if (tracker := root / "latest_checkpointed_iteration.txt").is_file():
+            name = tracker.read_text().strip() if step is None else str(step)
+            folder = root / (f"iter_{int(name):07d}" if name.isdigit() else name)
+            if not folder.is_dir():
+                saved = ", ".join(sorted(each.name for each in root.glob("iter_*")))
+                raise UserError(f"{root} has no {folder.name}; choose a --ckpt-step among {saved}")
+            return folder
+    raise UserError(f"{path} holds no Megatron checkpoint; give a run's --rl-output-dir or --save folder")
+
+
+def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None) -> None:
+    import torch
+
+    from megatron_rl.models.export import write_export
+    from megatron_rl.models.huggingface import HuggingFaceModel
+    from megatron_rl.models.saved_checkpoint import SavedCheckpoint
+
+    checkpoint = SavedCheckpoint(folder)
+    name = hf_model or getattr(checkpoint.args, "hf_model", None)
+    if name is None:
+        raise UserError("the run did not start from a Hugging Face model; pass --hf-model with its architecture")
+    model = HuggingFaceModel(name)
+    checkpoint.check_fits(model)
+    write_export(model, checkpoint.tensors(model), output, getattr(torch, dtype) if dtype else checkpoint.dtype)
+
+
+def _push(folder: Path, repository: str) -> str:
+    from huggingface_hub import HfApi
+
+    try:
+        api = HfApi()
+        url = api.create_repo(repository, private=True, exist_ok=True)
+        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Export from megatron_rl")
+    except Exception as error:  # the Hub's client passes on its HTTP library's errors
+        raise UserError(
+            f"could not push to {repository} ({error}); check `hf auth login`, then run: hf upload {repository} {folder}"
+        ) from error
+    return str(url)

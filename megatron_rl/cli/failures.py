@@ -1,0 +1,88 @@
+"""Ending a run that fails: every rank stops, with the error and status of the first one that failed."""
+
+import contextlib
+import json
+import os
+import re
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, TextIO
+
+from megatron_rl.errors import UserError
+from megatron_rl.training.console import one_line
+
+_POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 10
+
+
+class Failures:
+    def __init__(self, err: TextIO) -> None:
+        self._err = err
+        self._store: Any = None
+        self._finished = threading.Event()
+        self._announcing = threading.Lock()
+
+    def watch(self, store: Any, rank: int, world_size: int) -> None:
+        """A rank that waits in a collective cannot look for errors, so a thread looks for it."""
+        # Its own connection, since the main thread may be blocked on the first.
+        self._store, self._rank, self._world_size = store.clone(), rank, world_size
+        self._thread = threading.Thread(target=self._poll, name="failure-watch", daemon=True)
+        self._thread.start()
+
+    def stop_watching(self) -> None:
+        self._finished.set()
+        if self._store is not None:
+            self._thread.join()
+
+    def report(self, error: BaseException, log: Path | None) -> int:
+        """Print the run's first error, and return the exit status. Later errors are only its echoes."""
+        cause = _users_mistake(error)
+        status, text = (2, one_line(cause)) if cause else (1, "".join(traceback.format_exception(error)).rstrip())
+        if status == 1 and log is not None:
+            text += f"\nMegatron's output is in {log}"
+        if self._store is None:
+            print(f"error: {text}" if cause else text, file=self._err, flush=True)
+            return status
+        failure = json.dumps([status, f"error: rank {self._rank}: {text}"])
+        with contextlib.suppress(RuntimeError):  # the store goes with the rank that hosts it
+            failure = self._store.compare_set("failure", "", failure)
+        self._end_process(*json.loads(failure))
+        return status
+
+    def _poll(self) -> None:
+        while not self._finished.wait(_POLL_SECONDS):
+            try:
+                if self._store.check(["failure"]):
+                    self._end_process(*json.loads(self._store.get("failure")))
+            except RuntimeError:
+                self._end_process(1, "error: rank 0 or its launcher has gone, without a message; see its log")
+
+    def _end_process(self, status: int, text: str) -> None:
+        with self._announcing:
+            self._err.write(text + "\n")
+            self._err.flush()
+            # A launcher kills the rest once one rank exits, so wait until they have all had their say.
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            with contextlib.suppress(RuntimeError):
+                self._store.add("failure/heard", 1)
+                while self._store.add("failure/heard", 0) < self._world_size and time.monotonic() < deadline:
+                    time.sleep(0.1)
+                if self._rank == 0:  # it may host the store, which the others are still reading
+                    time.sleep(_POLL_SECONDS)
+            os._exit(status)  # a normal exit would wait for collectives that will never finish
+
+
+def _users_mistake(error: BaseException) -> str | None:
+    """The line to print for our own errors, and for those of Megatron's that only loading a checkpoint finds."""
+    if isinstance(error, UserError):
+        return str(error)
+    if isinstance(error, AssertionError) and str(error).startswith("OptimizerParamScheduler"):
+        return (
+            f"the checkpoint has another learning-rate schedule ({error}); pass "
+            "--override-opt-param-scheduler to continue with the new one, or choose a new --rl-output-dir"
+        )
+    if found := re.search(r"Global shape mismatch for loaded \(.*|[\w.]+ from model not in state dict", str(error)):
+        return f"the checkpoint does not fit the model ({found[0]}); give the architecture flags it was saved with"
+    return None

@@ -1,0 +1,123 @@
+"""Parallel layouts: whether one fits the model and the launch, and the one that generation uses."""
+
+import argparse
+import copy
+import math
+
+from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
+
+from megatron_rl.cli.parsing import Flags
+from megatron_rl.errors import UserError
+
+_TENSOR, _PIPELINE, _CONTEXT = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
+_EXPERT, _EXPERT_TENSOR = "expert_model_parallel_size", "expert_tensor_parallel_size"
+_INFERENCE = {
+    _TENSOR: "rl_inference_tensor_model_parallel_size",
+    _PIPELINE: "rl_inference_pipeline_model_parallel_size",
+    _EXPERT: "rl_inference_expert_model_parallel_size",
+    _EXPERT_TENSOR: "rl_inference_expert_tensor_model_parallel_size",
+}
+_VIRTUAL = ("num_layers_per_virtual_pipeline_stage", "num_virtual_stages_per_pipeline_rank")
+_UNEVEN = (
+    *("decoder_first_pipeline_num_layers", "decoder_last_pipeline_num_layers", "pipeline_model_parallel_layout"),
+    *("account_for_embedding_in_pipeline_split", "account_for_loss_in_pipeline_split"),
+)
+_REFIT = ["refit_method", "refit_execution_batch_bytes", "rl_verify_model_weights_swap"]
+
+
+def check_training_layout(flags: Flags) -> None:
+    args = flags.args
+    if args.num_experts and getattr(args, _TENSOR) > 1:
+        args.sequence_parallel = True  # Megatron's expert layers refuse to train without it
+    if args.tensor_model_parallel_size == 1:
+        flags.no_effect(["sequence_parallel"], "without --tensor-model-parallel-size")
+    _check(args, {})
+    _check_stages(flags)
+    if args.context_parallel_size > 1 and (args.seq_length or 0) % (2 * args.context_parallel_size):
+        raise UserError(
+            f"--context-parallel-size {args.context_parallel_size} cannot share --seq-length {args.seq_length}; "
+            f"make it a multiple of {2 * args.context_parallel_size}"
+        )
+
+
+def count_replicas(args: argparse.Namespace) -> int:
+    return args.world_size // math.prod(getattr(args, name) for name in (_TENSOR, _PIPELINE, _CONTEXT))
+
+
+def has_even_stages(args: argparse.Namespace) -> bool:
+    return not any(getattr(args, name) for name in _UNEVEN)
+
+
+def inference_layout(flags: Flags) -> argparse.Namespace | None:
+    """The arguments of a separate model for generation, or None if the training weights themselves serve.
+
+    The engine takes neither context parallelism nor a model in several virtual stages.
+    """
+    args = flags.args
+    asked = {name: own for name, own in _INFERENCE.items() if getattr(args, own) is not None}
+    layout = args.pipeline_model_parallel_layout
+    is_virtual = any(getattr(args, name) for name in _VIRTUAL) or (
+        layout is not None
+        and PipelineParallelLayerLayout.get_num_stages_from_str(layout) > args.pipeline_model_parallel_size
+    )
+    if args.langrl_env_config is None or not (asked or is_virtual or args.context_parallel_size > 1):
+        flags.no_effect([*_INFERENCE.values(), *_REFIT], "without a separate model for generation")
+        return None
+    inference = copy.deepcopy(args)
+    vars(inference).update({name: getattr(args, own) for name, own in asked.items()})
+    dropped = [_CONTEXT, *_VIRTUAL, "microbatch_group_size_per_vp_stage", "overlap_param_gather_with_optimizer_step"]
+    if getattr(inference, _PIPELINE) != getattr(args, _PIPELINE):
+        dropped += _UNEVEN
+    elif is_virtual:
+        dropped.append("pipeline_model_parallel_layout")
+    vars(inference).update({name: flags.defaults[name] for name in dropped}, perform_initialization=False)
+    _check(inference, _INFERENCE)
+    return inference
+
+
+def _check_stages(flags: Flags) -> None:
+    args = flags.args
+    stages, virtual = args.pipeline_model_parallel_size, args.num_virtual_stages_per_pipeline_rank or 1
+    ends = [count for name in _UNEVEN[:2] if (count := getattr(args, name)) is not None]
+    layers = args.num_layers + args.account_for_embedding_in_pipeline_split + args.account_for_loss_in_pipeline_split
+    rest, others = layers - sum(ends), stages - len(ends)
+    unit = virtual * (args.num_layers_per_virtual_pipeline_stage or 1)
+    fits = rest == 0 if others == 0 else others > 0 and rest > 0 and rest % (others * unit) == 0
+    if args.pipeline_model_parallel_layout is None and not (fits and all(count % virtual == 0 for count in ends)):
+        given = (name for name in (_PIPELINE, *_VIRTUAL, *_UNEVEN) if name in flags.given)
+        named = ", ".join(f"{flags.given[name]} {getattr(args, name)}" for name in given)
+        raise UserError(f"the model's {args.num_layers} layers cannot be shared out by {named}; make the counts add up")
+
+
+def _check(args: argparse.Namespace, renamed: dict[str, str]) -> None:
+    """`renamed` gives the flag to blame for a size, where it is not the size's own."""
+
+    def size(name: str) -> int:
+        return getattr(args, name) or getattr(args, _TENSOR)  # experts are cut like the rest unless told otherwise
+
+    def flag(name: str) -> str:
+        return f"--{renamed.get(name, name).replace('_', '-')} {size(name)}"
+
+    def divides(name: str, count: int | None, what: str) -> None:
+        if count is not None and count % size(name):
+            raise UserError(f"{flag(name)} does not divide the model's {count} {what}; choose a divisor of {count}")
+
+    if not args.num_experts and size(_EXPERT) > 1:
+        raise UserError(f"{flag(_EXPERT)} needs a model with experts; remove it")
+    divides(_TENSOR, args.num_attention_heads, "attention heads")
+    if args.group_query_attention and size(_TENSOR) % args.num_query_groups:
+        divides(_TENSOR, args.num_query_groups, "key-value heads")
+    divides(_TENSOR, args.ffn_hidden_size, "MLP units")
+    if has_even_stages(args):
+        divides(_PIPELINE, args.num_layers, "layers")
+    grids = [(_TENSOR, _PIPELINE, _CONTEXT)]
+    if args.num_experts:
+        divides(_EXPERT, args.num_experts, "experts")
+        divides(_EXPERT_TENSOR, args.moe_ffn_hidden_size, "units in each expert")
+        grids.append((_EXPERT_TENSOR, _EXPERT, _PIPELINE))
+    for grid in grids:
+        if args.world_size % (ranks := math.prod(map(size, grid))):
+            raise UserError(
+                f"{' × '.join(flag(name) for name in grid if size(name) > 1)} needs a multiple of {ranks} ranks, "
+                f"and this launch has {args.world_size}; start that many with torchrun or srun, or lower those flags"
+            )

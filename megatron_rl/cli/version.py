@@ -1,0 +1,19 @@
+"""The one Megatron release whose internals the hooks and patches rely on."""
+
+from importlib import metadata
+
+from megatron_rl.errors import UserError
+
+MEGATRON_VERSION = "0.21"
+
+
+def check_megatron_version() -> None:
+    try:
+        found = metadata.version("megatron-core")
+    except metadata.PackageNotFoundError:
+        found = "none"
+    if found.split(".")[:2] != MEGATRON_VERSION.split("."):
+        raise UserError(
+            f"megatron_rl needs megatron-core {MEGATRON_VERSION}, and found {found}; "
+            f"run: pip install 'megatron-core=={MEGATRON_VERSION}.*'"
+        )

@@ -1,0 +1,59 @@
+"""A second copy of the policy in a layout that suits generation, refitted by Megatron's resharding."""
+
+import functools
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.inference.shards import build_inference_pg_collection
+from megatron.core.resharding.refit import swap_model_weights
+from megatron.core.utils import unwrap_model
+
+from megatron_rl.device.machine import current_device
+from megatron_rl.models.spec import layer_spec
+
+
+@dataclass(frozen=True)
+class InferenceLayout:
+    model_config: Any
+    refit_method: str
+    refit_batch_bytes: int | None
+    verifies: bool
+    pipeline_before_data: bool
+    """`--use-tp-pp-dp-mapping`"""
+
+
+class _Chunks(torch.nn.ModuleList):
+    """Given a list of virtual stages, Megatron's refit reads only the first. It reads all `refit_modules`."""
+
+    def refit_modules(self) -> Iterator[tuple[str, Any, Any]]:
+        return (("", chunk, chunk.pg_collection) for chunk in self)
+
+
+class InferenceModel:
+    def __init__(self, layout: InferenceLayout, policy: list[Any]) -> None:
+        self.layout = layout
+        self._source = _Chunks(unwrap_model(policy))
+        config = layout.model_config
+        groups = build_inference_pg_collection(
+            dist.get_world_size(),
+            tp_size=config.tensor_model_parallel_size,
+            pp_size=config.pipeline_model_parallel_size,
+            cp_size=1,
+            ep_size=config.expert_model_parallel_size,
+            expt_tp_size=config.expert_tensor_parallel_size,
+            use_tp_pp_dp_mapping=layout.pipeline_before_data,
+        )
+        config.transformer_layer_spec = functools.partial(layer_spec, pp_rank=groups.pp.rank())
+        builder = config.get_builder_cls()(config)
+        (self.model,) = builder.build_distributed_models(groups, wrap_with_ddp=False, device=current_device())
+        self.model.requires_grad_(False).eval()
+        for parameter in self.model.parameters():
+            parameter.fill_(torch.nan)  # a weight that the refit misses must not pass for a trained one
+
+    def refit(self) -> None:
+        swap_model_weights(
+            self._source, self.model, self.layout.refit_method, execution_batch_bytes=self.layout.refit_batch_bytes
+        )

@@ -1,0 +1,47 @@
+"""Megatron's mixture-of-experts layer, taught bins of unequal length and the routes that generation chose."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from megatron.core.transformer.moe.moe_layer import MoELayer
+from megatron.core.transformer.moe.router_replay import RouterReplayAction
+from torch import Tensor
+
+
+class BinMoELayer(MoELayer):
+    def forward(self, hidden_states: Tensor, packed_seq_params: Any = None, **kwargs: Any) -> tuple[Tensor, Any]:
+        rows = len(hidden_states)
+        padding = self._padding(hidden_states)
+        if self.router.router_replay is not None and packed_seq_params is not None:
+            # The routes travel with the bin, so pipelining and recomputation cannot mix them up.
+            routes = packed_seq_params.bin.routes[:, self._moe_index()]
+            if self.config.sequence_parallel:
+                routes = routes.chunk(self.attn_tp_group.size())[self.attn_tp_group.rank()]
+            self.router.router_replay.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
+            kwargs["replay_topk_idx"] = torch.cat([routes, routes[:1].expand(padding, -1)]).long()
+        if not padding:
+            return super().forward(hidden_states, **kwargs)
+        output, bias = super().forward(F.pad(hidden_states, (0, 0, 0, 0, 0, padding)), **kwargs)
+        return output[:rows], bias
+
+    def _padding(self, hidden_states: Tensor) -> int:
+        """The all-gather dispatcher needs equally many rows from every rank that shares the experts."""
+        group = self.token_dispatcher.tp_ep_group
+        if self.config.moe_token_dispatcher_type != "allgather" or group.size() == 1:
+            return 0
+        longest = hidden_states.new_full((), len(hidden_states), dtype=torch.long)
+        dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
+        return int(longest) - len(hidden_states)
+
+    def _moe_index(self) -> int:
+        return sum(has_experts(self.config)[: self.layer_number - 1])
+
+
+def has_experts(config: Any) -> list[bool]:
+    """For each layer of the whole model."""
+    pattern = config.moe_layer_freq
+    if isinstance(pattern, int):
+        return [layer % pattern == 0 for layer in range(config.num_layers)]
+    return list(map(bool, pattern))

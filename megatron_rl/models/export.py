@@ -1,0 +1,82 @@
+"""Writing a Hugging Face folder, one weight file at a time, from any number of ranks."""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+
+from megatron_rl.models.huggingface import INDEX_FILE, SINGLE_FILE, HuggingFaceModel
+
+_FILE_BYTES = 10**9
+_COMPANIONS = (
+    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+)
+
+
+def write_export(
+    model: HuggingFaceModel,
+    tensors: Iterable[tuple[str, Tensor]],
+    folder: Path,
+    dtype: torch.dtype,
+    rank: int = 0,
+    gather: Callable[[Any], list[Any]] = lambda value: [value],
+) -> None:
+    """Each rank writes the tensors it yields. `folder` appears only once it is whole, and replaces any there."""
+    partial = folder.with_name(f".{folder.name}.partial")
+    if rank == 0:
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir(parents=True)
+    gather(None)
+    written = []
+    for number, batch in enumerate(_batches(tensors, dtype)):
+        path = partial / f"{rank}-{number}.safetensors"
+        save_file(batch, path, metadata={"format": "pt"})
+        written.append((path, {name: tensor.nbytes for name, tensor in batch.items()}))
+        batch.clear()
+    files = [file for own in gather(written) for file in own]
+    if rank == 0:
+        _name_files(files, partial)
+        _copy_configs(model, partial, dtype)
+        shutil.rmtree(folder, ignore_errors=True)
+        partial.rename(folder)
+
+
+def _batches(tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+    batch: dict[str, Tensor] = {}
+    size = 0
+    for name, tensor in tensors:
+        batch[name] = tensor.to("cpu", dtype, copy=True).contiguous()
+        size += batch[name].nbytes
+        if size >= _FILE_BYTES:
+            yield batch
+            batch, size = {}, 0
+    if batch:
+        yield batch
+
+
+def _name_files(files: list[tuple[Path, dict[str, int]]], folder: Path) -> None:
+    if len(files) == 1:
+        files[0][0].rename(folder / SINGLE_FILE)
+        return
+    weight_map: dict[str, str] = {}
+    for number, (path, sizes) in enumerate(files, 1):
+        final = path.rename(folder / f"model-{number:05d}-of-{len(files):05d}.safetensors")
+        weight_map |= dict.fromkeys(sizes, final.name)
+    index = {"metadata": {"total_size": sum(sum(sizes.values()) for _, sizes in files)}, "weight_map": weight_map}
+    (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
+
+
+def _copy_configs(model: HuggingFaceModel, folder: Path, dtype: torch.dtype) -> None:
+    """The source's own files, so that whatever could read the source can read the export."""
+    for name in _COMPANIONS:
+        if (source := model.file(name)) is not None:
+            shutil.copyfile(source, folder / name)
+    dtype_keys = {"dtype", "torch_dtype"} & model.raw_config.keys() or {"dtype"}
+    config = model.raw_config | dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch."))
+    (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -1,0 +1,73 @@
+"""Reading a `torch_dist` checkpoint as Hugging Face tensors, a layer at a time and with no model built."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from megatron.core import dist_checkpointing
+from torch import Tensor
+
+from megatron_rl.errors import UserError
+from megatron_rl.models.checkpoint_names import local_name
+from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.weights import join
+
+_MODEL_PREFIXES = ("embedding.", "decoder.", "output_layer.")
+_SAVED_EXPERTS = ".experts.experts."
+
+
+class SavedCheckpoint:
+    """The format holds whole tensors, whatever the layout was. Equal layers, and experts, share a leading axis."""
+
+    def __init__(self, folder: Path) -> None:
+        if not dist_checkpointing.check_is_distributed_checkpoint(str(folder)):
+            raise UserError(
+                f"{folder} is not a torch_dist checkpoint; convert it with --ckpt-convert-format torch_dist"
+            )
+        self._folder = str(folder)
+        self.args: Any = dist_checkpointing.load_common_state_dict(self._folder).get("args")
+        everything = dist_checkpointing.load_tensors_metadata(self._folder)
+        self._saved = {key: entry for key, entry in everything.items() if key.startswith(_MODEL_PREFIXES)}
+        self.dtype: torch.dtype = self._saved["embedding.word_embeddings.weight"].dtype
+
+    def check_fits(self, model: HuggingFaceModel) -> None:
+        for name, value in model.flags.items():
+            if (saved := getattr(self.args, name, value)) != value:
+                raise UserError(
+                    f"the checkpoint's {name} is {saved} and that of {model.name} is {value}; "
+                    "pass the --hf-model that has the checkpoint's architecture"
+                )
+
+    def tensors(self, model: HuggingFaceModel) -> Iterator[tuple[str, Tensor]]:
+        parts: dict[Any, dict[str, Any]] = defaultdict(dict)  # a layer, or one of the other tensors
+        for key, entry in self._saved.items():
+            if numbered := re.match(r"decoder\.layers\.(\d+)\.", key):
+                parts[int(numbered[1])][key] = None
+            elif key.startswith("decoder.layers."):
+                for layer in range(entry.global_shape[0]):
+                    parts[layer][key] = layer
+            else:
+                parts[key][key] = None
+        for part, keys in parts.items():
+            wanted = {key: self._request(key, layer) for key, layer in keys.items()}
+            loaded = dist_checkpointing.load(wanted, self._folder, validate_access_integrity=False)
+            for key in keys:
+                name = re.sub(r"^decoder\.layers\.(\d+\.)?", "decoder.layers.{}.", local_name(key))
+                if _SAVED_EXPERTS not in name:
+                    yield from join(model, model.family.source(name, [part]), [loaded[key]])
+                    continue
+                name = name.replace(_SAVED_EXPERTS, ".experts.local_experts.{}.")
+                for expert, tensor in enumerate(loaded[key]):
+                    yield from join(model, model.family.source(name, [part, expert]), [tensor])
+
+    def _request(self, key: str, layer: int | None) -> Any:
+        shape, dtype = self._saved[key].global_shape, self._saved[key].dtype
+        if layer is None:
+            return dist_checkpointing.ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))
+        one_layer = torch.empty(shape[1:], dtype=dtype)
+        return dist_checkpointing.ShardedTensor.from_rank_offsets(
+            key, one_layer, (0, layer, shape[0]), prepend_axis_num=1
+        )

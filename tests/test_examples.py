@@ -1,0 +1,96 @@
+"""The recipes in examples/, at the sizes they are written for."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from megatron_rl.rewards.loading import load_function
+from tests import tiny
+from tests.launcher import command, read_lines, write_lines
+
+EXAMPLES = Path(__file__).parent.parent / "examples"
+LABELLED = EXAMPLES.parent.parent / "shared" / "data" / "gsm8k_model_solutions.jsonl"
+QWEN3 = {
+    "vocab_size": 151936,
+    "num_attention_heads": 32,
+    "head_dim": 128,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1000000,
+    "tie_word_embeddings": False,
+}
+QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
+QWEN3_30B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "num_key_value_heads": 4}
+EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+
+
+def flags_of(script, folder):
+    """What the script passes to the command, caught by a stand-in that only prints its arguments."""
+    (folder / "megatron-rl").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
+    (folder / "megatron-rl").chmod(0o755)
+    env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
+    return [Path(word) for word in subprocess.check_output([script], env=env, text=True).splitlines()]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "ranks", "config"),
+    [
+        ("qwen3-8b.sh", 8, {"model_type": "qwen3", **QWEN3, **QWEN3_8B}),
+        ("qwen3-30b-a3b.sh", 32, {"model_type": "qwen3_moe", **QWEN3, **QWEN3_30B, **EXPERTS}),
+    ],
+)
+def test_megatron_accepts_the_recipe(out, tmp_path, recipe, ranks, config):
+    examples = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    for name in ("train.jsonl", "test.jsonl"):
+        write_lines(examples / "gsm8k" / name, [{"question": "1 + 1?", "answer": "#### 2"}])
+    model = tmp_path / "model"  # the architecture without its weights, which a dry run never reads
+    tiny.make_tokenizer().save_pretrained(model)
+    (model / "config.json").write_text(json.dumps(config))
+    (model / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    flags = *flags_of(examples / recipe, tmp_path), "--hf-model", model
+
+    run = command(out, *flags, f"--rl-dry-run {ranks}")
+    assert f"{ranks} ranks" in run.out and "accepted" in run.out and run.err == ""
+    assert not (tmp_path / "runs").exists()
+    assert command(out, *flags, f"--rl-dry-run {ranks + 1}", check=False).statuses == [2]
+
+
+def test_the_quickstart_runs_with_a_tiny_model(out, tmp_path, model):
+    folder = shutil.copytree(EXAMPLES / "quickstart", tmp_path / "quickstart")
+    subprocess.run([sys.executable, folder / "make_sums.py"], check=True)
+    seen, held_out = (
+        {row["prompt"] for row in read_lines(folder / name)} for name in ("sums.jsonl", "sums_eval.jsonl")
+    )
+    assert len(held_out) == 64 and not seen & held_out
+    flags = flags_of(folder / "train.sh", tmp_path)
+    run = command(out, *flags, "--hf-model", model, "--train-iters 1 --rl-output-dir", out)
+    assert "eval/sums/pass@1" in run.metrics[1]
+    reward = load_function("reward.py:right_and_finished", folder)
+    assert reward(["7 + 5 = 12", "7 + 5 = 12", "12 + 1", ""], [12] * 4, ["stop", "length", "stop", "stop"]) == [
+        1,
+        0,
+        0,
+        0,
+    ]
+
+
+def test_the_gsm8k_reward():
+    texts = [r"<think>5</think> \boxed{1{,}200} for 3 days", "1,200.0", "2000-1200", "-1200", r"\boxed{12}", "none"]
+    reward = load_function("reward.py:final_number", EXAMPLES / "gsm8k")
+    assert reward(texts, ["2 * 600\n#### 1,200"] * 6, ["stop"] * 6) == [1, 1, 1, 0, 0, 0]
+
+
+@pytest.mark.skipif(not LABELLED.exists(), reason="needs GSM8K's labelled model solutions in ../shared/data")
+def test_the_gsm8k_reward_agrees_with_its_authors_labels():
+    reward = load_function("reward.py:final_number", EXAMPLES / "gsm8k")
+    agreed = [
+        reward([each["solution"]], [row["ground_truth"]], ["stop"]) == [each["is_correct"]]
+        for row in read_lines(LABELLED)
+        for each in row.values()
+        if isinstance(each, dict)
+    ]
+    assert sum(agreed) / len(agreed) > 0.995
