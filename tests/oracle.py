@@ -114,6 +114,7 @@ def saved_by_megatron(run, kind, iteration, config):
 def assert_same_tensors(actual, expected, tolerance=1e-4):
     """Each tensor's error, relative to that tensor's own norm. Returns the worst."""
     assert actual.keys() == expected.keys()
-    errors = {name: float((actual[name] - expected[name]).norm() / expected[name].norm()) for name in expected}
+    # An expert that no token chose has a gradient of exactly 0, which must then be matched exactly.
+    errors = {n: float((actual[n] - expected[n]).norm() / expected[n].norm().clamp(min=1e-30)) for n in expected}
     assert all(error < tolerance for error in errors.values()), {n: e for n, e in errors.items() if not e < tolerance}
     return max(errors.values())

@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
+from megatron_rl.cli.launch import listen_on_loopback
 from megatron_rl.cli.log import Log
 from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.errors import UserError
@@ -67,6 +68,9 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
     from megatron_rl.models.huggingface import HuggingFaceModel
     from megatron_rl.models.saved_checkpoint import SavedCheckpoint
 
+    listen_on_loopback()
+    # Megatron's loader wants a process group, even of one.
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     checkpoint = SavedCheckpoint(folder)
     name = hf_model or getattr(checkpoint.args, "hf_model", None)
     if name is None:

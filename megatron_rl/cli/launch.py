@@ -25,8 +25,8 @@ class Launch:
         for name, value in (("RANK", "0"), ("WORLD_SIZE", "1"), ("LOCAL_RANK", "0")):
             env.setdefault(name, value)
         env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron demands it for tensor parallelism
-        if env["WORLD_SIZE"] == "1":  # a rank that is alone need not listen on the network
-            env.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+        if env["WORLD_SIZE"] == "1":
+            listen_on_loopback()
         return cls(int(env["RANK"]), int(env["WORLD_SIZE"]))
 
     def connect(self) -> Any:
@@ -48,6 +48,11 @@ class Launch:
         stop_using_store()
         dist.barrier()  # so the store's host may leave
         dist.destroy_process_group()
+
+
+def listen_on_loopback() -> None:
+    """For a process that is alone, and so need not be reachable from the network."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
 
 
 def _translate_slurm() -> None:

@@ -26,8 +26,6 @@ _FACTORIES = (
 def adapt_torch() -> None:
     _place_tensors_on_the_host()
     _answer_for_cuda()
-    # Experts cut by tensor parallelism gather pieces of unequal size, which NCCL allows and gloo does not.
-    wrap("torch.distributed:all_gather", _with_unequal_pieces)
     # Megatron decorates small functions with torch.compile, which needs a C++ compiler and minutes on a CPU.
     torch.compiler.set_stance("force_eager")
 
@@ -121,18 +119,6 @@ def _with_cuda_type_name(original: Callable[..., Any]) -> Callable[..., Any]:
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
     return type_of
-
-
-def _with_unequal_pieces(all_gather: Callable[..., Any]) -> Callable[..., Any]:
-    def gather(pieces: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
-        if all(piece.shape == own.shape for piece in pieces):
-            return all_gather(pieces, own, group, **kwargs)
-        pieces[torch.distributed.get_rank(group)].copy_(own)
-        for rank, piece in enumerate(pieces):
-            torch.distributed.broadcast(piece, group=group, group_src=rank)
-        return None
-
-    return gather
 
 
 def _as_if_moved_to_the_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
 
-from megatron_rl.device import cpu
+from megatron_rl.device import cpu, gloo
 from megatron_rl.device.machine import has_gpu
 from megatron_rl.device.patching import nothing, replace, wrap
 from megatron_rl.device.torch_adam import with_resumable_state
@@ -17,6 +17,7 @@ def install() -> None:
     if not has_gpu():
         cpu.adapt_torch()
         cpu.adapt_megatron()
+        gloo.adapt_collectives()
 
     # Megatron runs `make` to build its pretraining dataset helpers. The wheel has no Makefile, and RL no use.
     wrap(
@@ -30,6 +31,8 @@ def install() -> None:
         "megatron.training.training:preprocess_common_state_dict",
         lambda original: lambda state: dict_list_map_outplace(_as_plain_value, original(state)),
     )
+    # Generation and training share this scratch buffer. Made in inference mode, training could not write to it.
+    wrap("megatron.core.utils:GlobalMemoryBuffer.get_tensor", torch.inference_mode(False))
     # The warm-up compiles for one fixed shape and a full cross-entropy; bins have neither.
     replace("megatron.training.training:set_jit_fusion_options", nothing)
     replace("megatron.training.training:warmup_training_kernels", nothing)

@@ -13,6 +13,7 @@ from megatron.core.utils import unwrap_model
 
 from megatron_rl.device.machine import current_device
 from megatron_rl.models.spec import layer_spec
+from megatron_rl.models.weights import whole_model_name
 
 
 @dataclass(frozen=True)
@@ -25,17 +26,25 @@ class InferenceLayout:
     """`--use-tp-pp-dp-mapping`"""
 
 
-class _Chunks(torch.nn.ModuleList):
-    """Given a list of virtual stages, Megatron's refit reads only the first. It reads all `refit_modules`."""
+class _Refittable(torch.nn.ModuleList):
+    """Model chunks, with each module that owns weights labelled by its place in the whole model.
+
+    Left to itself, Megatron's refit reads only the first virtual stage, and matches local experts by
+    their number on a rank, which silently swaps experts when the expert-parallel size changes.
+    """
 
     def refit_modules(self) -> Iterator[tuple[str, Any, Any]]:
-        return (("", chunk, chunk.pg_collection) for chunk in self)
+        for chunk in self:
+            for name, module in chunk.named_modules():
+                if next(module.parameters(recurse=False), None) is not None:
+                    pattern, numbers = whole_model_name(chunk, name)
+                    yield pattern.format(*numbers), module, chunk.pg_collection
 
 
 class InferenceModel:
     def __init__(self, layout: InferenceLayout, policy: list[Any]) -> None:
         self.layout = layout
-        self._source = _Chunks(unwrap_model(policy))
+        self._source = _Refittable(unwrap_model(policy))
         config = layout.model_config
         groups = build_inference_pg_collection(
             dist.get_world_size(),
@@ -50,10 +59,11 @@ class InferenceModel:
         builder = config.get_builder_cls()(config)
         (self.model,) = builder.build_distributed_models(groups, wrap_with_ddp=False, device=current_device())
         self.model.requires_grad_(False).eval()
+        self._target = _Refittable([unwrap_model(self.model)])
         for parameter in self.model.parameters():
             parameter.fill_(torch.nan)  # a weight that the refit misses must not pass for a trained one
 
     def refit(self) -> None:
         swap_model_weights(
-            self._source, self.model, self.layout.refit_method, execution_batch_bytes=self.layout.refit_batch_bytes
+            self._source, self._target, self.layout.refit_method, execution_batch_bytes=self.layout.refit_batch_bytes
         )

@@ -86,15 +86,19 @@ def _cut(tensors: list[Tensor], split: Split, query_groups: int, like: Tensor, g
             return fused.flatten(0, 1).chunk(ranks)[rank]
 
 
-def _source(model: HuggingFaceModel, chunk: Any, name: str) -> Source:
-    """A rank numbers its own layers and experts from 0; the mapping wants their numbers in the whole model."""
-    if _is_tied_copy(chunk, name):
-        name = "embedding.word_embeddings.weight"
+def whole_model_name(chunk: Any, name: str) -> tuple[str, list[int]]:
+    """A name with `{}` for its layer and expert, and their numbers in the whole model, not on this rank."""
     numbers = [int(number) for number in re.findall(r"\.(\d+)\.", name)]
     if numbers:
         layer = chunk.decoder.layers[numbers[0]]
         numbers = [layer.layer_number - 1, *(layer.mlp.local_expert_indices[expert] for expert in numbers[1:])]
-    return model.family.source(re.sub(r"\.\d+\.", ".{}.", name), numbers)
+    return re.sub(r"\.\d+\.", ".{}.", name), numbers
+
+
+def _source(model: HuggingFaceModel, chunk: Any, name: str) -> Source:
+    if _is_tied_copy(chunk, name):
+        name = "embedding.word_embeddings.weight"
+    return model.family.source(*whole_model_name(chunk, name))
 
 
 def _is_expert(name: str) -> bool:
