@@ -145,3 +145,40 @@ def test_the_same_command_continues_the_same_run(tmp_path, model, env, optimizer
     longer = train(tmp_path / "parts", *flags, "--train-iters 8", check=False)
     assert longer.statuses == [2] and "--override-opt-param-scheduler" in longer.err
     assert untimed(longer) == untimed(whole)
+
+
+def test_ckpt_step_chooses_the_start_and_the_reference_but_never_rewinds_a_requeue(tmp_path, model, recorded):
+    replay = "--hf-model", model, "--rl-replay-rollouts", recorded, "--lr 0.01 --grpo-iterations 1"
+    source = train(tmp_path / "source", *replay, "--train-iters 2 --save-interval 1").folder / "checkpoints"
+    flags = *replay, "--train-iters 4 --save-interval 1 --ckpt-step 1 --no-load-optim --pretrained-checkpoint", source
+    whole = train(tmp_path / "whole", *flags)
+    assert whole.steps[0]["rl/kl_term"] == 0 < whole.steps[1]["rl/kl_term"]
+    train(tmp_path / "parts", *flags, "--exit-interval 2")
+    parts = train(tmp_path / "parts", *flags)
+    assert "checkpoint of step 2" in parts.out and "--ckpt-step, --no-load-optim have no effect" in parts.err
+    assert untimed(parts) == untimed(whole)
+
+
+def test_a_run_saved_without_its_optimizer_continues_when_told_so(out, model, recorded):
+    flags = "--hf-model", model, "--rl-replay-rollouts", recorded, "--lr 0.01 --train-iters 4 --no-save-optim"
+    train(out, *flags, "--exit-interval 2")
+    assert len(train(out, *flags, "--no-load-optim").steps) == 4
+
+
+def test_earlier_results_are_protected(model, env, checkpoint):
+    folder = checkpoint.parent
+    before = (folder / "metrics.jsonl").read_bytes()
+    for flags, cause in (
+        (("--hf-model", model, "--skip-train"), "--skip-train would write into"),
+        (("--hf-model", folder / "hf" / "iter_0000001", SMALL, "--train-iters 1"), "an export that this run"),
+        ((ARCHITECTURE, "--finetune", SMALL, "--train-iters 1"), "--finetune would overwrite"),
+    ):
+        run = train(folder, "--langrl-env-config", env, *flags, check=False)
+        assert run.statuses == [2] and cause in run.err
+    assert (folder / "metrics.jsonl").read_bytes() == before
+
+
+def test_saving_with_flags_that_exchange_tensors_between_ranks(out, model, recorded):
+    flags = "--lr 0.01 --train-iters 1 --data-parallel-random-init --exit-signal-handler"
+    train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, flags, ranks=2)
+    assert (out / "checkpoints" / "latest_checkpointed_iteration.txt").read_text() == "1"

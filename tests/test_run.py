@@ -111,6 +111,16 @@ def test_skip_train_only_evaluates(out, run, model, env):
     assert evaluated.metrics == [{"iteration": 6, "eval/toy/pass@1": run.metrics[6]["eval/toy/pass@1"]}]
 
 
+def test_the_export_does_not_need_its_source_any_more(out, tmp_path):
+    model, env = tiny.make_model(tmp_path / "model"), tiny.make_environment(tmp_path)
+    (tmp_path / "reward.py").write_text(
+        f"import shutil\ndef digits(completions):\n    shutil.rmtree({str(model)!r}, True)\n"
+        "    return [0] * len(completions)\n"
+    )
+    train(out, "--hf-model", model, "--langrl-env-config", env, SMALL, "--train-iters 1")
+    assert (out / "hf" / "iter_0000001" / "tokenizer.json").exists() and not model.exists()
+
+
 def test_flags_that_do_nothing_say_so_and_verbose_shows_megatron(out, model, recorded):
     flags = "--train-iters 1 --lr 1e-3 --mock-data --rl-importance-sampling-truncation-coef 2 --rl-verbose"
     run = train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, flags)

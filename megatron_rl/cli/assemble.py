@@ -40,7 +40,7 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
     flags = parse_flags()
     args = flags.args
     output_dir = resolve_output_dir(flags, store)
-    start = resolve_start(flags)
+    start = resolve_start(flags, output_dir)
     check_flags(flags)
     if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
@@ -61,6 +61,8 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
         needs_reference = settings.algorithm.needs_reference and not args.skip_train
         reference = models.resolve_reference(args, start) if needs_reference else None
 
+    if settings.export is not None:
+        _ = settings.export.model.companion_files  # read now: the source may be gone by the last step
     environments = None
     if args.langrl_env_config and tokenizer:
         environments = _environments(flags, inference_args, tokenizer, start, settings)
@@ -81,7 +83,7 @@ def _megatron_checks() -> Iterator[None]:
         yield
     except UserError:
         raise
-    except (AssertionError, ValueError, NotImplementedError) as error:
+    except (AssertionError, ValueError, RuntimeError) as error:
         if not str(error):
             raise  # only the traceback says what was wrong
         raise UserError(f"Megatron refuses these flags: {error}") from error

@@ -89,6 +89,7 @@ def _push(folder: Path, repository: str) -> str:
         api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Export from megatron_rl")
     except Exception as error:  # the Hub's client passes on its HTTP library's errors
         raise UserError(
-            f"could not push to {repository} ({error}); check `hf auth login`, then run: hf upload {repository} {folder}"
+            f"could not push to {repository} ({error}); "
+            f"check `hf auth login`, then run: hf upload {repository} {folder}"
         ) from error
     return str(url)

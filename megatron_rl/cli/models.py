@@ -77,7 +77,8 @@ def resolve_reference(args: argparse.Namespace, start: Start) -> Reference:
     args.moe_enable_routing_replay = False  # the reference is a policy of its own, with its own routes
     checkpoint = start.checkpoint if name is None else name if checkpoint_exists(name) else None
     if checkpoint is not None:
-        return Reference(_model_config(args, start.huggingface, has_weights=False), checkpoint)
+        step = start.checkpoint_step if name is None else None
+        return Reference(_model_config(args, start.huggingface, has_weights=False), checkpoint, step)
     model = start.huggingface if name is None else HuggingFaceModel(name)
     if model is None:
         if start.resumes:

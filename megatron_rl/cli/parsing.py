@@ -26,9 +26,12 @@ _DEFAULTS = {
     "enable_one_logger": False,
     # With reruns on, Megatron checks nothing in the first step, not even for NaN.
     "rerun_mode": "disabled",
-    # The local layers, without the fusions that need Transformer Engine or Apex.
+    # The local layers, without the fusions that need Transformer Engine, Apex or a compiler.
     "transformer_impl": "local",
     "apply_rope_fusion": False,
+    "bias_swiglu_fusion": False,
+    "bias_gelu_fusion": False,
+    "bias_dropout_fusion": False,
     "masked_softmax_fusion": False,
     "gradient_accumulation_fusion": False,
     "no_persist_layer_norm": True,
@@ -49,9 +52,6 @@ _DEFAULTS = {
 _CPU_DEFAULTS = {
     "distributed_backend": "gloo",
     "use_cpu_initialization": True,
-    "bias_swiglu_fusion": False,
-    "bias_gelu_fusion": False,
-    "bias_dropout_fusion": False,
 }
 
 

@@ -13,10 +13,14 @@ from megatron_rl.cli.parsing import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.models.huggingface import HuggingFaceModel
 
-_ARCHITECTURE_MEGATRON_OMITS = (
-    *("layernorm_epsilon", "qk_layernorm", "vocab_size", "window_size", "attn_logit_softcapping"),
-    *("use_rope_scaling", "rope_scaling_factor", "rotary_seq_len_interpolation_factor"),
-)
+_ABOUT_THE_START = ["finetune", "ckpt_step", "no_load_optim", "no_load_rng"]
+# `--use-checkpoint-args` leaves these out, though a model that differs in them would load without a word.
+_ARCHITECTURE_MEGATRON_OMITS = """
+    layernorm_epsilon layernorm_zero_centered_gamma qk_layernorm qk_l2_norm vocab_size window_size softmax_type
+    attn_logit_softcapping use_rope_scaling rope_scaling_factor rotary_seq_len_interpolation_factor no_rope_freq
+    quick_geglu activation_func_clamp_value glu_linear_offset apply_residual_connection_post_layernorm
+    moe_router_num_groups moe_router_group_topk use_mup mup_width_mult mup_base_hidden_size mup_embedding_mult
+    mup_output_mult mup_base_head_dim mup_attn_scale_power"""
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,7 @@ class Start:
     """Gives the architecture, and the starting weights unless a checkpoint does."""
     checkpoint: str | None
     """Megatron weights that the run starts from at iteration 0."""
+    checkpoint_step: int | None
     resumes: str | None
     """A checkpoint whose run is continued."""
 
@@ -47,7 +52,7 @@ def resolve_output_dir(flags: Flags, store: Any) -> Path:
     return folder
 
 
-def resolve_start(flags: Flags) -> Start:
+def resolve_start(flags: Flags, output_dir: Path) -> Start:
     """A checkpoint in `--save` is always continued, so that a requeued command never starts again."""
     args = flags.args
     loads_elsewhere = args.load is not None and Path(args.load).resolve() != Path(args.save).resolve()
@@ -60,18 +65,18 @@ def resolve_start(flags: Flags) -> Start:
     other = args.load if loads_elsewhere and checkpoint_exists(args.load) else None
     checkpoint = other if other and args.finetune else args.pretrained_checkpoint
     resumes = None if args.finetune else other
+    checkpoint_step = None if resumes else args.ckpt_step
+    _protect_earlier_results(flags, output_dir, has_start=bool(checkpoint or args.hf_model))
     if checkpoint_exists(args.save):
-        if args.finetune and not (checkpoint or args.hf_model):
-            raise UserError(
-                f"--finetune would overwrite the checkpoint it starts from in {args.save}; pass that folder as "
-                "--pretrained-checkpoint and save elsewhere"
-            )
         resumes = args.load = args.save
-        args.finetune = args.no_load_optim = args.no_load_rng = False
-        if loads_elsewhere:
-            args.ckpt_step = None
+        if checkpoint or other or args.finetune:  # these flags were about the starting checkpoint
+            args.finetune, args.ckpt_step = False, None
+            args.no_load_optim, args.no_load_rng = args.no_save_optim, args.no_save_rng
+            flags.no_effect(_ABOUT_THE_START, f"now that the run has its own checkpoint in {args.save}")
     elif other is None:
         args.load = None
+        if checkpoint is None:
+            flags.no_effect(_ABOUT_THE_START, "without a checkpoint to load")
 
     if args.use_checkpoint_args:
         _read_checkpoint_args(flags)
@@ -89,7 +94,24 @@ def resolve_start(flags: Flags) -> Start:
         raise UserError("--no-initialization leaves the model without weights; add --pretrained-checkpoint")
     else:
         flags.warnings.append("the model starts from random weights, as no checkpoint or --hf-model is given")
-    return Start(huggingface, checkpoint, resumes)
+    return Start(huggingface, checkpoint, checkpoint_step, resumes)
+
+
+def _protect_earlier_results(flags: Flags, output_dir: Path, has_start: bool) -> None:
+    args = flags.args
+    if args.skip_train and (checkpoint_exists(args.save) or (output_dir / "rollouts").exists()):
+        raise UserError(
+            f"--skip-train would write into the training run in {output_dir}; pass --load {args.save} "
+            "and a new --rl-output-dir"
+        )
+    if args.finetune and checkpoint_exists(args.save) and not has_start:
+        raise UserError(
+            f"--finetune would overwrite the checkpoint it starts from in {args.save}; pass that folder as "
+            "--pretrained-checkpoint and save elsewhere"
+        )
+    for name in ("hf_model", "rl_reference_model"):
+        if name in flags.given and Path(getattr(args, name)).resolve().is_relative_to((output_dir / "hf").resolve()):
+            raise UserError(f"{flags.given[name]} is an export that this run would replace; change --rl-output-dir")
 
 
 def _read_checkpoint_args(flags: Flags) -> None:
@@ -101,7 +123,7 @@ def _read_checkpoint_args(flags: Flags) -> None:
     for source in ("pretrained_checkpoint", "load"):
         if isinstance(loaded := load_args_from_checkpoint(args, load_arg=source), tuple):
             saved = vars(loaded[1])
-            flags.supply(**{name: saved[name] for name in _ARCHITECTURE_MEGATRON_OMITS if name in saved})
+            flags.supply(**{name: saved[name] for name in _ARCHITECTURE_MEGATRON_OMITS.split() if name in saved})
     vars(args).update(own, moe_grouped_gemm=False)
 
 

@@ -66,6 +66,8 @@ _UNSUPPORTED = {
         moe_router_force_load_balancing moe_router_force_biased""",
     "a layer takes a whole bin in one call": """
         mlp_chunks_for_training mlp_chunks_for_prefill overlap_moe_expert_parallel_comm""",
+    "the loss is divided by the step's tokens, not its ranks": "ddp_average_in_collective",
+    "a run continues from the checkpoints in --save alone": "non_persistent_save_interval non_persistent_ckpt_type",
     "the trainer uses that hook itself": "tensor_metrics",
 }
 

@@ -35,8 +35,6 @@ def adapt_megatron() -> None:
     random = "megatron.core.tensor_parallel.random"
     replace(f"{random}:_get_cuda_rng_state", lambda *args, **kwargs: _device_generator.get_state())
     replace(f"{random}:_set_cuda_rng_state", _set_device_rng_state)
-    # The engine appends to its KV cache with Triton wherever Triton imports; None selects its torch code.
-    replace("megatron.core.inference.contexts.dynamic_context:triton_append_key_value_cache", None)
     # Argument validation asks for the GPU's generation, to decide which settings tensor parallelism needs.
     replace("megatron.training.arguments:get_device_arch_version", lambda: 0)
     # The engine asserts `is_cuda` of what it sends between pipeline stages.

@@ -18,9 +18,9 @@ def adapt_collectives() -> None:
 
 
 def _with_unequal_pieces(all_gather: Callable[..., Any]) -> Callable[..., Any]:
-    def gather(pieces: list[torch.Tensor], own: torch.Tensor, group: Any = None, **kwargs: Any) -> Any:
+    def gather(pieces: list[torch.Tensor], own: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
         if all(piece.shape == own.shape for piece in pieces):
-            return all_gather(pieces, own, group, **kwargs)
+            return all_gather(pieces, own, group, async_op)
         pieces[torch.distributed.get_rank(group)].copy_(own)
         for rank, piece in enumerate(pieces):
             torch.distributed.broadcast(piece, group=group, group_src=rank)

@@ -1,10 +1,11 @@
 """Readying Megatron for this machine. Entry points call `install`; importing this changes nothing."""
 
 import functools
+import io
 from typing import Any
 
 import torch
-from megatron.core.dist_checkpointing.dict_utils import dict_list_map_outplace
+from megatron.core.safe_globals import safe_load_from_bytes
 
 from megatron_rl.device import cpu, gloo
 from megatron_rl.device.machine import has_gpu
@@ -14,7 +15,10 @@ from megatron_rl.device.torch_adam import with_resumable_state
 
 @functools.cache
 def install() -> None:
-    if not has_gpu():
+    if has_gpu():
+        # cuDNN plans attention anew for each shape, and every decoding step has a new one.
+        torch.backends.cuda.enable_cudnn_sdp(False)
+    else:
         cpu.adapt_torch()
         cpu.adapt_megatron()
         gloo.adapt_collectives()
@@ -25,12 +29,9 @@ def install() -> None:
         lambda original: functools.partial(original, allow_no_cuda=not has_gpu(), skip_dependency_compilation=True),
     )
     wrap("megatron.training.training:get_megatron_optimizer", with_resumable_state)
-    # Before saving, ranks compare their unsharded state by pickling it. Megatron's restricted tensor
-    # unpickler fails on torch 2.16, and the comparison needs only the values, such as Adam's step.
-    wrap(
-        "megatron.training.training:preprocess_common_state_dict",
-        lambda original: lambda state: dict_list_map_outplace(_as_plain_value, original(state)),
-    )
+    # Ranks pickle tensors to one another while saving. Megatron unpickles them with `weights_only`, which
+    # torch 2.16 allows for the zip format alone.
+    replace("torch.storage:TypedStorage.__reduce__", _reduce_to_zip)
     # Generation and training share this scratch buffer. Made in inference mode, training could not write to it.
     wrap("megatron.core.utils:GlobalMemoryBuffer.get_tensor", torch.inference_mode(False))
     # The warm-up compiles for one fixed shape and a full cross-entropy; bins have neither.
@@ -38,7 +39,11 @@ def install() -> None:
     replace("megatron.training.training:warmup_training_kernels", nothing)
     # Attention asserts that flash-attn is installed before it reaches the paged attention that replaces it.
     replace("megatron.core.transformer.attention:is_fa_min_version", lambda *args, **kwargs: True)
+    # The engine's Triton KV append needs a GPU and a C compiler; None selects its torch code.
+    replace("megatron.core.inference.contexts.dynamic_context:triton_append_key_value_cache", None)
 
 
-def _as_plain_value(value: Any) -> Any:
-    return value.tolist() if torch.is_tensor(value) else value
+def _reduce_to_zip(storage: Any) -> tuple[Any, ...]:
+    saved = io.BytesIO()
+    torch.save(storage, saved)
+    return safe_load_from_bytes, (saved.getvalue(),)

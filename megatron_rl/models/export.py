@@ -13,10 +13,6 @@ from torch import Tensor
 from megatron_rl.models.huggingface import INDEX_FILE, SINGLE_FILE, HuggingFaceModel
 
 _FILE_BYTES = 10**9
-_COMPANIONS = (
-    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"),
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-)
 
 
 def write_export(
@@ -74,9 +70,8 @@ def _name_files(files: list[tuple[Path, dict[str, int]]], folder: Path) -> None:
 
 def _copy_configs(model: HuggingFaceModel, folder: Path, dtype: torch.dtype) -> None:
     """The source's own files, so that whatever could read the source can read the export."""
-    for name in _COMPANIONS:
-        if (source := model.file(name)) is not None:
-            shutil.copyfile(source, folder / name)
+    for name, content in model.companion_files.items():
+        (folder / name).write_bytes(content)
     dtype_keys = {"dtype", "torch_dtype"} & model.raw_config.keys() or {"dtype"}
     config = model.raw_config | dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch."))
     (folder / "config.json").write_text(json.dumps(config, indent=2))

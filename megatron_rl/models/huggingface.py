@@ -15,6 +15,10 @@ from megatron_rl.errors import UserError
 from megatron_rl.models.families import FAMILIES
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_COMPANIONS = (
+    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"),
+    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
+)
 
 
 class HuggingFaceModel:
@@ -47,6 +51,11 @@ class HuggingFaceModel:
         """Those of the generation config, or without one those of the model's config."""
         ids = (self._read_json("generation_config.json") or {}).get("eos_token_id", self.config.eos_token_id)
         return {ids} if isinstance(ids, int) else set(ids or ())
+
+    @functools.cached_property
+    def companion_files(self) -> dict[str, bytes]:
+        """The tokenizer and the generation config, which an export carries along."""
+        return {name: path.read_bytes() for name in _COMPANIONS if (path := self.file(name))}
 
     def check_length(self, length: int) -> None:
         """Attention here has no sliding window, which is the same thing for sequences that fit inside it."""

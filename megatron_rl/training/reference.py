@@ -15,6 +15,7 @@ class Reference:
 
     model_config: Any
     checkpoint: str | None = None
+    checkpoint_step: int | None = None
     copies_policy: bool = False
 
     def build(self, policy: list[Any]) -> list[Any]:
@@ -30,7 +31,7 @@ class Reference:
                 None,
                 load_dir=self.checkpoint,
                 finetune=True,
-                ckpt_step=None,
+                ckpt_step=self.checkpoint_step,
                 pretrained_checkpoint=None,
             )
         if self.copies_policy:

@@ -82,7 +82,8 @@ class RolloutReader:
             )
         if len(tokens) > self.max_length:
             raise UserError(
-                f"its {len(tokens)} tokens exceed the limit of {self.max_length}; raise --seq-length and --inference-max-seq-length"
+                f"its {len(tokens)} tokens exceed the limit of {self.max_length}; "
+                "raise --seq-length and --inference-max-seq-length"
             )
         for key in ("loss_mask", "logprobs"):
             if key in given and len(given[key]) != len(rollout.response_tokens):
