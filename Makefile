@@ -15,7 +15,7 @@ quickstart: setup
 	@PATH="$(CURDIR)/$(BIN):$$PATH" examples/quickstart/train.sh --rl-output-dir $(OUT) --seed $(SEED)
 
 test: setup
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: setup
 	$(BIN)/ruff check .

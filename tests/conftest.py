@@ -1,4 +1,7 @@
+from pathlib import Path
+
 import pytest
+import transformers
 
 from tests import tiny
 
@@ -33,3 +36,12 @@ def out(tmp_path):
 def moe_model(tmp_path_factory):
     """Its first layer is dense, so a layer's number differs from its place among the expert layers."""
     return tiny.make_model(tmp_path_factory.mktemp("moe"), "qwen3_moe", **tiny.EXPERTS, mlp_only_layers=[0])
+
+
+@pytest.fixture(scope="session")
+def smollm():
+    """The folder of the one real model in the tests."""
+    try:
+        return Path(transformers.utils.cached_file(tiny.SMOLLM, "model.safetensors")).parent
+    except OSError:
+        pytest.skip(f"cannot download {tiny.SMOLLM}")

@@ -1,5 +1,6 @@
 """Runs the real command in real processes, forked from one that has already paid for importing Megatron."""
 
+import gc
 import json
 import multiprocessing
 import os
@@ -84,6 +85,7 @@ def _process(argv, env, streams, before):
     os.environ.update({name: str(value) for name, value in env.items()})
     os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     torch.set_num_threads(1)
+    gc.freeze()  # or each collection would walk, and so copy, all that the fork shares
     sys.argv = ["megatron-rl", *argv]
     if before is not None:
         before()

@@ -9,7 +9,9 @@ import transformers
 
 
 def load(folder):
-    return transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32).eval()
+    model.get_input_embeddings().padding_idx = None  # or torch would drop the pad token's share of the gradient
+    return model
 
 
 def logits(model, rollout):

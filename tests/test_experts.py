@@ -1,11 +1,10 @@
 """Mixture-of-experts gradients and router replay, against transformers and autograd."""
 
 import pytest
-import torch
 
 from tests import oracle
 from tests.launcher import train
-from tests.test_layouts import EP2, INVERTIBLE_ADAM, PP2, RECOMPUTE, REPLAY, TP2, exported, gradients
+from tests.test_layouts import EP2, INVERTIBLE_ADAM, PP2, RECOMPUTE, REPLAY, TP2, gradients
 
 TWO_PASSES = (
     "--grpo-prompts-per-step 2 --grpo-group-size 4 --grpo-iterations 2 --train-iters 2 --rl-max-new-tokens 10 "
@@ -38,14 +37,12 @@ def second_step_gradients(start, moved, rollouts, replay):
     def force(layer, output):
         logits, _, own = output
         changed.append((own.sort().values != chosen[layer].sort().values).any())
-        weights = torch.nn.functional.linear(*inputs).gather(1, chosen[layer]).softmax(-1)
+        weights = logits.gather(1, chosen[layer]).softmax(-1)
         return (logits, weights, chosen[layer]) if replay else None
 
-    inputs = []
     for layer in range(1, 4):
         gate = model.model.layers[layer].mlp.gate
         old.model.layers[layer].mlp.gate.register_forward_hook(lambda _, __, out, layer=layer: record(layer, out))
-        gate.register_forward_pre_hook(lambda gate, args: inputs.__setitem__(slice(None), [args[0], gate.weight]))
         gate.register_forward_hook(lambda _, __, out, layer=layer: force(layer, out))
 
     total = sum(len(rollout["response_tokens"]) for rollout in rollouts)
@@ -67,6 +64,5 @@ def second_step_gradients(start, moved, rollouts, replay):
 )
 def test_the_second_pass_uses_generations_experts_only_with_replay(out, moe_model, env, ranks, flags):
     run = train(out, "--hf-model", moe_model, "--langrl-env-config", env, TWO_PASSES, flags, ranks=ranks)
-    assert exported(run, 1)
     expected = second_step_gradients(moe_model, out / "hf" / "iter_0000001", run.rollouts(1), REPLAY in flags)
     oracle.assert_same_tensors(gradients(run, moe_model, 2), expected)

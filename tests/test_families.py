@@ -3,6 +3,7 @@
 import base64
 import functools
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -27,7 +28,6 @@ FAMILIES = {
     "qwen3_moe sparse": ("qwen3_moe", tiny.EXPERTS | {"decoder_sparse_step": 2, "norm_topk_prob": False}),
 }
 UNCHANGED = "--train-iters 1 --lr 0 --grpo-kl-beta 0"
-SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def stored(folder):
@@ -105,17 +105,15 @@ def test_import_then_export_in_bf16_under_a_layout(out, tmp_path, recorded, fami
         assert not any(report.values()) and loaded.dtype == torch.bfloat16
 
 
-def test_smollm2(out, tmp_path):
-    try:
-        source = Path(transformers.utils.cached_file(SMOLLM, "model.safetensors")).parent
-    except OSError:
-        pytest.skip(f"cannot download {SMOLLM}")
+def test_smollm2(out, tmp_path, smollm):
     rollouts = [{"group": 0, "prompt_tokens": [1, 9], "response_tokens": [7 + r], "reward": r} for r in (0, 1)]
-    import_and_compare_logits(out, SMOLLM, tiny.record(tmp_path / "files", rollouts), "--no-save-optim")
-    live, original = stored(out / "hf" / "iter_0000001"), stored(source)
+    import_and_compare_logits(out, tiny.SMOLLM, tiny.record(tmp_path / "files", rollouts), "--no-save-optim")
+    live, original = stored(out / "hf" / "iter_0000001"), stored(smollm)
     assert live.keys() == original.keys() and all(torch.equal(live[name], original[name].float()) for name in live)
     command(tmp_path / "converted", "export --dtype bfloat16", out, tmp_path / "converted")
-    assert_bit_equal(tmp_path / "converted", source)
+    assert_bit_equal(tmp_path / "converted", smollm)
+    for large in (out, tmp_path / "converted"):
+        shutil.rmtree(large)
 
 
 def small_weight_files():

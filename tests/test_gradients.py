@@ -8,7 +8,7 @@ import torch
 import transformers
 
 from tests import oracle, tiny
-from tests.launcher import train
+from tests.launcher import train, write_lines
 
 LR = 0.05
 DESCENT = (
@@ -164,3 +164,19 @@ def test_bf16_is_close(out, model, recorded):
     ((_, gradients, _),) = oracle.descend(model, model, [scored(tiny.awkward_rollouts())], LR, beta=0.001)
     config = transformers.AutoConfig.from_pretrained(model)
     oracle.assert_same_tensors(oracle.saved_by_megatron(run, "wgrads", 1, config), gradients, tolerance=0.1)
+
+
+def test_smollm2_on_its_own_samples(out, tmp_path, smollm):
+    """Trained weights have large, confident logits, which tiny random models do not."""
+    write_lines(tmp_path / "rows.jsonl", [{"prompt": "What is 76 + 1?"}, {"prompt": "What is 18 + 5?"}])
+    (tmp_path / "reward.py").write_text("def turns(completions):\n    return [0, 1, 1, 0.5]\n")
+    (tmp_path / "env.yaml").write_text(
+        "- {agent_type: DatasetAgent, agent_args: {dataset: rows.jsonl, rewards: [reward.py:turns]}}"
+    )
+    flags = "--grpo-prompts-per-step 2 --grpo-group-size 4 --rl-max-new-tokens 12 --train-iters 1"
+    options = "--rl-default-temperature 0.6 --rl-default-top-p 0.9 --rl-export-hf-interval 0 --no-save-optim"
+    run = train(out, "--hf-model", tiny.SMOLLM, "--langrl-env-config", tmp_path / "env.yaml", flags, options, DESCENT)
+    assert run.steps[0]["rl/logprob_mismatch_max"] < 1e-4
+    history = oracle.descend(smollm, smollm, [scored(run.rollouts(1))], LR, beta=0.001, temperature=0.6)
+    assert_matches(run, smollm, history)
+    shutil.rmtree(out / "checkpoints")

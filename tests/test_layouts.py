@@ -61,10 +61,17 @@ def cases(tmp_path_factory, model, moe_model, other_model, recorded):
         for reward in (1, 0, 0, 0)
     ]
     lone_files = tiny.record(tmp_path_factory.mktemp("lone"), lone, lone)
+    three = [
+        {"group": 0, "prompt_tokens": [5 + n] * 30, "response_tokens": [9 + n] * (3 + 4 * n), "reward": n}
+        | ({} if n else {"loss_mask": [0] * 3})
+        for n in range(4)
+    ]
+    three_files = tiny.record(tmp_path_factory.mktemp("three"), three, three)
     qwen3 = tiny.make_model(tmp_path_factory.mktemp("qwen3"), "qwen3", head_dim=16, tie_word_embeddings=False)
     table = {
         "dense": (model, "--rl-reference-model", other_model, "--rl-replay-rollouts", recorded),
         "one token": (model, "--global-batch-size 4 --rl-replay-rollouts", lone_files),
+        "three bins": (model, "--global-batch-size 4 --rl-replay-rollouts", three_files),
         "qwen3": (qwen3, "--rl-replay-rollouts", recorded),
         "moe": (moe_model, "--rl-replay-rollouts", recorded),
     }
@@ -94,7 +101,8 @@ MATRIX = {
     "DP2 overlapped distributed optimizer": ("dense", 2, OVERLAP),
     "DP2 fifo": ("dense", 2, "--rl-sequence-packing-algo fifo --no-rl-prefix-sharing"),
     "DP2 round-robin unpacked": ("dense", 2, "--rl-sequence-packing-algo round-robin --no-rl-use-sequence-packing"),
-    "DP2 with a filler bin": ("one token", 2, ""),
+    "DP2 one token": ("one token", 2, ""),
+    "DP2 three bins": ("three bins", 2, OVERLAP),
     "TP2": ("dense", 2, TP2),
     "TP2 SP": ("dense", 2, f"{SP} --make-vocab-size-divisible-by 8"),
     "TP4 with two key-value heads": ("dense", 4, "--tensor-model-parallel-size 4 --make-vocab-size-divisible-by 16"),

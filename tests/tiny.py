@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models
 
 from tests.launcher import write_lines
 
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 100  # Megatron pads it to 128
 STOP, SECOND_STOP = 2, 3
 EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 24, "norm_topk_prob": True}

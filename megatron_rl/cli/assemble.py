@@ -148,7 +148,8 @@ def _environments(
     if not held_out:
         if args.skip_train:
             raise UserError(f"--skip-train has nothing to evaluate; add an eval_dataset to {args.langrl_env_config}")
-        flags.no_effect(["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature"], "without held-out prompts")
+        reason = "without held-out prompts" if args.eval_iters else "with --eval-iters 0"
+        flags.no_effect(["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature"], reason)
     separate = None
     if inference_args is not None:
         with _megatron_checks():

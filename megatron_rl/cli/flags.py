@@ -108,7 +108,7 @@ def short_help() -> str:
     for title, table in (("RL flags", added | MEGATRON_RL), ("Common Megatron flags", MEGATRON_COMMON)):
         lines += ["", f"{title}:"]
         for flag, text in table.items():
-            wrapped = textwrap.wrap(text, 66)
+            wrapped = textwrap.wrap(text, 66, break_on_hyphens=False)
             if len(flag) > 31:
                 wrapped.insert(0, "")
             lines += [f"  {flag:32}{wrapped[0]}".rstrip(), *(" " * 34 + line for line in wrapped[1:])]

@@ -98,29 +98,34 @@ class _TargetLogProbs(torch.autograd.Function):
         group: dist.ProcessGroup | None,
     ) -> Tensor:
         chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
-        lse = torch.full_like(chosen, -torch.inf)
+        # Near 30, float32 steps are 2e-6, and every probability would be off by that same factor. Real
+        # embeddings share a large mean, which would turn that into an error of 1e-4 in some gradients.
+        lse = torch.full_like(chosen, -torch.inf, dtype=torch.float64)
         for _, logits, column, inside in _logit_tiles(hidden, weight, targets, real_rows, temperature):
             chosen = torch.where(inside, logits.gather(1, column).squeeze(1), chosen)
-            lse = torch.logaddexp(lse, logits.logsumexp(dim=1))
+            top = logits.amax(dim=1)
+            lse = torch.logaddexp(lse, top + logits.sub_(top[:, None]).exp_().sum(dim=1).double().log())
         if group is not None and group.size() > 1 and len(hidden):
             parts = [lse.new_empty(2, len(lse)) for _ in range(group.size())]
-            dist.all_gather(parts, torch.stack([chosen, lse]), group=group)
+            dist.all_gather(parts, torch.stack([chosen.double(), lse]), group=group)
             by_rank = torch.stack(parts)
             chosen, lse = by_rank[:, 0].sum(dim=0), by_rank[:, 1].logsumexp(dim=0)
         ctx.save_for_backward(hidden, weight, targets, lse)
         ctx.real_rows, ctx.temperature = real_rows, temperature
-        return chosen - lse
+        return (chosen - lse).float()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, lse = ctx.saved_tensors
         grad = (grad / ctx.temperature)[:, None]
+        shift = lse.float()[:, None]
+        scale = -grad * (shift - lse[:, None]).exp().float()  # what rounding `lse` left out
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight)
         grad_weight[ctx.real_rows :] = 0
         for rows, logits, column, inside in _logit_tiles(hidden, weight, targets, ctx.real_rows, ctx.temperature):
             # ∂ℓ/∂z = (one-hot − softmax) / temperature
-            grad_logits = logits.sub_(lse[:, None]).exp_().mul_(-grad)
+            grad_logits = logits.sub_(shift).exp_().mul_(scale)
             grad_logits = grad_logits.scatter_add_(1, column, grad * inside[:, None]).to(hidden.dtype)
             grad_hidden += grad_logits @ weight[rows]
             torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
