@@ -15,7 +15,7 @@ ROOT = Path(__file__).parent.parent
 
 
 def sh(*words, cwd):
-    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
+    env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {"PYTHONIOENCODING": "ascii"}
     result = subprocess.run(list(map(str, words)), cwd=cwd, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result

@@ -1,6 +1,7 @@
 """Sending what Megatron and its imports print to a log file."""
 
 import contextlib
+import io
 import logging
 import os
 import shutil
@@ -25,6 +26,8 @@ class Log:
         self._redirects = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        if isinstance(self.out, io.TextIOWrapper):
+            self.out.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
         if not self._verbose:
             # Never closed: logging handlers made by imports keep it, and may write as Python exits.
             self._file = tempfile.TemporaryFile("a+", buffering=1, encoding="utf-8", errors="replace")
