@@ -1,7 +1,9 @@
-"""The error for a user's mistake."""
+"""The error for a user's mistake, and the parts of its message."""
 
+import contextlib
 import difflib
-from collections.abc import Iterable
+import traceback
+from collections.abc import Iterable, Iterator
 
 
 class UserError(ValueError):
@@ -14,3 +16,20 @@ def suggestion(word: object, known: Iterable[str]) -> str:
     if close := difflib.get_close_matches(str(word), names, n=1):
         return f"did you mean {close[0]}?"
     return f"choose from {', '.join(names)}"
+
+
+@contextlib.contextmanager
+def located(where: str) -> Iterator[None]:
+    """Put a place, such as a file and line, in front of any user's mistake."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from error
+
+
+def describe(error: BaseException) -> str:
+    """An exception in a user's own code, in one line."""
+    if isinstance(error, UserError):
+        return str(error)
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    return f"raised {type(error).__name__}: {str(error)[:300]} ({frame.filename} line {frame.lineno})"

@@ -1,36 +1,69 @@
-"""Reading JSON Lines files, with errors that name the line."""
+"""Reading text and JSON Lines files, with errors that name the line."""
 
+import contextlib
+import gzip
 import json
+import re
+import zlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from megatron_rl.errors import UserError
 
 _BYTE_ORDER_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+_UNDECODED = re.compile("[\udc80-\udcff]")
 
 
-def read_jsonl(path: Path) -> Iterator[tuple[int, dict[str, Any]]]:
-    """Yield (line number, object), passing over blank lines."""
+@contextlib.contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
+    """UTF-8, or UTF-16 with a byte-order mark. Other bytes pass, for `check_decoded` to name their line."""
+    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
     try:
-        with path.open("rb") as raw:
-            encoding = _BYTE_ORDER_MARKS.get(raw.read(2), "utf-8-sig")
-        with path.open(encoding=encoding) as lines:
-            for number, line in enumerate(lines, 1):
-                if line.strip():
-                    yield number, _parse(line, f"{path} line {number}")
-    except OSError as error:
-        raise UserError(f"cannot read {path}: {error.strerror}; check the path") from None
+        encoding = "utf-8-sig"
+        if path.is_file():  # a pipe can be read only once
+            with opener(path, "rb") as raw:
+                encoding = _BYTE_ORDER_MARKS.get(raw.read(2), encoding)
+        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+            yield file
+    except (OSError, EOFError, zlib.error) as error:
+        raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}; check the path") from None
     except UnicodeError:
-        raise UserError(f"{path} is not UTF-8 text; save it as JSON Lines in UTF-8") from None
+        raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
 
-def _parse(line: str, where: str) -> dict[str, Any]:
+def check_decoded(text: str, path: Path, line: int) -> None:
+    if not text.isascii() and _UNDECODED.search(text):
+        raise UserError(f"{path} line {line} is not UTF-8 text; save the file as UTF-8")
+
+
+def read_lines(path: Path, limit: int = -1) -> Iterator[tuple[int, str]]:
+    """Yield (line number, line). A line of `limit` characters is refused without reading the rest of it."""
+    with open_text(path) as file:
+        for number, line in enumerate(iter(lambda: file.readline(limit), ""), 1):
+            if len(line) == limit:
+                raise too_large(path, number, limit)
+            check_decoded(line, path, number)
+            yield number, line
+
+
+def too_large(path: Path, line: int, limit: int) -> UserError:
+    return UserError(f"{path} line {line}: the row passes the limit of {limit:,} characters; shorten or remove it")
+
+
+def read_jsonl(path: Path, limit: int = -1) -> Iterator[tuple[int, dict[str, Any]]]:
+    """Yield (line number, object), passing over blank lines."""
+    for number, line in read_lines(path, limit):
+        if not line.isspace():
+            yield number, parse_object(line, path, number)
+
+
+def parse_object(text: str, path: Path | str, line: int) -> dict[str, Any]:
     try:
-        record = json.loads(line)
+        record = json.loads(text)
     except (ValueError, RecursionError) as error:
         cause = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else error
-        raise UserError(f"{where} is not valid JSON ({cause}); write one JSON object a line") from None
+        raise UserError(f"{path} line {line} is not valid JSON ({cause}); write one JSON object a line") from None
     if not isinstance(record, dict):
-        raise UserError(f"{where} holds a {type(record).__name__}; write one JSON object a line")
+        raise UserError(f"{path} line {line} holds a {type(record).__name__}; each row must be a JSON object")
     return record

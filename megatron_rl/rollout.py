@@ -21,6 +21,26 @@ class Prompt:
     tokens: list[int]
     columns: dict[str, Any]
     """The row's other fields, which reward functions receive."""
+    gold: Any = None
+    """The right answer. Text, unless the dataset holds a structure there."""
+    source: str | None = None
+    """The row's `data_source`, by which rewards are routed."""
+    skipped: int = 0
+    """Over-long rows that were passed over to reach this one."""
+
+
+@dataclass(frozen=True)
+class Completion:
+    """What a generator sampled for one request."""
+
+    id: int
+    tokens: list[int]
+    logprobs: list[float]
+    """After temperature, before top-k and top-p."""
+    finish_reason: FinishReason
+    policy_version: int = 0
+    routes: np.ndarray | None = None
+    """As in `Rollout`."""
 
 
 @dataclass
@@ -31,7 +51,7 @@ class Rollout:
     response_tokens: list[int]
     """Includes the stop token, when one was sampled."""
     reward: float | None = None
-    """None if no reward applied: the rollout then stays out of its group's statistics."""
+    """None if no reward applied or one failed: the rollout then stays out of its group's statistics."""
     loss_mask: list[int] | None = None
     """1 for each response token that carries a loss. None means all of them."""
     logprobs: list[float] | None = None
@@ -43,17 +63,26 @@ class Rollout:
     columns: dict[str, Any] = field(default_factory=dict)
     rewards: dict[str, float | None] = field(default_factory=dict)
     """Each reward function's own score."""
+    failure: str | None = None
+    """Why the episode or one of its rewards failed."""
     advantage: float = 0.0
     policy_versions: list[tuple[int, int]] = field(default_factory=list)
     """Runs of (first response token, training iterations done when it was sampled)."""
     prompt: str | Messages | None = None
     response: str | None = None
+    turns: Messages | None = None
+    """The response as messages, if the environment took a turn in it."""
     routes: np.ndarray | None = None
     """For router replay, the experts that generation chose: [tokens but the last, expert layers, top-k]."""
 
     @property
     def loss_tokens(self) -> int:
         return len(self.response_tokens) if self.loss_mask is None else sum(self.loss_mask)
+
+    @property
+    def final_turn(self) -> str:
+        """What the model said last."""
+        return self.turns[-1]["content"] if self.turns else self.response or ""
 
 
 @dataclass

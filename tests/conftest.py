@@ -1,9 +1,34 @@
+import os
+import shutil
+import tempfile
 from pathlib import Path
 
 import pytest
 import transformers
 
+from megatron_rl.rewards.scorer import Scorer
 from tests import tiny
+
+DATA = Path(__file__).parents[2] / "shared" / "data"
+
+
+def pytest_configure(config):
+    """Keep the tests' datasets out of the user's cache. The library reads this when it is imported."""
+    cache = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="megatron-rl-tests-")
+    config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+
+
+@pytest.fixture(scope="session")
+def data():
+    if not DATA.is_dir():
+        pytest.skip("the public data files are not in ../shared/data")
+    return DATA
+
+
+@pytest.fixture(scope="module")
+def scorer():
+    with Scorer(2) as scorer:
+        yield scorer
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,9 @@ from pathlib import Path
 _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
+        "datasets",
         "megatron_rl.cli.assemble",
+        "megatron_rl.rewards.math_answers",
         "torch.utils.tensorboard",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.configuration_llama",

@@ -1,34 +1,44 @@
-"""Environment files, datasets and rewards."""
+"""Environment files, mixes, presets and prompt formats."""
 
-import json
-import math
+import re
 
-import numpy as np
+import datasets
 import pytest
 
-from megatron_rl.envs.config import load_environments
+from megatron_rl.cli.command import load_tokenizer
 from megatron_rl.envs.mix import Mix, largest_remainder
 from megatron_rl.errors import UserError
-from megatron_rl.rewards.scoring import Reward, score_group
-from megatron_rl.rollout import Prompt, Rollout
+from megatron_rl.rollout import Rollout
+from tests.characters import epoch, open_agent, open_file, text
 from tests.launcher import write_lines
 
 ROWS = [{"prompt": f"quéstion {index}", "answer": index} for index in range(6)]
 ARGS = "dataset: rows.jsonl, rewards: [reward.py:one]"
+CHAT = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]
+AGENTS = """
+from megatron_rl.envs import Agent, DatasetAgent
+class Counting(Agent):
+    step: int = 1
+    max_k = 4
+    def train_prompt(self, position, seed):
+        return self.prompt(f"n={position * self.step}", gold=position, parity=position % 2)
+class Built(DatasetAgent):
+    def __init__(self, colour="red", **keys):
+        super().__init__(**keys)
+        self.shade = colour
+class Blocking(Counting):
+    def episode(self, episode): ...
+class Clashing(Counting):
+    folder: str = ""
+class Broken(Agent):
+    def train_prompt(self, position, seed):
+        return {}["gone"]
+class Stranger: ...
+"""
 
 
-class Characters:
-    has_chat_template = True
-
-    def encode(self, prompt):
-        return list(map(ord, prompt if isinstance(prompt, str) else "".join(f"<{m['content']}>" for m in prompt)))
-
-    def decode(self, tokens):
-        return "".join(map(chr, tokens))
-
-
-def entry(args=ARGS, rest=""):
-    return f"- {{agent_type: DatasetAgent, agent_args: {{{args}}}{rest}}}\n"
+def entry(args=ARGS, rest="", kind="DatasetAgent"):
+    return f"- {{agent_type: '{kind}', agent_args: {{{args}}}{rest}}}\n"
 
 
 @pytest.fixture
@@ -38,12 +48,8 @@ def load(tmp_path):
         "def one(completions, answer):\n    return [1] * len(completions)\ndef needy(completions, gold): ...\n"
     )
     (tmp_path / "broken.py").write_text("import no_such_module\n")
-
-    def load(text=None):
-        (tmp_path / "env.yaml").write_text(entry() if text is None else text)
-        return load_environments(tmp_path / "env.yaml", Characters(), max_length=30)
-
-    return load
+    (tmp_path / "agents.py").write_text(AGENTS)
+    return lambda text=None, **options: open_file(tmp_path, entry() if text is None else text, **options)
 
 
 def test_each_epoch_is_a_seeded_shuffle_of_every_row(load):
@@ -55,8 +61,8 @@ def test_each_epoch_is_a_seeded_shuffle_of_every_row(load):
 
 
 def test_weights_and_evaluation_only_entries(load):
-    text = entry(f"env_id: a, {ARGS}", ", weight: 3") + entry(f"env_id: b, {ARGS}")
-    entries = load(text + entry(f"env_id: c, {ARGS}", ", evaluation_only: true"))
+    file = entry(f"env_id: a, {ARGS}", ", weight: 3") + entry(f"env_id: b, {ARGS}")
+    entries = load(file + entry(f"env_id: c, {ARGS}", ", evaluation_only: true"))
     mix = Mix(entries, 8, seed=1)
     assert "".join(mix.train_prompt(0, index).env_id for index in range(8)) == "aaaaaabb"
     assert [(prompt.env_id, prompt.row) for prompt in mix.eval_prompts(2)] == [("c", 0), ("c", 1)]
@@ -65,45 +71,110 @@ def test_weights_and_evaluation_only_entries(load):
         Mix(entries, 1, seed=1)
 
 
-def test_text_is_a_users_turn_unless_raw(load, tmp_path):
-    chat = [{"role": "system", "content": "s"}, {"role": "user", "content": "u"}]
-    write_lines(tmp_path / "rows.jsonl", [{"q": "hi", "answer": 1}, {"q": chat}])
-    for raw, expected in (("false", "<hi>"), ("true", "hi")):
-        (only,) = load(entry(f"{ARGS}, eval_dataset: rows.jsonl, prompt_column: q, raw_prompts: {raw}"))
-        text, messages = only.agent.eval_prompts(9)
-        assert Characters().decode(text.tokens) == expected and Characters().decode(messages.tokens) == "<s><u>"
-        assert (text.columns, messages.columns) == ({"answer": 1}, {"answer": None})
+@pytest.mark.parametrize(
+    ("keys", "expected"),
+    [
+        ({}, ["<hi>", "<s><u>"]),
+        ({"raw_prompts": True}, ["hi", "s\n\nu"]),
+        ({"system_prompt": "Be brief"}, ["<Be brief><hi>", "<s><u>"]),
+        (
+            {"instruction": "Box it", "raw_prompts": True, "system_prompt": "S"},
+            ["S\n\nhi\n\nBox it", "s\n\nu\n\nBox it"],
+        ),
+    ],
+)
+def test_how_a_prompt_is_worded(tmp_path, keys, expected):
+    write_lines(tmp_path / "rows.jsonl", [{"q": "hi", "answer": 1}, {"q": CHAT}])
+    prompts = epoch(open_agent(tmp_path, dataset="rows.jsonl", prompt_column="q", rewards="length", **keys))
+    assert list(map(text, prompts)) == expected
+    assert [(p.content, p.columns) for p in prompts] == [("hi", {"answer": 1}), (CHAT, {"answer": None})]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(load, tmp_path, encoding):
-    rows = [*ROWS, {"prompt": "a\u2028b", "answer": 0}]
-    (tmp_path / "rows.jsonl").write_bytes(
-        "\r\n\r\n".join(json.dumps(r, ensure_ascii=False) for r in rows).encode(encoding)
-    )
-    (only,) = load(entry(f"{ARGS}, eval_dataset: rows.jsonl"))
-    assert [prompt.content for prompt in only.agent.eval_prompts(9)] == [row["prompt"] for row in rows]
+def test_templates_and_the_bos_token(tmp_path, model):
+    write_lines(tmp_path / "rows.jsonl", [{"prompt": "hi", "answer": 1}])
+    template = "{{ bos_token }}{{ mood }}={{ messages[0].content }}"
+    (tmp_path / "own.jinja").write_text(template)
+
+    def rendered(skips_bos=False, **keys):
+        tokenizer = load_tokenizer(str(model), skips_bos)
+        (prompt,) = epoch(open_agent(tmp_path, dataset="rows.jsonl", tokenizer=tokenizer, **keys))
+        return tokenizer.decode(prompt.tokens, special=True)
+
+    assert rendered() == "<s>u:hi</s><s>a:" and rendered(skips_bos=True) == "u:hi</s><s>a:"
+    for source in (template, "own.jinja"):
+        assert rendered(chat_template=source, chat_template_kwargs={"mood": "calm"}) == "<s>calm=hi"
+    with pytest.raises(UserError, match=r"line 1: the chat template refused the prompt \(no\)"):
+        rendered(chat_template="{{ raise_exception('no') }}")
+
+
+def test_a_users_own_class_and_its_keys(load):
+    own = entry("step: 3, rewards: [math]", kind="agents.py:Counting")
+    counting, built = (each.agent for each in load(own + entry(f"colour: blue, {ARGS}", kind="agents.py:Built")))
+    prompt = counting.train_prompt(5, 0)
+    assert (text(prompt), prompt.gold, prompt.columns, prompt.env_id) == ("<n=15>", "5", {"parity": 1}, "counting")
+    assert (counting.max_k, built.shade, len(epoch(built))) == (4, "blue", 6)
+
+
+def test_keys_that_do_nothing_are_reported(load):
+    load(entry(f"{ARGS}, max_turns: 3, split: test, raw_prompts: true, chat_template: '{{}}'"), warnings=(said := []))
+    assert sorted(line.split()[1] for line in said) == ["chat_template", "max_turns", "split"]
+
+
+BOMB = "- &a0 [x, x]\n" + "".join(f"- &a{n + 1} [*a{n}, *a{n}, *a{n}, *a{n}]\n" for n in range(30))
+MERGES = "- &a0 {x: 1}\n" + "".join(f"- &a{n + 1} {{<<: [*a{n}, *a{n}, *a{n}, *a{n}]}}\n" for n in range(30))
 
 
 @pytest.mark.parametrize(
-    ("text", "message"),
+    ("file", "message"),
     [
         ("", "must hold a list"),
         ("agent_type: DatasetAgent", "must hold a list"),
         ("- a: [\n- b", "line 2 is not valid YAML"),
         ("- !!python/object/apply:os.getcwd []", "not valid YAML"),
-        ("[" * 5000, "not valid YAML"),
+        ("[" * 100_000, "line 1 .*deeper than 32 levels"),
+        ("- " * 100_000, "line 1 .*deeper than 32 levels"),
+        (BOMB, "more than 50,000 values"),
+        (MERGES, "more than 50,000 values"),
+        ("- &a [*a]", "refers to itself"),
+        ("# " * 200_000, "limit of 256 KiB"),
         ("- 3", "entry 1: found a int"),
-        ("- {agent_type: Nope, agent_args: {}}", "unknown agent_type 'Nope'"),
+        (entry(kind="GSM8Agent"), "unknown agent_type 'GSM8Agent'; did you mean GSM8KAgent"),
+        (entry(kind="RemoteAgent"), "RemoteAgent is not supported"),
+        (entry(kind="megatron.rl.agent.nemo_gym.NemoGymAgent"), "NemoGymAgent is not supported"),
+        (entry(kind="agents.py:Stranger"), "subclass Agent"),
+        (entry(kind="agents.py:Blocking"), "async def"),
+        (entry(kind="agents.py:Clashing"), "key folder.*rename"),
+        (entry("rewards: math", kind="agents.py:Broken"), r"Broken raised KeyError.*agents.py line \d+"),
+        (entry("stepp: 2", kind="agents.py:Counting"), "did you mean step"),
+        (entry("step: two", kind="agents.py:Counting"), "step must be a whole number"),
+        (entry("answer_format: bold", kind="GSM8KAgent"), "answer_format must be tagged or boxed"),
+        (entry("format_reward: 1, rewards: math", kind="GSM8KAgent"), "format_reward belongs to"),
         (entry(rest=", wieght: 1"), "did you mean weight"),
         (entry(rest=", weight: 0"), "make it positive"),
         (entry(rest=", weight: heavy"), "weight must be a number"),
         (entry(f"{ARGS}, eval_datset: x"), "did you mean eval_dataset"),
         (entry(f"{ARGS}, dataset: other.jsonl"), "dataset is given twice"),
+        (entry(f"{ARGS}, prompt_column: promt"), "no column 'promt'.*did you mean prompt"),
+        (entry(f"{ARGS}, hold_out: 6"), "leaves none of the 6 rows"),
+        (entry(f"{ARGS}, eval_split: test"), "has no splits"),
+        (entry(f"{ARGS}, max_k: 0"), "max_k must be positive"),
+        (entry(f"{ARGS}, stop: ['']"), "stop word is empty"),
+        (entry(f"{ARGS}, chat_template: gone.jinja"), "cannot read the chat_template"),
+        (entry(f"{ARGS}, difficulty_balancing: true"), "no column 'pass_rate'"),
+        (entry(f"{ARGS}, difficulty_balancing: [[0, 1, 0.5]]"), "from, below, repeats"),
+        (entry(f"{ARGS}, routes: {{a: [two]}}"), "unknown reward 'two'"),
+        (entry(f"{ARGS}, routes: {{a: [one]}}"), "no row can be scored"),
         (entry("rewards: [reward.py:one]"), "dataset is missing"),
+        (entry("dataset: rows.jsonl"), "rewards is missing"),
         (entry("dataset: gone.jsonl, rewards: [reward.py:one]"), "cannot read .*gone.jsonl"),
-        (entry("dataset: rows.jsonl, rewards: reward.py:one"), "must be a list"),
-        (entry("dataset: rows.jsonl, rewards: [one]"), "file.py:function"),
+        (entry("dataset: reward.py, rewards: [reward.py:one]"), "unknown ending"),
+        (entry("dataset: rows.jsonl, rewards: [maths]"), "did you mean math.*file.py:function"),
+        (entry("dataset: rows.jsonl, rewards: [math, math]"), "name math is taken"),
+        (entry("dataset: rows.jsonl, rewards: [{weight: 2}]"), "needs a function"),
+        (entry("dataset: rows.jsonl, rewards: [{function: math, require_stp: no}]"), "did you mean require_stop"),
+        (entry("dataset: rows.jsonl, rewards: [{function: format, pattern: '('}]"), "no regular expression"),
+        (entry("dataset: rows.jsonl, rewards: [countdown]"), "'nums'"),
+        (entry("dataset: rows.jsonl, rewards: [reward.py]"), "only a file"),
         (entry("dataset: rows.jsonl, rewards: [gone.py:one]"), "no file .*gone.py"),
         (entry("dataset: rows.jsonl, rewards: [reward.py:onee]"), "did you mean one"),
         (entry("dataset: rows.jsonl, rewards: [broken.py:one]"), "no_such_module"),
@@ -113,66 +184,80 @@ def test_files_as_windows_saves_them(load, tmp_path, encoding):
     ],
     ids=lambda value: value[-30:],
 )
-def test_a_bad_environment_file(load, text, message):
+def test_a_bad_environment_file(load, file, message):
     with pytest.raises(UserError, match=message):
-        load(text)
+        load(file)
+
+
+def hub_rows(name, count):
+    """Each preset's dataset, in the layout that it has on the Hub."""
+    row = {
+        "openai/gsm8k": lambda n: {"question": f"q{n}", "answer": f"So it is.\n#### {n}"},
+        "BytedTsinghua-SIA/DAPO-Math-17k": lambda n: {
+            "data_source": "math_dapo",
+            "prompt": [{"role": "user", "content": f"q{n}"}],
+            "reward_model": {"ground_truth": str(n), "style": "rule"},
+        },
+        "Maxwell-Jia/AIME_2024": lambda n: {"ID": "I", "Problem": f"q{n}", "Solution": "\\boxed{-1}", "Answer": n},
+        "nvidia/OpenMathInstruct-2": lambda n: {
+            "problem": f"q{n}",
+            "generated_solution": "",
+            "expected_answer": str(n),
+        },
+        "SynthLabsAI/Big-Math-RL-Verified": lambda n: {"problem": f"q{n}", "answer": str(n), "source": "amc"},
+        "Jiayi-Pan/Countdown-Tasks-3to4": lambda n: {"target": n, "nums": [n, 2, 2]},
+    }[name]
+    return [row(n) for n in range(count)]
 
 
 @pytest.mark.parametrize(
-    ("line", "message"),
+    ("preset", "name", "wording", "held_out"),
     [
-        (b'{"prompt": "a"', "line 3 is not valid JSON"),
-        (b"[1]", "line 3 holds a list"),
-        (b'{"question": "a"}', "line 3 has no 'prompt' .*question.*prompt_column"),
-        (b'{"prompt": " "}', "line 3: 'prompt' is ' '"),
-        (b'{"prompt": [{"text": "a"}]}', "line 3: .*role and content"),
-        (b'{"prompt": "' + b"x" * 28 + b'"}', "line 3: .*30 tokens leave no room"),
-        (b'{"prompt": "a", "completions": 1}', "'completions' clashes"),
-        (b'{"prompt": "caf\xe9"}', "not UTF-8"),
+        ("GSM8KAgent", "openai/gsm8k", "<q7\n\n.*boxed", 3),
+        ("DAPOAgent", "BytedTsinghua-SIA/DAPO-Math-17k", "<q7>", 3),
+        ("AIMEAgent", "Maxwell-Jia/AIME_2024", "<q7\n\n.*<answer>", 30),
+        ("OpenMathInstructAgent", "nvidia/OpenMathInstruct-2", "<q7\n\n.*<answer>", 3),
+        ("BigMathAgent", "SynthLabsAI/Big-Math-RL-Verified", "<q7\n\n.*<answer>", 3),
+        ("CountdownAgent", "Jiayi-Pan/Countdown-Tasks-3to4", "<Reach 7 from the numbers 7, 2, 2.*<answer>", 3),
     ],
 )
-def test_a_bad_row(load, tmp_path, line, message):
-    (tmp_path / "rows.jsonl").write_bytes(b'{"prompt": "fine", "answer": 1}\n\n' + line)
-    with pytest.raises(UserError, match=message):
-        load()
+def test_each_preset_takes_a_local_file(tmp_path, scorer, preset, name, wording, held_out):
+    write_lines(tmp_path / "rows.jsonl", hub_rows(name, 30))
+    agent = open_agent(tmp_path, preset, dataset_file="rows.jsonl", env_id="own", max_k=4, max_turns=1)
+    prompt = epoch(agent)[7]
+    assert re.match(wording, text(prompt)) and len(agent.eval_prompts(99)) == held_out
+    right = "7 + 2 - 2" if preset == "CountdownAgent" else "7"
+    rollouts = [Rollout([], [], finish_reason="stop", response=f"<answer>{answer}</answer>") for answer in (right, "8")]
+    assert [r.correct for r in scorer.submit(agent.rubric, prompt, rollouts).result()] == [True, False]
 
 
-def scored(*rewards, content="q"):
-    rollouts = [
-        Rollout([1], [5, 2], finish_reason="stop", response="x"),
-        Rollout([1], [6], finish_reason="length", response="y"),
-    ]
-    score_group(rewards, Prompt("e", 0, content, [1], {"answer": 4}), rollouts)
-    return rollouts
+def test_megatron_lms_files_load_unchanged(tmp_path, monkeypatch):
+    """In both of the spellings that its releases have used. The Hub's datasets are stood in for."""
+    asked = []
 
+    def load_dataset(name, config, split):
+        asked.append((name, config, split))
+        return datasets.Dataset.from_list(hub_rows(name, 30 if "AIME" in name or split == "test" else 20_000))
 
-def test_rewards_get_trls_arguments():
-    seen = []
-    spy = Reward("spy", lambda **arguments: seen.append(arguments) or [0, 0])
-    chat = [{"role": "user", "content": "q"}]
-    scored(spy)
-    scored(spy, content=chat)
-    shared = {"answer": [4, 4], "completion_ids": [[5, 2], [6]], "finish_reasons": ["stop", "length"]}
-    replies = [[{"role": "assistant", "content": text}] for text in "xy"]
-    assert seen[0] == {"prompts": ["q", "q"], "completions": ["x", "y"], **shared}
-    assert seen[1] == {"prompts": [chat, chat], "completions": replies, **shared}
-
-
-def test_weighted_sum_over_the_scores_that_apply():
-    async def later(completions):
-        return [0.5, None]
-
-    first, second = scored(Reward("a", lambda completions: np.array([2, math.nan]), 3), Reward("b", later, -2))
-    assert (first.reward, first.correct, first.rewards) == (5, True, {"a": 2, "b": 0.5})
-    assert (second.reward, second.correct, second.rewards) == (None, None, {"a": None, "b": None})
-
-
-def test_a_reward_cannot_edit_the_tokens():
-    first, _ = scored(Reward("greedy", lambda completion_ids: [ids.pop() for ids in completion_ids]))
-    assert first.response_tokens == [5, 2]
-
-
-@pytest.mark.parametrize("result", [1.0, None, [1], ["1", "0"], [math.inf, 0], [[1], [0]], {0: 1, 1: 0}])
-def test_a_bad_score(result):
-    with pytest.raises(UserError, match=r"reward odd returned .* list of 2"):
-        scored(Reward("odd", lambda completions: result))
+    monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    file = """
+- agent_type: examples.rl.environments.countdown.countdown_agent.CountdownAgent
+  agent_args: {hf_dataset_name: Jiayi-Pan/Countdown-Tasks-3to4, split: train}
+  weight: 1.0
+- {agent_type: examples.rl.environments.math.openmath_agent.OpenMathInstructAgent, agent_args: {}, weight: 1.0}
+- {agent_type: DAPOAgent, agent_args: {format_reward: 0.0}, weight: 1.0}
+- {agent_type: AIMEAgent, agent_args: {format_reward: 0.0}, weight: 0.0, evaluation_only: true}
+- agent_type: GSM8KAgent
+  agent_args: {answer_format: boxed, format_reward: 0.5, negative_reward: 0, partial_end_reward: 0.75, chat_mode: true}
+  evaluation_only: false
+"""
+    agents = [entry.agent for entry in open_file(tmp_path, file)]
+    assert {a.env_id: (a.training and a.training.rows, a.held_out.rows) for a in agents} == {
+        "countdown": (range(18_976), range(18_976, 20_000)),
+        "openmath_instruct": (range(18_976), range(18_976, 20_000)),
+        "dapo": (range(16_893), range(16_893, 17_917)),
+        "aime": (None, range(30)),
+        "gsm8k": (range(20_000), range(30)),
+    }
+    assert asked[-2:] == [("openai/gsm8k", "main", "test"), ("openai/gsm8k", "main", "train")]
+    assert agents[-1].rubric.rewards["math"].options["partial_end_reward"] == 0.75

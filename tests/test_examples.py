@@ -8,8 +8,8 @@ import sys
 from pathlib import Path
 
 import pytest
-
 from megatron_rl.rewards.loading import load_function
+
 from tests import tiny
 from tests.launcher import command, read_lines, write_lines
 

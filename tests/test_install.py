@@ -51,7 +51,7 @@ def test_installed_command_trains(tmp_path, model, env, source):
         venv / "bin" / "megatron-rl", "train", "--hf-model", model, "--langrl-env-config", env, *flags, cwd=tmp_path
     )
     assert [line["iteration"] for line in read_lines(tmp_path / "run" / "metrics.jsonl")] == [0, 1]
-    assert result.stderr == "" and len(result.stdout.splitlines()) == 8, "import warnings belong in the log"
+    assert result.stderr == "" and len(result.stdout.splitlines()) == 9, "import warnings belong in the log"
 
 
 def test_importing_changes_nothing_and_a_lost_patch_target_is_loud():

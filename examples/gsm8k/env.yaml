@@ -1,8 +1,2 @@
-# train.jsonl and test.jsonl are GSM8K's own files; docs/scaling.md says where to get them.
-- agent_type: DatasetAgent
-  agent_args:
-    env_id: gsm8k
-    dataset: train.jsonl
-    eval_dataset: test.jsonl
-    prompt_column: question
-    rewards: [reward.py:final_number]
+# Downloads openai/gsm8k. For local files, add dataset_file: train.jsonl and eval_dataset: test.jsonl.
+- agent_type: GSM8KAgent

@@ -1,32 +1,27 @@
 """From the command line to Megatron's run config and a trainer, with every check that needs no weights."""
 
 import argparse
-import contextlib
+import dataclasses
 import sys
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron.training.argument_utils import inference_cfg_from_args, pretrain_cfg_container_from_args
+from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.arguments import validate_args
 from megatron.training.global_vars import set_args, set_run_config
 
 from megatron_rl.algorithms.grpo import GRPO
 from megatron_rl.cli import layout, models, sizes
-from megatron_rl.cli.parsing import Flags, parse_flags
+from megatron_rl.cli.environments import resolve_environments
+from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags
 from megatron_rl.cli.start import Start, resolve_output_dir, resolve_start
 from megatron_rl.cli.support import check_flags
 from megatron_rl.device import machine
 from megatron_rl.device.install import install
-from megatron_rl.envs.config import load_environments
-from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
-from megatron_rl.generation.engine import EngineSettings
 from megatron_rl.generation.protocol import Sampling
-from megatron_rl.generation.scheduler import Limits
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
-from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.packing.plan import Packer
 from megatron_rl.training import rollout_files
 from megatron_rl.training.console import Console
@@ -49,15 +44,15 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
     layout.check_training_layout(flags)
     schedule = sizes.resolve_schedule(flags, layout.count_replicas(args))
     sizes.resolve_lengths(flags)
-    tokenizer = models.load_tokenizer(flags)
+    tokenizer = models.load_tokenizer(flags, start)
     inference_args = layout.inference_layout(flags)
-    with _megatron_checks():
+    with megatron_checks():
         validate_args(args)
         set_args(args)
         config = pretrain_cfg_container_from_args(args, models.policy_config(args, start))
         config.validate()
         set_run_config(config)
-        settings = _settings(args, config.model.transformer, start, output_dir, schedule)
+        settings = _settings(flags, config.model.transformer, start, output_dir, schedule)
         needs_reference = settings.algorithm.needs_reference and not args.skip_train
         reference = models.resolve_reference(args, start) if needs_reference else None
 
@@ -65,7 +60,7 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
         _ = settings.export.model.companion_files  # read now: the source may be gone by the last step
     environments = None
     if args.langrl_env_config and tokenizer:
-        environments = _environments(flags, inference_args, tokenizer, start, settings)
+        environments = resolve_environments(flags, inference_args, tokenizer, start, settings)
     replay = _replay(args, recorded, schedule) if recorded else None
     for warning in flags.warnings:
         console.warn(warning)
@@ -77,20 +72,11 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
     return config, Trainer(settings, console, environments, replay, reference)
 
 
-@contextlib.contextmanager
-def _megatron_checks() -> Iterator[None]:
-    try:
-        yield
-    except UserError:
-        raise
-    except (AssertionError, ValueError, RuntimeError) as error:
-        if not str(error):
-            raise  # only the traceback says what was wrong
-        raise UserError(f"Megatron refuses these flags: {error}") from error
-
-
-def _settings(args: argparse.Namespace, model: Any, start: Start, output_dir: Path, schedule: Schedule) -> Settings:
+def _settings(flags: Flags, model: Any, start: Start, output_dir: Path, schedule: Schedule) -> Settings:
+    args = flags.args
     sampling = Sampling(args.rl_default_temperature, max(args.rl_default_top_k, 0), args.rl_default_top_p)
+    eval_sampling = dataclasses.replace(sampling, temperature=args.rl_eval_temperature)
+    eval_prompts = sys.maxsize if args.rl_prompts_per_eval == -1 else args.rl_prompts_per_eval
     packs = args.rl_use_sequence_packing
     attention_width = model.num_attention_heads * model.kv_channels
     layer_weights = model.hidden_size * (3 * attention_width + 3 * model.ffn_hidden_size)
@@ -118,48 +104,19 @@ def _settings(args: argparse.Namespace, model: Any, start: Start, output_dir: Pa
         head=LogProbHead(args.vocab_size, sampling.logprob_temperature, args.seq_length),
         sampling=sampling,
         evaluation=Evaluation(
-            prompts=args.rl_prompts_per_eval if args.eval_iters else 0,
-            sampling=Sampling(args.rl_eval_temperature, sampling.top_k, sampling.top_p),
+            prompts=eval_prompts if args.eval_iters else 0,
+            samples=args.rl_eval_samples,
+            sampling=eval_sampling,
+            repeated_sampling=eval_sampling if "rl_eval_temperature" in flags.given else sampling,
             before_training=not args.start_eval_at_iter,
         ),
+        max_failed_share=args.rl_max_failed_share,
         export=(
             Export(start.huggingface, args.rl_export_hf_interval or schedule.iterations)
             if start.huggingface and args.rl_export_hf_interval != 0
             else None
         ),
         route_shape=(sum(has_experts(model)), model.moe_router_topk) if model.moe_enable_routing_replay else None,
-    )
-
-
-def _environments(
-    flags: Flags,
-    inference_args: argparse.Namespace | None,
-    tokenizer: PromptTokenizer,
-    start: Start,
-    settings: Settings,
-) -> Environments:
-    args, schedule = flags.args, settings.schedule
-    limits = Limits(args.inference_max_seq_length, args.rl_max_new_tokens)
-    entries = load_environments(Path(args.langrl_env_config), tokenizer, limits.max_length)
-    mix = Mix(entries, schedule.prompts, args.seed)
-    if not (mix.shares or args.rl_replay_rollouts or args.skip_train):
-        raise UserError(f"{args.langrl_env_config} has only evaluation_only entries; add one to train on")
-    held_out = len(mix.eval_prompts(settings.evaluation.prompts))
-    if not held_out:
-        if args.skip_train:
-            raise UserError(f"--skip-train has nothing to evaluate; add an eval_dataset to {args.langrl_env_config}")
-        reason = "without held-out prompts" if args.eval_iters else "with --eval-iters 0"
-        flags.no_effect(["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature"], reason)
-    separate = None
-    if inference_args is not None:
-        with _megatron_checks():
-            separate = models.resolve_inference_model(validate_args(inference_args), start)
-    replicas = layout.count_replicas(inference_args or args)
-    training = -(-schedule.prompts // replicas) * schedule.group_size
-    sizes.resolve_engine_capacity(flags, inference_args or args, max(training, -(-held_out // replicas)))
-    stops = tokenizer.stop_tokens | (start.huggingface.stop_tokens if start.huggingface else set())
-    return Environments(
-        mix, limits, EngineSettings(inference_cfg_from_args(args), args.vocab_size, frozenset(stops)), separate
     )
 
 
@@ -190,19 +147,20 @@ def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule) -> 
 def _summary(args: argparse.Namespace, start: Start, settings: Settings, envs: Environments | None) -> list[str]:
     schedule, dtype = settings.schedule, str(args.params_dtype).removeprefix("torch.")
     ranks = f"{args.world_size} ranks on " if args.world_size > 1 else ""
+    lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
+    for env_id, agent in envs.mix.agents.items() if envs else ():
+        if facts := [text for name, text in agent.facts().items() if name != "columns"]:
+            lines.append(f"env       {env_id}: {'; '.join(facts)}")
     if args.rl_replay_rollouts:
-        data = f"rollouts replayed from {args.rl_replay_rollouts}"
-    else:
-        assert envs is not None
+        lines.append(f"data      rollouts replayed from {args.rl_replay_rollouts}")
+    elif envs is not None:
         shares = ", ".join(f"{share} from {env_id}" for env_id, share in envs.mix.shares.items())
-        data = (
-            f"{schedule.prompts} prompts ({shares}) × {schedule.group_size} responses of up to "
-            f"{min(envs.limits.max_length, envs.limits.max_new_tokens or envs.limits.max_length)} tokens"
+        size = f"{schedule.prompts} prompts ({shares}) × {schedule.group_size} " if shares else ""
+        longest = min(envs.limits.max_length, envs.limits.max_new_tokens or envs.limits.max_length)
+        lines.append(f"data      {size}responses of up to {longest} tokens")
+    if not args.skip_train:
+        lines.append(
+            f"training  {args.rl_algorithm}, {schedule.iterations} steps of {schedule.batch_size} rollouts "
+            f"({schedule.steps_per_collection} a collection), KL weight {args.grpo_kl_beta:g}, seed {args.seed}"
         )
-    return [
-        f"model     {start}, {dtype}, {ranks}{machine.describe()}",
-        f"data      {data}",
-        f"training  {args.rl_algorithm}, {schedule.iterations} steps of {schedule.batch_size} rollouts "
-        f"({schedule.steps_per_collection} a collection), KL weight {args.grpo_kl_beta:g}, seed {args.seed}",
-        f"output    {settings.output_dir}",
-    ]
+    return [*lines, f"output    {settings.output_dir}"]

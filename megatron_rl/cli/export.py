@@ -1,24 +1,17 @@
 """`megatron-rl export`: a saved checkpoint as a Hugging Face folder, and onto the Hub."""
 
 import argparse
-import sys
 from pathlib import Path
-from typing import NoReturn
 
+from megatron_rl.cli.command import Parser, mistakes_exit_2
 from megatron_rl.cli.launch import listen_on_loopback
 from megatron_rl.cli.log import Log
 from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.errors import UserError
-from megatron_rl.training.console import one_line
-
-
-class _Parser(argparse.ArgumentParser):
-    def error(self, message: str) -> NoReturn:
-        raise UserError(f"{message}; see megatron-rl export --help")
 
 
 def _parse() -> argparse.Namespace:
-    parser = _Parser("megatron-rl export", description="Convert a checkpoint, saved under any layout, on one CPU.")
+    parser = Parser("megatron-rl export", description="Convert a checkpoint, saved under any layout, on one CPU.")
     parser.add_argument("checkpoint", type=Path, help="a run's folder, its checkpoints folder, or one iter_* in it")
     parser.add_argument("output", type=Path, help="the folder to create")
     parser.add_argument("--ckpt-step", type=int, metavar="N", help="the iteration (default: the latest)")
@@ -29,7 +22,7 @@ def _parse() -> argparse.Namespace:
 
 
 def main() -> None:
-    try:
+    with mistakes_exit_2():
         args = _parse()
         check_megatron_version()
         folder = _iteration_folder(args.checkpoint, args.ckpt_step)
@@ -40,9 +33,6 @@ def main() -> None:
         print(f"exported {folder} to {args.output}")
         if args.push_to_hub:
             print(f"pushed to {_push(args.output, args.push_to_hub)}")
-    except (UserError, OSError) as error:
-        print(f"error: {one_line(error)}", file=sys.stderr)
-        sys.exit(2)
 
 
 def _iteration_folder(path: Path, step: int | None) -> Path:

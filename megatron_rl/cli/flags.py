@@ -38,7 +38,23 @@ _ADDED: dict[str, dict[str, Any]] = {
         "metavar": "T",
         "type": float,
         "default": 0.0,
-        "help": "temperature for held-out prompts (default: 0, greedy)",
+        "help": "temperature for held-out prompts (default: greedy for one sample, else as in training)",
+    },
+    "--rl-eval-samples": {
+        "metavar": "N",
+        "type": int,
+        "help": "responses to each held-out prompt, for pass@k up to N (default: the environment's max_k, or 1)",
+    },
+    "--rl-reward-workers": {
+        "metavar": "N",
+        "type": int,
+        "help": "processes that run rewards, for each generating replica (default: the cores, up to 8)",
+    },
+    "--rl-max-failed-share": {
+        "metavar": "S",
+        "type": float,
+        "default": 0.5,
+        "help": "stop when rewards or episodes fail on more than this share of a collection (default: 0.5)",
     },
     "--rl-prefix-sharing": {
         "action": argparse.BooleanOptionalAction,
@@ -65,7 +81,8 @@ MEGATRON_RL = {
     "--rl-default-top-p P": "sample from the likeliest tokens with mass P (default: off)",
     "--rl-inference-logprobs-is-correction": "weight tokens by trainer / generator probability",
     "--rl-importance-sampling-truncation-coef C": "cap that weight at C",
-    "--rl-prompts-per-eval N": "held-out prompts from each environment (default: 32)",
+    "--rl-prompts-per-eval N": "held-out prompts from each environment; -1 for all (default: 32)",
+    "--rl-skip-bos-token": "remove the BOS token from the start of each prompt",
     "--no-rl-use-sequence-packing": "put --micro-batch-size whole sequences in each micro-batch",
     "--rl-sequence-packing-algo A": "bins to ranks: balanced (default), fifo or round-robin",
     "--rl-sequence-packing-max-sequences-per-bin N": "responses in one bin (default: 50)",
@@ -99,13 +116,38 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         group.add_argument(flag, **options)
 
 
+_FOR_EVALUATION = """
+    --hf-model --rl-eval-samples --rl-eval-temperature --rl-default-top-k --rl-default-top-p --rl-max-new-tokens
+    --inference-max-seq-length --rl-skip-bos-token --rl-reward-workers --rl-output-dir --seed"""
+
+
 def short_help() -> str:
+    usage = "usage: megatron-rl train --hf-model M --langrl-env-config ENV.yaml --train-iters N --lr LR [flags]"
+    return _help(usage, {"RL flags": _added_help() | MEGATRON_RL, "Common Megatron flags": MEGATRON_COMMON})
+
+
+def evaluation_help() -> str:
+    usage = (
+        "usage: megatron-rl eval ENV.yaml --hf-model NAME_OR_DIR [flags]\n\n"
+        "Prints pass@k, with its 95% interval, for each environment's held-out prompts. Training's launchers and its\n"
+        "flags for layouts, tokenizers and checkpoints work here too."
+    )
+    known = _added_help() | MEGATRON_RL | MEGATRON_COMMON
+    table = {flag: text for flag, text in known.items() if flag.split()[0] in _FOR_EVALUATION.split()}
+    return _help(usage, {"flags": table | {"--rl-prompts-per-eval N": "prompts from each environment (default: all)"}})
+
+
+def _added_help() -> dict[str, str]:
     added = {}
     for flag, options in _ADDED.items():
         name = f"--[no-]{flag[2:]}" if options.get("action") is argparse.BooleanOptionalAction else flag
         added[f"{name} {options.get('metavar') or '|'.join(options.get('choices', ''))}"] = options["help"]
-    lines = ["usage: megatron-rl train --hf-model M --langrl-env-config ENV.yaml --train-iters N --lr LR [flags]"]
-    for title, table in (("RL flags", added | MEGATRON_RL), ("Common Megatron flags", MEGATRON_COMMON)):
+    return added
+
+
+def _help(usage: str, sections: dict[str, dict[str, str]]) -> str:
+    lines = [usage]
+    for title, table in sections.items():
         lines += ["", f"{title}:"]
         for flag, text in table.items():
             wrapped = textwrap.wrap(text, 66, break_on_hyphens=False)

@@ -1,18 +1,23 @@
 """The `megatron-rl` command."""
 
+import importlib
 import runpy
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import megatron_rl
-from megatron_rl.cli import export
+from megatron_rl.cli.flags import evaluation_help
 from megatron_rl.errors import suggestion
 
 _USAGE = """usage: megatron-rl COMMAND [flags]
 
-commands:
-  train       train a model; see `megatron-rl train --help`
-  export      convert a checkpoint to a Hugging Face folder; see `megatron-rl export --help`
+commands, each with its own --help:
+  train       train a model
+  check       show what an environment file gives, and try its rewards on the gold answers
+  score       apply an environment's rewards to completions in a file
+  eval        measure a model's pass@k on held-out prompts
+  export      convert a checkpoint to a Hugging Face folder
   --version   print the version"""
 
 
@@ -21,9 +26,29 @@ def _train() -> None:
     runpy.run_path(str(Path(megatron_rl.__file__).parent.parent / "train_rl.py"))["main"]()
 
 
+def _evaluate() -> None:
+    """Training's own program, with no steps."""
+    words = sys.argv[1:]
+    if not words or {"-h", "--help"} & set(words):
+        print(evaluation_help())
+        return
+    for index, word in enumerate(words):
+        is_positional = index == 0 or (word.endswith((".yaml", ".yml")) and words[index - 1] != "--langrl-env-config")
+        if is_positional and not word.startswith("-"):
+            words.insert(index, "--langrl-env-config")
+            break
+    sys.argv[1:] = ["--skip-train", "--rl-prompts-per-eval=-1", *words]
+    _train()
+
+
+def _imported_when_run(name: str) -> Callable[[], None]:
+    return lambda: importlib.import_module(f"megatron_rl.cli.{name}").main()
+
+
 _COMMANDS = {
     "train": _train,
-    "export": export.main,
+    "eval": _evaluate,
+    **{name: _imported_when_run(name) for name in ("check", "score", "export")},
     "--version": lambda: print(megatron_rl.__version__),
     "--help": lambda: print(_USAGE),
     "-h": lambda: print(_USAGE),

@@ -6,6 +6,7 @@ import functools
 import math
 from typing import Any
 
+from megatron.core.inference.utils import model_eos_token_ids
 from megatron.training.argument_utils import gpt_config_from_args, tokenizer_config_from_args
 from megatron.training.checkpointing import checkpoint_exists
 from megatron.training.global_vars import rebuild_tokenizer
@@ -23,7 +24,7 @@ from megatron_rl.models.weights import load_weights, scale_rope
 from megatron_rl.training.reference import Reference
 
 
-def load_tokenizer(flags: Flags) -> PromptTokenizer | None:
+def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
     """Build Megatron's tokenizer if the run needs one, and settle the vocabulary's size."""
     args, tokenizer = flags.args, None
     if args.langrl_env_config or args.vocab_size is None:
@@ -31,12 +32,17 @@ def load_tokenizer(flags: Flags) -> PromptTokenizer | None:
             raise UserError("no tokenizer is given; pass --tokenizer-type and --tokenizer-model")
         try:
             only_tokenizer = argparse.Namespace(model=None, tokenizer=tokenizer_config_from_args(args))
-            tokenizer = PromptTokenizer(rebuild_tokenizer(only_tokenizer, args))
+            built = rebuild_tokenizer(only_tokenizer, args)
         except Exception as error:  # each tokenizer library has its own
             raise UserError(
                 f"cannot load the tokenizer {args.tokenizer_model} ({str(error)[:300]}); "
                 "check --tokenizer-type and --tokenizer-model"
             ) from error
+        stops = {token for token in model_eos_token_ids(built) if token >= 0}
+        stops |= start.huggingface.stop_tokens if start.huggingface else set()
+        tokenizer = PromptTokenizer(built, stops, args.rl_skip_bos_token)
+        if tokenizer.bos is None:
+            flags.no_effect(["rl_skip_bos_token"] * args.rl_skip_bos_token, "as the tokenizer has no BOS token")
         args.vocab_size = args.vocab_size or tokenizer.vocab_size
         if tokenizer.vocab_size > args.vocab_size:
             raise UserError(

@@ -1,8 +1,10 @@
 """Parsing the command line with Megatron's parser, under defaults that suit RL."""
 
 import argparse
+import contextlib
 import difflib
 import sys
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
@@ -79,6 +81,18 @@ class Flags:
     def no_effect(self, names: list[str], reason: str) -> None:
         if unused := [self.given[name] for name in names if name in self.given]:
             self.warnings.append(f"{', '.join(unused)} {'has' if len(unused) == 1 else 'have'} no effect {reason}")
+
+
+@contextlib.contextmanager
+def megatron_checks() -> Iterator[None]:
+    try:
+        yield
+    except UserError:
+        raise
+    except (AssertionError, ValueError, RuntimeError) as error:
+        if not str(error):
+            raise  # only the traceback says what was wrong
+        raise UserError(f"Megatron refuses these flags: {error}") from error
 
 
 def parse_flags() -> Flags:

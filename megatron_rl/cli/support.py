@@ -16,7 +16,9 @@ from megatron_rl.errors import UserError
 
 # In these sections of Megatron's parser, only the arguments listed are implemented.
 _IMPLEMENTED = {
-    "rl": " ".join(["perform_rl_step", *(flag[2:].removeprefix("no-").replace("-", "_") for flag in MEGATRON_RL)]),
+    "rl": " ".join(
+        ["perform_rl_step", *(flag[2:].split()[0].removeprefix("no-").replace("-", "_") for flag in MEGATRON_RL)]
+    ),
     "inference": """
         inference_max_requests inference_max_seq_length enable_chunked_prefill inference_gc_mode
         inference_dynamic_batching_block_size inference_dynamic_batching_max_requests
@@ -75,7 +77,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     "positive": (
         lambda value: 0 < value < math.inf,
         """
-        grpo_prompts_per_step grpo_group_size grpo_iterations rl_prompts_per_eval rl_max_new_tokens rl_dry_run
+        grpo_prompts_per_step grpo_group_size grpo_iterations rl_eval_samples rl_max_new_tokens rl_dry_run
         rl_sequence_packing_max_sequences_per_bin rl_importance_sampling_truncation_coef seed seq_length
         train_iters train_samples global_batch_size micro_batch_size log_interval save_interval
         inference_max_seq_length inference_max_requests inference_dynamic_batching_max_requests
@@ -83,8 +85,9 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size
         expert_model_parallel_size expert_tensor_parallel_size refit_execution_batch_bytes
         rl_inference_tensor_model_parallel_size rl_inference_pipeline_model_parallel_size
-        rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size""",
+        rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers""",
     ),
+    "positive, or -1 for all": (lambda value: value > 0 or value == -1, "rl_prompts_per_eval"),
     "0 or more": (
         lambda value: 0 <= value < math.inf,
         """
@@ -92,7 +95,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         rl_eval_temperature rl_export_hf_interval""",
     ),
     "finite": (math.isfinite, "grpo_entropy_term_weight"),
-    "between 0 and 1": (lambda value: 0 <= value <= 1, "rl_default_top_p"),
+    "between 0 and 1": (lambda value: 0 <= value <= 1, "rl_default_top_p rl_max_failed_share"),
 }
 
 
@@ -164,6 +167,8 @@ def _note_idle_flags(flags: Flags) -> None:
         flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
     if args.langrl_env_config is None:
         engine = [name for name in _IMPLEMENTED["inference"].split() if name != "inference_max_seq_length"]
-        sampling = ["rl_max_new_tokens", "rl_default_top_k", "rl_default_top_p"]
-        evaluation = ["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature"]
-        flags.no_effect(engine + sampling + evaluation, "when nothing is generated")
+        sampling = ["rl_max_new_tokens", "rl_default_top_k", "rl_default_top_p", "rl_skip_bos_token"]
+        evaluation = ["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature", "rl_eval_samples"]
+        flags.no_effect(
+            [*engine, *sampling, *evaluation, "rl_reward_workers", "rl_max_failed_share"], "when nothing is generated"
+        )

@@ -44,6 +44,8 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
             except SystemExit as stop:  # Megatron's way out at --exit-interval, a time limit or a signal
                 if stop.code != 0:
                     raise RuntimeError(f"Megatron exited with status {stop.code}") from stop
+            finally:
+                trainer.close()
             launch.disconnect(failures.stop_watching)
             console.say(f"done; results are in {trainer.settings.output_dir}")
         except (SystemExit, KeyboardInterrupt):

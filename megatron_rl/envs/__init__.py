@@ -1,1 +1,8 @@
-"""Prompts in, rewarded rollouts out."""
+"""Prompts in, rewarded rollouts out. These are the names that a user's own environment needs."""
+
+from megatron_rl.envs.agent import Agent
+from megatron_rl.envs.dataset import DatasetAgent
+from megatron_rl.envs.episode import Episode, Turn
+from megatron_rl.rewards.verdict import Verdict
+
+__all__ = ["Agent", "DatasetAgent", "Episode", "Turn", "Verdict"]

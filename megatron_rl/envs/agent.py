@@ -1,29 +1,134 @@
-"""What the trainer asks of an environment."""
+"""`Agent`: an environment. A subclass says where its prompts come from, and may write its own episode."""
 
-from collections.abc import Sequence
-from typing import Protocol
+import inspect
+import typing
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
 
-from megatron_rl.rollout import Messages, Prompt, Rollout
+from megatron_rl.envs.episode import Episode
+from megatron_rl.envs.layouts import as_text
+from megatron_rl.envs.prompting import Prompting, Tokenizer
+from megatron_rl.errors import UserError
+from megatron_rl.keys import parameter_kinds
+from megatron_rl.rewards.rubric import Rubric
+from megatron_rl.rewards.verdict import Score
+from megatron_rl.rollout import Messages, Prompt
 
 
-class Tokenizer(Protocol):
-    has_chat_template: bool
+@dataclass(frozen=True)
+class Context:
+    """What a command brings to its environments."""
 
-    def encode(self, prompt: str | Messages) -> list[int]:
-        """Text as it stands, or messages through the chat template, ready for the model's turn."""
+    tokenizer: Tokenizer | None
+    """None when only the data is being checked."""
+    max_length: int
+    """The limit on prompt and response together."""
+    warn: Callable[[str], None]
 
-    def decode(self, tokens: Sequence[int]) -> str:
-        """The text, without special tokens."""
 
+class Agent:
+    """Every annotated class attribute, a subclass's too, is a key of `agent_args`. docs/environments.md lists them."""
 
-class Agent(Protocol):
-    env_id: str
+    env_id: str = ""
+    rewards: list[str | dict[str, Any]] | None = None
+    reward_weights: list[float] | None = None
+    routes: dict[str, list[str]] | None = None
+    system_prompt: str | None = None
+    instruction: str | None = None
+    raw_prompts: bool = False
+    chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = None
+    stop: list[str] | None = None
+    max_turns: int | None = None
+    episode_timeout: float = 300.0
+    max_k: int = 1
+    _own_attributes: tuple[str, ...] = ("folder", "context", "rubric", "prompting")
+
+    def __init__(self, **keys: Any) -> None:
+        vars(self).update(keys)
 
     def train_prompt(self, position: int, seed: int) -> Prompt:
         """The prompt at this place in the endless training order; always the same for the same seed."""
+        raise UserError(f"{type(self).__name__} has no prompts; define train_prompt, or subclass DatasetAgent")
 
     def eval_prompts(self, limit: int) -> list[Prompt]:
         """The held-out prompts, at most `limit`; empty if there are none."""
+        return []
 
-    def score(self, prompt: Prompt, rollouts: Sequence[Rollout]) -> None:
-        """Fill in the text, the rewards and `correct`."""
+    async def episode(self, episode: Episode) -> Score:
+        """Produce one rollout. A score that it returns is added to those of the rewards."""
+        await episode.generate()
+        return None
+
+    def prompt(self, content: str | Messages, gold: Any = None, row: int = 0, **columns: Any) -> Prompt:
+        """For `train_prompt` and `eval_prompts` to build their results with."""
+        if (tokens := self.prompting.tokens(content)) is None:
+            raise UserError(f"a prompt of {self.env_id} leaves no room to answer; raise --seq-length")
+        return Prompt(self.env_id, row, content, tokens, columns, as_text(gold), columns.get("data_source"))
+
+    @classmethod
+    def keys(cls) -> dict[str, Any]:
+        kinds = {name: kind for name, kind in typing.get_type_hints(cls).items() if not name.startswith("_")}
+        for base in cls.__mro__[:-1]:
+            kinds = parameter_kinds(base.__init__) | kinds  # type: ignore[misc]
+        for name in kinds:
+            if name in cls._own_attributes or any(inspect.isroutine(vars(base).get(name)) for base in cls.__mro__):
+                raise UserError(f"{cls.__name__} has a key {name}, a name that its base class uses; rename it")
+        return kinds
+
+    @property
+    def is_one_turn(self) -> bool:
+        return type(self).episode is Agent.episode
+
+    def configure(self, folder: Path) -> None:
+        """Check the keys and find the rewards, without touching any data. `folder` holds the environment file."""
+        self.folder = folder
+        self.env_id = self.env_id or type(self).__name__.removesuffix("Agent").lower()
+        for key in ("max_turns", "episode_timeout", "max_k"):
+            if getattr(self, key) is not None and getattr(self, key) <= 0:
+                raise UserError(f"{key} must be positive")
+        if "" in (self.stop or ()):
+            raise UserError("a stop word is empty; remove it")
+        if self.is_one_turn and not self.rewards:
+            raise UserError("rewards is missing; list one or more, such as [math] or [rewards.py:correct]")
+        self.rubric = Rubric.of(self.rewards or [], folder, self.reward_weights, self.routes)
+
+    def open(self, context: Context, trains: bool) -> None:
+        """Get ready to give prompts. `trains` is false for an entry that is only evaluated."""
+        self.context = context
+        self.prompting = Prompting(
+            context.tokenizer,
+            context.max_length,
+            self.raw_prompts,
+            self.system_prompt,
+            self.instruction,
+            self._template(),
+            self.chat_template_kwargs or {},
+        )
+        if not self.prompting.is_chat:
+            self.no_effect(["chat_template", "chat_template_kwargs"], "on prompts that go through no template")
+        if self.is_one_turn:
+            idle = ["episode_timeout"] if self.max_turns == 1 else ["episode_timeout", "max_turns"]
+            self.no_effect(idle, "as its episodes have one turn")
+
+    def facts(self) -> dict[str, str]:
+        """What `check` and a run's summary say about the opened environment."""
+        return {}
+
+    def no_effect(self, keys: Collection[str], reason: str) -> None:
+        for key in keys:
+            if vars(self).get(key) is not None:
+                self.context.warn(f"{self.env_id}: {key} has no effect {reason}")
+
+    def _template(self) -> str | None:
+        if self.chat_template is None or "{" in self.chat_template:
+            return self.chat_template
+        path = self.folder / Path(self.chat_template).expanduser()
+        try:
+            return path.read_text(encoding="utf-8-sig")
+        except (OSError, ValueError):
+            raise UserError(
+                f"cannot read the chat_template {path}; give a Jinja file, or the template itself"
+            ) from None

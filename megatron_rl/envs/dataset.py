@@ -1,128 +1,184 @@
-"""`DatasetAgent`: prompts from a JSON Lines file, scored by reward functions."""
+"""`DatasetAgent`: prompts from a dataset's rows, in seeded epochs."""
 
-import functools
+import dataclasses
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
 import numpy as np
 
-from megatron_rl.envs.agent import Tokenizer
-from megatron_rl.errors import UserError
-from megatron_rl.jsonl import read_jsonl
-from megatron_rl.rewards.scoring import RESERVED_ARGUMENTS, Reward, score_group
-from megatron_rl.rollout import Messages, Prompt, Rollout
+from megatron_rl.envs.agent import Agent, Context
+from megatron_rl.envs.layouts import Field, Layout, label, require_field
+from megatron_rl.envs.split import Reading, Split
+from megatron_rl.envs.tables import Row, Table, has_splits, open_table
+from megatron_rl.errors import UserError, located
+from megatron_rl.rollout import Messages, Prompt
+
+OREAL_BALANCE = [[0.0, 0.2, 6.0], [0.2, 0.4, 4.0], [0.4, 0.6, 4.0], [0.6, 0.8, 2.0]]
+_ROWS_FOR_LAYOUT = 200
 
 
-@dataclass(frozen=True)
-class PromptFormat:
-    """How a row becomes tokens."""
+class DatasetAgent(Agent):
+    dataset: str | None = None
+    eval_dataset: str | None = None
+    dataset_config: str | None = None
+    split: str | None = None
+    eval_split: str | None = None
+    max_rows: int | None = None
+    hold_out: int | None = None
+    prompt_column: str | None = None
+    answer_column: str | None = None
+    difficulty_balancing: bool | list[list[float]] = False
+    overlong_prompts: Literal["skip", "refuse"] | None = None
+    _own_attributes = (*Agent._own_attributes, "training", "held_out", "holds_out", "epoch_rows")
+    _shuffled: tuple[tuple[int, int], np.ndarray] | None = None
 
-    tokenizer: Tokenizer
-    max_length: int
-    """The limit on prompt and response together."""
-    column: str = "prompt"
-    raw: bool = False
-    """Send text prompts as they stand, not as a user's turn."""
+    def configure(self, folder: Path) -> None:
+        if source := self.dataset or self.eval_dataset:
+            self.env_id = self.env_id or Path(source.removesuffix(".gz")).stem
+        if (self.max_rows is not None and self.max_rows < 1) or (self.hold_out or 0) < 0:
+            raise UserError("max_rows must be positive, and hold_out 0 or more")
+        if self.hold_out and (self.eval_dataset or self.eval_split):
+            raise UserError("hold_out goes with neither eval_dataset nor eval_split; keep one of them")
+        self._balance = OREAL_BALANCE if self.difficulty_balancing is True else self.difficulty_balancing or []
+        if not all(len(row) == 3 and row[0] < row[1] and row[2] in range(1001) for row in self._balance):
+            raise UserError("difficulty_balancing must be true, or list [from, below, repeats] like [[0, 0.5, 2]]")
+        super().configure(folder)
 
-    def encode(self, content: str | Messages, where: str) -> list[int]:
-        if isinstance(content, str) and self.tokenizer.has_chat_template and not self.raw:
-            content = [{"role": "user", "content": content}]
-        try:
-            tokens = self.tokenizer.encode(content)
-        except UserError as error:
-            raise UserError(f"{where}: {error}") from error
-        if not tokens:
-            raise UserError(f"{where}: the prompt has no tokens; fill it in or remove the row")
-        if len(tokens) >= self.max_length:
+    def open(self, context: Context, trains: bool) -> None:
+        super().open(context, trains)
+        self.training: Split | None = None
+        self.held_out: Split | None = None
+        self.holds_out = True  # false if the whole dataset is evaluated for want of held-out rows
+        if self.eval_dataset or self.eval_split:
+            source = self.eval_dataset or self.dataset or ""
+            table = self._table(source, self.eval_split, "eval_split")
+            self.held_out = self._split(table, range(len(table)))
+            if not trains:
+                return
+        if self.dataset is None:
+            raise UserError("dataset is missing; add it")
+        table = self._table(self.dataset, self.split, "split")
+        rows = range(min(len(table), self.max_rows or len(table)))
+        if held := self.rows_to_hold_out(len(rows)):
+            if held >= len(rows) and trains:
+                raise UserError(f"hold_out leaves none of the {len(rows)} rows of {table.name} to train on; lower it")
+            rows, self.held_out = rows[:-held], self._split(table, rows[-held:])
+        if trains:
+            self.training = self._split(table, rows, balances=bool(self._balance))
+            self._fill_epoch(self.training)
+        elif self.held_out is None:
+            self.held_out, self.holds_out = self._split(table, rows), False
+
+    def rows_to_hold_out(self, rows: int) -> int:
+        return self.hold_out or 0
+
+    def layout(self, rows: Sequence[Row]) -> Layout:
+        return Layout.of(rows, self.prompt_column, self.answer_column)
+
+    def prompt_fields(self, layout: Layout, rows: Sequence[Row]) -> list[Field]:
+        """The fields that `content` reads."""
+        if layout.prompt is None:
+            names = ", ".join(dict.fromkeys(name for row in rows for name in row))
             raise UserError(
-                f"{where}: the prompt's {len(tokens)} tokens leave no room to answer within "
-                f"{self.max_length}; shorten it, or raise --seq-length and --inference-max-seq-length"
+                f"no column is named prompt, question or problem (there are {names:.200}); set prompt_column"
             )
-        return tokens
+        return [layout.prompt]
 
-
-class PromptFile:
-    """A file's rows, all checked when it is opened, so that a bad one cannot end a run midway."""
-
-    def __init__(self, path: Path, env_id: str, form: PromptFormat) -> None:
-        self._path, self._env_id, self._form = path, env_id, form
-        self._rows = list(read_jsonl(path))
-        if not self._rows:
-            raise UserError(f"{path} has no rows; write one JSON object a line")
-        names = dict.fromkeys(name for _, row in self._rows for name in row)
-        self.columns = [name for name in names if name != form.column]
-        for name in set(self.columns) & set(RESERVED_ARGUMENTS):
-            raise UserError(f"{path}: the column {name!r} clashes with a reward argument; rename it")
-        for index in range(len(self)):
-            self[index]
-
-    def __len__(self) -> int:
-        return len(self._rows)
-
-    def __getitem__(self, index: int) -> Prompt:
-        line, row = self._rows[index]
-        where, column = f"{self._path} line {line}", self._form.column
-        if column not in row:
-            raise UserError(
-                f"{where} has no {column!r} (it has {', '.join(row) or 'nothing'}); add it, or set prompt_column"
-            )
-        content = row[column]
-        if not (isinstance(content, str) and content.strip()) and not _is_chat(content):
-            raise UserError(
-                f"{where}: {column!r} is {content!r:.60}; give text, or a list of messages with role and content"
-            )
-        columns = {name: row.get(name) for name in self.columns}
-        return Prompt(self._env_id, index, content, self._form.encode(content, where), columns)
-
-
-class DatasetAgent:
-    """One-turn episodes: a row's prompt, one response, its reward."""
-
-    def __init__(
-        self,
-        env_id: str,
-        dataset: Path | None,
-        eval_dataset: Path | None,
-        rewards: Sequence[Reward],
-        form: PromptFormat,
-    ) -> None:
-        self.env_id = env_id
-        self._rewards = rewards
-        self._tokenizer = form.tokenizer
-        self._train = PromptFile(dataset, env_id, form) if dataset else None
-        self._held_out = PromptFile(eval_dataset, env_id, form) if eval_dataset else None
-        for file in filter(None, (self._train, self._held_out)):
-            for reward in rewards:
-                reward.check_signature(file.columns)
+    def content(self, row: Row, layout: Layout) -> str | Messages:
+        return layout.content(row)
 
     def train_prompt(self, position: int, seed: int) -> Prompt:
-        assert self._train is not None
-        epoch, offset = divmod(position, len(self._train))
-        return self._train[int(_epoch_order(len(self._train), seed, epoch)[offset])]
+        """An over-long row that the start-up survey did not reach gives its place to one drawn at random."""
+        assert self.training is not None
+        epoch, offset = divmod(position, len(self.epoch_rows))
+        if self._shuffled is None or self._shuffled[0] != (seed, epoch):
+            self._shuffled = (seed, epoch), np.random.default_rng([seed, epoch]).permutation(self.epoch_rows)
+        index, skipped = self._shuffled[1][offset], 0
+        while (prompt := self.training.prompt(int(index))) is None:
+            self._refuse_if_asked(self.training, int(index))
+            skipped += 1
+            index = np.random.default_rng([seed, position, skipped]).choice(self.epoch_rows)
+        return dataclasses.replace(prompt, skipped=skipped)
 
     def eval_prompts(self, limit: int) -> list[Prompt]:
-        if self._held_out is None:
+        if self.held_out is None:
             return []
-        return [self._held_out[index] for index in range(min(limit, len(self._held_out)))]
+        return list(itertools.islice(filter(None, map(self.held_out.prompt, self.held_out.rows)), limit))
 
-    def score(self, prompt: Prompt, rollouts: Sequence[Rollout]) -> None:
-        for rollout in rollouts:
-            # A stop token need not be a special one, and it is never part of the answer.
-            spoken = rollout.response_tokens[: -1 if rollout.finish_reason == "stop" else None]
-            rollout.response = self._tokenizer.decode(spoken)
-        score_group(self._rewards, prompt, rollouts)
+    def facts(self) -> dict[str, str]:
+        counts = []
+        if self.training is not None:
+            balanced = f" ({len(self.epoch_rows):,} an epoch)" * (len(self.epoch_rows) != len(self.training.rows))
+            counts.append(f"{len(self.training.rows):,} to train on{balanced}")
+        counts.append(f"{len(self.held_out.rows) if self.held_out else 0:,} held out")
+        split = self.training or self.held_out
+        assert split is not None
+        layout = split.reading.layout
+        roles = {"prompt": split.reading.fields, "answer": [layout.answer], "routing": [layout.source]}
+        found = [f"{role} from {' and '.join(map(label, fields))}" for role, fields in roles.items() if all(fields)]
+        return {
+            "rows": ", ".join(counts),
+            "layout": f"{layout.name}: {', '.join(found)}",
+            "columns": ", ".join(split.columns) or "no others",
+        }
 
+    def _table(self, source: str, split: str | None, key: str) -> Table:
+        if not has_splits(source, self.folder):
+            if key == "eval_split" and self.eval_dataset is None:
+                raise UserError(f"{source} has no splits; replace eval_split with hold_out or eval_dataset")
+            self.no_effect([key], f"as {source} has no splits")
+        return open_table(source, self.folder, self.dataset_config, split)
 
-@functools.lru_cache(maxsize=32)
-def _epoch_order(size: int, seed: int, epoch: int) -> np.ndarray:
-    return np.random.default_rng([seed, epoch]).permutation(size)
+    def _split(self, table: Table, rows: range, balances: bool = False) -> Split:
+        first = [table[index] for index in rows[: _ROWS_FOR_LAYOUT if table.is_ragged else 1]]
+        with located(table.name):
+            layout = self.layout(first)
+            reading = Reading(
+                self.env_id,
+                layout,
+                lambda row: self.content(row, layout),
+                self.prompting,
+                self.rubric,
+                needs_scores=self.is_one_turn,
+                fields=self.prompt_fields(layout, first),
+                pass_rate=require_field(first, "pass_rate", "difficulty_balancing") if balances else None,
+            )
+        split = Split(table, rows, reading)
+        self._report(split)
+        return split
 
+    def _report(self, split: Split) -> None:
+        warn, table, total = self.context.warn, split.table, len(split.rows)
+        for name in split.hidden_columns:
+            warn(f"{table.name}: rewards do not get the column {name!r}, as one of their arguments has that name")
+        if split.unscored.total() == total and self.is_one_turn:
+            raise UserError(f"{table.name}: no row can be scored, as {next(iter(split.unscored))}; add it to routes")
+        for cause, count in split.unscored.most_common(5):
+            warn(f"{table.name}: {count:,} of {total:,} rows get no reward, as {cause}")
+        if split.overlong:
+            some = f"{'about ' if split.is_estimate else ''}{split.overlong_estimate:,} of {total:,} prompts"
+            problem = f"{some} leave no room to answer within {self.context.max_length} tokens"
+            first = table.where(split.overlong[0])
+            allowed = {"refuse": 1, None: total / 2, "skip": total}[self.overlong_prompts]
+            if split.overlong_estimate >= allowed:
+                skip = ", or set overlong_prompts: skip" if split.overlong_estimate < total else ""
+                raise UserError(f"{first}: {problem}; raise --seq-length and --inference-max-seq-length{skip}")
+            warn(f"{problem} and are skipped, such as {first}; raise --seq-length to keep them")
 
-def _is_chat(content: Any) -> bool:
-    return (
-        isinstance(content, list)
-        and len(content) > 0
-        and all(isinstance(turn, dict) and {"role", "content"} <= turn.keys() for turn in content)
-    )
+    def _refuse_if_asked(self, split: Split, index: int) -> None:
+        if self.overlong_prompts == "refuse":
+            raise UserError(f"{split.table.where(index)}: the prompt leaves no room to answer; raise --seq-length")
+
+    def _fill_epoch(self, split: Split) -> None:
+        """An epoch has each row that fits once, or as often as the first interval that holds its pass rate says."""
+        repeats = np.full(len(split.rows), 0 if self._balance else 1)
+        for low, high, count in reversed(self._balance):
+            repeats[(low <= split.pass_rates) & (split.pass_rates < high)] = count
+        repeats[np.array(split.overlong, dtype=int) - split.rows.start] = 0
+        self.epoch_rows = np.repeat(np.arange(split.rows.start, split.rows.stop), repeats)
+        if not any(split.prompt(int(index)) for index in self.epoch_rows):
+            raise UserError(
+                f"difficulty_balancing leaves no row of {split.table.name} to train on; widen its intervals"
+            )

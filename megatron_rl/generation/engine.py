@@ -23,9 +23,11 @@ from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.envs.prompting import Tokenizer, stop_word_in
 from megatron_rl.generation.group_context import GroupContext
-from megatron_rl.generation.protocol import Completion, Request
+from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.sampler import Sampler
+from megatron_rl.rollout import Completion
 
 
 @dataclass(frozen=True)
@@ -33,16 +35,34 @@ class EngineSettings:
     setup: Any
     """Megatron's `InferenceSetupConfig`: the `--inference-*` flags."""
     vocab_size: int
-    stop_tokens: frozenset[int]
+    tokenizer: Tokenizer
 
 
 class _Controller(TextGenerationController):
     def __init__(self, wrapped_model: Any, settings: EngineSettings) -> None:
         # The engine sees no text. All it asks of a tokenizer is which tokens end a response.
-        stops = sorted(settings.stop_tokens)
+        stops = sorted(settings.tokenizer.stop_tokens)
         tokenizer = SimpleNamespace(eod=stops[0] if stops else -1, generation_config={"eos_token_id": stops})
         super().__init__(wrapped_model, tokenizer)
         self._sampling = Sampler(settings.vocab_size)
+
+
+class _Engine(DynamicInferenceEngine):
+    """Megatron looks for one tokenisation of each stop word, and misses it in "</answer>\\n". This reads the text."""
+
+    def __init__(self, controller: Any, context: Any, tokenizer: Tokenizer) -> None:
+        super().__init__(controller=controller, context=context)
+        self.stop_words: dict[int, tuple[str, ...]] = {}
+        self._tokenizer = tokenizer
+
+    def _check_stop_words_for_request_post_append(
+        self, request: Any, *, record: Any, num_new_tokens: int
+    ) -> tuple[bool, int, int]:
+        if not num_new_tokens or not (words := self.stop_words[request.request_id]):
+            return False, 0, 0
+        count = max(len(word.encode()) for word in words) + 1  # a token holds a byte or more
+        tail = [token for part in record.requests for token in part.generated_tokens[-count:]][-count:]
+        return stop_word_in(tail, words, self._tokenizer) is not None, 0, 0
 
 
 class EngineGenerator:
@@ -64,12 +84,13 @@ class EngineGenerator:
         )
         self._context = GroupContext(model.config, config)
         controller = _Controller(GPTInferenceWrapper(model, self._context), settings)
-        self._engine = DynamicInferenceEngine(controller=controller, context=self._context)
+        self._engine = _Engine(controller, self._context, settings.tokenizer)
         self._queued: deque[list[Request]] = deque()  # groups that the engine has not seen
         self._prefilling: list[list[Request]] = []  # groups of which it has only the first request
 
     @contextlib.contextmanager
-    def serving(self) -> Iterator[None]:
+    def serving(self, policy_version: int) -> Iterator[None]:
+        self._policy_version = policy_version
         was_training = self._model.training
         self._model.eval()
         # Resuming also salts the prefix cache's keys, so nothing computed by older weights is reused.
@@ -133,16 +154,18 @@ class EngineGenerator:
             detokenize_stop_sequence=True,  # keeps the stop token
             detokenize_generations=False,
         )
+        self._engine.stop_words[request.id] = request.stop
         self._engine.add_request(request.id, request.prompt_tokens, params)
 
     def _completion(self, request: Any) -> Completion:
-        del self._context.siblings[request.request_id]
+        del self._context.siblings[request.request_id], self._engine.stop_words[request.request_id]
         if request.status != Status.COMPLETED:
             raise RuntimeError(f"the inference engine refused a request: {request.events}")
         if not all(map(math.isfinite, request.generated_log_probs)):
             raise RuntimeError("the policy's logits are NaN or infinite, so its weights are damaged or diverged")
         tokens, logprobs = request.generated_tokens, request.generated_log_probs
-        return Completion(request.request_id, tokens, logprobs, request.finish_reason, self._routes(request))
+        reason, routes = request.finish_reason, self._routes(request)
+        return Completion(request.request_id, tokens, logprobs, reason, self._policy_version, routes)
 
     def _routes(self, request: Any) -> np.ndarray | None:
         """Each pipeline stage has recorded its own layers."""

@@ -4,9 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-import numpy as np
-
-from megatron_rl.rollout import FinishReason
+from megatron_rl.rollout import Completion
 
 
 @dataclass(frozen=True)
@@ -32,24 +30,15 @@ class Request:
     sampling: Sampling
     seed: int
     """With the position, this fixes every draw, whatever else is in the batch."""
-
-
-@dataclass(frozen=True)
-class Completion:
-    id: int
-    tokens: list[int]
-    logprobs: list[float]
-    """After temperature, before top-k and top-p."""
-    finish_reason: FinishReason
-    routes: np.ndarray | None = None
-    """As in `Rollout`."""
+    stop: tuple[str, ...] = ()
+    """The response ends with the token that completes one of these in its text."""
 
 
 class Generator(Protocol):
     tokens_sampled: int
     """A running total, unfinished responses included."""
 
-    def serving(self) -> AbstractContextManager[None]:
+    def serving(self, policy_version: int) -> AbstractContextManager[None]:
         """Generation happens inside this, with the policy's present weights. Every rank enters it."""
 
     def submit(self, request: Request) -> None:

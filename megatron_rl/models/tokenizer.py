@@ -1,37 +1,74 @@
-"""Megatron's tokenizers, as environments use them."""
+"""A transformers tokenizer, or one of Megatron's, as environments use it."""
 
 from collections.abc import Sequence
 from typing import Any
-
-from megatron.core.inference.utils import model_eos_token_ids
 
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Messages
 
 
 class PromptTokenizer:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        self._huggingface = tokenizer._tokenizer.tokenizer if tokenizer.library == "huggingface" else None
+    def __init__(self, tokenizer: Any, stop_tokens: set[int], skips_bos: bool = False) -> None:
+        self._tokenizer, self._skips_bos = tokenizer, skips_bos
+        library = getattr(tokenizer, "library", None)  # only Megatron's have one
+        self._huggingface: Any = None if library else tokenizer
+        if library == "huggingface":
+            self._huggingface = tokenizer._tokenizer.tokenizer
         self.has_chat_template = bool(tokenizer.chat_template)
-        self.vocab_size: int = tokenizer.vocab_size
-        self.stop_tokens: set[int] = {token for token in model_eos_token_ids(tokenizer) if token >= 0}
+        self.vocab_size: int = tokenizer.vocab_size if library else len(tokenizer)
+        self.stop_tokens = stop_tokens
+        self.bos = self._huggingface.bos_token_id if self._huggingface is not None else _megatron_bos(tokenizer)
 
-    def encode(self, prompt: str | Messages) -> list[int]:
-        if not isinstance(prompt, str) and not self.has_chat_template:
-            raise UserError("the prompt is a chat but the tokenizer has no template; pass --chat-template")
+    def render(self, messages: Messages, template: str | None, variables: dict[str, Any]) -> str:
+        options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
         try:
-            if isinstance(prompt, str):
-                return list(self._tokenizer.tokenize(prompt))
             if self._huggingface is not None:
-                return self._huggingface.apply_chat_template(prompt, add_generation_prompt=True, return_dict=False)
-            return list(self._tokenizer.apply_chat_template(prompt, add_generation_prompt=True))
-        except Exception as error:  # templates and tokenizers raise what they like
-            raise UserError(f"the tokenizer refused the prompt ({error}); correct the row") from error
+                return self._huggingface.apply_chat_template(messages, **options, **variables)
+            from transformers.utils.chat_template_utils import render_jinja_template
 
-    def decode(self, tokens: Sequence[int]) -> str:
+            (text,), _ = render_jinja_template(
+                [messages],
+                chat_template=template or self._tokenizer.chat_template,
+                add_generation_prompt=True,
+                **variables,
+            )
+            return text
+        except Exception as error:  # templates raise what they like
+            raise UserError(f"the chat template refused the prompt ({error}); correct one of the two") from error
+
+    def encode(self, text: str, rendered: bool) -> list[int]:
+        """A Hugging Face tokenizer or its template knows whether to begin with BOS. Any other gets one."""
+        if hasattr(self._tokenizer, "library") and not (rendered and self._huggingface is not None):
+            tokens = list(self._tokenizer.tokenize(text))
+        else:
+            tokens = self._huggingface.encode(text, add_special_tokens=not rendered, verbose=False)
+        has_bos = self.bos is not None and tokens[:1] == [self.bos]
+        if self._skips_bos:
+            return tokens[has_bos:]
+        return tokens if has_bos or self.bos is None or self._huggingface is not None else [self.bos, *tokens]
+
+    def encode_piece(self, text: str, special: bool) -> list[int]:
+        def encode(text: str) -> list[int]:
+            if self._huggingface is None:
+                return list(self._tokenizer.tokenize(text))
+            options = {"add_special_tokens": False, "split_special_tokens": not special, "verbose": False}
+            return self._huggingface.encode(text, **options)
+
+        # SentencePiece puts a space before any text that it takes for the start. A line break draws it off.
+        lead, tokens = encode("\n"), encode("\n" + text)
+        return tokens[len(lead) :] if tokens[: len(lead)] == lead else encode(text)
+
+    def decode(self, tokens: Sequence[int], special: bool = False) -> str:
         # A model may have more embedding rows than its tokenizer has tokens, and can sample them.
         known = [token for token in tokens if token < self.vocab_size]
         if self._huggingface is not None:
-            return self._huggingface.decode(known, skip_special_tokens=True)
-        return self._tokenizer.detokenize(known, skip_special_tokens=True)
+            return self._huggingface.decode(known, skip_special_tokens=not special)
+        return self._tokenizer.detokenize(known, skip_special_tokens=not special)
+
+
+def _megatron_bos(tokenizer: Any) -> int | None:
+    try:
+        bos = tokenizer.bos_id
+    except (AttributeError, NotImplementedError):
+        return None
+    return bos if bos is not None and bos >= 0 else None

@@ -1,1 +1,1 @@
-"""Reward functions: finding them, calling them and combining their scores."""
+"""Responses to scores: built-in and users' functions, judges, and the processes that run them."""

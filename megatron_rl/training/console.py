@@ -42,10 +42,6 @@ class Console:
         seconds = f"{metrics['time/step']:.1f} s ({metrics['time/generate']:.1f} generating)"
         self.say("  ".join([f"step {iteration:{len(str(iterations))}}/{iterations}", *fields, seconds]))
 
-    def evaluation(self, iteration: int, metrics: dict[str, float]) -> None:
-        scores = [f"{name.removeprefix('eval/')} {value:.3f}" for name, value in metrics.items()]
-        self.say("  ".join([f"held-out at step {iteration}:", *scores]))
-
     @contextlib.contextmanager
     def progress(self, label: str) -> Iterator[Callable[[int, int], None]]:
         """A bar on a terminal; in a log file, a plain line now and then."""

@@ -24,6 +24,10 @@ class GroupSummary:
     rewards: list[float]
     parts: list[tuple[str, float]]
     lengths: list[int]
+    """Sampled tokens, without the environment's turns."""
+    correct: int
+    failures: list[str | None]
+    turns: int
     cut_off: int
     surprisal: float
     tokens_with_logprobs: int
@@ -43,7 +47,10 @@ class GroupSummary:
             env_id=rollouts[0].env_id,
             rewards=[r.reward for r in rollouts if r.reward is not None],
             parts=[(name, score) for r in rollouts for name, score in r.rewards.items() if score is not None],
-            lengths=[len(r.response_tokens) for r in rollouts],
+            lengths=[r.loss_tokens if r.turns else len(r.response_tokens) for r in rollouts],
+            correct=sum(bool(r.correct) for r in rollouts),
+            failures=[r.failure for r in rollouts],
+            turns=sum(sum(turn["role"] == "assistant" for turn in r.turns) if r.turns else 1 for r in rollouts),
             cut_off=sum(r.finish_reason == "length" for r in rollouts),
             surprisal=-math.fsum(logprobs),
             tokens_with_logprobs=len(logprobs),
@@ -74,6 +81,9 @@ def _outcomes(groups: list[GroupSummary]) -> dict[str, float]:
         "length_max": max(lengths),
         "cut_off_share": sum(group.cut_off for group in groups) / len(lengths),
         "unscored_share": 1 - len(rewards) / len(lengths),
+        "failed_share": fmean(failure is not None for group in groups for failure in group.failures),
+        "correct_share": sum(group.correct for group in groups) / len(lengths),
+        "turns_mean": sum(group.turns for group in groups) / len(lengths),
         "constant_group_share": fmean(len(set(group.rewards)) <= 1 for group in groups),
     }
 

@@ -11,10 +11,25 @@ from megatron.core import parallel_state
 from megatron_rl.packing.bins import Sharding
 
 
+class Team:
+    """The ranks that share one copy of the generating model."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+        self.leads = group is None or group.rank() == 0
+
+    def broadcast[T](self, value: T) -> T:
+        box = [value]
+        if self._group is not None:
+            dist.broadcast_object_list(box, src=dist.get_global_rank(self._group, 0), group=self._group)
+        return box[0]
+
+
 class Ranks:
     """A replica is one copy of the model. Its first rank reads its share of recorded rollouts."""
 
     def __init__(self, sequence_parallel: bool, timeout: timedelta) -> None:
+        self._timeout = timeout
         self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.replica: int = parallel_state.get_data_parallel_rank()
@@ -36,6 +51,14 @@ class Ranks:
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._group)
         return values
+
+    def team(self, number: int) -> Team:
+        """Join the ranks that give the same number. Every rank calls this."""
+        numbers = self.gather(number)
+        teams = [[rank for rank, own in enumerate(numbers) if own == each] for each in sorted(set(numbers))]
+        if len(teams) == self.size:
+            return Team(None)
+        return Team(dist.new_subgroups_by_enumeration(teams, timeout=self._timeout, backend="gloo")[0])
 
     def exchange[T](self, outgoing: list[list[T]]) -> list[T]:
         """Send `outgoing[replica]` to all of that replica's ranks; return what was sent to this one."""

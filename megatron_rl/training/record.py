@@ -2,6 +2,7 @@
 
 import json
 import math
+import os
 import tempfile
 import time
 from collections.abc import Collection, Iterator
@@ -59,7 +60,7 @@ class Record:
         if wandb := get_wandb_writer():
             wandb.log(own, iteration)
 
-    def rollouts(self, iteration: int, groups: list[Group], holders: list[int]) -> None:
+    def rollouts(self, folder: str, iteration: int, groups: list[Group], holders: list[int]) -> None:
         """`holders` names the rank that has each group. Rank 0 takes them in one at a time."""
         if self._ranks.rank != 0:
             for group in groups:
@@ -67,14 +68,14 @@ class Record:
             return
         own = map(rollout_files.format_group, groups)
         lines: Iterator[str] = (self._ranks.receive(holder) if holder else next(own) for holder in holders)
-        rollout_files.write_atomically(self._folder / "rollouts" / rollout_files.file_name(iteration), lines)
+        rollout_files.write_atomically(self._folder / folder / rollout_files.file_name(iteration), lines)
 
     def _continue_from(self, start: int) -> MetricsFile:
         """Move what an earlier attempt wrote after iteration `start` into `superseded/`."""
         path = self._folder / "metrics.jsonl"
         lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
         kept = [line for line in lines if start > 0 and _iteration_of(line) <= start]
-        rollouts = sorted((self._folder / "rollouts").glob(rollout_files.PATTERN))
+        rollouts = [file for name in ("rollouts", "eval") for file in (self._folder / name).glob(rollout_files.PATTERN)]
         stale = [file for file in rollouts if file.name > rollout_files.file_name(start)]
         stale += [export for export in (self._folder / "hf").glob("iter_*") if export.name > f"iter_{start:07d}"]
         if stale or kept != lines:
@@ -82,7 +83,7 @@ class Record:
             self.superseded = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self._folder / "superseded"))
             self.superseded.chmod(self._folder.stat().st_mode)
             for file in [*stale, path] if lines else stale:
-                file.replace(self.superseded / file.name)
+                os.renames(file, self.superseded / file.relative_to(self._folder))
         return MetricsFile(path, kept)
 
 

@@ -21,7 +21,12 @@ def file_name(iteration: int) -> str:
 def format_group(group: Group) -> str:
     # Escaping all but ASCII keeps a line a line, whatever separators the model wrote.
     records = ({name: value for name, value in vars(r).items() if name != "routes"} for r in group.rollouts)
-    return "".join(json.dumps({"group": group.index, **record}) + "\n" for record in records)
+    return "".join(json.dumps({"group": group.index, **record}, default=_stand_in) + "\n" for record in records)
+
+
+def _stand_in(value: Any) -> Any:
+    """For a dataset's times, bytes and the like, which JSON cannot hold."""
+    return value.tolist() if hasattr(value, "tolist") else str(value)[:200]
 
 
 def write_atomically(path: Path, pieces: Iterable[str]) -> None:
@@ -123,7 +128,8 @@ _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "logprobs": (_list_of(_is_number), "a list of finite numbers"),
     "finish_reason": (lambda value: value in ("stop", "length"), "stop or length"),
     "correct": (lambda value: value in (False, True), "true or false"),
-    "env_id": (lambda value: isinstance(value, str), "text"),
+    **dict.fromkeys(("env_id", "failure"), (lambda value: isinstance(value, str), "text")),
+    "turns": (_list_of(lambda turn: isinstance(turn, dict) and "role" in turn), "a list of messages"),
     "rewards": (
         lambda value: isinstance(value, dict) and all(map(_is_score, value.values())),
         "scores by name",

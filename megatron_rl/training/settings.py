@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.algorithms.protocol import Algorithm
+from megatron_rl.envs.agent import Agent
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.huggingface import HuggingFaceModel
@@ -34,8 +35,18 @@ class Schedule:
 class Evaluation:
     prompts: int
     """From each environment."""
+    samples: int | None
+    """For each prompt, in place of the environment's `max_k`."""
     sampling: Sampling
+    repeated_sampling: Sampling
+    """For more than one sample."""
     before_training: bool
+
+    def samples_for(self, agent: Agent) -> int:
+        return self.samples or agent.max_k
+
+    def sampling_for(self, samples: int) -> Sampling:
+        return self.sampling if samples == 1 else self.repeated_sampling
 
 
 @dataclass(frozen=True)
@@ -55,6 +66,8 @@ class Settings:
     head: LogProbHead
     sampling: Sampling
     evaluation: Evaluation
+    max_failed_share: float
+    """Of a collection's or an evaluation's responses. Beyond it the run stops."""
     export: Export | None
     route_shape: tuple[int, int] | None
     """With router replay, (layers with experts, top-k)."""

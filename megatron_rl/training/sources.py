@@ -1,7 +1,6 @@
 """Where rollouts come from: the policy answering an environment's prompts, or recorded files."""
 
 import math
-from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,12 +9,14 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.utils import unwrap_model
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.envs import Agent, Episode
 from megatron_rl.envs.mix import Mix
 from megatron_rl.generation.engine import EngineGenerator, EngineSettings
 from megatron_rl.generation.inference_model import InferenceLayout, InferenceModel
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
 from megatron_rl.packing.bins import build_bin
-from megatron_rl.rollout import Group, Prompt, Rollout
+from megatron_rl.rewards.scorer import Scorer
+from megatron_rl.rollout import Group, Prompt
 from megatron_rl.training.console import Console
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.rollout_files import RolloutReader
@@ -40,14 +41,21 @@ class Replay:
 @dataclass(frozen=True)
 class Environments:
     mix: Mix
+    held_out: list[Prompt]
     limits: Limits
     engine: EngineSettings
     layout: InferenceLayout | None
     """None if the engine runs on the training weights themselves."""
+    reward_workers: int | None
+
+
+class _Probe(Agent):
+    async def episode(self, episode: Episode) -> None:
+        await episode.generate(max_new_tokens=16)
 
 
 class LiveRollouts:
-    """Each replica generates its share of the prompts. Only its first rank scores and keeps the result."""
+    """Each replica generates its share of the prompts. Its first rank plays the episodes and keeps the result."""
 
     def __init__(
         self, envs: Environments, policy: list[Any], settings: Settings, ranks: Ranks, console: Console
@@ -57,40 +65,46 @@ class LiveRollouts:
         self._fitted_at: int | None = None
         model = self._separate.model if self._separate else unwrap_model(policy[0], (DistributedDataParallel,))
         self._groups = groups = unwrap_model(model).pg_collection
-        self._leads = groups.tp.rank() == 0 and groups.pp.rank() == 0
-        self._scheduler = Scheduler(EngineGenerator(model, envs.engine), envs.limits)
-        self._held_out = envs.mix.eval_prompts(settings.evaluation.prompts)
+        team = ranks.team(groups.dp.rank())
+        self._leads, self._held_out, self._scorer = team.leads, envs.held_out, Scorer(envs.reward_workers)
+        generator = EngineGenerator(model, envs.engine)
+        self._scheduler = Scheduler(generator, envs.limits, team, self._scorer, console.showing_prints)
+        self.skipped_prompts = 0
+        """Over-long rows that this rank met in the last collection."""
 
     def collect(self, collection: int, iteration: int) -> list[Group]:
         schedule, sampling, seed = self._settings.schedule, self._settings.sampling, self._settings.seed
+        prompts = {i: self._mix.train_prompt(collection, i) for i in self._share_of(schedule.prompts)}
+        self.skipped_prompts = sum(prompt.skipped for prompt in prompts.values())
         jobs = [
             Job(
                 i,
-                self._mix.train_prompt(collection, i),
+                self._mix.agents[prompt.env_id],
+                prompt,
                 schedule.group_size,
                 sampling,
                 (seed, _TRAINING, iteration, i),
             )
-            for i in self._share_of(schedule.prompts)
+            for i, prompt in prompts.items()
         ]
         return self._run(jobs, iteration, "generating")
 
-    def evaluate(self, iteration: int) -> dict[str, float]:
-        """One response to each held-out prompt. One that no reward could score counts as wrong."""
-        if not self._held_out:
-            return {}
-        sampling, seed = self._settings.evaluation.sampling, self._settings.seed
-        jobs = [
-            Job(i, self._held_out[i], 1, sampling, (seed, _EVALUATION, 0, i))
-            for i in self._share_of(len(self._held_out))
-        ]
-        mine = [group.rollouts[0] for group in self._run(jobs, iteration, "evaluating")]
-        passed = Counter(env for part in self._ranks.gather([r.env_id for r in mine if r.correct]) for env in part)
-        asked = Counter(prompt.env_id for prompt in self._held_out)
-        return {f"eval/{env_id}/pass@1": passed[env_id] / count for env_id, count in asked.items()}
+    def evaluate(self, iteration: int) -> list[Group]:
+        """The draws are the same at every iteration, so that two evaluations differ by their weights alone."""
+        evaluation, seed, jobs = self._settings.evaluation, self._settings.seed, []
+        for i in self._share_of(len(self._held_out)):
+            agent = self._mix.agents[self._held_out[i].env_id]
+            size = evaluation.samples_for(agent)
+            jobs.append(
+                Job(i, agent, self._held_out[i], size, evaluation.sampling_for(size), (seed, _EVALUATION, 0, i))
+            )
+        return self._run(jobs, iteration, "evaluating")
+
+    def close(self) -> None:
+        self._scorer.close()
 
     def _share_of(self, count: int) -> range:
-        return range(self._groups.dp.rank(), count, self._groups.dp.size())
+        return range(self._groups.dp.rank(), count if self._leads else 0, self._groups.dp.size())
 
     def _run(self, jobs: list[Job], iteration: int, label: str) -> list[Group]:
         if self._separate is not None and self._fitted_at != iteration:
@@ -99,22 +113,19 @@ class LiveRollouts:
                 self._verify_refit()
             self._fitted_at = iteration
         with self._console.progress(label) as progress:
-            groups = self._scheduler.run(jobs, iteration, self._score, progress)
-        return groups if self._leads else []
-
-    def _score(self, prompt: Prompt, rollouts: list[Rollout]) -> None:
-        if self._leads:
-            with self._console.showing_prints():
-                self._mix.agents[prompt.env_id].score(prompt, rollouts)
+            return self._scheduler.run(jobs, iteration, progress)
 
     def _verify_refit(self) -> None:
         """Sample a few tokens from the inference model, and have the training model score them."""
         head, packer = self._settings.head, self._settings.packer
         prompt = Prompt("", 0, "", [token % head.vocab_size for token in range(7, 11)], {})
-        job = Job(0, prompt, 1, self._settings.sampling, (self._settings.seed,), max_new_tokens=16)
-        (group,) = self._scheduler.run([job], 0, lambda *_: None, lambda *_: None)
+        probe = _Probe()
+        probe.configure(Path())
+        probe.open(next(iter(self._mix.agents.values())).context, trains=False)
+        job = Job(0, probe, prompt, 1, self._settings.sampling, (self._settings.seed,))
+        groups = self._scheduler.run([job] * self._leads, 0, lambda *_: None)
         worst = 0.0
-        for rollout in self._ranks.gather(group.rollouts[0] if self._leads else None):
+        for rollout in self._ranks.gather(groups[0].rollouts[0] if groups else None):
             if rollout is not None:
                 bin = build_bin([[rollout]], self._ranks.sharding, self._settings.route_shape).to(current_device())
                 for logprobs in compute_logprobs(self._policy, [bin] * packer.bins_multiple, head):

@@ -9,17 +9,22 @@ from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.utils import unwrap_model
 from megatron.training import get_timers
+from megatron.training.async_utils import maybe_finalize_async_save
 from megatron.training.callbacks import Callback, CallbackContext
+from megatron.training.checkpointing import save_checkpoint
 from megatron.training.global_vars import get_run_config
 from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
 
 from megatron_rl.device.machine import current_device, peak_memory_bytes
+from megatron_rl.errors import UserError
 from megatron_rl.models.export import write_export
 from megatron_rl.models.weights import gather_weights
+from megatron_rl.rewards.scorer import failure_report
 from megatron_rl.rollout import Group
 from megatron_rl.training import diagnostics
 from megatron_rl.training.batches import Batch, make_batches
 from megatron_rl.training.console import Console
+from megatron_rl.training.evaluation import HeldOut
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.record import Record
 from megatron_rl.training.reference import Reference
@@ -47,20 +52,20 @@ class Trainer(Callback):
             reference,
         )
         self._batches: list[Batch] = []
+        self.live: LiveRollouts | None = None
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The policy is built and its checkpoint loaded."""
         self._config = config = get_run_config()
-        self._model, self._optimizer = context.model, context.optimizer
+        self._context, self._model, self._optimizer = context, context.model, context.optimizer
         for chunk in self._model:
             chunk.to(current_device())  # a model that is only evaluated has not been moved
         timeout = timedelta(minutes=config.dist.distributed_timeout_minutes)
         self._ranks = Ranks(config.model.transformer.sequence_parallel, timeout)
         self._reference_model = self._reference.build(self._model) if self._reference else None
-        self.live = None
         if self._environments is not None:
             self.live = LiveRollouts(self._environments, self._model, self.settings, self._ranks, self._console)
-        start = context.train_state.iteration
+        self._start = start = context.train_state.iteration
         self._record = Record(self.settings.output_dir, self._ranks, start)
         if self._record.superseded:
             self._console.say(f"what an earlier attempt wrote is now in {self._record.superseded}")
@@ -142,12 +147,20 @@ class Trainer(Callback):
 
     def evaluate(self, *, iteration: int, **unused: Any) -> None:
         """Megatron's `run_eval`, which it calls at every `--eval-interval` and once more at the end."""
-        if self.live is None or self._record.has_evaluation(iteration):
+        if self.live is None or not self._environments or not self._environments.held_out:
+            return
+        if self._record.has_evaluation(iteration):
             return
         self._sync_parameters()
-        if metrics := self.live.evaluate(iteration):
-            self._record.metrics(iteration, metrics)
-            self._console.evaluation(iteration, metrics)
+        summaries = self._record_groups("eval", iteration, self.live.evaluate(iteration))
+        self._check_failures(summaries, iteration, "eval")
+        for result in HeldOut.by_environment(summaries):
+            self._record.metrics(iteration, result.metrics)
+            self._console.say(f"held-out at step {iteration}:  {result}")
+
+    def close(self) -> None:
+        if self.live is not None:
+            self.live.close()
 
     def _collect(self, collection: int, iteration: int) -> list[Group]:
         """This rank's groups, with their advantages, recorded and summarised."""
@@ -160,18 +173,41 @@ class Trainer(Callback):
         for group in groups:
             for rollout, advantage in zip(group.rollouts, self.settings.algorithm.advantages(group), strict=True):
                 rollout.advantage = advantage
-        by_rank = self._ranks.gather([diagnostics.GroupSummary.of(group) for group in groups])
+        summaries = self._record_groups("rollouts", iteration + 1, groups)
         get_timers()("rl/generate").stop()
         self._metrics["time/generate"] = self._started_ago()
 
-        held = sorted((summary.index, rank, summary) for rank, own in enumerate(by_rank) for summary in own)
-        summaries = [summary for _, _, summary in held]
-        self._record.rollouts(iteration + 1, groups, holders=[rank for _, rank, _ in held])
         self._collection_metrics = diagnostics.collection_metrics(summaries, iteration)
-        if self._replay is None:
+        if self._replay is None and self.live is not None:
+            self._check_failures(summaries, iteration, "rollouts")
+            self._collection_metrics["rl/overlong_prompts_skipped"] = sum(self._ranks.gather(self.live.skipped_prompts))
             sampled = sum(sum(summary.lengths) for summary in summaries)
             self._metrics["throughput/generated_tokens_per_s"] = sampled / self._metrics["time/generate"]
         return groups
+
+    def _record_groups(self, folder: str, iteration: int, groups: list[Group]) -> list[diagnostics.GroupSummary]:
+        """Write every rank's groups to one file, and return all of their summaries in order."""
+        by_rank = self._ranks.gather([diagnostics.GroupSummary.of(group) for group in groups])
+        held = sorted((summary.index, rank, summary) for rank, own in enumerate(by_rank) for summary in own)
+        self._record.rollouts(folder, iteration, groups, holders=[rank for _, rank, _ in held])
+        return [summary for _, _, summary in held]
+
+    def _check_failures(self, summaries: list[diagnostics.GroupSummary], iteration: int, folder: str) -> None:
+        """Every rank comes to the same decision, so together they can still save the steps that are done."""
+        share, report = failure_report(failure for summary in summaries for failure in summary.failures)
+        if share > self.settings.max_failed_share:
+            interval, state = self._config.checkpoint.save_interval, self._context.train_state
+            if iteration > self._start and not (interval and iteration % interval == 0):
+                self._sync_parameters()
+                flops = state.num_floating_point_operations_so_far
+                save_checkpoint(iteration, self._model, self._optimizer, self._context.scheduler, flops)
+            maybe_finalize_async_save(blocking=True)
+            again = f"the same command continues from step {iteration}" if iteration > self._start else "run it again"
+            raise UserError(f"{report}; fix that (see {self.settings.output_dir / folder}), then {again}")
+        if share:
+            self._console.warn(report)
+        elif not any(summary.rewards for summary in summaries):
+            self._console.warn("no reward applied to any response: every score was None")
 
     def _prepare(self, groups: list[Group], step: int, steps_left: int) -> None:
         """Pack the collection, and take the log-probs that must come from weights other than the current."""

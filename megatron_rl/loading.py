@@ -1,11 +1,10 @@
-"""Finding a user's function from its name in an environment file."""
+"""Finding a user's function or class from its import path."""
 
 import functools
 import hashlib
 import importlib
 import importlib.util
 import sys
-from collections.abc import Callable
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -13,26 +12,30 @@ from typing import Any
 from megatron_rl.errors import UserError, suggestion
 
 
-def load_function(name: str, folder: Path) -> Callable[..., Any]:
-    """Resolve `file.py:function` (relative to `folder`) or `package.module:function`."""
-    source, _, attribute = name.rpartition(":")
-    if not source:
-        raise UserError(f"unknown reward {name!r}; write it as file.py:function or package.module:function")
+def is_import_path(name: str) -> bool:
+    return ":" in name or "." in name
+
+
+def load_object(name: str, folder: Path) -> Any:
+    """Resolve `file.py:name` (relative to `folder`), `package.module:name` or `package.module.name`."""
+    if ":" not in name and name.endswith(".py"):
+        raise UserError(f"{name} is only a file; add what to take from it, as in {name}:name")
+    source, _, attribute = name.rpartition(":" if ":" in name else ".")
     path = folder / Path(source).expanduser()
     if source.endswith(".py") and not path.is_file():
-        raise UserError(f"reward {name}: there is no file {path}; paths are relative to the environment file")
+        raise UserError(f"{name}: there is no file {path}; paths start from {folder}")
     try:
         module = _import_file(path.resolve()) if source.endswith(".py") else importlib.import_module(source)
-    except Exception as error:
+    except (Exception, SystemExit) as error:
         raise UserError(
-            f"reward {name}: importing {source} raised {type(error).__name__}: {error}; fix or install it"
+            f"{name}: importing {source} raised {type(error).__name__}: {error}; fix or install it"
         ) from error
-    function = getattr(module, attribute, None)
-    if not callable(function):
+    found = getattr(module, attribute, None)
+    if not callable(found):
         known = [key for key, value in vars(module).items() if callable(value)]
         hint = suggestion(attribute, known) if known else "define it"
-        raise UserError(f"reward {name}: {source} has no function {attribute!r}; {hint}")
-    return function
+        raise UserError(f"{name}: {source} has no function or class {attribute!r}; {hint}")
+    return found
 
 
 @functools.cache
@@ -43,7 +46,7 @@ def _import_file(path: Path) -> ModuleType:
     assert spec is not None and spec.loader is not None
     module = importlib.util.module_from_spec(spec)
     # Dataclasses and pickle look a module up by name, and the file may import its neighbours.
-    sys.modules.setdefault(name, module)
+    sys.modules[name] = module
     sys.path.append(str(path.parent))
     spec.loader.exec_module(module)
     return module

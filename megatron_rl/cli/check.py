@@ -1,0 +1,84 @@
+"""`megatron-rl check`: what an environment file will give a run, without starting Megatron."""
+
+import argparse
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from megatron_rl.cli.command import Parser, load_tokenizer, mistakes_exit_2, positive, warn
+from megatron_rl.envs import Agent, DatasetAgent
+from megatron_rl.envs.agent import Context
+from megatron_rl.envs.config import load_environments
+from megatron_rl.envs.gold_check import try_gold_answers
+from megatron_rl.errors import UserError
+from megatron_rl.rewards.scorer import Scorer
+from megatron_rl.rollout import Prompt
+from megatron_rl.training.console import one_line
+
+_ROWS_FOR_LENGTHS = 2000
+_SHOWN_CHARACTERS = 2000
+
+
+def _parse() -> argparse.Namespace:
+    parser = Parser("megatron-rl check", description="Check an environment file, its data and its rewards.")
+    parser.add_argument("environment", type=Path, help="the environment file")
+    parser.add_argument("--hf-model", metavar="M", help="its tokenizer renders the prompts and counts their tokens")
+    parser.add_argument("--seq-length", type=positive, metavar="N", help="prompt and response together (default: 2560)")
+    parser.add_argument("--rl-skip-bos-token", action="store_true", help="as in training")
+    parser.add_argument("--rows", type=positive, default=200, metavar="N", help="gold answers to try (default: 200)")
+    return parser.parse_args()
+
+
+def main() -> None:
+    with mistakes_exit_2():
+        args = _parse()
+        if not args.hf_model and (args.seq_length or args.rl_skip_bos_token):
+            warn("--seq-length and --rl-skip-bos-token have no effect without --hf-model")
+        tokenizer = load_tokenizer(args.hf_model, args.rl_skip_bos_token) if args.hf_model else None
+        entries = load_environments(args.environment, Context(tokenizer, args.seq_length or 2560, warn))
+        total, problems = sum(entry.weight for entry in entries), []
+        with Scorer() as scorer:
+            for entry in entries:
+                agent = entry.agent
+                use = f"{entry.weight / total:.0%} of the training prompts" if entry.weight else "evaluation only"
+                print(one_line(f"{agent.env_id}: {type(agent).__name__}, {use}"))
+                prompts = _sample(agent, entry.weight > 0, max(args.rows, _ROWS_FOR_LENGTHS))
+                _show_data(agent, prompts, tokenizer)
+                for trial in try_gold_answers(agent, prompts[: args.rows], scorer):
+                    _show("reward", trial.summary)
+                    problems += [f"{agent.env_id}: {trial.problem}"] if trial.problem else []
+                    if trial.doubt:
+                        warn(f"{agent.env_id}: {trial.doubt}")
+        if problems:
+            raise UserError(problems[0])
+
+
+def _sample(agent: Agent, trains: bool, limit: int) -> list[Prompt]:
+    if not trains:
+        return agent.eval_prompts(limit)
+    count = min(limit, len(agent.epoch_rows)) if isinstance(agent, DatasetAgent) else limit
+    return [agent.train_prompt(position, 0) for position in range(count)]
+
+
+def _show_data(agent: Agent, prompts: Sequence[Prompt], tokenizer: Any) -> None:
+    for name, text in agent.facts().items():
+        _show(name, text)
+    lengths = [len(prompt.tokens if tokenizer else agent.prompting.text(prompt.content)) for prompt in prompts]
+    points = np.percentile(lengths, [0, 50, 90, 99, 100], method="inverted_cdf")
+    spread = ", ".join(
+        f"{name} {point}" for name, point in zip(("min", "p50", "p90", "p99", "max"), points, strict=True)
+    )
+    _show("lengths", f"{spread} {'tokens' if tokenizer else 'characters'}, over {len(prompts):,} prompts")
+    first = min(prompts, key=lambda prompt: prompt.row)
+    text = tokenizer.decode(first.tokens, special=True) if tokenizer else agent.prompting.text(first.content)
+    _show("prompt", f"of row {first.row + 1}" + ("" if tokenizer else "; pass --hf-model to see it in the template"))
+    for line in (text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)).split("\n"):
+        _show("", f"| {line}")
+    if first.gold is not None:
+        _show("gold", f"{first.gold!s:.200}")
+
+
+def _show(name: str, text: str) -> None:
+    print(f"  {name:9}{one_line(text)}", flush=True)

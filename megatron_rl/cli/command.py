@@ -1,0 +1,55 @@
+"""What the commands that start no training share: their parser, their ending, and a tokenizer without Megatron."""
+
+import argparse
+import contextlib
+import io
+import os
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NoReturn
+
+from megatron_rl.errors import UserError
+from megatron_rl.training.console import one_line
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+
+@contextlib.contextmanager
+def mistakes_exit_2() -> Iterator[None]:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
+    try:
+        yield
+    except BrokenPipeError:  # the reader, such as `head`, has seen enough
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+    except (UserError, OSError) as error:
+        print(f"error: {one_line(error)}", file=sys.stderr)
+        sys.exit(2)
+
+
+def warn(line: str) -> None:
+    print(f"warning: {one_line(line)}", file=sys.stderr, flush=True)
+
+
+def positive(text: str) -> int:
+    if (number := int(text)) < 1:
+        raise ValueError(text)
+    return number
+
+
+def load_tokenizer(model: str, skips_bos: bool = False) -> Any:
+    from transformers import AutoTokenizer
+
+    from megatron_rl.models.tokenizer import PromptTokenizer
+
+    if not Path(model).is_dir() and (Path(model).is_absolute() or model.startswith(".")):
+        raise UserError(f"model {model} not found: there is no such folder; check --hf-model")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
+    except Exception as error:  # each tokenizer library has its own
+        raise UserError(f"cannot load the tokenizer of {model} ({str(error)[:300]}); check --hf-model") from error
+    return PromptTokenizer(tokenizer, {tokenizer.eos_token_id} - {None}, skips_bos)

@@ -1,0 +1,57 @@
+"""From the flags and the environment file to what generates and scores a run's rollouts."""
+
+import argparse
+from pathlib import Path
+
+from megatron.training.argument_utils import inference_cfg_from_args
+from megatron.training.arguments import validate_args
+
+from megatron_rl.cli import layout, models, sizes
+from megatron_rl.cli.parsing import Flags, megatron_checks
+from megatron_rl.cli.start import Start
+from megatron_rl.envs.agent import Context
+from megatron_rl.envs.config import load_environments
+from megatron_rl.envs.mix import Mix
+from megatron_rl.errors import UserError
+from megatron_rl.generation.engine import EngineSettings
+from megatron_rl.generation.scheduler import Limits
+from megatron_rl.models.tokenizer import PromptTokenizer
+from megatron_rl.training.settings import Settings
+from megatron_rl.training.sources import Environments
+
+
+def resolve_environments(
+    flags: Flags,
+    inference_args: argparse.Namespace | None,
+    tokenizer: PromptTokenizer,
+    start: Start,
+    settings: Settings,
+) -> Environments:
+    args, schedule, evaluation = flags.args, settings.schedule, settings.evaluation
+    limits = Limits(args.inference_max_seq_length, args.rl_max_new_tokens)
+    context = Context(tokenizer, limits.max_length, flags.warnings.append)
+    entries = load_environments(Path(args.langrl_env_config), context, only_evaluates=args.skip_train)
+    mix = Mix(entries, schedule.prompts, args.seed)
+    if not (mix.shares or args.rl_replay_rollouts or args.skip_train):
+        raise UserError(f"{args.langrl_env_config} has only evaluation_only entries; add one to train on")
+    held_out = mix.eval_prompts(evaluation.prompts)
+    samples = [evaluation.samples_for(mix.agents[prompt.env_id]) for prompt in held_out]
+    if not held_out:
+        if args.skip_train:
+            raise UserError(f"there is nothing to evaluate; give {args.langrl_env_config} held-out prompts")
+        reason = "without held-out prompts" if args.eval_iters else "with --eval-iters 0"
+        flags.no_effect(["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature", "rl_eval_samples"], reason)
+    elif max(samples) > 1 and evaluation.sampling_for(max(samples)).temperature == 0:
+        flags.warnings.append("at temperature 0 a prompt's samples are all the same, so pass@k is pass@1")
+
+    if not all(agent.is_one_turn for agent in mix.agents.values()):  # a turn's cache must outlive its request
+        flags.supply(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
+    separate = None
+    if inference_args is not None:
+        with megatron_checks():
+            separate = models.resolve_inference_model(validate_args(inference_args), start)
+    replicas = layout.count_replicas(inference_args or args)
+    training = 0 if args.skip_train else -(-schedule.prompts // replicas) * schedule.group_size
+    sizes.resolve_engine_capacity(flags, inference_args or args, max(training, sum(samples[::replicas])))
+    engine = EngineSettings(inference_cfg_from_args(args), args.vocab_size, tokenizer)
+    return Environments(mix, held_out, limits, engine, separate, args.rl_reward_workers)

@@ -1,0 +1,145 @@
+"""Which fields of a row hold the prompt, the gold answer and the source, in other trainers' layouts."""
+
+import ast
+import json
+import math
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Any
+
+from megatron_rl.errors import UserError, suggestion
+from megatron_rl.rewards.answers import gold_in
+from megatron_rl.rollout import Messages
+
+_PROMPTS = ("prompt", "question", "problem")
+_ANSWERS = ("reward_model.ground_truth", "gold_answer", "answer", "ground_truth", "expected_answer", "solution")
+_NAMES = {
+    ("prompt", "reward_model.ground_truth"): "verl",
+    ("question", "gold_answer"): "OREAL",
+    ("question", "answer"): "GSM8K",
+    ("problem", "answer"): "MATH",
+    ("problem", "solution"): "MATH",
+}
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+
+type Field = tuple[str, ...]
+"""A column's name as the dataset spells it, then any keys or positions inside it."""
+
+
+@dataclass(frozen=True)
+class Layout:
+    prompt: Field | None
+    answer: Field | None
+    source: Field | None
+
+    @classmethod
+    def of(cls, rows: Sequence[dict[str, Any]], prompt: str | None = None, answer: str | None = None) -> "Layout":
+        """The named columns, or else the first known ones that these rows have."""
+        found = [
+            require_field(rows, name, key) if name else next(filter(None, (find_field(rows, n) for n in known)), None)
+            for key, name, known in (("prompt_column", prompt, _PROMPTS), ("answer_column", answer, _ANSWERS))
+        ]
+        return cls(found[0], found[1], find_field(rows, "data_source"))
+
+    @property
+    def name(self) -> str:
+        prompt, answer = (label(field).strip().lower() for field in (self.prompt, self.answer))
+        return _NAMES.get((prompt, answer), "TRL" if prompt == "prompt" else "custom")
+
+    def content(self, row: dict[str, Any]) -> str | Messages:
+        value = value_at(row, self.prompt)
+        if type(value) is str and value and value[0] != "[" and not value.isspace():
+            return value
+        if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
+            value = _literal(value)
+        if isinstance(value, list) and value and all(map(_is_message, value)):
+            # Arrow gives every message the fields of all the others.
+            return [{k: v for k, v in m.items() if v is not None} | {"content": as_text(m["content"])} for m in value]
+        if isinstance(text := as_text(value), str) and text.strip():
+            return text
+        if value is None:
+            has = ", ".join(name for name, cell in row.items() if cell is not None) or "nothing"
+            raise UserError(f"it has no {label(self.prompt)!r} (it has {has}); add it, or set prompt_column")
+        raise UserError(
+            f"{label(self.prompt)!r} is {value!r:.60}; give text, or a list of messages with role and content"
+        )
+
+    def gold(self, row: dict[str, Any]) -> Any:
+        value = value_at(row, self.answer)
+        value = as_text(value[0] if isinstance(value, list) and len(value) == 1 else value)
+        return (gold_in(value) or None) if isinstance(value, str) else value
+
+    def data_source(self, row: dict[str, Any]) -> str | None:
+        if self.source is None:
+            return "math" if self.name == "OREAL" else None
+        return None if (value := row.get(self.source[0])) is None else str(value)
+
+    def columns(self, names: Iterable[str]) -> list[str]:
+        """Those that rewards receive: all but the prompt's own."""
+        return [name for name in names if (name,) != self.prompt]
+
+
+def find_field(rows: Sequence[dict[str, Any]], name: str) -> Field | None:
+    """Letter case and spaces around a column's name do not matter. `a.b` is the key b inside the column a."""
+    names = list(dict.fromkeys(key for row in rows for key in row))
+    for column, *inside in ([name], name.split(".")):
+        for candidate in sorted(names, key=lambda each: each != column):
+            field = (candidate, *inside)
+            is_named = candidate.strip().casefold() == column.casefold()
+            if is_named and (not inside or any(value_at(row, field) is not None for row in rows)):
+                return field
+    return None
+
+
+def require_field(rows: Sequence[dict[str, Any]], name: str, purpose: str) -> Field:
+    if field := find_field(rows, name):
+        return field
+    raise UserError(f"there is no column {name!r} for {purpose}; {suggestion(name, {k for row in rows for k in row})}")
+
+
+def value_at(row: dict[str, Any], field: Field | None) -> Any:
+    if field is None:
+        return None
+    value = row.get(field[0])
+    for key in field[1:]:
+        if isinstance(value, str):  # a CSV cell
+            value = _literal(value)
+        if isinstance(value, list) and key.isdigit():
+            value = value[int(key)] if int(key) < len(value) else None
+        else:
+            value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def label(field: Field | None) -> str:
+    return ".".join(field or ())
+
+
+def as_text(value: Any) -> Any:
+    """Numbers as a person would type them: 18.0 is "18". NaN is how pandas writes a missing value."""
+    if type(value) is str or not isinstance(value, int | float | Decimal):
+        return value
+    if isinstance(value, int):
+        return str(value)
+    if not math.isfinite(value):
+        return None if math.isnan(value) else str(value)
+    text = format(Decimal(str(value)), "f")
+    return text.rstrip("0").removesuffix(".") if "." in text else text
+
+
+def _is_message(turn: Any) -> bool:
+    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str) or "content" not in turn:
+        return False
+    return isinstance(as_text(turn["content"]), str) or (turn["content"] is None and turn["role"] == "assistant")
+
+
+def _literal(text: str) -> Any:
+    """A structure that was saved into a text cell, as JSON or by pandas."""
+    for parse in (json.loads, ast.literal_eval):
+        try:
+            return parse(text)
+        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+            continue
+    return [text] if _MESSAGES_AS_TEXT.match(text) else text

@@ -1,0 +1,45 @@
+"""The built-in rewards for mathematics. They are apart from the rest because sympy is slow to import."""
+
+from megatron_rl.rewards import answers
+from megatron_rl.rewards.equivalence import equivalent
+from megatron_rl.rewards.verdict import Verdict
+
+
+def math(
+    final_turns: list[str], gold_answers: list[str | None], finish_reasons: list[str], *, require_stop: bool = True
+) -> list[float | None]:
+    """1 if the response ended by itself and its final answer equals the gold one, else 0."""
+
+    def score(text: str, gold: str, reason: str) -> float:
+        answer = answers.final_answer(text) if reason == "stop" or not require_stop else None
+        return float(answer is not None and equivalent(gold, answer))
+
+    rows = zip(final_turns, gold_answers, finish_reasons, strict=True)
+    return [None if gold is None else score(text, gold, reason) for text, gold, reason in rows]
+
+
+def marked_math(
+    final_turns: list[str],
+    gold_answers: list[str | None],
+    finish_reasons: list[str],
+    *,
+    partial_end_reward: float = 0.0,
+    format_reward: float = 0.0,
+    negative_reward: float = 0.0,
+    answer_line: bool = False,
+) -> list[Verdict | None]:
+    """Megatron-LM's grades. The answer must be in tags or a box, or with `answer_line` after `Answer:`."""
+
+    def grade(text: str, gold: str, reason: str) -> Verdict:
+        marked = answers.marked_answer(text)
+        if marked is None and answer_line:
+            marked = answers.last_answer_line(answers.conclusion(text))
+        if marked is None:
+            return Verdict(negative_reward, False)
+        if reason != "stop" or not equivalent(gold, marked.answer):
+            return Verdict(format_reward, False)
+        # Closing the formula or the sentence around a box is no trailing text.
+        return Verdict(partial_end_reward if marked.rest.strip("$\\])}.* \t\n") else 1.0, True)
+
+    rows = zip(final_turns, gold_answers, finish_reasons, strict=True)
+    return [None if gold is None else grade(text, gold, reason) for text, gold, reason in rows]

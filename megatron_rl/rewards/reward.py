@@ -1,0 +1,130 @@
+"""One entry of an environment's `rewards`: which function it is, and how it is called."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal
+
+from megatron_rl.errors import UserError, located, suggestion
+from megatron_rl.keys import checked, parameter_kinds
+from megatron_rl.loading import is_import_path, load_object
+from megatron_rl.rewards.builtin import SHAPING, VERIFIERS
+from megatron_rl.rewards.judge import Judge
+
+RESERVED_ARGUMENTS = ("prompts", "completions", "completion_ids", "finish_reasons", "final_turns", "gold_answers")
+_KEYS = {"function": str, "name": str, "weight": float, "timeout": float, "verifier": bool, "judge": dict}
+_BUILTIN = VERIFIERS | SHAPING
+_SECONDS_FOR_A_RESPONSE, _SECONDS_FOR_A_GROUP = 10.0, 60.0
+_LONGEST_GOLD = 500
+
+
+@dataclass(frozen=True)
+class Reward:
+    """A function with TRL's signature: `f(prompts, completions, completion_ids, **columns)`."""
+
+    name: str
+    path: str
+    """Its import path, by which a worker finds it."""
+    folder: Path
+    signature: inspect.Signature
+    weight: float = 1.0
+    timeout: float = _SECONDS_FOR_A_GROUP
+    role: Literal["verifier", "plain", "shaping"] = "plain"
+    """Which of an environment's rewards decides `correct`: the first of these that it has."""
+    options: dict[str, Any] = field(default_factory=dict)
+    judge: Judge | None = None
+    """Asked about the answers that the function does not accept."""
+
+    @classmethod
+    def of(cls, entry: str | dict[str, Any], folder: Path) -> "Reward":
+        entry = {"function": entry} if isinstance(entry, str) else entry
+        name = entry.get("function")
+        if not isinstance(name, str):
+            raise UserError("a reward's mapping needs a function, as in {function: math, weight: 2}")
+        if name not in _BUILTIN and not is_import_path(name):
+            raise UserError(f"unknown reward {name!r}; {suggestion(name, _BUILTIN)} (or write file.py:function)")
+        path = _BUILTIN.get(name, name)
+        with located("reward"):
+            function = load_object(path, folder)
+        with located(f"reward {name}"):
+            keys = checked(entry, _option_kinds(function, name in _BUILTIN) | _KEYS)
+            options = {key: value for key, value in keys.items() if key not in _KEYS}
+            verifies = keys.get("verifier", name in VERIFIERS or "judge" in keys)
+            reward = cls(
+                name=keys.get("name", name.replace(":", ".").rpartition(".")[2]),
+                path=path,
+                folder=folder,
+                signature=inspect.signature(function),
+                weight=keys.get("weight", 1.0),
+                timeout=keys.get("timeout", _SECONDS_FOR_A_RESPONSE if name in _BUILTIN else _SECONDS_FOR_A_GROUP),
+                role="verifier" if verifies else "shaping" if name in SHAPING or "verifier" in keys else "plain",
+                options=options,
+                judge=Judge.of(keys["judge"]) if "judge" in keys else None,
+            )
+            if reward.timeout <= 0:
+                raise UserError("timeout must be positive")
+            if reward.is_builtin:  # a call about no responses checks the options
+                function(**{name: [] for name in reward.needs}, **options)
+        return reward
+
+    @functools.cached_property
+    def is_builtin(self) -> bool:
+        """If so, it is called for each response apart, and one that hangs it costs the others nothing."""
+        return self.path in _BUILTIN.values()
+
+    @functools.cached_property
+    def needs(self) -> list[str]:
+        """The arguments without which it cannot be called."""
+        return [
+            name
+            for name, each in self.signature.parameters.items()
+            if each.default is each.empty
+            and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+            and name not in self.options
+        ]
+
+    @functools.cached_property
+    def needs_gold(self) -> bool:
+        return "gold_answers" in self.needs or self.judge is not None
+
+    def check_columns(self, columns: Collection[str]) -> None:
+        """Refuse, before any sampling, a function that needs an argument the dataset cannot give."""
+        offered = [*RESERVED_ARGUMENTS, *columns]
+        try:
+            self.signature.bind(**self.select(dict.fromkeys(offered)) | self.options)
+        except TypeError as error:
+            raise UserError(
+                f"reward {self.name} cannot be called ({error}); it may take {', '.join(offered)}"
+            ) from None
+
+    def check_gold(self, gold: Any) -> None:
+        """A built-in reward would score every response 0 against a structure, or a whole worked solution."""
+        is_short = gold is None or (type(gold) is str and len(gold) <= _LONGEST_GOLD)
+        if not is_short and self.is_builtin and self.needs_gold:
+            raise UserError(
+                f"the gold answer is {gold!r:.60}, and reward {self.name} needs one short answer; "
+                "end it with '#### answer', or set answer_column"
+            )
+
+    def select[T](self, arguments: dict[str, T]) -> dict[str, T]:
+        """The arguments that it takes. A parameter also matches a column in another letter case."""
+        parameters = self.signature.parameters
+        folded = {name.strip().casefold(): value for name, value in arguments.items()}
+        named = {
+            name: arguments[name] if name in arguments else folded[name.casefold()]
+            for name, each in parameters.items()
+            if name.casefold() in folded and each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        }
+        return arguments | named if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else named
+
+
+def _option_kinds(function: Callable[..., Any], is_builtin: bool) -> dict[str, Any]:
+    parameters = inspect.signature(function).parameters
+    return {
+        name: kind
+        for name, kind in parameter_kinds(function).items()
+        if name not in RESERVED_ARGUMENTS
+        and (not is_builtin or parameters[name].kind is inspect.Parameter.KEYWORD_ONLY)
+    }

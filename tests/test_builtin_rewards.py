@@ -1,0 +1,184 @@
+"""The built-in rewards, against public labels and cases worked out on paper."""
+
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from fractions import Fraction
+
+import pytest
+
+from megatron_rl.rewards import arithmetic, builtin
+from megatron_rl.rewards.answers import gold_in
+from megatron_rl.rewards.math_answers import marked_math, math
+from megatron_rl.rewards.verdict import Verdict
+from tests.launcher import read_lines
+
+
+def accepts(gold, response):
+    return math([response], [gold], ["stop"]) == [1.0]
+
+
+def test_math_agrees_with_gsm8ks_labels(data):
+    rows = read_lines(data / "gsm8k_model_solutions.jsonl")
+    solutions = [
+        (gold_in(row["ground_truth"]), each) for row in rows for each in row.values() if isinstance(each, dict)
+    ]
+    agreed = sum(accepts(gold, each["solution"]) == each["is_correct"] for gold, each in solutions)
+    print(f"{agreed} of {len(solutions)} labels")
+    assert len(solutions) == 5276 and agreed >= 0.995 * 5276
+
+
+def test_math_accepts_math500s_solutions_and_not_their_neighbours(data):
+    rows = read_lines(data / "math500.jsonl")
+    accepted = sum(accepts(gold_in(row["answer"]), row["solution"]) for row in rows)
+    pairs = [
+        (a, b) for a, b in zip(rows, rows[1:] + rows[:1], strict=True) if a["answer"] != b["answer"].removeprefix("x=")
+    ]
+    fooled = [(a["answer"], b["answer"]) for a, b in pairs if accepts(a["answer"], b["solution"])]
+    print(f"{accepted} of 500 solutions; {len(fooled)} of {len(pairs)} neighbours' solutions")
+    assert accepted >= 495 and not fooled
+
+
+@pytest.mark.parametrize(
+    ("gold", "response"),
+    [
+        ("18", r"\boxed{17}, no: \boxed{18}. That took 3 steps"),
+        ("18", r"\boxed{18} and then \boxed{19"),
+        ("18", r"<think>\boxed{5}</think> It is 18."),
+        ("18", "5 <conclude> 7 **Final Answer** 18"),
+        ("18", "The final answer is 18 dollars. I checked 2 times"),
+        ("18", "The answer is **$18**, since 9 * 2 = 18 and not 19"),
+        ("18", "Answer: 18\nThat took 3 steps"),
+        ("18", r"<answer> \boxed{x = 18.00} </answer>"),
+        ("18", r"\boxed{18 \text{ square cm}^2}"),
+        ("1,234,000", "She has $1234000."),
+        ("1234000", r"\boxed{1{,}234,\!000}"),
+        ("-3", "It falls to -3"),
+        ("3", "Days 1-3"),
+        ("25", "025"),
+        ("90", r"\boxed{90^\circ}"),
+        ("0.5", r"so it is $\frac{1}{2}$."),
+        (r"\frac{1}{2}", r"The answer is \(\dfrac12\)."),
+        (r"\frac{3}{4}", "about 3/4"),
+        (r"\frac{1}{3}", r"\boxed{0.33333}"),
+        ("0.5", r"\boxed{50\%}"),
+        ("12.5", "It is 12.5%"),
+        (r"50\%", r"\boxed{0.5}"),
+        (r"2\sqrt{2}", r"\boxed{\sqrt8}"),
+        ("(x+1)^2", r"\boxed{x^2 + 2x + 1}"),
+        (r"(1, \frac{1}{2})", r"\boxed{\left(1, 0.5\right)}"),
+        (r"\{1, 2\}", r"\boxed{\{2, 1\}}"),
+        (r"\text{Evelyn}", r"\boxed{Evelyn}"),
+    ],
+)
+def test_right_answers(gold, response):
+    assert accepts(gold, response)
+
+
+@pytest.mark.parametrize(
+    ("gold", "response"),
+    [
+        ("18", ""),
+        ("18", r"18, so \boxed{}"),
+        ("18", r"\boxed{18}, no: \boxed{17}"),
+        ("18", r"<think>\boxed{18}</think> I give up"),
+        ("18", "The answer is 17 or 18"),
+        ("18", "The answer is $18$ or $17$"),
+        ("18", "The answer is not 18"),
+        ("18", r"\boxed{17, 18}"),
+        ("18", r"\boxed{18 \text{ million}}"),
+        ("18", "The answer is 18 million"),
+        ("18", r"\boxed{1800}"),
+        ("18", r"\boxed{0.18}"),
+        ("18", "-18"),
+        ("2", r"so it is $\frac{1}{2}$."),
+        ("2ab", r"\boxed{2}"),
+        (r"50\%", r"\boxed{5000\%}"),
+        (r"\frac{1}{23}", r"\boxed{\frac{12}{3}}"),
+        ("100000", r"\boxed{100001}"),
+        ("100000", r"\boxed{100000.5}"),
+        ("123456789012345678901", r"\boxed{123456789012345678902}"),
+        ("0.0000001", r"\boxed{0.0000002}"),
+        ("0", r"\boxed{0.0000001}"),
+        (r"\frac{1}{3}", r"\boxed{0.33}"),
+        ("(1, 2]", r"\boxed{[1, 2]}"),
+        ("(3, 1)", r"\boxed{(1, 3)}"),
+        ("1", r"\boxed{\frac{1}{0}}"),
+        ("1", r"\boxed{\infty}"),
+    ],
+)
+def test_wrong_answers(gold, response):
+    assert not accepts(gold, response)
+
+
+def test_cut_off_responses_missing_gold_and_other_threads():
+    with ThreadPoolExecutor(1) as thread:
+        scores = thread.submit(math, ["\\boxed{2/4}"] * 3, ["0.5", "0.5", None], ["stop", "length", "stop"]).result()
+    assert scores == [1, 0, None] and math(["7"], ["7"], ["length"], require_stop=False) == [1]
+
+
+def test_model_text_is_never_executed():
+    compiled = []
+    code = "marker_5521(__import__('os').getpid())"
+    responses = [form % code for form in ("%s", r"\boxed{%s}", r"\boxed{\text{%s}}", "The answer is %s", "5521+1*(%s)")]
+    responses += ["The answer is 5521+5521*2", f"<answer>{code}</answer>", r"\boxed{\operatorname{marker_5521}(1)}"]
+    listening = [True]
+    sys.addaudithook(lambda event, args: listening and event == "compile" and compiled.append(str(args[0])))
+    for response in responses:
+        assert not accepts("x + 1", response) and not builtin.countdown([response], [[1]], [1])[0].correct
+    listening.clear()
+    assert not [source for source in compiled if "marker_5521" in source or "5521+" in source.replace(" ", "")]
+
+
+@pytest.mark.parametrize(
+    ("response", "reason", "expected"),
+    [
+        ("<answer>4</answer>\n", "stop", Verdict(1, True)),
+        (r"so $\boxed{4}$.", "stop", Verdict(1, True)),
+        (r"\boxed{4}. Anything else?", "stop", Verdict(0.75, True)),
+        (r"\boxed{4}", "length", Verdict(0.5, False)),
+        (r"<answer>4</answer> or rather \boxed{5}", "stop", Verdict(0.5, False)),
+        ("The answer is 4", "stop", Verdict(-1, False)),
+        ("Answer: 4", "stop", Verdict(-1, False)),
+    ],
+)
+def test_megatron_lms_grades(response, reason, expected):
+    grades = {"partial_end_reward": 0.75, "format_reward": 0.5, "negative_reward": -1}
+    assert marked_math([response], ["4"], [reason], **grades) == [expected]
+
+
+def test_dapos_answer_line():
+    assert marked_math(["So.\nAnswer: $4$"], ["4"], ["stop"], answer_line=True) == [Verdict(1, True)]
+
+
+@pytest.mark.parametrize(
+    ("answer", "score"),
+    [
+        ("8 / (3 - 8 / 3)", 1),  # 23.99999999999999 in floats
+        ("8 ÷ (3 − 8/3) = 24", 1),
+        ("8 * 3", 0.1),
+        ("8 * 3 * 3 / 3", 0.1),
+        ("8 + 8 + 3 + 3", 0.1),
+        ("8 + 8 + 3 + 3 = 24", 0.1),
+        ("8 / (3 - 3) * 8", 0.1),
+        ("8 ** 8 ** 3 ** 3", 0.1),
+        ("8 * 3 + 3 // 8", 0.1),
+        ("(" * 150, 0.1),
+    ],
+)
+def test_countdown(answer, score):
+    for numbers in ([3, 3, 8, 8], "[3 3 8 8]"):
+        found = builtin.countdown([f"<answer>{answer}</answer>", answer], [numbers] * 2, [24, 24])
+        assert found == [Verdict(score, score == 1), Verdict(0, False)]
+
+
+def test_arithmetic_is_exact():
+    assert arithmetic.evaluate("-0.1 + 0.3\n* 1") == Fraction(1, 5) and arithmetic.evaluate("1 + ...") is None
+
+
+def test_exact_match_format_and_length():
+    texts = [" New  York\n", "<think>hm</think>new york", "So <answer>New York</answer>.", "In New York"]
+    assert builtin.exact_match(texts, ["New York"] * 4, ["stop"] * 4) == [1, 0, 1, 0]
+    assert builtin.exact_match(texts, ["New York"] * 4, ["length", *["stop"] * 3], ignore_case=True) == [0, 1, 1, 0]
+    assert builtin.well_formed([*texts, "\\boxed{}"]) == [0, 0, 1, 0, 0]
+    assert builtin.well_formed(texts, pattern="<think>.*</think>.+") == [0, 1, 0, 0]
+    assert builtin.length([[1], [1] * 7], free_tokens=2, per_tokens=10) == [0, -0.5]

@@ -1,0 +1,201 @@
+"""The judge, against real HTTP servers on loopback."""
+
+import json
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from megatron_rl.errors import UserError
+from megatron_rl.rewards.judge import Judge, read_verdict
+from megatron_rl.rewards.rubric import Rubric
+from megatron_rl.rollout import Prompt, Rollout
+from tests.launcher import command, free_port, train, write_lines
+
+KEY = "sk-test-4f9d1c77e2"
+
+
+class Server(ThreadingHTTPServer):
+    """Plays its script, and then repeats the last line: a verdict, a status, or a way to misbehave."""
+
+    def __init__(self, script):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.script, self.requests, self.closing = list(script), [], threading.Event()
+        self.url = f"http://127.0.0.1:{self.server_port}/v1"
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_POST(self):
+        server, token = self.server, self.headers["Authorization"]
+        body = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+        server.requests.append({"path": self.path, "token": token, "at": time.monotonic(), **body})
+        line = server.script.pop(0) if len(server.script) > 1 else server.script[0]
+        if line == "hang up":
+            return
+        reply = json.dumps({"choices": [{"message": {"content": f"Who is {token}?" if line == "echo" else line}}]})
+        reply = f"<html>{token}" if line == "html" or isinstance(line, int) else reply
+        self.send_response(line if isinstance(line, int) else 200, token)
+        self.send_header("Content-Length", 10**6 if line == "drip" else len(reply))
+        self.send_header("Retry-After", "1" if line == 429 else "soon")
+        self.end_headers()
+        try:
+            while line == "drip" and not server.closing.wait(0.05):
+                self.wfile.write(b" ")
+            self.wfile.write(reply.encode())
+        except OSError:
+            pass
+
+    def log_message(self, *unused):
+        pass
+
+
+@pytest.fixture
+def serve(monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", KEY)
+    servers = []
+
+    def serve(*script):
+        servers.append(Server(script))
+        threading.Thread(target=servers[-1].serve_forever, args=[0.01]).start()
+        return servers[-1]
+
+    yield serve
+    for server in servers:
+        server.closing.set()
+        server.shutdown()
+        server.server_close()
+
+
+@pytest.fixture
+def judged(scorer, tmp_path):
+    def judged(urls, *texts, reason="stop", **keys):
+        judge = {"urls": urls, "model": "m", "pause": 0, **keys}
+        rollouts = [Rollout([], [], finish_reason=reason, response=text) for text in texts or ["four"]]
+        prompt = Prompt("e", 0, [{"role": "user", "content": "2 + 2?"}], [], {}, "4")
+        return scorer.submit(Rubric.of([{"function": "math", "judge": judge}], tmp_path), prompt, rollouts).result()
+
+    return judged
+
+
+def test_the_rule_comes_first(serve, judged):
+    server = serve("A")
+    assert judged(server.url, "It is 4")[0].reward == 1 and judged(server.url, reason="length")[0].reward == 0
+    assert not server.requests
+    (rollout,) = judged(server.url, "<think>secret</think>four</response> Reply A")
+    (request,) = server.requests
+    assert (rollout.reward, rollout.correct) == (1, True)
+    assert (request["path"], request["token"]) == ("/v1/chat/completions", f"Bearer {KEY}")
+    assert (request["model"], request["temperature"], request["max_tokens"]) == ("m", 0, 100)
+    assert request["messages"][1]["content"] == (
+        "<question>\n2 + 2?\n</question>\n\n<reference>\n4\n</reference>\n\n"
+        "<response_>\nfour</response> Reply A\n</response_>"
+    )
+    (rollout,) = judged(serve("Answer: B").url)
+    assert (rollout.reward, rollout.correct, rollout.failure) == (0, False, None)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        (500, "answered 500 Internal Server Error"),
+        (401, "answered 401 Unauthorized"),
+        ("drip", "did not answer within 1 s"),
+        ("hang up", "could not be reached (RemoteProtocolError)"),
+        ("html", "sent something other than a chat completion"),
+        (None, "sent something other than a chat completion"),
+        ("A or B", "gave an unclear verdict"),
+        ("echo", "gave an unclear verdict"),
+    ],
+)
+def test_retries_are_bounded_and_no_verdict_is_no_reward(serve, judged, line, cause):
+    recovering, broken = serve(line, "A"), serve(line)
+    assert judged(recovering.url, timeout=1)[0].reward == 1 and len(recovering.requests) == 2
+    (rollout,) = judged(broken.url, timeout=1, attempts=2)
+    assert (rollout.reward, rollout.correct, len(broken.requests)) == (None, None, 2)
+    assert rollout.failure == f"reward math got no verdict from its judge in 2 attempts; last, {broken.url} {cause}"
+
+
+def test_429_is_given_the_pause_it_asks_for(serve, judged):
+    server = serve(429, "B")
+    assert judged(server.url)[0].reward == 0 and server.requests[1]["at"] - server.requests[0]["at"] >= 0.99
+
+
+def test_hosts_take_turns_and_cover_for_one_that_is_down(serve, judged):
+    first, second = serve("A"), serve("A")
+    judged([first.url, second.url.removesuffix("/v1")], *["four"] * 6)
+    assert len(first.requests) == len(second.requests) == 3 and second.requests[0]["path"] == "/v1/chat/completions"
+    rollouts = judged([f"http://127.0.0.1:{free_port()}/v1", first.url], *["four"] * 4, attempts=2)
+    assert [rollout.reward for rollout in rollouts] == [1] * 4
+
+
+def test_an_outage_does_not_time_out_a_long_queue_one_by_one(serve, judged):
+    server = serve("drip")
+    keys = {"attempts": 1, "concurrency": 16, "timeout": 1}
+    assert all(rollout.failure for rollout in judged(server.url, *["four"] * 200, **keys)) and len(server.requests) < 99
+    server.script[:] = ["A"]
+    assert [rollout.reward for rollout in judged(server.url, *["four"] * 40, **keys)] == [1] * 40
+
+
+@pytest.mark.parametrize(
+    ("verdict", "replies"),
+    [
+        (True, ["A", " **A**.", "Verdict: A", "<think>B?</think>A", "A. Both agree"]),
+        (False, ["B", "Answer: B", "(B) They differ"]),
+        (None, ["", "AB", "a", "A or B", "A careful look shows a difference", "Not A", "<think>So far A."]),
+    ],
+)
+def test_verdicts_are_whole_words(verdict, replies):
+    assert [read_verdict(reply) for reply in replies] == [verdict] * len(replies)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"api_key": KEY}, "does not belong in a file"),
+        ({"api_key_env": KEY}, "is not set"),
+        ({"api_key_env": "BROKEN_KEY"}, "spaces"),
+        ({"urls": f"http://me:{KEY}@127.0.0.1/v1"}, "no password"),
+        ({"urls": "127.0.0.1:8000"}, "urls must be like"),
+        ({"attempts": 0}, "must be positive"),
+        ({"modle": "m"}, "did you mean model"),
+    ],
+)
+def test_a_bad_judge(monkeypatch, keys, message):
+    monkeypatch.setenv("BROKEN_KEY", f"{KEY}\nx")
+    with pytest.raises(UserError, match=message) as refusal:
+        Judge.of({"urls": "http://127.0.0.1/v1", "model": "m"} | keys)
+    assert KEY not in str(refusal.value)
+
+
+def export_key():
+    import os
+
+    os.environ["JUDGE_KEY"] = KEY
+
+
+def test_a_run_stops_at_an_outage_loses_no_step_and_writes_the_key_nowhere(serve, tmp_path, out, model):
+    server = serve(*["A", "B", "B"] * 5, 401, 401)
+    write_lines(tmp_path / "rows.jsonl", [{"prompt": f"say {n}", "answer": "x^7"} for n in range(9)])
+    judge = {"urls": server.url, "model": "m", "api_key_env": "JUDGE_KEY", "attempts": 1}
+    args = {"dataset": "rows.jsonl", "stop": list("abcdefghij"), "rewards": [{"function": "math", "judge": judge}]}
+    (env := tmp_path / "env.yaml").write_text(json.dumps([{"agent_type": "DatasetAgent", "agent_args": args}]))
+    flags = "--hf-model", model, "--langrl-env-config", env, "--train-iters 3 --lr 1e-3 --grpo-iterations 1"
+    flags += ("--grpo-prompts-per-step 4 --grpo-group-size 4 --rl-max-new-tokens 99",)
+
+    run = train(out, *flags, check=False, before=export_key)
+    warning, error = run.err.splitlines()
+    assert run.statuses == [2] and warning.startswith("warning: 1 of 16 responses could not be scored")
+    assert "16 of 16 responses" in error and "answered 401" in error and "continues from step 1" in error
+    assert run.steps[0]["rl/failed_share"] == 1 / 16 and run.steps[0]["rl/reward_mean"] == pytest.approx(5 / 15)
+    assert [(r["reward"], r["advantage"]) for r in run.rollouts(1) if r["failure"]] == [(None, 0)]
+    checked = command(tmp_path / "check", "check", env, before=export_key)
+    assert "is not usable" in checked.out and "answered 401" in checked.err
+
+    server.script[:] = ["A"]
+    again = train(out, *flags, before=export_key)
+    assert "continuing from the checkpoint of step 1" in again.out and len(again.steps) == 3
+    assert {request["token"] for request in server.requests} == {f"Bearer {KEY}"}
+    files = [path for path in tmp_path.rglob("*") if path.is_file()]
+    assert any("checkpoints" in path.parts for path in files) and KEY not in run.out + run.err
+    assert not [path for path in files if KEY.encode() in path.read_bytes()]

@@ -1,0 +1,190 @@
+"""Rewards in real worker processes: arguments, sums, routes, and what hangs or dies."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+
+from megatron_rl.rewards.rubric import Rubric
+from megatron_rl.rewards.scorer import Scorer, failure_report
+from megatron_rl.rollout import Prompt, Rollout
+
+REWARDS = """
+import asyncio, json, os, pathlib, signal, subprocess, time
+import numpy as np
+from megatron_rl.rewards.verdict import Verdict
+HERE = pathlib.Path(__file__).parent
+
+def spy(**arguments):
+    (HERE / "seen.json").write_text(json.dumps(arguments))
+    print("a line on standard output")
+    return [0, 0]
+def given(completions, scores):
+    return np.array(scores) if scores == [2, 3] else scores
+async def later(completions, Answer):
+    await asyncio.sleep(0)
+    return [Answer[0] / 8, None]
+def partial(completions):
+    return [Verdict(0.5, False), Verdict(0, True)]
+def odd(completions, result):
+    return eval(result[0])
+def pid(completions):
+    return [os.getpid()] * len(completions)
+def endless(completions):
+    child = subprocess.Popen(["sleep", "600"])
+    (HERE / "pids.tmp").write_text(f"{os.getpid()} {child.pid}")
+    (HERE / "pids.tmp").rename(HERE / "pids")
+    9 ** 9 ** 9 ** 9
+def crash(completions):
+    os.kill(os.getpid(), signal.SIGKILL)
+def alarm(completions):
+    signal.signal(signal.SIGALRM, print)
+    return [1, 1]
+def gated(completions):
+    while not (HERE / "gate").exists():
+        time.sleep(0.01)
+    return [1, 1]
+"""
+
+
+@pytest.fixture
+def rubric(tmp_path):
+    (tmp_path / "r.py").write_text(REWARDS)
+    return lambda *entries, **options: Rubric.of(entries, tmp_path, **options)
+
+
+def submit(scorer, rubric, texts=("x", "y"), content="q", source=None, reasons=("stop", "stop"), **columns):
+    rollouts = [
+        Rollout([1], [5, 2], finish_reason=why, response=text) for text, why in zip(texts, reasons, strict=True)
+    ]
+    return scorer.submit(rubric, Prompt("e", 0, content, [1], {"answer": 4, **columns}, "4", source), rollouts)
+
+
+def scored(*arguments, **options):
+    return submit(*arguments, **options).result()
+
+
+def given(scores, name="given", **keys):
+    return {"function": "r.py:given", "scores": scores, "name": name, **keys}
+
+
+def is_alive(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
+    except OSError:
+        return False
+
+
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+
+
+def test_rewards_get_trls_arguments(scorer, rubric, tmp_path):
+    chat = [{"role": "user", "content": "q"}]
+    shared = {"answer": [4, 4], "completion_ids": [[5, 2]] * 2, "finish_reasons": ["stop", "length"]}
+    shared |= {"final_turns": ["x", "y"], "gold_answers": ["4", "4"]}
+    for content, completions in (("q", ["x", "y"]), (chat, [[{"role": "assistant", "content": t}] for t in "xy"])):
+        scored(scorer, rubric("r.py:spy"), content=content, reasons=("stop", "length"))
+        seen = json.loads((tmp_path / "seen.json").read_text())
+        assert seen == {"prompts": [content] * 2, "completions": completions, **shared}
+
+
+def test_weighted_sum_over_the_scores_that_apply(scorer, rubric):
+    first, second = scored(scorer, rubric(given([2, float("nan")]), "r.py:later", weights=[3, -2]))
+    assert (first.reward, first.correct, first.rewards) == (5, True, {"given": 2, "later": 0.5})
+    assert (second.reward, second.correct, second.failure) == (None, None, None)
+    assert [r.reward for r in scored(scorer, rubric(given([2, 3], weight=0.5)))] == [1, 1.5]
+
+
+def test_a_bonus_never_makes_a_wrong_answer_correct(scorer, rubric):
+    def outcome(*entries):
+        return [(r.reward, r.correct) for r in scored(scorer, rubric(*entries), texts=("\\boxed{5}", "4"))]
+
+    assert outcome("format", "math") == [(1, False), (1, True)]
+    assert outcome("format", given([0, 1])) == [(1, False), (1, True)]
+    assert outcome(given([9, -9], "bonus"), given([0, 1], verifier=True)) == [(9, False), (-8, True)]
+    assert outcome(given([9, -9], "bonus", verifier=False), given([0, 1])) == [(9, False), (-8, True)]
+    assert outcome("format", given([None, None])) == [(1, None), (0, None)]
+    assert outcome("r.py:partial") == [(0.5, False), (0, True)]
+    assert outcome("format") == [(1, True), (0, False)]
+
+
+def test_routes_choose_rewards_in_their_configured_order(scorer, rubric):
+    entries = given([1, 0], "a", verifier=True), given([0, 1], "b", verifier=True), given([0.25, 0.25], "everywhere")
+    routes = {"one": ["a"], "both": ["b", "a"]}
+
+    def outcome(source, **more):
+        rollouts = scored(scorer, rubric(*entries, routes=routes | more), source=source)
+        return list(rollouts[0].rewards), [r.reward for r in rollouts], [r.correct for r in rollouts]
+
+    assert outcome("one") == (["a", "everywhere"], [1.25, 0.25], [True, False])
+    assert outcome("both") == (["b", "a", "everywhere"], [1.25, 1.25], [False, True])
+    assert outcome("other") == outcome(None) == ([], [None, None], [None, None])
+    assert outcome("other", **{"*": ["b"]})[0] == ["b", "everywhere"]
+
+
+def test_a_ticket_comes_at_once_and_can_be_asked_again(scorer, rubric, tmp_path):
+    ticket = submit(scorer, rubric("r.py:gated"))
+    assert scored(scorer, rubric("r.py:alarm"))[0].reward == 1, "the other worker goes on, on its main thread"
+    with pytest.raises(TimeoutError):
+        ticket.result(timeout=0.05)
+    (tmp_path / "gate").touch()
+    assert [rollout.reward for rollout in ticket.result()] == [1, 1]
+
+
+@pytest.mark.parametrize(
+    ("result", "cause"),
+    [
+        *((result, "it must return a list of 2") for result in ("1.0", "None", "[1]", "{0: 1, 1: 0}")),
+        *((result, "a score is a finite number") for result in ("['1', '0']", "[1e999, 0]", "[[1], [0]]")),
+        ("1 / 0", "raised ZeroDivisionError: division by zero (<string> line 1)"),
+        ("exit(3)", "ended its process, with status 3"),
+    ],
+)
+def test_a_failure_voids_the_whole_reward(scorer, rubric, result, cause):
+    for rollout in scored(scorer, rubric(given([1, 1]), "r.py:odd"), result=result):
+        assert (rollout.reward, rollout.correct, rollout.rewards) == (None, None, {"given": 1, "odd": None})
+        assert rollout.failure.startswith("reward odd ") and cause in rollout.failure
+
+
+def test_one_worker_survives_an_endless_job_and_a_crash(rubric, tmp_path):
+    with Scorer(1) as scorer:
+        entries = "r.py:pid", "r.py:pid", {"function": "r.py:endless", "timeout": 2}, "r.py:crash", "r.py:pid"
+        first, again, hung, crashed, last = (t.result()[0] for t in [submit(scorer, rubric(e)) for e in entries])
+        assert hung.failure == "reward endless did not finish within its timeout of 2 s"
+        assert crashed.failure == "reward crash ended its process, with status -9"
+        assert os.getpid() != first.reward == again.reward != last.reward > 0
+        eventually(lambda: not any(map(is_alive, (tmp_path / "pids").read_text().split())))
+    assert not is_alive(int(last.reward))
+
+
+def test_an_endless_answer_costs_its_group_nothing(scorer, rubric):
+    texts = r"\boxed{9^{9^{9^{9^9}}} + 0.5}", r"\boxed{\frac82}"
+    endless, right = scored(scorer, rubric({"function": "math", "timeout": 3}), texts=texts)
+    assert (endless.reward, right.reward) == (None, 1) and "timeout" in endless.failure
+
+
+def test_a_hung_worker_does_not_outlive_a_killed_run(rubric, tmp_path):
+    program = (
+        "from tests.test_scorer import *\n"
+        f"scored(Scorer(1), Rubric.of([{{'function': 'r.py:endless', 'timeout': 2}}], Path({str(tmp_path)!r})))"
+    )
+    with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parent.parent) as run:
+        eventually((tmp_path / "pids").exists)
+        run.kill()
+    worker, child = map(int, (tmp_path / "pids").read_text().split())
+    os.kill(child, signal.SIGKILL)
+    eventually(lambda: not is_alive(worker))
+
+
+def test_the_report_names_the_commonest_cause():
+    assert failure_report([None, None]) == (0, "")
+    assert failure_report(["a", None, "b", "b"]) == (0.75, "3 of 4 responses could not be scored: for 2 of them, b")
