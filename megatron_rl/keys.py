@@ -36,7 +36,7 @@ def parameter_kinds(function: Callable[..., Any]) -> dict[str, Any]:
     """Each parameter that can be passed by name, with its annotation."""
     try:
         parameters = inspect.signature(function, eval_str=True).parameters
-    except NameError:  # an annotation that only a type checker imports
+    except Exception:  # an annotation may be prose, or name what only a type checker imports
         parameters = inspect.signature(function).parameters
     return {
         name: parameter.annotation

@@ -11,6 +11,8 @@ from typing import Any
 
 from megatron_rl.errors import UserError, suggestion
 
+_folders: list[Path] = []
+
 
 def is_import_path(name: str) -> bool:
     return ":" in name or "." in name
@@ -47,6 +49,27 @@ def _import_file(path: Path) -> ModuleType:
     module = importlib.util.module_from_spec(spec)
     # Dataclasses and pickle look a module up by name, and the file may import its neighbours.
     sys.modules[name] = module
-    sys.path.append(str(path.parent))
+    _prefer_neighbours(path.parent)
     spec.loader.exec_module(module)
     return module
+
+
+def _prefer_neighbours(folder: Path) -> None:
+    """Two folders may each have a utils.py too. Installed packages still come first."""
+    for name, module in list(sys.modules.items()):
+        top, file = name.partition(".")[0], vars(module).get("__file__") if isinstance(module, ModuleType) else None
+        is_anothers = file and any(str(file).startswith(str(other / top)) for other in _folders if other != folder)
+        if is_anothers and ((folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()):
+            del sys.modules[name]
+    sys.path[:] = own_search_path()
+    _folders[:] = [folder, *(other for other in _folders if other != folder)]
+    sys.path += map(str, _folders)
+
+
+def own_search_path() -> list[str]:
+    """`sys.path` without the folders that were added for users' files."""
+    path = sys.path[::-1]
+    for folder in map(str, _folders):
+        if folder in path:
+            path.remove(folder)
+    return path[::-1]

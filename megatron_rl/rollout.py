@@ -82,7 +82,7 @@ class Rollout:
     @property
     def final_turn(self) -> str:
         """What the model said last."""
-        return self.turns[-1]["content"] if self.turns else self.response or ""
+        return (self.turns[-1]["content"] if self.turns else self.response) or ""
 
 
 @dataclass

@@ -55,6 +55,32 @@ def test_math_accepts_math500s_solutions_and_not_their_neighbours(data):
         ("-3", "It falls to -3"),
         ("3", "Days 1-3"),
         ("25", "025"),
+        ("18", "**Answer:** Janet makes $18 every day."),
+        ("18", "### Final Answer:\nJanet makes **$18** every day."),
+        ("18", "The answer is **18** dollars."),
+        ("18", "The answer is approximately 18. That took 3 steps"),
+        ("18", "To make sure the answer is correct, add 9 and 9.\n#### 18\nShe sells 9 eggs."),
+        ("18", "Answer:\n1. She has 9 eggs.\n2. They bring 18"),
+        ("18", "Answer: 16 - 7 = 9\n9 * 2 = 18"),
+        ("18", "<answer>The answer is 18</answer>"),
+        ("18", r"\boxed{18} is what goes in \boxed{}"),
+        ("18", r"\boxed{\text{18 dollars}}"),
+        ("18", r"\boxed{18 km/h}"),
+        ("18", r"\boxed{18°C}"),
+        ("18", "It holds 18 m^3"),
+        ("18", r"\boxed{\textbf{(C)}\ 18}"),
+        ("C", r"\boxed{\textbf{(C)}\ 18}"),
+        ("-5", "It is \u20135"),
+        ("70000", r"\boxed{x = 70,000}"),
+        ("24 000", "24000"),
+        ("1e-05", "0.00001"),
+        ("4.5e33", r"\boxed{4.5\times10^{33}}"),
+        ("1.5", r"\boxed{1 1/2}"),
+        (r"4\pi", r"\boxed{4\pi \text{ cm}^2}"),
+        (r"\frac{\pi}{2}", r"\boxed{pi/2}"),
+        (r"2\sqrt{3}", r"\boxed{2√3}"),
+        ("4210_{5}", r"\boxed{4210_5}"),
+        ("Evelyn", "The answer is Evelyn."),
         ("90", r"\boxed{90^\circ}"),
         ("0.5", r"so it is $\frac{1}{2}$."),
         (r"\frac{1}{2}", r"The answer is \(\dfrac12\)."),
@@ -78,7 +104,6 @@ def test_right_answers(gold, response):
     ("gold", "response"),
     [
         ("18", ""),
-        ("18", r"18, so \boxed{}"),
         ("18", r"\boxed{18}, no: \boxed{17}"),
         ("18", r"<think>\boxed{18}</think> I give up"),
         ("18", "The answer is 17 or 18"),
@@ -90,6 +115,15 @@ def test_right_answers(gold, response):
         ("18", r"\boxed{1800}"),
         ("18", r"\boxed{0.18}"),
         ("18", "-18"),
+        ("18", r"<think>so \boxed{18}"),
+        ("18", "They earn 18 million"),
+        ("2", r"so it is \frac{1}{2}"),
+        ("5", r"\boxed{2 3}"),
+        ("0,125", "125"),
+        ("ABCD", r"\boxed{DCBA}"),
+        ("4210_{5}", r"\boxed{4210_7}"),
+        (r"\frac{1}{2^{99}}", r"\boxed{\frac{1}{2^{98}}}"),
+        (r"5 \text{ p.m.}", r"\boxed{5 \text{ a.m.}}"),
         ("2", r"so it is $\frac{1}{2}$."),
         ("2ab", r"\boxed{2}"),
         (r"50\%", r"\boxed{5000\%}"),
@@ -147,7 +181,8 @@ def test_megatron_lms_grades(response, reason, expected):
 
 
 def test_dapos_answer_line():
-    assert marked_math(["So.\nAnswer: $4$"], ["4"], ["stop"], answer_line=True) == [Verdict(1, True)]
+    for text in ("So.\nAnswer: $4$", "\\boxed{3} is a step\n\nFinal Answer: 4", "Answer:\n\\boxed{4}"):
+        assert marked_math([text], ["4"], ["stop"], answer_line=True) == [Verdict(1, True)]
 
 
 @pytest.mark.parametrize(
@@ -155,6 +190,7 @@ def test_dapos_answer_line():
     [
         ("8 / (3 - 8 / 3)", 1),  # 23.99999999999999 in floats
         ("8 ÷ (3 − 8/3) = 24", 1),
+        (r"$8 \div (3 - 8 / 3) = 8 \cdot 3 = 24$", 1),
         ("8 * 3", 0.1),
         ("8 * 3 * 3 / 3", 0.1),
         ("8 + 8 + 3 + 3", 0.1),

@@ -144,7 +144,7 @@ GOOD = b'{"prompt": "fine", "answer": 1}\n\n'
         ("a.jsonl", GOOD + b'{"prompt": "\\ud83d", "answer": 1}', "line 3: .*half a character"),
         ("a.jsonl", GOOD + b'{"prompt": "' + b"x" * 2**24, "line 3: .*limit of 16,777,216 characters"),
         ("a.jsonl", b'{"prompt": "a"}', "line 1: there is no gold answer.*answer_column"),
-        ("a.jsonl", b'{"text": "a"}', r"no column is named prompt.*\(there are text\); set prompt_column"),
+        ("a.jsonl", b'{"text": "a"}', r"no column is named prompt.*\(there are text\); .*set prompt_column"),
         ("a.jsonl", b"\n", "has no rows"),
         ("a.json", b"[]", "has no rows"),
         ("a.json", b'[\n{"prompt": "a", "answer": 1},\n{"prompt":\n"b" "answer": 1}]', "line 4 is not valid JSON"),
@@ -244,3 +244,19 @@ def test_a_million_rows_add_under_300_mb(model):
     script = Path(__file__).parent.parent / "benchmarks" / "large_dataset.py"
     result = json.loads(subprocess.check_output([sys.executable, script, "jsonl", "--starts=1", "--hf-model", model]))
     assert result["distinct_prompts"] == 256 and result["added_peak_mb"] < 300
+
+
+def test_decimal_commas(tmp_path):
+    assert read(tmp_path, "a.csv", "prompt;answer\na;2,5\nb;0,125\nc;1,250\nd;3\n") == [
+        *zip("abcd", ["2.5", "0.125", "1.250", "3"], strict=True)
+    ]
+    with pytest.raises(UserError, match="line 3: 1,250 may have a decimal comma"):
+        read(tmp_path, "a.csv", "prompt;answer\na;2\nb;1,250\n")
+
+
+def test_doubtful_and_broken_rows_are_counted(tmp_path):
+    answers = ["One and one. The answer is 2.", "#### 2\nThe answer is: 2", "Adding one and one gives 2", "#N/A", None]
+    said, rows = [], as_jsonl({"prompt": "q", "answer": answer} for answer in answers)
+    found = read(tmp_path, "rows.jsonl", rows, skip_broken_rows=True, warnings=said)
+    assert [gold.rstrip(".") for _, gold in found] == ["2", "2", *answers[2:4]]
+    assert "1 of 5 rows are broken" in said[0] and "line 5" in said[0] and "2 of 5 gold answers" in said[1]

@@ -107,6 +107,13 @@ def test_templates_and_the_bos_token(tmp_path, model):
         rendered(chat_template="{{ raise_exception('no') }}")
 
 
+def test_the_model_goes_on_from_a_last_message_of_its_own(tmp_path, model):
+    write_lines(tmp_path / "rows.jsonl", [{"prompt": [*CHAT, {"role": "assistant", "content": "so"}], "answer": 1}])
+    tokenizer, said = load_tokenizer(str(model)), []
+    (prompt,) = epoch(open_agent(tmp_path, dataset="rows.jsonl", tokenizer=tokenizer, system_prompt="x", warnings=said))
+    assert tokenizer.decode(prompt.tokens, special=True) == "<s>s:s</s><s>u:u</s><s>a:so" and "system_prompt" in said[0]
+
+
 def test_a_users_own_class_and_its_keys(load):
     own = entry("step: 3, rewards: [math]", kind="agents.py:Counting")
     counting, built = (each.agent for each in load(own + entry(f"colour: blue, {ARGS}", kind="agents.py:Built")))
@@ -157,6 +164,8 @@ MERGES = "- &a0 {x: 1}\n" + "".join(f"- &a{n + 1} {{<<: [*a{n}, *a{n}, *a{n}, *a
         (entry(f"{ARGS}, prompt_column: promt"), "no column 'promt'.*did you mean prompt"),
         (entry(f"{ARGS}, hold_out: 6"), "leaves none of the 6 rows"),
         (entry(f"{ARGS}, eval_split: test"), "has no splits"),
+        (entry(f'{ARGS}, instruction: "use \\boxed"'), "use single quotes"),
+        (entry("dataset: rows.jsonl, rewards: ['builtins:max']"), "wrap it in a function"),
         (entry(f"{ARGS}, max_k: 0"), "max_k must be positive"),
         (entry(f"{ARGS}, stop: ['']"), "stop word is empty"),
         (entry(f"{ARGS}, chat_template: gone.jinja"), "cannot read the chat_template"),

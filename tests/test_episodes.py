@@ -1,6 +1,7 @@
 """Episodes of several turns: their tokens and masks, their failures, and training on them."""
 
 import asyncio
+import copy
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import torch
 import transformers
 
 from megatron_rl.cli.command import load_tokenizer
+from megatron_rl.envs import Agent
 from megatron_rl.envs.episode import Budget, Episode
 from megatron_rl.envs.prompting import Prompting
 from megatron_rl.rewards.verdict import Failure
@@ -231,7 +233,7 @@ def test_stop_words_are_found_in_the_text(out, tmp_path, model, env, tokenizer):
         ends = (n for n in range(len(tokens) + 1) if any(word in tokenizer.decode(tokens[:n]) for word in stop))
         end = next(ends, None)
         assert stopped["response_tokens"] == tokens[:end] and len(stopped["logprobs"]) == len(tokens[:end])
-        assert end is None or (stopped["finish_reason"] == "stop" and stopped["response"].endswith(tuple(stop)))
+        assert end is None or (stopped["finish_reason"] == "stop" and free["response"].startswith(stopped["response"]))
         stopped_early += end is not None
     assert stopped_early > 16
 
@@ -246,3 +248,26 @@ def test_the_calculator_example_trains(out, smollm):
     assert_logprobs_are_transformers(rollouts, smollm)
     print("mismatch", [step["rl/logprob_mismatch_max"] for step in run.steps])
     assert run.steps[0]["grad_norm"] > 0 and all(step["rl/logprob_mismatch_max"] < 1e-4 for step in run.steps)
+
+
+@pytest.mark.parametrize(("word", "seen"), [("?:", "ab"), ("</a", "ab</a")])
+def test_rewards_see_a_stop_word_only_if_it_closes_something(tokenizer, word, seen):
+    async def script(episode):
+        assert (await episode.generate(stop=word)).stop_word == word
+
+    tokenizer = copy.deepcopy(tokenizer)
+    tokenizer._huggingface.add_tokens(list("</"))
+    tokenizer.vocab_size += 2
+    assert play(tokenizer, script, f"ab{word}")[0].final_turn == seen
+
+
+def test_an_episode_that_scores_itself_gets_0_when_it_is_cut_off(tokenizer):
+    class Game(Agent):
+        max_turns = 2
+
+        async def episode(self, episode):
+            while (await episode.generate()).text != "7":
+                episode.reply("no")
+            return 1
+
+    assert [play(tokenizer, Game().episode, *said, budget=Game().budget(99))[1] for said in ("17", "127")] == [1, 0]

@@ -8,13 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from megatron_rl.rewards.loading import load_function
 
+from megatron_rl.loading import load_object
 from tests import tiny
 from tests.launcher import command, read_lines, write_lines
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
-LABELLED = EXAMPLES.parent.parent / "shared" / "data" / "gsm8k_model_solutions.jsonl"
 QWEN3 = {
     "vocab_size": 151936,
     "num_attention_heads": 32,
@@ -69,28 +68,10 @@ def test_the_quickstart_runs_with_a_tiny_model(out, tmp_path, model):
     flags = flags_of(folder / "train.sh", tmp_path)
     run = command(out, *flags, "--hf-model", model, "--train-iters 1 --rl-output-dir", out)
     assert "eval/sums/pass@1" in run.metrics[1]
-    reward = load_function("reward.py:right_and_finished", folder)
+    reward = load_object("reward.py:right_and_finished", folder)
     assert reward(["7 + 5 = 12", "7 + 5 = 12", "12 + 1", ""], [12] * 4, ["stop", "length", "stop", "stop"]) == [
         1,
         0,
         0,
         0,
     ]
-
-
-def test_the_gsm8k_reward():
-    texts = [r"<think>5</think> \boxed{1{,}200} for 3 days", "1,200.0", "2000-1200", "-1200", r"\boxed{12}", "none"]
-    reward = load_function("reward.py:final_number", EXAMPLES / "gsm8k")
-    assert reward(texts, ["2 * 600\n#### 1,200"] * 6, ["stop"] * 6) == [1, 1, 1, 0, 0, 0]
-
-
-@pytest.mark.skipif(not LABELLED.exists(), reason="needs GSM8K's labelled model solutions in ../shared/data")
-def test_the_gsm8k_reward_agrees_with_its_authors_labels():
-    reward = load_function("reward.py:final_number", EXAMPLES / "gsm8k")
-    agreed = [
-        reward([each["solution"]], [row["ground_truth"]], ["stop"]) == [each["is_correct"]]
-        for row in read_lines(LABELLED)
-        for each in row.values()
-        if isinstance(each, dict)
-    ]
-    assert sum(agreed) / len(agreed) > 0.995

@@ -92,9 +92,10 @@ def test_under_torchrun_a_reward_failing_on_one_rank_ends_both(out, tmp_path, mo
     launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {free_port()}"
     script = Path(__file__).parent.parent / "train_rl.py"
     flags = "--hf-model", model, "--langrl-env-config", env, "--rl-output-dir", out, *BASE.split()
+    flags += ("--rl-max-failed-share", "0.4")
     loopback = os.environ | {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
     result = subprocess.run(
         [sys.executable, *launcher.split(), script, *flags], env=loopback, capture_output=True, text=True, timeout=180
     )
     assert result.returncode != 0
-    assert result.stderr.count("error: rank 1: reward digits raised ZeroDivisionError") == 2
+    assert result.stderr.count("4 of 8 responses could not be scored: reward digits raised ZeroDivisionError") == 2

@@ -77,7 +77,7 @@ def test_sentencepiece(out, model, env, checkpoint, sentencepiece_model):
     run = train(out, *start, *tokenizer, "--langrl-env-config", env, SMALL, "--train-iters 2 --grpo-iterations 1")
     pieces, policy = sentencepiece.SentencePieceProcessor(str(sentencepiece_model)), oracle.load(model)
     for rollout in run.rollouts(1):
-        assert rollout["prompt_tokens"] == pieces.encode(rollout["prompt"])
+        assert rollout["prompt_tokens"] == pieces.encode(rollout["prompt"], add_bos=True)
         assert rollout["response"] == pieces.decode(rollout["response_tokens"])
         assert (rollout["finish_reason"] == "stop") == (rollout["response_tokens"][-1] == pieces.eos_id())
         table = oracle.logits(policy, rollout)[:, : len(pieces)].log_softmax(-1)
@@ -90,7 +90,7 @@ def test_megatrons_default_gpt_from_random_weights(out, env, sentencepiece_model
     """Learned positions, LayerNorm, GELU and biases; a chat template on a SentencePiece tokenizer."""
     flags = "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 64 --init-method-std 0.2"
     tokenizer = "--tokenizer-type SentencePieceTokenizer --tokenizer-model", sentencepiece_model
-    template = "--chat-template {{messages[0].content}}hi"
+    template = "--chat-template {{messages[0].content}}hi --rl-skip-bos-token"
     run = train(out, flags, *tokenizer, template, "--langrl-env-config", env, SMALL, "--train-iters 4")
     first = run.rollouts(1)[0]
     pieces = sentencepiece.SentencePieceProcessor(str(sentencepiece_model))
@@ -138,7 +138,8 @@ def test_the_same_command_continues_the_same_run(tmp_path, model, env, optimizer
     assert "continuing from the checkpoint of step 2" in parts.out
     assert untimed(parts) == untimed(whole) and parts.rollouts(5) == whole.rollouts(5)
     (attempt,) = (parts.folder / "superseded").iterdir()
-    assert sorted(path.name for path in attempt.iterdir()) == ["iter_0000003.jsonl", "metrics.jsonl"]
+    assert (attempt / "metrics.jsonl").exists()
+    assert [path.name for path in (attempt / "rollouts").iterdir()] == ["iter_0000003.jsonl"]
 
     finished = train(tmp_path / "parts", *flags)
     assert "0 steps left" in finished.out and untimed(finished) == untimed(whole)

@@ -35,7 +35,7 @@ def refused(out, *flags, words, before=forbid_weights):
     [
         ("--hf-model ./no/model", ["./no/model not found", "folder"]),
         ("--langrl-env-config gone.yaml", ["gone.yaml", "--langrl-env-config"]),
-        ("--seq-length 20", ["train.jsonl line 1", "no room to answer", "--seq-length"]),
+        ("--seq-length 20", ["eval.jsonl line 1", "no room to answer", "--seq-length"]),
         ("--global-batch-size 3", ["--global-batch-size 3", "8 rollouts", "divisor"]),
         ("--no-rl-use-sequence-packing --micro-batch-size 3", ["--micro-batch-size 3", "multiple of 3"]),
         ("--micro-batch-size 2", ["--micro-batch-size 2", "--no-rl-use-sequence-packing"]),
@@ -117,7 +117,7 @@ def test_damaged_weights(out, tmp_path, model, env, damage):
 
 def test_a_bad_environment_file_keeps_its_text_as_text(out, tmp_path, model):
     (tmp_path / "env.yaml").write_text(
-        '- {agent_type: DatasetAgent, agent_args: {dataset: "a\\nb\\e[2J", rewards: [math:exp]}}'
+        '- {agent_type: DatasetAgent, agent_args: {dataset: "a\\nb\\e[2J", rewards: [math]}}'
     )
     refused(out, "--hf-model", model, "--langrl-env-config", tmp_path / "env.yaml", BASE, words=["a b\\x1b[2J"])
 
@@ -126,8 +126,9 @@ def test_a_reward_that_raises(out, tmp_path, model):
     env = tiny.make_environment(tmp_path)
     (tmp_path / "reward.py").write_text("def digits(completions):\n    print('looking')\n    return 1 / 0\n")
     run = train(out, "--hf-model", model, "--langrl-env-config", env, BASE, check=False)
-    assert_refused(run, "reward digits raised ZeroDivisionError", "reward.py line 3")
-    assert "looking" in run.out
+    *printed, line = run.err.splitlines()
+    assert run.statuses == [2] and "looking" in "".join(printed)
+    assert line.startswith("error: 8 of 8") and "digits raised ZeroDivisionError" in line and "reward.py line 3" in line
 
 
 def test_bad_replays(out, tmp_path, model, recorded):

@@ -15,7 +15,7 @@ MINIMAL = {"group": 0, "prompt_tokens": [1, 2], "response_tokens": [3, 4], "rewa
 
 def test_round_trip_keeps_any_text_on_one_line(tmp_path):
     text = 'a\nb\r\u2028\x85"}\x1b[2J\ud800 é'
-    rollout = Rollout([1], [2, 3], 0.1, [0, 1], [-1e-9, -2.5], "stop", False, "e", 3, {"a": [1]}, {"r": None}, 0.7)
+    rollout = Rollout([1], [2, 3], 0.1, [0, 1], [-1e-9, -2.5], "stop", False, "e", 3, {"a": [1]}, {"r": None}, "x", 0.7)
     rollout = dataclasses.replace(rollout, policy_versions=[[0, 4]], prompt=text, response=text)
     rollout_files.write_atomically(tmp_path / "f", [rollout_files.format_group(Group(0, [rollout] * 2))])
     assert len((tmp_path / "f").read_text().splitlines()) == 2

@@ -64,14 +64,16 @@ def test_metrics_describe_the_recorded_rollouts(run):
 
 
 def test_evaluation_is_greedy_on_the_held_out_rows(run, model, env):
-    policy, tokenizer, passed = oracle.load(model), tiny.make_tokenizer(), []
+    policy, tokenizer, passed, texts = oracle.load(model), tiny.make_tokenizer(), [], []
     for row in read_lines(env.parent / "eval.jsonl"):
         chat = [{"role": "user", "content": row["prompt"]}]
         prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")["input_ids"]
         tokens = policy.generate(prompt, attention_mask=prompt >= 0, max_new_tokens=12, do_sample=False)
         text = tokenizer.decode(tokens[0, prompt.shape[1] :], skip_special_tokens=True).removesuffix("#")
+        texts.append(text)
         passed.append(sum(c.isdigit() for c in text) / max(len(text), 1) > 0.3)
-    assert run.metrics[0] == {"iteration": 0, "eval/toy/pass@1": statistics.mean(passed)}
+    assert run.metrics[0]["eval/toy/pass@1"] == statistics.mean(passed)
+    assert [r["response"] for r in read_lines(run.folder / "eval" / "iter_0000000.jsonl")] == texts
 
 
 def test_tensorboard_has_each_metric_once(run):
@@ -84,7 +86,7 @@ def test_tensorboard_has_each_metric_once(run):
 def test_console_is_short_and_megatron_is_in_the_log(run):
     starts = [line.split()[0] for line in run.out.splitlines()]
     steps = ["held-out", *["step"] * 4, "held-out", *["step"] * 2, "held-out"]
-    assert starts == ["model", "data", "training", "output", *steps, "done;"] and run.err == ""
+    assert starts == ["model", "env", "data", "training", "output", *steps, "done;"] and run.err == ""
     assert "end of arguments" in run.log
     assert all(timer in run.log for timer in ("batch-generator", "forward-backward", "rl/generate", "rl/logprobs"))
     assert re.search(r"MxRtt/Rnk: (?!0\.00ms)", run.log), "the straggler detector timed the forward passes"
@@ -108,7 +110,7 @@ def test_four_flags_are_enough(tmp_path, model, env):
 def test_skip_train_only_evaluates(out, run, model, env):
     flags = "--hf-model", model, "--langrl-env-config", env, "--rl-max-new-tokens 12 --skip-train --load"
     evaluated = train(out, *flags, run.folder / "checkpoints")
-    assert evaluated.metrics == [{"iteration": 6, "eval/toy/pass@1": run.metrics[6]["eval/toy/pass@1"]}]
+    assert evaluated.metrics == [{n: v for n, v in run.metrics[6].items() if n.startswith(("iteration", "eval/"))}]
 
 
 def test_the_export_does_not_need_its_source_any_more(out, tmp_path):

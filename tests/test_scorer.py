@@ -188,3 +188,14 @@ def test_a_hung_worker_does_not_outlive_a_killed_run(rubric, tmp_path):
 def test_the_report_names_the_commonest_cause():
     assert failure_report([None, None]) == (0, "")
     assert failure_report(["a", None, "b", "b"]) == (0.75, "3 of 4 responses could not be scored: for 2 of them, b")
+
+
+def test_reward_files_import_their_own_neighbours(tmp_path):
+    for number, name in enumerate("ab"):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "shared_part.py").write_text(f"SCORE = {number}")
+        (tmp_path / name / "r.py").write_text(
+            f"from shared_part import SCORE\ndef {name}(completions): return [SCORE] * 2"
+        )
+    with Scorer(1) as scorer:
+        assert scored(scorer, Rubric.of(["a/r.py:a", "b/r.py:b"], tmp_path))[0].rewards == {"a": 0, "b": 1}

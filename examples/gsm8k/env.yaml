@@ -1,2 +1,3 @@
-# Downloads openai/gsm8k. For local files, add dataset_file: train.jsonl and eval_dataset: test.jsonl.
+# train.jsonl and test.jsonl are GSM8K's own files. Without agent_args, the preset downloads them from the Hub.
 - agent_type: GSM8KAgent
+  agent_args: {dataset_file: train.jsonl, eval_dataset: test.jsonl}

@@ -23,7 +23,7 @@ from megatron_rl.rewards.scorer import Scorer, failure_report
 from megatron_rl.rollout import Prompt, Rollout
 
 _OWN_FIELDS = ("completion", "finish_reason", "env_id", *RESERVED_ARGUMENTS)
-_GROUPS_IN_FLIGHT = 256
+_GROUPS_IN_FLIGHT, _LARGEST_GROUP = 256, 16
 
 
 def _parse() -> argparse.Namespace:
@@ -59,22 +59,27 @@ def _score(args: argparse.Namespace, out: TextIO) -> None:
     if args.rows.is_file():  # a broken row is found before anything is printed, or any judge is paid
         deque(rows(), maxlen=0)
     failures: list[str | None] = []
+    unscored: list[bool] = []
 
     def finish(ticket: Future[Sequence[Rollout]]) -> None:
         for rollout in ticket.result():
             fields = ("reward", "correct", "rewards", "failure") if args.details else ("reward",)
             print(json.dumps({name: getattr(rollout, name) for name in fields}), file=out)
             failures.append(rollout.failure)
+            unscored.append(rollout.reward is None and rollout.failure is None)
 
     with Scorer(args.rl_reward_workers) as scorer:
         tickets: deque[Future[Sequence[Rollout]]] = deque()
         for prompt, group in itertools.groupby(rows(), key=lambda pair: pair[0]):
-            tickets.append(scorer.submit(agents[prompt.env_id].rubric, prompt, [rollout for _, rollout in group]))
-            if len(tickets) > _GROUPS_IN_FLIGHT:
+            for rollouts in itertools.batched((rollout for _, rollout in group), _LARGEST_GROUP):
+                tickets.append(scorer.submit(agents[prompt.env_id].rubric, prompt, rollouts))
+            while len(tickets) > _GROUPS_IN_FLIGHT:
                 finish(tickets.popleft())
         while tickets:
             finish(tickets.popleft())
     out.flush()
+    if any(unscored):
+        warn(f"no reward applied to {sum(unscored)} of {len(unscored)} rows: see their gold answers and data_source")
     share, report = failure_report(failures)
     if share > 0.5:
         raise UserError(report)
@@ -112,16 +117,19 @@ def _prompt(agent: Agent, row: dict[str, Any]) -> Prompt:
 
 
 def _rollout(row: dict[str, Any], tokenizer: Any) -> Rollout:
-    completion, turns = as_text(value_at(row, find_field([row], "completion"))), None
+    completion = as_text(value_at(row, find_field([row], "completion")))
+    turns: Any = None
     if isinstance(completion, list) and completion:
-        turns = Layout(("completion",), None, None).content({"completion": completion})
-        completion = "\n".join(turn["content"] or "" for turn in completion)
+        turns = list(Layout(("completion",), None, None).content({"completion": completion}))
+        while turns and turns[-1]["role"] != "assistant":  # what a tool said last is no answer
+            turns.pop()
+        completion = "\n".join(turn["content"] or "" for turn in turns)
     if not isinstance(completion, str):
         raise UserError("it has no completion; give text, or a list of messages")
-    reason = row.get("finish_reason") or "stop"
+    reason: Any = value_at(row, find_field([row], "finish_reason")) or "stop"
     if reason not in ("stop", "length"):
         raise UserError(f"finish_reason is {reason!r:.40}; it must be stop or length")
     tokens: Any = row.get("completion_ids")
     if tokens is None and tokenizer is not None:
         tokens = tokenizer.encode_piece(completion, special=False) + sorted(tokenizer.stop_tokens)[: reason == "stop"]
-    return Rollout([], tokens, finish_reason=reason, response=completion, turns=turns)  # type: ignore[arg-type]
+    return Rollout([], tokens, finish_reason=reason, response=completion, turns=turns)

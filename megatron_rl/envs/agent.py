@@ -1,13 +1,14 @@
 """`Agent`: an environment. A subclass says where its prompts come from, and may write its own episode."""
 
 import inspect
+import re
 import typing
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.envs.episode import Episode
+from megatron_rl.envs.episode import Budget, Episode
 from megatron_rl.envs.layouts import as_text
 from megatron_rl.envs.prompting import Prompting, Tokenizer
 from megatron_rl.errors import UserError
@@ -43,6 +44,7 @@ class Agent:
     stop: list[str] | None = None
     max_turns: int | None = None
     episode_timeout: float = 300.0
+    cut_off_reward: float | None = None
     max_k: int = 1
     _own_attributes: tuple[str, ...] = ("folder", "context", "rubric", "prompting")
 
@@ -82,6 +84,13 @@ class Agent:
     def is_one_turn(self) -> bool:
         return type(self).episode is Agent.episode
 
+    def budget(self, tokens: int) -> Budget:
+        if self.is_one_turn:
+            return Budget(tokens)
+        # An episode that gives the only score cannot return it once it is cut off.
+        score = 0.0 if self.cut_off_reward is None and not self.rewards else self.cut_off_reward
+        return Budget(tokens, self.max_turns, self.episode_timeout, score)
+
     def configure(self, folder: Path) -> None:
         """Check the keys and find the rewards, without touching any data. `folder` holds the environment file."""
         self.folder = folder
@@ -89,6 +98,8 @@ class Agent:
         for key in ("max_turns", "episode_timeout", "max_k"):
             if getattr(self, key) is not None and getattr(self, key) <= 0:
                 raise UserError(f"{key} must be positive")
+        if re.search("[\a\b\f\v]", f"{self.system_prompt}{self.instruction}"):
+            raise UserError("in double quotes, YAML reads \\boxed and \\frac as control characters; use single quotes")
         if "" in (self.stop or ()):
             raise UserError("a stop word is empty; remove it")
         if self.is_one_turn and not self.rewards:
@@ -110,7 +121,7 @@ class Agent:
         if not self.prompting.is_chat:
             self.no_effect(["chat_template", "chat_template_kwargs"], "on prompts that go through no template")
         if self.is_one_turn:
-            idle = ["episode_timeout"] if self.max_turns == 1 else ["episode_timeout", "max_turns"]
+            idle = ["episode_timeout", "cut_off_reward", *["max_turns"] * (self.max_turns != 1)]
             self.no_effect(idle, "as its episodes have one turn")
 
     def facts(self) -> dict[str, str]:

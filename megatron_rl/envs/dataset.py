@@ -31,6 +31,7 @@ class DatasetAgent(Agent):
     answer_column: str | None = None
     difficulty_balancing: bool | list[list[float]] = False
     overlong_prompts: Literal["skip", "refuse"] | None = None
+    skip_broken_rows: bool = False
     _own_attributes = (*Agent._own_attributes, "training", "held_out", "holds_out", "epoch_rows")
     _shuffled: tuple[tuple[int, int], np.ndarray] | None = None
 
@@ -81,9 +82,8 @@ class DatasetAgent(Agent):
         """The fields that `content` reads."""
         if layout.prompt is None:
             names = ", ".join(dict.fromkeys(name for row in rows for name in row))
-            raise UserError(
-                f"no column is named prompt, question or problem (there are {names:.200}); set prompt_column"
-            )
+            fix = "put the header first, or set prompt_column"
+            raise UserError(f"no column is named prompt, question or problem (there are {names:.200}); {fix}")
         return [layout.prompt]
 
     def content(self, row: Row, layout: Layout) -> str | Messages:
@@ -144,6 +144,7 @@ class DatasetAgent(Agent):
                 needs_scores=self.is_one_turn,
                 fields=self.prompt_fields(layout, first),
                 pass_rate=require_field(first, "pass_rate", "difficulty_balancing") if balances else None,
+                skips_broken_rows=self.skip_broken_rows,
             )
         split = Split(table, rows, reading)
         self._report(split)
@@ -153,6 +154,17 @@ class DatasetAgent(Agent):
         warn, table, total = self.context.warn, split.table, len(split.rows)
         for name in split.hidden_columns:
             warn(f"{table.name}: rewards do not get the column {name!r}, as one of their arguments has that name")
+        for index, cause in itertools.islice(split.broken.items(), 1):
+            warn(
+                f"{len(split.broken):,} of {total:,} rows are broken and skipped, such as {table.where(index)}: {cause}"
+            )
+        for index in split.doubtful[:1]:
+            warn(
+                f"{len(split.doubtful):,} of {total:,} gold answers are no value that a formula could equal, such as "
+                f"{table.where(index)}; set answer_column, or add a judge"
+            )
+        if split.has_system_messages:
+            self.no_effect(["system_prompt"], "on the rows that have a system message of their own")
         if split.unscored.total() == total and self.is_one_turn:
             raise UserError(f"{table.name}: no row can be scored, as {next(iter(split.unscored))}; add it to routes")
         for cause, count in split.unscored.most_common(5):
@@ -176,7 +188,7 @@ class DatasetAgent(Agent):
         repeats = np.full(len(split.rows), 0 if self._balance else 1)
         for low, high, count in reversed(self._balance):
             repeats[(low <= split.pass_rates) & (split.pass_rates < high)] = count
-        repeats[np.array(split.overlong, dtype=int) - split.rows.start] = 0
+        repeats[np.array([*split.overlong, *split.broken], dtype=int) - split.rows.start] = 0
         self.epoch_rows = np.repeat(np.arange(split.rows.start, split.rows.stop), repeats)
         if not any(split.prompt(int(index)) for index in self.epoch_rows):
             raise UserError(

@@ -1,6 +1,7 @@
 """`Episode`: one rollout in the making. An agent calls `generate`, and answers with `reply` or `append`."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,6 +11,8 @@ from megatron_rl.envs.prompting import Prompting, stop_word_in
 from megatron_rl.errors import UserError, describe
 from megatron_rl.rewards.verdict import Failure, Score, checked_score
 from megatron_rl.rollout import Completion, FinishReason, Messages, Prompt, Rollout
+
+_CLOSER = re.compile(r"\s*(</|[})\]$`])")
 
 type Sampler = Callable[[list[int], int, tuple[str, ...]], Awaitable[Completion]]
 """(tokens so far, most new tokens, stop words) → what the policy sampled."""
@@ -30,6 +33,7 @@ class Budget:
     turns: int | None = None
     seconds: float | None = None
     """For the agent's own code, from one turn to the next."""
+    score_when_spent: float | None = None
 
 
 class _OutOfRoom(BaseException):
@@ -55,6 +59,7 @@ class Episode:
         self._replies: Messages = []  # these two join the rollout only if the model gets to read them
         self._appended = ""
         self._generating = False
+        self._stop_word: str | None = None
 
     async def generate(self, stop: str | Sequence[str] = (), max_new_tokens: int | None = None) -> Turn:
         """The model's next turn. With no tokens or turns left, this ends the episode as cut off."""
@@ -99,10 +104,12 @@ class Episode:
             if not self._turns:
                 outcome = Failure("never called generate()")
         except _OutOfRoom:
-            self.rollout.finish_reason = "length"
-        except Exception as error:
+            self.rollout.finish_reason, outcome = "length", self._budget.score_when_spent
+        except (Exception, SystemExit, asyncio.CancelledError) as error:
             late = f"did not go on within its episode_timeout of {self._budget.seconds} s"
             outcome = Failure(late if self._clock.expired() else describe(error))
+        if self._stop_word and not _CLOSER.match(self._stop_word):  # "\nQuestion:" is no part of the answer
+            self._turns[-1]["content"] = self._turns[-1]["content"].removesuffix(self._stop_word)
         rollout = self.rollout
         rollout.loss_mask, rollout.logprobs = self._mask, self._logprobs
         rollout.turns = self._turns if len(self._turns) > 1 else None
@@ -138,5 +145,5 @@ class Episode:
             text = text[: text.index(word) + len(word)]
         inline = [{"role": "tool", "content": self._appended, "inline": True}] if self._appended else []
         self._turns += [*self._replies, *inline, {"role": "assistant", "content": text}]
-        self._replies, self._appended = [], ""
+        self._replies, self._appended, self._stop_word = [], "", word
         return Turn(text, completion.finish_reason, word)

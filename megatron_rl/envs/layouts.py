@@ -73,8 +73,8 @@ class Layout:
 
     def data_source(self, row: dict[str, Any]) -> str | None:
         if self.source is None:
-            return "math" if self.name == "OREAL" else None
-        return None if (value := row.get(self.source[0])) is None else str(value)
+            return "math" if label(self.answer).strip().lower() == "gold_answer" else None
+        return None if (value := row.get(self.source[0])) is None else str(value).strip()
 
     def columns(self, names: Iterable[str]) -> list[str]:
         """Those that rewards receive: all but the prompt's own."""

@@ -10,6 +10,7 @@ from megatron_rl.envs.layouts import Field, Layout, as_text, find_field, require
 from megatron_rl.envs.tables import Row, has_splits
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.builtin import numbers_in
+from megatron_rl.rollout import Messages
 
 _INSTRUCTIONS = {
     "tagged": "Work through the problem, and end with the final answer alone in tags, like this: <answer>42</answer>",
@@ -34,6 +35,8 @@ class _Preset(DatasetAgent):
             self.dataset_config = given.get("dataset_config")
         if self.eval_dataset or self.hold_out is not None or not has_splits(self.dataset or "", folder):
             self.eval_split = given.get("eval_split")
+        is_on_the_hub = self.dataset == type(self).dataset  # nobody can correct a row on the Hub
+        self.skip_broken_rows = given.get("skip_broken_rows", is_on_the_hub)
         self.raw_prompts = self.raw_prompts or not self.chat_mode
         super().configure(folder)
 
@@ -78,7 +81,12 @@ class DAPOAgent(_MathPreset):
 
     env_id = "dapo"
     dataset, max_rows = "BytedTsinghua-SIA/DAPO-Math-17k", 17_917
-    prompt_column, answer_format, _answer_line = "prompt.0.content", None, True
+    answer_format, _answer_line = None, True
+
+    def content(self, row: Row, layout: Layout) -> str | Messages:
+        """A lone message is text, which also a tokenizer with no template can take."""
+        content = layout.content(row)
+        return content[0]["content"] if isinstance(content, list) and len(content) == 1 else content
 
 
 class AIMEAgent(_MathPreset):

@@ -1,7 +1,6 @@
 """From a row's prompt to tokens, and from an environment's reply to the tokens between two turns."""
 
 import itertools
-import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -68,6 +67,8 @@ class Prompting:
         messages = self.messages(content)
         if self.is_chat and self.tokenizer is None:
             return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
+        if self.is_chat and messages[-1]["role"] == "assistant":  # the model goes on from it
+            return self._render(messages[:-1]) + (messages[-1]["content"] or "")
         if self.is_chat:
             return self._render(messages)
         if not self.raw and not isinstance(content, str):
@@ -93,16 +94,14 @@ class Prompting:
         assert self.tokenizer is not None
         if not self.is_chat:
             raise UserError("calls reply(), which needs a chat template; set chat_template, or call append()")
-        encode, history = (
-            self.tokenizer.encode_piece,
-            [*self.messages(content), {"role": "assistant", "content": _SLOT}],
-        )
+        encode, history = self.tokenizer.encode_piece, self.messages(content)
+        history[len(history) - (history[-1]["role"] == "assistant") :] = [{"role": "assistant", "content": _SLOT}]
         frame = self._render([*history, *(reply | {"content": _SLOT} for reply in replies)]).split(_SLOT)[1:]
         if len(frame) != len(replies) + 1:
             raise UserError(f"replies as {replies[0]['role']!r}, which the chat template leaves out; use role='user'")
         texts = [reply["content"] for reply in replies]
         if all(encode(text, special=True) == encode(text, special=False) for text in texts):
-            tokens = encode(re.split(_SLOT, self._render(history + replies), maxsplit=1)[1], special=True)
+            tokens = encode(self._render(history + replies).partition(_SLOT)[2], special=True)
         else:  # a tool that echoes "<|im_end|>" must not end a turn
             pieces = zip(frame, [*texts, ""], strict=True)
             tokens = [

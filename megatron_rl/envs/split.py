@@ -35,6 +35,7 @@ class Reading:
     fields: Sequence[Field]
     """Those that `content` reads."""
     pass_rate: Field | None = None
+    skips_broken_rows: bool = False
 
 
 class Split:
@@ -42,11 +43,16 @@ class Split:
         self.table, self.rows, self.reading = table, rows, reading
         self.unscored: Counter[str] = Counter()
         """Rows that no reward will score, by cause."""
+        self.broken: dict[int, str] = {}
+        self.doubtful: list[int] = []
+        """Rows whose gold answer a reward is unlikely ever to accept."""
         self._scan()
         self._survey()
 
     def prompt(self, index: int) -> Prompt | None:
-        """`index` counts from the table's start. None if the prompt is over-long."""
+        """`index` counts from the table's start. None if the prompt is over-long, or the row a skipped broken one."""
+        if index in self.broken:
+            return None
         reading, row = self.reading, self.table[index]
         try:
             tokens = reading.prompting.tokens(content := reading.content(row))
@@ -74,14 +80,15 @@ class Split:
                 else:
                     shape = tuple(message["role"] for message in content[:8])
                     size = sum(len(str(message["content"]).encode()) + _MESSAGE_TOKENS for message in content)
-                check_gold(layout.data_source(row) if layout.source else default_source)(row)
-                if reading.pass_rate:
-                    rates.append(_pass_rate(value_at(row, reading.pass_rate)))
-            except UnicodeError:
-                raise UserError(f"{self.table.where(index)}: the prompt holds half a character; correct it") from None
-            except UserError as error:
-                raise UserError(f"{self.table.where(index)}: {error}") from error
-            self._examples.setdefault(shape, index)
+                check_gold(layout.data_source(row) if layout.source else default_source)(index, row)
+                rate = _pass_rate(value_at(row, reading.pass_rate)) if reading.pass_rate else 0.0
+                self._examples.setdefault(shape, index)
+            except (UserError, UnicodeError) as error:
+                cause = str(error) if isinstance(error, UserError) else "the prompt holds half a character; correct it"
+                if not reading.skips_broken_rows or len(self.broken) >= len(self.rows) // 2:
+                    raise UserError(f"{self.table.where(index)}: {cause}") from error
+                self.broken[index], size, rate = cause, 0, 0.0
+            rates.append(rate)
             sizes.append(size)
             if not row.keys() <= names.keys():
                 names |= dict.fromkeys(row)
@@ -92,13 +99,17 @@ class Split:
             for reward in reading.rubric.rewards.values():
                 reward.check_columns(self.columns)
 
-    def _gold_check(self, source: str | None) -> Callable[[Row], None]:
+    @property
+    def has_system_messages(self) -> bool:
+        return any(roles and roles[0] == "system" for roles in self._examples)
+
+    def _gold_check(self, source: str | None) -> Callable[[int, Row], None]:
         """The check for this source's rows: a gold answer must be there if a score depends on it alone."""
         layout, rewards = self.reading.layout, self.reading.rubric.route(source)
         users = [reward for reward in rewards if reward.needs_gold]
         is_essential = self.reading.needs_scores and all(r.needs_gold or r.role == "shaping" for r in rewards)
 
-        def check(row: Row) -> None:
+        def check(index: int, row: Row) -> None:
             if not rewards and self.reading.rubric.routes:
                 self.unscored[f"their data_source {source!r} has no route"] += 1
             if not users:
@@ -109,6 +120,8 @@ class Split:
                 raise UserError(f"{what}, and reward {users[0].name} needs one; add it, or set answer_column")
             for reward in users:
                 reward.check_gold(gold)
+            if users[0].doubts_gold(gold):
+                self.doubtful.append(index)
 
         return check
 
@@ -127,7 +140,7 @@ class Split:
         suspects = np.random.default_rng(0).permutation(np.flatnonzero(self.sizes + overhead >= prompting.max_length))
         cost = np.cumsum(np.where(self.sizes[suspects] > 100 * prompting.max_length, 0, self.sizes[suspects]))
         sample = np.sort(suspects[: min(_SURVEY_ROWS, 100 + np.searchsorted(cost, _SURVEY_BYTES))]) + self.rows.start
-        self.overlong = [index for index in sample.tolist() if self.prompt(index) is None]
+        self.overlong = [index for index in sample.tolist() if index not in self.broken and self.prompt(index) is None]
         self.overlong_estimate = round(len(self.overlong) * len(suspects) / max(1, len(sample)))
         self.is_estimate = len(sample) < len(suspects)
 

@@ -18,6 +18,7 @@ MAX_ROW_CHARACTERS = 2**24
 _CHUNK = 2**20
 _BLANK = re.compile(r"\s*")
 _NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(\.[0-9]+)?")
+_COMMA_NUMBER = re.compile(r"(-?[0-9]+(,[0-9]+)?)?")
 
 type Rows = Iterator[tuple[int, str]]
 
@@ -81,11 +82,8 @@ def _csv(path: Path) -> Rows:
     header = [name.strip() for name in header]
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{path} line {line}: the header has {repeated[0]!r} twice; rename one")
-    numeric = set(range(len(header)))
-    for _, cells in records:
-        numeric -= {i for i in numeric if i < len(cells) and not _is_number_or_empty(cells[i].strip())}
-        if not numeric:
-            break
+    numeric = _columns_where(_is_number_or_empty, len(header), records)
+    decimal_commas = _decimal_comma_columns(path, len(header)) if _separator(path)[0] == ";" else set()
     encode, named = json.JSONEncoder(ensure_ascii=False).encode, len(header) - header.count("")
     for line, cells in itertools.islice(_csv_records(path), 1, None):
         if len(cells) < named or "".join(cells[len(header) :]).strip():
@@ -93,12 +91,42 @@ def _csv(path: Path) -> Rows:
                 f"{path} line {line} has {len(cells)} cells and the header {len(header)}; the header must be the "
                 "first row, and text that holds the separator needs quotes"
             )
+        for index in decimal_commas & {*range(len(cells))}:
+            cells[index] = cells[index].replace(",", ".")
         row = {
-            name: None if not cell.strip() else json.loads(cell.strip()) if index in numeric else cell
+            name: None
+            if not cell.strip()
+            else json.loads(cell.strip())
+            if index in numeric or (index in decimal_commas and _is_number_or_empty(cell))
+            else cell
             for index, (name, cell) in enumerate(zip(header, cells, strict=False))
             if name
         }
         yield line, encode(row)
+
+
+def _columns_where(holds: Callable[[str], object], count: int, records: Iterator[tuple[int, list[str]]]) -> set[int]:
+    columns = set(range(count))
+    for _, cells in records:
+        columns -= {index for index in columns if index < len(cells) and not holds(cells[index].strip())}
+        if not columns:
+            break
+    return columns
+
+
+def _decimal_comma_columns(path: Path, count: int) -> set[int]:
+    """Spreadsheets use semicolons where numbers are written 2,5."""
+    columns = _columns_where(_COMMA_NUMBER.fullmatch, count, itertools.islice(_csv_records(path), 1, None))
+    certain, unsure = set[int](), dict[int, str]()
+    for line, cells in itertools.islice(_csv_records(path), 1, None if columns else 0):
+        for index in (index for index in columns if index < len(cells) and "," in cells[index]):
+            if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cells[index].strip()):
+                unsure.setdefault(index, f"{path} line {line}: {cells[index].strip()}")
+            else:
+                certain.add(index)
+    for index in unsure.keys() - certain:
+        raise UserError(f"{unsure[index]} may have a decimal comma or a thousands one; write it with a point, or bare")
+    return certain
 
 
 def _is_number_or_empty(cell: str) -> bool:
@@ -106,15 +134,18 @@ def _is_number_or_empty(cell: str) -> bool:
     return not cell or (number is not None and (number[1] is None or repr(float(cell)) == cell))
 
 
-def _csv_records(path: Path) -> Iterator[tuple[int, list[str]]]:
-    lines = (line for _, line in read_lines(path, MAX_ROW_CHARACTERS))
-    number, first = next(((n, line) for n, line in enumerate(lines, 1) if line.strip()), (1, ""))
+def _separator(path: Path) -> tuple[str, int]:
+    """The commonest in the header, and the number of lines before that."""
+    lines = read_lines(path, MAX_ROW_CHARACTERS)
+    number, first = next(((number, line) for number, line in lines if line.strip()), (1, ""))
     if hint := re.fullmatch(r"sep=(.)\s*", first):  # Excel's
-        separator, skipped = hint[1], number
-    else:
-        separator = max(",;\t|", key=re.sub(r'"[^"]*"', "", first).count)
-        separator = "\t" if ".tsv" in path.suffixes else separator
-        skipped, lines = number - 1, itertools.chain([first], lines)  # type: ignore[assignment]
+        return hint[1], number
+    return "\t" if ".tsv" in path.suffixes else max(",;\t|", key=re.sub(r'"[^"]*"', "", first).count), number - 1
+
+
+def _csv_records(path: Path) -> Iterator[tuple[int, list[str]]]:
+    separator, skipped = _separator(path)
+    lines = (line for number, line in read_lines(path, MAX_ROW_CHARACTERS) if number > skipped)
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
     reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
     line = skipped + 1

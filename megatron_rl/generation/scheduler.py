@@ -13,7 +13,7 @@ from typing import Any, Protocol
 import numpy as np
 
 from megatron_rl.envs.agent import Agent
-from megatron_rl.envs.episode import Budget, Episode
+from megatron_rl.envs.episode import Episode
 from megatron_rl.generation.protocol import Generator, Request, Sampling
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Completion, Group, Prompt
@@ -127,7 +127,7 @@ class Scheduler:
     async def _play_group(self, job: Job) -> Future[Any]:
         agent, room = job.agent, self._limits.room(job.prompt)
         seeds = np.random.SeedSequence(job.seed).generate_state(job.size, np.uint64) >> np.uint64(1)
-        budget = Budget(room, agent.max_turns, None if agent.is_one_turn else agent.episode_timeout)
+        budget = agent.budget(room)
         samplers = [functools.partial(self._sample, job.sampling, int(seed)) for seed in seeds]
         episodes = [Episode(job.prompt, agent.prompting, sampler, budget, agent.stop or ()) for sampler in samplers]
 

@@ -6,12 +6,20 @@ from typing import NamedTuple
 _CONCLUSION_MARKERS = ("<conclude>", "**Final Answer**", "</think>")
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
-_STATEMENT = re.compile(r"(?:\bthe (?:final )?answer is\b|^[ \t*#]*(?:final )?answer[ \t*]*:)[\s:*]*", re.I | re.M)
-_ANSWER_LINE = re.compile(r"^[ \t*#]*Answer[ \t*]*:[ \t*]*(\S.*)", re.I | re.M)
+_ANSWER_LINE = re.compile(r"^[ \t*#]*(?:final )?answer[ \t*]*:[\s*]*(\S.*)", re.I | re.M)
+_STATEMENT = re.compile(
+    r"(?:\bthe (?:final )?answer is\b|^[ \t*#]*(?:final )?answer[ \t*]*:|####(?=[^a-z\n]+$))[\s:*]*", re.I | re.M
+)
 _GOLD_LINE = re.compile(r"(?:####|A:|Answer:)[ \t]*(\S.*)")
 _MATH_SPAN = re.compile(r"\$\$([^$]+)\$\$|(?<![\\\d])\$([^$\n]+)\$(?!\d)|\\\((.{1,999}?)\\\)|\\\[(.{1,999}?)\\\]", re.S)
 _NUMBER = re.compile(
-    r"(?:(?<![\w)])[-−]\$?)?(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+)?(?:\s?\\?%)?"
+    r"(?:(?<![\w)])[-−–]\$?)?(?:\\[dt]?frac\{\d+\}\{\d+\}|(?<![\d^])(?<!\^\{)"
+    r"(?:\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|\^\{?-?\d+\}?)?)(?:\s?\\?%)?"
+)
+_WORD = re.compile(r"(?<![\\A-Za-z])(?!(?:pi|sqrt|sin|cos|tan|log|ln|or|and)\b)[A-Za-z]{2,}")
+_BRACED_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end)\{[^{}]*\}")
+_VALUE_AND_WORDS = re.compile(
+    r"(?:about |approximately |exactly )?(\W{0,2}\d[\d.,/%]* [A-Za-z][^\d=]*|\W{0,2}\d[\d.,/%]*)"
 )
 
 
@@ -25,18 +33,19 @@ def conclusion(response: str) -> str:
     """The response without its reasoning."""
     for marker in _CONCLUSION_MARKERS:
         response = response.rpartition(marker)[2]
-    return response
+    return response.partition("<think>")[0]  # reasoning that never closed has concluded nothing
 
 
 def last_box(text: str) -> Marked | None:
-    """The last `\\boxed{…}` whose braces balance."""
+    """The last `\\boxed{…}` that is not empty, and whose braces balance."""
     boxes = {box.end() - 1 for box in _BOX.finditer(text)}
     opened, found = [], None
     for brace in _BRACE.finditer(text):
         if brace[0] == "{":
             opened.append(brace.start())
-        elif brace[0] == "}" and opened and (start := opened.pop()) in boxes and (found is None or start > found[0]):
-            found = start, brace.start()
+        elif brace[0] == "}" and opened and (start := opened.pop()) in boxes:
+            is_last = found is None or start > found[0]
+            found = (start, brace.start()) if is_last and text[start + 1 : brace.start()].strip() else found
     return None if found is None else Marked(text[found[0] + 1 : found[1]].strip(), text[found[1] + 1 :])
 
 
@@ -51,48 +60,71 @@ def last_answer_line(text: str) -> Marked | None:
     return Marked(lines[-1][1].strip(), text[lines[-1].end() :]) if lines else None
 
 
-def marked_answer(response: str) -> Marked | None:
-    """The last answer in `<answer>` tags or a box."""
+def marked_answer(response: str, answer_line: bool = False) -> Marked | None:
+    """The last answer in `<answer>` tags or a box, or with `answer_line` after `Answer:`."""
     text = conclusion(response)
-    tagged, box = last_tagged(text), last_box(text)
-    if tagged is None or (box is not None and len(box.rest) < len(tagged.rest)):
+    box, others = last_box(text), filter(None, [last_tagged(text), last_answer_line(text) if answer_line else None])
+    outer = min(others, key=lambda marked: len(marked.rest), default=None)
+    if outer is None or (box is not None and len(box.rest) < len(outer.rest)):
         return box
-    inner = last_box(tagged.answer)
-    return tagged if inner is None else Marked(inner.answer, tagged.rest)
+    inner = last_box(outer.answer)
+    return outer if inner is None else Marked(inner.answer, outer.rest)
 
 
 def final_answer(response: str) -> str | None:
     """A marked answer; else what follows the last "the answer is"; else the last number."""
     if marked := marked_answer(response):
-        return marked.answer
+        return value_in(marked.answer)
     text = conclusion(response)
-    if statements := list(_STATEMENT.finditer(text)):
-        return stated(text[statements[-1].end() :])
-    if not (numbers := list(_NUMBER.finditer(text))):
-        return None
-    for span in _MATH_SPAN.finditer(text):  # the 2 of $\frac{1}{2}$ is no answer
-        if span.start() < numbers[-1].start() < span.end() and re.search(r"[\\^]", _formula(span)):
-            return _formula(span).rpartition("=")[2]
-    return numbers[-1][0]
+    return _stated(text) or _last_number(text)
 
 
-def stated(text: str) -> str:
-    """The answer with which a piece of prose begins."""
-    text = text.strip()
-    span = _MATH_SPAN.match(text)
-    if span and not re.match(r"\s*(,|or\b|and\b)\s*(\$|\\\(|\d)", text[span.end() :]):
-        return _formula(span)
-    return re.split(r"\n|[.!]\**\s|, (?=[a-z]{2})| because ", text, maxsplit=1)[0]
+def value_in(answer: str) -> str:
+    """A marked answer, without the sentence that may be around it."""
+    return (_stated(answer) or _stated(f"Answer: {answer}") or answer) if count_words(answer) else answer
 
 
 def gold_in(text: str) -> str:
-    """A dataset's answer as it stands, or the end of a worked solution: after `#### `, boxed, or on an `A:` line."""
+    """A dataset's answer as it stands, or the end of a worked solution."""
     text = text.strip()
     last = text.rpartition("\n")[2]
-    if line := _GOLD_LINE.match(last, max(0, last.rfind("#### "))):
+    if line := _GOLD_LINE.match(last, max(0, last.rfind("####"))):
         text = line[1]
-    box = last_box(text) if "\\" in text else None
-    return text if box is None else box.answer
+    if "\\" in text and (box := last_box(text)):
+        return box.answer
+    return (_stated(text) or text) if "nswer" in text or "####" in text else text
+
+
+def count_words(text: str) -> int:
+    """Those of prose, not of a formula."""
+    return len(_WORD.findall(_BRACED_TEXT.sub("", text)))
+
+
+def _stated(text: str) -> str | None:
+    """The value straight after the last "the answer is", or else the last number of the prose there."""
+    if not (statements := list(_STATEMENT.finditer(text))):
+        return None
+    rest = re.sub(r"\*\*|`", "", text[statements[-1].end() :]).strip()
+    span = _MATH_SPAN.match(rest)
+    if span and not re.match(r"\s*(,|or\b|and\b)\s*(\$|\\\(|\d)", rest[span.end() :]):
+        return _formula(span)
+    clause, *later = re.split(r"\n|[.!]\s|, (?=[a-z]{2})| because ", rest, maxsplit=1)
+    opens_a_derivation = later and ("=" in clause or ("\n" in statements[-1][0] and re.match(r"1\. \w", rest)))
+    if re.search(r"\b(not|or)\b", clause) or not (count_words(clause) or opens_a_derivation):
+        return clause
+    if not opens_a_derivation and (value := _VALUE_AND_WORDS.fullmatch(clause)):
+        return value[1]
+    return _last_number(rest) or clause
+
+
+def _last_number(text: str) -> str | None:
+    if not (numbers := list(_NUMBER.finditer(text))):
+        return None
+    for span in _MATH_SPAN.finditer(text):  # the 2 of $\sqrt{2}$ is no answer
+        if span.start() < numbers[-1].start() < span.end() and re.search(r"[\\^]", _formula(span)):
+            return _formula(span).rpartition("=")[2]
+    scale = re.match(r" (?:hundred|thousand|[mb]illion)\b", text[numbers[-1].end() :])
+    return numbers[-1][0] + (scale[0] if scale else "")
 
 
 def _formula(span: re.Match[str]) -> str:

@@ -12,7 +12,7 @@ _SPELLINGS = str.maketrans("×÷−", "*/-")
 
 def evaluate(text: str) -> Fraction | None:
     """None for anything but a short expression of numbers, brackets and the four operations, or a division by 0."""
-    text = " ".join(text.replace("\\times", "*").replace("\\div", "/").translate(_SPELLINGS).split())
+    text = " ".join(re.sub(r"\\times|\\cdot", "*", text).replace("\\div", "/").translate(_SPELLINGS).split())
     try:
         return _value(ast.parse(text, mode="eval").body, text) if _ALLOWED.fullmatch(text) else None
     except (SyntaxError, ValueError, ZeroDivisionError):

@@ -43,12 +43,10 @@ def countdown(final_turns: list[str], nums: list[Any], target: list[Any]) -> lis
     """1 if the tagged expression uses each number once and equals the target; 0.1 if it is only tagged."""
 
     def grade(text: str, numbers: Any, goal: Any) -> Verdict:
-        tagged = answers.last_tagged(answers.conclusion(text))
-        if tagged is None:
+        if (tagged := answers.last_tagged(answers.conclusion(text))) is None:
             return Verdict(0.0, False)
-        expression, equals, claimed = tagged.answer.partition("=")
-        sides = [expression, claimed] if equals else [expression]
-        reaches = all(arithmetic.evaluate(side) == Fraction(str(goal)) for side in sides)
+        expression, *claims = (answers.last_box(tagged.answer) or tagged).answer.replace("$", "").split("=")
+        reaches = all(arithmetic.evaluate(side) == Fraction(str(goal)) for side in (expression, *claims))
         right = reaches and sorted(numbers_in(expression)) == sorted(numbers_in(numbers))
         return Verdict(1.0 if right else 0.1, right)
 

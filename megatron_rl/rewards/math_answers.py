@@ -31,12 +31,10 @@ def marked_math(
     """Megatron-LM's grades. The answer must be in tags or a box, or with `answer_line` after `Answer:`."""
 
     def grade(text: str, gold: str, reason: str) -> Verdict:
-        marked = answers.marked_answer(text)
-        if marked is None and answer_line:
-            marked = answers.last_answer_line(answers.conclusion(text))
+        marked = answers.marked_answer(text, answer_line)
         if marked is None:
             return Verdict(negative_reward, False)
-        if reason != "stop" or not equivalent(gold, marked.answer):
+        if reason != "stop" or not equivalent(gold, answers.value_in(marked.answer)):
             return Verdict(format_reward, False)
         # Closing the formula or the sentence around a box is no trailing text.
         return Verdict(partial_end_reward if marked.rest.strip("$\\])}.* \t\n") else 1.0, True)

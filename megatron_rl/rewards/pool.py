@@ -12,6 +12,7 @@ import sys
 from asyncio.subprocess import PIPE, Process
 from typing import Any
 
+from megatron_rl.loading import own_search_path
 from megatron_rl.rewards.reward import Reward
 from megatron_rl.rewards.verdict import Failure, Score
 from megatron_rl.rewards.worker import HEADER_BYTES, framed
@@ -61,7 +62,7 @@ async def _start() -> Process:
         *(sys.executable, "-P", "-c", "from megatron_rl.rewards.worker import main; main()"),
         stdin=PIPE,
         stdout=PIPE,
-        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},
+        env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, own_search_path()))},
         start_new_session=True,  # so that whatever the reward starts is killed with it
     )
 

@@ -10,6 +10,7 @@ from typing import Any, Literal
 from megatron_rl.errors import UserError, located, suggestion
 from megatron_rl.keys import checked, parameter_kinds
 from megatron_rl.loading import is_import_path, load_object
+from megatron_rl.rewards.answers import count_words
 from megatron_rl.rewards.builtin import SHAPING, VERIFIERS
 from megatron_rl.rewards.judge import Judge
 
@@ -48,6 +49,10 @@ class Reward:
         path = _BUILTIN.get(name, name)
         with located("reward"):
             function = load_object(path, folder)
+            try:
+                signature = inspect.signature(function)
+            except ValueError:
+                raise UserError(f"{name} does not say what arguments it takes; wrap it in a function") from None
         with located(f"reward {name}"):
             keys = checked(entry, _option_kinds(function, name in _BUILTIN) | _KEYS)
             options = {key: value for key, value in keys.items() if key not in _KEYS}
@@ -56,7 +61,7 @@ class Reward:
                 name=keys.get("name", name.replace(":", ".").rpartition(".")[2]),
                 path=path,
                 folder=folder,
-                signature=inspect.signature(function),
+                signature=signature,
                 weight=keys.get("weight", 1.0),
                 timeout=keys.get("timeout", _SECONDS_FOR_A_RESPONSE if name in _BUILTIN else _SECONDS_FOR_A_GROUP),
                 role="verifier" if verifies else "shaping" if name in SHAPING or "verifier" in keys else "plain",
@@ -107,6 +112,12 @@ class Reward:
                 f"the gold answer is {gold!r:.60}, and reward {self.name} needs one short answer; "
                 "end it with '#### answer', or set answer_column"
             )
+
+    def doubts_gold(self, gold: Any) -> bool:
+        """Whether the gold answer is a sentence or a spreadsheet's error, which no formula equals."""
+        if "math_answers:" not in self.path or type(gold) is not str:
+            return False
+        return (gold.count(" ") > 3 and count_words(gold) > 3) or (gold[0] == "#" and gold.isupper())
 
     def select[T](self, arguments: dict[str, T]) -> dict[str, T]:
         """The arguments that it takes. A parameter also matches a column in another letter case."""
