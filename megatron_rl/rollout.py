@@ -66,6 +66,9 @@ class Rollout:
     failure: str | None = None
     """Why the episode or one of its rewards failed."""
     advantage: float = 0.0
+    """Where each token has its own, their mean."""
+    kept: bool = True
+    """False if the algorithm's filters left it out of training."""
     policy_versions: list[tuple[int, int]] = field(default_factory=list)
     """Runs of (first response token, training iterations done when it was sampled)."""
     prompt: str | Messages | None = None
@@ -74,6 +77,15 @@ class Rollout:
     """The response as messages, if the environment took a turn in it."""
     routes: np.ndarray | None = None
     """For router replay, the experts that generation chose: [tokens but the last, expert layers, top-k]."""
+    notes: dict[str, float | list[float]] = field(default_factory=dict)
+    """What an algorithm's `prepare` leaves for its losses. All rollouts of a collection have the same names."""
+    token_notes: dict[str, np.ndarray] = field(default_factory=dict)
+    """Likewise, with a number for each loss token. The one named `advantage` replaces the rollout's."""
+
+    @property
+    def sampled_tokens(self) -> int:
+        """The response's length, without the environment's turns."""
+        return self.loss_tokens if self.turns else len(self.response_tokens)
 
     @property
     def loss_tokens(self) -> int:

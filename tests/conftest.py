@@ -4,6 +4,7 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import torch
 import transformers
 
 from megatron_rl.rewards.scorer import Scorer
@@ -16,6 +17,7 @@ def pytest_configure(config):
     """Keep the tests' datasets out of the user's cache. The library reads this when it is imported."""
     cache = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="megatron-rl-tests-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
+    torch.set_num_threads(1)  # test processes share the cores, and threads that wait for one another spin
 
 
 @pytest.fixture(scope="session")

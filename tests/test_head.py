@@ -21,8 +21,23 @@ def test_values_and_gradients_leave_out_padded_rows(monkeypatch, temperature, ro
     torch.testing.assert_close(*(torch.autograd.grad(result @ probe, inputs) for result in (actual, expected)))
 
 
+@pytest.mark.parametrize("temperature", [1.0, 0.6])
+@pytest.mark.parametrize("rows", [0, 37])
+def test_true_entropy_and_its_gradient(monkeypatch, temperature, rows):
+    monkeypatch.setattr(head, "_MIN_TILE_COLUMNS", 7)
+    monkeypatch.setitem(head._TILE_LOGITS, "cpu", 1)
+    torch.manual_seed(0)
+    inputs = hidden, weight = torch.randn(rows, 16, requires_grad=True), (torch.randn(128, 16) / 2).requires_grad_()
+    targets, probe = torch.randint(100, (rows,)), torch.randn(2, rows)
+    actual = head.target_logprobs(hidden, weight, targets, 100, temperature, with_entropy=True)
+    table = (hidden.double() @ weight[:100].double().T / temperature).log_softmax(-1)
+    expected = torch.stack([table[torch.arange(rows), targets], -(table.exp() * table).sum(dim=1)]).float()
+    torch.testing.assert_close(actual, expected)
+    torch.testing.assert_close(*(torch.autograd.grad((result * probe).sum(), inputs) for result in (actual, expected)))
+
+
 def test_no_tensor_is_tokens_by_vocabulary():
     hidden, weight = torch.randn(2000, 8, requires_grad=True), torch.randn(30000, 8, requires_grad=True)
     with LargestTensor() as largest:
-        head.target_logprobs(hidden, weight, torch.randint(30000, (2000,)), 30000, 1.0).sum().backward()
+        head.target_logprobs(hidden, weight, torch.randint(30000, (2000,)), 30000, 1.0, None, True).sum().backward()
     assert largest.elements <= 2000 * 30000 / 25

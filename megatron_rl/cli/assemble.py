@@ -10,8 +10,9 @@ from megatron.training.argument_utils import pretrain_cfg_container_from_args
 from megatron.training.arguments import validate_args
 from megatron.training.global_vars import set_args, set_run_config
 
-from megatron_rl.algorithms.grpo import GRPO
+from megatron_rl.algorithms import Algorithm
 from megatron_rl.cli import layout, models, sizes
+from megatron_rl.cli.algorithm import adopt_preset, build_algorithm
 from megatron_rl.cli.environments import resolve_environments
 from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags
 from megatron_rl.cli.start import Start, resolve_output_dir, resolve_start
@@ -36,6 +37,7 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
     args = flags.args
     output_dir = resolve_output_dir(flags, store)
     start = resolve_start(flags, output_dir)
+    kind = adopt_preset(flags)
     check_flags(flags)
     if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
@@ -44,6 +46,7 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
     layout.check_training_layout(flags)
     schedule = sizes.resolve_schedule(flags, layout.count_replicas(args))
     sizes.resolve_lengths(flags)
+    algorithm = build_algorithm(kind, flags, schedule)
     tokenizer = models.load_tokenizer(flags, start)
     inference_args = layout.inference_layout(flags)
     with megatron_checks():
@@ -52,9 +55,11 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
         config = pretrain_cfg_container_from_args(args, models.policy_config(args, start))
         config.validate()
         set_run_config(config)
-        settings = _settings(flags, config.model.transformer, start, output_dir, schedule)
-        needs_reference = settings.algorithm.needs_reference and not args.skip_train
+        settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm)
+        second = algorithm.reward_model
+        needs_reference = (algorithm.needs_reference and not args.skip_train) or (second and second.needs_reference)
         reference = models.resolve_reference(args, start) if needs_reference else None
+        reward_model = models.resolve_reward_model(args, start, second.optimisation is not None) if second else None
 
     if settings.export is not None:
         _ = settings.export.model.companion_files  # read now: the source may be gone by the last step
@@ -69,10 +74,12 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
     if args.rl_dry_run:
         console.say("dry run: the flags and the data are accepted")
         sys.exit(0)
-    return config, Trainer(settings, console, environments, replay, reference)
+    return config, Trainer(settings, console, environments, replay, reference, reward_model)
 
 
-def _settings(flags: Flags, model: Any, start: Start, output_dir: Path, schedule: Schedule) -> Settings:
+def _settings(
+    flags: Flags, model: Any, start: Start, output_dir: Path, schedule: Schedule, algorithm: Algorithm
+) -> Settings:
     args = flags.args
     sampling = Sampling(args.rl_default_temperature, max(args.rl_default_top_k, 0), args.rl_default_top_p)
     eval_sampling = dataclasses.replace(sampling, temperature=args.rl_eval_temperature)
@@ -83,14 +90,7 @@ def _settings(flags: Flags, model: Any, start: Start, output_dir: Path, schedule
     return Settings(
         output_dir=output_dir,
         seed=args.seed,
-        algorithm=GRPO(
-            clip_low=args.grpo_clamp_eps_lower,
-            clip_high=args.grpo_clamp_eps_upper,
-            kl_beta=args.grpo_kl_beta,
-            entropy_weight=args.grpo_entropy_term_weight,
-            importance_sampling=args.rl_inference_logprobs_is_correction,
-            importance_cap=args.rl_importance_sampling_truncation_coef,
-        ),
+        algorithm=algorithm,
         schedule=schedule,
         packer=Packer(
             max_tokens=args.seq_length * args.micro_batch_size,
@@ -101,7 +101,12 @@ def _settings(flags: Flags, model: Any, start: Start, output_dir: Path, schedule
             bins_multiple=model.microbatch_group_size_per_vp_stage if model.virtual_pipeline_model_parallel_size else 1,
             pair_cost=2 * attention_width / layer_weights,
         ),
-        head=LogProbHead(args.vocab_size, sampling.logprob_temperature, args.seq_length),
+        head=LogProbHead(
+            vocab_size=args.vocab_size,
+            temperature=sampling.logprob_temperature,
+            max_length=args.seq_length,
+            with_entropy=algorithm.needs_entropy,
+        ),
         sampling=sampling,
         evaluation=Evaluation(
             prompts=eval_prompts if args.eval_iters else 0,
@@ -139,8 +144,11 @@ def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule) -> 
         )
     reader = rollout_files.RolloutReader(args.vocab_size, args.inference_max_seq_length)
     for path in files[:needed] if args.rl_dry_run else files[args.rank : needed : args.world_size]:
-        if not sum(1 for _ in reader.rollouts(path)):
+        has_logprobs = [bool(r.logprobs or not r.loss_tokens) for _, r in reader.rollouts(path)]
+        if not has_logprobs:
             raise UserError(f"{path} has no rollouts; write one JSON object a line")
+        if args.rl_ratio_against == "generator" and not all(has_logprobs):
+            raise UserError(f"--rl-ratio-against generator needs logprobs, which a rollout in {path} lacks; add them")
     return Replay(files, reader)
 
 
@@ -155,12 +163,14 @@ def _summary(args: argparse.Namespace, start: Start, settings: Settings, envs: E
         lines.append(f"data      rollouts replayed from {args.rl_replay_rollouts}")
     elif envs is not None:
         shares = ", ".join(f"{share} from {env_id}" for env_id, share in envs.mix.shares.items())
-        size = f"{schedule.prompts} prompts ({shares}) × {schedule.group_size} " if shares else ""
+        size = f"{envs.mix.prompts_per_collection} prompts ({shares}) × {schedule.group_size} " if shares else ""
         longest = min(envs.limits.max_length, envs.limits.max_new_tokens or envs.limits.max_length)
         lines.append(f"data      {size}responses of up to {longest} tokens")
     if not args.skip_train:
+        algorithm = settings.algorithm
+        up_to = "up to " if algorithm.filter.is_active or type(algorithm).keep is not Algorithm.keep else ""
         lines.append(
-            f"training  {args.rl_algorithm}, {schedule.iterations} steps of {schedule.batch_size} rollouts "
+            f"training  {args.rl_algorithm}, {schedule.iterations} steps of {up_to}{schedule.batch_size} rollouts "
             f"({schedule.steps_per_collection} a collection), KL weight {args.grpo_kl_beta:g}, seed {args.seed}"
         )
     return [*lines, f"output    {settings.output_dir}"]

@@ -9,6 +9,7 @@ from megatron.training.arguments import validate_args
 from megatron_rl.cli import layout, models, sizes
 from megatron_rl.cli.parsing import Flags, megatron_checks
 from megatron_rl.cli.start import Start
+from megatron_rl.envs import DatasetAgent
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
 from megatron_rl.envs.mix import Mix
@@ -31,7 +32,16 @@ def resolve_environments(
     limits = Limits(args.inference_max_seq_length, args.rl_max_new_tokens)
     context = Context(tokenizer, limits.max_length, flags.warnings.append)
     entries = load_environments(Path(args.langrl_env_config), context, only_evaluates=args.skip_train)
-    mix = Mix(entries, schedule.prompts, args.seed)
+    prompts = settings.algorithm.filter.prompts_per_round(schedule.prompts)
+    mix = Mix(entries, prompts, args.seed)
+    for env_id, share in mix.shares.items() if args.rl_algorithm == "oreal" and not args.rl_replay_rollouts else ():
+        if isinstance(agent := mix.agents[env_id], DatasetAgent) and share * schedule.iterations > len(
+            agent.epoch_rows
+        ):
+            steps = max(1, len(agent.epoch_rows) // share)
+            flags.warnings.append(
+                f"OREAL as published ends after one pass over the data: for {env_id}, --train-iters {steps}"
+            )
     if not (mix.shares or args.rl_replay_rollouts or args.skip_train):
         raise UserError(f"{args.langrl_env_config} has only evaluation_only entries; add one to train on")
     held_out = mix.eval_prompts(evaluation.prompts)
@@ -51,7 +61,7 @@ def resolve_environments(
         with megatron_checks():
             separate = models.resolve_inference_model(validate_args(inference_args), start)
     replicas = layout.count_replicas(inference_args or args)
-    training = 0 if args.skip_train else -(-schedule.prompts // replicas) * schedule.group_size
+    training = 0 if args.skip_train else -(-prompts // replicas) * schedule.group_size
     sizes.resolve_engine_capacity(flags, inference_args or args, max(training, sum(samples[::replicas])))
     engine = EngineSettings(inference_cfg_from_args(args), args.vocab_size, tokenizer)
     return Environments(mix, held_out, limits, engine, separate, args.rl_reward_workers)

@@ -4,6 +4,8 @@ import argparse
 import textwrap
 from typing import Any
 
+from megatron_rl.cli.algorithm_flags import GENERAL, PRESETS, REWARD_MODEL, options
+
 _ADDED: dict[str, dict[str, Any]] = {
     "--hf-model": {
         "metavar": "NAME_OR_DIR",
@@ -13,7 +15,11 @@ _ADDED: dict[str, dict[str, Any]] = {
         "metavar": "DIR",
         "help": "where the run writes, and continues from (default: --save, or a new folder in runs/)",
     },
-    "--rl-algorithm": {"choices": ["grpo"], "default": "grpo", "help": "the method (default: grpo)"},
+    "--rl-algorithm": {
+        "metavar": "NAME",
+        "default": "grpo",
+        "help": f"a set of defaults, over which flags win: {', '.join(PRESETS)}; or your own, as file.py:Class",
+    },
     "--rl-max-new-tokens": {
         "metavar": "N",
         "type": int,
@@ -66,6 +72,10 @@ _ADDED: dict[str, dict[str, Any]] = {
         "help": "print Megatron's output instead of logging it to a file",
     },
 }
+_REWARD_MODEL = {
+    "--rl-reward-model": {"metavar": "M", "help": "its starting weights, given like the reference's"},
+    **options(REWARD_MODEL),
+}
 
 MEGATRON_RL = {
     "--langrl-env-config FILE": "the environment file: datasets and rewards",
@@ -76,6 +86,7 @@ MEGATRON_RL = {
     "--grpo-clamp-eps-upper E": "the ratio is clipped above 1 + E (default: 0.01)",
     "--grpo-kl-beta B": "weight of the KL term; 0 needs no reference (default: 0.001)",
     "--grpo-entropy-term-weight W": "weight of the entropy term (default: 0.0)",
+    "--grpo-filter-groups-with-same-reward": "the same as --rl-filter-groups reward",
     "--rl-default-temperature T": "sampling temperature; 0 is greedy (default: 1.0)",
     "--rl-default-top-k K": "sample from the K likeliest tokens (default: off)",
     "--rl-default-top-p P": "sample from the likeliest tokens with mass P (default: off)",
@@ -112,8 +123,8 @@ MEGATRON_COMMON = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_rl")
-    for flag, options in _ADDED.items():
-        group.add_argument(flag, **options)
+    for flag, parsing in (_ADDED | options(GENERAL) | _REWARD_MODEL).items():
+        group.add_argument(flag, **parsing)
 
 
 _FOR_EVALUATION = """
@@ -123,7 +134,13 @@ _FOR_EVALUATION = """
 
 def short_help() -> str:
     usage = "usage: megatron-rl train --hf-model M --langrl-env-config ENV.yaml --train-iters N --lr LR [flags]"
-    return _help(usage, {"RL flags": _added_help() | MEGATRON_RL, "Common Megatron flags": MEGATRON_COMMON})
+    sections = {
+        "RL flags": _described(_ADDED) | MEGATRON_RL,
+        "Common Megatron flags": MEGATRON_COMMON,
+        "Variants of the advantage and the loss": _described(options(GENERAL)),
+        "The reward model of OREAL and PRIME": _described(_REWARD_MODEL),
+    }
+    return _help(usage, sections)
 
 
 def evaluation_help() -> str:
@@ -132,17 +149,18 @@ def evaluation_help() -> str:
         "Prints pass@k, with its 95% interval, for each environment's held-out prompts. Training's launchers and its\n"
         "flags for layouts, tokenizers and checkpoints work here too."
     )
-    known = _added_help() | MEGATRON_RL | MEGATRON_COMMON
+    known = _described(_ADDED) | MEGATRON_RL | MEGATRON_COMMON
     table = {flag: text for flag, text in known.items() if flag.split()[0] in _FOR_EVALUATION.split()}
     return _help(usage, {"flags": table | {"--rl-prompts-per-eval N": "prompts from each environment (default: all)"}})
 
 
-def _added_help() -> dict[str, str]:
-    added = {}
-    for flag, options in _ADDED.items():
-        name = f"--[no-]{flag[2:]}" if options.get("action") is argparse.BooleanOptionalAction else flag
-        added[f"{name} {options.get('metavar') or '|'.join(options.get('choices', ''))}"] = options["help"]
-    return added
+def _described(table: dict[str, dict[str, Any]]) -> dict[str, str]:
+    described = {}
+    for flag, parsing in table.items():
+        name = f"--[no-]{flag[2:]}" if parsing.get("action") is argparse.BooleanOptionalAction else flag
+        value = " ".join([parsing.get("metavar") or "|".join(parsing.get("choices", ""))] * parsing.get("nargs", 1))
+        described[f"{name} {value}"] = parsing["help"]
+    return described
 
 
 def _help(usage: str, sections: dict[str, dict[str, str]]) -> str:

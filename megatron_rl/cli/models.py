@@ -4,6 +4,7 @@ import argparse
 import copy
 import functools
 import math
+from pathlib import Path
 from typing import Any
 
 from megatron.core.inference.utils import model_eos_token_ids
@@ -21,7 +22,8 @@ from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.models.weights import load_weights, scale_rope
-from megatron_rl.training.reference import Reference
+from megatron_rl.training import second_model
+from megatron_rl.training.model_source import ModelSource
 
 
 def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
@@ -75,31 +77,47 @@ def resolve_inference_model(args: argparse.Namespace, start: Start) -> Inference
     )
 
 
-def resolve_reference(args: argparse.Namespace, start: Start) -> Reference:
+def resolve_reference(args: argparse.Namespace, start: Start) -> ModelSource:
     """The starting policy unless another is named; never the checkpoint that a run continues from."""
-    name = args.rl_reference_model
+    if start.resumes and not (args.rl_reference_model or start.checkpoint or start.huggingface):
+        raise UserError(
+            f"the run in {start.resumes} has no starting model to be its KL reference; pass "
+            "--pretrained-checkpoint, --rl-reference-model or --grpo-kl-beta 0"
+        )
+    return _beside_the_policy(args, start, args.rl_reference_model, "reference", loads=True)
+
+
+def resolve_reward_model(args: argparse.Namespace, start: Start, trains: bool) -> ModelSource:
+    """Likewise, but one that trains continues from its own checkpoint."""
+    resumes = trains and start.resumes is not None
+    if resumes and not checkpoint_exists(str(Path(args.load) / second_model.FOLDER)):
+        raise UserError(
+            f"the run in {start.resumes} has no reward model for --rl-algorithm {args.rl_algorithm} to continue; "
+            "pass its checkpoint as --pretrained-checkpoint, with a new --rl-output-dir"
+        )
+    return _beside_the_policy(args, start, args.rl_reward_model, "reward model", loads=not resumes)
+
+
+def _beside_the_policy(args: argparse.Namespace, start: Start, name: str | None, role: str, loads: bool) -> ModelSource:
     args = copy.copy(args)
     args.perform_initialization = False
-    args.moe_enable_routing_replay = False  # the reference is a policy of its own, with its own routes
+    args.moe_enable_routing_replay = False  # it is a model of its own, with its own routes
     checkpoint = start.checkpoint if name is None else name if checkpoint_exists(name) else None
     if checkpoint is not None:
         step = start.checkpoint_step if name is None else None
-        return Reference(_model_config(args, start.huggingface, has_weights=False), checkpoint, step)
+        return ModelSource(
+            _model_config(args, start.huggingface, has_weights=False), checkpoint if loads else None, step
+        )
     model = start.huggingface if name is None else HuggingFaceModel(name)
     if model is None:
-        if start.resumes:
-            raise UserError(
-                f"the run in {start.resumes} has no starting model to be its KL reference; pass "
-                "--pretrained-checkpoint, --rl-reference-model or --grpo-kl-beta 0"
-            )
-        return Reference(_model_config(args, None, has_weights=False), copies_policy=True)
+        return ModelSource(_model_config(args, None, has_weights=False), copies_policy=loads)
     if model.config.vocab_size != args.vocab_size:
         raise UserError(
-            f"the reference {model.name} has {model.config.vocab_size} tokens and the policy {args.vocab_size}; "
-            "use a reference with the policy's vocabulary"
+            f"the {role} {model.name} has {model.config.vocab_size} tokens and the policy {args.vocab_size}; "
+            f"use a {role} with the policy's vocabulary"
         )
     vars(args).update(model.flags)
-    return Reference(_model_config(args, model, has_weights=True))
+    return ModelSource(_model_config(args, model, has_weights=loads))
 
 
 def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_weights: bool) -> Any:

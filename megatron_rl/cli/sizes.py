@@ -23,8 +23,14 @@ def adopt_recorded_sizes(flags: Flags, path: Path) -> None:
         raise UserError(f"{path} has no rollouts; write one JSON object a line")
     is_even = len(set(sizes.values())) == 1
     prompts = len(sizes) if is_even else 1
-    flags.supply(grpo_prompts_per_step=prompts, grpo_group_size=sizes.total() // prompts)
-    if flags.args.grpo_prompts_per_step * flags.args.grpo_group_size != sizes.total():
+    args = flags.args
+    wanted = max(1, round(prompts / (args.rl_oversample_factor or 1)))
+    flags.supply(grpo_prompts_per_step=wanted, grpo_group_size=sizes.total() // prompts)
+    filters = (args.rl_oversample_factor or 1) > 1 or args.rl_filter_groups in ("reward", "accuracy")
+    if filters and not is_even:  # the count is then the most groups to keep
+        flags.supply(grpo_prompts_per_step=max(1, round(len(sizes) / (args.rl_oversample_factor or 1))))
+        flags.supply(grpo_group_size=max(sizes.values()))
+    if not filters and args.grpo_prompts_per_step * args.grpo_group_size != sizes.total():
         flags.warnings.append(
             f"{path} has {sizes.total()} rollouts, not --grpo-prompts-per-step × --grpo-group-size; all are used"
         )
@@ -55,7 +61,7 @@ def resolve_schedule(flags: Flags, replicas: int) -> Schedule:
         if not iterations:
             raise UserError(f"the run has no steps; pass --train-iters N, or --train-samples of {batch_size} or more")
         _check_learning_rate(flags, iterations, batch_size)
-    if group_size == 1:
+    if group_size == 1 and not args.skip_train:
         flags.warnings.append("with --grpo-group-size 1 every advantage is 0, so rewards teach nothing")
     schedule = Schedule(prompts, group_size, batch_size, args.grpo_iterations, iterations)
     for name in ("save_interval", "exit_interval"):

@@ -109,7 +109,7 @@ def _protect_earlier_results(flags: Flags, output_dir: Path, has_start: bool) ->
             f"--finetune would overwrite the checkpoint it starts from in {args.save}; pass that folder as "
             "--pretrained-checkpoint and save elsewhere"
         )
-    for name in ("hf_model", "rl_reference_model"):
+    for name in ("hf_model", "rl_reference_model", "rl_reward_model"):
         if name in flags.given and Path(getattr(args, name)).resolve().is_relative_to((output_dir / "hf").resolve()):
             raise UserError(f"{flags.given[name]} is an export that this run would replace; change --rl-output-dir")
 

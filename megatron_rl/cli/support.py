@@ -85,17 +85,25 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size
         expert_model_parallel_size expert_tensor_parallel_size refit_execution_batch_bytes
         rl_inference_tensor_model_parallel_size rl_inference_pipeline_model_parallel_size
-        rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers""",
+        rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers
+        rl_ratio_clamp rl_overlong_buffer rl_filter_rounds prime_beta prime_batch_size""",
     ),
     "positive, or -1 for all": (lambda value: value > 0 or value == -1, "rl_prompts_per_eval"),
     "0 or more": (
         lambda value: 0 <= value < math.inf,
         """
         grpo_clamp_eps_lower grpo_clamp_eps_upper grpo_kl_beta lr min_lr weight_decay rl_default_temperature
-        rl_eval_temperature rl_export_hf_interval""",
+        rl_eval_temperature rl_export_hf_interval rl_advantage_eps rl_overlong_penalty rl_reward_model_lr
+        rl_reward_model_min_lr rl_reward_model_warmup_iters rl_reward_model_weight_decay rl_reward_model_clip_grad
+        oreal_freeze_steps oreal_positive_weight oreal_negative_weight prime_outcome_weight prime_process_weight""",
     ),
+    "1 or more": (lambda value: 1 <= value < math.inf, "rl_oversample_factor"),
+    "above 1, or 0 for off": (lambda value: value == 0 or 1 < value < math.inf, "rl_dual_clip"),
     "finite": (math.isfinite, "grpo_entropy_term_weight"),
-    "between 0 and 1": (lambda value: 0 <= value <= 1, "rl_default_top_p rl_max_failed_share"),
+    "between 0 and 1": (
+        lambda value: 0 <= value <= 1,
+        "rl_default_top_p rl_max_failed_share oreal_positive_level oreal_negative_level prime_lambda",
+    ),
 }
 
 
@@ -156,8 +164,6 @@ def _note_idle_flags(flags: Flags) -> None:
     flags.no_effect(_KERNEL_CHOICES.split(), "on this package's own attention and log-prob head")
     if args.eval_iters != 0:
         flags.no_effect(["eval_iters"], "unless it is 0; --rl-prompts-per-eval sets the size of an evaluation")
-    if args.grpo_kl_beta == 0:
-        flags.no_effect(["rl_reference_model"], "with --grpo-kl-beta 0")
     if not args.rl_inference_logprobs_is_correction:
         flags.no_effect(["rl_importance_sampling_truncation_coef"], "without --rl-inference-logprobs-is-correction")
     if not args.rl_use_sequence_packing:
@@ -167,7 +173,9 @@ def _note_idle_flags(flags: Flags) -> None:
         flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
     if args.langrl_env_config is None:
         engine = [name for name in _IMPLEMENTED["inference"].split() if name != "inference_max_seq_length"]
-        sampling = ["rl_max_new_tokens", "rl_default_top_k", "rl_default_top_p", "rl_skip_bos_token"]
+        sampling = ["rl_default_top_k", "rl_default_top_p", "rl_skip_bos_token", "rl_filter_rounds"]
+        if not (args.rl_loss_aggregation == "constant" or args.rl_overlong_penalty or args.rl_filter_cut_off):
+            sampling.append("rl_max_new_tokens")
         evaluation = ["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature", "rl_eval_samples"]
         flags.no_effect(
             [*engine, *sampling, *evaluation, "rl_reward_workers", "rl_max_failed_share"], "when nothing is generated"

@@ -2,6 +2,7 @@
 
 import functools
 import io
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -41,6 +42,19 @@ def install() -> None:
     replace("megatron.core.transformer.attention:is_fa_min_version", lambda *args, **kwargs: True)
     # The engine's Triton KV append needs a GPU and a C compiler; None selects its torch code.
     replace("megatron.core.inference.contexts.dynamic_context:triton_append_key_value_cache", None)
+
+
+def call_before_saving(callback: Callable[[int], None]) -> None:
+    """Megatron's own callback comes after a checkpoint is complete; with `--async-save`, steps after it."""
+
+    def announced(save: Callable[..., Any]) -> Callable[..., Any]:
+        def saving(iteration: int, *args: Any, **kwargs: Any) -> Any:
+            callback(iteration)
+            return save(iteration, *args, **kwargs)
+
+        return saving
+
+    wrap("megatron.training.training:save_checkpoint", announced)
 
 
 def _reduce_to_zip(storage: Any) -> tuple[Any, ...]:

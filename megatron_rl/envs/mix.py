@@ -20,7 +20,7 @@ class Mix:
 
     def __init__(self, entries: Sequence[Entry], prompts_per_collection: int, seed: int) -> None:
         self.agents = {entry.agent.env_id: entry.agent for entry in entries}
-        self._seed = seed
+        self.prompts_per_collection, self._seed = prompts_per_collection, seed
         training = [entry for entry in entries if entry.weight > 0]
         shares = largest_remainder([entry.weight for entry in training], prompts_per_collection)
         self.shares = {entry.agent.env_id: share for entry, share in zip(training, shares, strict=True)}
@@ -31,11 +31,11 @@ class Mix:
                     "raise its weight or --grpo-prompts-per-step"
                 )
 
-    def train_prompt(self, collection: int, index: int) -> Prompt:
-        """The prompt of a collection's `index`-th group."""
+    def train_prompt(self, collection: int, index: int, round: int = 0) -> Prompt:
+        """The prompt of a collection's `index`-th group. Each later round of sampling has a shuffle of its own."""
         for env_id, share in self.shares.items():
             if index < share:
-                return self.agents[env_id].train_prompt(collection * share + index, self._seed)
+                return self.agents[env_id].train_prompt(collection * share + index, self._seed + (round << 32))
             index -= share
         raise IndexError(index)
 

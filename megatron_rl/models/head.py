@@ -1,5 +1,6 @@
 """The log-prob head: only rows that carry a loss are projected, a few vocabulary columns at a time."""
 
+import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -16,26 +17,41 @@ _MIN_TILE_COLUMNS = 1024
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
 
 
-@dataclass(frozen=True)
-class LogProbHead:
-    vocab_size: int
-    """Without padding. Padded rows are outside every softmax."""
-    temperature: float
+@dataclass(frozen=True, kw_only=True)
+class Head:
     max_length: int
     """No position in a bin reaches this."""
 
     def __call__(self, model: Callable[..., Tensor], bin: Bin) -> Tensor:
-        """Each target's float32 log-prob on the last pipeline stage; hidden states on the others."""
+        """A float32 for each target on the last pipeline stage; hidden states on the others."""
         params = BinParams(qkv_format="thd", max_seqlen_q=self.max_length, max_seqlen_kv=self.max_length, bin=bin)
         return model(
             bin.tokens[None],
             bin.positions[None],
             None,
             packed_seq_params=params,
-            output_processor=self._project,
+            output_processor=self.project,
         )
 
-    def _project(
+    def project(self, *args: Any, **kwargs: Any) -> Tensor:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class LogProbHead(Head):
+    vocab_size: int
+    """Without padding. Padded rows are outside every softmax."""
+    temperature: float
+    with_entropy: bool = False
+    """If so, the result is [2, targets]: log-probs and entropies."""
+
+    def without_entropy(self) -> "LogProbHead":
+        return dataclasses.replace(self, with_entropy=False)
+
+    def plain(self) -> "LogProbHead":
+        return dataclasses.replace(self, temperature=1.0, with_entropy=False)
+
+    def project(
         self,
         hidden_states: Tensor,
         output_layer: Any,
@@ -53,7 +69,7 @@ class LogProbHead:
         else:
             hidden_states = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
         hidden = scale_logits(hidden_states.squeeze(1).index_select(0, bin.target_rows))
-        return target_logprobs(hidden, weight, bin.targets, self.vocab_size, self.temperature, group)
+        return target_logprobs(hidden, weight, bin.targets, self.vocab_size, self.temperature, group, self.with_entropy)
 
 
 def target_logprobs(
@@ -63,11 +79,12 @@ def target_logprobs(
     vocab_size: int,
     temperature: float,
     group: dist.ProcessGroup | None = None,
+    with_entropy: bool = False,
 ) -> Tensor:
     """log softmax(hidden·Wᵀ / temperature)[target], where `weight` is this rank's rows of W."""
     first = 0 if group is None else group.rank() * len(weight)
     real_rows = min(max(vocab_size - first, 0), len(weight))
-    return _TargetLogProbs.apply(hidden, weight, targets - first, real_rows, temperature, group)
+    return _TargetLogProbs.apply(hidden, weight, targets - first, real_rows, temperature, group, with_entropy)
 
 
 def _logit_tiles(
@@ -96,37 +113,49 @@ class _TargetLogProbs(torch.autograd.Function):
         real_rows: int,
         temperature: float,
         group: dist.ProcessGroup | None,
+        with_entropy: bool,
     ) -> Tensor:
         chosen = hidden.new_zeros(len(hidden), dtype=torch.float32)
         # Near 30, float32 steps are 2e-6, and every probability would be off by that same factor. Real
         # embeddings share a large mean, which would turn that into an error of 1e-4 in some gradients.
         lse = torch.full_like(chosen, -torch.inf, dtype=torch.float64)
+        mean = torch.zeros_like(lse)  # of the logits under the softmax; the entropy is lse − mean
         for _, logits, column, inside in _logit_tiles(hidden, weight, targets, real_rows, temperature):
             chosen = torch.where(inside, logits.gather(1, column).squeeze(1), chosen)
             top = logits.amax(dim=1)
-            lse = torch.logaddexp(lse, top + logits.sub_(top[:, None]).exp_().sum(dim=1).double().log())
+            logits.sub_(top[:, None])
+            weights = logits.exp() if with_entropy else logits.exp_()
+            total = weights.sum(dim=1).double()
+            tile_lse = top + total.log()
+            lse = torch.logaddexp(lse, tile_lse)
+            if with_entropy:
+                mean += (tile_lse - lse).exp() * (top + logits.mul_(weights).sum(dim=1) / total - mean)
         if group is not None and group.size() > 1 and len(hidden):
-            parts = [lse.new_empty(2, len(lse)) for _ in range(group.size())]
-            dist.all_gather(parts, torch.stack([chosen.double(), lse]), group=group)
-            by_rank = torch.stack(parts)
-            chosen, lse = by_rank[:, 0].sum(dim=0), by_rank[:, 1].logsumexp(dim=0)
-        ctx.save_for_backward(hidden, weight, targets, lse)
-        ctx.real_rows, ctx.temperature = real_rows, temperature
-        return (chosen - lse).float()
+            parts = [lse.new_empty(3, len(lse)) for _ in range(group.size())]
+            dist.all_gather(parts, torch.stack([chosen.double(), lse, mean]), group=group)
+            chosens, lses, means = torch.stack(parts, dim=1)
+            chosen, lse, mean = chosens.sum(dim=0), lses.logsumexp(dim=0), (lses.softmax(dim=0) * means).sum(dim=0)
+        ctx.save_for_backward(hidden, weight, targets, lse, mean)
+        ctx.real_rows, ctx.temperature, ctx.with_entropy = real_rows, temperature, with_entropy
+        return (torch.stack([chosen - lse, lse - mean]) if with_entropy else chosen - lse).float()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        hidden, weight, targets, lse = ctx.saved_tensors
-        grad = (grad / ctx.temperature)[:, None]
+        hidden, weight, targets, lse, mean = ctx.saved_tensors
+        grad = (grad / ctx.temperature)[..., None]
+        grad, grad_entropy = grad if ctx.with_entropy else (grad, None)
         shift = lse.float()[:, None]
-        scale = -grad * (shift - lse[:, None]).exp().float()  # what rounding `lse` left out
+        rounding = (shift - lse[:, None]).exp().float()  # what making `lse` a float32 left out
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight)
         grad_weight[ctx.real_rows :] = 0
         for rows, logits, column, inside in _logit_tiles(hidden, weight, targets, ctx.real_rows, ctx.temperature):
-            # ∂ℓ/∂z = (one-hot − softmax) / temperature
+            # ∂ℓ/∂z = one-hot − softmax, and ∂H/∂z = −softmax·(z − mean)
+            scale = -grad * rounding
+            if grad_entropy is not None:
+                scale = (logits - mean.float()[:, None]).mul_(-grad_entropy * rounding).add_(scale)
             grad_logits = logits.sub_(shift).exp_().mul_(scale)
             grad_logits = grad_logits.scatter_add_(1, column, grad * inside[:, None]).to(hidden.dtype)
             grad_hidden += grad_logits @ weight[rows]
             torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None
+        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None, None

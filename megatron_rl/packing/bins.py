@@ -1,13 +1,14 @@
 """A bin's tensors: trees of token segments with explicit positions, cut to one context-parallel shard."""
 
-import dataclasses
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import pad_sequence
 
 from megatron_rl.packing.plan import deal_evenly
 from megatron_rl.rollout import Rollout
@@ -39,7 +40,8 @@ class Sharding:
 
 @dataclass
 class Bin:
-    """One micro-batch on one rank. `rows` is the shard's length; `targets` counts its loss tokens."""
+    """One micro-batch on one rank. `rows` is the shard's length; `targets` counts its loss tokens, and
+    `all` those of the whole bin, on all shards."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -49,15 +51,24 @@ class Bin:
     """Where each row of the whole bin lies once the shards are concatenated; None for one shard."""
     target_rows: Tensor  # [targets]: the row that predicts each target. A prompt's last row recurs.
     targets: Tensor  # [targets]
-    advantages: Tensor  # [targets]
-    generator_logprobs: Tensor  # [targets], NaN where none was recorded
+    own_targets: Tensor | None  # [targets]: their places among all; None for one shard
+    owners: Tensor  # [all]: each one's response
+    lengths: Tensor  # [responses]
+    advantages: Tensor  # [all]
+    generator_logprobs: Tensor  # [all], NaN where none was recorded
+    notes: dict[str, Tensor]  # [responses] or [responses, longest]
+    token_notes: dict[str, Tensor]  # [all]
     routes: Tensor | None = None  # [rows, expert layers, top-k]
-    old_logprobs: Tensor | None = None  # [targets]
-    reference_logprobs: Tensor | None = None  # [targets]
+    old_logprobs: Tensor | None = None  # [all]
+    reference_logprobs: Tensor | None = None  # [all]
 
     def to(self, device: torch.device) -> "Bin":
-        moved = {name: value.to(device) for name, value in vars(self).items() if isinstance(value, Tensor)}
-        return dataclasses.replace(self, **moved)  # type: ignore[arg-type]
+        def moved(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {name: moved(each) for name, each in value.items()}
+            return value.to(device) if isinstance(value, Tensor) else value
+
+        return Bin(**moved(vars(self)))
 
 
 def build_bin(
@@ -71,7 +82,6 @@ def build_bin(
     rows: list[int] = []
     targets: list[int] = []
     mask: list[int] = []
-    advantages: list[float] = []
     logprobs: list[float] = []
 
     def append(segment: Sequence[int], first_position: int) -> range:
@@ -87,7 +97,6 @@ def build_bin(
             rows += [prompt[-1], *append(rollout.response_tokens[:-1], len(prompt))]
             targets += rollout.response_tokens
             mask += rollout.loss_mask or [1] * count
-            advantages += [rollout.advantage] * count
             logprobs += rollout.logprobs or [math.nan] * count
         prompts.append((prompt, range(prompt.stop, len(tokens))))
 
@@ -103,7 +112,13 @@ def build_bin(
     shard_length = len(tokens) // sharding.shards
     mine = order.view(sharding.shards, shard_length)[sharding.shard]
     target_rows = key_order[torch.tensor(rows, dtype=torch.long)] - sharding.shard * shard_length
-    kept = torch.tensor(mask, dtype=torch.bool) & (target_rows >= 0) & (target_rows < shard_length)
+    has_loss = torch.tensor(mask, dtype=torch.bool)
+    kept = has_loss & (target_rows >= 0) & (target_rows < shard_length)
+    rollouts = [rollout for tree in trees for rollout in tree]
+    lengths = torch.tensor([rollout.loss_tokens for rollout in rollouts], dtype=torch.long)
+    owners = torch.arange(len(rollouts)).repeat_interleave(lengths)
+    notes, token_notes = _notes(rollouts)
+    advantages = torch.tensor([rollout.advantage for rollout in rollouts], dtype=torch.float32)[owners]
     return Bin(
         tokens=torch.tensor(tokens)[mine],
         positions=all_positions[mine],
@@ -111,10 +126,27 @@ def build_bin(
         key_order=key_order if sharding.shards > 1 else None,
         target_rows=target_rows[kept],
         targets=torch.tensor(targets, dtype=torch.long)[kept],
-        advantages=torch.tensor(advantages, dtype=torch.float32)[kept],
-        generator_logprobs=torch.tensor(logprobs, dtype=torch.float32)[kept],
+        own_targets=kept[has_loss].nonzero().squeeze(1) if sharding.shards > 1 else None,
+        owners=owners,
+        lengths=lengths,
+        advantages=token_notes.pop("advantage", advantages),
+        generator_logprobs=torch.tensor(logprobs, dtype=torch.float32)[has_loss],
+        notes=notes,
+        token_notes=token_notes,
         routes=None if route_shape is None else _routes(trees, padding, route_shape)[mine],
     )
+
+
+def _notes(rollouts: Sequence[Rollout]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+    notes, token_notes = {}, {}
+    for name in rollouts[0].notes if rollouts else ():
+        values = [torch.tensor(rollout.notes[name], dtype=torch.float32) for rollout in rollouts]
+        notes[name] = pad_sequence(values, True, math.nan) if values[0].ndim else torch.stack(values)
+    for name in rollouts[0].token_notes if rollouts else ():
+        if any(len(rollout.token_notes[name]) != rollout.loss_tokens for rollout in rollouts):
+            raise ValueError(f"the token note {name!r} must have one number for each loss token")
+        token_notes[name] = torch.from_numpy(np.concatenate([r.token_notes[name] for r in rollouts])).float()
+    return notes, token_notes
 
 
 def _routes(trees: Sequence[Sequence[Rollout]], padding: int, shape: tuple[int, int]) -> Tensor:

@@ -20,6 +20,9 @@ class Shape:
     response_length: int
     loss_tokens: int
     has_gradient: bool
+    correct: bool = False
+    holder: int = 0
+    """The rank that has its group."""
 
     @property
     def branch_length(self) -> int:

@@ -1,9 +1,11 @@
-"""A collection's groups, held by many ranks, to each optimizer step's bins on this one."""
+"""Groups, held by many ranks, to each optimizer step's bins on this one."""
 
+import itertools
 from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from megatron_rl.algorithms.protocol import Algorithm
+from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device.machine import current_device
 from megatron_rl.packing.bins import Bin, build_bin
 from megatron_rl.packing.plan import Shape
@@ -17,20 +19,29 @@ class Batch:
     """One optimizer step. The counts are over all ranks."""
 
     bins: list[Bin]
-    rollouts: int
-    loss_tokens: int
-    """The loss's denominator, which includes responses that add nothing and were left out of the bins."""
+    shapes: list[list[Shape]]
+    """Each bin's responses, in order."""
+    totals: Totals
     computed_loss_tokens: int
     segment_lengths: list[int]
     """Of every prompt and response that goes through the model."""
 
 
-def make_batches(groups: list[Group], settings: Settings, ranks: Ranks) -> list[Batch]:
-    """Every rank makes the same plan from lengths alone, and then receives only the tokens it trains on."""
-    mine = [shape for group in groups for shape in _shapes(group, settings.algorithm)]
+def make_batches(
+    groups: list[Group],
+    settings: Settings,
+    ranks: Ranks,
+    starts: Callable[[int], list[int]],
+    has_gradient: Callable[[Rollout], bool] = lambda rollout: True,
+    masks_cut_off: bool = False,
+) -> list[Batch]:
+    """`starts` gets the number of rollouts on all ranks, and says at which of them each batch begins.
+
+    Every rank makes the same plan from lengths alone, and then receives only the tokens that it computes.
+    """
+    mine = [shape for group in groups for shape in _shapes(group, ranks.rank, has_gradient, masks_cut_off)]
     shapes = sorted((s for part in ranks.gather(mine) for s in part), key=lambda s: (s.group, s.member))
-    count = settings.schedule.batches
-    steps = [shapes[len(shapes) * step // count : len(shapes) * (step + 1) // count] for step in range(count)]
+    steps = [shapes[start:stop] for start, stop in itertools.pairwise([*starts(len(shapes)), len(shapes)])]
     computed = [[shape for shape in step if shape.has_gradient] for step in steps]
     plans = [settings.packer.plan(step) for step in computed]
 
@@ -41,7 +52,7 @@ def make_batches(groups: list[Group], settings: Settings, ranks: Ranks) -> list[
             for shape in (shape for bin in bins for tree in bin.trees for shape in tree.shapes):
                 if shape.group in held:
                     outgoing[replica].append((shape, _for_training(held[shape.group][shape.member])))
-    rollouts = dict(ranks.exchange([outgoing[replica] for replica in range(ranks.replicas)]))
+    rollouts = dict(ranks.exchange(outgoing))
 
     batches = []
     for step, kept, plan in zip(steps, computed, plans, strict=True):
@@ -50,8 +61,12 @@ def make_batches(groups: list[Group], settings: Settings, ranks: Ranks) -> list[
         batches.append(
             Batch(
                 bins=[build_bin(trees, ranks.sharding, settings.route_shape).to(current_device()) for trees in layouts],
-                rollouts=len(step),
-                loss_tokens=sum(shape.loss_tokens for shape in step),
+                shapes=[[shape for tree in bin.trees for shape in tree.shapes] for bin in plan[ranks.replica]],
+                totals=Totals(
+                    responses=len(step),
+                    tokens=sum(shape.loss_tokens for shape in step),
+                    correct_tokens=sum(shape.loss_tokens for shape in step if shape.correct),
+                ),
                 computed_loss_tokens=sum(shape.loss_tokens for shape in kept),
                 segment_lengths=prompts + [shape.branch_length for shape in kept],
             )
@@ -59,20 +74,24 @@ def make_batches(groups: list[Group], settings: Settings, ranks: Ranks) -> list[
     return batches
 
 
-def _shapes(group: Group, algorithm: Algorithm) -> list[Shape]:
-    prompts = [rollout.prompt_tokens for rollout in group.rollouts]
-    return [
-        Shape(
-            group=group.index,
-            member=member,
-            prompt=prompts.index(rollout.prompt_tokens),
-            prompt_length=len(rollout.prompt_tokens),
-            response_length=len(rollout.response_tokens),
-            loss_tokens=rollout.loss_tokens,
-            has_gradient=rollout.loss_tokens > 0 and algorithm.has_gradient(rollout.advantage),
+def _shapes(group: Group, holder: int, has_gradient: Callable[[Rollout], bool], masks_cut_off: bool) -> list[Shape]:
+    prompts, shapes = [rollout.prompt_tokens for rollout in group.rollouts], []
+    for member, rollout in enumerate(group.rollouts):
+        loss_tokens = 0 if masks_cut_off and rollout.finish_reason == "length" else rollout.loss_tokens
+        shapes.append(
+            Shape(
+                group=group.index,
+                member=member,
+                prompt=prompts.index(rollout.prompt_tokens),
+                prompt_length=len(rollout.prompt_tokens),
+                response_length=len(rollout.response_tokens),
+                loss_tokens=loss_tokens,
+                has_gradient=loss_tokens > 0 and has_gradient(rollout),
+                correct=bool(rollout.correct),
+                holder=holder,
+            )
         )
-        for member, rollout in enumerate(group.rollouts)
-    ]
+    return shapes
 
 
 def _for_training(rollout: Rollout) -> Rollout:
@@ -84,4 +103,6 @@ def _for_training(rollout: Rollout) -> Rollout:
         logprobs=rollout.logprobs,
         advantage=rollout.advantage,
         routes=rollout.routes,
+        notes=rollout.notes,
+        token_notes=rollout.token_notes,
     )

@@ -11,6 +11,9 @@ _STEP_FIELDS = (
     ("length", "rl/length_mean", ".1f"),
     ("cut off", "rl/cut_off_share", ".0%"),
     ("loss", "lm loss", "+.4f"),
+    ("kept", "rl/kept_share", ".0%"),
+    ("rm loss", "reward_model/loss", ".3f"),
+    ("rm loss", "reward_model/dpo_loss", ".3f"),
     ("grad", "grad_norm", ".3g"),
     ("lr", "lr", ".2e"),
 )
@@ -38,7 +41,8 @@ class Console:
             print(f"warning: {one_line(line)}", file=self._err, flush=True)
 
     def step(self, iteration: int, iterations: int, metrics: dict[str, float]) -> None:
-        fields = [f"{label} {metrics[key]:{form}}" for label, key, form in _STEP_FIELDS if key in metrics]
+        shown = {key: value for key, value in metrics.items() if (key, value) != ("rl/kept_share", 1)}
+        fields = [f"{label} {shown[key]:{form}}" for label, key, form in _STEP_FIELDS if key in shown]
         seconds = f"{metrics['time/step']:.1f} s ({metrics['time/generate']:.1f} generating)"
         self.say("  ".join([f"step {iteration:{len(str(iterations))}}/{iterations}", *fields, seconds]))
 

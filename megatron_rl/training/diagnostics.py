@@ -26,6 +26,7 @@ class GroupSummary:
     lengths: list[int]
     """Sampled tokens, without the environment's turns."""
     correct: int
+    kept: int
     failures: list[str | None]
     turns: int
     cut_off: int
@@ -47,8 +48,9 @@ class GroupSummary:
             env_id=rollouts[0].env_id,
             rewards=[r.reward for r in rollouts if r.reward is not None],
             parts=[(name, score) for r in rollouts for name, score in r.rewards.items() if score is not None],
-            lengths=[r.loss_tokens if r.turns else len(r.response_tokens) for r in rollouts],
+            lengths=[r.sampled_tokens for r in rollouts],
             correct=sum(bool(r.correct) for r in rollouts),
+            kept=sum(r.kept for r in rollouts),
             failures=[r.failure for r in rollouts],
             turns=sum(sum(turn["role"] == "assistant" for turn in r.turns) if r.turns else 1 for r in rollouts),
             cut_off=sum(r.finish_reason == "length" for r in rollouts),
@@ -83,6 +85,7 @@ def _outcomes(groups: list[GroupSummary]) -> dict[str, float]:
         "unscored_share": 1 - len(rewards) / len(lengths),
         "failed_share": fmean(failure is not None for group in groups for failure in group.failures),
         "correct_share": sum(group.correct for group in groups) / len(lengths),
+        "kept_share": sum(group.kept for group in groups) / len(lengths),
         "turns_mean": sum(group.turns for group in groups) / len(lengths),
         "constant_group_share": fmean(len(set(group.rewards)) <= 1 for group in groups),
     }
@@ -97,8 +100,10 @@ def _by_key[T](pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
 
 @dataclass(frozen=True)
 class TokenSummary:
-    """One rank's tokens in one step."""
+    """One replica's tokens in one step."""
 
+    sums: dict[str, tuple[float, int]]
+    """The algorithm's metrics, each with its count."""
     clipped_share: float
     mismatch_max: float
     mismatch_sum: float
@@ -109,11 +114,21 @@ class TokenSummary:
     def of(cls, micro_batches: list[MicroBatch]) -> "TokenSummary":
         bins = [micro.bin for micro in micro_batches]
         gaps = torch.cat([b.old_logprobs - b.generator_logprobs for b in bins if b.old_logprobs is not None])
-        clipped = sum(float(micro.sums.get(name, 0)) for micro in micro_batches for name in _CLIP_METRICS)
+        sums = _added({name: (float(s), count) for name, (s, count) in micro.sums.items()} for micro in micro_batches)
+        clipped = sum(sums[name][0] for name in _CLIP_METRICS if name in sums)
         known = gaps[gaps.isfinite()].abs().double().cpu()
         buckets = (known.clamp(min=1e-12).log10() * _BUCKETS_PER_DECADE).ceil().long()
         largest = float(known.max()) if len(known) else 0.0
-        return cls(clipped / max(1, len(gaps)), largest, float(known.sum()), Counter(buckets.tolist()))
+        return cls(sums, clipped / max(1, len(gaps)), largest, float(known.sum()), Counter(buckets.tolist()))
+
+
+def _added(parts: Iterable[dict[str, tuple[float, int]]]) -> dict[str, tuple[float, int]]:
+    by_name = _by_key(item for part in parts for item in part.items())
+    return {name: (math.fsum(s for s, _ in pairs), sum(count for _, count in pairs)) for name, pairs in by_name.items()}
+
+
+def loss_metrics(ranks: list[TokenSummary]) -> dict[str, float]:
+    return {name: total / max(count, 1) for name, (total, count) in _added(rank.sums for rank in ranks).items()}
 
 
 def token_metrics(ranks: list[TokenSummary]) -> dict[str, float]:

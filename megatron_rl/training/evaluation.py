@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from statistics import fmean
 
-from megatron_rl.envs.pass_at_k import held_out_scores
+from megatron_rl.envs.pass_at_k import held_out_scores, interval
 from megatron_rl.training.diagnostics import GroupSummary
 
 
@@ -28,6 +28,13 @@ class HeldOut:
             scores["unscored_share"] = 1 - len(rewards) / (samples * len(own))
             results.append(cls(env_id, len(own), samples, scores))
         return results
+
+    @staticmethod
+    def ranking(shares: list[float]) -> dict[str, float]:
+        """From the reward model's share of rightly ordered pairs, for each prompt with right and wrong answers."""
+        mean, name = fmean(shares), "reward_model_accuracy"
+        low, high = interval(mean, len(shares))
+        return {name: mean, f"{name}_low": low, f"{name}_high": high, "reward_model_prompts": len(shares)}
 
     @property
     def metrics(self) -> dict[str, float]:

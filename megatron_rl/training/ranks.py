@@ -1,6 +1,7 @@
 """Who this rank is, and moving Python objects between ranks through host memory."""
 
 import pickle
+from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -44,7 +45,9 @@ class Ranks:
         self.reports_loss = (
             parallel_state.is_pipeline_last_stage(ignore_virtual=True)
             and parallel_state.get_tensor_model_parallel_rank() == 0
+            and self.sharding.shard == 0
         )
+        """True on one rank of each replica, among those that compute its loss."""
 
     def gather[T](self, value: T) -> list[T]:
         """Every rank's value, on every rank. For summaries, never for tokens."""
@@ -60,10 +63,18 @@ class Ranks:
             return Team(None)
         return Team(dist.new_subgroups_by_enumeration(teams, timeout=self._timeout, backend="gloo")[0])
 
-    def exchange[T](self, outgoing: list[list[T]]) -> list[T]:
+    def exchange[T](self, outgoing: Mapping[int, list[T]]) -> list[T]:
         """Send `outgoing[replica]` to all of that replica's ranks; return what was sent to this one."""
-        packed = [pickle.dumps(items) if items else b"" for items in outgoing]
-        parts = [packed[replica] for replica in self._replica_of]
+        packed = {replica: pickle.dumps(items) for replica, items in outgoing.items()}
+        return self._all_to_all([packed.get(replica, b"") for replica in self._replica_of])
+
+    def deliver[T](self, outgoing: Mapping[int, list[T]]) -> list[T]:
+        """Likewise, by rank."""
+        return self._all_to_all(
+            [pickle.dumps(outgoing[rank]) if rank in outgoing else b"" for rank in range(self.size)]
+        )
+
+    def _all_to_all(self, parts: list[bytes]) -> list[Any]:
         sizes = [len(part) for part in parts]
         incoming = torch.empty(self.size, dtype=torch.long)
         dist.all_to_all_single(incoming, torch.tensor(sizes), group=self._group)

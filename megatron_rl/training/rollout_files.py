@@ -12,6 +12,7 @@ from megatron_rl.jsonl import read_jsonl
 from megatron_rl.rollout import Group, Rollout
 
 PATTERN = "iter_*.jsonl"
+_NOT_RECORDED = ("routes", "notes", "token_notes")
 
 
 def file_name(iteration: int) -> str:
@@ -20,7 +21,7 @@ def file_name(iteration: int) -> str:
 
 def format_group(group: Group) -> str:
     # Escaping all but ASCII keeps a line a line, whatever separators the model wrote.
-    records = ({name: value for name, value in vars(r).items() if name != "routes"} for r in group.rollouts)
+    records = ({name: value for name, value in vars(r).items() if name not in _NOT_RECORDED} for r in group.rollouts)
     return "".join(json.dumps({"group": group.index, **record}, default=_stand_in) + "\n" for record in records)
 
 
@@ -118,7 +119,7 @@ def _list_of(is_valid: Callable[[Any], bool]) -> Callable[[Any], bool]:
 
 
 _REQUIRED = ("group", "prompt_tokens", "response_tokens", "reward")
-# A recorded advantage is not read: the replaying run's algorithm works out its own.
+# `advantage` and `kept` are not read: the replaying run's algorithm works out its own.
 _FIELDS: dict[str, tuple[Callable[[Any], bool], str]] = {
     "group": (lambda value: isinstance(value, int | str), "a number or a name"),
     "prompt_tokens": (lambda value: value != [] and _list_of(_is_count)(value), "one or more token ids"),

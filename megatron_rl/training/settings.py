@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_rl.algorithms.protocol import Algorithm
+from megatron_rl.algorithms import Algorithm
 from megatron_rl.envs.agent import Agent
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.head import LogProbHead

@@ -18,10 +18,10 @@ from megatron_rl.packing.bins import build_bin
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Group, Prompt
 from megatron_rl.training.console import Console
+from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.rollout_files import RolloutReader
 from megatron_rl.training.settings import Settings
-from megatron_rl.training.step import compute_logprobs
 
 _TRAINING, _EVALUATION = 0, 1
 _REFIT_TOLERANCE = {4: 1e-3, 2: 0.5}  # by bytes in a weight
@@ -72,22 +72,15 @@ class LiveRollouts:
         self.skipped_prompts = 0
         """Over-long rows that this rank met in the last collection."""
 
-    def collect(self, collection: int, iteration: int) -> list[Group]:
-        schedule, sampling, seed = self._settings.schedule, self._settings.sampling, self._settings.seed
-        prompts = {i: self._mix.train_prompt(collection, i) for i in self._share_of(schedule.prompts)}
-        self.skipped_prompts = sum(prompt.skipped for prompt in prompts.values())
-        jobs = [
-            Job(
-                i,
-                self._mix.agents[prompt.env_id],
-                prompt,
-                schedule.group_size,
-                sampling,
-                (seed, _TRAINING, iteration, i),
-            )
-            for i, prompt in prompts.items()
-        ]
-        return self._run(jobs, iteration, "generating")
+    def collect(self, collection: int, iteration: int, round: int) -> list[Group]:
+        """Rounds after the first replace filtered groups. Their groups are numbered on from the last round's."""
+        settings, count, jobs = self._settings, self._mix.prompts_per_collection, []
+        for place in self._share_of(count):
+            prompt, index = self._mix.train_prompt(collection, place, round), round * count + place
+            agent, seed = self._mix.agents[prompt.env_id], (settings.seed, _TRAINING, iteration, index)
+            jobs.append(Job(index, agent, prompt, settings.schedule.group_size, settings.sampling, seed))
+        self.skipped_prompts = self.skipped_prompts * bool(round) + sum(job.prompt.skipped for job in jobs)
+        return self._run(jobs, iteration, f"generating, round {round + 1}" if round else "generating")
 
     def evaluate(self, iteration: int) -> list[Group]:
         """The draws are the same at every iteration, so that two evaluations differ by their weights alone."""
@@ -117,7 +110,7 @@ class LiveRollouts:
 
     def _verify_refit(self) -> None:
         """Sample a few tokens from the inference model, and have the training model score them."""
-        head, packer = self._settings.head, self._settings.packer
+        head, packer = self._settings.head.without_entropy(), self._settings.packer
         prompt = Prompt("", 0, "", [token % head.vocab_size for token in range(7, 11)], {})
         probe = _Probe()
         probe.configure(Path())
@@ -128,7 +121,7 @@ class LiveRollouts:
         for rollout in self._ranks.gather(groups[0].rollouts[0] if groups else None):
             if rollout is not None:
                 bin = build_bin([[rollout]], self._ranks.sharding, self._settings.route_shape).to(current_device())
-                for logprobs in compute_logprobs(self._policy, [bin] * packer.bins_multiple, head):
+                for logprobs in compute_outputs(self._policy, [bin] * packer.bins_multiple, head):
                     worst = max([worst, *(logprobs - bin.generator_logprobs).abs().nan_to_num(math.inf).tolist()])
         worst = max(self._ranks.gather(worst))
         if worst > _REFIT_TOLERANCE[self._policy[0].config.params_dtype.itemsize]:

@@ -1,36 +1,41 @@
 """The hooks around Megatron's step: collect and pack before it, record after it, evaluate between."""
 
+import contextlib
 import time
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
+import torch
 from megatron.core.num_microbatches_calculator import reconfigure_num_microbatches_calculator
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.utils import unwrap_model
-from megatron.training import get_timers
+from megatron.training import get_timers, training
 from megatron.training.async_utils import maybe_finalize_async_save
 from megatron.training.callbacks import Callback, CallbackContext
-from megatron.training.checkpointing import save_checkpoint
 from megatron.training.global_vars import get_run_config
 from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
 
+from megatron_rl.device.install import call_before_saving
 from megatron_rl.device.machine import current_device, peak_memory_bytes
 from megatron_rl.errors import UserError
 from megatron_rl.models.export import write_export
 from megatron_rl.models.weights import gather_weights
-from megatron_rl.rewards.scorer import failure_report
 from megatron_rl.rollout import Group
 from megatron_rl.training import diagnostics
 from megatron_rl.training.batches import Batch, make_batches
+from megatron_rl.training.collector import Collector, TooManyFailures
 from megatron_rl.training.console import Console
-from megatron_rl.training.evaluation import HeldOut
+from megatron_rl.training.model_source import ModelSource
+from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.record import Record
-from megatron_rl.training.reference import Reference
+from megatron_rl.training.second_model import SecondModel
 from megatron_rl.training.settings import Settings
 from megatron_rl.training.sources import Environments, LiveRollouts, Replay
-from megatron_rl.training.step import MicroBatch, compute_logprobs
+from megatron_rl.training.step import MicroBatch
+from megatron_rl.training.workbench import MegatronWorkbench
 
 _TIMERS = ("rl/generate", "rl/pack", "rl/logprobs")
 
@@ -42,15 +47,12 @@ class Trainer(Callback):
         console: Console,
         environments: Environments | None,
         replay: Replay | None,
-        reference: Reference | None,
+        reference: ModelSource | None,
+        reward_model: ModelSource | None,
     ) -> None:
         self.settings = settings
-        self._console, self._environments, self._replay, self._reference = (
-            console,
-            environments,
-            replay,
-            reference,
-        )
+        self._console, self._environments, self._replay = console, environments, replay
+        self._reference, self._reward_model = reference, reward_model
         self._batches: list[Batch] = []
         self.live: LiveRollouts | None = None
 
@@ -67,6 +69,17 @@ class Trainer(Callback):
             self.live = LiveRollouts(self._environments, self._model, self.settings, self._ranks, self._console)
         self._start = start = context.train_state.iteration
         self._record = Record(self.settings.output_dir, self._ranks, start)
+        self._second = None
+        if (spec := self.settings.algorithm.reward_model) is not None and self._reward_model is not None:
+            self._second = SecondModel(spec, self._reward_model, self._model, self.settings.head)
+            if start and spec.optimisation is not None:
+                self._second.load(start)
+            # First, so that no policy checkpoint is ever complete without it.
+            call_before_saving(self._second.save)
+        bench = MegatronWorkbench(self.settings, self._ranks, self._model, self._reference_model, self._second)
+        self._collector = Collector(
+            self.settings, self._ranks, self._console, self._record, bench, self.live, self._replay
+        )
         if self._record.superseded:
             self._console.say(f"what an earlier attempt wrote is now in {self._record.superseded}")
         if start:
@@ -85,7 +98,12 @@ class Trainer(Callback):
         schedule = self.settings.schedule
         collection, step = divmod(iteration, schedule.steps_per_collection)
         if step == 0 or not self._batches:
-            self._prepare(self._collect(collection, iteration), step, schedule.iterations - iteration)
+            get_timers()("rl/generate", log_level=1).start()
+            with self._saving_if_rewards_fail(iteration):
+                groups, self._collection_metrics, seconds = self._collector.collect(collection, iteration)
+            get_timers()("rl/generate").stop()
+            self._metrics["time/generate"] = seconds
+            self._prepare(groups, step, iteration)
         self._batch = batch = self._batches[step % schedule.batches]
 
         first_replica, first_shard = self._ranks.replica == 0, self._ranks.sharding.shard == 0
@@ -95,8 +113,9 @@ class Trainer(Callback):
                 batch,
                 self.settings.head,
                 self.settings.algorithm,
-                counts_tokens=index == 0 and first_replica and first_shard,
-                counts_samples=index == 0 and first_replica,
+                is_first_shard=first_shard,
+                counts=index == 0 and first_replica,
+                samples=schedule.batch_size,
                 sums={},
             )
             for index, bin in enumerate(batch.bins)
@@ -110,6 +129,11 @@ class Trainer(Callback):
         """Goes in as Megatron's `tensor_metric_observer`, its one hook between backward and the update."""
         # The learning-rate schedule advances by the batch size, which must not be the number of bins.
         self._set_batch_size(self.settings.schedule.batch_size, self._config.train.micro_batch_size)
+        scheduler, step = self._context.scheduler, self.settings.schedule.batch_size
+        if self.settings.algorithm.warms_up_ahead and scheduler.num_steps < scheduler.lr_warmup_steps:
+            ahead = min(step, scheduler.lr_warmup_steps - scheduler.num_steps)
+            scheduler.step(ahead)  # sets the rate
+            scheduler.num_steps -= ahead
         self._metrics["lr"] = get_canonical_lr_for_logging(optimizer.param_groups) or 0.0
         if self._batch.computed_loss_tokens == 0:
             _skip_next_update(optimizer)
@@ -120,14 +144,19 @@ class Trainer(Callback):
         tokens = diagnostics.TokenSummary.of(self._micro_batches) if ranks.reports_loss else None
         everyone = ranks.gather((losses, tokens, peak_memory_bytes(), self._metrics, self._started_ago()))
         all_losses, all_tokens, memory, timings, seconds = zip(*everyone, strict=True)
+        summaries = [summary for summary in all_tokens if summary]
         losses = all_losses[-1]
+        own = diagnostics.loss_metrics(summaries)
+        if context.loss_dict:  # Megatron's log line shows them too
+            context.loss_dict.update({name: torch.tensor(own[name], device=current_device()) for name in own})
+        losses |= own
         slowest = {name: max(own[name] for own in timings) for name in self._metrics}
         training = max(seconds) - slowest["time/generate"]
         metrics = {
             **losses,
             **({} if context.grad_norm is None else {"grad_norm": float(context.grad_norm)}),
             **self._collection_metrics,
-            **diagnostics.token_metrics([summary for summary in all_tokens if summary]),
+            **diagnostics.token_metrics(summaries),
             **slowest,
             "rl/bins": len(batch.bins) * ranks.replicas,
             "rl/computed_tokens": sum(batch.segment_lengths),
@@ -152,79 +181,53 @@ class Trainer(Callback):
         if self._record.has_evaluation(iteration):
             return
         self._sync_parameters()
-        summaries = self._record_groups("eval", iteration, self.live.evaluate(iteration))
-        self._check_failures(summaries, iteration, "eval")
-        for result in HeldOut.by_environment(summaries):
-            self._record.metrics(iteration, result.metrics)
-            self._console.say(f"held-out at step {iteration}:  {result}")
+        with self._saving_if_rewards_fail(iteration):
+            self._collector.evaluate(iteration)
 
     def close(self) -> None:
         if self.live is not None:
             self.live.close()
 
-    def _collect(self, collection: int, iteration: int) -> list[Group]:
-        """This rank's groups, with their advantages, recorded and summarised."""
-        get_timers()("rl/generate", log_level=1).start()
-        if self._replay is not None:
-            groups = self._replay.collect(collection, self._ranks)
-        else:
-            assert self.live is not None
-            groups = self.live.collect(collection, iteration)
-        for group in groups:
-            for rollout, advantage in zip(group.rollouts, self.settings.algorithm.advantages(group), strict=True):
-                rollout.advantage = advantage
-        summaries = self._record_groups("rollouts", iteration + 1, groups)
-        get_timers()("rl/generate").stop()
-        self._metrics["time/generate"] = self._started_ago()
-
-        self._collection_metrics = diagnostics.collection_metrics(summaries, iteration)
-        if self._replay is None and self.live is not None:
-            self._check_failures(summaries, iteration, "rollouts")
-            self._collection_metrics["rl/overlong_prompts_skipped"] = sum(self._ranks.gather(self.live.skipped_prompts))
-            sampled = sum(sum(summary.lengths) for summary in summaries)
-            self._metrics["throughput/generated_tokens_per_s"] = sampled / self._metrics["time/generate"]
-        return groups
-
-    def _record_groups(self, folder: str, iteration: int, groups: list[Group]) -> list[diagnostics.GroupSummary]:
-        """Write every rank's groups to one file, and return all of their summaries in order."""
-        by_rank = self._ranks.gather([diagnostics.GroupSummary.of(group) for group in groups])
-        held = sorted((summary.index, rank, summary) for rank, own in enumerate(by_rank) for summary in own)
-        self._record.rollouts(folder, iteration, groups, holders=[rank for _, rank, _ in held])
-        return [summary for _, _, summary in held]
-
-    def _check_failures(self, summaries: list[diagnostics.GroupSummary], iteration: int, folder: str) -> None:
-        """Every rank comes to the same decision, so together they can still save the steps that are done."""
-        share, report = failure_report(failure for summary in summaries for failure in summary.failures)
-        if share > self.settings.max_failed_share:
+    @contextlib.contextmanager
+    def _saving_if_rewards_fail(self, iteration: int) -> Iterator[None]:
+        try:
+            yield
+        except TooManyFailures as failures:
             interval, state = self._config.checkpoint.save_interval, self._context.train_state
             if iteration > self._start and not (interval and iteration % interval == 0):
-                self._sync_parameters()
                 flops = state.num_floating_point_operations_so_far
-                save_checkpoint(iteration, self._model, self._optimizer, self._context.scheduler, flops)
+                training.save_checkpoint(iteration, self._model, self._optimizer, self._context.scheduler, flops)
             maybe_finalize_async_save(blocking=True)
             again = f"the same command continues from step {iteration}" if iteration > self._start else "run it again"
-            raise UserError(f"{report}; fix that (see {self.settings.output_dir / folder}), then {again}")
-        if share:
-            self._console.warn(report)
-        elif not any(summary.rewards for summary in summaries):
-            self._console.warn("no reward applied to any response: every score was None")
+            raise UserError(f"{failures}, then {again}") from None
 
-    def _prepare(self, groups: list[Group], step: int, steps_left: int) -> None:
+    def _prepare(self, groups: list[Group], step: int, iteration: int) -> None:
         """Pack the collection, and take the log-probs that must come from weights other than the current."""
-        timers, schedule, head = get_timers(), self.settings.schedule, self.settings.head
+        timers, schedule, algorithm = get_timers(), self.settings.schedule, self.settings.algorithm
         timers("rl/pack", log_level=1).start()
-        self._batches = make_batches(groups, self.settings, self._ranks)
+        self._batches = make_batches(
+            groups if algorithm.trains_policy(iteration) else [],
+            self.settings,
+            self._ranks,
+            lambda count: [count * batch // schedule.batches for batch in range(schedule.batches)],
+            algorithm.has_gradient,
+            algorithm.mask_cut_off,
+        )
         timers("rl/pack").stop()
 
         timers("rl/logprobs", log_level=1).start()
-        upcoming = range(step, min(schedule.steps_per_collection, step + min(steps_left, schedule.batches)))
-        for later in upcoming:
-            bins = self._batches[later % schedule.batches].bins
-            if self._reference_model is not None:
-                for bin, logprobs in zip(bins, compute_logprobs(self._reference_model, bins, head), strict=False):
+        head, steps_left = self.settings.head.without_entropy(), schedule.iterations - iteration
+        for later in range(step, min(schedule.steps_per_collection, step + min(steps_left, schedule.batches))):
+            batch = self._batches[later % schedule.batches]
+            if batch.computed_loss_tokens == 0:
+                continue
+            if algorithm.needs_reference and self._reference_model is not None:
+                for bin, logprobs in zip(
+                    batch.bins, compute_outputs(self._reference_model, batch.bins, head), strict=False
+                ):
                     bin.reference_logprobs = logprobs
-            if later > step:  # the first batch's own training pass gives its old log-probs
-                for bin, logprobs in zip(bins, compute_logprobs(self._model, bins, head), strict=False):
+            if later > step and algorithm.needs_old_logprobs:  # the first batch's training pass gives its own
+                for bin, logprobs in zip(batch.bins, compute_outputs(self._model, batch.bins, head), strict=False):
                     bin.old_logprobs = logprobs
         timers("rl/logprobs").stop()
 

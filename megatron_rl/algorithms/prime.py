@@ -1,0 +1,176 @@
+"""PRIME: a language model trained on outcomes gives each token a reward, its log-ratio to a reference."""
+
+import itertools
+import math
+from dataclasses import dataclass, field
+from statistics import fmean
+from typing import Literal
+
+import numpy as np
+import torch.nn.functional as F
+from torch import Tensor
+
+from megatron_rl.algorithms.clipped import Clipped
+from megatron_rl.algorithms.reward_model import Optimisation, Outputs, RewardModel, Workbench, pair_accuracy
+from megatron_rl.algorithms.tokens import Responses
+from megatron_rl.rollout import Group, Rollout
+
+
+@dataclass(frozen=True, kw_only=True)
+class PRIME(Clipped):
+    beta: float = 0.05
+    reference: Literal["frozen", "old"] = "frozen"
+    discount: float = 0.0
+    """λ"""
+    uses_ground_truth: bool = False
+    granularity: Literal["token", "whole"] = "token"
+    norm: Literal["batch_norm", "none"] = "batch_norm"
+    reward_loss: Literal["ce", "dpo", "bon_acc", "bon_rm"] = "ce"
+    update: Literal["none", "before", "after", "reverse"] = "before"
+    outcome_weight: float = 5.0
+    process_weight: float = 5.0
+    optimisation: Optimisation = field(default_factory=Optimisation)
+    reward_batch_size: int = 64
+
+    @property
+    def reward_model(self) -> RewardModel:
+        return RewardModel(
+            output="logprobs",
+            optimisation=None if self.update == "none" else self.optimisation,
+            batch_size=self.reward_batch_size,
+            needs_reference=self.reference == "frozen",
+        )
+
+    def advantages(self, group: Group) -> list[float]:
+        """`prepare` gives each token its own."""
+        return [0.0] * len(group.rollouts)
+
+    def keep(self, group: Group, rng: np.random.Generator) -> list[Rollout]:
+        judged = [rollout for rollout in group.rollouts if rollout.correct is not None and rollout.loss_tokens]
+        return judged if len(judged) > 1 else []
+
+    def prepare(self, groups: list[Group], bench: Workbench) -> dict[str, float]:
+        self._note_reference(groups, bench)
+        report: dict[str, float] = {}
+        if self.update != "none":
+            if self.reward_loss != "ce":
+                for group, before in zip(
+                    groups, self._log_ratios(groups, bench.run("reward_model", groups)), strict=True
+                ):
+                    self.note_rivals(group, [ratios.sum() for ratios in before])
+            logprobs, report = bench.train(groups, self.reward_model_loss)
+        if self.update in ("none", "before"):
+            logprobs = bench.run("reward_model", groups)
+        ratios = self._log_ratios(groups, logprobs)
+
+        scores = [
+            [self.process_rewards(*pair) for pair in zip(own, _accuracies(g), strict=True)]
+            for g, own in zip(groups, ratios, strict=True)
+        ]
+        if self.norm == "batch_norm":
+            largest = max(bench.gather([abs(_to_go(own)).max() for group in scores for own in group]), default=0)
+            scores = [[own / (largest + 1e-6) for own in group] for group in scores]
+        returns = [self.returns(own, _accuracies(group)) for group, own in zip(groups, scores, strict=True)]
+        _whiten_into_advantages(groups, returns, bench)
+        return _metrics(groups, ratios, scores, report, bench)
+
+    def note_rivals(self, group: Group, sums: list[float]) -> None:
+        """What the pairwise losses need of the rest of the group, from the Q of a pass before the update."""
+        accuracies, size = _accuracies(group), len(group.rollouts)
+        for member, (rollout, own) in enumerate(zip(group.rollouts, accuracies, strict=True)):
+            rivals = [q for q, other in zip(sums, accuracies, strict=True) if other != own]
+            rollout.notes |= {
+                "rival_q": fmean(rivals) if rivals else 0.0,
+                "others_q": [*sums[:member], *sums[member + 1 :]],
+                "group_size": size,
+                "accuracy_rank": sum(other <= own for other in accuracies) / size,
+            }
+
+    def reward_model_loss(self, logprobs: Tensor, responses: Responses) -> Tensor:
+        notes, total = responses.notes, responses.sum(logprobs - responses.token_notes["reference"])
+        if self.reward_loss == "ce":
+            return F.binary_cross_entropy_with_logits(self.beta * total, notes["accuracy"], reduction="none")
+        loss = F.softplus(-(2 * notes["accuracy"] - 1) * self.beta * (total - notes["rival_q"]))
+        if self.reward_loss == "dpo":
+            return loss
+        size, rank = notes["group_size"], notes["accuracy_rank"]
+        if self.reward_loss == "bon_rm":  # a response always counts itself, whatever the rounding
+            rank = (1 + (notes["others_q"] <= total.detach()[:, None]).sum(dim=1)) / size
+        return loss * size * rank ** (size - 1)
+
+    def process_rewards(self, log_ratios: np.ndarray, accuracy: float) -> np.ndarray:
+        """p, before normalisation."""
+        rewards = self.beta * log_ratios
+        if self.granularity == "whole":
+            return np.append(np.zeros(len(rewards) - 1), rewards.sum())
+        if self.discount:
+            if self.uses_ground_truth:
+                rewards[-1] = accuracy - rewards[:-1].sum()
+            backwards = itertools.accumulate(rewards[::-1].tolist(), lambda later, own: own + self.discount * later)
+            rewards = np.array(list(backwards))[::-1]
+        return np.append(rewards[:-1], 0.0)
+
+    def returns(self, scores: list[np.ndarray], accuracies: list[float]) -> list[np.ndarray]:
+        """Leave-one-out, for the outcome and for the process rewards still to come."""
+        size, baseline = len(scores), sum(own.mean() for own in scores)
+        return [
+            self.outcome_weight * (size * accuracy - sum(accuracies)) / (size - 1)
+            + self.process_weight * _to_go((size * own - baseline) / (size - 1))
+            for own, accuracy in zip(scores, accuracies, strict=True)
+        ]
+
+    def rate(self, groups: list[Group], bench: Workbench) -> list[list[float]]:
+        self._note_reference(groups, bench)
+        return [[own.sum() for own in group] for group in self._log_ratios(groups, bench.run("reward_model", groups))]
+
+    def _note_reference(self, groups: list[Group], bench: Workbench) -> None:
+        logprobs = bench.run("reference" if self.reference == "frozen" else "policy", groups)
+        for group, outputs in zip(groups, logprobs, strict=True):
+            for rollout, own, accuracy in zip(group.rollouts, outputs, _accuracies(group), strict=True):
+                rollout.token_notes["reference"], rollout.notes["accuracy"] = own, accuracy
+
+    def _log_ratios(self, groups: list[Group], logprobs: Outputs) -> Outputs:
+        return [
+            [own - rollout.token_notes["reference"] for rollout, own in zip(group.rollouts, outputs, strict=True)]
+            for group, outputs in zip(groups, logprobs, strict=True)
+        ]
+
+
+def _accuracies(group: Group) -> list[float]:
+    return [float(bool(rollout.correct)) for rollout in group.rollouts]
+
+
+def _to_go(values: np.ndarray) -> np.ndarray:
+    return values[::-1].cumsum()[::-1]
+
+
+def _whiten_into_advantages(groups: list[Group], returns: Outputs, bench: Workbench) -> None:
+    """By the mean and variance of all ranks' tokens."""
+    mine = [own for group in returns for own in group]
+    parts = bench.gather([(len(own), own.mean(), own.var()) for own in mine])
+    count = sum(length for length, _, _ in parts)
+    mean = math.fsum(length * own for length, own, _ in parts) / max(count, 1)
+    variance = math.fsum(length * (spread + (own - mean) ** 2) for length, own, spread in parts) / max(count - 1, 1)
+    for rollout, own in zip((rollout for group in groups for rollout in group.rollouts), mine, strict=True):
+        rollout.token_notes = {"advantage": (own - mean) / math.sqrt(variance + 1e-8)}
+        rollout.notes, rollout.advantage = {}, float(rollout.token_notes["advantage"].mean())
+
+
+def _metrics(
+    groups: list[Group], ratios: Outputs, scores: Outputs, report: dict[str, float], bench: Workbench
+) -> dict[str, float]:
+    mine = [
+        ([own.sum() for own in rewards], [own.sum() for own in raw], [bool(r.correct) for r in group.rollouts])
+        for group, raw, rewards in zip(groups, ratios, scores, strict=True)
+    ]
+    if not (everyone := bench.gather(mine)):
+        return {}
+    rewards, raw, correct = (np.concatenate(column) for column in zip(*everyone, strict=True))
+    ordered = [pair_accuracy(own, verdicts) for own, _, verdicts in everyone]
+    metrics = {("dpo_loss" if name == "loss" else name): value for name, value in report.items()} | {
+        "reward": rewards.mean(),
+        "raw_reward": raw.mean(),
+        "dpo_acc": fmean(0.5 if share is None else share for share in ordered),
+        "dpo_acc_abs": np.mean(np.sign(rewards) == 2 * correct - 1),
+    }
+    return {f"reward_model/{name}": float(value) for name, value in metrics.items()}

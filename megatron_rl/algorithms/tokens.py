@@ -1,0 +1,72 @@
+"""What a loss is given: one bin's responses, each of them whole under any layout."""
+
+from dataclasses import dataclass, field
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+type KLEstimator = Literal["k1", "k2", "k3"]
+
+
+@dataclass(frozen=True)
+class Responses:
+    """How the bin's loss tokens, one response after another, belong to its responses."""
+
+    owners: Tensor  # [tokens]: each token's response
+    lengths: Tensor  # [responses], each at least 1
+    notes: dict[str, Tensor] = field(default_factory=dict)
+    """`Rollout.notes`: [responses], or for lists [responses, longest] padded with NaN."""
+    token_notes: dict[str, Tensor] = field(default_factory=dict)
+    """`Rollout.token_notes`: [tokens]."""
+
+    def sum(self, values: Tensor) -> Tensor:
+        """[tokens] → [responses]. Index the result with `owners` to go back."""
+        totals = values.new_zeros(len(self.lengths), dtype=torch.float64)
+        return totals.index_add(0, self.owners, values.double()).to(values.dtype)
+
+    def mean(self, values: Tensor) -> Tensor:
+        return self.sum(values) / self.lengths
+
+
+@dataclass(frozen=True)
+class Totals:
+    """Counts for the whole optimizer step, over all bins and ranks, with the responses that are not computed."""
+
+    responses: int
+    tokens: int
+    correct_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The tokens that carry a loss. Every tensor is float32 of shape [tokens]."""
+
+    logprobs: Tensor
+    """ℓ, from the policy being trained. Only this and `entropy` have a gradient."""
+    old_logprobs: Tensor
+    """From the trainer's weights when the rollouts were collected."""
+    generator_logprobs: Tensor
+    """From the sampler; NaN where none was recorded."""
+    reference_logprobs: Tensor | None
+    """None unless the algorithm asks for them."""
+    advantages: Tensor
+    responses: Responses
+    totals: Totals
+    entropy: Tensor | None = None
+    """−Σ p·log p over the vocabulary; None unless the algorithm asks for it."""
+
+    def kl(self, estimator: KLEstimator) -> Tensor:
+        """0 without a reference."""
+        if self.reference_logprobs is None:
+            return torch.zeros_like(self.logprobs)
+        gap = self.logprobs - self.reference_logprobs
+        return gap if estimator == "k1" else gap.square() / 2 if estimator == "k2" else (-gap).expm1() + gap
+
+
+@dataclass(frozen=True)
+class TokenLoss:
+    loss: Tensor
+    """[tokens]. The step's loss is the sum over all bins, divided by `totals.tokens`."""
+    metrics: dict[str, Tensor] = field(default_factory=dict)
+    """A vector is reported as its mean over all bins, and a scalar as its sum."""

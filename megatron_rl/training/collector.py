@@ -1,0 +1,142 @@
+"""One collection, from sampling to the rollouts that are trained on; and one evaluation. Both are recorded."""
+
+import time
+from collections.abc import Callable
+from statistics import fmean
+
+import numpy as np
+
+from megatron_rl.algorithms.filters import Candidate, Standing
+from megatron_rl.algorithms.reward_model import pair_accuracy
+from megatron_rl.rewards.scorer import failure_report
+from megatron_rl.rollout import Group
+from megatron_rl.training.console import Console
+from megatron_rl.training.diagnostics import GroupSummary, collection_metrics
+from megatron_rl.training.evaluation import HeldOut
+from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.record import Record
+from megatron_rl.training.settings import Settings
+from megatron_rl.training.sources import LiveRollouts, Replay
+from megatron_rl.training.workbench import MegatronWorkbench
+
+_KEEPING = 2  # sources.py seeds its draws with 0 and 1
+
+
+class TooManyFailures(Exception):
+    """Raised on every rank at once, so together they can still save the steps that are done."""
+
+
+class Collector:
+    def __init__(
+        self,
+        settings: Settings,
+        ranks: Ranks,
+        console: Console,
+        record: Record,
+        bench: MegatronWorkbench,
+        live: LiveRollouts | None,
+        replay: Replay | None,
+    ) -> None:
+        self._settings, self._ranks, self._console, self._record = settings, ranks, console, record
+        self._bench, self._live, self._replay = bench, live, replay
+
+    def collect(self, collection: int, iteration: int) -> tuple[list[Group], dict[str, float], float]:
+        """(This rank's groups, cut to the rollouts to train on; metrics; the seconds spent sampling)."""
+        algorithm, wanted, started = self._settings.algorithm, self._settings.schedule.prompts, time.perf_counter()
+        groups, candidates, metrics = self._sample(collection, iteration)
+        seconds = max(self._ranks.gather(time.perf_counter() - started))
+        chosen = algorithm.filter.choose(candidates, wanted)
+        if algorithm.filter.constant != "none" and len(chosen) < wanted:
+            outcome = "the step trains on those" if chosen else "the step is skipped"
+            self._console.warn(
+                f"only {len(chosen)} of {len(candidates)} groups vary in {algorithm.filter.constant}; {outcome}"
+            )
+
+        kept = []
+        for group in groups:
+            for rollout, advantage in zip(group.rollouts, algorithm.advantages(group), strict=True):
+                rollout.advantage, rollout.kept = float(advantage), False
+            rng = np.random.default_rng([self._settings.seed, _KEEPING, iteration, group.index])
+            if group.index in chosen and (rollouts := algorithm.keep(group, rng)):
+                kept.append(Group(group.index, rollouts))
+                for rollout in rollouts:
+                    rollout.kept = True
+        self._bench.iteration = iteration
+        metrics |= algorithm.prepare(kept, self._bench)
+
+        summaries = self._write("rollouts", iteration + 1, groups)
+        if self._replay is None:
+            self._warn_of_failures(summaries)
+            metrics["throughput/generated_tokens_per_s"] = sum(sum(s.lengths) for s in summaries) / seconds
+        return kept, collection_metrics(summaries, iteration) | metrics, seconds
+
+    def evaluate(self, iteration: int) -> None:
+        assert self._live is not None
+        groups = self._live.evaluate(iteration)
+        self._stop_if_most_failed(groups, "eval", iteration)
+        summaries = self._write("eval", iteration, groups)
+        self._warn_of_failures(summaries)
+        ranking = self._ranking(groups) if self._settings.algorithm.reward_model else {}
+        for result in HeldOut.by_environment(summaries):
+            result.scores.update(ranking.get(result.env_id, {}))
+            self._record.metrics(iteration, result.metrics)
+            self._console.say(f"held-out at step {iteration}:  {result}")
+
+    def _sample(self, collection: int, iteration: int) -> tuple[list[Group], list[Candidate], dict[str, float]]:
+        """Round after round, until enough groups are usable or the rounds are spent."""
+        algorithm, groups, candidates = self._settings.algorithm, list[Group](), list[Candidate]()
+        source: Callable[[int], list[Group]]
+        if (replay := self._replay) is not None:
+            source, rounds = (lambda _: replay.collect(collection, self._ranks)), 1
+        else:
+            live = self._live
+            assert live is not None
+            source, rounds = (lambda number: live.collect(collection, iteration, number)), algorithm.filter.max_rounds
+        for number in range(rounds):
+            groups += (new := source(number))
+            if replay is None:
+                self._stop_if_most_failed(new, "rollouts", iteration + 1)
+            standings = [algorithm.filter.standing(group, algorithm.max_new_tokens) for group in new]
+            mine = [Candidate(g.index, g.rollouts[0].env_id, each) for g, each in zip(new, standings, strict=True)]
+            candidates += self._bench.gather(mine)
+            if sum(each.standing == Standing.PASSES for each in candidates) >= self._settings.schedule.prompts:
+                break
+        metrics: dict[str, float] = {}
+        if algorithm.filter.is_active:
+            metrics["rl/passing_group_share"] = fmean(each.standing == Standing.PASSES for each in candidates)
+            metrics["rl/sampled_groups"] = len(candidates)
+        if replay is None and self._live is not None:
+            metrics["rl/overlong_prompts_skipped"] = sum(self._ranks.gather(self._live.skipped_prompts))
+        return groups, candidates, metrics
+
+    def _ranking(self, groups: list[Group]) -> dict[str, dict[str, float]]:
+        """How often the reward model puts a prompt's right answers above its wrong ones, by environment."""
+        judged = [Group(g.index, [r for r in g.rollouts if r.correct is not None and r.loss_tokens]) for g in groups]
+        mixed = [group for group in judged if len({rollout.correct for rollout in group.rollouts}) == 2]
+        mine = [
+            (group.rollouts[0].env_id, pair_accuracy(scores, [bool(rollout.correct) for rollout in group.rollouts]))
+            for group, scores in zip(mixed, self._settings.algorithm.rate(mixed, self._bench), strict=True)
+        ]
+        everyone = self._bench.gather(mine)
+        by_env = {env_id: [share or 0.0 for own, share in everyone if own == env_id] for env_id, _ in everyone}
+        return {env_id: HeldOut.ranking(shares) for env_id, shares in by_env.items()}
+
+    def _write(self, folder: str, iteration: int, groups: list[Group]) -> list[GroupSummary]:
+        """Write every rank's groups to one file, and return all of their summaries in order."""
+        by_rank = self._ranks.gather([GroupSummary.of(group) for group in groups])
+        held = sorted((summary.index, rank, summary) for rank, own in enumerate(by_rank) for summary in own)
+        self._record.rollouts(folder, iteration, groups, holders=[rank for _, rank, _ in held])
+        return [summary for _, _, summary in held]
+
+    def _stop_if_most_failed(self, groups: list[Group], folder: str, iteration: int) -> None:
+        share, report = failure_report(self._bench.gather([r.failure for group in groups for r in group.rollouts]))
+        if share > self._settings.max_failed_share:
+            self._write(folder, iteration, groups)
+            raise TooManyFailures(f"{report}; fix that (see {self._settings.output_dir / folder})")
+
+    def _warn_of_failures(self, summaries: list[GroupSummary]) -> None:
+        share, report = failure_report(failure for summary in summaries for failure in summary.failures)
+        if share:
+            self._console.warn(report)
+        elif not any(summary.rewards for summary in summaries):
+            self._console.warn("no reward applied to any response: every score was None")

@@ -1,0 +1,81 @@
+"""A model's passes over bins, outside Megatron's own step: without gradients, or for the reward model's loss."""
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core import parallel_state
+from megatron.core.pipeline_parallel import get_forward_backward_func
+from torch import Tensor
+
+from megatron_rl.algorithms.reward_model import ResponseLoss
+from megatron_rl.algorithms.tokens import Responses
+from megatron_rl.models.head import Head
+from megatron_rl.packing.bins import Bin
+from megatron_rl.training.batches import Batch
+
+
+def whole(values: Tensor, bin: Bin) -> Tensor:
+    """[…, this shard's targets] → […, the bin's], so that a loss sees whole responses under context parallelism.
+
+    Every shard then computes the same loss, and passes back the gradient of its own tokens alone.
+    """
+    if bin.own_targets is None:
+        return values
+    everyones = values.new_zeros(*values.shape[:-1], len(bin.owners)).index_copy(-1, bin.own_targets, values.detach())
+    if len(bin.owners):
+        dist.all_reduce(everyones, group=parallel_state.get_context_parallel_group())
+    return everyones.index_copy(-1, bin.own_targets, values)
+
+
+def responses_of(bin: Bin) -> Responses:
+    return Responses(bin.owners, bin.lengths, bin.notes, bin.token_notes)
+
+
+@torch.no_grad()
+def compute_outputs(model: list[Any], bins: list[Bin], head: Head) -> list[Tensor]:
+    """The head's output for each whole bin on the last pipeline stage, and an empty list on the others."""
+    was_training = model[0].training
+    for chunk in model:
+        chunk.eval()
+    outputs = _schedule(model, bins, head, lambda bin, output, non_loss_data: whole(output, bin), trains=False)
+    for chunk in model:
+        chunk.train(was_training)
+    return outputs
+
+
+def descend_response_loss(model: list[Any], batch: Batch, head: Head, loss: ResponseLoss) -> tuple[list[Tensor], float]:
+    """Accumulate the gradient of the mean loss of a batch's responses. Gives the outputs and their summed loss."""
+    is_first = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
+
+    def loss_func(bin: Bin, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        values = whole(output, bin)
+        total = loss(values, responses_of(bin)).sum() if len(bin.lengths) else values.sum()
+        # As for the policy, one micro-batch on one rank brings the whole denominator.
+        count = batch.totals.responses * (is_first and bin is batch.bins[0])
+        return (
+            total,
+            output.new_full((), count, dtype=torch.int),
+            {"values": values.detach(), "loss": total.detach().clone()},
+        )
+
+    reports = _schedule(model, batch.bins, head, loss_func, trains=True)
+    return [report["values"] for report in reports], sum(float(report["loss"]) for report in reports)
+
+
+def _schedule(model: list[Any], bins: list[Bin], head: Head, finish: Callable[..., Any], trains: bool) -> list[Any]:
+    def step(data_iterator: Iterator[Bin], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+        bin = next(data_iterator)
+        return head(chunk, bin), lambda *args, **kwargs: finish(bin, *args, **kwargs)
+
+    return get_forward_backward_func()(
+        forward_step_func=step,
+        data_iterator=[iter(bins) for _ in model],
+        model=model,
+        num_microbatches=len(bins),
+        seq_length=head.max_length,
+        micro_batch_size=1,
+        forward_only=not trains,
+        collect_non_loss_data=not trains,
+    )

@@ -1,0 +1,86 @@
+"""An algorithm's `Workbench`: rollouts go out to bins on all ranks, and each token's result comes back to its group."""
+
+import math
+from collections import defaultdict
+from collections.abc import Sequence
+from statistics import fmean
+from typing import Any, Literal
+
+import numpy as np
+from torch import Tensor
+
+from megatron_rl.algorithms.reward_model import Outputs, ResponseLoss
+from megatron_rl.rollout import Group
+from megatron_rl.training.batches import Batch, make_batches
+from megatron_rl.training.passes import compute_outputs
+from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.second_model import SecondModel
+from megatron_rl.training.settings import Settings
+
+
+class MegatronWorkbench:
+    def __init__(
+        self,
+        settings: Settings,
+        ranks: Ranks,
+        policy: list[Any],
+        reference: list[Any] | None,
+        second: SecondModel | None,
+    ) -> None:
+        self._settings, self._ranks, self._second = settings, ranks, second
+        self._language_models = {"policy": policy, "reference": reference}
+        self.iteration = 0
+
+    def run(self, model: Literal["reward_model", "reference", "policy"], groups: list[Group]) -> Outputs:
+        if model == "reward_model" and self._second is not None:
+            chunks, head = self._second.model, self._second.head
+        else:
+            found, head = self._language_models.get(model), self._settings.head.plain()
+            if found is None:
+                raise RuntimeError(f"the algorithm runs the {model} without asking for one")
+            chunks = found
+        batches = self._batches(groups)
+        return self._by_group(groups, batches, [compute_outputs(chunks, batch.bins, head) for batch in batches])
+
+    def train(self, groups: list[Group], loss: ResponseLoss) -> tuple[Outputs, dict[str, float]]:
+        """With no rollouts there is no step: Adam's momentum would move the weights."""
+        assert self._second is not None and self._second.spec.optimisation is not None
+        rate = self._second.spec.optimisation.rate(self.iteration, self._settings.schedule.iterations)
+        if not (batches := self._batches(groups)):
+            return self._by_group(groups, [], []), {}
+        outputs, losses, norms = zip(*(self._second.step(batch, loss, rate) for batch in batches), strict=True)
+        everyone = self._ranks.gather((sum(losses) * self._ranks.reports_loss, fmean(norms)))
+        mean = math.fsum(total for total, _ in everyone) / sum(batch.totals.responses for batch in batches)
+        if not math.isfinite(mean):
+            raise RuntimeError(f"the reward model's loss is {mean}, so its weights are damaged or diverged")
+        report = {"loss": mean, "grad_norm": max(norm for _, norm in everyone), "lr": rate}
+        return self._by_group(groups, batches, outputs), report
+
+    def gather[T](self, values: Sequence[T]) -> list[T]:
+        return [value for part in self._ranks.gather(values) for value in part]
+
+    def _batches(self, groups: list[Group]) -> list[Batch]:
+        """Every pass packs alike, so that two models with equal weights give log-ratios of exactly 0."""
+        size = self._second.spec.batch_size if self._second else None
+        return make_batches(groups, self._settings, self._ranks, lambda count: _starts(count, size or count))
+
+    def _by_group(self, groups: list[Group], batches: list[Batch], outputs: Sequence[list[Tensor]]) -> Outputs:
+        outgoing: dict[int, list[tuple[tuple[int, int], np.ndarray]]] = defaultdict(list)
+        for batch, by_bin in zip(batches, outputs, strict=True) if self._ranks.reports_loss else ():
+            for shapes, values in zip(batch.shapes, by_bin, strict=True):
+                for shape, own in zip(
+                    shapes, values.cpu().split([shape.loss_tokens for shape in shapes]), strict=False
+                ):
+                    outgoing[shape.holder].append(((shape.group, shape.member), own.numpy()))
+        results = dict(self._ranks.deliver(outgoing))
+        return [
+            [
+                results.get((group.index, member), np.empty(0)).astype(np.float64)
+                for member in range(len(group.rollouts))
+            ]
+            for group in groups
+        ]
+
+
+def _starts(count: int, size: int) -> list[int]:
+    return list(range(0, count, max(size, 1)))
