@@ -2,7 +2,7 @@ BIN := .venv/bin
 SEED ?= 1234
 OUT ?= runs/quickstart
 
-.PHONY: setup quickstart test lint
+.PHONY: setup quickstart test lint bench-algorithms
 
 setup: .venv/ready
 
@@ -22,3 +22,6 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench-algorithms: setup
+	$(BIN)/python benchmarks/algorithms.py --seed $(SEED)

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import datasets
 import pytest
 
 from megatron_rl.loading import load_object
@@ -24,7 +25,22 @@ QWEN3 = {
 }
 QWEN3_8B = {"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 36, "num_key_value_heads": 8}
 QWEN3_30B = {"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 48, "num_key_value_heads": 4}
+QWEN2_7B = {"model_type": "qwen2", "hidden_size": 3584, "intermediate_size": 18944, "num_hidden_layers": 28}
+QWEN2_7B |= {
+    "num_attention_heads": 28,
+    "num_key_value_heads": 4,
+    "vocab_size": 152064,
+    "max_position_embeddings": 32768,
+}
 EXPERTS = {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True}
+
+
+def architecture_only(folder, config):
+    """A dry run never reads the weights."""
+    tiny.make_tokenizer().save_pretrained(folder)
+    (folder / "config.json").write_text(json.dumps(config))
+    (folder / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    return folder
 
 
 def flags_of(script, folder):
@@ -46,16 +62,36 @@ def test_megatron_accepts_the_recipe(out, tmp_path, recipe, ranks, config):
     examples = shutil.copytree(EXAMPLES, tmp_path / "examples")
     for name in ("train.jsonl", "test.jsonl"):
         write_lines(examples / "gsm8k" / name, [{"question": "1 + 1?", "answer": "#### 2"}])
-    model = tmp_path / "model"  # the architecture without its weights, which a dry run never reads
-    tiny.make_tokenizer().save_pretrained(model)
-    (model / "config.json").write_text(json.dumps(config))
-    (model / "model.safetensors.index.json").write_text('{"weight_map": {}}')
+    model = architecture_only(tmp_path / "model", config)
     flags = *flags_of(examples / recipe, tmp_path), "--hf-model", model
 
     run = command(out, *flags, f"--rl-dry-run {ranks}")
     assert f"{ranks} ranks" in run.out and "accepted" in run.out and run.err == ""
     assert not (tmp_path / "runs").exists()
     assert command(out, *flags, f"--rl-dry-run {ranks + 1}", check=False).statuses == [2]
+
+
+@pytest.mark.parametrize(("recipe", "ranks"), [("oreal/oreal-7b.sh", 32), ("prime/prime-7b.sh", 8)])
+def test_the_published_recipes_are_accepted(out, tmp_path, recipe, ranks):
+    """With Qwen2.5-7B's architecture, and local files in place of the Hub's."""
+    examples = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    rows = write_lines(tmp_path / "rows.jsonl", [{"question": "1 + 1?", "gold_answer": "2", "pass_rate": 0}] * 1000)
+    env = examples / "oreal" / "env.yaml"
+    env.write_text(
+        env.read_text().replace("internlm/OREAL-RL-Prompts", str(rows)).replace("{instr", f"{{dataset: {rows}, instr")
+    )
+    datasets.Dataset.from_list(read_lines(rows)).to_parquet(examples / "prime" / "math.parquet")
+    model = architecture_only(tmp_path / "model", QWEN2_7B)
+    run = command(out, *flags_of(examples / recipe, tmp_path), "--hf-model", model, f"--rl-dry-run {ranks}")
+    assert "accepted" in run.out and run.err == ""
+
+
+@pytest.mark.parametrize("method", ["oreal", "prime"])
+def test_the_small_recipes_run_with_a_tiny_model(out, tmp_path, model, method):
+    examples = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    subprocess.run([sys.executable, examples / "quickstart" / "make_sums.py"], check=True)
+    flags = flags_of(examples / method / "sums.sh", tmp_path)
+    assert len(command(out, *flags, "--hf-model", model, "--train-iters 1 --rl-output-dir", out).steps) == 1
 
 
 def test_the_quickstart_runs_with_a_tiny_model(out, tmp_path, model):

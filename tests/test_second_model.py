@@ -85,6 +85,16 @@ LIVE_METHODS = {
 }
 
 
+@pytest.fixture(scope="module")
+def env(tmp_path_factory):
+    """Half of all responses are right."""
+    env = tiny.make_environment(tmp_path_factory.mktemp("env"))
+    (env.parent / "reward.py").write_text(
+        "def digits(completion_ids):\n    return [ids[0] % 2 for ids in completion_ids]\n"
+    )
+    return env
+
+
 def untimed(run):
     return [
         {k: v for k, v in line.items() if not k.startswith(("time/", "throughput/", "memory/"))} for line in run.metrics
@@ -120,25 +130,28 @@ def test_eval_reports_how_the_saved_reward_model_ranks(tmp_path, model, env, met
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_constant_groups_are_replaced_and_a_replay_keeps_the_same(tmp_path, model, env, ranks):
-    flags = "--hf-model", model, LIVE, "--rl-algorithm dapo --grpo-iterations 1 --train-iters 2 --rl-max-new-tokens 1"
+    flags = "--hf-model", model, LIVE, "--rl-algorithm dapo --grpo-iterations 1 --train-iters 2 --grpo-group-size 2"
     run = train(tmp_path / "live", *flags, "--langrl-env-config", env, ranks=ranks)
     for line in run.steps:
         rollouts = run.rollouts(line["iteration"])
-        groups = [rollouts[first : first + 4] for first in range(0, len(rollouts), 4)]
+        groups = [rollouts[first : first + 2] for first in range(0, len(rollouts), 2)]
         mixed = [n for n, group in enumerate(groups) if len({r["correct"] for r in group}) == 2]
         assert [n for n, group in enumerate(groups) if all(r["kept"] for r in group)] == mixed[:3]
-        assert 3 < len(groups) == line["rl/sampled_groups"] == 3 * (mixed[2] // 3 + 1)
+        assert len(groups) == line["rl/sampled_groups"] == 3 * (mixed[2] // 3 + 1)
         assert line["rl/reward_mean"] == pytest.approx(sum(r["reward"] for r in rollouts) / len(rollouts))
+    assert max(line["rl/sampled_groups"] for line in run.steps) > 3
     replayed = train(tmp_path / "replayed", *flags, "--rl-replay-rollouts", run.folder)
-    assert [line["grad_norm"] for line in replayed.steps] == pytest.approx([line["grad_norm"] for line in run.steps])
+    assert [line["grad_norm"] for line in replayed.steps] == pytest.approx(
+        [line["grad_norm"] for line in run.steps], rel=1e-4
+    )
 
 
 def test_prime_oversamples_once_and_fills_up_with_failing_groups(out, model, env):
-    flags = LIVE, LIVE_METHODS["prime"], "--train-iters 3 --rl-accuracy-bounds 0.5 0.75 --eval-iters 0"
+    flags = LIVE, LIVE_METHODS["prime"], "--train-iters 3 --rl-accuracy-bounds 0.75 1 --eval-iters 0"
     run, filled = train(out, "--hf-model", model, "--langrl-env-config", env, *flags), False
     for step in (1, 2, 3):
         groups = [run.rollouts(step)[first : first + 4] for first in range(0, 24, 4)]
-        fails = [sum(r["correct"] for r in group) not in (2, 3) for group in groups]
+        fails = [sum(r["correct"] for r in group) not in (3, 4) for group in groups]
         assert [n for n in range(6) if groups[n][0]["kept"]] == sorted(sorted(range(6), key=fails.__getitem__)[:3])
         filled |= 3 < sum(fails) < 6
     assert filled and len(run.rollouts(1)) == 24

@@ -1,0 +1,18 @@
+#!/usr/bin/env bash
+# PRIME-7B's published settings, laid out for one node of eight 80 GB GPUs. Not yet run on a GPU.
+# env.yaml says how to get the data. This is one rank's command, and extra flags override its own:
+#   torchrun --nproc-per-node 8 --no-python examples/prime/prime-7b.sh
+set -euo pipefail
+exec megatron-rl train \
+  --hf-model PRIME-RL/Eurus-2-7B-SFT --bf16 \
+  --langrl-env-config "$(dirname "$0")/env.yaml" --rl-output-dir runs/prime-7b \
+  --rl-algorithm prime --grpo-prompts-per-step 64 --grpo-group-size 4 \
+  --rl-oversample-factor 4 --rl-accuracy-bounds 0.2 0.8 --rl-filter-cut-off \
+  --rl-max-new-tokens 3072 --inference-max-seq-length 4096 --seq-length 8192 \
+  --train-iters 240 --lr 5e-7 --lr-decay-style constant --clip-grad 1 \
+  --prime-beta 0.05 --prime-loss ce --prime-update before --prime-batch-size 64 \
+  --rl-reward-model-lr 1e-6 --rl-reward-model-weight-decay 0 --rl-reward-model-clip-grad 10 \
+  --tensor-model-parallel-size 4 --sequence-parallel --use-distributed-optimizer \
+  --recompute-granularity full --recompute-method uniform --recompute-num-layers 1 \
+  --save-interval 16 --eval-interval 16 --rl-prompts-per-eval 512 \
+  "$@"
