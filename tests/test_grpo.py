@@ -59,6 +59,8 @@ def test_the_other_estimators():
 def test_the_overlong_penalty_grows_over_its_buffer():
     algorithm = GRPO(max_new_tokens=10, overlong_penalty=2, overlong_buffer=4)
     assert [algorithm.shaped_reward(Rollout([1], [2] * n, 1)) for n in (5, 6, 7, 10)] == [1, 1, 0.5, -1]
+    crowded = GRPO(max_new_tokens=99, max_length=20, overlong_penalty=1)
+    assert [crowded.shaped_reward(Rollout([1] * 10, [2] * n, 0)) for n in (8, 9, 10)] == [0, -0.5, -1]
     assert GRPO(max_new_tokens=20480, overlong_penalty=1).shaped_reward(Rollout([1], [2] * 18432, 0)) == -0.5
 
 

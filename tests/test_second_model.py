@@ -71,9 +71,8 @@ def test_both_models_gradients_equal_one_ranks(out, singles, model, moe_model, m
     if method != "gspo":
         expected = reward_model_gradients(single)
         assert all(gradient.any() for name, gradient in expected.items() if "expert" not in name)
-        print(
-            f"worst relative error: reward model {oracle.assert_same_tensors(reward_model_gradients(run), expected):.1e}"
-        )
+        worst = oracle.assert_same_tensors(reward_model_gradients(run), expected)
+        print(f"worst relative error: reward model {worst:.1e}")
 
 
 LIVE = "--grpo-prompts-per-step 3 --grpo-group-size 4 --rl-max-new-tokens 4 --lr 1e-3 --rl-prompts-per-eval 6"
@@ -140,6 +139,11 @@ def test_constant_groups_are_replaced_and_a_replay_keeps_the_same(tmp_path, mode
         assert len(groups) == line["rl/sampled_groups"] == 3 * (mixed[2] // 3 + 1)
         assert line["rl/reward_mean"] == pytest.approx(sum(r["reward"] for r in rollouts) / len(rollouts))
     assert max(line["rl/sampled_groups"] for line in run.steps) > 3
+    flags = (
+        "--hf-model",
+        model,
+        "--rl-max-new-tokens 4 --lr 1e-3 --rl-algorithm dapo --grpo-iterations 1 --train-iters 2",
+    )
     replayed = train(tmp_path / "replayed", *flags, "--rl-replay-rollouts", run.folder)
     assert [line["grad_norm"] for line in replayed.steps] == pytest.approx(
         [line["grad_norm"] for line in run.steps], rel=1e-4
@@ -251,6 +255,7 @@ def test_the_reward_model_starts_from_a_checkpoint_and_is_clipped_on_its_own(tmp
         ("--rl-algorithm oreal --rl-reward-model-min-lr 1", "may not exceed"),
         ("--rl-algorithm prime --rl-reward-model ./gone", "not found"),
         ("--rl-algorithm prime --rerun-mode validate_results", "second trained model"),
+        ("--rl-algorithm prime --ckpt-assume-constant-structure", "second trained model"),
         ("--rl-algorithm prime --rl-accuracy-bounds 0.8 0.2", "the lower first"),
         ("--rl-algorithm cispo --rl-dual-clip 3", "clips only a weight"),
         ("--rl-algorithm dapo --grpo-group-size 1", "every group is constant"),
@@ -274,3 +279,59 @@ def test_flags_that_do_nothing_and_rollouts_without_logprobs(out, model, env, re
     said = train(out, *flags, "--langrl-env-config", env, "--rl-algorithm oreal").err
     assert "frozen in all 2 steps" in said and "one pass over the data" in said
     refused(out, *flags, "--rl-replay-rollouts", recorded, "--rl-ratio-against generator", words=["needs logprobs"])
+
+
+def test_oreals_saved_head_is_kept_and_never_taken_for_a_vocabulary(tmp_path, model, recorded):
+    common = "--hf-model", model, "--rl-replay-rollouts", recorded, "--lr 1e-3 --train-iters 1"
+    saved = train(tmp_path / "first", *common, "--rl-algorithm oreal --rl-reward-model-lr 0.1").folder / "checkpoints"
+    start = "--rl-reward-model", saved / "reward_model"
+    again = train(tmp_path / "again", *common, "--rl-algorithm oreal --rl-reward-model-lr 0", *start, PP2, ranks=2)
+    before, after = (saved_tensors(folder / "reward_model", 1) for folder in (saved, again.folder / "checkpoints"))
+    assert before["output_layer.weight"].any() and all(torch.equal(before[name], after[name]) for name in before)
+    refused(tmp_path / "prime", *common, "--rl-algorithm prime", *start, words=["score head"])
+    assert "has no reward model" in train(tmp_path / "first", *common, "--rl-algorithm prime", check=False).err
+
+
+def test_every_retained_checkpoint_keeps_its_reward_model(out, model, recorded):
+    flags = "--rl-algorithm oreal --lr 1e-3 --train-iters 4 --save-interval 1 --save-retain-interval 2"
+    train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, flags)
+    kept = sorted(int(path.name[-1]) for path in (out / "checkpoints" / "reward_model").glob("iter_*"))
+    assert kept == [2, 3, 4], "the third was the newest complete checkpoint while the fourth was written"
+
+
+def test_an_fp16_overflow_costs_the_reward_model_no_step(tmp_path, model, recorded):
+    flags = "--hf-model", model, "--rl-replay-rollouts", recorded, "--rl-algorithm oreal --lr 1e-3 --train-iters 1"
+    half, full = (train(tmp_path / f"run{more}", *flags, more).steps[0] for more in ("--fp16", ""))
+    assert half["reward_model/grad_norm"] == pytest.approx(full["reward_model/grad_norm"], rel=0.02)
+
+
+def test_a_frozen_step_leaves_the_routers_biases(out, env, model):
+    flags = (
+        "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 64 --num-experts 4 --disable-bias-linear"
+    )
+    flags += (
+        " --moe-router-enable-expert-bias --moe-router-score-function sigmoid --tokenizer-type HuggingFaceTokenizer"
+    )
+    steps = "--rl-algorithm oreal --oreal-freeze-steps 1 --train-iters 2 --save-interval 1"
+    train(out, flags, "--tokenizer-model", model, "--langrl-env-config", env, LIVE, steps)
+    biases = [saved_tensors(out / "checkpoints", step)["decoder.layers.mlp.router.expert_bias"] for step in (1, 2)]
+    assert not biases[0].any() and biases[1].any()
+
+
+def test_a_subclass_has_its_methods_preset_and_its_own_fields(out, tmp_path, model, env):
+    (tmp_path / "mine.py").write_text(
+        "from megatron_rl.algorithms import PRIME\nclass Mine(PRIME):\n    kl_beta = 0.25\n"
+    )
+    flags = (
+        "--hf-model",
+        model,
+        "--langrl-env-config",
+        env,
+        "--train-iters 1 --lr 1 --rl-dry-run 1 --rl-algorithm mine.py:Mine",
+    )
+    said = train(out, *flags).out
+    assert (
+        "256 prompts" in said
+        and "KL weight 0.25" in said
+        and "KL weight 2" in train(out, *flags, "--grpo-kl-beta 2").out
+    )

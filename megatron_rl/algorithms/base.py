@@ -1,5 +1,6 @@
 """What the trainer asks of an algorithm, in the order that it asks. It knows none by name."""
 
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from types import MappingProxyType
@@ -29,6 +30,8 @@ class Algorithm:
     filter: GroupFilter = field(default_factory=GroupFilter)
     max_new_tokens: int = 1
     """The configured limit on a response."""
+    max_length: int = sys.maxsize
+    """And on prompt and response together."""
     mask_cut_off: bool = False
 
     @property

@@ -60,7 +60,7 @@ class Clipped(Algorithm):
         return TokenLoss(
             loss * self._token_weights(tokens),
             {
-                "rl/kl_term": kl,
+                "rl/kl_term": tokens.kl("k3"),
                 "rl/pi_over_pi_old": ratio,
                 "rl/entropy_term": entropy,
                 "rl/truncated_from_above": above,

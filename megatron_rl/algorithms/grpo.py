@@ -20,6 +20,8 @@ class GRPO(Clipped):
     def shaped_reward(self, rollout: Rollout) -> float | None:
         if rollout.reward is None:
             return None
-        buffer = self.overlong_buffer or self.max_new_tokens / 5
-        excess = (rollout.sampled_tokens - (self.max_new_tokens - buffer)) / buffer
+        given = len(rollout.prompt_tokens) + len(rollout.response_tokens) - rollout.sampled_tokens
+        limit = max(1, min(self.max_new_tokens, self.max_length - given))
+        buffer = min(self.overlong_buffer or limit / 5, limit)
+        excess = (rollout.sampled_tokens - (limit - buffer)) / buffer
         return rollout.reward - self.overlong_penalty * min(max(excess, 0), 1)

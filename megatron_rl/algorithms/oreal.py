@@ -104,7 +104,7 @@ class OREAL(Algorithm):
             "oreal/negative_loss": torch.where(is_correct, 0, pushing) * self.negative_weight / max(wrong_tokens, 1),
             "oreal/kl_loss": kl * self.kl_beta / totals.tokens,
         }
-        means = {"rl/kl_term": kl, "oreal/avg_gen_entropy": -logprobs, "oreal/avg_ref_kl": tokens.kl("k1")}
+        means = {"rl/kl_term": tokens.kl("k3"), "oreal/avg_gen_entropy": -logprobs, "oreal/avg_ref_kl": tokens.kl("k1")}
         loss = torch.stack(list(parts.values())).sum(dim=0) * totals.tokens
         return TokenLoss(loss, {name: part.sum() for name, part in parts.items()} | means)
 

@@ -166,7 +166,7 @@ def _metrics(
     if not (everyone := bench.gather(mine)):
         return {}
     rewards, raw, correct = (np.concatenate(column) for column in zip(*everyone, strict=True))
-    ordered = [pair_accuracy(own, verdicts) for own, _, verdicts in everyone]
+    ordered = [pair_accuracy(own, verdicts, tie=0) for own, _, verdicts in everyone]
     metrics = {("dpo_loss" if name == "loss" else name): value for name, value in report.items()} | {
         "reward": rewards.mean(),
         "raw_reward": raw.mean(),

@@ -59,7 +59,7 @@ class Workbench(Protocol):
         """All ranks' values, on every rank. For a few numbers a rollout, never for tokens."""
 
 
-def pair_accuracy(scores: Sequence[float], correct: Sequence[bool]) -> float | None:
-    """The share of (right, wrong) pairs that the scores order rightly, a tie counting half. None without a pair."""
+def pair_accuracy(scores: Sequence[float], correct: Sequence[bool], tie: float = 0.5) -> float | None:
+    """The share of (right, wrong) pairs that the scores order rightly. None without a pair."""
     right, wrong = ([s for s, c in zip(scores, correct, strict=True) if c == sign] for sign in (True, False))
-    return float((np.sign(np.subtract.outer(right, wrong)).mean() + 1) / 2) if right and wrong else None
+    return float(np.heaviside(np.subtract.outer(right, wrong), tie).mean()) if right and wrong else None

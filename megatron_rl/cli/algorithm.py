@@ -12,6 +12,14 @@ from megatron_rl.errors import UserError, describe, located, suggestion
 from megatron_rl.loading import is_import_path, load_object
 from megatron_rl.training.settings import Schedule
 
+# The reruns and the two caches belong to the process, and would mix the models up. The last would part their steps.
+_FOR_ONE_MODEL = (
+    "rerun_mode",
+    "ckpt_assume_constant_structure",
+    "ckpt_pg_tensors_cache_path",
+    "override_ckpt_iteration",
+)
+
 
 def adopt_preset(flags: Flags) -> type[Algorithm]:
     """Give the arguments that the user did not the algorithm's defaults."""
@@ -20,7 +28,7 @@ def adopt_preset(flags: Flags) -> type[Algorithm]:
         kind, defaults = getattr(algorithms, PRESETS[name][0]), PRESETS[name][1]
     elif is_import_path(name):
         kind = _users_class(name)
-        defaults = dict(kind.flag_defaults)
+        defaults = _users_defaults(kind)
     else:
         raise UserError(f"unknown --rl-algorithm {name!r}; {suggestion(name, PRESETS)} (or write file.py:Class)")
     for unknown in defaults.keys() - vars(args).keys():
@@ -39,7 +47,9 @@ def adopt_preset(flags: Flags) -> type[Algorithm]:
         flags.supply(rl_filter_groups="reward")
     if args.oreal_reward_model is False:
         flags.supply(oreal_trajectories="all", oreal_freeze_steps=0)
-    if name == "oreal":  # its published floor is a fifth of its peak
+    if (
+        issubclass(kind, algorithms.OREAL) and "rl_reward_model_min_lr" not in defaults
+    ):  # its published floor is a fifth of its peak
         flags.supply(rl_reward_model_min_lr=args.rl_reward_model_lr / 5)
     if args.rl_overlong_buffer and not args.rl_overlong_penalty:
         flags.supply(rl_overlong_penalty=1.0)
@@ -53,6 +63,7 @@ def build_algorithm(kind: type[Algorithm], flags: Flags, schedule: Schedule) -> 
     except Exception as error:
         raise UserError(f"--rl-algorithm {args.rl_algorithm} {describe(error)}; give every field a default") from error
     values: dict[str, Any] = {"max_new_tokens": args.rl_max_new_tokens or args.inference_max_seq_length}
+    values["max_length"] = args.inference_max_seq_length
     own = {field.name for field in dataclasses.fields(kind)}
     for argument, path in FIELDS.items():
         name, _, part = path.partition(".")
@@ -76,10 +87,18 @@ def _users_class(name: str) -> type[Algorithm]:
     for method in ("advantages", "loss"):
         if getattr(kind, method) is getattr(Algorithm, method):
             raise UserError(f"--rl-algorithm {name} has no {method} method; define it")
-    inherited = {field.name for field in dataclasses.fields(kind)}
-    if "__dataclass_fields__" not in vars(kind) and (shadowed := inherited & vars(kind).keys()):
-        raise UserError(f"--rl-algorithm {name} sets {shadowed.pop()}, which a flag fills; put it in flag_defaults")
+    shadowed = ({field.name for field in dataclasses.fields(kind)} & vars(kind).keys()) - set(FIELDS.values())
+    if shadowed and "__dataclass_fields__" not in vars(kind):
+        raise UserError(f"--rl-algorithm {name} sets {shadowed.pop()}, which flags fill; put those in flag_defaults")
     return kind
+
+
+def _users_defaults(kind: type[Algorithm]) -> dict[str, Any]:
+    """Those of the method that it extends, then the fields that it sets, then its `flag_defaults`."""
+    extended = (preset for base, preset in PRESETS.values() if issubclass(kind, getattr(algorithms, base)))
+    own = {name for base in kind.__mro__ if not base.__module__.startswith("megatron_rl.") for name in vars(base)}
+    fields = {argument: getattr(kind, path) for argument, path in FIELDS.items() if path in own}
+    return next(extended, {}) | fields | dict(kind.flag_defaults)
 
 
 def _refuse_contradictions(flags: Flags, algorithm: Algorithm, schedule: Schedule) -> None:
@@ -120,12 +139,12 @@ def _refuse_contradictions(flags: Flags, algorithm: Algorithm, schedule: Schedul
         "--rl-reward-model-min-lr may not exceed --rl-reward-model-lr; lower it": (
             optimisation and (optimisation.min_lr or 0) > optimisation.lr
         ),
-        "--rerun-mode does not go with a second trained model; remove it": optimisation
-        and args.rerun_mode != "disabled",
     }
     for message, holds in clashes.items():
         if holds:
             raise UserError(message)
+    for name in filter(flags.changed, _FOR_ONE_MODEL if optimisation else ()):
+        raise UserError(f"{flags.given[name]} does not go with a second trained model; remove it")
     if second is None:
         for name in flags.given:
             if name.startswith(("rl_reward_model", "oreal_token_weights", "oreal_positive_l", "oreal_negative_l")):

@@ -125,11 +125,12 @@ PRESETS: dict[str, tuple[str, dict[str, Any]]] = {
     "oreal": (
         "OREAL",
         {"grpo_iterations": 1, "grpo_kl_beta": 0.01, "lr_decay_style": "cosine", "oreal_freeze_steps": 10}
-        | {"rl_reward_model_lr": 2e-6, "rl_reward_model_weight_decay": 0.01},
+        | {"grpo_group_size": 16, "rl_reward_model_lr": 2e-6, "rl_reward_model_weight_decay": 0.01},
     ),
     "prime": (
         "PRIME",
         {"grpo_iterations": 1, "grpo_clamp_eps_lower": 0.2, "grpo_clamp_eps_upper": 0.2, "grpo_kl_beta": 0.0}
+        | {"grpo_prompts_per_step": 64, "grpo_group_size": 4, "lr_decay_style": "constant"}
         | {"rl_dual_clip": 3.0, "rl_entropy": "true", "grpo_entropy_term_weight": 0.001}
         | {"rl_oversample_factor": 4.0, "rl_accuracy_bounds": [0.2, 0.8], "rl_filter_cut_off": True}
         | {"rl_reward_model_lr": 1e-6, "rl_reward_model_clip_grad": 10.0},

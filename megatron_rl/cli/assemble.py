@@ -59,7 +59,7 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
         second = algorithm.reward_model
         needs_reference = (algorithm.needs_reference and not args.skip_train) or (second and second.needs_reference)
         reference = models.resolve_reference(args, start) if needs_reference else None
-        reward_model = models.resolve_reward_model(args, start, second.optimisation is not None) if second else None
+        reward_model = models.resolve_reward_model(args, start, second) if second else None
 
     if settings.export is not None:
         _ = settings.export.model.companion_files  # read now: the source may be gone by the last step

@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron.training.argument_utils import inference_cfg_from_args
 from megatron.training.arguments import validate_args
 
+from megatron_rl.algorithms import OREAL
 from megatron_rl.cli import layout, models, sizes
 from megatron_rl.cli.parsing import Flags, megatron_checks
 from megatron_rl.cli.start import Start
@@ -34,7 +35,9 @@ def resolve_environments(
     entries = load_environments(Path(args.langrl_env_config), context, only_evaluates=args.skip_train)
     prompts = settings.algorithm.filter.prompts_per_round(schedule.prompts)
     mix = Mix(entries, prompts, args.seed)
-    for env_id, share in mix.shares.items() if args.rl_algorithm == "oreal" and not args.rl_replay_rollouts else ():
+    for env_id, share in (
+        mix.shares.items() if isinstance(settings.algorithm, OREAL) and not args.rl_replay_rollouts else ()
+    ):
         if isinstance(agent := mix.agents[env_id], DatasetAgent) and share * schedule.iterations > len(
             agent.epoch_rows
         ):

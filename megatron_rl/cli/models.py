@@ -13,12 +13,14 @@ from megatron.training.checkpointing import checkpoint_exists
 from megatron.training.global_vars import rebuild_tokenizer
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
+from megatron_rl.algorithms.reward_model import RewardModel
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.cli.start import Start
 from megatron_rl.errors import UserError
 from megatron_rl.generation.inference_model import InferenceLayout
 from megatron_rl.models.checkpoint_names import guard_checkpoint_names
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.score_head import has_score_layer, install_score_layer
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.models.weights import load_weights, scale_rope
@@ -87,27 +89,38 @@ def resolve_reference(args: argparse.Namespace, start: Start) -> ModelSource:
     return _beside_the_policy(args, start, args.rl_reference_model, "reference", loads=True)
 
 
-def resolve_reward_model(args: argparse.Namespace, start: Start, trains: bool) -> ModelSource:
+def resolve_reward_model(args: argparse.Namespace, start: Start, spec: RewardModel) -> ModelSource:
     """Likewise, but one that trains continues from its own checkpoint."""
-    resumes = trains and start.resumes is not None
-    if resumes and not checkpoint_exists(str(Path(args.load) / second_model.FOLDER)):
+    resumes, has_scores = spec.optimisation is not None and start.resumes is not None, spec.output == "scores"
+    folder = str(Path(args.load or "") / second_model.FOLDER)
+    if resumes and (not checkpoint_exists(folder) or has_score_layer(folder, None) == (not has_scores)):
         raise UserError(
             f"the run in {start.resumes} has no reward model for --rl-algorithm {args.rl_algorithm} to continue; "
             "pass its checkpoint as --pretrained-checkpoint, with a new --rl-output-dir"
         )
-    return _beside_the_policy(args, start, args.rl_reward_model, "reward model", loads=not resumes)
+    return _beside_the_policy(args, start, args.rl_reward_model, "reward model", not resumes, has_scores)
 
 
-def _beside_the_policy(args: argparse.Namespace, start: Start, name: str | None, role: str, loads: bool) -> ModelSource:
+def _beside_the_policy(
+    args: argparse.Namespace, start: Start, name: str | None, role: str, loads: bool, may_have_scores: bool = False
+) -> ModelSource:
     args = copy.copy(args)
     args.perform_initialization = False
     args.moe_enable_routing_replay = False  # it is a model of its own, with its own routes
+    # Balancing losses are scaled for a mean over tokens, and the reward model's is over responses.
+    args.moe_aux_loss_coeff = [0.0] * len(args.moe_aux_loss_coeff) if isinstance(args.moe_aux_loss_coeff, list) else 0.0
+    args.moe_z_loss_coeff, args.moe_router_bias_update_rate = None, 0.0
     checkpoint = start.checkpoint if name is None else name if checkpoint_exists(name) else None
     if checkpoint is not None:
         step = start.checkpoint_step if name is None else None
-        return ModelSource(
-            _model_config(args, start.huggingface, has_weights=False), checkpoint if loads else None, step
-        )
+        config = _model_config(args, start.huggingface, has_weights=False)
+        if loads and has_score_layer(checkpoint, step):
+            if not may_have_scores:
+                raise UserError(
+                    f"{checkpoint} has OREAL's score head, and the {role} here is a language model; name one"
+                )
+            config.pre_wrap_hooks.append(install_score_layer)
+        return ModelSource(config, checkpoint if loads else None, step)
     model = start.huggingface if name is None else HuggingFaceModel(name)
     if model is None:
         return ModelSource(_model_config(args, None, has_weights=False), copies_policy=loads)

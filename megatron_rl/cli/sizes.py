@@ -18,18 +18,18 @@ _MAX_DEFAULT_REQUESTS = 256
 
 def adopt_recorded_sizes(flags: Flags, path: Path) -> None:
     """Without the size flags, a replay takes its sizes from the first file."""
-    sizes = Counter(repr(record.get("group")) for _, record in read_jsonl(path))
-    if not sizes:
+    args, records = flags.args, [(repr(line.get("group")), line.get("kept")) for _, line in read_jsonl(path)]
+    if not (sizes := Counter(group for group, _ in records)):
         raise UserError(f"{path} has no rollouts; write one JSON object a line")
-    is_even = len(set(sizes.values())) == 1
-    prompts = len(sizes) if is_even else 1
-    args = flags.args
-    wanted = max(1, round(prompts / (args.rl_oversample_factor or 1)))
-    flags.supply(grpo_prompts_per_step=wanted, grpo_group_size=sizes.total() // prompts)
-    filters = (args.rl_oversample_factor or 1) > 1 or args.rl_filter_groups in ("reward", "accuracy")
-    if filters and not is_even:  # the count is then the most groups to keep
-        flags.supply(grpo_prompts_per_step=max(1, round(len(sizes) / (args.rl_oversample_factor or 1))))
-        flags.supply(grpo_group_size=max(sizes.values()))
+    factor = args.rl_oversample_factor or 1
+    if filters := factor > 1 or args.rl_filter_groups in ("reward", "accuracy"):
+        # The number of groups to keep: what the recording run kept, if it filtered too.
+        kept = {group for group, was_kept in records if was_kept}
+        prompts = len(kept) if 0 < len(kept) < len(sizes) else max(1, round(len(sizes) / factor))
+        flags.supply(grpo_prompts_per_step=prompts, grpo_group_size=max(sizes.values()))
+    else:
+        prompts = len(sizes) if len(set(sizes.values())) == 1 else 1
+        flags.supply(grpo_prompts_per_step=prompts, grpo_group_size=sizes.total() // prompts)
     if not filters and args.grpo_prompts_per_step * args.grpo_group_size != sizes.total():
         flags.warnings.append(
             f"{path} has {sizes.total()} rollouts, not --grpo-prompts-per-step × --grpo-group-size; all are used"

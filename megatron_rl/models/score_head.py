@@ -1,11 +1,13 @@
 """A hidden → 1 head in place of the vocabulary's, which makes a language model a token-level reward model."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader
 
 from megatron_rl.models.attention import BinParams
 from megatron_rl.models.head import Head
@@ -21,12 +23,22 @@ class ScoreLayer(torch.nn.Module):
 
 
 def install_score_layer(chunks: list[Any]) -> list[Any]:
-    """A pre-wrap hook, to follow those that load a language model's weights."""
+    """A pre-wrap hook, to follow those that load a language model's weights. A second call changes nothing."""
     for chunk in chunks:
         chunk.share_embeddings_and_output_weights = False
-        if chunk.post_process:
+        if chunk.post_process and not isinstance(chunk.output_layer, ScoreLayer):
             chunk.output_layer = ScoreLayer(chunk.output_layer, chunk.decoder.final_layernorm.weight)
     return chunks
+
+
+def has_score_layer(checkpoint: str, step: int | None) -> bool | None:
+    """Megatron would pad or cut either head into the other. None for the legacy format, whose load checks shapes."""
+    name = Path(checkpoint, "latest_checkpointed_iteration.txt").read_text().strip() if step is None else str(step)
+    folder = Path(checkpoint, f"iter_{int(name):07d}" if name.isdigit() else name)
+    if not (folder / ".metadata").exists():
+        return None
+    head: Any = FileSystemReader(folder).read_metadata().state_dict_metadata.get("output_layer.weight")
+    return head is not None and head.size[0] == 1
 
 
 @dataclass(frozen=True, kw_only=True)

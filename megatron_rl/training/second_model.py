@@ -2,9 +2,11 @@
 
 import copy
 import dataclasses
+import shutil
 from pathlib import Path
 from typing import Any
 
+import torch.distributed as dist
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import get_standard_config_overrides
 from megatron.core.utils import get_model_config
@@ -22,6 +24,7 @@ from megatron_rl.training.passes import descend_response_loss
 
 FOLDER = "reward_model"
 """Inside the policy's checkpoint folder, and laid out like it."""
+_ATTEMPTS = 64  # in fp16, a step that overflows lowers the loss scale, and its few steps are too precious to skip
 
 
 class SecondModel:
@@ -58,17 +61,32 @@ class SecondModel:
         assert self.spec.optimisation is not None
         for group in self._optimizer.param_groups:
             group["lr"], group["weight_decay"] = rate, self.spec.optimisation.weight_decay * group.get("wd_mult", 1.0)
-        for chunk in self.model:
-            chunk.zero_grad_buffer()
-        self._optimizer.zero_grad()
-        outputs, total = descend_response_loss(self.model, batch, self.head, loss)
-        _, norm, _ = self._optimizer.step()
-        return outputs, total, float(norm or 0)
+        for _ in range(_ATTEMPTS):
+            for chunk in self.model:
+                chunk.zero_grad_buffer()
+            self._optimizer.zero_grad()
+            outputs, total = descend_response_loss(self.model, batch, self.head, loss)
+            stepped, norm, _ = self._optimizer.step()
+            if stepped:
+                return outputs, total, float(norm or 0)
+        raise RuntimeError("the reward model's gradient overflows at every loss scale, so its weights have diverged")
 
     def save(self, iteration: int) -> None:
-        if self._optimizer is not None:
-            folder = str(Path(get_run_config().checkpoint.save) / FOLDER)
-            save_checkpoint(iteration, self.model, self._optimizer, None, 0, save=folder)
+        """The policy's checkpoint is not complete yet, so the one before must keep its reward model."""
+        if self._optimizer is None:
+            return
+        config = get_run_config().checkpoint
+        root, retained = Path(config.save), config.save_retain_interval
+        config.save_retain_interval = None
+        try:
+            save_checkpoint(iteration, self.model, self._optimizer, None, 0, save=str(root / FOLDER))
+        finally:
+            config.save_retain_interval = retained
+        if retained is not None and dist.get_rank() == 0:
+            newest = max((path.name for path in root.glob("iter_*")), default="")
+            for own in (root / FOLDER).glob("iter_*"):
+                if own.name < min(newest, f"iter_{iteration:07d}") and not (root / own.name).exists():
+                    shutil.rmtree(own)
 
     def load(self, iteration: int) -> None:
         """The state that was saved with the policy's checkpoint of this iteration."""

@@ -105,6 +105,8 @@ class Trainer(Callback):
             self._metrics["time/generate"] = seconds
             self._prepare(groups, step, iteration)
         self._batch = batch = self._batches[step % schedule.batches]
+        for chunk in self._model:  # in training mode, filler bins would move the routers' biases
+            chunk.train(batch.computed_loss_tokens > 0)
 
         first_replica, first_shard = self._ranks.replica == 0, self._ranks.sharding.shard == 0
         self._micro_batches = [
