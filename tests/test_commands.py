@@ -10,6 +10,7 @@ from statistics import fmean
 import pytest
 
 from megatron_rl.envs.pass_at_k import held_out_scores, interval, pass_at_k
+from tests import tiny
 from tests.launcher import command, read_lines, train, write_lines
 
 REWARDS = """
@@ -182,3 +183,18 @@ def test_each_public_prompt_file_trains(out, env_file, data, model):
     )
     assert run.statuses == [0], run.err
     assert [run.steps[0][f"env/{file.stem}/unscored_share"] for file in files] == [0] * len(files)
+
+
+@pytest.mark.parametrize("flags", ["--train-iters 2", "--train-iters 4 --eval-interval 2 --save-interval 2"])
+def test_a_failed_evaluation_loses_no_step(out, tmp_path, model, flags):
+    """Megatron evaluates after its last save, but before one at an interval."""
+    env = tiny.make_environment(tmp_path)
+    (tmp_path / "reward.py").write_text(
+        f"import os\ndef digits(completions):\n    assert len(completions) > 1 or not os.path.exists({str(out / 'rollouts')!r})\n"
+        "    return [len(text) for text in completions]\n"
+    )
+    run = train(
+        out, "--hf-model", model, "--langrl-env-config", env, "--lr 1e-3 --rl-max-new-tokens 4", flags, check=False
+    )
+    assert run.statuses == [2] and "8 of 8 responses" in run.err and "continues from step 2" in run.err
+    assert (out / "checkpoints" / "latest_checkpointed_iteration.txt").read_text() == "2"

@@ -1,8 +1,6 @@
 """The hooks around Megatron's step: collect and pack before it, record after it, evaluate between."""
 
-import contextlib
 import time
-from collections.abc import Iterator
 from datetime import timedelta
 from typing import Any
 
@@ -11,26 +9,24 @@ from megatron.core.num_microbatches_calculator import reconfigure_num_microbatch
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.utils import unwrap_model
-from megatron.training import get_timers, training
-from megatron.training.async_utils import maybe_finalize_async_save
+from megatron.training import get_timers
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config
 from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
 
-from megatron_rl.device.install import call_before_saving
 from megatron_rl.device.machine import current_device, peak_memory_bytes
-from megatron_rl.errors import UserError
 from megatron_rl.models.export import write_export
 from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Group
 from megatron_rl.training import diagnostics
 from megatron_rl.training.batches import Batch, make_batches
-from megatron_rl.training.collector import Collector, TooManyFailures
+from megatron_rl.training.collector import Collector
 from megatron_rl.training.console import Console
 from megatron_rl.training.model_source import ModelSource
 from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.record import Record
+from megatron_rl.training.saving import Saving
 from megatron_rl.training.second_model import SecondModel
 from megatron_rl.training.settings import Settings
 from megatron_rl.training.sources import Environments, LiveRollouts, Replay
@@ -67,22 +63,23 @@ class Trainer(Callback):
         self._reference_model = self._reference.build(self._model) if self._reference else None
         if self._environments is not None:
             self.live = LiveRollouts(self._environments, self._model, self.settings, self._ranks, self._console)
-        self._start = start = context.train_state.iteration
+        start = context.train_state.iteration
         self._record = Record(self.settings.output_dir, self._ranks, start)
         self._second = None
         if (spec := self.settings.algorithm.reward_model) is not None and self._reward_model is not None:
             self._second = SecondModel(spec, self._reward_model, self._model, self.settings.head)
             if start and spec.optimisation is not None:
                 self._second.load(start)
-            # First, so that no policy checkpoint is ever complete without it.
-            call_before_saving(self._second.save)
+        self._saving = Saving(context, self._second)
         bench = MegatronWorkbench(self.settings, self._ranks, self._model, self._reference_model, self._second)
         self._collector = Collector(
             self.settings, self._ranks, self._console, self._record, bench, self.live, self._replay
         )
         if self._record.superseded:
             self._console.say(f"what an earlier attempt wrote is now in {self._record.superseded}")
-        if start:
+        if start and config.validation.skip_train:
+            self._console.say(f"evaluating the checkpoint of step {start}")
+        elif start:
             left = max(0, self.settings.schedule.iterations - start)
             self._console.say(f"continuing from the checkpoint of step {start}, with {left} steps left")
 
@@ -99,7 +96,7 @@ class Trainer(Callback):
         collection, step = divmod(iteration, schedule.steps_per_collection)
         if step == 0 or not self._batches:
             get_timers()("rl/generate", log_level=1).start()
-            with self._saving_if_rewards_fail(iteration):
+            with self._saving.if_rewards_fail(iteration):
                 groups, self._collection_metrics, seconds = self._collector.collect(collection, iteration)
             get_timers()("rl/generate").stop()
             self._metrics["time/generate"] = seconds
@@ -183,25 +180,12 @@ class Trainer(Callback):
         if self._record.has_evaluation(iteration):
             return
         self._sync_parameters()
-        with self._saving_if_rewards_fail(iteration):
+        with self._saving.if_rewards_fail(iteration):
             self._collector.evaluate(iteration)
 
     def close(self) -> None:
         if self.live is not None:
             self.live.close()
-
-    @contextlib.contextmanager
-    def _saving_if_rewards_fail(self, iteration: int) -> Iterator[None]:
-        try:
-            yield
-        except TooManyFailures as failures:
-            interval, state = self._config.checkpoint.save_interval, self._context.train_state
-            if iteration > self._start and not (interval and iteration % interval == 0):
-                flops = state.num_floating_point_operations_so_far
-                training.save_checkpoint(iteration, self._model, self._optimizer, self._context.scheduler, flops)
-            maybe_finalize_async_save(blocking=True)
-            again = f"the same command continues from step {iteration}" if iteration > self._start else "run it again"
-            raise UserError(f"{failures}, then {again}") from None
 
     def _prepare(self, groups: list[Group], step: int, iteration: int) -> None:
         """Pack the collection, and take the log-probs that must come from weights other than the current."""
