@@ -1,13 +1,17 @@
 """Train SmolLM2-135M on the quickstart's sums with each preset. Prints a table, and draws the held-out scores."""
 
 import argparse
+import itertools
 import json
 import os
 import shutil
+import statistics
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+from megatron_rl.algorithms.reward_model import pair_accuracy
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 PRESETS = ("grpo", "dr-grpo", "dapo", "gspo", "cispo", "rloo", "oreal", "prime")
@@ -37,6 +41,16 @@ def sampled_so_far(folder: Path, iteration: float) -> int:
     return sum(len(path.read_text().splitlines()) for path in files)
 
 
+def ranking_by_shortness(folder: Path) -> float:
+    """Wrong answers are often the cut-off ones, so this is a harder baseline than chance."""
+    (path,) = (folder / "eval").iterdir()
+    shares = []
+    for _, lines in itertools.groupby(map(json.loads, path.read_text().splitlines()), key=lambda line: line["group"]):
+        group = list(lines)
+        shares.append(pair_accuracy([-len(r["response_tokens"]) for r in group], [r["correct"] for r in group]))
+    return statistics.fmean(share for share in shares if share is not None)
+
+
 def measure(preset: str, folder: Path, seed: int) -> tuple[str, list[tuple[int, float]]]:
     """(The table's row, the held-out score by responses sampled)."""
     recipe, method = EXAMPLES / preset / "sums.sh", ["--rl-algorithm", preset, "--seed", str(seed)]
@@ -48,6 +62,7 @@ def measure(preset: str, folder: Path, seed: int) -> tuple[str, list[tuple[int, 
         (line,) = run(again, folder / "ranking")
         ranking = f"{line[RANKING]:.2f} ({line[f'{RANKING}_low']:.2f} to {line[f'{RANKING}_high']:.2f}), "
         ranking += f"{line['eval/sums/reward_model_prompts']} prompts"
+        ranking += f"; by shortness alone {ranking_by_shortness(folder / 'ranking'):.2f}"
     shutil.rmtree(folder / "checkpoints", ignore_errors=True)
     curve = [(sampled_so_far(folder, line["iteration"]), line[SCORE]) for line in metrics if SCORE in line]
     last = metrics[-1]

@@ -190,7 +190,8 @@ def test_a_failed_evaluation_loses_no_step(out, tmp_path, model, flags):
     """Megatron evaluates after its last save, but before one at an interval."""
     env = tiny.make_environment(tmp_path)
     (tmp_path / "reward.py").write_text(
-        f"import os\ndef digits(completions):\n    assert len(completions) > 1 or not os.path.exists({str(out / 'rollouts')!r})\n"
+        "import os\ndef digits(completions):\n"
+        f"    assert len(completions) > 1 or not os.path.exists({str(out / 'rollouts')!r})\n"
         "    return [len(text) for text in completions]\n"
     )
     run = train(
