@@ -24,20 +24,26 @@ from tests.test_layouts import (
 from tests.test_methods import saved_tensors
 from tests.test_mistakes import refused
 
-SECOND = "--rl-reward-model-lr 1 --rl-reward-model-min-lr 1 --rl-reward-model-weight-decay 0"
-SECOND += " --rl-reward-model-clip-grad 1e9"
+# OREAL's trunk gets a gradient in proportion to its head, and a small one would drown in the weights' rounding.
+RATES = {"oreal": 4, "prime": 1}
+SECOND = {
+    method: f"--rl-reward-model-lr {rate} --rl-reward-model-min-lr {rate} --rl-reward-model-weight-decay 0 "
+    "--rl-reward-model-clip-grad 1e9"
+    for method, rate in RATES.items()
+}
 METHODS = {
     "gspo": "--rl-algorithm gspo --global-batch-size 8 --grpo-iterations 1 --grpo-clamp-eps-upper 0.3",
-    "oreal": f"--rl-algorithm oreal --oreal-freeze-steps 0 --oreal-token-weights top-k {SECOND} --save-interval 1",
-    "prime": f"--rl-algorithm prime --rl-oversample-factor 1 --prime-loss bon_rm --prime-lambda 0.5 {SECOND} "
+    "oreal": f"--rl-algorithm oreal --oreal-freeze-steps 0 --oreal-token-weights top-k {SECOND['oreal']} "
+    "--save-interval 1",
+    "prime": f"--rl-algorithm prime --rl-oversample-factor 1 --prime-loss bon_rm --prime-lambda 0.5 {SECOND['prime']} "
     "--grpo-entropy-term-weight 0.3 --save-interval 1",
 }
 
 
-def reward_model_gradients(run):
-    """Of its second step, which also depends on all of the first. INVERTIBLE_ADAM's update is −g/(|g| + 5)."""
+def reward_model_gradients(run, method):
+    """Of its second step, which also depends on all of the first. INVERTIBLE_ADAM's update is −lr·g/(|g| + 5)."""
     before, after = (saved_tensors(run.folder / "checkpoints" / "reward_model", step) for step in (1, 2))
-    return {name: 5 * (update := before[name] - after[name]) / (1 - update.abs()) for name in before}
+    return {name: 5 * (update := (before[name] - after[name]) / RATES[method]) / (1 - update.abs()) for name in before}
 
 
 @pytest.fixture(scope="module")
@@ -69,9 +75,9 @@ def test_both_models_gradients_equal_one_ranks(out, singles, model, moe_model, m
     errors = [oracle.assert_same_tensors(gradients(run, model, i), gradients(single, model, i)) for i in (1, 2)]
     print(f"worst relative error: policy {max(errors):.1e}")
     if method != "gspo":
-        expected = reward_model_gradients(single)
+        expected = reward_model_gradients(single, method)
         assert all(gradient.any() for name, gradient in expected.items() if "expert" not in name)
-        worst = oracle.assert_same_tensors(reward_model_gradients(run), expected)
+        worst = oracle.assert_same_tensors(reward_model_gradients(run, method), expected)
         print(f"worst relative error: reward model {worst:.1e}")
 
 
