@@ -20,6 +20,7 @@ def main() -> None:
             tensor_metric_observer=trainer.before_optimizer_step,
             run_eval=trainer.evaluate,
             callbacks=[trainer],
+            run_train_loop_without_updates=trainer.settings.only_collects,
             suppress_microbatch_rampup_handling=True,  # the number of bins changes from step to step
             build_tokenizer=False,  # already built, to check the prompts before any weights load
             store=store,

@@ -81,6 +81,8 @@ class Rollout:
     """What an algorithm's `prepare` leaves for its losses. All rollouts of a collection have the same names."""
     token_notes: dict[str, np.ndarray] = field(default_factory=dict)
     """Likewise, with a number for each loss token. The one named `advantage` replaces the rollout's."""
+    old_logprobs: np.ndarray | None = None
+    """The trainer's own for each loss token, if the rollout comes from a checkpoint taken inside its collection."""
 
     @property
     def sampled_tokens(self) -> int:

@@ -145,6 +145,8 @@ def _refuse_contradictions(flags: Flags, algorithm: Algorithm, schedule: Schedul
             raise UserError(message)
     for name in filter(flags.changed, _FOR_ONE_MODEL if optimisation else ()):
         raise UserError(f"{flags.given[name]} does not go with a second trained model; remove it")
+    if second is not None and type(algorithm).rate is Algorithm.rate and args.langrl_env_config and args.eval_iters:
+        raise UserError(f"--rl-algorithm {args.rl_algorithm} has a reward model but no rate method; define it")
     if second is None:
         for name in flags.given:
             if name.startswith(("rl_reward_model", "oreal_token_weights", "oreal_positive_l", "oreal_negative_l")):

@@ -11,11 +11,15 @@ from megatron.training.arguments import validate_args
 from megatron.training.global_vars import set_args, set_run_config
 
 from megatron_rl.algorithms import Algorithm
-from megatron_rl.cli import layout, models, sizes
+from megatron_rl.cli import continuation, layout, models, sizes
 from megatron_rl.cli.algorithm import adopt_preset, build_algorithm
+from megatron_rl.cli.checkpointing import resolve_checkpointing
 from megatron_rl.cli.environments import resolve_environments
+from megatron_rl.cli.folders import Claim, resolve_output_dir
+from megatron_rl.cli.identity import describe_run
+from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags
-from megatron_rl.cli.start import Start, resolve_output_dir, resolve_start
+from megatron_rl.cli.start import Start, resolve_start
 from megatron_rl.cli.support import check_flags
 from megatron_rl.device import machine
 from megatron_rl.device.install import install
@@ -24,24 +28,32 @@ from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.plan import Packer
+from megatron_rl.storage.state import Identity, Position
 from megatron_rl.training import rollout_files
 from megatron_rl.training.console import Console
-from megatron_rl.training.settings import Evaluation, Export, Schedule, Settings
+from megatron_rl.training.settings import Checkpointing, Evaluation, Export, Schedule, Settings
 from megatron_rl.training.sources import Environments, Replay
 from megatron_rl.training.trainer import Trainer
+from megatron_rl.training.vitals import VITALS
 
 
-def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
+def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     install()
     flags = parse_flags()
     args = flags.args
-    output_dir = resolve_output_dir(flags, store)
-    start = resolve_start(flags, output_dir)
+    on_first_rank = FirstRank(store, args.rank)
+    output_dir = resolve_output_dir(flags, on_first_rank)
+    save = None if args.skip_train else Path(args.save)
+    if not args.rl_dry_run:
+        on_first_rank(lambda: claim.take(output_dir, save, creates=False))
+    start = resolve_start(flags, output_dir, on_first_rank)
+    VITALS.checkpoint = start.iteration if start.is_own else 0
     kind = adopt_preset(flags)
     check_flags(flags)
     if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
 
+    checkpointing = resolve_checkpointing(flags, output_dir)
     recorded = _recorded_files(flags, output_dir)
     layout.check_training_layout(flags)
     schedule = sizes.resolve_schedule(flags, layout.count_replicas(args))
@@ -55,9 +67,10 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
         config = pretrain_cfg_container_from_args(args, models.policy_config(args, start))
         config.validate()
         set_run_config(config)
-        settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm)
-        second = algorithm.reward_model
-        needs_reference = (algorithm.needs_reference and not args.skip_train) or (second and second.needs_reference)
+        settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm, checkpointing)
+        second = None if args.rl_rollout_only else algorithm.reward_model
+        trains = not (args.skip_train or args.rl_rollout_only)
+        needs_reference = (algorithm.needs_reference and trains) or (second and second.needs_reference)
         reference = models.resolve_reference(args, start) if needs_reference else None
         reward_model = models.resolve_reward_model(args, start, second) if second else None
 
@@ -66,24 +79,46 @@ def assemble(store: Any, console: Console) -> tuple[Any, Trainer]:
     environments = None
     if args.langrl_env_config and tokenizer:
         environments = resolve_environments(flags, inference_args, tokenizer, start, settings)
-    replay = _replay(args, recorded, schedule) if recorded else None
+    mix, identity = environments.mix if environments else None, Identity({}, {}, {}, {}, None)
+    if not args.skip_train:
+        identity = on_first_rank(
+            lambda: describe_run(flags, start, tokenizer, list(mix.entries if mix else ()), recorded)
+        )
+    changes = {} if args.skip_train else continuation.compare(flags, start, identity)
+    position = continuation.find_position(flags, start, changes, schedule, mix)
+    replay = _replay(args, recorded, schedule, position, start.iteration) if recorded else None
+
+    def register() -> dict[str, Any]:
+        claim.take(output_dir, save, creates=True)
+        return continuation.register_run(flags, start, identity, changes) if save else {}
+
+    run = {} if args.rl_dry_run else on_first_rank(register)
+    config.logger.wandb_run_id = args.wandb_run_id or run.get("wandb_run_id")
     for warning in flags.warnings:
         console.warn(warning)
-    for line in _summary(args, start, settings, environments):
+    for line in _summary(args, start, settings, environments, continuation.describe_changes(changes)):
         console.say(line)
     if args.rl_dry_run:
         console.say("dry run: the flags and the data are accepted")
         sys.exit(0)
-    return config, Trainer(settings, console, environments, replay, reference, reward_model)
+    resumption = continuation.resolve_continuation(flags, start, identity, position, run)
+    return config, Trainer(settings, console, environments, replay, reference, reward_model, resumption)
 
 
 def _settings(
-    flags: Flags, model: Any, start: Start, output_dir: Path, schedule: Schedule, algorithm: Algorithm
+    flags: Flags,
+    model: Any,
+    start: Start,
+    output_dir: Path,
+    schedule: Schedule,
+    algorithm: Algorithm,
+    checkpointing: Checkpointing,
 ) -> Settings:
     args = flags.args
     sampling = Sampling(args.rl_default_temperature, max(args.rl_default_top_k, 0), args.rl_default_top_p)
     eval_sampling = dataclasses.replace(sampling, temperature=args.rl_eval_temperature)
     eval_prompts = sys.maxsize if args.rl_prompts_per_eval == -1 else args.rl_prompts_per_eval
+    is_raw = args.inference_dynamic_batching_logprobs_mode == "raw_logprobs"
     packs = args.rl_use_sequence_packing
     attention_width = model.num_attention_heads * model.kv_channels
     layer_weights = model.hidden_size * (3 * attention_width + 3 * model.ffn_hidden_size)
@@ -103,7 +138,7 @@ def _settings(
         ),
         head=LogProbHead(
             vocab_size=args.vocab_size,
-            temperature=sampling.logprob_temperature,
+            temperature=1.0 if is_raw else sampling.logprob_temperature,
             max_length=args.seq_length,
             with_entropy=algorithm.needs_entropy,
         ),
@@ -113,15 +148,20 @@ def _settings(
             samples=args.rl_eval_samples,
             sampling=eval_sampling,
             repeated_sampling=eval_sampling if "rl_eval_temperature" in flags.given else sampling,
-            before_training=not args.start_eval_at_iter,
+            before_training=not (args.start_eval_at_iter or args.rl_rollout_only),
         ),
         max_failed_share=args.rl_max_failed_share,
         export=(
             Export(start.huggingface, args.rl_export_hf_interval or schedule.iterations)
-            if start.huggingface and args.rl_export_hf_interval != 0
+            if start.huggingface and args.rl_export_hf_interval != 0 and not args.rl_rollout_only
             else None
         ),
         route_shape=(sum(has_experts(model)), model.moe_router_topk) if model.moe_enable_routing_replay else None,
+        checkpointing=checkpointing,
+        keep_rollouts=args.rl_keep_rollouts,
+        keep_exports=args.rl_keep_exports,
+        profile_dir=Path(args.rl_profile_dir or Path(args.save) / "profiles") if args.rl_profile else None,
+        only_collects=args.rl_rollout_only,
     )
 
 
@@ -135,15 +175,17 @@ def _recorded_files(flags: Flags, output_dir: Path) -> list[Path]:
     return files
 
 
-def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule) -> Replay:
-    needed = -(-schedule.iterations // schedule.steps_per_collection)
+def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule, position: Position, done: int) -> Replay:
+    first, began_at = position.collection, done if position.began_at is None else position.began_at
+    needed = first + -(-(schedule.iterations - began_at) // schedule.steps_per_collection)
     if len(files) < needed:
         raise UserError(
             f"the {len(files)} rollout files in {args.rl_replay_rollouts} last for "
-            f"{len(files) * schedule.steps_per_collection} steps; lower --train-iters, or raise --grpo-iterations"
+            f"{began_at + (len(files) - first) * schedule.steps_per_collection} steps; "
+            "lower --train-iters, or raise --grpo-iterations"
         )
     reader = rollout_files.RolloutReader(args.vocab_size, args.inference_max_seq_length)
-    for path in files[:needed] if args.rl_dry_run else files[args.rank : needed : args.world_size]:
+    for path in files[first:needed] if args.rl_dry_run else files[first + args.rank : needed : args.world_size]:
         has_logprobs = [bool(r.logprobs or not r.loss_tokens) for _, r in reader.rollouts(path)]
         if not has_logprobs:
             raise UserError(f"{path} has no rollouts; write one JSON object a line")
@@ -152,7 +194,9 @@ def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule) -> 
     return Replay(files, reader)
 
 
-def _summary(args: argparse.Namespace, start: Start, settings: Settings, envs: Environments | None) -> list[str]:
+def _summary(
+    args: argparse.Namespace, start: Start, settings: Settings, envs: Environments | None, changes: list[str]
+) -> list[str]:
     schedule, dtype = settings.schedule, str(args.params_dtype).removeprefix("torch.")
     ranks = f"{args.world_size} ranks on " if args.world_size > 1 else ""
     lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
@@ -166,11 +210,17 @@ def _summary(args: argparse.Namespace, start: Start, settings: Settings, envs: E
         size = f"{envs.mix.prompts_per_collection} prompts ({shares}) × {schedule.group_size} " if shares else ""
         longest = min(envs.limits.max_length, envs.limits.max_new_tokens or envs.limits.max_length)
         lines.append(f"data      {size}responses of up to {longest} tokens")
-    if not args.skip_train:
+    if args.rl_rollout_only:
+        lines.append(
+            f"sampling  {-(-schedule.iterations // schedule.steps_per_collection)} collections, with no updates"
+        )
+    elif not args.skip_train:
         algorithm = settings.algorithm
         up_to = "up to " if algorithm.filter.is_active or type(algorithm).keep is not Algorithm.keep else ""
         lines.append(
             f"training  {args.rl_algorithm}, {schedule.iterations} steps of {up_to}{schedule.batch_size} rollouts "
             f"({schedule.steps_per_collection} a collection), KL weight {args.grpo_kl_beta:g}, seed {args.seed}"
         )
-    return [*lines, f"output    {settings.output_dir}"]
+    if start.resumes and not (start.is_own or args.skip_train):
+        lines.append(f"branch    of {start.resumes}, from step {start.iteration}")
+    return [*lines, *(f"change    {change}" for change in changes), f"output    {settings.output_dir}"]

@@ -8,6 +8,7 @@ from megatron_rl.cli.launch import listen_on_loopback
 from megatron_rl.cli.log import Log
 from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.errors import UserError
+from megatron_rl.storage.checkpoints import CheckpointFolder
 
 
 def _parse() -> argparse.Namespace:
@@ -41,12 +42,7 @@ def _iteration_folder(path: Path, step: int | None) -> Path:
             raise UserError(f"{path} is already one iteration; remove --ckpt-step")
         return path
     for root in (path, path / "checkpoints"):
-        if (tracker := root / "latest_checkpointed_iteration.txt").is_file():
-            name = tracker.read_text().strip() if step is None else str(step)
-            folder = root / (f"iter_{int(name):07d}" if name.isdigit() else name)
-            if not folder.is_dir():
-                saved = ", ".join(sorted(each.name for each in root.glob("iter_*")))
-                raise UserError(f"{root} has no {folder.name}; choose a --ckpt-step among {saved}")
+        if folder := CheckpointFolder(root).find(step):
             return folder
     raise UserError(f"{path} holds no Megatron checkpoint; give a run's --rl-output-dir or --save folder")
 

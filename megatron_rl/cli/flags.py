@@ -35,6 +35,13 @@ _ADDED: dict[str, dict[str, Any]] = {
         "type": int,
         "help": "export for transformers every N steps, as well as last; 0 for never",
     },
+    "--rl-keep-checkpoints": {
+        "metavar": "N",
+        "type": int,
+        "help": "keep only the last N checkpoints, beside those of --save-retain-interval",
+    },
+    "--rl-keep-rollouts": {"metavar": "N", "type": int, "help": "likewise for rollout files, and for evaluations'"},
+    "--rl-keep-exports": {"metavar": "N", "type": int, "help": "likewise for exports"},
     "--rl-dry-run": {
         "metavar": "RANKS",
         "type": int,
@@ -104,6 +111,12 @@ MEGATRON_RL = {
     "--refit-method M": "how weights reach that model: gloo (default), nccl, nvshmem or nixl",
     "--refit-execution-batch-bytes N": "limit on the memory that a refit stages at once",
     "--rl-verify-model-weights-swap": "compare the two models' log-probs after the first refit",
+    "--rl-durable-rollout-bank": "write each finished group to disk, so that a killed run reuses it",
+    "--rl-rollout-bank-dir DIR": "where (default: rollout_bank in --save)",
+    "--rl-rollout-bank-max-bytes N": "warn when the bank is larger",
+    "--rl-rollout-only": "collect and record rollouts, with no updates",
+    "--rl-profile": "write each rank's time in each phase, as JSON Lines and CSV",
+    "--rl-profile-dir DIR": "where (default: profiles in --save)",
 }
 
 MEGATRON_COMMON = {
@@ -114,6 +127,9 @@ MEGATRON_COMMON = {
     "--inference-max-seq-length N": "limit on prompt and response together (default: --seq-length)",
     "--eval-interval N": "evaluate every N steps, as well as first and last",
     "--save-interval N": "checkpoint every N steps, as well as last",
+    "--async-save": "write checkpoints while training goes on",
+    "--exit-duration-in-mins N": "save and stop after the step that passes N minutes",
+    "--load DIR --ckpt-step N": "with a new --rl-output-dir: branch from that run's step N",
     "--seed N": "fixes the prompt order and every sample (default: 1234)",
     "--pretrained-checkpoint DIR": "start from a Megatron checkpoint, with Megatron's architecture flags",
     "--moe-enable-routing-replay": "train with the experts that generation chose",
@@ -125,6 +141,9 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_rl")
     for flag, parsing in (_ADDED | options(GENERAL) | _REWARD_MODEL).items():
         group.add_argument(flag, **parsing)
+    group.add_argument(
+        "--no-dist-ckpt-optim-fully-reshardable", action="store_false", dest="dist_ckpt_optim_fully_reshardable"
+    )
 
 
 _FOR_EVALUATION = """

@@ -1,8 +1,11 @@
 """This process's place among the ranks: alone, under torchrun, or under srun."""
 
+import itertools
 import os
+import pickle
 import subprocess
 import sys
+import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +51,22 @@ class Launch:
         stop_using_store()
         dist.barrier()  # so the store's host may leave
         dist.destroy_process_group()
+
+
+class FirstRank:
+    """Work for rank 0 alone, before there are process groups. Every rank makes the same calls, and gets the result."""
+
+    def __init__(self, store: Any, rank: int) -> None:
+        self._store, self._rank, self._calls = store, rank, itertools.count()
+
+    def __call__[T](self, work: Callable[[], T]) -> T:
+        key = f"first_rank/{next(self._calls)}"
+        if self._rank == 0:
+            self._store.set(key, pickle.dumps(result := work()))
+            return result
+        while not self._store.check([key]):  # with no time limit: rank 0 may be downloading a model
+            time.sleep(0.02)
+        return pickle.loads(self._store.get(key))
 
 
 def listen_on_loopback() -> None:

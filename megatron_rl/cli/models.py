@@ -24,7 +24,7 @@ from megatron_rl.models.score_head import has_score_layer, install_score_layer
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.models.weights import load_weights, scale_rope
-from megatron_rl.training import second_model
+from megatron_rl.storage.checkpoints import REWARD_MODEL
 from megatron_rl.training.model_source import ModelSource
 
 
@@ -92,8 +92,8 @@ def resolve_reference(args: argparse.Namespace, start: Start) -> ModelSource:
 def resolve_reward_model(args: argparse.Namespace, start: Start, spec: RewardModel) -> ModelSource:
     """Likewise, but one that trains continues from its own checkpoint."""
     resumes, has_scores = spec.optimisation is not None and start.resumes is not None, spec.output == "scores"
-    folder = str(Path(args.load or "") / second_model.FOLDER)
-    if resumes and (not checkpoint_exists(folder) or has_score_layer(folder, None) == (not has_scores)):
+    folder = str(Path(args.load or "") / REWARD_MODEL)
+    if resumes and (not checkpoint_exists(folder) or has_score_layer(folder, start.iteration) == (not has_scores)):
         raise UserError(
             f"the run in {start.resumes} has no reward model for --rl-algorithm {args.rl_algorithm} to continue; "
             "pass its checkpoint as --pretrained-checkpoint, with a new --rl-output-dir"

@@ -24,6 +24,7 @@ _DEFAULTS = {
     "rl_use_sequence_packing": True,
     "rl_sequence_packing_algo": "balanced",
     "auto_detect_ckpt_format": True,
+    "dist_ckpt_optim_fully_reshardable": True,  # or the distributed optimizer could not continue under another layout
     "log_interval": 1,
     "enable_one_logger": False,
     # With reruns on, Megatron checks nothing in the first step, not even for NaN.
@@ -48,7 +49,7 @@ _DEFAULTS = {
     "inference_dynamic_batching_block_size": 16,
     "inference_dynamic_batching_sampling_backend": "torch",
     "inference_dynamic_batching_async_sched_mode": "legacy",
-    "inference_dynamic_batching_logprobs_mode": "processed_logprobs",  # that is, the sampler's own
+    "inference_dynamic_batching_logprobs_mode": "processed_logprobs",
     "coordinator_host": "127.0.0.1",  # never bound, but left unset Megatron looks for a routable address
 }
 _CPU_DEFAULTS = {
@@ -68,6 +69,8 @@ class Flags:
     sections: dict[str, str]
     """Each argument's group in Megatron's parser."""
     warnings: list[str] = field(default_factory=list)
+    typed: dict[str, Any] = field(default_factory=dict)
+    """The values of those given, before anything was changed to fit."""
 
     def changed(self, name: str) -> bool:
         return name in self.given and getattr(self.args, name) != self.defaults[name]
@@ -127,6 +130,7 @@ def parse_flags() -> Flags:
         defaults=vars(parser.parse_args([])),
         sections={action.dest: group.title or "" for group in parser._action_groups for action in group._group_actions},
     )
+    flags.typed = {name: getattr(args, name) for name in flags.given}
     if args.rl_dry_run is not None:
         args.rank, args.world_size = 0, args.rl_dry_run
     flags.supply(bf16=has_gpu() and not args.fp16)

@@ -60,7 +60,10 @@ def resolve_schedule(flags: Flags, replicas: int) -> Schedule:
     if not args.skip_train:
         if not iterations:
             raise UserError(f"the run has no steps; pass --train-iters N, or --train-samples of {batch_size} or more")
-        _check_learning_rate(flags, iterations, batch_size)
+        if args.rl_rollout_only and args.lr is None:
+            args.no_load_optim = True  # so that Megatron builds no optimizer
+        else:
+            _check_learning_rate(flags, iterations, batch_size)
     if group_size == 1 and not args.skip_train:
         flags.warnings.append("with --grpo-group-size 1 every advantage is 0, so rewards teach nothing")
     schedule = Schedule(prompts, group_size, batch_size, args.grpo_iterations, iterations)
@@ -91,6 +94,8 @@ def resolve_lengths(flags: Flags) -> None:
     wanted = max(flags.defaults["inference_max_seq_length"], (args.rl_max_new_tokens or 0) + _DEFAULT_PROMPT_ROOM)
     context = args.max_position_embeddings or math.inf
     flags.supply(inference_max_seq_length=min(args.seq_length or wanted, context))
+    if "max_tokens_to_oom" in flags.given:  # the same limit, by its name in Megatron's servers
+        args.inference_max_seq_length = min(args.inference_max_seq_length, args.max_tokens_to_oom)
     longest = args.inference_max_seq_length
     if args.seq_length is None:
         unit = 2 * args.context_parallel_size  # Megatron asks for this

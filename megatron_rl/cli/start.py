@@ -1,21 +1,30 @@
-"""Where a run's weights come from, and where it writes."""
+"""Where a run's weights come from: its starting model, and the checkpoint that it continues."""
 
+import argparse
+import dataclasses
 import math
-import os
-import time
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from megatron.training.checkpointing import checkpoint_exists, load_args_from_checkpoint
+from megatron.training.checkpointing import load_args_from_checkpoint
 
+from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.storage.checkpoints import STATE, CheckpointFolder, step_of
+from megatron_rl.storage.state import RunState
 
-_ABOUT_THE_START = ["finetune", "ckpt_step", "no_load_optim", "no_load_rng"]
+_ABOUT_THE_START = [
+    "finetune",
+    "ckpt_step",
+    "no_load_optim",
+    "no_load_rng",
+    "override_ckpt_iteration",
+    "load_main_params_from_ckpt",
+]
 # `--use-checkpoint-args` leaves these out, though a model that differs in them would load without a word.
-_ARCHITECTURE_MEGATRON_OMITS = """
+ARCHITECTURE_MEGATRON_OMITS = """
     layernorm_epsilon layernorm_zero_centered_gamma qk_layernorm qk_l2_norm vocab_size window_size softmax_type
     attn_logit_softcapping use_rope_scaling rope_scaling_factor rotary_seq_len_interpolation_factor no_rope_freq
     quick_geglu activation_func_clamp_value glu_linear_offset apply_residual_connection_post_layernorm
@@ -32,54 +41,35 @@ class Start:
     checkpoint_step: int | None
     resumes: str | None
     """A checkpoint whose run is continued."""
+    iteration: int = 0
+    state: RunState | None = None
+    """Both are that checkpoint's. One that Megatron wrote alone has no state."""
+    is_own: bool = False
+    """Whether it is in `--save`. If not, this run branches from it."""
 
     def __str__(self) -> str:
         return self.checkpoint or (self.huggingface.name if self.huggingface else self.resumes or "random weights")
 
 
-def resolve_output_dir(flags: Flags, store: Any) -> Path:
-    args = flags.args
-    if args.rl_output_dir or args.save:
-        folder = Path(args.rl_output_dir or args.save)
-    else:
-        if args.rank == 0:  # the ranks' clocks differ
-            store.set("output_dir", f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}")
-        folder = Path(store.get("output_dir").decode())
-    existing = next(path for path in (folder, *folder.parents) if path.exists())
-    if not existing.is_dir() or not os.access(existing, os.W_OK):
-        raise UserError(f"cannot write to {folder}: {existing} is not a writable folder; change --rl-output-dir")
-    flags.supply(save=str(folder / "checkpoints"), tensorboard_dir=str(folder / "tensorboard"))
-    return folder
-
-
-def resolve_start(flags: Flags, output_dir: Path) -> Start:
+def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> Start:
     """A checkpoint in `--save` is always continued, so that a requeued command never starts again."""
     args = flags.args
-    loads_elsewhere = args.load is not None and Path(args.load).resolve() != Path(args.save).resolve()
-    for name in ("pretrained_checkpoint", *(["load"] if loads_elsewhere and not args.pretrained_checkpoint else [])):
-        if (folder := getattr(args, name)) is not None and not checkpoint_exists(folder):
-            raise UserError(
-                f"{flags.given[name]} {folder} holds no Megatron checkpoint; give the folder that has "
-                "latest_checkpointed_iteration.txt, or use --hf-model for a Hugging Face model"
-            )
-    other = args.load if loads_elsewhere and checkpoint_exists(args.load) else None
-    checkpoint = other if other and args.finetune else args.pretrained_checkpoint
-    resumes = None if args.finetune else other
-    checkpoint_step = None if resumes else args.ckpt_step
-    _protect_earlier_results(flags, output_dir, has_start=bool(checkpoint or args.hf_model))
-    if checkpoint_exists(args.save):
-        resumes = args.load = args.save
-        if checkpoint or other or args.finetune:  # these flags were about the starting checkpoint
-            args.finetune, args.ckpt_step = False, None
-            args.no_load_optim, args.no_load_rng = args.no_save_optim, args.no_save_rng
-            flags.no_effect(_ABOUT_THE_START, f"now that the run has its own checkpoint in {args.save}")
-    elif other is None:
-        args.load = None
-        if checkpoint is None:
-            flags.no_effect(_ABOUT_THE_START, "without a checkpoint to load")
+    start = on_first_rank(lambda: _find_checkpoints(flags))  # another run may be adding to those folders
+    _protect_earlier_results(flags, output_dir, start)
+    if start.is_own and (start.state or start.checkpoint or args.finetune or _loads_elsewhere(args)):
+        _let_starting_flags_lapse(flags, start)
+    elif start.state is not None and not args.skip_train:
+        flags.supply(override_opt_param_scheduler=not args.use_checkpoint_opt_param_scheduler)
+        if not (start.state.has_optimizer or args.no_load_optim):
+            args.no_load_optim = True
+            flags.warnings.append(f"the checkpoint in {start.resumes} has no optimizer, so a new one starts")
+    elif not (start.resumes or start.checkpoint):
+        flags.no_effect(_ABOUT_THE_START, "without a checkpoint to load")
+    args.load = start.resumes or (start.checkpoint if start.checkpoint != args.pretrained_checkpoint else None)
 
     if args.use_checkpoint_args:
-        _read_checkpoint_args(flags)
+        _read_checkpoint_args(flags, start)
+    args.ckpt_step = (start.iteration or None) if start.resumes else start.checkpoint_step
     huggingface = HuggingFaceModel(args.hf_model) if args.hf_model else None
     if huggingface is not None:
         _adopt_architecture(flags, huggingface)
@@ -88,42 +78,102 @@ def resolve_start(flags: Flags, output_dir: Path) -> Start:
             "no model is given; pass --hf-model NAME_OR_DIR, or Megatron's architecture flags "
             "(--num-layers, --hidden-size, --num-attention-heads) with --pretrained-checkpoint"
         )
-    if huggingface or checkpoint or resumes:
+    if huggingface or start.checkpoint or start.resumes:
         flags.supply(perform_initialization=False)
     elif not args.perform_initialization:
         raise UserError("--no-initialization leaves the model without weights; add --pretrained-checkpoint")
     else:
         flags.warnings.append("the model starts from random weights, as no checkpoint or --hf-model is given")
-    return Start(huggingface, checkpoint, checkpoint_step, resumes)
+    return dataclasses.replace(start, huggingface=huggingface)
 
 
-def _protect_earlier_results(flags: Flags, output_dir: Path, has_start: bool) -> None:
+def _loads_elsewhere(args: argparse.Namespace) -> bool:
+    return args.load is not None and Path(args.load).resolve() != Path(args.save).resolve()
+
+
+def _find_checkpoints(flags: Flags) -> Start:
     args = flags.args
-    if args.skip_train and (checkpoint_exists(args.save) or (output_dir / "rollouts").exists()):
+
+    def has_any(name: str | None) -> bool:
+        return name is not None and CheckpointFolder(Path(name)).latest() is not None
+
+    def find(name: str | None, step: int | None) -> Path | None:
+        return CheckpointFolder(Path(name)).find(step) if name else None
+
+    is_own, elsewhere = has_any(args.save), _loads_elsewhere(args)
+    needs_load = elsewhere and not args.pretrained_checkpoint and (args.finetune or not is_own)
+    for name in ("pretrained_checkpoint", *["load"] * needs_load):
+        if (given := getattr(args, name)) is not None and not has_any(given):
+            raise UserError(
+                f"{flags.given[name]} {given} holds no Megatron checkpoint; give the folder that has "
+                "latest_checkpointed_iteration.txt, or use --hf-model for a Hugging Face model"
+            )
+    other = args.load if elsewhere and has_any(args.load) else None
+    checkpoint = other if other and args.finetune else args.pretrained_checkpoint
+    resumes = args.save if is_own else None if args.finetune else other
+    folder = find(resumes, None if is_own else args.ckpt_step)
+    state = RunState.read(folder / STATE) if folder else None
+    step = None if other and not args.finetune else args.ckpt_step
+    if state is not None and (is_own or step is None):
+        # If that step is not there, this is another model, which the comparison of the two runs will say.
+        pinned = state.identity.start_step
+        step = pinned if checkpoint and pinned in CheckpointFolder(Path(checkpoint)).steps() else None
+    first = find(checkpoint, step)
+    iteration = step_of(folder) or 0 if folder else 0
+    return Start(None, checkpoint, step_of(first) if first else None, resumes, iteration, state, is_own)
+
+
+def _let_starting_flags_lapse(flags: Flags, start: Start) -> None:
+    args = flags.args
+    flags.no_effect(_ABOUT_THE_START, f"now that the run has its own checkpoint in {args.save}")
+    vars(args).update({name: flags.defaults[name] for name in _ABOUT_THE_START})
+    args.no_load_optim = not start.state.has_optimizer if start.state else args.no_save_optim
+    args.no_load_rng = args.no_save_rng
+
+
+def _protect_earlier_results(flags: Flags, output_dir: Path, start: Start) -> None:
+    args, state = flags.args, start.state
+    if args.skip_train and (start.is_own or (output_dir / "rollouts").exists()):
         raise UserError(
             f"--skip-train would write into the training run in {output_dir}; pass --load {args.save} "
             "and a new --rl-output-dir"
         )
-    if args.finetune and checkpoint_exists(args.save) and not has_start:
+    is_requeued = state is not None and state.identity.settings.get("finetune")
+    if args.finetune and start.is_own and not (start.checkpoint or args.hf_model or is_requeued):
         raise UserError(
             f"--finetune would overwrite the checkpoint it starts from in {args.save}; pass that folder as "
             "--pretrained-checkpoint and save elsewhere"
         )
+    is_new = args.ckpt_step != state.identity.settings.get("ckpt_step") if state else not start.checkpoint
+    if args.ckpt_step is not None and start.is_own and is_new and (state or not _loads_elsewhere(args)):
+        raise UserError(
+            f"--ckpt-step {args.ckpt_step} would take the run in {args.save} back at every requeue; to branch from "
+            f"that step, pass --load {args.save} and a new --rl-output-dir and --save"
+        )
+    if start.resumes and not start.is_own:
+        if Path(start.resumes).resolve() in (output_dir.resolve(), (output_dir / "checkpoints").resolve()):
+            raise UserError(f"the branch would write over its original in {output_dir}; choose a new --rl-output-dir")
+        if state and args.wandb_run_id and args.wandb_run_id == state.identity.settings.get("wandb_run_id"):
+            raise UserError("the branch would log to its original's W&B run; change or remove --wandb-run-id")
     for name in ("hf_model", "rl_reference_model", "rl_reward_model"):
         if name in flags.given and Path(getattr(args, name)).resolve().is_relative_to((output_dir / "hf").resolve()):
             raise UserError(f"{flags.given[name]} is an export that this run would replace; change --rl-output-dir")
 
 
-def _read_checkpoint_args(flags: Flags) -> None:
+def _read_checkpoint_args(flags: Flags, start: Start) -> None:
     args = flags.args
     if args.load is None and args.pretrained_checkpoint is None:
         raise UserError("--use-checkpoint-args has no checkpoint to read; add --pretrained-checkpoint")
     # Megatron would also take pretraining's dropout and auxiliary loss, over the user's own.
     own = {name: getattr(args, name) for name in ("hidden_dropout", "attention_dropout", "moe_aux_loss_coeff")}
     for source in ("pretrained_checkpoint", "load"):
+        is_resumed = source == "load" and start.resumes
+        args.ckpt_step = start.iteration if is_resumed else start.checkpoint_step
+        if source == "pretrained_checkpoint" and args.pretrained_checkpoint != start.checkpoint:
+            continue
         if isinstance(loaded := load_args_from_checkpoint(args, load_arg=source), tuple):
             saved = vars(loaded[1])
-            flags.supply(**{name: saved[name] for name in _ARCHITECTURE_MEGATRON_OMITS.split() if name in saved})
+            flags.supply(**{name: saved[name] for name in ARCHITECTURE_MEGATRON_OMITS.split() if name in saved})
     vars(args).update(own, moe_grouped_gemm=False)
 
 

@@ -14,17 +14,39 @@ from megatron_rl.cli.parsing import Flags
 from megatron_rl.device.machine import has_gpu
 from megatron_rl.errors import UserError
 
+_ENGINE = """
+    inference_max_requests enable_chunked_prefill inference_gc_mode max_tokens_to_oom
+    inference_dynamic_batching_block_size inference_dynamic_batching_max_requests
+    inference_dynamic_batching_buffer_size_gb inference_dynamic_batching_paused_buffer_size_gb
+    inference_dynamic_batching_max_tokens inference_dynamic_batching_enable_prefix_caching
+    inference_dynamic_batching_prefix_caching_eviction_policy inference_dynamic_batching_async_sched_mode
+    inference_dynamic_batching_track_paused_request_events inference_dynamic_batching_track_generated_token_events
+    inference_logging_step_interval inference_wandb_logging kv_cache_management_mode static_kv_memory_pointers"""
+# Accepted with a warning: they set up something that the run does not have.
+_IDLE = {
+    "in RL, which generates on the dynamic engine": """
+        use_legacy_static_engine inference_batch_times_seqlen_threshold output_bert_embeddings bert_embedder_type""",
+    "on this package's own sampler, whose draws are the same on any rank": """
+        inference_dynamic_batching_sampling_backend offset_sampling_seed_by_dp_rank""",
+    "without CUDA graphs": """
+        inference_dynamic_batching_num_cuda_graphs decode_only_cuda_graphs inference_cuda_graph_all_prefills
+        inference_cuda_graph_max_tokens inference_dynamic_batching_cuda_graph_mixed_prefill_count
+        inference_dynamic_batching_cuda_graph_sizing_distribution""",
+    "on a model without Mamba layers": """
+        inference_dynamic_batching_mamba_memory_ratio inference_dynamic_batching_prefix_caching_mamba_gb
+        mamba_replay_ssm mamba_replay_buffer_len mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype""",
+    "on a model without images": """
+        inference_dynamic_batching_vision_embedding_cache_max_bytes
+        inference_dynamic_batching_allow_stale_multimodal_embeddings""",
+}
 # In these sections of Megatron's parser, only the arguments listed are implemented.
 _IMPLEMENTED = {
     "rl": " ".join(
         ["perform_rl_step", *(flag[2:].split()[0].removeprefix("no-").replace("-", "_") for flag in MEGATRON_RL)]
     ),
-    "inference": """
-        inference_max_requests inference_max_seq_length enable_chunked_prefill inference_gc_mode
-        inference_dynamic_batching_block_size inference_dynamic_batching_max_requests
-        inference_dynamic_batching_buffer_size_gb inference_dynamic_batching_paused_buffer_size_gb
-        inference_dynamic_batching_max_tokens inference_dynamic_batching_enable_prefix_caching
-        inference_dynamic_batching_prefix_caching_eviction_policy""",
+    "inference": " ".join(
+        ["inference_max_seq_length inference_dynamic_batching_logprobs_mode", _ENGINE, *_IDLE.values()]
+    ),
     "data and dataloader": "seq_length",
     "validation": "eval_iters eval_interval start_eval_at_iter skip_train",
     **dict.fromkeys(["vision", "mla", "experimental_attention_variant", "heterogeneous architecture"], ""),
@@ -45,9 +67,23 @@ _NEEDS_GPU = """
 
 # Checked by value, since `--use-checkpoint-args` sets arguments too.
 _UNSUPPORTED = {
+    "each replica calls its own engine, with no coordinator, server or transfer of KV caches": """
+        inference_coordinator_port coordinator_host host inference_use_synchronous_zmq_collectives
+        inference_text_gen_server_logging inference_shards disagg_kv_transport_backend
+        inference_dynamic_batching_prefix_caching_coordinator_policy
+        inference_dynamic_batching_prefix_caching_routing_alpha inference_dynamic_batching_prefix_cache_ttl_seconds
+        inference_dynamic_batching_media_cache_coordinator_policy
+        inference_dynamic_batching_media_cache_routing_weight""",
+    "rewards and episodes get a response's whole text, unparsed": "rl_inference_parsers",
+    "generation is synchronous in this release": """
+        rl_partial_rollouts rl_max_inflight_requests rl_submission_granularity rl_consumption_granularity""",
+    "this release keeps the optimizer, the weights and the KV cache in device memory": """
+        rl_offload_optimizer_during_inference rl_offload_inference_model_weights
+        rl_inference_model_unified_memory_level inference_dynamic_batching_unified_memory_level""",
     "this release has Megatron's local layers only, without Transformer Engine, FP8 or CUDA graphs": """
         transformer_impl fp8 fp4 te_rng_tracker tp_comm_overlap spec cuda_graph_impl enable_cuda_graph
-        external_cuda_graph optimizer_cuda_graph moe_grouped_gemm batch_invariant_mode flash_decode
+        external_cuda_graph optimizer_cuda_graph rl_training_cuda_graphs cuda_graph_modules
+        cuda_graph_scope_deprecated moe_grouped_gemm batch_invariant_mode flash_decode
         defer_embedding_wgrad_compute init_model_with_meta_device inference_moe_token_dispatcher_type""",
     "this release has plain causal attention only": """
         attention_dropout window_size attn_logit_softcapping softmax_type multi_latent_attention
@@ -55,7 +91,8 @@ _UNSUPPORTED = {
         attention_cp_layout hierarchical_context_parallel_sizes""",
     "this release does not have that architecture": """
         hybrid_layer_pattern hybrid_override_pattern is_hybrid_model mtp_num_layers layernorm_zero_centered_gamma
-        enable_mhc_connections mrope_section fp32_residual_connection moe_use_upcycling moe_num_hash_layers""",
+        enable_mhc_connections mrope_section fp32_residual_connection moe_use_upcycling moe_num_hash_layers
+        num_speculative_tokens inference_shortcut_moe_overlap""",
     "a step's batch is set by the rollouts": """
         rampup_batch_size step_batch_size_schedule decrease_batch_size_if_needed iterations_to_skip
         train_full_dataset sequence_packing_scheduler dynamic_context_parallel max_seq_length_per_sample
@@ -86,7 +123,9 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         expert_model_parallel_size expert_tensor_parallel_size refit_execution_batch_bytes
         rl_inference_tensor_model_parallel_size rl_inference_pipeline_model_parallel_size
         rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers
-        rl_ratio_clamp rl_overlong_buffer rl_filter_rounds prime_beta prime_batch_size""",
+        rl_ratio_clamp rl_overlong_buffer rl_filter_rounds prime_beta prime_batch_size max_tokens_to_oom
+        rl_keep_checkpoints rl_keep_rollouts rl_keep_exports save_retain_interval ckpt_step exit_interval
+        distributed_timeout_minutes distributed_timeout_seconds_after_init""",
     ),
     "positive, or -1 for all": (lambda value: value > 0 or value == -1, "rl_prompts_per_eval"),
     "0 or more": (
@@ -95,7 +134,8 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         grpo_clamp_eps_lower grpo_clamp_eps_upper grpo_kl_beta lr min_lr weight_decay rl_default_temperature
         rl_eval_temperature rl_export_hf_interval rl_advantage_eps rl_overlong_penalty rl_reward_model_lr
         rl_reward_model_min_lr rl_reward_model_warmup_iters rl_reward_model_weight_decay rl_reward_model_clip_grad
-        oreal_freeze_steps oreal_positive_weight oreal_negative_weight prime_outcome_weight prime_process_weight""",
+        oreal_freeze_steps oreal_positive_weight oreal_negative_weight prime_outcome_weight prime_process_weight
+        rl_rollout_bank_max_bytes inference_logging_step_interval""",
     ),
     "1 or more": (lambda value: 1 <= value < math.inf, "rl_oversample_factor"),
     "above 1, or 0 for off": (lambda value: value == 0 or 1 < value < math.inf, "rl_dual_clip"),
@@ -119,22 +159,25 @@ def check_flags(flags: Flags) -> None:
         raise UserError("--wandb-project needs the wandb package; run: pip install wandb")
     if args.rl_export_hf_interval and not args.hf_model:
         raise UserError("--rl-export-hf-interval needs a config to export with; add --hf-model with this architecture")
+    if args.rl_rollout_only and args.rl_replay_rollouts:
+        raise UserError("--rl-rollout-only has nothing to do with rollouts that are replayed; remove one of the two")
     _check_experts(flags)
     _note_idle_flags(flags)
 
 
 def _refuse_unsupported(flags: Flags) -> None:
-    for name in filter(flags.changed, flags.given):
-        implemented = _IMPLEMENTED.get(flags.sections[name])
-        if implemented is not None and name not in f"{implemented} {_HARMLESS}".split():
-            raise UserError(f"{flags.given[name]} is not supported by this release of megatron_rl; remove it")
-        if name in _NEEDS_GPU.split() and not has_gpu():
-            raise UserError(f"{flags.given[name]} needs a GPU, and this machine has none; remove it")
     for reason, names in _UNSUPPORTED.items():
         for name in names.split():
             if getattr(flags.args, name) != flags.defaults[name]:
                 flag = flags.given.get(name, f"the checkpoint's {name}")
                 raise UserError(f"{flag} is not supported: {reason}; remove it")
+    for name in filter(flags.changed, flags.given):
+        implemented = _IMPLEMENTED.get(flags.sections[name])
+        is_synchronous = name == "rl_generation_lag" and flags.args.rl_generation_lag == 0
+        if implemented is not None and name not in f"{implemented} {_HARMLESS}".split() and not is_synchronous:
+            raise UserError(f"{flags.given[name]} is not supported by this release of megatron_rl; remove it")
+        if name in _NEEDS_GPU.split() and not has_gpu():
+            raise UserError(f"{flags.given[name]} needs a GPU, and this machine has none; remove it")
 
 
 def _check_experts(flags: Flags) -> None:
@@ -162,6 +205,25 @@ def _note_idle_flags(flags: Flags) -> None:
     args = flags.args
     flags.no_effect(_HARMLESS.split(), "in RL, where prompts come from the environment file")
     flags.no_effect(_KERNEL_CHOICES.split(), "on this package's own attention and log-prob head")
+    for reason, names in _IDLE.items():
+        flags.no_effect(names.split(), reason)
+    bank = ["rl_rollout_bank_dir", "rl_rollout_bank_max_bytes"]
+    if not args.rl_durable_rollout_bank:
+        flags.no_effect(bank, "without --rl-durable-rollout-bank")
+    elif args.rl_replay_rollouts or args.skip_train:
+        flags.no_effect(["rl_durable_rollout_bank", *bank], "when no training rollouts are generated")
+    if not args.rl_profile:
+        flags.no_effect(["rl_profile_dir"], "without --rl-profile")
+    if args.rl_rollout_only:
+        flags.no_effect(
+            ["lr", "rl_export_hf_interval", "rl_reference_model", "rl_reward_model"], "with --rl-rollout-only"
+        )
+    if args.rl_rollout_only or args.skip_train or not args.hf_model or args.rl_export_hf_interval == 0:
+        flags.no_effect(["rl_keep_exports"], "when nothing is exported")
+    if args.inference_dynamic_batching_logprobs_mode == "raw_logprobs" and args.rl_default_temperature not in (0, 1):
+        flags.warnings.append(
+            "with raw_logprobs the loss is that of temperature 1, though responses are not sampled so"
+        )
     if args.eval_iters != 0:
         flags.no_effect(["eval_iters"], "unless it is 0; --rl-prompts-per-eval sets the size of an evaluation")
     if not args.rl_inference_logprobs_is_correction:
@@ -172,7 +234,7 @@ def _note_idle_flags(flags: Flags) -> None:
     if args.rl_default_temperature == args.rl_eval_temperature == 0:
         flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
     if args.langrl_env_config is None:
-        engine = [name for name in _IMPLEMENTED["inference"].split() if name != "inference_max_seq_length"]
+        engine = _ENGINE.split()
         sampling = ["rl_default_top_k", "rl_default_top_p", "rl_skip_bos_token", "rl_filter_rounds"]
         if not (args.rl_loss_aggregation == "constant" or args.rl_overlong_penalty or args.rl_filter_cut_off):
             sampling.append("rl_max_new_tokens")

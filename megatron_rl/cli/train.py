@@ -1,8 +1,10 @@
 """`megatron-rl train`: everything around the call to `pretrain`."""
 
 import contextlib
+import os
 import sys
 from collections.abc import Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from megatron_rl.cli import flags
@@ -11,6 +13,7 @@ from megatron_rl.cli.launch import Launch
 from megatron_rl.cli.log import Log
 from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.training.console import Console
+from megatron_rl.training.vitals import VITALS
 
 if TYPE_CHECKING:
     from megatron_rl.training.trainer import Trainer
@@ -22,33 +25,49 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(flags.short_help())
         sys.exit(0)
-    with Log(verbose="--rl-verbose" in sys.argv) as log:
+    with Log(verbose="--rl-verbose" in sys.argv) as log, contextlib.ExitStack() as cleanup:
         failures = Failures(log.err)
+        cleanup.callback(failures.stop_watching)
         try:
-            check_megatron_version()
             launch = Launch.from_environment()
+            if launch.rank == 0 and (status_file := os.environ.get("MEGATRON_RL_STATUS_FILE")):
+                VITALS.status_file = Path(status_file)
+            check_megatron_version()
             console = Console(log.out, log.err, speaks=launch.rank == 0)
             store = launch.connect()
-            if launch.world_size > 1:
-                failures.watch(store, launch.rank, launch.world_size)
+            failures.watch(store, launch.rank, launch.world_size)
 
             from megatron_rl.cli.assemble import assemble
+            from megatron_rl.cli.folders import Claim
 
             if "--help-all" in sys.argv:
                 print(flags.full_help(), file=log.out)
                 sys.exit(0)
-            config, trainer = assemble(store, console)
+            cleanup.callback((claim := Claim()).release)
+            config, trainer = assemble(store, console, claim)
             log.move_to(trainer.settings.output_dir / "logs" / f"rank_{launch.rank}.log")
+            VITALS.report("running")
+            has_finished = False
             try:
                 yield config, trainer, store
-            except SystemExit as stop:  # Megatron's way out at --exit-interval, a time limit or a signal
+                has_finished = True
+            except SystemExit as stop:  # the way out at --exit-interval, a time limit or a signal
                 if stop.code != 0:
                     raise RuntimeError(f"Megatron exited with status {stop.code}") from stop
             finally:
                 trainer.close()
+            trainer.finish_saving()
             launch.disconnect(failures.stop_watching)
-            console.say(f"done; results are in {trainer.settings.output_dir}")
-        except (SystemExit, KeyboardInterrupt):
+            VITALS.report("finished" if has_finished else "stopped")
+            if has_finished:
+                console.say(f"done; results are in {trainer.settings.output_dir}")
+            else:
+                since = f"continues from step {VITALS.checkpoint}" if VITALS.checkpoint else "starts again"
+                console.say(f"stopped; the same command {since}")
+        except SystemExit:  # after the help, or a dry run
+            VITALS.report("finished")
+            raise
+        except KeyboardInterrupt:
             raise
         except BaseException as error:  # torch's checkpoint errors are not Exceptions
             sys.exit(failures.report(error, log.path))

@@ -30,6 +30,8 @@ def install() -> None:
         lambda original: functools.partial(original, allow_no_cuda=not has_gpu(), skip_dependency_compilation=True),
     )
     wrap("megatron.training.training:get_megatron_optimizer", with_resumable_state)
+    # Megatron reads its trackers even when told the step. A run that is saving, or was killed, has torn ones.
+    wrap("megatron.training.checkpointing:_resolve_load_iteration", _without_trackers)
     # Ranks pickle tensors to one another while saving. Megatron unpickles them with `weights_only`, which
     # torch 2.16 allows for the zip format alone.
     replace("torch.storage:TypedStorage.__reduce__", _reduce_to_zip)
@@ -44,17 +46,17 @@ def install() -> None:
     replace("megatron.core.inference.contexts.dynamic_context:triton_append_key_value_cache", None)
 
 
-def call_before_saving(callback: Callable[[int], None]) -> None:
-    """Megatron's own callback comes after a checkpoint is complete; with `--async-save`, steps after it."""
+def around_saving(callback: Callable[[int, Callable[[], Any]], None]) -> None:
+    """`callback` gets the iteration and Megatron's save of the policy. Megatron has no hook before a save."""
 
-    def announced(save: Callable[..., Any]) -> Callable[..., Any]:
-        def saving(iteration: int, *args: Any, **kwargs: Any) -> Any:
-            callback(iteration)
-            return save(iteration, *args, **kwargs)
+    def handed_over(save: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda iteration, *args, **kwargs: callback(iteration, lambda: save(iteration, *args, **kwargs))
 
-        return saving
+    wrap("megatron.training.training:save_checkpoint", handed_over)
 
-    wrap("megatron.training.training:save_checkpoint", announced)
+
+def _without_trackers(resolve: Callable[..., Any]) -> Callable[..., Any]:
+    return lambda folder, *, ckpt_step=None: (ckpt_step, False, "") if ckpt_step else resolve(folder)
 
 
 def _reduce_to_zip(storage: Any) -> tuple[Any, ...]:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.digests import digest
 from megatron_rl.envs.episode import Budget, Episode
 from megatron_rl.envs.layouts import as_text
 from megatron_rl.envs.prompting import Prompting, Tokenizer
@@ -16,6 +17,8 @@ from megatron_rl.keys import parameter_kinds
 from megatron_rl.rewards.rubric import Rubric
 from megatron_rl.rewards.verdict import Score
 from megatron_rl.rollout import Messages, Prompt
+
+_PROMPTS_FOR_A_FINGERPRINT = 8
 
 
 @dataclass(frozen=True)
@@ -127,6 +130,11 @@ class Agent:
     def facts(self) -> dict[str, str]:
         """What `check` and a run's summary say about the opened environment."""
         return {}
+
+    def fingerprint(self) -> str:
+        """Changes with the training data. A run does not continue from a checkpoint that was trained on other data."""
+        prompts = (self.train_prompt(position, 0) for position in range(_PROMPTS_FOR_A_FINGERPRINT))
+        return digest([(prompt.content, prompt.gold) for prompt in prompts])
 
     def no_effect(self, keys: Collection[str], reason: str) -> None:
         for key in keys:

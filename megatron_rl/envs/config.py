@@ -61,7 +61,7 @@ def _entry(item: Any, folder: Path) -> Entry:
     with _users_code(kind):
         agent = kind(**checked(item.get("agent_args", {}), kind.keys()))
         agent.configure(folder)
-    return Entry(agent, weight if trains else 0.0)
+    return Entry(agent, weight if trains else 0.0, item.get("agent_args", {}))
 
 
 def _agent_type(name: str, folder: Path) -> type[Agent]:

@@ -1,6 +1,7 @@
 """`DatasetAgent`: prompts from a dataset's rows, in seeded epochs."""
 
 import dataclasses
+import functools
 import itertools
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from megatron_rl.digests import digest
 from megatron_rl.envs.agent import Agent, Context
 from megatron_rl.envs.layouts import Field, Layout, label, require_field
 from megatron_rl.envs.split import Reading, Split
@@ -17,6 +19,7 @@ from megatron_rl.rollout import Messages, Prompt
 
 OREAL_BALANCE = [[0.0, 0.2, 6.0], [0.2, 0.4, 4.0], [0.4, 0.6, 4.0], [0.6, 0.8, 2.0]]
 _ROWS_FOR_LAYOUT = 200
+_SHUFFLES_KEPT = 4  # each round of sampling has its own
 
 
 class DatasetAgent(Agent):
@@ -33,7 +36,6 @@ class DatasetAgent(Agent):
     overlong_prompts: Literal["skip", "refuse"] | None = None
     skip_broken_rows: bool = False
     _own_attributes = (*Agent._own_attributes, "training", "held_out", "holds_out", "epoch_rows")
-    _shuffled: tuple[tuple[int, int], np.ndarray] | None = None
 
     def configure(self, folder: Path) -> None:
         if source := self.dataset or self.eval_dataset:
@@ -93,9 +95,7 @@ class DatasetAgent(Agent):
         """An over-long row that the start-up survey did not reach gives its place to one drawn at random."""
         assert self.training is not None
         epoch, offset = divmod(position, len(self.epoch_rows))
-        if self._shuffled is None or self._shuffled[0] != (seed, epoch):
-            self._shuffled = (seed, epoch), np.random.default_rng([seed, epoch]).permutation(self.epoch_rows)
-        index, skipped = self._shuffled[1][offset], 0
+        index, skipped = self._shuffle(seed, epoch)[offset], 0
         while (prompt := self.training.prompt(int(index))) is None:
             self._refuse_if_asked(self.training, int(index))
             skipped += 1
@@ -124,11 +124,18 @@ class DatasetAgent(Agent):
             "columns": ", ".join(split.columns) or "no others",
         }
 
+    def fingerprint(self) -> str:
+        if self.training is None:
+            return super().fingerprint()
+        return digest([self.training.table.fingerprint(), len(self.training.rows)])
+
     def _table(self, source: str, split: str | None, key: str) -> Table:
         if not has_splits(source, self.folder):
             if key == "eval_split" and self.eval_dataset is None:
                 raise UserError(f"{source} has no splits; replace eval_split with hold_out or eval_dataset")
             self.no_effect([key], f"as {source} has no splits")
+        if not any(has_splits(each, self.folder) for each in (self.dataset, self.eval_dataset, source) if each):
+            self.no_effect(["dataset_config"] * (key == "split"), f"as {source} is a local dataset")
         return open_table(source, self.folder, self.dataset_config, split)
 
     def _split(self, table: Table, rows: range, balances: bool = False) -> Split:
@@ -190,6 +197,9 @@ class DatasetAgent(Agent):
             repeats[(low <= split.pass_rates) & (split.pass_rates < high)] = count
         repeats[np.array([*split.overlong, *split.broken], dtype=int) - split.rows.start] = 0
         self.epoch_rows = np.repeat(np.arange(split.rows.start, split.rows.stop), repeats)
+        self._shuffle = functools.lru_cache(_SHUFFLES_KEPT)(
+            lambda seed, epoch: np.random.default_rng([seed, epoch]).permutation(self.epoch_rows)
+        )
         if not any(split.prompt(int(index)) for index in self.epoch_rows):
             raise UserError(
                 f"difficulty_balancing leaves no row of {split.table.name} to train on; widen its intervals"

@@ -1,7 +1,8 @@
 """A weighted mix of environments, and which prompts each collection gets."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Any
 
 from megatron_rl.envs.agent import Agent
 from megatron_rl.errors import UserError
@@ -13,12 +14,16 @@ class Entry:
     agent: Agent
     weight: float
     """0 for an environment that is only evaluated."""
+    arguments: dict[str, Any] = field(default_factory=dict)
+    """Its `agent_args`, as written."""
 
 
 class Mix:
-    """Prompts depend on the seed and the collection's number alone, so there is no position to save."""
+    """Prompts depend on the seed and on how many were drawn before, and on nothing else."""
 
     def __init__(self, entries: Sequence[Entry], prompts_per_collection: int, seed: int) -> None:
+        self.entries = entries
+        self._offsets: dict[str, int] = {}
         self.agents = {entry.agent.env_id: entry.agent for entry in entries}
         self.prompts_per_collection, self._seed = prompts_per_collection, seed
         training = [entry for entry in entries if entry.weight > 0]
@@ -35,9 +40,17 @@ class Mix:
         """The prompt of a collection's `index`-th group. Each later round of sampling has a shuffle of its own."""
         for env_id, share in self.shares.items():
             if index < share:
-                return self.agents[env_id].train_prompt(collection * share + index, self._seed + (round << 32))
+                position = self.drawn_before(collection)[env_id] + index
+                return self.agents[env_id].train_prompt(position, self._seed + (round << 32))
             index -= share
         raise IndexError(index)
+
+    def drawn_before(self, collection: int) -> dict[str, int]:
+        return {env_id: self._offsets.get(env_id, 0) + collection * share for env_id, share in self.shares.items()}
+
+    def continue_at(self, collection: int, drawn: dict[str, int]) -> None:
+        """Earlier collections, perhaps of another size, took `drawn` prompts."""
+        self._offsets = {env_id: drawn.get(env_id, 0) - collection * share for env_id, share in self.shares.items()}
 
     def eval_prompts(self, limit: int) -> list[Prompt]:
         return [prompt for agent in self.agents.values() for prompt in agent.eval_prompts(limit)]

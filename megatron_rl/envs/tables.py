@@ -9,12 +9,14 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.digests import digest
 from megatron_rl.envs.mapped_files import MappedFiles
 from megatron_rl.envs.text_files import READERS
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.jsonl import parse_object
 
 _BATCH_ROWS = 2048
+_ROWS_FOR_A_FINGERPRINT = 256
 _CACHE_FORMAT = 1  # raise this when a reader would give other rows
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
@@ -25,7 +27,8 @@ class Table:
     is_ragged = False
     """Whether rows may differ in their columns."""
 
-    def __init__(self, name: str, dataset: Any) -> None:
+    def __init__(self, name: str, dataset: Any, file_digest: str | None = None) -> None:
+        self._file_digest = file_digest
         self.name, self._dataset, self._files = name, dataset, MappedFiles(dataset)
         self._files.release()
 
@@ -39,6 +42,11 @@ class Table:
 
     def where(self, index: int) -> str:
         return f"{self.name} row {index + 1}"
+
+    def fingerprint(self) -> str:
+        """Of a file's every byte. Of a folder or a Hub dataset, its size and rows from end to end."""
+        sampled = [*range(0, len(self), -(-len(self) // _ROWS_FOR_A_FINGERPRINT)), len(self) - 1]
+        return self._file_digest or digest([len(self), *(self[index] for index in sampled)])
 
     def scan(self, rows: range, columns: Collection[str]) -> Iterator[Row]:
         """The rows in order. Columns that are not asked for may be left out."""
@@ -81,9 +89,13 @@ def open_table(source: str, folder: Path, config: str | None = None, split: str 
     if path.is_file() and not is_data_file:
         raise UserError(f"{path} has an unknown ending; use one of {', '.join(READERS)} or .parquet")
     name = str(path) if path.exists() else source
+    file_digest = None
     with _explained(name, is_local=path.exists()):
         if path.is_file():
-            dataset = datasets.Dataset.from_file(str(_as_arrow(path, suffix, Path(datasets.config.HF_DATASETS_CACHE))))
+            with path.open("rb") as file:
+                file_digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
+            cache = Path(datasets.config.HF_DATASETS_CACHE)
+            dataset = datasets.Dataset.from_file(str(_as_arrow(path, file_digest, suffix, cache)))
         elif (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             dataset = datasets.load_from_disk(name)
         else:
@@ -95,7 +107,7 @@ def open_table(source: str, folder: Path, config: str | None = None, split: str 
     if not len(dataset):
         raise UserError(f"{name} has no rows; add some")
     kind = _TextTable if path.is_file() and suffix in READERS else Table
-    return kind(name, dataset.with_format(None))  # a saved dataset remembers a format, such as torch
+    return kind(name, dataset.with_format(None), file_digest)  # a saved dataset remembers a format, such as torch
 
 
 def has_splits(source: str, folder: Path) -> bool:
@@ -103,14 +115,12 @@ def has_splits(source: str, folder: Path) -> bool:
     return not (path.is_file() or (path / "state.json").is_file())
 
 
-def _as_arrow(path: Path, suffix: str, cache: Path) -> Path:
+def _as_arrow(path: Path, file_digest: str, suffix: str, cache: Path) -> Path:
     """The file's copy in the library's cache, named for its content. One rank writes it, a batch at a time."""
     import pyarrow as pa
     from filelock import FileLock
 
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-    target = cache / "megatron_rl" / f"{digest}{suffix}.{_CACHE_FORMAT}.arrow"
+    target = cache / "megatron_rl" / f"{file_digest}{suffix}.{_CACHE_FORMAT}.arrow"
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
         partial = target.with_suffix(f".{os.urandom(4).hex()}")  # locks need not hold between nodes

@@ -27,6 +27,7 @@ from megatron_rl.envs.prompting import Tokenizer, stop_word_in
 from megatron_rl.generation.group_context import GroupContext
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.sampler import Sampler
+from megatron_rl.generation.statistics import EngineStatistics
 from megatron_rl.rollout import Completion
 
 
@@ -37,6 +38,10 @@ class EngineSettings:
     vocab_size: int
     tokenizer: Tokenizer
 
+    @property
+    def has_raw_logprobs(self) -> bool:
+        return self.setup.inference_dynamic_batching_logprobs_mode == "raw_logprobs"
+
 
 class _Controller(TextGenerationController):
     def __init__(self, wrapped_model: Any, settings: EngineSettings) -> None:
@@ -44,7 +49,7 @@ class _Controller(TextGenerationController):
         stops = sorted(settings.tokenizer.stop_tokens)
         tokenizer = SimpleNamespace(eod=stops[0] if stops else -1, generation_config={"eos_token_id": stops})
         super().__init__(wrapped_model, tokenizer)
-        self._sampling = Sampler(settings.vocab_size)
+        self._sampling = Sampler(settings.vocab_size, settings.has_raw_logprobs)
 
 
 class _Engine(DynamicInferenceEngine):
@@ -68,6 +73,7 @@ class _Engine(DynamicInferenceEngine):
 class EngineGenerator:
     def __init__(self, model: Any, settings: EngineSettings) -> None:
         self.tokens_sampled = 0
+        self.statistics = EngineStatistics(settings.setup)
         self._model = model
         self._groups = groups = unwrap_model(model).pg_collection
         # Replicas that share experts must enter every layer together, even with nothing to do.
@@ -80,6 +86,7 @@ class EngineGenerator:
         config = dataclasses.replace(
             settings.setup.to_inference_config(model, verbose=False),
             max_sequence_length=settings.setup.inference_max_seq_length,
+            logprobs_mode="processed_logprobs",  # that is, the sampler's own
             start_suspended=True,
         )
         self._context = GroupContext(model.config, config)
@@ -111,6 +118,7 @@ class EngineGenerator:
         self._admit()
         self._any_busy(True)
         result = self._engine.step_modern()
+        self.statistics.after_step(self._engine)
         self.tokens_sampled += len(result["active_request_ids"]) + len(result["finished_requests"])
         return [self._completion(request) for request in result["finished_requests"]]
 
@@ -163,6 +171,7 @@ class EngineGenerator:
             raise RuntimeError(f"the inference engine refused a request: {request.events}")
         if not all(map(math.isfinite, request.generated_log_probs)):
             raise RuntimeError("the policy's logits are NaN or infinite, so its weights are damaged or diverged")
+        self.statistics.after_request(request)
         tokens, logprobs = request.generated_tokens, request.generated_log_probs
         reason, routes = request.finish_reason, self._routes(request)
         return Completion(request.request_id, tokens, logprobs, reason, self._policy_version, routes)

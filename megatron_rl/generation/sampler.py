@@ -10,8 +10,8 @@ from torch import Tensor
 
 
 class Sampler(SamplingBackend):
-    def __init__(self, vocab_size: int) -> None:
-        self._vocab_size = vocab_size
+    def __init__(self, vocab_size: int, has_raw_logprobs: bool = False) -> None:
+        self._vocab_size, self._has_raw_logprobs = vocab_size, has_raw_logprobs
         self._logprobs = torch.empty(0)
 
     def sample_kernel(self, logits: Tensor, n: int, context: Any, *, output: Tensor, **unused: Any) -> Tensor:
@@ -20,6 +20,8 @@ class Sampler(SamplingBackend):
         )
         draws = uniform(seed, context.get_active_sequence_lengths())
         tokens, self._logprobs = sample(logits[:n, : self._vocab_size], temperature, top_k, top_p, draws)
+        if self._has_raw_logprobs and (temperature != 1).any():
+            self._logprobs = logits[:n, : self._vocab_size].float().log_softmax(dim=1)
         return output.copy_(tokens)
 
     def log_probs_kernel(self, logits: Tensor, context: Any, **unused: Any) -> Tensor:

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
+import queue
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
@@ -19,6 +20,8 @@ from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Completion, Group, Prompt
 
 _LOOP_ROUNDS = 16  # between two engine steps; an HTTP call in an episode takes several
+_STEPS_BETWEEN_TALKS = 16  # so that a replica's ranks agree to stop, at little cost when nothing else needs saying
+_POLL_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -65,9 +68,12 @@ class Scheduler:
         replica: Replica,
         scorer: Scorer,
         around_episodes: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
+        keeps_going: Callable[[], bool] = lambda: True,
     ) -> None:
+        """`keeps_going` is asked after every engine step, and during any wait that has a time limit of its own."""
         self._generator, self._limits, self._replica, self._scorer = generator, limits, replica, scorer
-        self._around_episodes = around_episodes
+        self._around_episodes, self._keeps_going = around_episodes, keeps_going
+        self._scored: queue.SimpleQueue[tuple[int, Future[Any]]] = queue.SimpleQueue()
         self._loop = asyncio.new_event_loop()  # one for the whole run, so that an agent can keep its connections
         self._ids = itertools.count()
         self._requests: list[Request] = []
@@ -75,20 +81,37 @@ class Scheduler:
         self._news = asyncio.Event()
         self._unused_tokens = 0
 
-    def run(self, jobs: Sequence[Job], policy_version: int, progress: Callable[[int, int], None]) -> list[Group]:
-        """Only a replica's first rank has jobs. `progress` gets (tokens settled, tokens allowed)."""
-        allowed = sum(job.size * self._limits.room(job.prompt) for job in jobs)
+    def run(
+        self,
+        jobs: Sequence[Job],
+        policy_version: int,
+        progress: Callable[[int, int], None],
+        finished: Callable[[Group], None] = lambda group: None,
+    ) -> list[Group]:
+        """Only a replica's first rank has jobs. `progress` gets (tokens settled, tokens allowed), and `finished`
+        each group as soon as it is scored. Once told to stop, this returns those that are, and is of no more use."""
+        allowed, groups = sum(job.size * self._limits.room(job.prompt) for job in jobs), list[Group]()
+
+        def take_scored(wait: bool) -> None:
+            with contextlib.suppress(queue.Empty):
+                while len(groups) < len(jobs):
+                    index, ticket = self._scored.get(wait, _POLL_SECONDS)
+                    groups.append(Group(index, list(ticket.result())))
+                    finished(groups[-1])
+                    wait = False
+
         self._unused_tokens = -self._generator.tokens_sampled
         plays = [self._loop.create_task(self._play_group(job)) for job in jobs]
         open_ended = [play for job, play in zip(jobs, plays, strict=True) if not job.agent.is_one_turn]
         for play in open_ended:
             play.add_done_callback(lambda _: self._news.set())
-        running, more_may_come = 0, True
+        running, more_may_come, goes_on, turns = 0, True, True, itertools.count()
         with self._generator.serving(policy_version):
-            while more_may_come or running:
-                if more_may_come:  # with one-turn episodes alone, the ranks talk once
+            while goes_on and (more_may_come or running):
+                if more_may_come or next(turns) % _STEPS_BETWEEN_TALKS == 0:
                     requests = self._new_requests(open_ended, wait=not running)
-                    requests, more_may_come = self._replica.broadcast((requests, not all(p.done() for p in open_ended)))
+                    news = requests, not all(play.done() for play in open_ended), self._keeps_going()
+                    requests, more_may_come, goes_on = self._replica.broadcast(news)
                     for request in requests:
                         self._generator.submit(request)
                     running += len(requests)
@@ -96,16 +119,24 @@ class Scheduler:
                     completions = self._generator.step()
                     running -= len(completions)
                     self._deliver(completions)
+                    self._keeps_going()
                     progress(min(allowed, self._generator.tokens_sampled + self._unused_tokens), allowed)
-        tickets = [self._loop.run_until_complete(play) for play in plays]
-        return [Group(job.index, list(ticket.result())) for job, ticket in zip(jobs, tickets, strict=True)]
+                take_scored(wait=False)
+        for play in plays:
+            if not goes_on:
+                play.cancel()
+            with contextlib.suppress(asyncio.CancelledError) if not goes_on else contextlib.nullcontext():
+                self._loop.run_until_complete(play)
+        while len(groups) < len(jobs) and self._keeps_going():
+            take_scored(wait=True)
+        return sorted(groups, key=lambda group: group.index)
 
     def _new_requests(self, open_ended: list[asyncio.Task[Any]], wait: bool) -> list[Request]:
         self._let_episodes_run()
-        while wait and not self._requests and not all(play.done() for play in open_ended):
+        if wait and not self._requests and not all(play.done() for play in open_ended):
             self._news.clear()
-            with self._around_episodes():
-                self._loop.run_until_complete(self._news.wait())
+            with self._around_episodes(), contextlib.suppress(TimeoutError):
+                self._loop.run_until_complete(asyncio.wait_for(self._news.wait(), _POLL_SECONDS))
         requests, self._requests = self._requests, []
         return requests
 
@@ -124,7 +155,7 @@ class Scheduler:
         with self._around_episodes():
             self._loop.run_until_complete(rounds())
 
-    async def _play_group(self, job: Job) -> Future[Any]:
+    async def _play_group(self, job: Job) -> None:
         agent, room = job.agent, self._limits.room(job.prompt)
         seeds = np.random.SeedSequence(job.seed).generate_state(job.size, np.uint64) >> np.uint64(1)
         budget = agent.budget(room)
@@ -137,7 +168,8 @@ class Scheduler:
             return outcome
 
         outcomes = await asyncio.gather(*map(play, episodes))
-        return self._scorer.submit(agent.rubric, job.prompt, [episode.rollout for episode in episodes], outcomes)
+        ticket = self._scorer.submit(agent.rubric, job.prompt, [episode.rollout for episode in episodes], outcomes)
+        ticket.add_done_callback(lambda done: self._scored.put((job.index, done)))
 
     def _sample(
         self, sampling: Sampling, seed: int, tokens: list[int], max_new_tokens: int, stop: tuple[str, ...]

@@ -11,10 +11,12 @@ from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import cached_file
 
+from megatron_rl.digests import digest
 from megatron_rl.errors import UserError
 from megatron_rl.models.families import FAMILIES
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
+_TENSORS_FOR_A_FINGERPRINT = 64
 _COMPANIONS = (
     *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
@@ -81,6 +83,21 @@ class HuggingFaceModel:
                 return file.get_tensor(name)
         except SafetensorError as error:
             raise UserError(f"cannot read {name} from {path} ({error}); copy or download it again") from error
+
+    def fingerprint(self) -> str | None:
+        """Of the first numbers of tensors from all over the model, however its files are cut. None without weights."""
+        try:
+            if (shards := self._weight_map) is None:
+                with safe_open(self.file(SINGLE_FILE) or "", framework="pt") as file:
+                    shards = dict.fromkeys(file.keys(), SINGLE_FILE)
+            samples = []
+            for name in sorted(shards)[:: -(-len(shards) // _TENSORS_FOR_A_FINGERPRINT) or 1]:
+                with safe_open(self.file(shards[name]) or "", framework="pt") as file:
+                    part = file.get_slice(name)
+                    samples.append((part[:2] if part.get_shape() else part[...]).flatten()[:1024].float())
+        except (OSError, SafetensorError):
+            return None  # whatever needs the weights says what is wrong with them
+        return digest([sample.numpy().tobytes() for sample in samples])
 
     def file(self, name: str) -> Path | None:
         if name not in self._files:

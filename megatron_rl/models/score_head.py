@@ -11,6 +11,7 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from megatron_rl.models.attention import BinParams
 from megatron_rl.models.head import Head
+from megatron_rl.storage.checkpoints import CheckpointFolder
 
 
 class ScoreLayer(torch.nn.Module):
@@ -33,9 +34,8 @@ def install_score_layer(chunks: list[Any]) -> list[Any]:
 
 def has_score_layer(checkpoint: str, step: int | None) -> bool | None:
     """Megatron would pad or cut either head into the other. None for the legacy format, whose load checks shapes."""
-    name = Path(checkpoint, "latest_checkpointed_iteration.txt").read_text().strip() if step is None else str(step)
-    folder = Path(checkpoint, f"iter_{int(name):07d}" if name.isdigit() else name)
-    if not (folder / ".metadata").exists():
+    folder = CheckpointFolder(Path(checkpoint)).find(step)
+    if folder is None or not (folder / ".metadata").exists():
         return None
     head: Any = FileSystemReader(folder).read_metadata().state_dict_metadata.get("output_layer.weight")
     return head is not None and head.size[0] == 1

@@ -119,6 +119,7 @@ def build_bin(
     owners = torch.arange(len(rollouts)).repeat_interleave(lengths)
     notes, token_notes = _notes(rollouts)
     advantages = torch.tensor([rollout.advantage for rollout in rollouts], dtype=torch.float32)[owners]
+    old = [rollout.old_logprobs for rollout in rollouts if rollout.old_logprobs is not None]
     return Bin(
         tokens=torch.tensor(tokens)[mine],
         positions=all_positions[mine],
@@ -134,6 +135,7 @@ def build_bin(
         notes=notes,
         token_notes=token_notes,
         routes=None if route_shape is None else _routes(trees, padding, route_shape)[mine],
+        old_logprobs=torch.from_numpy(np.concatenate(old)) if old and len(old) == len(rollouts) else None,
     )
 
 

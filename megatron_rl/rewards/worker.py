@@ -2,9 +2,11 @@
 
 import asyncio
 import faulthandler
+import functools
 import inspect
 import os
 import pickle
+import signal
 import sys
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -29,6 +31,7 @@ def main() -> None:
     os.dup2(nowhere, 0)
     os.dup2(2, 1)
     sys.stdout = sys.stderr
+    _outlast_the_warning_signal()
     with asyncio.Runner() as runner:
         while header := calls.read(HEADER_BYTES):
             path, folder, arguments, count, timeout = pickle.loads(calls.read(int.from_bytes(header)))
@@ -45,6 +48,13 @@ def main() -> None:
                 _send(replies, Failure(describe(error)))
             faulthandler.cancel_dump_traceback_later()
     os._exit(0)  # a thread that a reward left running must not keep the process
+
+
+def _outlast_the_warning_signal() -> None:
+    """SLURM signals every process of a job. The trainer stops in its own time, and a worker ends with its pipe."""
+    for number in (signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2):
+        signal.signal(number, lambda *_: None)  # unlike SIG_IGN, not passed on to the programs that a reward runs
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, signal.SIG_DFL))
 
 
 def _send(replies: BinaryIO, message: Any) -> None:

@@ -2,8 +2,11 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
 
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device.machine import current_device
@@ -74,6 +77,19 @@ def make_batches(
     return batches
 
 
+def return_to_groups(
+    batches: list[Batch], outputs: Sequence[Sequence[Tensor | None]], ranks: Ranks
+) -> dict[tuple[int, int], np.ndarray]:
+    """From a number for each loss token of each bin, to those of this rank's own rollouts, by (group, member)."""
+    outgoing: dict[int, list[tuple[tuple[int, int], np.ndarray]]] = defaultdict(list)
+    for batch, by_bin in zip(batches, outputs, strict=True) if ranks.reports_loss else ():
+        for shapes, values in zip(batch.shapes, by_bin, strict=True):
+            pieces = values.cpu().split([shape.loss_tokens for shape in shapes]) if values is not None else ()
+            for shape, own in zip(shapes, pieces, strict=False):
+                outgoing[shape.holder].append(((shape.group, shape.member), own.numpy()))
+    return dict(ranks.deliver(outgoing))
+
+
 def _shapes(group: Group, holder: int, has_gradient: Callable[[Rollout], bool], masks_cut_off: bool) -> list[Shape]:
     prompts, shapes = [rollout.prompt_tokens for rollout in group.rollouts], []
     for member, rollout in enumerate(group.rollouts):
@@ -105,4 +121,5 @@ def _for_training(rollout: Rollout) -> Rollout:
         routes=rollout.routes,
         notes=rollout.notes,
         token_notes=rollout.token_notes,
+        old_logprobs=rollout.old_logprobs,
     )

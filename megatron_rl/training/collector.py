@@ -13,17 +13,21 @@ from megatron_rl.rollout import Group
 from megatron_rl.training.console import Console
 from megatron_rl.training.diagnostics import GroupSummary, collection_metrics
 from megatron_rl.training.evaluation import HeldOut
+from megatron_rl.training.profile import Profile
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.record import Record
 from megatron_rl.training.settings import Settings
-from megatron_rl.training.sources import LiveRollouts, Replay
+from megatron_rl.training.sources import Draw, LiveRollouts, Replay
+from megatron_rl.training.vitals import VITALS
 from megatron_rl.training.workbench import MegatronWorkbench
-
-_KEEPING = 2  # sources.py seeds its draws with 0 and 1
 
 
 class TooManyFailures(Exception):
     """Raised on every rank at once, so together they can still save the steps that are done."""
+
+
+class Interrupted(Exception):
+    """Likewise, when a signal has cut sampling short."""
 
 
 class Collector:
@@ -36,14 +40,16 @@ class Collector:
         bench: MegatronWorkbench,
         live: LiveRollouts | None,
         replay: Replay | None,
+        profile: Profile,
     ) -> None:
         self._settings, self._ranks, self._console, self._record = settings, ranks, console, record
-        self._bench, self._live, self._replay = bench, live, replay
+        self._bench, self._live, self._replay, self._profile = bench, live, replay, profile
 
     def collect(self, collection: int, iteration: int) -> tuple[list[Group], dict[str, float], float]:
         """(This rank's groups, cut to the rollouts to train on; metrics; the seconds spent sampling)."""
         algorithm, wanted, started = self._settings.algorithm, self._settings.schedule.prompts, time.perf_counter()
-        groups, candidates, metrics = self._sample(collection, iteration)
+        with self._profile.phase("generate"):
+            groups, candidates, metrics = self._sample(collection, iteration)
         seconds = max(self._ranks.gather(time.perf_counter() - started))
         chosen = algorithm.filter.choose(candidates, wanted)
         if algorithm.filter.constant != "none" and len(chosen) < wanted:
@@ -56,15 +62,19 @@ class Collector:
         for group in groups:
             for rollout, advantage in zip(group.rollouts, algorithm.advantages(group), strict=True):
                 rollout.advantage, rollout.kept = float(advantage), False
-            rng = np.random.default_rng([self._settings.seed, _KEEPING, iteration, group.index])
+            rng = np.random.default_rng([self._settings.seed, Draw.KEEPING, iteration, group.index])
             if group.index in chosen and (rollouts := algorithm.keep(group, rng)):
                 kept.append(Group(group.index, rollouts))
                 for rollout in rollouts:
                     rollout.kept = True
         self._bench.iteration = iteration
-        metrics |= algorithm.prepare(kept, self._bench)
+        if not self._settings.only_collects:
+            with self._profile.phase("prepare"):
+                metrics |= algorithm.prepare(kept, self._bench)
 
-        summaries = self._write("rollouts", iteration + 1, groups)
+        with self._profile.phase("record"):
+            summaries = self._write("rollouts", iteration + 1, groups)
+            self._record.keep_last("rollouts", self._settings.keep_rollouts)
         if self._replay is None:
             self._warn_of_failures(summaries)
             metrics["throughput/generated_tokens_per_s"] = sum(sum(s.lengths) for s in summaries) / seconds
@@ -73,14 +83,18 @@ class Collector:
     def evaluate(self, iteration: int) -> None:
         assert self._live is not None
         groups = self._live.evaluate(iteration)
+        self._stop_if_asked()
         self._stop_if_most_failed(groups, "eval", iteration)
         summaries = self._write("eval", iteration, groups)
+        self._record.keep_last("eval", self._settings.keep_rollouts)
         self._warn_of_failures(summaries)
-        ranking = self._ranking(groups) if self._settings.algorithm.reward_model else {}
+        ranks_answers = self._settings.algorithm.reward_model and not self._settings.only_collects
+        ranking, metrics = self._ranking(groups) if ranks_answers else {}, dict[str, float]()
         for result in HeldOut.by_environment(summaries):
             result.scores.update(ranking.get(result.env_id, {}))
-            self._record.metrics(iteration, result.metrics)
+            metrics |= result.metrics
             self._console.say(f"held-out at step {iteration}:  {result}")
+        self._record.metrics(iteration, metrics)  # at once, or a resumed run would take half of it for all
 
     def _sample(self, collection: int, iteration: int) -> tuple[list[Group], list[Candidate], dict[str, float]]:
         """Round after round, until enough groups are usable or the rounds are spent."""
@@ -95,6 +109,7 @@ class Collector:
         for number in range(rounds):
             groups += (new := source(number))
             if replay is None:
+                self._stop_if_asked()
                 self._stop_if_most_failed(new, "rollouts", iteration + 1)
             standings = [algorithm.filter.standing(group, algorithm.max_new_tokens) for group in new]
             mine = [Candidate(g.index, g.rollouts[0].env_id, each) for g, each in zip(new, standings, strict=True)]
@@ -106,7 +121,7 @@ class Collector:
             metrics["rl/passing_group_share"] = fmean(each.standing == Standing.PASSES for each in candidates)
             metrics["rl/sampled_groups"] = len(candidates)
         if replay is None and self._live is not None:
-            metrics["rl/overlong_prompts_skipped"] = sum(self._ranks.gather(self._live.skipped_prompts))
+            metrics |= self._live.take_metrics()
         return groups, candidates, metrics
 
     def _ranking(self, groups: list[Group]) -> dict[str, dict[str, float]]:
@@ -128,10 +143,16 @@ class Collector:
         self._record.rollouts(folder, iteration, groups, holders=[rank for _, rank, _ in held])
         return [summary for _, _, summary in held]
 
+    def _stop_if_asked(self) -> None:
+        if any(self._ranks.gather(VITALS.stopping)):
+            raise Interrupted
+
     def _stop_if_most_failed(self, groups: list[Group], folder: str, iteration: int) -> None:
         share, report = failure_report(self._bench.gather([r.failure for group in groups for r in group.rollouts]))
         if share > self._settings.max_failed_share:
             self._write(folder, iteration, groups)
+            if self._live is not None and folder == "rollouts":
+                self._live.forget(iteration - 1)
             raise TooManyFailures(f"{report}; fix that (see {self._settings.output_dir / folder})")
 
     def _warn_of_failures(self, summaries: list[GroupSummary]) -> None:

@@ -10,6 +10,10 @@ import torch.distributed as dist
 from megatron.core import parallel_state
 
 from megatron_rl.packing.bins import Sharding
+from megatron_rl.training.vitals import VITALS
+
+# Ranks wait here for the slowest replica, however long it generates. The watchdog tells that from a hang.
+_PATIENCE = timedelta(days=7)
 
 
 class Team:
@@ -29,9 +33,8 @@ class Team:
 class Ranks:
     """A replica is one copy of the model. Its first rank reads its share of recorded rollouts."""
 
-    def __init__(self, sequence_parallel: bool, timeout: timedelta) -> None:
-        self._timeout = timeout
-        self._group: Any = dist.new_group(backend="gloo", timeout=timeout)
+    def __init__(self, sequence_parallel: bool) -> None:
+        self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.replica: int = parallel_state.get_data_parallel_rank()
         self.replicas: int = parallel_state.get_data_parallel_world_size()
@@ -53,6 +56,7 @@ class Ranks:
         """Every rank's value, on every rank. For summaries, never for tokens."""
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value, group=self._group)
+        VITALS.beat()
         return values
 
     def team(self, number: int) -> Team:
@@ -61,7 +65,7 @@ class Ranks:
         teams = [[rank for rank, own in enumerate(numbers) if own == each] for each in sorted(set(numbers))]
         if len(teams) == self.size:
             return Team(None)
-        return Team(dist.new_subgroups_by_enumeration(teams, timeout=self._timeout, backend="gloo")[0])
+        return Team(dist.new_subgroups_by_enumeration(teams, timeout=_PATIENCE, backend="gloo")[0])
 
     def exchange[T](self, outgoing: Mapping[int, list[T]]) -> list[T]:
         """Send `outgoing[replica]` to all of that replica's ranks; return what was sent to this one."""

@@ -3,15 +3,18 @@
 import json
 import math
 import os
+import shutil
 import tempfile
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 from typing import Any
 
 from megatron.training import get_tensorboard_writer, get_wandb_writer
 
 from megatron_rl.rollout import Group
+from megatron_rl.storage.checkpoints import step_of
+from megatron_rl.storage.files import write_atomically
 from megatron_rl.training import rollout_files
 from megatron_rl.training.ranks import Ranks
 
@@ -21,7 +24,7 @@ class MetricsFile:
 
     def __init__(self, path: Path, lines: list[str]) -> None:
         self._path = path
-        rollout_files.write_atomically(path, lines)
+        write_atomically(path, lines)
         self.last: dict[str, Any] = json.loads(lines[-1]) if lines else {}
         self._last_start = sum(len(line.encode()) for line in lines[:-1])
 
@@ -34,6 +37,7 @@ class MetricsFile:
             file.seek(self._last_start)
             file.write(json.dumps(self.last).encode() + b"\n")
             file.truncate()
+            os.fsync(file.fileno())  # before any checkpoint that counts on it
 
 
 class Record:
@@ -49,7 +53,7 @@ class Record:
         found = last.get("iteration") == iteration and any(name.startswith("eval/") for name in last)
         return self._ranks.gather(found)[0]
 
-    def metrics(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Collection[str] = ()) -> None:
+    def metrics(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
         if self._metrics is not None:
             self._metrics.add(iteration, metrics)
         own = {name: value for name, value in metrics.items() if name not in logged_by_megatron}
@@ -68,13 +72,22 @@ class Record:
             return
         own = map(rollout_files.format_group, groups)
         lines: Iterator[str] = (self._ranks.receive(holder) if holder else next(own) for holder in holders)
-        rollout_files.write_atomically(self._folder / folder / rollout_files.file_name(iteration), lines)
+        write_atomically(self._folder / folder / rollout_files.file_name(iteration), lines)
+
+    def keep_last(self, folder: str, count: int | None) -> None:
+        """Delete the older rollout files or exports, and the superseded ones from their time."""
+        if count is None or self._ranks.rank != 0:
+            return
+        kept = sorted(filter(None, map(step_of, (self._folder / folder).glob("iter_*"))))[-count:]
+        for path in [*self._folder.glob(f"{folder}/iter_*"), *self._folder.glob(f"superseded/*/{folder}/iter_*")]:
+            if kept and (step := step_of(path)) is not None and step < kept[0] and not path.is_symlink():
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
 
     def _continue_from(self, start: int) -> MetricsFile:
         """Move what an earlier attempt wrote after iteration `start` into `superseded/`."""
         path = self._folder / "metrics.jsonl"
         lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
-        kept = [line for line in lines if start > 0 and _iteration_of(line) <= start]
+        kept = [line for line in lines if start > 0 and iteration_of(line) <= start]
         rollouts = [file for name in ("rollouts", "eval") for file in (self._folder / name).glob(rollout_files.PATTERN)]
         stale = [file for file in rollouts if file.name > rollout_files.file_name(start)]
         stale += [export for export in (self._folder / "hf").glob("iter_*") if export.name > f"iter_{start:07d}"]
@@ -82,12 +95,14 @@ class Record:
             (self._folder / "superseded").mkdir(exist_ok=True)
             self.superseded = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self._folder / "superseded"))
             self.superseded.chmod(self._folder.stat().st_mode)
-            for file in [*stale, path] if lines else stale:
+            if lines:  # a copy, so that a kill at this point takes no history with it
+                shutil.copy(path, self.superseded)
+            for file in stale:
                 os.renames(file, self.superseded / file.relative_to(self._folder))
         return MetricsFile(path, kept)
 
 
-def _iteration_of(line: str) -> float:
+def iteration_of(line: str) -> float:
     """Infinite for a line that a kill cut short."""
     try:
         return json.loads(line)["iteration"] if line.endswith("\n") else math.inf

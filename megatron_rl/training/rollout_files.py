@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,32 +10,24 @@ from typing import Any
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import read_jsonl
 from megatron_rl.rollout import Group, Rollout
+from megatron_rl.storage.checkpoints import iteration_name
+from megatron_rl.storage.files import FORMAT, check_format
+from megatron_rl.storage.groups import stand_in
 
 PATTERN = "iter_*.jsonl"
-_NOT_RECORDED = ("routes", "notes", "token_notes")
+_NOT_RECORDED = ("routes", "notes", "token_notes", "old_logprobs")
 
 
 def file_name(iteration: int) -> str:
-    return f"iter_{iteration:07d}.jsonl"
+    return f"{iteration_name(iteration)}.jsonl"
 
 
 def format_group(group: Group) -> str:
     # Escaping all but ASCII keeps a line a line, whatever separators the model wrote.
     records = ({name: value for name, value in vars(r).items() if name not in _NOT_RECORDED} for r in group.rollouts)
-    return "".join(json.dumps({"group": group.index, **record}, default=_stand_in) + "\n" for record in records)
-
-
-def _stand_in(value: Any) -> Any:
-    """For a dataset's times, bytes and the like, which JSON cannot hold."""
-    return value.tolist() if hasattr(value, "tolist") else str(value)[:200]
-
-
-def write_atomically(path: Path, pieces: Iterable[str]) -> None:
-    path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
-    with partial.open("w", encoding="utf-8") as file:
-        file.writelines(pieces)
-    partial.replace(path)
+    return "".join(
+        json.dumps({"format": FORMAT, "group": group.index, **record}, default=stand_in) + "\n" for record in records
+    )
 
 
 def find_files(folder: Path) -> list[Path]:
@@ -69,6 +61,7 @@ class RolloutReader:
         return list(groups.values())
 
     def _rollout(self, record: dict[str, Any]) -> Rollout:
+        check_format(record, "it")
         for key in _REQUIRED:
             if key not in record:
                 raise UserError(f"{key} is missing; a rollout needs {', '.join(_REQUIRED)}")

@@ -1,40 +1,96 @@
-"""What goes with Megatron's checkpoints: the reward model's, and one more when failing rewards stop a run."""
+"""A whole checkpoint: Megatron's of the policy, the reward model's, the run's own state, and then the commit."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from datetime import timedelta
+from pathlib import Path
+from typing import Any
 
-from megatron.training import training
-from megatron.training.async_utils import maybe_finalize_async_save
+from megatron.training import get_wandb_writer, training
 from megatron.training.callbacks import CallbackContext
+from megatron.training.global_vars import get_run_config
 
-from megatron_rl.device.install import call_before_saving
+from megatron_rl.device.background_writes import BackgroundWrites
+from megatron_rl.device.install import around_saving
 from megatron_rl.errors import UserError
-from megatron_rl.training.collector import TooManyFailures
+from megatron_rl.storage.bank import Bank
+from megatron_rl.storage.checkpoints import CheckpointFolder
+from megatron_rl.training.collector import Interrupted, TooManyFailures
+from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.second_model import SecondModel
+from megatron_rl.training.settings import Checkpointing
+from megatron_rl.training.vitals import VITALS
 
 
 class Saving:
-    def __init__(self, context: CallbackContext, second: SecondModel | None) -> None:
-        self._context, self._second = context, second
+    def __init__(
+        self,
+        context: CallbackContext,
+        settings: Checkpointing,
+        ranks: Ranks,
+        second: SecondModel | None,
+        bank: Bank | None,
+        write_state: Callable[[Path, int], None],
+    ) -> None:
+        self._context, self._settings, self._ranks, self._second, self._bank = context, settings, ranks, second, bank
+        self._write_state, config = write_state, get_run_config()
+        self._folder = CheckpointFolder(Path(config.checkpoint.save))
         self._started_at = self._saved_at = context.train_state.iteration
-        call_before_saving(self._before_the_policy)
+        self._background = None
+        if settings.in_background:
+            self._background = BackgroundWrites(timedelta(minutes=config.dist.distributed_timeout_minutes))
+        around_saving(self._save)
 
-    def _before_the_policy(self, iteration: int) -> None:
-        """So that no policy checkpoint is ever complete without its reward model."""
-        self._saved_at = iteration
-        if self._second is not None:
-            self._second.save(iteration)
+    def save_unless_saved(self, iteration: int) -> None:
+        if iteration > self._saved_at:
+            context = self._context
+            flops = context.train_state.num_floating_point_operations_so_far
+            training.save_checkpoint(iteration, context.model, context.optimizer, context.scheduler, flops)
+
+    def check(self, wait: bool) -> None:
+        """Raise the error of a save that went on in the background."""
+        if self._background is not None:
+            self._background.check(wait)
 
     @contextlib.contextmanager
-    def if_rewards_fail(self, iteration: int) -> Iterator[None]:
+    def if_sampling_ends_the_run(self, iteration: int) -> Iterator[None]:
+        """The weights are still those of `iteration` steps, so nothing that was learned is lost."""
         try:
             yield
-        except TooManyFailures as failures:
-            context = self._context
-            if iteration > self._saved_at:
-                flops = context.train_state.num_floating_point_operations_so_far
-                training.save_checkpoint(iteration, context.model, context.optimizer, context.scheduler, flops)
-            maybe_finalize_async_save(blocking=True)
+        except (TooManyFailures, Interrupted) as ending:
+            self.save_unless_saved(iteration)
+            self.check(wait=True)
+            self._ranks.gather(None)  # rank 0 has committed
+            if isinstance(ending, Interrupted):
+                if wandb := get_wandb_writer():
+                    wandb.finish()
+                raise SystemExit(0) from None
             has_trained = iteration > self._started_at
             again = f"the same command continues from step {iteration}" if has_trained else "run it again"
-            raise UserError(f"{failures}, then {again}") from None
+            raise UserError(f"{ending}, then {again}") from None
+
+    def _save(self, iteration: int, save_policy: Callable[[], Any]) -> None:
+        self.check(wait=True)  # two copies of the state may not fit in host memory
+        self._write_state(self._folder.staging(iteration), iteration)
+        with self._background.deferring() if self._background else contextlib.nullcontext():
+            if self._second is not None:
+                self._second.save(iteration)
+            VITALS.beat()
+            save_policy()
+        VITALS.beat()
+        self._saved_at = iteration
+        if self._ranks.rank == 0 and self._background is not None:
+            self._folder.point_trackers_at_the_latest()  # Megatron takes the save for done
+            self._background.afterwards(lambda: self._commit(iteration))
+        elif self._ranks.rank == 0:
+            self._commit(iteration)
+
+    def _commit(self, iteration: int) -> None:
+        self._folder.commit(iteration)
+        self._folder.point_trackers_at_the_latest()
+        VITALS.checkpoint = iteration
+        VITALS.report("running")
+        if self._settings.keep_last or self._settings.keep_every:
+            self._folder.prune(self._settings.keep_last or 1, self._settings.keep_every)
+        if self._bank is not None:
+            self._bank.compact(iteration)

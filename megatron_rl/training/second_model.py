@@ -2,11 +2,9 @@
 
 import copy
 import dataclasses
-import shutil
 from pathlib import Path
 from typing import Any
 
-import torch.distributed as dist
 from megatron.core.distributed import finalize_model_grads
 from megatron.core.optimizer import get_standard_config_overrides
 from megatron.core.utils import get_model_config
@@ -18,12 +16,12 @@ from torch import Tensor
 from megatron_rl.algorithms.reward_model import ResponseLoss, RewardModel
 from megatron_rl.models.head import Head, LogProbHead
 from megatron_rl.models.score_head import ScoreHead, install_score_layer
+from megatron_rl.storage.checkpoints import REWARD_MODEL
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.model_source import ModelSource
+from megatron_rl.training.optimizers import follow_flags
 from megatron_rl.training.passes import descend_response_loss
 
-FOLDER = "reward_model"
-"""Inside the policy's checkpoint folder, and laid out like it."""
 _ATTEMPTS = 64  # in fp16, a step that overflows lowers the loss scale, and its few steps are too precious to skip
 
 
@@ -72,29 +70,19 @@ class SecondModel:
         raise RuntimeError("the reward model's gradient overflows at every loss scale, so its weights have diverged")
 
     def save(self, iteration: int) -> None:
-        """The policy's checkpoint is not complete yet, so the one before must keep its reward model."""
-        if self._optimizer is None:
-            return
-        config = get_run_config().checkpoint
-        root, retained = Path(config.save), config.save_retain_interval
-        config.save_retain_interval = None
-        try:
-            save_checkpoint(iteration, self.model, self._optimizer, None, 0, save=str(root / FOLDER))
-        finally:
-            config.save_retain_interval = retained
-        if retained is not None and dist.get_rank() == 0:
-            newest = max((path.name for path in root.glob("iter_*")), default="")
-            for own in (root / FOLDER).glob("iter_*"):
-                if own.name < min(newest, f"iter_{iteration:07d}") and not (root / own.name).exists():
-                    shutil.rmtree(own)
+        if self._optimizer is not None:
+            folder = Path(get_run_config().checkpoint.save) / REWARD_MODEL
+            save_checkpoint(iteration, self.model, self._optimizer, None, 0, save=str(folder))
 
     def load(self, iteration: int) -> None:
         """The state that was saved with the policy's checkpoint of this iteration."""
         state, trains = megatron_training.get_train_state(), self._optimizer is not None
         policys = copy.copy(vars(state))  # Megatron restores an optimizer only together with these counters
-        folder = str(Path(get_run_config().checkpoint.load) / FOLDER)
+        folder = str(Path(get_run_config().checkpoint.load) / REWARD_MODEL)
         place = {"load_dir": folder, "ckpt_step": iteration, "pretrained_checkpoint": None}
         load_checkpoint(
             self.model, self._optimizer, None, finetune=False, load_rng=False, restore_training_state=trains, **place
         )
         vars(state).update(policys)
+        if trains:
+            follow_flags(self._optimizer)

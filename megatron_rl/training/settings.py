@@ -9,6 +9,8 @@ from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.packing.plan import Packer
+from megatron_rl.storage.bank import BankSettings
+from megatron_rl.storage.state import Identity, Position
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,27 @@ class Export:
 
 
 @dataclass(frozen=True)
+class Checkpointing:
+    in_background: bool = False
+    keep_last: int | None = None
+    keep_every: int | None = None
+    """With neither, all are kept."""
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Where this attempt takes up the run."""
+
+    identity: Identity
+    position: Position
+    collection: tuple[Path, int] | None
+    """The folder and the number of the files that hold the collection at hand."""
+    is_own: bool
+    """Whether the checkpoint is in this run's own folder."""
+    bank: BankSettings | None
+
+
+@dataclass(frozen=True)
 class Settings:
     output_dir: Path
     seed: int
@@ -71,3 +94,9 @@ class Settings:
     export: Export | None
     route_shape: tuple[int, int] | None
     """With router replay, (layers with experts, top-k)."""
+    checkpointing: Checkpointing = Checkpointing()
+    keep_rollouts: int | None = None
+    keep_exports: int | None = None
+    profile_dir: Path | None = None
+    only_collects: bool = False
+    """`--rl-rollout-only`"""

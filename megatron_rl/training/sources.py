@@ -1,8 +1,11 @@
 """Where rollouts come from: the policy answering an environment's prompts, or recorded files."""
 
+import enum
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from megatron.core.distributed import DistributedDataParallel
@@ -17,14 +20,23 @@ from megatron_rl.generation.scheduler import Job, Limits, Scheduler
 from megatron_rl.packing.bins import build_bin
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Group, Prompt
+from megatron_rl.storage.bank import Bank
 from megatron_rl.training.console import Console
 from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.rollout_files import RolloutReader
 from megatron_rl.training.settings import Settings
+from megatron_rl.training.vitals import VITALS
 
-_TRAINING, _EVALUATION = 0, 1
 _REFIT_TOLERANCE = {4: 1e-3, 2: 0.5}  # by bytes in a weight
+
+
+class Draw(enum.IntEnum):
+    """The second word of a seed, which keeps these three kinds apart."""
+
+    TRAINING = 0
+    EVALUATION = 1
+    KEEPING = 2
 
 
 @dataclass(frozen=True)
@@ -58,8 +70,15 @@ class LiveRollouts:
     """Each replica generates its share of the prompts. Its first rank plays the episodes and keeps the result."""
 
     def __init__(
-        self, envs: Environments, policy: list[Any], settings: Settings, ranks: Ranks, console: Console
+        self,
+        envs: Environments,
+        policy: list[Any],
+        settings: Settings,
+        ranks: Ranks,
+        console: Console,
+        bank: Bank | None,
     ) -> None:
+        self._bank = bank
         self._policy, self._mix, self._settings, self._ranks, self._console = policy, envs.mix, settings, ranks, console
         self._separate = InferenceModel(envs.layout, policy) if envs.layout else None
         self._fitted_at: int | None = None
@@ -67,20 +86,51 @@ class LiveRollouts:
         self._groups = groups = unwrap_model(model).pg_collection
         team = ranks.team(groups.dp.rank())
         self._leads, self._held_out, self._scorer = team.leads, envs.held_out, Scorer(envs.reward_workers)
-        generator = EngineGenerator(model, envs.engine)
-        self._scheduler = Scheduler(generator, envs.limits, team, self._scorer, console.showing_prints)
-        self.skipped_prompts = 0
-        """Over-long rows that this rank met in the last collection."""
+        self._generator = EngineGenerator(model, envs.engine)
+        self._scheduler = Scheduler(
+            self._generator, envs.limits, team, self._scorer, console.showing_prints, VITALS.keeps_going
+        )
+        self._skipped_prompts = self._restored_groups = 0
 
     def collect(self, collection: int, iteration: int, round: int) -> list[Group]:
         """Rounds after the first replace filtered groups. Their groups are numbered on from the last round's."""
-        settings, count, jobs = self._settings, self._mix.prompts_per_collection, []
+        settings, count, bank = self._settings, self._mix.prompts_per_collection, self._bank
+        jobs, restored = [], []
         for place in self._share_of(count):
             prompt, index = self._mix.train_prompt(collection, place, round), round * count + place
-            agent, seed = self._mix.agents[prompt.env_id], (settings.seed, _TRAINING, iteration, index)
+            self._skipped_prompts += prompt.skipped
+            if bank is not None and (group := bank.take(iteration, index)):
+                restored.append(group)
+                continue
+            agent, seed = self._mix.agents[prompt.env_id], (settings.seed, Draw.TRAINING, iteration, index)
             jobs.append(Job(index, agent, prompt, settings.schedule.group_size, settings.sampling, seed))
-        self.skipped_prompts = self.skipped_prompts * bool(round) + sum(job.prompt.skipped for job in jobs)
-        return self._run(jobs, iteration, f"generating, round {round + 1}" if round else "generating")
+        self._restored_groups += len(restored)
+
+        def deposit(group: Group) -> None:
+            # A signal goes to the rewards' own processes too, and a failure that it caused must not outlive it.
+            if bank is not None and not (VITALS.stopping and any(rollout.failure for rollout in group.rollouts)):
+                bank.add(iteration, group)
+
+        groups = self._run(jobs, iteration, f"generating, round {round + 1}" if round else "generating", deposit)
+        return sorted(restored + groups, key=lambda group: group.index)
+
+    def take_metrics(self) -> dict[str, float]:
+        """Of the collection that has just been sampled."""
+        mine = self._skipped_prompts, self._restored_groups, self._generator.statistics.take() if self._leads else {}
+        self._skipped_prompts = self._restored_groups = 0
+        skipped, restored, engines = zip(*self._ranks.gather(mine), strict=True)
+        metrics = {name: fmean(own[name] for own in engines if name in own) for each in engines for name in each}
+        metrics["rl/overlong_prompts_skipped"] = sum(skipped)
+        if self._bank is not None:
+            metrics["bank/restored_groups"] = sum(restored)
+            if self._ranks.rank == 0:
+                self._bank.check_size()
+        return metrics
+
+    def forget(self, iteration: int) -> None:
+        """Groups whose rewards failed must be scored again, once the user has mended the cause."""
+        if self._bank is not None and self._ranks.rank == 0:
+            self._bank.forget_from(iteration)
 
     def evaluate(self, iteration: int) -> list[Group]:
         """The draws are the same at every iteration, so that two evaluations differ by their weights alone."""
@@ -89,9 +139,11 @@ class LiveRollouts:
             agent = self._mix.agents[self._held_out[i].env_id]
             size = evaluation.samples_for(agent)
             jobs.append(
-                Job(i, agent, self._held_out[i], size, evaluation.sampling_for(size), (seed, _EVALUATION, 0, i))
+                Job(i, agent, self._held_out[i], size, evaluation.sampling_for(size), (seed, Draw.EVALUATION, 0, i))
             )
-        return self._run(jobs, iteration, "evaluating")
+        groups = self._run(jobs, iteration, "evaluating", lambda group: None)
+        self._generator.statistics.take()
+        return groups
 
     def close(self) -> None:
         self._scorer.close()
@@ -99,14 +151,14 @@ class LiveRollouts:
     def _share_of(self, count: int) -> range:
         return range(self._groups.dp.rank(), count if self._leads else 0, self._groups.dp.size())
 
-    def _run(self, jobs: list[Job], iteration: int, label: str) -> list[Group]:
+    def _run(self, jobs: list[Job], iteration: int, label: str, finished: Callable[[Group], None]) -> list[Group]:
         if self._separate is not None and self._fitted_at != iteration:
             self._separate.refit()
             if self._separate.layout.verifies and self._fitted_at is None:
                 self._verify_refit()
             self._fitted_at = iteration
         with self._console.progress(label) as progress:
-            return self._scheduler.run(jobs, iteration, progress)
+            return self._scheduler.run(jobs, iteration, progress, finished)
 
     def _verify_refit(self) -> None:
         """Sample a few tokens from the inference model, and have the training model score them."""

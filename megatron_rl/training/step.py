@@ -18,6 +18,7 @@ from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.bins import Bin
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.passes import responses_of, whole
+from megatron_rl.training.vitals import VITALS
 
 straggler_timer = StragglerDetector()  # Megatron's one instance
 
@@ -40,6 +41,7 @@ class MicroBatch:
 
 def forward_step(data_iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[..., Any]]:
     """Megatron's hook: one bin through one pipeline stage."""
+    VITALS.beat()
     timer = get_timers()("batch-generator", log_level=2)
     timer.start()
     with straggler_timer(bdata=True):

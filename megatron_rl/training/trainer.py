@@ -1,7 +1,9 @@
 """The hooks around Megatron's step: collect and pack before it, record after it, evaluate between."""
 
+import dataclasses
 import time
-from datetime import timedelta
+from collections.abc import Container
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -9,7 +11,6 @@ from megatron.core.num_microbatches_calculator import reconfigure_num_microbatch
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.utils import unwrap_model
-from megatron.training import get_timers
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config
 from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
@@ -18,22 +19,25 @@ from megatron_rl.device.machine import current_device, peak_memory_bytes
 from megatron_rl.models.export import write_export
 from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Group
+from megatron_rl.storage.bank import Bank
+from megatron_rl.storage.checkpoints import iteration_name
+from megatron_rl.storage.state import Position, RunState
 from megatron_rl.training import diagnostics
-from megatron_rl.training.batches import Batch, make_batches
+from megatron_rl.training.collection import Collection, read_groups
 from megatron_rl.training.collector import Collector
 from megatron_rl.training.console import Console
 from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.passes import compute_outputs
+from megatron_rl.training.optimizers import follow_flags, skip_next_update
+from megatron_rl.training.profile import TIMERS, Profile
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.record import Record
 from megatron_rl.training.saving import Saving
 from megatron_rl.training.second_model import SecondModel
-from megatron_rl.training.settings import Settings
+from megatron_rl.training.settings import Continuation, Settings
 from megatron_rl.training.sources import Environments, LiveRollouts, Replay
 from megatron_rl.training.step import MicroBatch
+from megatron_rl.training.vitals import VITALS
 from megatron_rl.training.workbench import MegatronWorkbench
-
-_TIMERS = ("rl/generate", "rl/pack", "rl/logprobs")
 
 
 class Trainer(Callback):
@@ -45,63 +49,94 @@ class Trainer(Callback):
         replay: Replay | None,
         reference: ModelSource | None,
         reward_model: ModelSource | None,
+        continuation: Continuation,
     ) -> None:
         self.settings = settings
         self._console, self._environments, self._replay = console, environments, replay
         self._reference, self._reward_model = reference, reward_model
-        self._batches: list[Batch] = []
+        self._continuation, self._position = continuation, continuation.position
+        self._collection: Collection | None = None
         self.live: LiveRollouts | None = None
+
+    def on_setup_start(self, context: CallbackContext) -> None:
+        self._config = config = get_run_config()
+        if config.train.exit_signal_handler:
+            VITALS.stop_on(config.train.exit_signal)
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The policy is built and its checkpoint loaded."""
-        self._config = config = get_run_config()
+        config, settings, console, start = self._config, self.settings, self._console, context.train_state.iteration
         self._context, self._model, self._optimizer = context, context.model, context.optimizer
         for chunk in self._model:
             chunk.to(current_device())  # a model that is only evaluated has not been moved
-        timeout = timedelta(minutes=config.dist.distributed_timeout_minutes)
-        self._ranks = Ranks(config.model.transformer.sequence_parallel, timeout)
+        if start and self._optimizer is not None:
+            follow_flags(self._optimizer)
+            if self._continuation.is_own and not config.checkpoint.load_optim:  # the schedule comes with the optimizer
+                context.scheduler.step(context.train_state.consumed_train_samples)
+        self._ranks = ranks = Ranks(config.model.transformer.sequence_parallel)
         self._reference_model = self._reference.build(self._model) if self._reference else None
+        bank = Bank(self._continuation.bank, console.warn) if self._continuation.bank else None
+        if bank is not None:
+            bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
         if self._environments is not None:
-            self.live = LiveRollouts(self._environments, self._model, self.settings, self._ranks, self._console)
-        start = context.train_state.iteration
-        self._record = Record(self.settings.output_dir, self._ranks, start)
-        self._second = None
-        if (spec := self.settings.algorithm.reward_model) is not None and self._reward_model is not None:
-            self._second = SecondModel(spec, self._reward_model, self._model, self.settings.head)
+            self.live = LiveRollouts(self._environments, self._model, settings, ranks, console, bank)
+        self._record = Record(settings.output_dir, ranks, start)
+        self._profile = Profile(settings.profile_dir, ranks, start)
+        second = None
+        if (spec := settings.algorithm.reward_model) is not None and self._reward_model is not None:
+            second = SecondModel(spec, self._reward_model, self._model, settings.head)
             if start and spec.optimisation is not None:
-                self._second.load(start)
-        self._saving = Saving(context, self._second)
-        bench = MegatronWorkbench(self.settings, self._ranks, self._model, self._reference_model, self._second)
+                second.load(start)
+        self._saving = Saving(context, settings.checkpointing, ranks, second, bank, self._write_state)
+        bench = MegatronWorkbench(settings, ranks, self._model, self._reference_model, second)
         self._collector = Collector(
-            self.settings, self._ranks, self._console, self._record, bench, self.live, self._replay
+            settings, ranks, console, self._record, bench, self.live, self._replay, self._profile
         )
         if self._record.superseded:
-            self._console.say(f"what an earlier attempt wrote is now in {self._record.superseded}")
+            console.say(f"what an earlier attempt wrote is now in {self._record.superseded}")
         if start and config.validation.skip_train:
-            self._console.say(f"evaluating the checkpoint of step {start}")
+            console.say(f"evaluating the checkpoint of step {start}")
         elif start:
-            left = max(0, self.settings.schedule.iterations - start)
-            self._console.say(f"continuing from the checkpoint of step {start}, with {left} steps left")
+            left = max(0, settings.schedule.iterations - start)
+            console.say(f"continuing from the checkpoint of step {start}, with {left} steps left")
+        if bank is not None and bank.contents:
+            console.say(f"the rollout bank has {len(bank.contents)} finished groups")
+        VITALS.timeout = 60 * config.dist.distributed_timeout_minutes
 
     def on_train_start(self, context: CallbackContext) -> None:
-        if context.train_state.iteration == 0 and self.settings.evaluation.before_training:
-            self.evaluate(iteration=0)
+        """A signal may have cut short the evaluation that was due at the checkpoint's step."""
+        start, validation = context.train_state.iteration, self._config.validation
+        is_due = validation.eval_interval and start % validation.eval_interval == 0
+        if (
+            is_due and start >= (validation.start_eval_at_iter or 0)
+            if start
+            else self.settings.evaluation.before_training
+        ):
+            self.evaluate(iteration=start)
 
     def next_train_iterator(self, iteration: int, previous: Any) -> Any:
         """This step's bins, from a new collection if the last is used up."""
         self._started = time.perf_counter()
         self._metrics = {"time/generate": 0.0}
+        if iteration > self._context.train_state.resume_iteration:  # when Megatron changes the collectives' own
+            VITALS.timeout = self._config.dist.distributed_timeout_seconds_after_init or VITALS.timeout
+        self._saving.check(wait=False)
         self._sync_parameters()
         schedule = self.settings.schedule
-        collection, step = divmod(iteration, schedule.steps_per_collection)
-        if step == 0 or not self._batches:
-            get_timers()("rl/generate", log_level=1).start()
-            with self._saving.if_rewards_fail(iteration):
-                groups, self._collection_metrics, seconds = self._collector.collect(collection, iteration)
-            get_timers()("rl/generate").stop()
-            self._metrics["time/generate"] = seconds
-            self._prepare(groups, step, iteration)
-        self._batch = batch = self._batches[step % schedule.batches]
+        groups = self._new_groups(iteration)
+        if self.settings.only_collects:
+            self._finish_step(
+                iteration + 1, {**self._position.metrics, **self._metrics, "time/step": self._started_ago()}
+            )
+            return None
+        if groups is not None:
+            assert self._position.began_at is not None
+            with self._profile.phase("pack"):
+                self._collection = Collection(groups, self._position.began_at, self.settings, self._ranks)
+            with self._profile.phase("logprobs"):
+                self._collection.take_logprobs(iteration, self._model, self._reference_model)
+        assert self._collection is not None
+        self._batch = batch = self._collection.batch(iteration)
         for chunk in self._model:  # in training mode, filler bins would move the routers' biases
             chunk.train(batch.computed_loss_tokens > 0)
 
@@ -121,11 +156,13 @@ class Trainer(Callback):
         ]
         self._set_batch_size(len(batch.bins) * self._ranks.replicas, micro_batch_size=1)
         set_seqlen_stats_in_iteration(sum(batch.segment_lengths), sum(n * n for n in batch.segment_lengths))
+        self._profile.lap(None)
         iterators = [RerunDataIterator(iter(self._micro_batches)) for _ in self._model]
         return iterators if len(iterators) > 1 else iterators[0]
 
     def before_optimizer_step(self, *, optimizer: Any, **unused: Any) -> None:
         """Goes in as Megatron's `tensor_metric_observer`, its one hook between backward and the update."""
+        self._profile.lap("forward_backward")
         # The learning-rate schedule advances by the batch size, which must not be the number of bins.
         self._set_batch_size(self.settings.schedule.batch_size, self._config.train.micro_batch_size)
         scheduler, step = self._context.scheduler, self.settings.schedule.batch_size
@@ -135,9 +172,10 @@ class Trainer(Callback):
             scheduler.num_steps -= ahead
         self._metrics["lr"] = get_canonical_lr_for_logging(optimizer.param_groups) or 0.0
         if self._batch.computed_loss_tokens == 0:
-            _skip_next_update(optimizer)
+            skip_next_update(optimizer)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
+        self._profile.lap("optimizer")
         ranks, batch = self._ranks, self._batch
         losses = {name: float(value) for name, value in context.loss_dict.items()}
         tokens = diagnostics.TokenSummary.of(self._micro_batches) if ranks.reports_loss else None
@@ -154,7 +192,7 @@ class Trainer(Callback):
         metrics = {
             **losses,
             **({} if context.grad_norm is None else {"grad_norm": float(context.grad_norm)}),
-            **self._collection_metrics,
+            **self._position.metrics,
             **diagnostics.token_metrics(summaries),
             **slowest,
             "rl/bins": len(batch.bins) * ranks.replicas,
@@ -164,14 +202,15 @@ class Trainer(Callback):
             "throughput/trained_tokens_per_s": sum(batch.segment_lengths) / training,
             "memory/peak_gb": max(memory) / 1e9,
         }
-        iteration = context.train_state.iteration + 1
-        self._record.metrics(iteration, metrics, logged_by_megatron=losses)
-        self._console.step(iteration, self.settings.schedule.iterations, metrics)
-        self._export(iteration)
+        self._finish_step(context.train_state.iteration + 1, metrics, logged_by_megatron=losses)
+
+    def on_train_end(self, context: CallbackContext) -> None:
+        if self.settings.only_collects:  # Megatron would not, and the same command would collect everything again
+            self._saving.save_unless_saved(context.train_state.iteration)
 
     def on_log(self, context: CallbackContext) -> None:
         if self._config.logger.timing_log_level >= 1:
-            context.timers_to_log.extend(_TIMERS)
+            context.timers_to_log.extend(TIMERS)
 
     def evaluate(self, *, iteration: int, **unused: Any) -> None:
         """Megatron's `run_eval`, which it calls at every `--eval-interval` and once more at the end."""
@@ -180,50 +219,58 @@ class Trainer(Callback):
         if self._record.has_evaluation(iteration):
             return
         self._sync_parameters()
-        with self._saving.if_rewards_fail(iteration):
+        with self._saving.if_sampling_ends_the_run(iteration), self._profile.phase("evaluate"):
             self._collector.evaluate(iteration)
+
+    def finish_saving(self) -> None:
+        if hasattr(self, "_saving"):  # --ckpt-convert-format exits before there is any
+            self._saving.check(wait=True)
+            self._ranks.gather(None)
 
     def close(self) -> None:
         if self.live is not None:
             self.live.close()
 
-    def _prepare(self, groups: list[Group], step: int, iteration: int) -> None:
-        """Pack the collection, and take the log-probs that must come from weights other than the current."""
-        timers, schedule, algorithm = get_timers(), self.settings.schedule, self.settings.algorithm
-        timers("rl/pack", log_level=1).start()
-        self._batches = make_batches(
-            groups if algorithm.trains_policy(iteration) else [],
-            self.settings,
-            self._ranks,
-            lambda count: [count * batch // schedule.batches for batch in range(schedule.batches)],
-            algorithm.has_gradient,
-            algorithm.mask_cut_off,
-        )
-        timers("rl/pack").stop()
+    def _new_groups(self, iteration: int) -> list[Group] | None:
+        """This rank's part of a collection that is new to this process: sampled now, or from the checkpoint."""
+        self._position = self._position.at(iteration, self.settings.schedule.steps_per_collection)
+        if self._position.began_at is None:
+            self._collection = None
+            with self._saving.if_sampling_ends_the_run(iteration):
+                groups, metrics, seconds = self._collector.collect(self._position.collection, iteration)
+            self._position = Position(self._position.collection, began_at=iteration, metrics=metrics)
+            self._metrics["time/generate"] = seconds
+            return groups
+        if self._collection is None and self._continuation.collection is not None:
+            return read_groups(*self._continuation.collection, self._ranks)
+        return None
 
-        timers("rl/logprobs", log_level=1).start()
-        head, steps_left = self.settings.head.without_entropy(), schedule.iterations - iteration
-        for later in range(step, min(schedule.steps_per_collection, step + min(steps_left, schedule.batches))):
-            batch = self._batches[later % schedule.batches]
-            if batch.computed_loss_tokens == 0:
-                continue
-            if algorithm.needs_reference and self._reference_model is not None:
-                for bin, logprobs in zip(
-                    batch.bins, compute_outputs(self._reference_model, batch.bins, head), strict=False
-                ):
-                    bin.reference_logprobs = logprobs
-            if later > step and algorithm.needs_old_logprobs:  # the first batch's training pass gives its own
-                for bin, logprobs in zip(batch.bins, compute_outputs(self._model, batch.bins, head), strict=False):
-                    bin.old_logprobs = logprobs
-        timers("rl/logprobs").stop()
+    def _write_state(self, folder: Path, iteration: int) -> None:
+        position, files = self._position.at(iteration, self.settings.schedule.steps_per_collection), 0
+        if position.began_at is not None and self._collection is not None:
+            files = self._collection.write(folder)
+        drawn = self._environments.mix.drawn_before(position.collection) if self._environments else {}
+        if self._ranks.rank == 0:
+            has_optimizer = self._optimizer is not None and self._config.checkpoint.save_optim
+            position = dataclasses.replace(position, prompts=drawn)
+            RunState(iteration, has_optimizer, position, files, self._continuation.identity).write(folder)
+        self._ranks.gather(None)  # the folder marks the checkpoint as incomplete, before any of it exists
+
+    def _finish_step(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
+        self._record.metrics(iteration, metrics, logged_by_megatron)
+        self._console.step(iteration, self.settings.schedule.iterations, metrics)
+        self._export(iteration)
+        self._profile.write(iteration)
 
     def _export(self, iteration: int) -> None:
         export = self.settings.export
         if export is not None and (iteration % export.interval == 0 or iteration == self.settings.schedule.iterations):
             self._sync_parameters()
             tensors = gather_weights(export.model, unwrap_model(self._model))
-            folder, dtype = self.settings.output_dir / "hf" / f"iter_{iteration:07d}", self._config.model.params_dtype
-            write_export(export.model, tensors, folder, dtype, self._ranks.rank, self._ranks.gather)
+            folder, dtype = self.settings.output_dir / "hf" / iteration_name(iteration), self._config.model.params_dtype
+            with self._profile.phase("export"):
+                write_export(export.model, tensors, folder, dtype, self._ranks.rank, self._ranks.gather)
+            self._record.keep_last("hf", self.settings.keep_exports)
 
     def _sync_parameters(self) -> None:
         """An overlapped gather fetches a weight when its layer is called, and the head calls no layer."""
@@ -240,13 +287,3 @@ class Trainer(Callback):
 
     def _started_ago(self) -> float:
         return time.perf_counter() - self._started
-
-
-def _skip_next_update(optimizer: Any) -> None:
-    """With no gradient, Adam's momentum and weight decay would still move the weights."""
-
-    def step() -> tuple[bool, float, int]:
-        del optimizer.step
-        return True, 0.0, 0
-
-    optimizer.step = step

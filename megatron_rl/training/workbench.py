@@ -1,7 +1,6 @@
 """An algorithm's `Workbench`: rollouts go out to bins on all ranks, and each token's result comes back to its group."""
 
 import math
-from collections import defaultdict
 from collections.abc import Sequence
 from statistics import fmean
 from typing import Any, Literal
@@ -11,7 +10,7 @@ from torch import Tensor
 
 from megatron_rl.algorithms.reward_model import Outputs, ResponseLoss
 from megatron_rl.rollout import Group
-from megatron_rl.training.batches import Batch, make_batches
+from megatron_rl.training.batches import Batch, make_batches, return_to_groups
 from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.second_model import SecondModel
@@ -65,14 +64,7 @@ class MegatronWorkbench:
         return make_batches(groups, self._settings, self._ranks, lambda count: _starts(count, size or count))
 
     def _by_group(self, groups: list[Group], batches: list[Batch], outputs: Sequence[list[Tensor]]) -> Outputs:
-        outgoing: dict[int, list[tuple[tuple[int, int], np.ndarray]]] = defaultdict(list)
-        for batch, by_bin in zip(batches, outputs, strict=True) if self._ranks.reports_loss else ():
-            for shapes, values in zip(batch.shapes, by_bin, strict=True):
-                for shape, own in zip(
-                    shapes, values.cpu().split([shape.loss_tokens for shape in shapes]), strict=False
-                ):
-                    outgoing[shape.holder].append(((shape.group, shape.member), own.numpy()))
-        results = dict(self._ranks.deliver(outgoing))
+        results = return_to_groups(batches, outputs, self._ranks)
         return [
             [
                 results.get((group.index, member), np.empty(0)).astype(np.float64)

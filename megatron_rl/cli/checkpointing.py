@@ -1,0 +1,27 @@
+"""Taking over from Megatron what must wait for this package's commit: pruning, and saving in the background."""
+
+from pathlib import Path
+
+from megatron_rl.cli.parsing import Flags
+from megatron_rl.errors import UserError
+from megatron_rl.training.settings import Checkpointing
+
+_FOR_MEGATRONS_WORKER = """
+    use_persistent_ckpt_worker async_write_results_mp_mode async_ckpt_cpu_priority async_ckpt_io_priority
+    async_ckpt_use_cpu_shm"""
+
+
+def resolve_checkpointing(flags: Flags, output_dir: Path) -> Checkpointing:
+    args = flags.args
+    if args.async_save and (args.ckpt_format != "torch_dist" or args.verify_integrity):
+        other = flags.given["verify_integrity"] if args.verify_integrity else f"--ckpt-format {args.ckpt_format}"
+        raise UserError(f"--async-save does not go with {other}; remove one of them")
+    if args.save_retain_interval and (not args.save_interval or args.save_retain_interval % args.save_interval):
+        raise UserError("--save-retain-interval must be a multiple of --save-interval; change one of them")
+    flags.no_effect(_FOR_MEGATRONS_WORKER.split(), "as --async-save writes from a thread here")
+    settings = Checkpointing(args.async_save, args.rl_keep_checkpoints, args.save_retain_interval)
+    args.async_save, args.save_retain_interval = False, None
+    flags.supply(exit_signal_handler=not (args.skip_train or args.exit_signal_handler_for_training))
+    if args.wandb_project and not args.wandb_exp_name:
+        args.wandb_exp_name = output_dir.resolve().name
+    return settings

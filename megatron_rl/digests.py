@@ -1,0 +1,16 @@
+"""Short names for content. Checkpoints hold them, so a change here would make every stored run look foreign."""
+
+import hashlib
+import json
+from typing import Any
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, default=_plain).encode()).hexdigest()[:16]
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, bytes):
+        return hashlib.sha256(value).hexdigest()
+    # Any other object counts by its kind alone: its text may hold its address.
+    return value.tolist() if hasattr(value, "tolist") else type(value).__name__

@@ -1,0 +1,41 @@
+"""What the engine's tracking and logging flags measure, as means over a collection."""
+
+import itertools
+from collections import defaultdict
+from typing import Any
+
+from megatron.core.inference.inference_request import DynamicInferenceEventType as Event
+
+
+class EngineStatistics:
+    """Megatron would send each engine step to W&B as a step of its own, after which W&B drops training's."""
+
+    def __init__(self, setup: Any) -> None:
+        self._setup = setup
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+
+    def after_step(self, engine: Any) -> None:
+        interval = self._setup.inference_logging_step_interval or 1
+        if self._setup.inference_wandb_logging and engine.context.step_count % interval == 0:
+            self._add("waiting_queue_len", len(engine.waiting_request_ids))
+            for name, value in engine.context.get_kvcache_utilization_stats().items():
+                self._add(name, value * (100 if "utilization" in name else 1))  # in percent, as Megatron logs it
+
+    def after_request(self, request: Any) -> None:
+        if self._setup.inference_dynamic_batching_track_paused_request_events:
+            self._add("pauses_per_request", sum(event.type == Event.PAUSE for event in request.events))
+        if self._setup.inference_dynamic_batching_track_generated_token_events:
+            times = [event.timestamp for event in request.events if event.type == Event.GENERATED_TOKEN]
+            for first in times[:1]:
+                self._add("time_to_first_token_s", first - request.events[0].timestamp)
+            for before, after in itertools.pairwise(times):
+                self._add("time_per_token_s", after - before)
+
+    def take(self) -> dict[str, float]:
+        means = {f"inference/{name}": total / count for name, (total, count) in self._sums.items()}
+        self._sums.clear()
+        return means
+
+    def _add(self, name: str, value: float) -> None:
+        self._sums[name][0] += value
+        self._sums[name][1] += 1

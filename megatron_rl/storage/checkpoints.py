@@ -1,0 +1,128 @@
+"""A folder of Megatron checkpoints, in which one rename decides whether each of them exists.
+
+Before Megatron writes `iter_N`, the run's own state goes to `.iter_N.partial`. That moves into `iter_N` last. So while
+it lies outside, `iter_N` is incomplete, whatever Megatron's trackers say: they move earlier, and not atomically.
+"""
+
+import re
+import shutil
+import threading
+from dataclasses import dataclass
+from pathlib import Path
+
+from megatron_rl.errors import UserError
+from megatron_rl.storage.files import sync_folder, write_atomically
+
+STATE = "megatron_rl"
+"""Inside each `iter_N`."""
+REWARD_MODEL = "reward_model"
+"""Beside them, and laid out like the policy's folder."""
+_TRACKER, _TRAIN_STATE = "latest_checkpointed_iteration.txt", "train_state.pt"
+
+
+def iteration_name(step: int) -> str:
+    return f"iter_{step:07d}"
+
+
+def step_of(path: Path) -> int | None:
+    """From a name such as `iter_0000010.jsonl`. Megatron's `release` has none."""
+    found = re.match(r"\.?iter_(\d+)(\.|$)", path.name)
+    return int(found[1]) if found else None
+
+
+@dataclass(frozen=True)
+class CheckpointFolder:
+    root: Path
+
+    def steps(self) -> list[int]:
+        """Those that are complete. Of a checkpoint that Megatron wrote alone, its last file tells."""
+        signs, staged = (STATE, _TRAIN_STATE, ".metadata", "mp_rank_*"), self._staged_steps()
+        whole = (folder for folder in self.root.glob("iter_*") if any(any(folder.glob(sign)) for sign in signs))
+        return sorted({step for folder in whole if (step := step_of(folder)) is not None and step not in staged})
+
+    def latest(self) -> Path | None:
+        if self._is_ours():
+            if steps := self.steps():
+                return self.root / iteration_name(steps[-1])
+            return self.root / "release" if (self.root / "release").is_dir() else None
+        if not (self.root / _TRACKER).is_file():
+            return None
+        name = (self.root / _TRACKER).read_text(errors="replace").strip()
+        if not (name.isdecimal() or name == "release"):
+            raise UserError(f"{self.root / _TRACKER} names no iteration; write the number of the last one there")
+        return self.root / (iteration_name(int(name)) if name.isdecimal() else name)
+
+    def find(self, step: int | None) -> Path | None:
+        """The checkpoint of this step, or else the latest. None if the folder has no checkpoints."""
+        if (latest := self.latest()) is None:
+            return None
+        folder = latest if step is None else self.root / iteration_name(step)
+        if not folder.is_dir() or step in self._staged_steps():
+            saved = ", ".join(map(iteration_name, self.steps())) or "none"
+            raise UserError(f"{self.root} has no {folder.name}; choose a --ckpt-step among {saved}")
+        return folder
+
+    def staging(self, step: int) -> Path:
+        return self.root / f".{iteration_name(step)}.partial"
+
+    def commit(self, step: int) -> None:
+        target = self.root / iteration_name(step) / STATE
+        shutil.rmtree(target, ignore_errors=True)
+        self.staging(step).rename(target)
+        sync_folder(target.parent)
+        sync_folder(self.root)
+
+    def repair(self) -> None:
+        """Remove what a killed run left half written or half deleted. Only the holder of the lock may."""
+        if not self._is_ours():
+            return
+        _remove([folder for root in self._roots() for folder in root.glob(".iter_*.deleted")])
+        for step in self._staged_steps():  # first, since the trackers need room on a disk that may be full
+            for root in self._roots():
+                shutil.rmtree(root / iteration_name(step), ignore_errors=True)
+        self.point_trackers_at_the_latest()
+        for step in self._staged_steps():
+            shutil.rmtree(self.staging(step))
+
+    def point_trackers_at_the_latest(self) -> None:
+        latest = self.latest()
+        for root in self._roots():
+            if latest is None or not (root / latest.name).is_dir():
+                name = state = None
+            else:
+                name = latest.name if (step := step_of(latest)) is None else str(step)
+                state = path.read_bytes() if (path := root / latest.name / _TRAIN_STATE).is_file() else None
+            _set(root / _TRACKER, None if name is None else name.encode())
+            _set(root / f"latest_{_TRAIN_STATE}", state)
+
+    def prune(self, keep_last: int, keep_every: int | None) -> None:
+        """Only what this package committed, and no link. Deleting terabytes takes minutes, so a thread does it."""
+        doomed = []
+        for step in self.steps()[:-keep_last]:
+            policy = self.root / iteration_name(step)
+            if (policy / STATE).is_dir() and not policy.is_symlink() and not (keep_every and step % keep_every == 0):
+                for folder in filter(Path.is_dir, (root / policy.name for root in self._roots())):
+                    doomed.append(folder.rename(folder.with_name(f".{folder.name}.deleted")))
+        if doomed:
+            threading.Thread(target=_remove, args=(doomed,), name="prune", daemon=False).start()
+
+    def _roots(self) -> list[Path]:
+        return [self.root, self.root / REWARD_MODEL]
+
+    def _staged_steps(self) -> list[int]:
+        return [step for folder in self.root.glob(".iter_*.partial") if (step := step_of(folder)) is not None]
+
+    def _is_ours(self) -> bool:
+        return bool(self._staged_steps()) or any(self.root.glob(f"iter_*/{STATE}"))
+
+
+def _set(path: Path, content: bytes | None) -> None:
+    if content is None:
+        path.unlink(missing_ok=True)
+    elif not path.is_file() or path.read_bytes() != content:
+        write_atomically(path, content)
+
+
+def _remove(folders: list[Path]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,60 @@
+"""Files that are whole or absent after a crash, and the version of their formats."""
+
+import json
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.errors import UserError
+
+FORMAT = 1
+"""Of checkpoints, rollout files and the bank. A release that raises it must still read every earlier one."""
+
+
+def check_format(record: dict[str, Any], name: object) -> None:
+    if (version := record.get("format", 1)) not in range(1, FORMAT + 1):
+        raise UserError(
+            f"{name} has format {version!r:.40}, and this release reads up to {FORMAT}; upgrade megatron_rl"
+        )
+
+
+def write_atomically(path: Path, pieces: Iterable[str] | bytes) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        with partial.open("wb") as file:
+            file.writelines([pieces] if isinstance(pieces, bytes) else (piece.encode() for piece in pieces))
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+    sync_folder(path.parent)
+
+
+def sync_folder(folder: Path) -> None:
+    """A new name survives the loss of the node only once its folder is on disk."""
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    except OSError:
+        pass  # some network file systems sync no folders
+    finally:
+        os.close(descriptor)
+
+
+def write_json(path: Path, record: dict[str, Any]) -> None:
+    write_atomically(path, [json.dumps({"format": FORMAT, **record}, indent=1), "\n"])
+
+
+def read_json(path: Path) -> dict[str, Any] | None:
+    try:
+        record = dict(json.loads(path.read_bytes()))
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"cannot read {path} ({error}); restore it from a copy") from None
+    check_format(record, path)
+    record.pop("format", None)
+    return record

@@ -1,0 +1,67 @@
+"""What a checkpoint holds beside Megatron's weights, optimizer and schedule."""
+
+import dataclasses
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from megatron_rl.errors import UserError
+from megatron_rl.storage.files import read_json, write_json
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What a run is made of. Paths are left out, so that its files may move."""
+
+    architecture: dict[str, Any]
+    models: dict[str, str]
+    """Digests, by role."""
+    data: dict[str, str]
+    """Digests, by environment."""
+    settings: dict[str, Any]
+    start_step: int | None
+    """Of the Megatron checkpoint that the run started from, whose folder may since have gained later ones."""
+
+
+@dataclass(frozen=True)
+class Position:
+    """Every draw is a function of the seed, the step and these, so there is no generator state to save."""
+
+    collection: int = 0
+    """The collections that are used up, and so the number of the one at hand."""
+    prompts: dict[str, int] | None = None
+    """How many those took from each environment."""
+    began_at: int | None = None
+    """Steps done when the collection at hand was sampled; None if it is yet to be."""
+    metrics: dict[str, float] = field(default_factory=dict)
+    """That collection's."""
+
+    def at(self, iteration: int, steps_per_collection: int) -> "Position":
+        if self.began_at is not None and iteration - self.began_at >= steps_per_collection:
+            return Position(self.collection + 1)
+        return Position(self.collection) if self.began_at in (None, iteration) else self
+
+
+@dataclass(frozen=True)
+class RunState:
+    iteration: int
+    has_optimizer: bool
+    position: Position
+    collection_files: int
+    """How many files hold the rest of the collection at hand."""
+    identity: Identity
+
+    def write(self, folder: Path) -> None:
+        write_json(folder / "state.json", dataclasses.asdict(self))
+
+    @classmethod
+    def read(cls, folder: Path) -> "RunState | None":
+        """None for a checkpoint that Megatron wrote alone."""
+        if not folder.is_dir():
+            return None
+        record = read_json(path := folder / "state.json") or {}
+        try:
+            record.update(position=Position(**record["position"]), identity=Identity(**record["identity"]))
+            return cls(**record)
+        except (KeyError, TypeError) as error:
+            raise UserError(f"{path} is missing or damaged ({error}); restore it, or remove {folder.parent}") from None
