@@ -50,6 +50,11 @@ def env(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
+def coin_env(tmp_path_factory):
+    return tiny.make_coin_environment(tmp_path_factory.mktemp("coin"))
+
+
+@pytest.fixture(scope="session")
 def recorded(tmp_path_factory):
     return tiny.record(tmp_path_factory.mktemp("recorded"), *(tiny.awkward_rollouts(seed) for seed in range(4)))
 

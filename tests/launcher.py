@@ -66,6 +66,11 @@ class Run:
         return read_lines(self.folder / "rollouts" / f"iter_{iteration:07d}.jsonl")
 
 
+def untimed(run):
+    measured = ("time/", "throughput/", "memory/", "bank/")
+    return [{name: value for name, value in line.items() if not name.startswith(measured)} for line in run.metrics]
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -7,7 +7,7 @@ import sentencepiece
 import torch
 
 from tests import oracle, tiny
-from tests.launcher import read_lines, train
+from tests.launcher import read_lines, train, untimed
 
 ARCHITECTURE = (
     "--num-layers 4 --hidden-size 32 --ffn-hidden-size 48 --num-attention-heads 4 --group-query-attention "
@@ -116,11 +116,6 @@ def test_a_checkpoint_of_another_architecture_is_refused(out, recorded, source, 
     run = train(out, *start, "--rl-replay-rollouts", recorded, "--train-iters 1 --lr 0.1", check=False)
     assert run.statuses == [2] and len(run.err.splitlines()) == 1
     assert "architecture flags" in run.err
-
-
-def untimed(run):
-    measured = ("time/", "throughput/", "memory/")
-    return [{name: value for name, value in line.items() if not name.startswith(measured)} for line in run.metrics]
 
 
 @pytest.mark.parametrize("optimizer", ["", "--use-distributed-optimizer"])

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from tests import oracle, tiny
-from tests.launcher import command, train
+from tests.launcher import command, train, untimed
 from tests.test_layouts import (
     CP2,
     EP2,
@@ -91,19 +91,8 @@ LIVE_METHODS = {
 
 
 @pytest.fixture(scope="module")
-def env(tmp_path_factory):
-    """Half of all responses are right."""
-    env = tiny.make_environment(tmp_path_factory.mktemp("env"))
-    (env.parent / "reward.py").write_text(
-        "def digits(completion_ids):\n    return [ids[0] % 2 for ids in completion_ids]\n"
-    )
-    return env
-
-
-def untimed(run):
-    return [
-        {k: v for k, v in line.items() if not k.startswith(("time/", "throughput/", "memory/"))} for line in run.metrics
-    ]
+def env(coin_env):
+    return coin_env
 
 
 @pytest.mark.parametrize(

@@ -74,6 +74,15 @@ def make_environment(folder):
     return folder / "env.yaml"
 
 
+def make_coin_environment(folder):
+    """Half of all responses are right."""
+    env = make_environment(folder)
+    (folder / "reward.py").write_text(
+        "def digits(completion_ids):\n    return [ids[0] % 2 for ids in completion_ids]\n"
+    )
+    return env
+
+
 def awkward_rollouts(seed=0):
     """Four groups of four, holding the smallest inputs that have broken other trainers."""
     rng = random.Random(seed)

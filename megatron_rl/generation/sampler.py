@@ -14,11 +14,21 @@ class Sampler(SamplingBackend):
         self._vocab_size, self._has_raw_logprobs = vocab_size, has_raw_logprobs
         self._logprobs = torch.empty(0)
 
-    def sample_kernel(self, logits: Tensor, n: int, context: Any, *, output: Tensor, **unused: Any) -> Tensor:
+    def sample_kernel(
+        self,
+        logits: Tensor,
+        n: int,
+        context: Any,
+        *,
+        output: Tensor,
+        sequence_lengths: Tensor | None = None,
+        **unused: Any,
+    ) -> Tensor:
         temperature, top_k, top_p, seed = (
             context.active_request_metadata[name][:n] for name in ("temperature", "top_k", "top_p", "seed")
         )
-        draws = uniform(seed, context.get_active_sequence_lengths())
+        # With asynchronous scheduling the context is a step ahead, and the engine passes this step's lengths.
+        draws = uniform(seed, context.get_active_sequence_lengths() if sequence_lengths is None else sequence_lengths)
         tokens, self._logprobs = sample(logits[:n, : self._vocab_size], temperature, top_k, top_p, draws)
         if self._has_raw_logprobs and (temperature != 1).any():
             self._logprobs = logits[:n, : self._vocab_size].float().log_softmax(dim=1)

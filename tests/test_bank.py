@@ -1,0 +1,137 @@
+"""`--rl-durable-rollout-bank`: what was finished before a kill is not generated again."""
+
+import functools
+import signal
+
+import numpy as np
+import pytest
+import torch
+
+from megatron_rl.device.patching import wrap
+from megatron_rl.errors import UserError
+from megatron_rl.rollout import Group, Rollout
+from megatron_rl.storage.bank import Bank, BankSettings
+from megatron_rl.storage.groups import decode_group, encode_group
+from tests import tiny
+from tests.disturb import at
+from tests.launcher import train
+from tests.test_layouts import TP2, exported
+from tests.test_resume import LIVE
+
+BANK = "--rl-durable-rollout-bank --grpo-iterations 1 --train-iters 4 --eval-iters 0"
+
+
+def count_requests(path):
+    def counted(submit):
+        def submitting(*args):
+            with path.open("a") as file:
+                file.write("x")
+            submit(*args)
+
+        return submitting
+
+    path.touch()
+    wrap("megatron_rl.generation.engine:EngineGenerator.submit", counted)
+
+
+@pytest.fixture(scope="module")
+def flags(model, coin_env):
+    return "--hf-model", model, "--langrl-env-config", coin_env, LIVE, BANK
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory, flags):
+    return train(tmp_path_factory.mktemp("whole") / "run", *flags)
+
+
+def samples(run):
+    return [[(r["row"], r["response_tokens"], r["reward"]) for r in run.rollouts(step)] for step in (1, 2, 3, 4)]
+
+
+@pytest.mark.parametrize(("saving", "restored"), [("", [4, 4, 2, 0]), ("--save-interval 2", [0, 0, 2, 0])])
+def test_finished_groups_survive_a_kill_and_a_torn_one_is_dropped(out, tmp_path, flags, whole, saving, restored):
+    assert train(out, *flags, saving, check=False, before=at("deposit", 12)).statuses == [-signal.SIGKILL]
+    (ledger,) = out.glob("checkpoints/rollout_bank/*/iter_0000003.*")
+    ledger.write_bytes(ledger.read_bytes()[:-40])
+    run = train(out, *flags, saving, before=functools.partial(count_requests, tmp_path / "requests"))
+    assert run.err.count("torn record") == 1 == len(run.err.splitlines())
+    assert [line["bank/restored_groups"] for line in run.steps] == restored
+    assert len((tmp_path / "requests").read_text()) == 4 * (2 + 4)
+    assert samples(run) == samples(whole)
+    assert all(torch.equal(tensor, exported(whole, 4)[name]) for name, tensor in exported(run, 4).items())
+    assert not list(out.glob("checkpoints/rollout_bank/*/*"))
+
+
+def test_another_layout_reads_it_from_a_folder_of_its_own(out, tmp_path, flags, whole):
+    flags += ("--rl-rollout-bank-max-bytes 100 --rl-rollout-bank-dir", tmp_path / "bank")
+    killed = train(out, *flags, ranks=2, check=False, before=at("update", 2))
+    assert killed.err.count("over --rl-rollout-bank-max-bytes 100") == 1
+    ledgers = sorted(tmp_path.glob("bank/*/*"))
+    other = train(tmp_path / "other", *flags, "--train-iters 1")
+    assert other.steps[0]["bank/restored_groups"] == 0 and sorted(tmp_path.glob("bank/*/*")) == ledgers
+    run = train(out, *flags, TP2, ranks=2)
+    assert [line["bank/restored_groups"] for line in run.steps] == [4, 4, 0, 0] and samples(run) == samples(whole)
+
+
+def test_groups_of_other_settings_are_not_used(out, flags):
+    train(out, *flags, check=False, before=at("update", 2))
+    run = train(out, *flags, "--lr 1e-2")
+    assert "under other settings" in run.err and not any(line["bank/restored_groups"] for line in run.steps)
+    assert all(line["rl/logprob_mismatch_max"] < 1e-4 for line in run.steps)
+
+
+def test_failed_rewards_are_not_kept(out, tmp_path, model):
+    env = tiny.make_environment(tmp_path)
+    (tmp_path / "reward.py").write_text(
+        f"def digits(completion_ids):\n    open({str(tmp_path / 'up')!r})\n    return [i[0] for i in completion_ids]\n"
+    )
+    flags = "--hf-model", model, "--langrl-env-config", env, LIVE, BANK
+    assert train(out, *flags, check=False).statuses == [2]
+    (tmp_path / "up").touch()
+    assert train(out, *flags).steps[0]["rl/failed_share"] == 0
+
+
+def group(index):
+    rng = np.random.default_rng(index)
+    rollout = Rollout(
+        [1, 2],
+        [3],
+        reward=rng.random(),
+        logprobs=[-rng.random()],
+        response='"}\n\u2028\x00\ud800 答',
+        policy_versions=[(0, 7)],
+        routes=rng.integers(9, size=(2, 3, 2), dtype=np.int16),
+        notes={"rivals": [rng.random(), float("inf")], "q": np.float64(rng.random())},
+        token_notes={"weight": rng.random(1)},
+        old_logprobs=rng.random(1, dtype=np.float32),
+    )
+    return Group(index, [rollout, Rollout([5], [], failure="no")])
+
+
+def test_a_group_reads_back_bit_for_bit():
+    line = encode_group(group(3))
+    assert line.isascii() and line.count("\n") == 1
+    for own, expected in zip(decode_group(line).rollouts, group(3).rollouts, strict=True):
+        np.testing.assert_equal(vars(own), vars(expected))
+    assert decode_group(line).rollouts[0].routes.dtype == np.int16
+
+
+def test_a_ledger_cut_at_any_byte_gives_its_whole_records(tmp_path):
+    settings = BankSettings(tmp_path, "digest", 0)
+    writer = Bank(settings, print)
+    for index in range(2):
+        writer.add(5, group(index))
+    (path,) = tmp_path.iterdir()
+    whole = path.read_bytes()
+    for size in range(len(whole) + 1):
+        path.write_bytes(whole[:size])
+        bank = Bank(settings, (warnings := []).append)
+        bank.contents = bank.scan(5)
+        assert bank.scan(5) == bank.contents and len(warnings) == (whole[:size][-1:] not in b"\n")
+        assert list(bank.contents) == [(5, index) for index in range(whole[:size].count(b"\n") - 1)]
+    assert encode_group(bank.take(5, 1)) == encode_group(group(1)) and bank.scan(6) == {}
+    path.write_bytes(whole.replace(b'{"group": 0', bytes(11)))  # a lost node can leave a hole
+    assert list(bank.scan(0)) == [(5, 1)] and "line 2 is damaged" in warnings[-1]
+    path.write_bytes(whole.replace(b'"format": 1', b'"format": 2'))
+    with pytest.raises(UserError, match="upgrade megatron_rl"):
+        bank.scan(0)
