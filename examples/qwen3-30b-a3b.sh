@@ -2,7 +2,7 @@
 # Qwen3-30B-A3B on four nodes of eight 80 GB GPUs. Not yet run on a GPU.
 # Training: tensor parallel 2, pipeline 2, experts over each node's 8 GPUs. Generation has no pipeline.
 # This is one rank's command, and extra flags override its own:
-#   srun --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 examples/qwen3-30b-a3b.sh
+#   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 launch/train.sbatch examples/qwen3-30b-a3b.sh
 set -euo pipefail
 exec megatron-rl train \
   --hf-model Qwen/Qwen3-30B-A3B --bf16 \

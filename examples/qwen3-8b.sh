@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Qwen3-8B on one node of eight 80 GB GPUs: tensor parallel 2, data parallel 4. Not yet run on a GPU.
 # This is one rank's command, and extra flags override its own:
-#   torchrun --nproc-per-node 8 --no-python examples/qwen3-8b.sh
+#   launch/local.sh examples/qwen3-8b.sh
 set -euo pipefail
 exec megatron-rl train \
   --hf-model Qwen/Qwen3-8B --bf16 \

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # OREAL-7B's published settings, laid out for four nodes of eight 80 GB GPUs. Not yet run on a GPU.
 # This is one rank's command, and extra flags override its own:
-#   srun --nodes 4 --ntasks-per-node 8 examples/oreal/oreal-7b.sh
+#   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 launch/train.sbatch examples/oreal/oreal-7b.sh
 set -euo pipefail
 exec megatron-rl train \
   --hf-model internlm/OREAL-7B-SFT --bf16 \

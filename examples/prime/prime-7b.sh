@@ -2,7 +2,7 @@
 # PRIME-7B's published settings, laid out for one node of eight 80 GB GPUs. Not yet run on a GPU.
 # The number of steps is this recipe's own, and env.yaml says how to get the data.
 # This is one rank's command, and extra flags override its own:
-#   torchrun --nproc-per-node 8 --no-python examples/prime/prime-7b.sh
+#   launch/local.sh examples/prime/prime-7b.sh
 set -euo pipefail
 exec megatron-rl train \
   --hf-model PRIME-RL/Eurus-2-7B-SFT --bf16 \

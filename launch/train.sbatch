@@ -1,0 +1,114 @@
+#!/usr/bin/env bash
+# Run a recipe, or any `megatron-rl train ...`, as a SLURM job that requeues itself until the run is finished:
+#   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 --time 4:00:00 launch/train.sbatch RECIPE [flags]
+# docs/cluster.md describes MAX_ATTEMPTS, CONTAINER_IMAGE and CONTAINER_MOUNTS.
+#SBATCH --job-name=megatron-rl
+#SBATCH --requeue
+#SBATCH --open-mode=append
+#SBATCH --signal=B:USR1@600
+set -euo pipefail
+
+say() { echo "train.sbatch: $*"; }
+refuse() { say "error: $*" >&2; exit 2; }
+
+max_attempts=${MAX_ATTEMPTS:-3}
+[[ $# -gt 0 && -n ${SLURM_JOB_ID:-} ]] || refuse "usage: sbatch [options] launch/train.sbatch RECIPE [flags]"
+[[ $max_attempts =~ ^[1-9][0-9]*$ ]] || refuse "MAX_ATTEMPTS must be a number from 1, not '$max_attempts'"
+job=$SLURM_JOB_ID
+restarts=${SLURM_RESTART_COUNT:-0}
+
+# The job's notes: the run's status, and for each attempt a line with the step that it began from.
+mkdir -p "runs/.slurm/$job"
+notes=$(realpath "runs/.slurm/$job")
+export MEGATRON_RL_STATUS_FILE=$notes/status
+((restarts > 0)) || rm -f "$notes"/{status,attempts} # a job's number can come round again
+touch "$notes/attempts"
+
+end() {
+  rm -rf "$notes"
+  say "$2"
+  exit "$1"
+}
+
+read_status() {
+  state='' step=''
+  if [[ -s $MEGATRON_RL_STATUS_FILE ]]; then read -r state step <"$MEGATRON_RL_STATUS_FILE" || true; fi
+  [[ $step =~ ^[0-9]+$ ]] || step=$(tail -n 1 "$notes/attempts")
+  step=${step:-0}
+}
+
+give_up_if_stuck() {
+  if (($(grep -cx "$step" "$notes/attempts") >= max_attempts)); then
+    end 1 "giving up: $max_attempts attempts in a row saved no checkpoint after step $step (MAX_ATTEMPTS)"
+  fi
+}
+
+# Through SLURM, because srun answers a SIGTERM of its own by killing the ranks.
+stop_ranks() {
+  say "asking the run to save and stop"
+  scancel --signal TERM "$job" || true
+}
+
+# SLURM kills this script soon after its SIGTERM at the time limit, so the requeue cannot wait for the ranks.
+on_sigterm() {
+  case $(squeue --noheader --jobs "$job" --format '%T %r') in
+    RUNNING*) stop_ranks ;;
+    *TimeLimit) say "the time limit came before the run had stopped; requeueing" && scontrol requeue "$job" ;;
+  esac || true
+}
+
+trap stop_ranks USR1
+trap on_sigterm TERM
+
+# An attempt is counted as it begins, since a lost node or a pre-emption may give no chance to count it later.
+read_status
+give_up_if_stuck
+echo "$step" >>"$notes/attempts"
+rm -f "$MEGATRON_RL_STATUS_FILE"
+
+# A node's name in SLURM need not be a name on the network.
+first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
+MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + (job + 1000 * restarts) % 10000))}
+unset RANK LOCAL_RANK WORLD_SIZE
+
+# Ranks get time to end by themselves, since killing them at the first exit would hide a refusal's status.
+options=(--kill-on-bad-exit=0 "--wait=${SLURM_WAIT:-120}" --export=ALL)
+if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then options+=("--cpus-per-task=$SLURM_CPUS_PER_TASK"); fi
+if [[ -n ${CONTAINER_IMAGE:-} ]]; then
+  export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
+  mounts=$PWD:$PWD,$notes:$notes
+  for cache in "$HF_HOME" ${HF_HUB_CACHE:+"$HF_HUB_CACHE"} ${HF_DATASETS_CACHE:+"$HF_DATASETS_CACHE"}; do
+    mkdir -p "$cache"
+    mounts+=,$cache:$cache
+  done
+  options+=("--container-image=$CONTAINER_IMAGE" "--container-workdir=$PWD")
+  options+=("--container-mounts=$mounts${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}")
+  set -- env "HF_HOME=$HF_HOME" "$@" # under Pyxis, an image's own variables win over exported ones
+fi
+
+say "job $job, attempt $((restarts + 1)), on $SLURM_JOB_NODELIST with ${SLURM_TASKS_PER_NODE:-1} ranks each"
+# As one word, since srun reads a lone ":" as the start of another command.
+srun "${options[@]}" bash -c "exec $(printf '%q ' "$@")" &
+srun=$!
+while kill -0 $srun 2>/dev/null; do wait $srun || true; done # a trapped signal interrupts wait
+wait $srun && code=0 || code=$?
+
+read_status
+case $state:$code in
+  finished:* | :0) end 0 "finished" ;;
+  refused:* | *:2 | :126 | :127) end 2 "not requeued: the command was refused, for the reason above" ;;
+esac
+
+# A requeue would bring a cancelled job back to life. SLURM requeues a pre-empted one by itself.
+job_state=$(squeue --noheader --jobs "$job" --format %T) || job_state=RUNNING
+if [[ $job_state != RUNNING ]]; then
+  say "SLURM is ending this attempt; the last checkpoint is of step $step"
+  exit "$code"
+fi
+
+give_up_if_stuck
+[[ $state == stopped ]] && outcome=stopped || outcome="failed with status $code"
+say "the run $outcome; requeueing from step $step"
+trap '' TERM
+scontrol requeue "$job" || end 1 "SLURM refused the requeue; submit the same command again to continue"
