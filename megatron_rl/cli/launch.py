@@ -3,6 +3,7 @@
 import itertools
 import os
 import pickle
+import re
 import subprocess
 import sys
 import time
@@ -82,7 +83,13 @@ def _translate_slurm() -> None:
         env.setdefault("MASTER_ADDR", "127.0.0.1")
         return
     try:
-        hosts = subprocess.check_output(["scontrol", "show", "hostnames", env["SLURM_STEP_NODELIST"]], text=True)
+        first_node = _scontrol_show("hostnames", env["SLURM_STEP_NODELIST"]).split()[0]
+        # A node's name in SLURM need not be a name on the network.
+        address = re.search(r"NodeAddr=(\S+)", _scontrol_show("node", first_node))
     except (OSError, subprocess.CalledProcessError):
         raise UserError("scontrol cannot name the first node here; export MASTER_ADDR before srun") from None
-    env["MASTER_ADDR"] = hosts.split()[0]
+    env["MASTER_ADDR"] = address[1] if address else first_node
+
+
+def _scontrol_show(kind: str, name: str) -> str:
+    return subprocess.check_output(["scontrol", "show", kind, name], text=True)
