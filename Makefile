@@ -2,7 +2,7 @@ BIN := .venv/bin
 SEED ?= 1234
 OUT ?= runs/quickstart
 
-.PHONY: setup quickstart test lint bench-algorithms
+.PHONY: setup quickstart test test-slurm lint bench-algorithms
 
 setup: .venv/ready
 
@@ -17,11 +17,16 @@ quickstart: setup
 test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
+# The file's name keeps it out of `make test`.
+test-slurm: setup
+	scripts/with_slurm.sh $(BIN)/pytest tests/on_slurm.py
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	git grep -lzE --untracked '^#!.*[/ ](ba)?sh$$' -- ':!*.py' ':!*.md' | xargs -0 shellcheck
 
 bench-algorithms: setup
 	$(BIN)/python benchmarks/algorithms.py --seed $(SEED)

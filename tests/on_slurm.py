@@ -1,0 +1,154 @@
+"""launch/train.sbatch on a real two-node cluster. `make test-slurm` starts one and runs this file."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from tests.launcher import free_port, read_lines
+from tests.test_launch import (
+    AWKWARD,
+    LOCAL,
+    PRINT_ARGUMENTS,
+    ROOT,
+    SBATCH,
+    arguments,
+    environment,
+    run,
+    wait_until,
+    write_script,
+)
+
+ITERATIONS = 6
+# Rewards wait while the file "hold" exists, from the third step on, so that a signal finds the run in the middle.
+HELD_REWARD = """
+import pathlib, time
+unheld = digits
+
+def digits(completions, **other):
+    metrics = pathlib.Path({folder!r}, "run", "metrics.jsonl")
+    while pathlib.Path({folder!r}, "hold").exists() and metrics.exists() and metrics.read_text().count("\\n") > 2:
+        pathlib.Path({folder!r}, "held").touch()
+        time.sleep(0.05)
+    return unheld(completions)
+"""
+SAVES_ON_SIGTERM = """
+trap 'echo "stopped 1" >"$MEGATRON_RL_STATUS_FILE"; exit 0' TERM
+echo up
+while true; do sleep 0.1; done"""
+
+
+def slurm(*words):
+    return subprocess.check_output(words, text=True)
+
+
+@dataclass
+class Job:
+    number: str
+    folder: Path
+
+    @property
+    def log(self):
+        path = self.folder / f"slurm-{self.number}.out"
+        return path.read_text() if path.exists() else ""
+
+    def field(self, name):
+        return re.search(rf"\b{name}=(\S*)", slurm("scontrol", "show", "job", self.number))[1]
+
+    def outcome(self):
+        """Its last state, and how often it was requeued."""
+        wait_until(lambda: self.field("JobState") not in ("PENDING", "RUNNING", "COMPLETING"), 180)
+        return self.field("JobState"), int(self.field("Restarts"))
+
+
+@pytest.fixture
+def submit(tmp_path):
+    ours = "SLURM_CONF" in os.environ and "ClusterName=loopback" in Path(os.environ["SLURM_CONF"]).read_text()
+    assert ours, "these tests are for the cluster that `make test-slurm` starts"
+    jobs = []
+
+    def submit(*words, **variables):
+        env = environment(tmp_path, GLOO_SOCKET_IFNAME="lo", MASTER_PORT=free_port(), OMP_NUM_THREADS=1, **variables)
+        words = ["sbatch", "--parsable", "--nodes", "2", SBATCH, *map(str, words)]
+        jobs.append(Job(subprocess.check_output(words, cwd=tmp_path, env=env, text=True).strip(), tmp_path))
+        return jobs[-1]
+
+    yield submit
+    for job in jobs:
+        slurm("scancel", "--quiet", job.number)
+        print(job.log)  # pytest shows it after a failure
+
+
+def test_a_signalled_run_requeues_and_ends_as_an_uninterrupted_one(tmp_path, submit, model, env):
+    env = shutil.copytree(env.parent, tmp_path / "env") / env.name
+    with (env.parent / "reward.py").open("a") as reward:
+        reward.write(HELD_REWARD.format(folder=str(tmp_path)))
+    command = [ROOT / "examples" / "quickstart" / "train.sh", "--hf-model", model, "--langrl-env-config", env]
+    command += f"--train-iters {ITERATIONS} --lr 1e-3 --seq-length 128 --rl-prompts-per-eval 4".split()
+    whole = run(tmp_path, LOCAL, *command, "--rl-output-dir", "whole", RANKS=2, OMP_NUM_THREADS=1)
+    assert whole.returncode == 0, whole.stdout + whole.stderr
+
+    (tmp_path / "hold").touch()
+    job = submit(*command, "--rl-output-dir", "run")
+    wait_until((tmp_path / "held").exists, 120)
+    slurm("scancel", "--batch", "--signal", "USR1", job.number)
+    wait_until(lambda: f"STEP {job.number}.0 ON node1 CANCELLED" in job.log)  # SLURM's words for a SIGTERM
+    (tmp_path / "hold").unlink()
+
+    assert job.outcome() == ("COMPLETED", 1)
+    assert 2 <= int(re.search(r"the run stopped; requeueing from step (\d+)", job.log)[1]) < ITERATIONS
+    assert job.log.count("on node[1-2]") == 2 and job.log.endswith("finished\n")
+    assert [line["iteration"] for line in read_lines(tmp_path / "run" / "metrics.jsonl")] == [*range(ITERATIONS + 1)]
+    requeued, uninterrupted = (
+        load_file(next((tmp_path / name / "hf" / f"iter_{ITERATIONS:07d}").glob("*.safetensors")))
+        for name in ("run", "whole")
+    )
+    torch.testing.assert_close(requeued, uninterrupted, rtol=0, atol=0)
+    start = load_file(model / "model.safetensors")
+    assert not any(torch.equal(requeued[name], start[name]) for name in start)
+
+
+def test_a_job_without_progress_stops_at_the_bound_whoever_requeues_it(tmp_path, submit):
+    """SLURM ends the first attempt, as in a pre-emption. In the others one rank dies and one would wait for ever."""
+    body = "echo up; [[ -n ${SLURM_RESTART_COUNT:-} && $SLURM_PROCID == 1 ]] && kill -KILL $$; exec sleep 600"
+    job = submit(write_script(tmp_path / "run.sh", body), SLURM_WAIT=1)
+    wait_until(lambda: job.log.count("up\n") == 2)
+    slurm("scontrol", "requeue", job.number)
+    assert job.outcome() == ("FAILED", 2)
+    assert "giving up: 3 attempts in a row saved no checkpoint after step 0" in job.log.splitlines()[-1]
+
+
+def test_a_refused_run_is_not_requeued(submit, model):
+    flags = "--hf-model", model, "--langrl-env-config", "missing.yaml", "--train-iters", 1, "--lr", 1e-3
+    job = submit("megatron-rl", "train", *flags)
+    assert job.outcome() == ("FAILED", 0) and job.field("ExitCode") == "2:0"
+    assert "missing.yaml" in job.log and "not requeued" in job.log.splitlines()[-1]
+
+
+def test_a_cancelled_job_is_not_requeued(tmp_path, submit):
+    job = submit(write_script(tmp_path / "run.sh", SAVES_ON_SIGTERM))
+    wait_until(lambda: job.log.count("up\n") == 2)
+    slurm("scancel", job.number)
+    assert job.outcome() == ("CANCELLED", 0) and "SLURM is ending this attempt" in job.log
+
+
+def test_flags_reach_both_nodes_intact(tmp_path, submit):
+    job = submit(write_script(tmp_path / "a recipe.sh", PRINT_ARGUMENTS), *AWKWARD)
+    assert job.outcome() == ("COMPLETED", 0)
+    assert [arguments(tmp_path / f"arguments.{rank}") for rank in range(2)] == [AWKWARD, AWKWARD]
+
+
+@pytest.mark.usefixtures("submit")
+def test_plain_srun_finds_the_first_nodes_address(tmp_path):
+    """This cluster's node names, like those of many, mean nothing to the network."""
+    code = """from megatron_rl.cli.launch import Launch; import os
+print(Launch.from_environment(), os.environ["MASTER_ADDR"])"""
+    result = run(tmp_path, "srun", "--nodes", "2", sys.executable, "-c", code)
+    assert sorted(result.stdout.splitlines()) == [f"Launch(rank={rank}, world_size=2) 127.0.0.1" for rank in range(2)]
