@@ -14,6 +14,9 @@ refuse() { say "error: $*" >&2; exit 2; }
 max_attempts=${MAX_ATTEMPTS:-3}
 [[ $# -gt 0 && -n ${SLURM_JOB_ID:-} ]] || refuse "usage: sbatch [options] launch/train.sbatch RECIPE [flags]"
 [[ $max_attempts =~ ^[1-9][0-9]*$ ]] || refuse "MAX_ATTEMPTS must be a number from 1, not '$max_attempts'"
+if ((${SLURM_GPUS_ON_NODE:-0} > 1)) && [[ -z ${SLURM_NTASKS_PER_NODE:-}${SLURM_NTASKS:-} ]]; then
+  refuse "each node would use one of its GPUs; give sbatch --ntasks-per-node $SLURM_GPUS_ON_NODE"
+fi
 job=$SLURM_JOB_ID
 restarts=${SLURM_RESTART_COUNT:-0}
 
@@ -87,7 +90,7 @@ if [[ -n ${CONTAINER_IMAGE:-} ]]; then
   set -- env "HF_HOME=$HF_HOME" "$@" # under Pyxis, an image's own variables win over exported ones
 fi
 
-say "job $job, attempt $((restarts + 1)), on $SLURM_JOB_NODELIST with ${SLURM_TASKS_PER_NODE:-1} ranks each"
+say "job $job, attempt $((restarts + 1)), on $SLURM_JOB_NODELIST"
 # As one word, since srun reads a lone ":" as the start of another command.
 srun "${options[@]}" bash -c "exec $(printf '%q ' "$@")" &
 srun=$!

@@ -45,7 +45,7 @@ def arguments(path):
 def environment(folder, **variables):
     """Stand-ins in the folder's bin/ come first, then this Python's commands."""
     path = os.pathsep.join([str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
-    settings = ("CONTAINER_", "MAX_ATTEMPTS", "MASTER_", "RANK", "HF_HUB_CACHE")
+    settings = ("CONTAINER_", "MAX_ATTEMPTS", "MASTER_", "RANK", "HF_HUB_CACHE", "SLURM_NTASKS", "SLURM_GPUS")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
     return inherited | {"PATH": path} | {name: str(value) for name, value in variables.items()}
 
@@ -181,8 +181,13 @@ def test_a_new_job_ignores_the_notes_of_an_old_one_with_its_number(attempt):
 
 
 def test_sbatch_names_a_mistake(attempt):
-    for result, message in ((attempt(), "usage"), (attempt("true", MAX_ATTEMPTS="many"), "MAX_ATTEMPTS")):
+    for result, message in (
+        (attempt(), "usage"),
+        (attempt("true", MAX_ATTEMPTS="many"), "MAX_ATTEMPTS"),
+        (attempt("true", SLURM_GPUS_ON_NODE=8), "--ntasks-per-node 8"),
+    ):
         assert result.returncode == 2 and message in result.stderr
+    assert attempt("true", SLURM_GPUS_ON_NODE=8, SLURM_NTASKS_PER_NODE=8).returncode == 0
 
 
 def test_a_container_gets_its_mounts(tmp_path, attempt):
