@@ -13,7 +13,7 @@ from megatron_rl.rollout import Group, Rollout
 from megatron_rl.storage.bank import Bank, BankSettings
 from megatron_rl.storage.groups import decode_group, encode_group
 from tests import tiny
-from tests.disturb import at
+from tests.disturb import at, terminate
 from tests.launcher import train
 from tests.test_layouts import TP2, exported
 from tests.test_resume import LIVE
@@ -54,7 +54,7 @@ def test_finished_groups_survive_a_kill_and_a_torn_one_is_dropped(out, tmp_path,
     (ledger,) = out.glob("checkpoints/rollout_bank/*/iter_0000003.*")
     ledger.write_bytes(ledger.read_bytes()[:-40])
     run = train(out, *flags, saving, before=functools.partial(count_requests, tmp_path / "requests"))
-    assert run.err.count("torn record") == 1 == len(run.err.splitlines())
+    assert run.err.count("torn record") == 1
     assert [line["bank/restored_groups"] for line in run.steps] == restored
     assert len((tmp_path / "requests").read_text()) == 4 * (2 + 4)
     assert samples(run) == samples(whole)
@@ -80,15 +80,53 @@ def test_groups_of_other_settings_are_not_used(out, flags):
     assert all(line["rl/logprob_mismatch_max"] < 1e-4 for line in run.steps)
 
 
-def test_failed_rewards_are_not_kept(out, tmp_path, model):
+@pytest.fixture
+def fragile(tmp_path, model):
+    """Flags whose reward fails on some rows until a file named `up` exists."""
     env = tiny.make_environment(tmp_path)
     (tmp_path / "reward.py").write_text(
-        f"def digits(completion_ids):\n    open({str(tmp_path / 'up')!r})\n    return [i[0] for i in completion_ids]\n"
+        "import os\n"
+        "def digits(completion_ids, answer):\n"
+        f"    assert os.path.exists({str(tmp_path / 'up')!r}) or int(answer[0]) % 4\n"
+        "    return [ids[0] for ids in completion_ids]\n"
     )
-    flags = "--hf-model", model, "--langrl-env-config", env, LIVE, BANK
-    assert train(out, *flags, check=False).statuses == [2]
+    return "--hf-model", model, "--langrl-env-config", env, LIVE, BANK, "--grpo-prompts-per-step 8"
+
+
+def test_failed_rewards_are_kept_only_once_they_are_trained_on(tmp_path, fragile):
+    assert train(tmp_path / "stopped", *fragile, "--rl-max-failed-share 0", check=False).statuses == [2]
+    trained = train(tmp_path / "trained", *fragile, "--rl-max-failed-share 1", check=False, before=at("update", 2))
+    failed = trained.steps[0]["rl/failed_share"]
     (tmp_path / "up").touch()
-    assert train(out, *flags).steps[0]["rl/failed_share"] == 0
+    line = train(tmp_path / "stopped", *fragile).steps[0]
+    assert line["rl/failed_share"] == 0 and line["bank/restored_groups"] == 8 * (1 - failed) < 8
+    assert train(tmp_path / "trained", *fragile, "--rl-max-failed-share 1").steps[0]["rl/failed_share"] == failed
+
+
+def test_nothing_is_banked_after_a_signal_which_may_have_reached_a_rewards_own_programs(out, flags):
+    train(out, *flags, before=at("deposit", 2, terminate))
+    assert train(out, *flags).steps[0]["bank/restored_groups"] == 2
+
+
+def test_groups_from_weights_that_will_not_come_again_are_not_used(tmp_path, flags):
+    def assert_on_policy(run, restored):
+        assert [line["bank/restored_groups"] for line in run.steps[-2:]] == restored
+        assert all(line["rl/logprob_mismatch_max"] < 1e-4 for line in run.steps)
+
+    forgetful = *flags, "--no-save-optim --save-interval 2"
+    train(tmp_path / "a", *forgetful, check=False, before=at("update", 4))
+    assert_on_policy(train(tmp_path / "a", *forgetful), [4, 0])
+
+    original = train(tmp_path / "b", *flags, "--save-interval 1").folder / "checkpoints"
+    branch = *flags, "--lr 1e-2 --load", original
+    train(tmp_path / "c", *branch, "--ckpt-step 2", check=False, before=at("update", 2))
+    assert_on_policy(train(tmp_path / "c", *branch, "--ckpt-step 1"), [0, 0])
+
+
+def test_a_shorter_bin_sets_aside_groups_that_would_not_fit(out, flags):
+    flags += ("--rl-max-new-tokens 40",)
+    train(out, *flags, "--seq-length 128", check=False, before=at("update", 1))
+    assert train(out, *flags, "--seq-length 48 --train-iters 1").steps[0]["bank/restored_groups"] == 0
 
 
 def group(index):

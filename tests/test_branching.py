@@ -55,6 +55,18 @@ def test_another_learning_rate_scales_the_next_update_and_a_requeue_goes_on(out,
     assert [(line["iteration"], line["lr"]) for line in branch.steps] == [(4, 3e-3), (5, 3e-3), (6, 3e-3)]
 
 
+@pytest.mark.parametrize("optimizer", ["--bf16", "--use-distributed-optimizer --decoupled-lr 5e-3"])
+def test_both_models_take_new_rates_with_any_optimizer(tmp_path, model, recorded, optimizer):
+    """The first step has a rate of 0, so a run that had the new rates all along is the same."""
+    flags = "--hf-model", model, "--rl-replay-rollouts", recorded, "--rl-algorithm prime --rl-oversample-factor 1"
+    flags += (optimizer, "--train-iters 3 --lr-warmup-iters 1 --save-interval 1 --rl-reward-model-lr 1e-3")
+    whole = train(tmp_path / "whole", *flags, "--lr 2e-2 --min-lr 1e-3")
+    first = train(tmp_path / "first", *flags, "--lr 1e-2 --exit-interval 1").folder / "checkpoints"
+    assert untimed(train(tmp_path / "branch", *flags, "--lr 2e-2 --min-lr 1e-3 --load", first)) == untimed(whole)[1:]
+    faster = train(tmp_path / "faster", *flags, "--lr 1e-2 --rl-reward-model-lr 4e-3 --load", first)
+    assert faster.steps[0]["reward_model/lr"] == 4e-3
+
+
 def test_adams_settings_follow_the_flags(out, original):
     """Without memory, Adam moves a weight by the learning rate, whatever its gradient."""
     run, flags = original
@@ -69,6 +81,11 @@ def test_a_new_kl_weight_is_against_the_starting_model(out, original, model):
     policy, batch = oracle.load(run.folder / "hf" / "iter_0000002"), [(r, 0.0) for r in branch.rollouts(3)]
     expected = oracle.grpo(policy, policy, oracle.load(model), batch)["rl/kl_term"].item()
     assert branch.steps[0]["rl/kl_term"] == pytest.approx(expected, rel=1e-3) and expected > 0
+
+
+def test_a_first_kl_term_cannot_use_a_collection_that_was_begun_without_one(out, original):
+    branch = train(out, *original[1], "--ckpt-step 3 --grpo-kl-beta 1e-9")
+    assert "sampled again" in branch.err and branch.steps[0]["rl/logprob_mismatch_max"] < 1e-4
 
 
 def test_another_reward_scores_the_unfinished_collections_prompts_anew(out, tmp_path, original):

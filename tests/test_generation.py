@@ -100,6 +100,10 @@ def test_a_seed_repeats_exactly_and_another_differs(tmp_path, live, baseline):
         "--enable-chunked-prefill --inference-dynamic-batching-max-tokens 20",
         "--inference-dynamic-batching-prefix-caching-eviction-policy lru",
         "--no-inference-dynamic-batching-prefix-caching",
+        "--inference-dynamic-batching-async-sched-mode async",
+        "--inference-dynamic-batching-async-sched-mode async --inference-max-requests 3 --enable-chunked-prefill "
+        "--inference-dynamic-batching-max-tokens 20 --inference-dynamic-batching-buffer-size-gb 0.00005",
+        "--rl-kv-cache-management-mode recompute --inference-dynamic-batching-prefix-caching-eviction-policy lru",
     ],
 )
 def test_samples_do_not_depend_on_how_the_engine_batches(out, live, baseline, engine):

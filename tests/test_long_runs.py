@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import os
+import re
 import shutil
 import threading
 import time
@@ -30,6 +31,12 @@ def slow_in_the_second_step():
     from megatron.training.global_vars import get_train_state
 
     time.sleep(get_train_state().iteration * TIMEOUT / 4)
+
+
+def test_a_save_that_makes_progress_may_outlast_the_timeout(out, flags):
+    slow = at("tensor's write", None, functools.partial(time.sleep, 0.04))
+    run = train(out, *flags, "--distributed-timeout-seconds-after-init 4", before=slow)
+    assert float(re.search(r"save-checkpoint \.+: \(([\d.]+)", run.log)[1]) > 4000
 
 
 def test_a_replica_may_generate_for_longer_than_the_timeout(out, flags):
@@ -111,7 +118,7 @@ def take_stock(path):
     if get_train_state().iteration + 1 in (40, 200):
         gc.collect()
         objects = gc.get_objects()
-        tensors = sum(issubclass(type(each), torch.Tensor) for each in objects)
+        tensors = len({each.untyped_storage().data_ptr() for each in objects if issubclass(type(each), torch.Tensor)})
         with path.open("a") as file:
             print([len(objects), tensors, len(os.listdir("/dev/fd")), threading.active_count()], file=file)
 

@@ -31,7 +31,8 @@ TRANSPORT_OR_PARSER = """
     inference_dynamic_batching_media_cache_routing_weight"""
 # Each of these lists only shrinks.
 ASYNCHRONOUS = """
-    rl_partial_rollouts rl_generation_lag rl_max_inflight_requests rl_submission_granularity rl_consumption_granularity"""
+    rl_partial_rollouts rl_generation_lag rl_max_inflight_requests rl_submission_granularity
+    rl_consumption_granularity"""
 GPU = """
     rl_offload_optimizer_during_inference rl_training_cuda_graphs rl_inference_model_unified_memory_level
     rl_offload_inference_model_weights inference_dynamic_batching_unified_memory_level cuda_graph_modules"""
@@ -129,7 +130,7 @@ def test_the_engines_figures_and_limits(out, live):
     assert max(len(r["prompt_tokens"] + r["response_tokens"]) for r in run.rollouts(1)) == 64
     assert line["inference/pauses_per_request"] > 0 and 50 < line["inference/allocated_utilization"] <= 100
     assert line["inference/time_to_first_token_s"] > 0 < line["inference/time_per_token_s"]
-    assert "waiting" in run.log
+    assert "rank 0 | step 2 |" in run.log
 
 
 def test_raw_logprobs_are_before_temperature_on_both_sides(out, live, model):

@@ -7,8 +7,11 @@ import os
 import resource
 import shutil
 import signal
+import subprocess
+import sys
 import threading
 import time
+from subprocess import PIPE
 
 import pytest
 import torch
@@ -29,7 +32,8 @@ OVERRIDE = "--override-opt-param-scheduler"
 METHODS = {
     "grpo": "--global-batch-size 8 --grpo-kl-beta 0.1 --train-iters 12 --save-interval 4 --eval-interval 4",
     "oreal": "--rl-algorithm oreal --oreal-freeze-steps 1 --rl-reward-model-lr 1e-2 --train-iters 6 --save-interval 2",
-    "prime": f"{PRIME} --rl-oversample-factor 2 --no-rl-filter-cut-off --train-iters 6 --save-interval 2 --eval-interval 2",
+    "prime": f"{PRIME} --rl-oversample-factor 2 --no-rl-filter-cut-off "
+    "--train-iters 6 --save-interval 2 --eval-interval 2",
 }
 
 
@@ -129,6 +133,8 @@ def test_a_time_limit_saves_and_stops(out, wholes):
     flags, whole = wholes("grpo")
     run = train(out, *flags, "--exit-duration-in-mins 59", before=as_if_started_an_hour_ago)
     assert "continues from step 1" in run.out
+    run = train(out, *flags, "--exit-signal-handler-for-training", before=at("update", 1, terminate))
+    assert "continues from step 2" in run.out
     assert_bit_equal(train(out, *flags, "--exit-duration-in-mins 600"), whole)
 
 
@@ -170,9 +176,8 @@ def test_a_checkpoint_continues_under_another_layout(tmp_path, model, recorded, 
         return {name: tensor - exported(run, step - 1)[name] for name, tensor in exported(run, step).items()}
 
     error = oracle.assert_same_tensors(update(parts, 2), update(whole, 2))
-    print(
-        f"next update {error:.1e}, last weights {oracle.assert_same_tensors(exported(parts, 5), exported(whole, 5)):.1e}"
-    )
+    last = oracle.assert_same_tensors(exported(parts, 5), exported(whole, 5))
+    print(f"worst relative errors: next update {error:.1e}, last weights {last:.1e}")
 
 
 def fill_the_disk():
@@ -278,6 +283,13 @@ def test_no_prompt_is_skipped_or_repeated_when_a_collection_changes_size(tmp_pat
     assert sorted(r["row"] for step in (1, 2, 3, 4) for r in run.rollouts(step)[::4]) == list(range(20))
 
 
+def test_a_folder_whose_tracker_was_set_back_is_refused(tmp_path, wholes):
+    flags, whole = wholes("grpo")
+    folder = shutil.copytree(whole.folder, tmp_path / "run", ignore=shutil.ignore_patterns("megatron_rl", "*state.pt"))
+    (folder / "checkpoints" / "latest_checkpointed_iteration.txt").write_text("4")
+    assert_refused(train(folder, *flags, check=False), "holds step 12 too")
+
+
 def test_a_second_run_on_the_folder_is_refused(tmp_path, stopped):
     flags, folder = stopped
     before = contents(folder)
@@ -304,3 +316,13 @@ def test_where_locks_do_not_reach_other_nodes_the_holders_beat_does(tmp_path, mo
     (tmp_path / ".lock").write_text(last_words)  # as a kill leaves it
     lock.FolderLock(tmp_path).release()
     assert not any(thread.name == "folder-lock" for thread in threading.enumerate())
+
+
+def test_a_lock_that_the_server_keeps_for_a_lost_node_is_broken(tmp_path, monkeypatch):
+    monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.01)
+    (tmp_path / ".lock").write_text("process 7 on lost-node, alive at 1")
+    hold = "import fcntl, sys; fcntl.lockf(file := open(sys.argv[1], 'a'), fcntl.LOCK_EX); print(flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", hold, tmp_path / ".lock"], stdin=PIPE, stdout=PIPE) as server:
+        server.stdout.readline()
+        lock.FolderLock(tmp_path).release()
+        server.communicate(b"\n")

@@ -36,6 +36,8 @@ from megatron_rl.training.sources import Environments, Replay
 from megatron_rl.training.trainer import Trainer
 from megatron_rl.training.vitals import VITALS
 
+_START_UP_SECONDS = 3600  # downloading and loading weights give no sign of progress
+
 
 def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     install()
@@ -54,6 +56,8 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
 
     checkpointing = resolve_checkpointing(flags, output_dir)
+    if args.world_size > 1 and not args.rl_dry_run:
+        VITALS.expect_beats(max(_START_UP_SECONDS, 60 * args.distributed_timeout_minutes))
     recorded = _recorded_files(flags, output_dir)
     layout.check_training_layout(flags)
     schedule = sizes.resolve_schedule(flags, layout.count_replicas(args))
@@ -72,6 +76,8 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         trains = not (args.skip_train or args.rl_rollout_only)
         needs_reference = (algorithm.needs_reference and trains) or (second and second.needs_reference)
         reference = models.resolve_reference(args, start) if needs_reference else None
+        if reference is not None and reference.copies_policy:
+            flags.warnings.append("a random KL reference is not saved, so this run cannot continue once it has stopped")
         reward_model = models.resolve_reward_model(args, start, second) if second else None
 
     if settings.export is not None:

@@ -21,7 +21,11 @@ def resolve_checkpointing(flags: Flags, output_dir: Path) -> Checkpointing:
     flags.no_effect(_FOR_MEGATRONS_WORKER.split(), "as --async-save writes from a thread here")
     settings = Checkpointing(args.async_save, args.rl_keep_checkpoints, args.save_retain_interval)
     args.async_save, args.save_retain_interval = False, None
-    flags.supply(exit_signal_handler=not (args.skip_train or args.exit_signal_handler_for_training))
+    flags.supply(exit_signal_handler=not args.skip_train)
+    flags.no_effect(
+        ["exit_signal_handler_for_training", "exit_signal_handler_for_dataloader"], "as a signal saves first"
+    )
+    args.exit_signal_handler_for_training = False
     if args.wandb_project and not args.wandb_exp_name:
         args.wandb_exp_name = output_dir.resolve().name
     return settings

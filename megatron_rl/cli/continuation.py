@@ -5,21 +5,20 @@ import re
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.cli.identity import REPLAY, as_stored, changes_the_rollouts, changes_the_weights
+from megatron_rl.cli.identity import ORDER, REPLAY, as_stored, changes_the_rollouts, changes_the_weights, weights_digest
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.cli.start import Start
 from megatron_rl.digests import digest
 from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
 from megatron_rl.storage.bank import BankSettings
-from megatron_rl.storage.checkpoints import STATE, iteration_name
+from megatron_rl.storage.checkpoints import RUN_FILE, STATE, iteration_name
 from megatron_rl.storage.files import read_json, write_json
 from megatron_rl.storage.state import Identity, Position
 from megatron_rl.training.settings import Continuation, Schedule
 
 type Changes = dict[str, tuple[Any, Any]]
 """By name, the checkpoint's value and this command's."""
-_RUN_FILE = "run.json"
 
 
 def compare(flags: Flags, start: Start, now: Identity) -> Changes:
@@ -61,7 +60,13 @@ def find_position(flags: Flags, start: Start, changes: Changes, schedule: Schedu
             env_id: count for env_id, count in (position.prompts or {}).items() if f"{env_id}: data" not in changes
         }
         mix.continue_at(position.collection, drawn)
-    if position.began_at is not None and any(map(changes_the_rollouts, changes)):
+        for env_id in (env_id for env_id in drawn if f"{env_id}: {ORDER}" in changes):
+            flags.warnings.append(f"other rows of {env_id} fit now, so in this epoch some may repeat or be missed")
+    # With such a term, rollouts without an advantage are trained on too, and no old log-probs were taken for them.
+    has_new_term = any(
+        name in changes and not changes[name][0] for name in ("grpo_kl_beta", "grpo_entropy_term_weight")
+    )
+    if position.began_at is not None and (has_new_term or any(map(changes_the_rollouts, changes))):
         flags.warnings.append("the checkpoint's unfinished collection does not fit the changes, and is sampled again")
         return Position(position.collection)
     return position.at(iteration, schedule.steps_per_collection)
@@ -69,9 +74,12 @@ def find_position(flags: Flags, start: Start, changes: Changes, schedule: Schedu
 
 def register_run(flags: Flags, start: Start, identity: Identity, changes: Changes) -> dict[str, Any]:
     """Rank 0 writes `run.json` when a folder is first used. Returns its content."""
-    args, path, settings = flags.args, Path(flags.args.save) / _RUN_FILE, _settings_digest(flags, identity)
+    args, path, settings = flags.args, Path(flags.args.save) / RUN_FILE, _settings_digest(flags, identity)
     record = read_json(path)
-    if record is None or (not start.is_own and record.get("settings") != settings):  # it starts over, as another run
+    is_branch = start.resumes is not None and not start.is_own
+    origin = digest([weights_digest(start.resumes, start.iteration or None), args.no_load_optim]) if is_branch else None
+    # A folder without a checkpoint may start over as another run.
+    if record is None or (not start.is_own and (record.get("settings"), record.get("origin")) != (settings, origin)):
         run = os.urandom(4).hex()
         # Megatron names W&B runs after the experiment, which would merge a branch into its original.
         name = re.sub(r"[^\w.-]", "-", args.wandb_exp_name or "run")[:100]
@@ -79,10 +87,14 @@ def register_run(flags: Flags, start: Start, identity: Identity, changes: Change
             "id": record["id"] if record and "id" in record else run,
             "wandb_run_id": None if start.is_own and start.state is None else f"{name}-{run}",
             "settings": settings,
+            "origin": origin,
         }
-        if start.resumes and not start.is_own:
-            origin = {"checkpoints": start.resumes, "step": start.iteration, "changes": describe_changes(changes)}
-            record["branched_from"] = origin
+        if is_branch:
+            record["branched_from"] = {
+                "checkpoints": start.resumes,
+                "step": start.iteration,
+                "changes": describe_changes(changes),
+            }
         write_json(path, record)
     return record
 
@@ -93,8 +105,9 @@ def resolve_continuation(
     args, bank, collection = flags.args, None, None
     if args.rl_durable_rollout_bank and args.langrl_env_config and not (args.rl_replay_rollouts or args.skip_train):
         folder = Path(args.rl_rollout_bank_dir or Path(args.save) / "rollout_bank") / run.get("id", "run")
-        origin = digest(run.get("branched_from", {}).get("step"))
-        bank = BankSettings(folder, digest([_settings_digest(flags, identity), origin]), args.rl_rollout_bank_max_bytes)
+        key = digest([_settings_digest(flags, identity), run.get("origin")])
+        repeats_steps = args.rl_rollout_only or not (start.is_own and args.no_load_optim)
+        bank = BankSettings(folder, key, args.rl_rollout_bank_max_bytes, repeats_steps)
     if position.began_at is not None and start.state is not None and start.resumes:
         collection = Path(start.resumes) / iteration_name(start.iteration) / STATE, start.state.collection_files
     return Continuation(identity, position, collection, start.is_own, bank)

@@ -21,7 +21,7 @@ _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 10
 _HUNG = (
     "error: the run has hung: no rank has moved for most of the {:g} s timeout; each one's stacks end its file in "
-    "logs/; if it was only slow, raise --distributed-timeout-minutes"
+    "logs/; if it was only slow, raise --distributed-timeout-minutes or -seconds-after-init"
 )
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 

@@ -10,6 +10,7 @@ from typing import Any
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.cli.start import ARCHITECTURE_MEGATRON_OMITS, Start
 from megatron_rl.digests import digest
+from megatron_rl.envs import DatasetAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.loading import load_object
 from megatron_rl.models.huggingface import HuggingFaceModel
@@ -17,7 +18,7 @@ from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.storage.checkpoints import CheckpointFolder
 from megatron_rl.storage.state import Identity
 
-REPLAY = "the replayed rollouts"
+REPLAY, ORDER = "the replayed rollouts", "order of prompts"
 _ARCHITECTURE = f"""
     num_layers hidden_size ffn_hidden_size num_attention_heads kv_channels normalization swiglu squared_relu
     position_embedding_type rotary_base rotary_percent rotary_interleaved add_bias_linear add_qkv_bias num_experts
@@ -42,7 +43,8 @@ _CHANGES_ONLY_THE_UPDATE = re.compile(
 
 
 def changes_the_weights(setting: str) -> bool:
-    return not _CHANGES_ONLY_ROUNDING.search(setting.rpartition(": ")[2])
+    env_id, _, key = setting.rpartition(": ")
+    return key not in ("eval_split", "max_k") if env_id else not _CHANGES_ONLY_ROUNDING.search(key)
 
 
 def changes_the_rollouts(setting: str) -> bool:
@@ -54,10 +56,10 @@ def describe_run(
 ) -> Identity:
     args = flags.args
     models = {
-        "starting model": _weights(start.checkpoint, start.checkpoint_step) or _weights(args.hf_model),
+        "starting model": weights_digest(start.checkpoint, start.checkpoint_step) or weights_digest(args.hf_model),
         "tokenizer": tokenizer and digest(tokenizer.encode_piece(_TEXT_FOR_A_TOKENIZER, special=False)),
-        "reference": _weights(args.rl_reference_model) if args.rl_reference_model else "the starting model",
-        "reward model": _weights(args.rl_reward_model) if args.rl_reward_model else "the starting model",
+        "reference": weights_digest(args.rl_reference_model) if args.rl_reference_model else "the starting model",
+        "reward model": weights_digest(args.rl_reward_model) if args.rl_reward_model else "the starting model",
     }
     trained_on = [] if recorded else [entry for entry in entries if entry.weight > 0]
     data = {entry.agent.env_id: entry.agent.fingerprint() for entry in trained_on}
@@ -65,6 +67,7 @@ def describe_run(
     presets = {name: value for name, value in vars(args).items() if name.startswith(("rl_", "grpo_", "oreal", "prime"))}
     settings = {name: value for name, value in (presets | flags.typed).items() if name in flags.defaults}
     settings = {name: value for name, value in settings.items() if name not in _PLACES.split()}
+    settings["inference_max_seq_length"] = args.inference_max_seq_length  # it follows --seq-length, unless given
     for entry in trained_on:
         settings |= {f"{entry.agent.env_id}: {name}": value for name, value in _environment(entry).items()}
     known = {role: value for role, value in models.items() if value}
@@ -82,6 +85,8 @@ def _architecture(args: argparse.Namespace) -> dict[str, Any]:
 def _environment(entry: Entry) -> dict[str, Any]:
     """As digests, since an environment's arguments may hold a secret."""
     keys = {name: digest(value) for name, value in entry.arguments.items() if name not in _PLACES.split()}
+    if isinstance(entry.agent, DatasetAgent) and entry.agent.training is not None:
+        keys[ORDER] = digest(entry.agent.epoch_rows.astype("<i8").tobytes())
     functions = [load_object(each.path, each.folder) for each in entry.agent.rubric.rewards.values()]
     return {**keys, "weight": entry.weight, "code": digest(list(map(_users_source, [type(entry.agent), *functions])))}
 
@@ -95,7 +100,7 @@ def _users_source(code: Any) -> bytes | None:
         return None
 
 
-def _weights(name: str | None, step: int | None = None) -> str | None:
+def weights_digest(name: str | None, step: int | None = None) -> str | None:
     if name is None:
         return None
     if (folder := CheckpointFolder(Path(name)).find(step)) is None:

@@ -12,7 +12,7 @@ from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.models.huggingface import HuggingFaceModel
-from megatron_rl.storage.checkpoints import STATE, CheckpointFolder, step_of
+from megatron_rl.storage.checkpoints import RUN_FILE, STATE, CheckpointFolder, step_of
 from megatron_rl.storage.state import RunState
 
 _ABOUT_THE_START = [
@@ -150,14 +150,28 @@ def _protect_earlier_results(flags: Flags, output_dir: Path, start: Start) -> No
             f"--ckpt-step {args.ckpt_step} would take the run in {args.save} back at every requeue; to branch from "
             f"that step, pass --load {args.save} and a new --rl-output-dir and --save"
         )
-    if start.resumes and not start.is_own:
-        if Path(start.resumes).resolve() in (output_dir.resolve(), (output_dir / "checkpoints").resolve()):
-            raise UserError(f"the branch would write over its original in {output_dir}; choose a new --rl-output-dir")
-        if state and args.wandb_run_id and args.wandb_run_id == state.identity.settings.get("wandb_run_id"):
-            raise UserError("the branch would log to its original's W&B run; change or remove --wandb-run-id")
+    if start.resumes and not (start.is_own or args.skip_train):
+        _protect_the_original(flags, output_dir, start)
+    if start.is_own and (
+        later := [step for step in CheckpointFolder(Path(args.save)).steps() if step > start.iteration]
+    ):
+        raise UserError(
+            f"{args.save} continues from step {start.iteration} but holds step {later[-1]} too, which a requeue would "
+            "take up; move the later ones away, or pass it as --load with a new --rl-output-dir and --save"
+        )
     for name in ("hf_model", "rl_reference_model", "rl_reward_model"):
         if name in flags.given and Path(getattr(args, name)).resolve().is_relative_to((output_dir / "hf").resolve()):
             raise UserError(f"{flags.given[name]} is an export that this run would replace; change --rl-output-dir")
+
+
+def _protect_the_original(flags: Flags, output_dir: Path, start: Start) -> None:
+    args = flags.args
+    is_another_runs = (output_dir / "metrics.jsonl").exists() and not (Path(args.save) / RUN_FILE).exists()
+    if is_another_runs:
+        raise UserError(f"the branch would write over its original, or another run, in {output_dir}; name a new folder")
+    for name in ("wandb_run_id", "tensorboard_dir", "rl_profile_dir"):
+        if start.state and name in flags.given and getattr(args, name) == start.state.identity.settings.get(name):
+            raise UserError(f"the branch would write into its original's {flags.given[name]}; change or remove that")
 
 
 def _read_checkpoint_args(flags: Flags, start: Start) -> None:

@@ -17,6 +17,7 @@ class Watchdog:
         self._store, self._log, self._is_alone = store, log, is_alone
         self._own_beats = self._all_beats = 0
         self._idle, self._last_tick = 0.0, time.monotonic()
+        VITALS.on_new_timeout = self._wind_the_timer
 
     def has_hung(self) -> bool:
         """Call this often, from a thread."""
@@ -28,16 +29,21 @@ class Watchdog:
         before, self._all_beats = self._all_beats, self._store.add("beats", int(moved))
         tick, self._last_tick = time.monotonic() - self._last_tick, time.monotonic()
         self._idle = 0.0 if self._all_beats != before else self._idle + min(tick, _LONGEST_TICK_SECONDS)
-        if (timeout := VITALS.timeout) is None:
-            self.rest()
+        if VITALS.timeout is None:
+            self._idle = 0.0
             return False
-        # This thread cannot run while native code hangs on to the interpreter. A timer in C still can.
-        faulthandler.dump_traceback_later(timeout, exit=not self._is_alone, file=self._log)
-        return self._idle > timeout * _SHARE_OF_THE_TIMEOUT
+        self._wind_the_timer()
+        return self._idle > VITALS.timeout * _SHARE_OF_THE_TIMEOUT
 
     def rest(self) -> None:
-        self._idle = 0.0
         faulthandler.cancel_dump_traceback_later()
 
     def dump_stacks(self) -> None:
         faulthandler.dump_traceback(self._log)
+
+    def _wind_the_timer(self) -> None:
+        """No Python thread runs while native code hangs on to the interpreter, but this timer does.
+
+        It also runs out during a Ctrl-Z, so it ends a process only where other ranks would be waiting.
+        """
+        faulthandler.dump_traceback_later(VITALS.timeout or 0, exit=not self._is_alone, file=self._log)

@@ -10,6 +10,7 @@ from megatron.core.safe_globals import safe_load_from_bytes
 
 from megatron_rl.device import cpu, gloo
 from megatron_rl.device.machine import has_gpu
+from megatron_rl.device.optimizer_settings import with_free_settings
 from megatron_rl.device.patching import nothing, replace, wrap
 from megatron_rl.device.torch_adam import with_resumable_state
 
@@ -30,6 +31,7 @@ def install() -> None:
         lambda original: functools.partial(original, allow_no_cuda=not has_gpu(), skip_dependency_compilation=True),
     )
     wrap("megatron.training.training:get_megatron_optimizer", with_resumable_state)
+    wrap("megatron.training.training:get_megatron_optimizer", with_free_settings)
     # Megatron reads its trackers even when told the step. A run that is saving, or was killed, has torn ones.
     wrap("megatron.training.checkpointing:_resolve_load_iteration", _without_trackers)
     # Ranks pickle tensors to one another while saving. Megatron unpickles them with `weights_only`, which
@@ -46,13 +48,21 @@ def install() -> None:
     replace("megatron.core.inference.contexts.dynamic_context:triton_append_key_value_cache", None)
 
 
-def around_saving(callback: Callable[[int, Callable[[], Any]], None]) -> None:
+def around_saving(callback: Callable[[int, Callable[[], Any]], None], at_each_tensor: Callable[[], None]) -> None:
     """`callback` gets the iteration and Megatron's save of the policy. Megatron has no hook before a save."""
 
     def handed_over(save: Callable[..., Any]) -> Callable[..., Any]:
         return lambda iteration, *args, **kwargs: callback(iteration, lambda: save(iteration, *args, **kwargs))
 
+    def announced(resolve: Callable[..., Any]) -> Callable[..., Any]:
+        def resolving(*args: Any) -> Any:
+            at_each_tensor()
+            return resolve(*args)
+
+        return resolving
+
     wrap("megatron.training.training:save_checkpoint", handed_over)
+    wrap("megatron.core.dist_checkpointing.strategies.torch:MCoreSavePlanner.resolve_data", announced)
 
 
 def _without_trackers(resolve: Callable[..., Any]) -> Callable[..., Any]:

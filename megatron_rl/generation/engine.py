@@ -60,6 +60,10 @@ class _Engine(DynamicInferenceEngine):
         self.stop_words: dict[int, tuple[str, ...]] = {}
         self._tokenizer = tokenizer
 
+    def _should_run_async_sched_overlap(self) -> bool:
+        # An overlapped step renumbers the cache's rows without that of a half-read prompt, which waits for room.
+        return self.context.chunked_prefill_request_id == -1 and super()._should_run_async_sched_overlap()
+
     def _check_stop_words_for_request_post_append(
         self, request: Any, *, record: Any, num_new_tokens: int
     ) -> tuple[bool, int, int]:

@@ -68,11 +68,12 @@ class Scheduler:
         replica: Replica,
         scorer: Scorer,
         around_episodes: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
-        keeps_going: Callable[[], bool] = lambda: True,
+        beat: Callable[[], None] = lambda: None,
+        must_stop: Callable[[], bool] = lambda: False,
     ) -> None:
-        """`keeps_going` is asked after every engine step, and during any wait that has a time limit of its own."""
+        """`beat` is called whenever tokens were sampled, and during any wait that has a time limit of its own."""
         self._generator, self._limits, self._replica, self._scorer = generator, limits, replica, scorer
-        self._around_episodes, self._keeps_going = around_episodes, keeps_going
+        self._around_episodes, self._beat, self._must_stop = around_episodes, beat, must_stop
         self._scored: queue.SimpleQueue[tuple[int, Future[Any]]] = queue.SimpleQueue()
         self._loop = asyncio.new_event_loop()  # one for the whole run, so that an agent can keep its connections
         self._ids = itertools.count()
@@ -110,16 +111,17 @@ class Scheduler:
             while goes_on and (more_may_come or running):
                 if more_may_come or next(turns) % _STEPS_BETWEEN_TALKS == 0:
                     requests = self._new_requests(open_ended, wait=not running)
-                    news = requests, not all(play.done() for play in open_ended), self._keeps_going()
+                    news = requests, not all(play.done() for play in open_ended), not self._must_stop()
                     requests, more_may_come, goes_on = self._replica.broadcast(news)
                     for request in requests:
                         self._generator.submit(request)
                     running += len(requests)
                 if running:
-                    completions = self._generator.step()
+                    before, completions = self._generator.tokens_sampled, self._generator.step()
                     running -= len(completions)
                     self._deliver(completions)
-                    self._keeps_going()
+                    if self._generator.tokens_sampled > before:
+                        self._beat()
                     progress(min(allowed, self._generator.tokens_sampled + self._unused_tokens), allowed)
                 take_scored(wait=False)
         for play in plays:
@@ -127,13 +129,15 @@ class Scheduler:
                 play.cancel()
             with contextlib.suppress(asyncio.CancelledError) if not goes_on else contextlib.nullcontext():
                 self._loop.run_until_complete(play)
-        while len(groups) < len(jobs) and self._keeps_going():
+        while len(groups) < len(jobs) and not self._must_stop():
+            self._beat()
             take_scored(wait=True)
         return sorted(groups, key=lambda group: group.index)
 
     def _new_requests(self, open_ended: list[asyncio.Task[Any]], wait: bool) -> list[Request]:
         self._let_episodes_run()
         if wait and not self._requests and not all(play.done() for play in open_ended):
+            self._beat()
             self._news.clear()
             with self._around_episodes(), contextlib.suppress(TimeoutError):
                 self._loop.run_until_complete(asyncio.wait_for(self._news.wait(), _POLL_SECONDS))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from megatron_rl.rollout import Group
 from megatron_rl.storage.checkpoints import iteration_name, step_of
-from megatron_rl.storage.files import FORMAT, check_format, sync_folder
+from megatron_rl.storage.files import FORMAT, check_format, sync
 from megatron_rl.storage.groups import decode_group, encode_group
 
 type Contents = dict[tuple[int, int], tuple[str, int]]
@@ -23,6 +23,8 @@ class BankSettings:
     digest: str
     """Of everything that decides what the run samples, and the weights that it samples from."""
     max_bytes: int
+    repeats_steps: bool = True
+    """False if the run continues without its optimizer, and so will not reach the killed attempt's weights again."""
 
 
 class Bank:
@@ -40,7 +42,9 @@ class Bank:
         contents: Contents = {}
         foreign = 0
         for sampled_at, path in self._files():
-            if sampled_at >= start and self._is_ours(path):
+            if sampled_at > start and not self._settings.repeats_steps:
+                path.unlink()
+            elif sampled_at >= start and self._is_ours(path):
                 contents |= {(sampled_at, index): (path.name, offset) for index, offset in self._records(path)}
             elif sampled_at >= start:
                 foreign += 1
@@ -64,17 +68,12 @@ class Bank:
             file.flush()
             os.fsync(file.fileno())
         if is_new:
-            sync_folder(self._folder)
+            sync(self._folder)
 
     def compact(self, checkpoint: int) -> None:
         """A collection that began before the checkpoint is trained on, or in it."""
         for sampled_at, path in self._files():
             if sampled_at < checkpoint or not self._is_ours(path):
-                path.unlink(missing_ok=True)
-
-    def forget_from(self, iteration: int) -> None:
-        for sampled_at, path in self._files():
-            if sampled_at >= iteration:
                 path.unlink(missing_ok=True)
 
     def check_size(self) -> None:

@@ -11,12 +11,13 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.errors import UserError
-from megatron_rl.storage.files import sync_folder, write_atomically
+from megatron_rl.storage.files import sync, write_atomically
 
 STATE = "megatron_rl"
 """Inside each `iter_N`."""
 REWARD_MODEL = "reward_model"
 """Beside them, and laid out like the policy's folder."""
+RUN_FILE = "run.json"
 _TRACKER, _TRAIN_STATE = "latest_checkpointed_iteration.txt", "train_state.pt"
 
 
@@ -65,12 +66,23 @@ class CheckpointFolder:
     def staging(self, step: int) -> Path:
         return self.root / f".{iteration_name(step)}.partial"
 
+    def sync_legacy_files(self, step: int) -> None:
+        """Only the node that wrote a file can put it on disk, so every rank calls this."""
+        for root in self._roots():
+            for path in (root / iteration_name(step)).glob("mp_rank_*/*"):
+                sync(path)
+
     def commit(self, step: int) -> None:
+        for root in self._roots():  # torch syncs the tensors' files, and nobody else the rest
+            for path in (root / iteration_name(step)).rglob("*"):
+                if path.suffix != ".distcp":
+                    sync(path)
+        sync(self.root / REWARD_MODEL / iteration_name(step))
         target = self.root / iteration_name(step) / STATE
         shutil.rmtree(target, ignore_errors=True)
         self.staging(step).rename(target)
-        sync_folder(target.parent)
-        sync_folder(self.root)
+        sync(target.parent)
+        sync(self.root)
 
     def repair(self) -> None:
         """Remove what a killed run left half written or half deleted. Only the holder of the lock may."""

@@ -30,16 +30,19 @@ def write_atomically(path: Path, pieces: Iterable[str] | bytes) -> None:
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
-    sync_folder(path.parent)
+    sync(path.parent)
 
 
-def sync_folder(folder: Path) -> None:
-    """A new name survives the loss of the node only once its folder is on disk."""
-    descriptor = os.open(folder, os.O_RDONLY)
+def sync(path: Path) -> None:
+    """A file survives the loss of the node only once it is on disk, and a new name only once its folder is."""
+    if not path.exists():
+        return
+    descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     except OSError:
-        pass  # some network file systems sync no folders
+        if not path.is_dir():  # some network file systems sync no folders
+            raise
     finally:
         os.close(descriptor)
 

@@ -8,11 +8,12 @@ import socket
 import threading
 import time
 from pathlib import Path
+from typing import Literal
 
 from megatron_rl.errors import UserError
 
 _BEAT_SECONDS = 3.0
-_BEATS_TO_WAIT = 4
+_BEATS_TO_WAIT = 10
 
 
 class FolderLock:
@@ -24,7 +25,7 @@ class FolderLock:
         self._host = socket.gethostname()
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            self._check_free()
+            self._take()
         except UserError:
             os.close(self._descriptor)
             raise
@@ -39,26 +40,28 @@ class FolderLock:
         os.ftruncate(self._descriptor, 0)
         os.close(self._descriptor)
 
-    def _check_free(self) -> None:
+    def _take(self) -> None:
         holder = self._read()
-        can_lock = self._lock()
-        if not holder or (can_lock and f" on {self._host}," in holder):
-            return
-        for _ in range(_BEATS_TO_WAIT):
-            time.sleep(_BEAT_SECONDS)
-            if self._read() not in (holder, ""):
-                raise self._refusal(holder)
-        self._lock()  # closing any descriptor of the file has released it
+        outcome = self._lock()
+        if holder and (outcome == "unsupported" or f" on {self._host}," not in holder):
+            for _ in range(_BEATS_TO_WAIT):
+                time.sleep(_BEAT_SECONDS)
+                if self._read() not in (holder, ""):
+                    raise self._refusal(holder)
+            if outcome == "held":  # by a lost node, whose lock the server may keep for hours
+                self._path.unlink()
+                os.close(self._descriptor)
+                self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+            outcome = self._lock()  # again, since closing any descriptor of a file releases it
+        if outcome == "held":
+            raise self._refusal(holder)
 
-    def _lock(self) -> bool:
-        """False where the file system has no locks. Unlike flock's, this one stays with no forked child."""
+    def _lock(self) -> Literal["taken", "held", "unsupported"]:
         try:
-            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            fcntl.lockf(self._descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)  # unlike flock's, it stays with no child
         except OSError as error:
-            if error.errno in (errno.EAGAIN, errno.EACCES):
-                raise self._refusal(self._read()) from None
-            return False
-        return True
+            return "held" if error.errno in (errno.EAGAIN, errno.EACCES) else "unsupported"
+        return "taken"
 
     def _read(self) -> str:
         return self._path.read_text(errors="replace").strip()  # opened anew, which makes NFS ask its server

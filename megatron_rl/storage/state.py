@@ -47,8 +47,8 @@ class RunState:
     iteration: int
     has_optimizer: bool
     position: Position
-    collection_files: int
-    """How many files hold the rest of the collection at hand."""
+    collection_files: list[int]
+    """The number of groups in each file that holds a part of the collection at hand."""
     identity: Identity
 
     def write(self, folder: Path) -> None:

@@ -49,8 +49,8 @@ class Collection:
                 for bin, logprobs in zip(batch.bins, compute_outputs(policy, batch.bins, head), strict=False):
                     bin.old_logprobs = logprobs
 
-    def write(self, folder: Path) -> int:
-        """By rollout and not by bin, so that any layout can go on from it. Returns the number of files."""
+    def write(self, folder: Path) -> list[int]:
+        """By rollout and not by bin, so that any layout can go on from it. Returns each file's number of groups."""
         known = [batch for batch, has_old in zip(self._batches, self._have_old_logprobs(), strict=True) if has_old]
         values = [[bin.old_logprobs for bin in batch.bins] for batch in known]
         old = return_to_groups(known, values, self._ranks)
@@ -58,10 +58,11 @@ class Collection:
             for member, rollout in enumerate(group.rollouts):
                 own = old.get((group.index, member))
                 rollout.old_logprobs = None if own is None else own.astype(np.float32)
-        writers = self._ranks.gather(bool(self._groups))
+        counts = self._ranks.gather(len(self._groups))
         if self._groups:
-            write_atomically(_file(folder, sum(writers[: self._ranks.rank])), map(encode_group, self._groups))
-        return sum(self._ranks.gather(bool(self._groups)))
+            number = sum(map(bool, counts[: self._ranks.rank]))
+            write_atomically(_file(folder, number), map(encode_group, self._groups))
+        return list(filter(None, counts))
 
     def _have_old_logprobs(self) -> list[bool]:
         """For each batch, the same on every rank."""
@@ -72,13 +73,15 @@ class Collection:
         return [all(ranks) for ranks in zip(*self._ranks.gather(mine), strict=True)]
 
 
-def read_groups(folder: Path, files: int, ranks: Ranks) -> list[Group]:
+def read_groups(folder: Path, counts: list[int], ranks: Ranks) -> list[Group]:
     """This rank's share of what `Collection.write` left, under any layout."""
     groups: list[Group] = []
-    for number in range(ranks.rank, files, ranks.size):
+    for number in range(ranks.rank, len(counts), ranks.size):
         try:
             with _file(folder, number).open("rb") as file:
-                groups += map(decode_group, file)
+                groups += (own := list(map(decode_group, file)))
+            if len(own) != counts[number]:
+                raise ValueError(f"it has {len(own)} groups of {counts[number]}")
         except (OSError, ValueError) as error:
             raise UserError(
                 f"cannot read {_file(folder, number)} ({error}); restore it, or remove {folder.parent}"

@@ -108,9 +108,10 @@ class Collector:
             source, rounds = (lambda number: live.collect(collection, iteration, number)), algorithm.filter.max_rounds
         for number in range(rounds):
             groups += (new := source(number))
-            if replay is None:
+            if replay is None and self._live is not None:
                 self._stop_if_asked()
                 self._stop_if_most_failed(new, "rollouts", iteration + 1)
+                self._live.accept_failures(iteration)
             standings = [algorithm.filter.standing(group, algorithm.max_new_tokens) for group in new]
             mine = [Candidate(g.index, g.rollouts[0].env_id, each) for g, each in zip(new, standings, strict=True)]
             candidates += self._bench.gather(mine)
@@ -151,8 +152,6 @@ class Collector:
         share, report = failure_report(self._bench.gather([r.failure for group in groups for r in group.rollouts]))
         if share > self._settings.max_failed_share:
             self._write(folder, iteration, groups)
-            if self._live is not None and folder == "rollouts":
-                self._live.forget(iteration - 1)
             raise TooManyFailures(f"{report}; fix that (see {self._settings.output_dir / folder})")
 
     def _warn_of_failures(self, summaries: list[GroupSummary]) -> None:

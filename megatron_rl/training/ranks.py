@@ -95,4 +95,5 @@ class Ranks:
     def receive(self, source: int) -> Any:
         box: list[Any] = [None]
         dist.recv_object_list(box, src=source, group=self._group)
+        VITALS.beat()
         return box[0]

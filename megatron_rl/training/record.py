@@ -35,7 +35,11 @@ class MetricsFile:
         self.last |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
         with self._path.open("r+b") as file:
             file.seek(self._last_start)
-            file.write(json.dumps(self.last).encode() + b"\n")
+            before, line = file.read(), json.dumps(self.last).encode() + b"\n"
+            file.write(line[len(before) :])  # the longer line's end first: a full disk leaves the old one whole
+            file.flush()
+            file.seek(self._last_start)
+            file.write(line)
             file.truncate()
             os.fsync(file.fileno())  # before any checkpoint that counts on it
 

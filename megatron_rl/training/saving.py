@@ -39,7 +39,7 @@ class Saving:
         self._background = None
         if settings.in_background:
             self._background = BackgroundWrites(timedelta(minutes=config.dist.distributed_timeout_minutes))
-        around_saving(self._save)
+        around_saving(self._save, VITALS.beat)
 
     def save_unless_saved(self, iteration: int) -> None:
         if iteration > self._saved_at:
@@ -75,9 +75,10 @@ class Saving:
         with self._background.deferring() if self._background else contextlib.nullcontext():
             if self._second is not None:
                 self._second.save(iteration)
-            VITALS.beat()
             save_policy()
-        VITALS.beat()
+        if get_run_config().checkpoint.ckpt_format == "torch":
+            self._folder.sync_legacy_files(iteration)
+        self._ranks.gather(None)
         self._saved_at = iteration
         if self._ranks.rank == 0 and self._background is not None:
             self._folder.point_trackers_at_the_latest()  # Megatron takes the save for done

@@ -14,12 +14,12 @@ from megatron.training.global_vars import get_run_config
 from torch import Tensor
 
 from megatron_rl.algorithms.reward_model import ResponseLoss, RewardModel
+from megatron_rl.device.optimizer_settings import follow_flags
 from megatron_rl.models.head import Head, LogProbHead
 from megatron_rl.models.score_head import ScoreHead, install_score_layer
 from megatron_rl.storage.checkpoints import REWARD_MODEL
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.optimizers import follow_flags
 from megatron_rl.training.passes import descend_response_loss
 
 _ATTEMPTS = 64  # in fp16, a step that overflows lowers the loss scale, and its few steps are too precious to skip

@@ -72,8 +72,8 @@ class Continuation:
 
     identity: Identity
     position: Position
-    collection: tuple[Path, int] | None
-    """The folder and the number of the files that hold the collection at hand."""
+    collection: tuple[Path, list[int]] | None
+    """The folder that holds the collection at hand, and `RunState.collection_files`."""
     is_own: bool
     """Whether the checkpoint is in this run's own folder."""
     bank: BankSettings | None

@@ -78,7 +78,7 @@ class LiveRollouts:
         console: Console,
         bank: Bank | None,
     ) -> None:
-        self._bank = bank
+        self._bank, self._with_failures = bank, list[Group]()
         self._policy, self._mix, self._settings, self._ranks, self._console = policy, envs.mix, settings, ranks, console
         self._separate = InferenceModel(envs.layout, policy) if envs.layout else None
         self._fitted_at: int | None = None
@@ -88,7 +88,13 @@ class LiveRollouts:
         self._leads, self._held_out, self._scorer = team.leads, envs.held_out, Scorer(envs.reward_workers)
         self._generator = EngineGenerator(model, envs.engine)
         self._scheduler = Scheduler(
-            self._generator, envs.limits, team, self._scorer, console.showing_prints, VITALS.keeps_going
+            self._generator,
+            envs.limits,
+            team,
+            self._scorer,
+            console.showing_prints,
+            VITALS.beat,
+            lambda: VITALS.stopping,
         )
         self._skipped_prompts = self._restored_groups = 0
 
@@ -107,8 +113,11 @@ class LiveRollouts:
         self._restored_groups += len(restored)
 
         def deposit(group: Group) -> None:
-            # A signal goes to the rewards' own processes too, and a failure that it caused must not outlive it.
-            if bank is not None and not (VITALS.stopping and any(rollout.failure for rollout in group.rollouts)):
+            if bank is None or VITALS.stopping:  # the signal may have ended a program that a reward was running
+                return
+            if any(rollout.failure for rollout in group.rollouts):
+                self._with_failures.append(group)
+            else:
                 bank.add(iteration, group)
 
         groups = self._run(jobs, iteration, f"generating, round {round + 1}" if round else "generating", deposit)
@@ -127,10 +136,11 @@ class LiveRollouts:
                 self._bank.check_size()
         return metrics
 
-    def forget(self, iteration: int) -> None:
-        """Groups whose rewards failed must be scored again, once the user has mended the cause."""
-        if self._bank is not None and self._ranks.rank == 0:
-            self._bank.forget_from(iteration)
+    def accept_failures(self, iteration: int) -> None:
+        """Bank the groups with failed rewards only now that they will be trained on. An outage should not outlive
+        a restart, but the later collections in the bank follow from these very rewards."""
+        while self._bank is not None and self._with_failures:
+            self._bank.add(iteration, self._with_failures.pop())
 
     def evaluate(self, iteration: int) -> list[Group]:
         """The draws are the same at every iteration, so that two evaluations differ by their weights alone."""

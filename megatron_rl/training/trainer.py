@@ -16,6 +16,7 @@ from megatron.training.global_vars import get_run_config
 from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
 
 from megatron_rl.device.machine import current_device, peak_memory_bytes
+from megatron_rl.device.optimizer_settings import follow_flags
 from megatron_rl.models.export import write_export
 from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Group
@@ -27,7 +28,6 @@ from megatron_rl.training.collection import Collection, read_groups
 from megatron_rl.training.collector import Collector
 from megatron_rl.training.console import Console
 from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.optimizers import follow_flags, skip_next_update
 from megatron_rl.training.profile import TIMERS, Profile
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.record import Record
@@ -70,9 +70,9 @@ class Trainer(Callback):
         for chunk in self._model:
             chunk.to(current_device())  # a model that is only evaluated has not been moved
         if start and self._optimizer is not None:
-            follow_flags(self._optimizer)
-            if self._continuation.is_own and not config.checkpoint.load_optim:  # the schedule comes with the optimizer
-                context.scheduler.step(context.train_state.consumed_train_samples)
+            follow_flags(self._optimizer, config.scheduler.use_checkpoint_opt_param_scheduler)
+            lost_its_schedule = self._continuation.is_own and not config.checkpoint.load_optim
+            context.scheduler.step(context.train_state.consumed_train_samples * lost_its_schedule)  # sets the rates
         self._ranks = ranks = Ranks(config.model.transformer.sequence_parallel)
         self._reference_model = self._reference.build(self._model) if self._reference else None
         bank = Bank(self._continuation.bank, console.warn) if self._continuation.bank else None
@@ -101,7 +101,7 @@ class Trainer(Callback):
             console.say(f"continuing from the checkpoint of step {start}, with {left} steps left")
         if bank is not None and bank.contents:
             console.say(f"the rollout bank has {len(bank.contents)} finished groups")
-        VITALS.timeout = 60 * config.dist.distributed_timeout_minutes
+        VITALS.expect_beats(60 * config.dist.distributed_timeout_minutes)
 
     def on_train_start(self, context: CallbackContext) -> None:
         """A signal may have cut short the evaluation that was due at the checkpoint's step."""
@@ -118,8 +118,9 @@ class Trainer(Callback):
         """This step's bins, from a new collection if the last is used up."""
         self._started = time.perf_counter()
         self._metrics = {"time/generate": 0.0}
-        if iteration > self._context.train_state.resume_iteration:  # when Megatron changes the collectives' own
-            VITALS.timeout = self._config.dist.distributed_timeout_seconds_after_init or VITALS.timeout
+        later_timeout = self._config.dist.distributed_timeout_seconds_after_init
+        if later_timeout and iteration > self._context.train_state.resume_iteration:  # as for Megatron's collectives
+            VITALS.expect_beats(later_timeout)
         self._saving.check(wait=False)
         self._sync_parameters()
         schedule = self.settings.schedule
@@ -172,7 +173,7 @@ class Trainer(Callback):
             scheduler.num_steps -= ahead
         self._metrics["lr"] = get_canonical_lr_for_logging(optimizer.param_groups) or 0.0
         if self._batch.computed_loss_tokens == 0:
-            skip_next_update(optimizer)
+            _skip_next_update(optimizer)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self._profile.lap("optimizer")
@@ -246,7 +247,7 @@ class Trainer(Callback):
         return None
 
     def _write_state(self, folder: Path, iteration: int) -> None:
-        position, files = self._position.at(iteration, self.settings.schedule.steps_per_collection), 0
+        position, files = self._position.at(iteration, self.settings.schedule.steps_per_collection), []
         if position.began_at is not None and self._collection is not None:
             files = self._collection.write(folder)
         drawn = self._environments.mix.drawn_before(position.collection) if self._environments else {}
@@ -266,7 +267,7 @@ class Trainer(Callback):
         export = self.settings.export
         if export is not None and (iteration % export.interval == 0 or iteration == self.settings.schedule.iterations):
             self._sync_parameters()
-            tensors = gather_weights(export.model, unwrap_model(self._model))
+            tensors = VITALS.beating(gather_weights(export.model, unwrap_model(self._model)))
             folder, dtype = self.settings.output_dir / "hf" / iteration_name(iteration), self._config.model.params_dtype
             with self._profile.phase("export"):
                 write_export(export.model, tensors, folder, dtype, self._ranks.rank, self._ranks.gather)
@@ -287,3 +288,13 @@ class Trainer(Callback):
 
     def _started_ago(self) -> float:
         return time.perf_counter() - self._started
+
+
+def _skip_next_update(optimizer: Any) -> None:
+    """With no gradient, Adam's momentum and weight decay would still move the weights."""
+
+    def step() -> tuple[bool, float, int]:
+        del optimizer.step
+        return True, 0.0, 0
+
+    optimizer.step = step

@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
@@ -12,17 +13,23 @@ class Vitals:
     def __init__(self) -> None:
         self.beats = 0
         self.timeout: float | None = None
-        """Seconds without a beat on any rank after which the run has hung. None before it trains and after."""
+        """Seconds without a beat on any rank after which the run has hung."""
+        self.on_new_timeout: Callable[[], None] = lambda: None
         self.stopping = False
         self.checkpoint: int | None = None
         self.status_file: Path | None = None
 
+    def expect_beats(self, timeout: float) -> None:
+        self.timeout = timeout
+        self.on_new_timeout()
+
     def beat(self) -> None:
         self.beats += 1
 
-    def keeps_going(self) -> bool:
-        self.beat()
-        return not self.stopping
+    def beating[T](self, items: Iterable[T]) -> Iterator[T]:
+        for item in items:
+            self.beat()
+            yield item
 
     def stop_on(self, number: signal.Signals) -> None:
         """Megatron's handler, which stays, acts at the end of a step. That may be an hour of generation away."""
