@@ -41,6 +41,8 @@ class Completion:
     policy_version: int = 0
     routes: np.ndarray | None = None
     """As in `Rollout`."""
+    later_versions: tuple[tuple[int, int], ...] = ()
+    """`policy_version` sampled the first token. Each pair is (a later token's index, the version from there on)."""
 
 
 @dataclass
