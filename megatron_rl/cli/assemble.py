@@ -227,6 +227,8 @@ def _summary(
             f"training  {args.rl_algorithm}, {schedule.iterations} steps of {up_to}{schedule.batch_size} rollouts "
             f"({schedule.steps_per_collection} a collection), KL weight {args.grpo_kl_beta:g}, seed {args.seed}"
         )
+    if envs is not None and (late := (envs.lag.ahead + envs.lag.patience) * schedule.steps_per_collection):
+        lines.append(f"lag       {envs.lag.batches:g} collections; tokens are at most {late} steps old when first used")
     if start.resumes and not (start.is_own or args.skip_train):
         lines.append(f"branch    of {start.resumes}, from step {start.iteration}")
     return [*lines, *(f"change    {change}" for change in changes), f"output    {settings.output_dir}"]

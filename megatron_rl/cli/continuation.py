@@ -1,5 +1,6 @@
 """Comparing this command with the checkpoint's: what is refused, what is logged, and where the run goes on."""
 
+import dataclasses
 import os
 import re
 from pathlib import Path
@@ -60,6 +61,8 @@ def find_position(flags: Flags, start: Start, changes: Changes, schedule: Schedu
             env_id: count for env_id, count in (position.prompts or {}).items() if f"{env_id}: data" not in changes
         }
         mix.continue_at(position.collection, drawn)
+        backlogs = {name: getattr(position, name).only(drawn) for name in ("backlog", "next_backlog")}
+        position = dataclasses.replace(position, **backlogs)
         for env_id in (env_id for env_id in drawn if f"{env_id}: {ORDER}" in changes):
             flags.warnings.append(f"other rows of {env_id} fit now, so in this epoch some may repeat or be missed")
     # With such a term, rollouts without an advantage are trained on too, and no old log-probs were taken for them.
@@ -68,7 +71,7 @@ def find_position(flags: Flags, start: Start, changes: Changes, schedule: Schedu
     )
     if position.began_at is not None and (has_new_term or any(map(changes_the_rollouts, changes))):
         flags.warnings.append("the checkpoint's unfinished collection does not fit the changes, and is sampled again")
-        return Position(position.collection)
+        return Position(position.collection, backlog=position.backlog)
     return position.at(iteration, schedule.steps_per_collection)
 
 

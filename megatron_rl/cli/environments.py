@@ -8,6 +8,7 @@ from megatron.training.arguments import validate_args
 
 from megatron_rl.algorithms import OREAL
 from megatron_rl.cli import layout, models, sizes
+from megatron_rl.cli.lag import resolve_lag
 from megatron_rl.cli.parsing import Flags, megatron_checks
 from megatron_rl.cli.start import Start
 from megatron_rl.envs import DatasetAgent
@@ -18,7 +19,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.generation.engine import EngineSettings
 from megatron_rl.generation.scheduler import Limits
 from megatron_rl.models.tokenizer import PromptTokenizer
-from megatron_rl.training.settings import Settings
+from megatron_rl.training.settings import Lag, Settings
 from megatron_rl.training.sources import Environments
 
 
@@ -63,8 +64,11 @@ def resolve_environments(
     if inference_args is not None:
         with megatron_checks():
             separate = models.resolve_inference_model(validate_args(inference_args), start)
+    trains_live = not (args.skip_train or args.rl_replay_rollouts)
     replicas = layout.count_replicas(inference_args or args)
     training = 0 if args.skip_train else -(-prompts // replicas) * schedule.group_size
     sizes.resolve_engine_capacity(flags, inference_args or args, max(training, sum(samples[::replicas])))
     engine = EngineSettings(inference_cfg_from_args(args), args.vocab_size, tokenizer)
-    return Environments(mix, held_out, limits, engine, separate, args.rl_reward_workers)
+    slots = args.inference_dynamic_batching_max_requests * replicas
+    lag = resolve_lag(flags, schedule, prompts * schedule.group_size, slots) if trains_live else Lag()
+    return Environments(mix, held_out, limits, engine, separate, args.rl_reward_workers, lag)

@@ -58,6 +58,9 @@ _IMPLEMENTED = {
 _HARMLESS = """
     mock_data data_cache_path create_attention_mask_in_dataloader split num_workers dataloader_type
     num_dataset_builder_threads mmap_bin_files eod_mask_loss"""
+_ASYNCHRONOUS = """
+    rl_partial_rollouts rl_generation_lag rl_max_inflight_requests rl_submission_granularity
+    rl_consumption_granularity"""
 _KERNEL_CHOICES = """
     attention_backend use_flash_attn flash_attention_version cp_comm_type cross_entropy_loss_fusion
     cross_entropy_fusion_impl fp16_lm_cross_entropy logit_dtype"""
@@ -75,8 +78,6 @@ _UNSUPPORTED = {
         inference_dynamic_batching_media_cache_coordinator_policy
         inference_dynamic_batching_media_cache_routing_weight""",
     "rewards and episodes get a response's whole text, unparsed": "rl_inference_parsers",
-    "generation is synchronous in this release": """
-        rl_partial_rollouts rl_max_inflight_requests rl_submission_granularity rl_consumption_granularity""",
     "this release keeps the optimizer, the weights and the KV cache in device memory": """
         rl_offload_optimizer_during_inference rl_offload_inference_model_weights
         rl_inference_model_unified_memory_level inference_dynamic_batching_unified_memory_level""",
@@ -139,7 +140,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
     ),
     "1 or more": (lambda value: 1 <= value < math.inf, "rl_oversample_factor"),
     "above 1, or 0 for off": (lambda value: value == 0 or 1 < value < math.inf, "rl_dual_clip"),
-    "finite": (math.isfinite, "grpo_entropy_term_weight"),
+    "finite": (math.isfinite, "grpo_entropy_term_weight rl_generation_lag"),
     "between 0 and 1": (
         lambda value: 0 <= value <= 1,
         "rl_default_top_p rl_max_failed_share oreal_positive_level oreal_negative_level prime_lambda",
@@ -173,8 +174,7 @@ def _refuse_unsupported(flags: Flags) -> None:
                 raise UserError(f"{flag} is not supported: {reason}; remove it")
     for name in filter(flags.changed, flags.given):
         implemented = _IMPLEMENTED.get(flags.sections[name])
-        is_synchronous = name == "rl_generation_lag" and flags.args.rl_generation_lag == 0
-        if implemented is not None and name not in f"{implemented} {_HARMLESS}".split() and not is_synchronous:
+        if implemented is not None and name not in f"{implemented} {_HARMLESS}".split():
             raise UserError(f"{flags.given[name]} is not supported by this release of megatron_rl; remove it")
         if name in _NEEDS_GPU.split() and not has_gpu():
             raise UserError(f"{flags.given[name]} needs a GPU, and this machine has none; remove it")
@@ -212,6 +212,8 @@ def _note_idle_flags(flags: Flags) -> None:
         flags.no_effect(bank, "without --rl-durable-rollout-bank")
     elif args.rl_replay_rollouts or args.skip_train:
         flags.no_effect(["rl_durable_rollout_bank", *bank], "when no training rollouts are generated")
+    if args.rl_replay_rollouts or args.skip_train:
+        flags.no_effect(_ASYNCHRONOUS.split(), "when no training rollouts are generated")
     if not args.rl_profile:
         flags.no_effect(["rl_profile_dir"], "without --rl-profile")
     if args.rl_rollout_only:

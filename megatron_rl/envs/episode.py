@@ -58,6 +58,7 @@ class Episode:
         self._turns: Messages = []
         self._replies: Messages = []  # these two join the rollout only if the model gets to read them
         self._appended = ""
+        self._turns_taken = 0
         self._generating = False
         self._stop_word: str | None = None
 
@@ -71,7 +72,7 @@ class Episode:
         observed = self._observed_tokens()
         context = self.prompt.tokens + self.rollout.response_tokens + observed
         room = min(self._prompting.max_length - len(context), self._budget.tokens - sum(self._mask))
-        if room < 1 or len(self.rollout.policy_versions) == self._budget.turns:
+        if room < 1 or self._turns_taken == self._budget.turns:
             raise _OutOfRoom
         self._generating = True
         self._clock.reschedule(None)
@@ -129,7 +130,9 @@ class Episode:
     def _add(self, observed: list[int], completion: Completion, words: tuple[str, ...]) -> Turn:
         rollout, tokens = self.rollout, completion.tokens
         rollout.response_tokens += observed
-        rollout.policy_versions.append((len(rollout.response_tokens), completion.policy_version))
+        self._turns_taken += 1
+        for first, version in ((0, completion.policy_version), *completion.later_versions):
+            rollout.policy_versions.append((len(rollout.response_tokens) + first, version))
         rollout.response_tokens += tokens
         rollout.finish_reason = completion.finish_reason
         self._mask += [0] * len(observed) + [1] * len(tokens)

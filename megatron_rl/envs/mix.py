@@ -37,13 +37,19 @@ class Mix:
                 )
 
     def train_prompt(self, collection: int, index: int, round: int = 0) -> Prompt:
-        """The prompt of a collection's `index`-th group. Each later round of sampling has a shuffle of its own."""
+        return self.prompt(self.ticket(collection, index), round)
+
+    def ticket(self, collection: int, index: int) -> tuple[str, int]:
+        """A collection's `index`-th group: its environment, and its place in that one's endless order."""
         for env_id, share in self.shares.items():
             if index < share:
-                position = self.drawn_before(collection)[env_id] + index
-                return self.agents[env_id].train_prompt(position, self._seed + (round << 32))
+                return env_id, self._offsets.get(env_id, 0) + collection * share + index
             index -= share
         raise IndexError(index)
+
+    def prompt(self, ticket: tuple[str, int], round: int = 0) -> Prompt:
+        """Each later round of sampling has a shuffle of its own."""
+        return self.agents[ticket[0]].train_prompt(ticket[1], self._seed + (round << 32))
 
     def drawn_before(self, collection: int) -> dict[str, int]:
         return {env_id: self._offsets.get(env_id, 0) + collection * share for env_id, share in self.shares.items()}

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import math
 from collections import deque
 from collections.abc import Iterator
@@ -98,17 +99,23 @@ class EngineGenerator:
         self._engine = _Engine(controller, self._context, settings.tokenizer)
         self._queued: deque[list[Request]] = deque()  # groups that the engine has not seen
         self._prefilling: list[list[Request]] = []  # groups of which it has only the first request
+        self._finished: list[Completion] = []  # while other replicas were waited for
+        self._versions: dict[int, dict[int, int]] = {}  # by request, and by the token at which each begins
 
     @contextlib.contextmanager
-    def serving(self, policy_version: int) -> Iterator[None]:
-        self._policy_version = policy_version
+    def serving(self, policy_version: int, exactly: bool = False) -> Iterator[None]:
+        self._note_version(policy_version)
         was_training = self._model.training
         self._model.eval()
-        # Resuming also salts the prefix cache's keys, so nothing computed by older weights is reused.
+        RouterReplay.clear_global_router_replay_action()  # training leaves it on, and a dummy pass has no routes
+        # Resuming also salts the prefix cache's keys, so no new request reuses what older weights computed.
         self._engine.resume()
         yield
         while self._any_busy(False):
-            self._engine.controller.dummy_forward()
+            if self._engine.requests:  # a dummy pass would clear their cache
+                self._finished += self._advance()
+            else:
+                self._engine.controller.dummy_forward()
         self._engine.suspend()
         self._model.train(was_training)
 
@@ -119,12 +126,29 @@ class EngineGenerator:
             self._queued.append([request])
 
     def step(self) -> list[Completion]:
+        if self._finished:
+            finished, self._finished = self._finished, []
+            return finished
         self._admit()
         self._any_busy(True)
+        return self._advance()
+
+    def _advance(self) -> list[Completion]:
         result = self._engine.step_modern()
-        self.statistics.after_step(self._engine)
-        self.tokens_sampled += len(result["active_request_ids"]) + len(result["finished_requests"])
+        sampled = len(result["active_request_ids"]) + len(result["finished_requests"])
+        self.tokens_sampled += sampled
+        self.statistics.after_step(self._engine, sampled)
         return [self._completion(request) for request in result["finished_requests"]]
+
+    def _note_version(self, version: int) -> None:
+        """For each unfinished request, the first token that these weights will sample."""
+        self._policy_version, context = version, self._context
+        # With asynchronous scheduling, the next logits of the running requests are computed already.
+        is_ahead = self._engine.requests and self._engine.controller._async_sched_forward.is_valid
+        ahead = set(context.request_ids[: context.total_request_count].tolist()) if is_ahead else set()
+        for request_id, entry in self._engine.requests.items():
+            count = sum(len(part.generated_tokens) for part in entry.record.requests)
+            self._versions[request_id][count + (request_id in ahead)] = version
 
     def _any_busy(self, busy: bool) -> bool:
         if self._lockstep is None:
@@ -166,7 +190,7 @@ class EngineGenerator:
             detokenize_stop_sequence=True,  # keeps the stop token
             detokenize_generations=False,
         )
-        self._engine.stop_words[request.id] = request.stop
+        self._engine.stop_words[request.id], self._versions[request.id] = request.stop, {0: self._policy_version}
         self._engine.add_request(request.id, request.prompt_tokens, params)
 
     def _completion(self, request: Any) -> Completion:
@@ -178,7 +202,9 @@ class EngineGenerator:
         self.statistics.after_request(request)
         tokens, logprobs = request.generated_tokens, request.generated_log_probs
         reason, routes = request.finish_reason, self._routes(request)
-        return Completion(request.request_id, tokens, logprobs, reason, self._policy_version, routes)
+        runs = [run for run in self._versions.pop(request.request_id).items() if run[0] < len(tokens)]
+        (_, first), *later = (next(same) for _, same in itertools.groupby(runs, key=lambda run: run[1]))
+        return Completion(request.request_id, tokens, logprobs, reason, first, routes, tuple(later))
 
     def _routes(self, request: Any) -> np.ndarray | None:
         """Each pipeline stage has recorded its own layers."""

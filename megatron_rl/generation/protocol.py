@@ -38,8 +38,9 @@ class Generator(Protocol):
     tokens_sampled: int
     """A running total, unfinished responses included."""
 
-    def serving(self, policy_version: int) -> AbstractContextManager[None]:
-        """Generation happens inside this, with the policy's present weights. Every rank enters it."""
+    def serving(self, policy_version: int, exactly: bool = False) -> AbstractContextManager[None]:
+        """Every rank enters this, and `submit` and `step` are called inside it. The policy has had `policy_version`
+        steps; unless `exactly`, older weights may serve. Unfinished requests go on from one entry to the next."""
 
     def submit(self, request: Request) -> None:
         """Queue a request. Those submitted in a row with one prompt share its prefill."""

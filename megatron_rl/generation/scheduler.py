@@ -5,10 +5,11 @@ import contextlib
 import functools
 import itertools
 import queue
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import numpy as np
@@ -48,6 +49,25 @@ class Limits:
         return min(self.max_length - len(prompt.tokens), self.max_new_tokens or self.max_length)
 
 
+@dataclass(frozen=True)
+class Gates:
+    """What a group, and each of its episodes, must hold while it is played."""
+
+    group: AbstractAsyncContextManager[Any] = field(default_factory=contextlib.nullcontext)
+    episode: AbstractAsyncContextManager[Any] = field(default_factory=contextlib.nullcontext)
+
+
+@dataclass(eq=False)
+class Play:
+    """A job on its way. It may outlast any number of weight updates."""
+
+    job: Job
+    is_played: bool = False
+    """Its episodes have ended."""
+    group: Group | None = None
+    """There once it is scored too."""
+
+
 class Replica(Protocol):
     """The ranks that share one copy of the model. The first plays the episodes; all of them step the engine."""
 
@@ -57,9 +77,26 @@ class Replica(Protocol):
         """The first rank's value."""
 
 
+class _Loop(asyncio.SelectorEventLoop):
+    """Its clock stands still during training, when no episode runs, so that their timeouts do not run out."""
+
+    def __init__(self) -> None:
+        self._behind, self._stopped_at = 0.0, time.monotonic()
+        super().__init__()
+
+    def time(self) -> float:
+        return time.monotonic() - self._behind
+
+    @contextlib.contextmanager
+    def ticking(self) -> Iterator[None]:
+        self._behind += time.monotonic() - self._stopped_at
+        yield
+        self._stopped_at = time.monotonic()
+
+
 class Scheduler:
     """Episodes run on this thread, between engine steps. So unless they wait for the outside world,
-    requests reach the engine at the same steps in every run."""
+    requests reach the engine at the same steps in every run. Only a replica's first rank has jobs."""
 
     def __init__(
         self,
@@ -74,82 +111,106 @@ class Scheduler:
         """`beat` is called whenever tokens were sampled, and during any wait that has a time limit of its own."""
         self._generator, self._limits, self._replica, self._scorer = generator, limits, replica, scorer
         self._around_episodes, self._beat, self._must_stop = around_episodes, beat, must_stop
-        self._scored: queue.SimpleQueue[tuple[int, Future[Any]]] = queue.SimpleQueue()
-        self._loop = asyncio.new_event_loop()  # one for the whole run, so that an agent can keep its connections
+        self._loop = _Loop()  # one for the whole run, so that an agent can keep its connections
         self._ids = itertools.count()
         self._requests: list[Request] = []
         self._answers: dict[int, asyncio.Future[Completion]] = {}
+        self._tasks: dict[asyncio.Task[None], bool] = {}  # true for one that may make requests at any time
+        self._scored: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._news = asyncio.Event()
-        self._unused_tokens = 0
+        self._running = self._allowed_tokens = self._unused_tokens = 0
 
-    def run(
+    def run(self, jobs: Sequence[Job], policy_version: int, progress: Callable[[int, int], None]) -> list[Group]:
+        """Sample these groups with exactly these weights. Jobs that were started earlier go on beside them."""
+        plays = list(map(self.start, jobs))
+        self.serve(policy_version, lambda: (sum(p.is_played for p in plays), len(plays)), progress, exactly=True)
+        return self.scores(plays)
+
+    def start(self, job: Job, scored: Callable[[Play], None] = lambda play: None, gates: Gates | None = None) -> Play:
+        """The job is played during `serve`, in the order of starting."""
+        play = Play(job)
+        self._allowed_tokens += job.size * self._limits.room(job.prompt)
+        task = self._loop.create_task(self._play_group(play, scored, gates or Gates()))
+        self._tasks[task] = gates is not None or not job.agent.is_one_turn
+        return play
+
+    def serve(
         self,
-        jobs: Sequence[Job],
         policy_version: int,
+        count: Callable[[], tuple[int, int]],
         progress: Callable[[int, int], None],
-        finished: Callable[[Group], None] = lambda group: None,
-    ) -> list[Group]:
-        """Only a replica's first rank has jobs. `progress` gets (tokens settled, tokens allowed), and `finished`
-        each group as soon as it is scored. Once told to stop, this returns those that are, and is of no more use."""
-        allowed, groups = sum(job.size * self._limits.room(job.prompt) for job in jobs), list[Group]()
+        others_are_done: Callable[[], bool] = lambda: True,
+        exactly: bool = False,
+    ) -> None:
+        """Generate until `count` gives (played, wanted) with enough played, or the run must stop. Every rank calls it.
 
-        def take_scored(wait: bool) -> None:
-            with contextlib.suppress(queue.Empty):
-                while len(groups) < len(jobs):
-                    index, ticket = self._scored.get(wait, _POLL_SECONDS)
-                    groups.append(Group(index, list(ticket.result())))
-                    finished(groups[-1])
-                    wait = False
-
-        self._unused_tokens = -self._generator.tokens_sampled
-        plays = [self._loop.create_task(self._play_group(job)) for job in jobs]
-        open_ended = [play for job, play in zip(jobs, plays, strict=True) if not job.agent.is_one_turn]
-        for play in open_ended:
-            play.add_done_callback(lambda _: self._news.set())
-        running, more_may_come, goes_on, turns = 0, True, True, itertools.count()
-        with self._generator.serving(policy_version):
-            while goes_on and (more_may_come or running):
-                if more_may_come or next(turns) % _STEPS_BETWEEN_TALKS == 0:
-                    requests = self._new_requests(open_ended, wait=not running)
-                    news = requests, not all(play.done() for play in open_ended), not self._must_stop()
-                    requests, more_may_come, goes_on = self._replica.broadcast(news)
+        While it has other work, a replica with enough goes on until `others_are_done`, which it asks only then.
+        """
+        first_token, talks, turns = self._generator.tokens_sampled, True, itertools.count()
+        has_earlier_work = self._running > 0
+        with self._generator.serving(policy_version, exactly), self._loop.ticking():
+            while True:
+                played, wanted = count()
+                if talks or not self._running or next(turns) % _STEPS_BETWEEN_TALKS == 0:
+                    requests = self._new_requests(wait=played < wanted and not self._running)
+                    played, wanted = count()
+                    # The request of a cancelled episode is waited for, so that synchronous runs repeat exactly.
+                    is_idle = not (self._running or requests)
+                    is_done = played >= wanted and ((others_are_done() and bool(self._tasks)) or is_idle)
+                    looks_ahead = len(self._tasks) > wanted - played or has_earlier_work
+                    news = requests, looks_ahead or any(self._tasks.values()), is_done or self._must_stop()
+                    requests, talks, leaves = self._replica.broadcast(news)
                     for request in requests:
                         self._generator.submit(request)
-                    running += len(requests)
-                if running:
-                    before, completions = self._generator.tokens_sampled, self._generator.step()
-                    running -= len(completions)
-                    self._deliver(completions)
-                    if self._generator.tokens_sampled > before:
-                        self._beat()
-                    progress(min(allowed, self._generator.tokens_sampled + self._unused_tokens), allowed)
-                take_scored(wait=False)
-        for play in plays:
-            if not goes_on:
-                play.cancel()
-            with contextlib.suppress(asyncio.CancelledError) if not goes_on else contextlib.nullcontext():
-                self._loop.run_until_complete(play)
-        while len(groups) < len(jobs) and not self._must_stop():
-            self._beat()
-            take_scored(wait=True)
-        return sorted(groups, key=lambda group: group.index)
+                    self._running += len(requests)
+                    if leaves:
+                        break
+                if self._running:
+                    self._step()
+                    settled = self._generator.tokens_sampled - first_token + self._unused_tokens
+                    by_tokens = min(settled, self._allowed_tokens), self._allowed_tokens
+                    progress(*((played, wanted) if looks_ahead else by_tokens))
+                self._take_scored(wait=False)
+        self._allowed_tokens = self._unused_tokens = 0
 
-    def _new_requests(self, open_ended: list[asyncio.Task[Any]], wait: bool) -> list[Request]:
+    def scores(self, plays: Sequence[Play]) -> list[Group]:
+        """Wait for the rewards of groups that are played. Once the run must stop, some may be missing."""
+        while any(play.group is None for play in plays) and not self._must_stop():
+            self._beat()
+            self._take_scored(wait=True)
+        return [play.group for play in plays if play.group is not None]
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
         self._let_episodes_run()
-        if wait and not self._requests and not all(play.done() for play in open_ended):
-            self._beat()
-            self._news.clear()
-            with self._around_episodes(), contextlib.suppress(TimeoutError):
-                self._loop.run_until_complete(asyncio.wait_for(self._news.wait(), _POLL_SECONDS))
-        requests, self._requests = self._requests, []
-        return requests
 
-    def _deliver(self, completions: list[Completion]) -> None:
+    def _step(self) -> None:
+        before, completions = self._generator.tokens_sampled, self._generator.step()
+        self._running -= len(completions)
+        if self._generator.tokens_sampled > before:
+            self._beat()
         if completions and self._replica.leads:
             for completion in completions:
                 if not (answer := self._answers.pop(completion.id)).cancelled():
                     answer.set_result(completion)
             self._let_episodes_run()
+
+    def _new_requests(self, wait: bool) -> list[Request]:
+        self._news.clear()
+        self._let_episodes_run()
+        if wait and not self._requests and self._tasks:
+            self._beat()
+            with self._around_episodes(), contextlib.suppress(TimeoutError):
+                self._loop.run_until_complete(asyncio.wait_for(self._news.wait(), _POLL_SECONDS))
+        requests, self._requests = self._requests, []
+        return requests
+
+    def _take_scored(self, wait: bool) -> None:
+        with contextlib.suppress(queue.Empty):
+            self._scored.get(wait, _POLL_SECONDS)()
+            while True:
+                self._scored.get_nowait()()
 
     def _let_episodes_run(self) -> None:
         async def rounds() -> None:
@@ -158,22 +219,37 @@ class Scheduler:
 
         with self._around_episodes():
             self._loop.run_until_complete(rounds())
+        for task in [task for task in self._tasks if task.done()]:
+            del self._tasks[task]
+            if not task.cancelled():
+                task.result()
 
-    async def _play_group(self, job: Job) -> None:
+    async def _play_group(self, play: Play, scored: Callable[[Play], None], gates: Gates) -> None:
+        job = play.job
         agent, room = job.agent, self._limits.room(job.prompt)
         seeds = np.random.SeedSequence(job.seed).generate_state(job.size, np.uint64) >> np.uint64(1)
         budget = agent.budget(room)
         samplers = [functools.partial(self._sample, job.sampling, int(seed)) for seed in seeds]
         episodes = [Episode(job.prompt, agent.prompting, sampler, budget, agent.stop or ()) for sampler in samplers]
 
-        async def play(episode: Episode) -> Any:
-            outcome = await episode.play(agent.episode)
+        async def play_episode(episode: Episode) -> Any:
+            async with gates.episode:
+                outcome = await episode.play(agent.episode)
             self._unused_tokens += room - episode.rollout.loss_tokens
             return outcome
 
-        outcomes = await asyncio.gather(*map(play, episodes))
+        def take(ticket: Future[Any]) -> None:
+            play.group = Group(job.index, list(ticket.result()))
+            scored(play)
+
+        try:
+            async with gates.group:
+                outcomes = await asyncio.gather(*map(play_episode, episodes))
+        finally:
+            self._news.set()
+        play.is_played = True
         ticket = self._scorer.submit(agent.rubric, job.prompt, [episode.rollout for episode in episodes], outcomes)
-        ticket.add_done_callback(lambda done: self._scored.put((job.index, done)))
+        ticket.add_done_callback(lambda done: self._scored.put(functools.partial(take, done)))
 
     def _sample(
         self, sampling: Sampling, seed: int, tokens: list[int], max_new_tokens: int, stop: tuple[str, ...]

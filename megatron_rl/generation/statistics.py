@@ -1,4 +1,4 @@
-"""What the engine's tracking and logging flags measure, as means over a collection."""
+"""How full the engine is, and what its tracking and logging flags measure, as means over a collection."""
 
 import itertools
 from collections import defaultdict
@@ -14,7 +14,8 @@ class EngineStatistics:
         self._setup = setup
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
 
-    def after_step(self, engine: Any) -> None:
+    def after_step(self, engine: Any, sampled: int) -> None:
+        self._add("engine_utilisation", sampled / engine.context.max_requests, "throughput")
         interval = self._setup.inference_logging_step_interval or 1
         if self._setup.inference_wandb_logging and engine.context.step_count % interval == 0:
             self._add("waiting_queue_len", len(engine.waiting_request_ids))
@@ -32,10 +33,12 @@ class EngineStatistics:
                 self._add("time_per_token_s", after - before)
 
     def take(self) -> dict[str, float]:
-        means = {f"inference/{name}": total / count for name, (total, count) in self._sums.items()}
+        means = {name: total / count for name, (total, count) in self._sums.items()}
+        if utilisation := self._sums.get("throughput/engine_utilisation"):
+            means["throughput/engine_steps"] = utilisation[1]
         self._sums.clear()
         return means
 
-    def _add(self, name: str, value: float) -> None:
-        self._sums[name][0] += value
-        self._sums[name][1] += 1
+    def _add(self, name: str, value: float, section: str = "inference") -> None:
+        self._sums[f"{section}/{name}"][0] += value
+        self._sums[f"{section}/{name}"][1] += 1

@@ -1,6 +1,7 @@
 """What a checkpoint holds beside Megatron's weights, optimizer and schedule."""
 
 import dataclasses
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +24,27 @@ class Identity:
     """Of the Megatron checkpoint that the run started from, whose folder may since have gained later ones."""
 
 
+type Ticket = tuple[str, int]
+"""An environment, and a place in its order of prompts."""
+
+
+@dataclass(frozen=True)
+class Backlog:
+    """Where the collections so far depart from the order of the data, as they do if groups are taken as they finish."""
+
+    owed: tuple[Ticket, ...] = ()
+    """Passed over, and still to be trained on."""
+    taken: tuple[Ticket, ...] = ()
+    """Trained on before their turn."""
+
+    def after(self, in_turn: Collection[Ticket], trained_on: Collection[Ticket]) -> "Backlog":
+        asked, given = {*self.owed, *in_turn}, {*self.taken, *trained_on}
+        return Backlog(tuple(sorted(asked - given)), tuple(sorted(given - asked)))
+
+    def only(self, env_ids: Collection[str]) -> "Backlog":
+        return Backlog(*(tuple((name, at) for name, at in part if name in env_ids) for part in (self.owed, self.taken)))
+
+
 @dataclass(frozen=True)
 class Position:
     """Every draw is a function of the seed, the step and these, so there is no generator state to save."""
@@ -35,11 +57,14 @@ class Position:
     """Steps done when the collection at hand was sampled; None if it is yet to be."""
     metrics: dict[str, float] = field(default_factory=dict)
     """That collection's."""
+    backlog: Backlog = Backlog()
+    next_backlog: Backlog = Backlog()
+    """Before that collection, and after it."""
 
     def at(self, iteration: int, steps_per_collection: int) -> "Position":
         if self.began_at is not None and iteration - self.began_at >= steps_per_collection:
-            return Position(self.collection + 1)
-        return Position(self.collection) if self.began_at in (None, iteration) else self
+            return Position(self.collection + 1, backlog=self.next_backlog)
+        return Position(self.collection, backlog=self.backlog) if self.began_at in (None, iteration) else self
 
 
 @dataclass(frozen=True)
@@ -61,7 +86,8 @@ class RunState:
             return None
         record = read_json(path := folder / "state.json") or {}
         try:
-            record.update(position=Position(**record["position"]), identity=Identity(**record["identity"]))
+            backlogs = {name: Backlog(**own) for name, own in record["position"].items() if name.endswith("backlog")}
+            record.update(position=Position(**record["position"] | backlogs), identity=Identity(**record["identity"]))
             return cls(**record)
         except (KeyError, TypeError) as error:
             raise UserError(f"{path} is missing or damaged ({error}); restore it, or remove {folder.parent}") from None

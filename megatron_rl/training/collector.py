@@ -16,8 +16,8 @@ from megatron_rl.training.evaluation import HeldOut
 from megatron_rl.training.profile import Profile
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.record import Record
-from megatron_rl.training.settings import Settings
-from megatron_rl.training.sources import Draw, LiveRollouts, Replay
+from megatron_rl.training.settings import Draw, Settings
+from megatron_rl.training.sources import LiveRollouts, Replay
 from megatron_rl.training.vitals import VITALS
 from megatron_rl.training.workbench import MegatronWorkbench
 
@@ -111,7 +111,7 @@ class Collector:
             if replay is None and self._live is not None:
                 self._stop_if_asked()
                 self._stop_if_most_failed(new, "rollouts", iteration + 1)
-                self._live.accept_failures(iteration)
+                self._live.accept_failures()
             standings = [algorithm.filter.standing(group, algorithm.max_new_tokens) for group in new]
             mine = [Candidate(g.index, g.rollouts[0].env_id, each) for g, each in zip(new, standings, strict=True)]
             candidates += self._bench.gather(mine)

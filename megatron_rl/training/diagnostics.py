@@ -1,5 +1,6 @@
 """The figures that diagnose a run. Each is the same whichever rank holds the rollouts or tokens."""
 
+import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
@@ -8,7 +9,7 @@ from statistics import fmean, pstdev
 
 import torch
 
-from megatron_rl.rollout import Group
+from megatron_rl.rollout import Group, Rollout
 from megatron_rl.training.step import MicroBatch
 
 _CLIP_METRICS = ("rl/truncated_from_above", "rl/truncated_from_below")
@@ -32,7 +33,8 @@ class GroupSummary:
     cut_off: int
     surprisal: float
     tokens_with_logprobs: int
-    oldest_version: int | None
+    versions: Counter[int]
+    """Sampled tokens, by the steps that their weights had had."""
 
     @classmethod
     def of(cls, group: Group) -> "GroupSummary":
@@ -56,8 +58,15 @@ class GroupSummary:
             cut_off=sum(r.finish_reason == "length" for r in rollouts),
             surprisal=-math.fsum(logprobs),
             tokens_with_logprobs=len(logprobs),
-            oldest_version=min((version for r in rollouts for _, version in r.policy_versions), default=None),
+            versions=sum(map(_tokens_by_version, rollouts), Counter()),
         )
+
+
+def _tokens_by_version(rollout: Rollout) -> Counter[int]:
+    mask, counts = rollout.loss_mask or [1] * len(rollout.response_tokens), Counter[int]()
+    for (first, version), (end, _) in itertools.pairwise([*rollout.policy_versions, (len(mask), 0)]):
+        counts[version] += sum(mask[first:end])
+    return counts
 
 
 def collection_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, float]:
@@ -68,8 +77,10 @@ def collection_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, 
             metrics[f"env/{env_id}/rewards/{name}"] = fmean(scores)
     if tokens := sum(group.tokens_with_logprobs for group in groups):
         metrics["rl/entropy"] = math.fsum(group.surprisal for group in groups) / tokens
-    versions = [group.oldest_version for group in groups if group.oldest_version is not None]
+    versions = sum((group.versions for group in groups), Counter())
     metrics["rl/staleness_max"] = iteration - min([iteration, *versions])
+    stale_steps = sum(max(0, iteration - version) * tokens for version, tokens in versions.items())
+    metrics["rl/staleness_mean"] = stale_steps / max(1, versions.total())
     return metrics
 
 

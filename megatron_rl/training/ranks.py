@@ -1,7 +1,9 @@
 """Who this rank is, and moving Python objects between ranks through host memory."""
 
+import contextlib
+import functools
 import pickle
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from datetime import timedelta
 from typing import Any
 
@@ -58,6 +60,16 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._group)
         VITALS.beat()
         return values
+
+    @contextlib.contextmanager
+    def meeting(self, is_needed: bool) -> Iterator[Callable[[], bool]]:
+        """A barrier that does not block: the first call arrives, and each says whether all have. So does leaving."""
+        if not is_needed:
+            yield lambda: True
+            return
+        arrive = functools.cache(lambda: dist.all_reduce(torch.zeros(1), group=self._group, async_op=True))
+        yield lambda: arrive().is_completed()
+        arrive().wait()
 
     def team(self, number: int) -> Team:
         """Join the ranks that give the same number. Every rank calls this."""

@@ -1,7 +1,10 @@
 """A run's settings, read once from the flags."""
 
+import enum
+import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.envs.agent import Agent
@@ -31,6 +34,34 @@ class Schedule:
     @property
     def steps_per_collection(self) -> int:
         return self.batches * self.passes
+
+
+@dataclass(frozen=True)
+class Lag:
+    """How far generation runs ahead of training. R is a rollout, G a group and B a collection."""
+
+    batches: float = 0.0
+    """This many collections, and one, are in flight."""
+    submission: Literal["R", "G", "B"] = "B"
+    consumption: Literal["G", "B"] = "B"
+
+    @property
+    def ahead(self) -> int:
+        """A group starts at most so many collections before its own."""
+        return max(0, math.floor(self.batches) if self.submission == "B" else math.ceil(self.batches))
+
+    @property
+    def patience(self) -> int:
+        """And is waited for once it is so many late."""
+        return self.ahead if self.consumption == "G" else 0
+
+
+class Draw(enum.IntEnum):
+    """The second word of a seed, which keeps these three kinds apart."""
+
+    TRAINING = 0
+    EVALUATION = 1
+    KEEPING = 2
 
 
 @dataclass(frozen=True)

@@ -1,8 +1,6 @@
 """Where rollouts come from: the policy answering an environment's prompts, or recorded files."""
 
-import enum
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -21,22 +19,16 @@ from megatron_rl.packing.bins import build_bin
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Group, Prompt
 from megatron_rl.storage.bank import Bank
+from megatron_rl.storage.state import Backlog
 from megatron_rl.training.console import Console
+from megatron_rl.training.lookahead import Lookahead
 from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.rollout_files import RolloutReader
-from megatron_rl.training.settings import Settings
+from megatron_rl.training.settings import Draw, Lag, Settings
 from megatron_rl.training.vitals import VITALS
 
 _REFIT_TOLERANCE = {4: 1e-3, 2: 0.5}  # by bytes in a weight
-
-
-class Draw(enum.IntEnum):
-    """The second word of a seed, which keeps these three kinds apart."""
-
-    TRAINING = 0
-    EVALUATION = 1
-    KEEPING = 2
 
 
 @dataclass(frozen=True)
@@ -59,6 +51,7 @@ class Environments:
     layout: InferenceLayout | None
     """None if the engine runs on the training weights themselves."""
     reward_workers: int | None
+    lag: Lag
 
 
 class _Probe(Agent):
@@ -78,7 +71,7 @@ class LiveRollouts:
         console: Console,
         bank: Bank | None,
     ) -> None:
-        self._bank, self._with_failures = bank, list[Group]()
+        self._bank, self.backlog = bank, Backlog()
         self._policy, self._mix, self._settings, self._ranks, self._console = policy, envs.mix, settings, ranks, console
         self._separate = InferenceModel(envs.layout, policy) if envs.layout else None
         self._fitted_at: int | None = None
@@ -96,51 +89,40 @@ class LiveRollouts:
             VITALS.beat,
             lambda: VITALS.stopping,
         )
+        self._lookahead = Lookahead(self._scheduler, envs.mix, envs.lag, settings, self._share_of, bank)
+        self._meets = envs.lag.ahead > 0 and groups.dp.size() > 1
         self._skipped_prompts = self._restored_groups = 0
 
     def collect(self, collection: int, iteration: int, round: int) -> list[Group]:
         """Rounds after the first replace filtered groups. Their groups are numbered on from the last round's."""
-        settings, count, bank = self._settings, self._mix.prompts_per_collection, self._bank
-        jobs, restored = [], []
-        for place in self._share_of(count):
-            prompt, index = self._mix.train_prompt(collection, place, round), round * count + place
-            self._skipped_prompts += prompt.skipped
-            if bank is not None and (group := bank.take(iteration, index)):
-                restored.append(group)
-                continue
-            agent, seed = self._mix.agents[prompt.env_id], (settings.seed, Draw.TRAINING, iteration, index)
-            jobs.append(Job(index, agent, prompt, settings.schedule.group_size, settings.sampling, seed))
-        self._restored_groups += len(restored)
-
-        def deposit(group: Group) -> None:
-            if bank is None or VITALS.stopping:  # the signal may have ended a program that a reward was running
-                return
-            if any(rollout.failure for rollout in group.rollouts):
-                self._with_failures.append(group)
-            else:
-                bank.add(iteration, group)
-
-        groups = self._run(jobs, iteration, f"generating, round {round + 1}" if round else "generating", deposit)
-        return sorted(restored + groups, key=lambda group: group.index)
+        self._refit(iteration)
+        self._lookahead.begin(collection, iteration, round, self.backlog)
+        label = f"generating, round {round + 1}" if round else "generating"
+        with self._console.progress(label) as progress, self._ranks.meeting(self._meets) as others_are_done:
+            self._scheduler.serve(iteration, lambda: self._lookahead.count(iteration), progress, others_are_done)
+        groups = self._lookahead.take(iteration, round)
+        taken = [each for own in self._ranks.gather(self._lookahead.taken()) for each in own]
+        self._skipped_prompts += sum(skipped for _, skipped, _ in taken)
+        self._restored_groups += sum(is_restored for _, _, is_restored in taken)
+        if not round:
+            in_turn = [self._mix.ticket(collection, place) for place in range(self._mix.prompts_per_collection)]
+            self.backlog = self.backlog.after(in_turn, [ticket for ticket, _, _ in taken])
+        return groups
 
     def take_metrics(self) -> dict[str, float]:
         """Of the collection that has just been sampled."""
-        mine = self._skipped_prompts, self._restored_groups, self._generator.statistics.take() if self._leads else {}
-        self._skipped_prompts = self._restored_groups = 0
-        skipped, restored, engines = zip(*self._ranks.gather(mine), strict=True)
-        metrics = {name: fmean(own[name] for own in engines if name in own) for each in engines for name in each}
-        metrics["rl/overlong_prompts_skipped"] = sum(skipped)
+        engines = self._ranks.gather(self._generator.statistics.take() if self._leads else {})
+        metrics = {name: fmean(own[name] for own in engines if name in own) for name in set().union(*engines)}
+        metrics = dict(sorted(metrics.items())) | {"rl/overlong_prompts_skipped": self._skipped_prompts}
         if self._bank is not None:
-            metrics["bank/restored_groups"] = sum(restored)
+            metrics["bank/restored_groups"] = self._restored_groups
             if self._ranks.rank == 0:
                 self._bank.check_size()
+        self._skipped_prompts = self._restored_groups = 0
         return metrics
 
-    def accept_failures(self, iteration: int) -> None:
-        """Bank the groups with failed rewards only now that they will be trained on. An outage should not outlive
-        a restart, but the later collections in the bank follow from these very rewards."""
-        while self._bank is not None and self._with_failures:
-            self._bank.add(iteration, self._with_failures.pop())
+    def accept_failures(self) -> None:
+        self._lookahead.accept_failures()
 
     def evaluate(self, iteration: int) -> list[Group]:
         """The draws are the same at every iteration, so that two evaluations differ by their weights alone."""
@@ -151,26 +133,27 @@ class LiveRollouts:
             jobs.append(
                 Job(i, agent, self._held_out[i], size, evaluation.sampling_for(size), (seed, Draw.EVALUATION, 0, i))
             )
-        groups = self._run(jobs, iteration, "evaluating", lambda group: None)
+        self._refit(iteration)
+        with self._console.progress("evaluating") as progress:
+            groups = self._scheduler.run(jobs, iteration, progress)
         self._generator.statistics.take()
         return groups
 
     def close(self) -> None:
+        self._scheduler.close()
         self._scorer.close()
 
     def _share_of(self, count: int) -> range:
         return range(self._groups.dp.rank(), count if self._leads else 0, self._groups.dp.size())
 
-    def _run(self, jobs: list[Job], iteration: int, label: str, finished: Callable[[Group], None]) -> list[Group]:
+    def _refit(self, iteration: int) -> None:
         if self._separate is not None and self._fitted_at != iteration:
             self._separate.refit()
             if self._separate.layout.verifies and self._fitted_at is None:
-                self._verify_refit()
+                self._verify_refit(iteration)
             self._fitted_at = iteration
-        with self._console.progress(label) as progress:
-            return self._scheduler.run(jobs, iteration, progress, finished)
 
-    def _verify_refit(self) -> None:
+    def _verify_refit(self, iteration: int) -> None:
         """Sample a few tokens from the inference model, and have the training model score them."""
         head, packer = self._settings.head.without_entropy(), self._settings.packer
         prompt = Prompt("", 0, "", [token % head.vocab_size for token in range(7, 11)], {})
@@ -178,7 +161,7 @@ class LiveRollouts:
         probe.configure(Path())
         probe.open(next(iter(self._mix.agents.values())).context, trains=False)
         job = Job(0, probe, prompt, 1, self._settings.sampling, (self._settings.seed,))
-        groups = self._scheduler.run([job] * self._leads, 0, lambda *_: None)
+        groups = self._scheduler.run([job] * self._leads, iteration, lambda *_: None)
         worst = 0.0
         for rollout in self._ranks.gather(groups[0].rollouts[0] if groups else None):
             if rollout is not None:

@@ -22,7 +22,7 @@ from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Group
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import iteration_name
-from megatron_rl.storage.state import Position, RunState
+from megatron_rl.storage.state import Backlog, RunState
 from megatron_rl.training import diagnostics
 from megatron_rl.training.collection import Collection, read_groups
 from megatron_rl.training.collector import Collector
@@ -80,6 +80,9 @@ class Trainer(Callback):
             bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
         if self._environments is not None:
             self.live = LiveRollouts(self._environments, self._model, settings, ranks, console, bank)
+            self.live.backlog = (
+                self._position.backlog if self._position.began_at is None else self._position.next_backlog
+            )
         self._record = Record(settings.output_dir, ranks, start)
         self._profile = Profile(settings.profile_dir, ranks, start)
         second = None
@@ -201,6 +204,7 @@ class Trainer(Callback):
             "time/step": max(seconds),
             "time/train": training,
             "throughput/trained_tokens_per_s": sum(batch.segment_lengths) / training,
+            "throughput/trainer_idle_share": slowest["time/generate"] / max(seconds),
             "memory/peak_gb": max(memory) / 1e9,
         }
         self._finish_step(context.train_state.iteration + 1, metrics, logged_by_megatron=losses)
@@ -239,7 +243,12 @@ class Trainer(Callback):
             self._collection = None
             with self._saving.if_sampling_ends_the_run(iteration):
                 groups, metrics, seconds = self._collector.collect(self._position.collection, iteration)
-            self._position = Position(self._position.collection, began_at=iteration, metrics=metrics)
+            self._position = dataclasses.replace(
+                self._position,
+                began_at=iteration,
+                metrics=metrics,
+                next_backlog=self.live.backlog if self.live else Backlog(),
+            )
             self._metrics["time/generate"] = seconds
             return groups
         if self._collection is None and self._continuation.collection is not None:

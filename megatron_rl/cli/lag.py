@@ -1,0 +1,30 @@
+"""From Megatron's flags for asynchronous rollouts to a `Lag`."""
+
+import math
+
+from megatron_rl.cli.parsing import Flags
+from megatron_rl.training.settings import Lag, Schedule
+
+
+def resolve_lag(flags: Flags, schedule: Schedule, requests: int, slots: int) -> Lag:
+    """A collection has `requests`, and all generators together run `slots` at once. Megatron has checked the flags."""
+    args = flags.args
+    batches = args.rl_generation_lag
+    if args.rl_max_inflight_requests is not None:
+        batches = args.rl_max_inflight_requests / (schedule.prompts * schedule.group_size) - 1
+    elif batches is None:  # enough to fill every slot twice, so that one is rarely empty
+        batches = max(1, math.ceil(2 * slots / requests) - 1) if args.rl_partial_rollouts else 0
+    lag = Lag(batches, args.rl_submission_granularity, args.rl_consumption_granularity)
+    if lag.submission == "B" and batches != lag.ahead:
+        flags.warnings.append(
+            f"whole batches are submitted, so a lag of {batches:g} acts as {lag.ahead}; "
+            "pass --rl-partial-rollouts with --rl-submission-granularity G or R"
+        )
+    if not lag.ahead:
+        flags.no_effect(["rl_consumption_granularity"] * (lag.consumption == "G"), "without a lag above 0")
+    elif not (args.rl_inference_logprobs_is_correction or args.rl_ratio_against == "generator" or args.rl_rollout_only):
+        flags.warnings.append(
+            "rollouts will come from older weights, and the loss does not correct for that; pass "
+            "--rl-inference-logprobs-is-correction or --rl-ratio-against generator"
+        )
+    return lag

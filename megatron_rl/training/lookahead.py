@@ -1,0 +1,143 @@
+"""Which groups a replica has in flight, and which of them make up the next collection. Lag 0 is synchronous."""
+
+import asyncio
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megatron_rl.envs.mix import Mix
+from megatron_rl.generation.scheduler import Gates, Job, Play, Scheduler
+from megatron_rl.rollout import Group
+from megatron_rl.storage.bank import Bank
+from megatron_rl.storage.state import Backlog, Ticket
+from megatron_rl.training.settings import Draw, Lag, Settings
+from megatron_rl.training.vitals import VITALS
+
+
+@dataclass(eq=False)
+class _Flight:
+    ticket: Ticket
+    due: int
+    """The last collection that may take it."""
+    iteration: int
+    """That of the collection it was drawn for. With the job's index, this names it in seeds and in the bank."""
+    play: Play
+    newest_version: int | None = None
+    """If it comes from the bank."""
+
+    def is_ready(self, iteration: int) -> bool:
+        return self.play.is_played and (self.newest_version or 0) <= iteration
+
+
+class Lookahead:
+    """Groups start in the order of the data, up to `lag.ahead` collections early, and none is ever dropped."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        mix: Mix,
+        lag: Lag,
+        settings: Settings,
+        share_of: Callable[[int], range],
+        bank: Bank | None,
+    ) -> None:
+        """`share_of` gives this rank's places among so many."""
+        self._scheduler, self._mix, self._settings, self._share_of, self._bank = (
+            scheduler,
+            mix,
+            settings,
+            share_of,
+            bank,
+        )
+        self._flights: list[_Flight] = []
+        self._due: list[_Flight] = []
+        self._room = 0  # in the collection, beside those that are due
+        self._chosen: list[_Flight] = []
+        self._begun: int | None = None
+        self._count = mix.prompts_per_collection
+        self._places = share_of(self._count)
+        self._spare_index = self._count * settings.algorithm.filter.max_rounds
+        self._lag, self._gates = lag, None
+        if lag.submission != "B":
+            size = settings.schedule.group_size if lag.submission == "R" else 1
+            gate = asyncio.Semaphore(max(1, round((lag.batches + 1) * len(self._places) * size)))
+            self._gates = Gates(episode=gate) if lag.submission == "R" else Gates(group=gate)
+
+    def begin(self, collection: int, iteration: int, round: int, backlog: Backlog) -> None:
+        """Start what may start, and settle what this round of this collection waits for."""
+        lag, schedule = self._lag, self._settings.schedule
+        if round:  # replacements for filtered groups are never sampled ahead, as nobody knows that they are needed
+            tickets = {round * self._count + place: self._mix.ticket(collection, place) for place in self._places}
+            self._due = [self._start(ticket, collection, iteration, index, round) for index, ticket in tickets.items()]
+            self._room = 0
+            return
+        if self._begun is None:
+            self._begun = collection
+            for number in self._share_of(len(backlog.owed)):
+                self._start(backlog.owed[number], collection, iteration, self._spare_index + number)
+        later = (schedule.iterations - iteration - 1) // schedule.steps_per_collection
+        for number in range(self._begun, collection + min(lag.ahead, later) + 1):
+            its_iteration = iteration + (number - collection) * schedule.steps_per_collection
+            for place in self._places:
+                if (ticket := self._mix.ticket(number, place)) not in backlog.taken:
+                    self._start(ticket, number + lag.patience, its_iteration, place)
+            self._begun = number + 1
+        self._due = [flight for flight in self._flights if flight.due <= collection or not later]
+        wanted = min(len(self._places), len(self._flights)) if lag.patience else 0
+        self._room = max(0, wanted - len(self._due))
+
+    def count(self, iteration: int) -> tuple[int, int]:
+        """(Groups that are played, groups that are wanted)."""
+        return sum(f.play.is_played for f in self._due) + len(self._early(iteration)), len(self._due) + self._room
+
+    def take(self, iteration: int, round: int) -> list[Group]:
+        """Those that were wanted, with their rewards, numbered as this rank's places."""
+        chosen = {*self._due, *self._early(iteration)}
+        self._chosen = [flight for flight in self._flights if flight in chosen]
+        self._flights = [flight for flight in self._flights if flight not in chosen]
+        groups = self._scheduler.scores([flight.play for flight in self._chosen])
+        # After a change of layout, a replica may be owed more groups than it has places.
+        spare = itertools.count(self._spare_index + self._places.start, self._places.step)
+        indices = itertools.chain((round * self._count + place for place in self._places), spare)
+        return [Group(index, group.rollouts) for index, group in zip(indices, groups, strict=False)]
+
+    def taken(self) -> list[tuple[Ticket, int, bool]]:
+        """For each group of the last `take`: its ticket, over-long rows passed over, and if it came from the bank."""
+        return [(f.ticket, f.play.job.prompt.skipped, f.newest_version is not None) for f in self._chosen]
+
+    def accept_failures(self) -> None:
+        """Bank the groups with failed rewards only now that they will be trained on. An outage should not outlive
+        a restart, but the later collections in the bank follow from these very rewards."""
+        for flight in self._chosen:
+            if self._bank and flight.newest_version is None and (group := flight.play.group) and _has_failed(group):
+                self._bank.add(flight.iteration, group)
+
+    def _early(self, iteration: int) -> list[_Flight]:
+        """The oldest finished groups that are not due, to fill the collection up."""
+        if not self._room:
+            return []
+        due = set(self._due)
+        return [flight for flight in self._flights if flight not in due and flight.is_ready(iteration)][: self._room]
+
+    def _start(self, ticket: Ticket, due: int, iteration: int, index: int, round: int = 0) -> _Flight:
+        settings, prompt = self._settings, self._mix.prompt(ticket, round)
+        seed = settings.seed, Draw.TRAINING, iteration, index
+        job = Job(index, self._mix.agents[prompt.env_id], prompt, settings.schedule.group_size, settings.sampling, seed)
+        if self._bank is not None and (group := self._bank.take(iteration, index)):
+            newest = max((version for r in group.rollouts for _, version in r.policy_versions), default=0)
+            flight = _Flight(ticket, due, iteration, Play(job, True, group), newest)
+        else:
+            play = self._scheduler.start(job, functools.partial(self._deposit, iteration), self._gates)
+            flight = _Flight(ticket, due, iteration, play)
+        self._flights.append(flight)
+        return flight
+
+    def _deposit(self, iteration: int, play: Play) -> None:
+        # A stop signal may have ended a program that a reward was running, too.
+        if self._bank is not None and play.group and not (VITALS.stopping or _has_failed(play.group)):
+            self._bank.add(iteration, play.group)
+
+
+def _has_failed(group: Group) -> bool:
+    return any(rollout.failure for rollout in group.rollouts)

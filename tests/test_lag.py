@@ -1,0 +1,191 @@
+"""Partial rollouts: responses that outlast weight updates, against transformers at each token's own weights."""
+
+import functools
+import json
+import signal
+import time
+from collections import Counter
+
+import pytest
+
+from tests import oracle, tiny
+from tests.disturb import at, terminate
+from tests.launcher import train, untimed, write_lines
+from tests.test_layouts import CP2, EP2, PP2, TP2
+
+STEPS, PROMPTS = 6, 4
+LIVE = (
+    f"--grpo-prompts-per-step {PROMPTS} --grpo-group-size 2 --grpo-iterations 1 --rl-max-new-tokens 30 --lr 1e-2 "
+    f"--grpo-kl-beta 0 --train-iters {STEPS} --rl-export-hf-interval 1 --eval-iters 0"
+)
+PARTIAL = "--rl-partial-rollouts --rl-inference-logprobs-is-correction"
+AS_THEY_FINISH = "--rl-submission-granularity G --rl-consumption-granularity G"
+RECOMPUTE = "--rl-kv-cache-management-mode recompute"
+
+
+def with_many_stops(folder, *args, **options):
+    """One token in twelve ends a response, so lengths have a long tail."""
+    tiny.make_model(folder, *args, num_hidden_layers=2, **options)
+    (folder / "generation_config.json").write_text('{"eos_token_id": [2, 3, 50, 51, 52, 53, 54, 55]}')
+    return folder
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    return with_many_stops(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="module")
+def env(tmp_path_factory):
+    """A run is exactly one epoch."""
+    env = tiny.make_coin_environment(tmp_path_factory.mktemp("env"))
+    write_lines(env.parent / "train.jsonl", [{"prompt": f"What is {n}?"} for n in range(STEPS * PROMPTS)])
+    return env
+
+
+@pytest.fixture
+def flags(model, env):
+    return "--hf-model", model, "--langrl-env-config", env, LIVE
+
+
+def collections(run):
+    return {int(path.stem[5:]): run.rollouts(int(path.stem[5:])) for path in sorted(run.folder.glob("rollouts/*"))}
+
+
+def versions(rollout):
+    runs = dict(rollout["policy_versions"])
+    return [runs[max(first for first in runs if first <= at)] for at in range(len(rollout["response_tokens"]))]
+
+
+def assert_each_prompt_once_and_fresh(run, bound):
+    rows = Counter(r["row"] for rollouts in collections(run).values() for r in rollouts)
+    assert rows == dict.fromkeys(range(STEPS * PROMPTS), 2)
+    for step, rollouts in collections(run).items():
+        assert sorted(Counter(r["group"] for r in rollouts).values()) == [2] * (len(rollouts) // 2)
+        ages, line = [step - 1 - version for r in rollouts for version in versions(r)], run.steps[step - 1]
+        assert min(ages) >= 0 and max(ages) == line["rl/staleness_max"] <= bound
+        assert line["rl/staleness_mean"] == pytest.approx(sum(ages) / len(ages))
+
+
+def assert_sampled_by_the_named_weights(run, model, has_fresh_caches):
+    """With a kept cache, a later version reads keys that an earlier one wrote, which transformers cannot repeat."""
+    load = functools.cache(lambda v: oracle.load(run.folder / "hf" / f"iter_{v:07d}" if v else model))
+    spanning = 0
+    for rollout in (r for rollouts in collections(run).values() for r in rollouts):
+        own = versions(rollout)
+        spanning += own[0] != own[-1]
+        for version in set(own) if has_fresh_caches else own[:1]:
+            expected = oracle.logprobs(load(version), rollout).tolist()
+            pairs = [(a, b) for a, b, each in zip(rollout["logprobs"], expected, own, strict=True) if each == version]
+            assert [a for a, _ in pairs] == pytest.approx([b for _, b in pairs], abs=1e-4)
+    assert spanning
+
+
+@pytest.mark.parametrize(
+    ("more", "ranks", "bound"),
+    [
+        (f"--rl-generation-lag 1 {RECOMPUTE}", 1, 1),
+        ("--rl-generation-lag 2 --inference-dynamic-batching-async-sched-mode async", 1, 2),
+        (f"--rl-max-inflight-requests 12 --rl-submission-granularity R {RECOMPUTE}", 1, 1),
+        (f"--rl-generation-lag 1 {AS_THEY_FINISH} {RECOMPUTE} --eval-iters 1 --eval-interval 2", 2, 2),
+        (f"--rl-generation-lag 2 {TP2} {RECOMPUTE}", 2, 2),
+        (f"{PP2} --inference-max-requests 12", 2, 2),
+        (f"--rl-generation-lag 1 {CP2} --rl-verify-model-weights-swap", 2, 1),
+    ],
+)
+def test_each_token_has_the_version_and_log_prob_that_sampled_it(out, flags, model, more, ranks, bound):
+    run = train(out, *flags, PARTIAL, more, ranks=ranks)
+    assert f"at most {bound} steps old" in run.out and run.steps[-1]["rl/staleness_max"] > 0
+    assert_each_prompt_once_and_fresh(run, bound)
+    assert_sampled_by_the_named_weights(run, model, RECOMPUTE in more)
+
+
+def test_replicas_that_share_experts(out, tmp_path, flags):
+    experts = with_many_stops(tmp_path / "model", "qwen3_moe", **tiny.EXPERTS)
+    more = f"--rl-generation-lag 1 {EP2} --moe-enable-routing-replay --lr 1e-5"
+    run = train(out, *flags, PARTIAL, more, "--hf-model", experts, ranks=2)
+    assert_each_prompt_once_and_fresh(run, 1)
+    assert_sampled_by_the_named_weights(run, experts, False)
+    assert all(line["rl/logprob_mismatch_max"] < 0.1 for line in run.steps)
+
+
+def test_with_weights_that_stand_still_the_samples_are_the_synchronous_ones(tmp_path, flags):
+    def samples(run):
+        return {step: [(r["row"], r["response_tokens"]) for r in own] for step, own in collections(run).items()}
+
+    flags += ("--lr 0 --rl-algorithm dapo --rl-filter-rounds 2",)  # with second rounds
+    synchronous = train(tmp_path / "0", *flags)
+    assert max(line["rl/sampled_groups"] for line in synchronous.steps) > PROMPTS
+    for name, more in (("1", "--rl-generation-lag 2"), ("2", "--rl-generation-lag -1 --rl-submission-granularity R")):
+        run = train(tmp_path / name, *flags, PARTIAL, more)
+        assert samples(run) == samples(synchronous)
+    assert all(line["throughput/engine_utilisation"] <= 1 / 8 for line in run.steps)  # one request at a time
+    full = (sum(line["throughput/engine_utilisation"] for line in each.steps) for each in (run, synchronous))
+    assert next(full) < next(full)
+
+
+def test_the_gradient_weights_each_token_by_its_own_sampler(out, flags, model):
+    more = "--rl-generation-lag 2 --optimizer sgd --sgd-momentum 0 --lr 0.3 --clip-grad 1e9 --weight-decay 0"
+    run = train(out, *flags, PARTIAL, more, "--rl-importance-sampling-truncation-coef 1e9")
+    line = next(line for line in run.steps if line["rl/staleness_max"] == 2 and line["grad_norm"] > 0)
+    rollouts, policy = run.rollouts(line["iteration"]), run.folder / "hf" / f"iter_{line['iteration'] - 1:07d}"
+    policy = oracle.load(policy)
+    batch = list(zip(rollouts, oracle.advantages(rollouts), strict=True))
+    oracle.grpo(policy, policy, policy, batch, cap=1e9)["lm loss"].backward()
+    norm = sum(parameter.grad.square().sum() for parameter in policy.parameters()).sqrt().item()
+    assert line["rl/logprob_mismatch_max"] > 0.05 and line["grad_norm"] == pytest.approx(norm, rel=1e-4)
+
+
+def test_groups_taken_as_they_finish_leave_their_order_and_repeat_exactly(tmp_path, flags):
+    first, second = (train(tmp_path / name, *flags, PARTIAL, "--rl-generation-lag 2", AS_THEY_FINISH) for name in "ab")
+    in_order = train(tmp_path / "c", *flags, "--rl-partial-rollouts --rl-generation-lag 2")
+    assert untimed(first) == untimed(second) and "does not correct" in in_order.err
+    assert {r["row"] for r in first.rollouts(1)} != {r["row"] for r in in_order.rollouts(1)}
+
+
+@pytest.mark.parametrize(
+    ("more", "bound"),
+    [
+        ("--rl-generation-lag 1", 1),
+        ("--rl-generation-lag 2 --rl-durable-rollout-bank", 2),
+        (f"--rl-generation-lag 2 {AS_THEY_FINISH} --rl-durable-rollout-bank", 4),
+    ],
+)
+def test_a_killed_run_skips_no_prompt(out, flags, more, bound):
+    flags += (PARTIAL, more, "--save-interval 2")
+    assert train(out, *flags, check=False, before=at("update", 4)).statuses == [-signal.SIGKILL]
+    train(out, *flags, before=at("update", 1, terminate))
+    run = train(out, *flags, ranks=2)
+    assert_each_prompt_once_and_fresh(run, bound)
+    assert "bank" not in more or run.steps[2]["bank/restored_groups"] > 0
+
+
+def test_a_synchronous_run_pays_what_an_asynchronous_one_owes(out, flags):
+    flags += ("--grpo-iterations 2 --train-iters 12",)
+    train(out, *flags, PARTIAL, "--rl-generation-lag 2", AS_THEY_FINISH, before=at("update", 3, terminate))
+    state = json.loads((out / "checkpoints/iter_0000003/megatron_rl/state.json").read_text())
+    assert state["position"]["backlog"]["owed"]
+    run = train(out, *flags, "--train-iters 13 --override-opt-param-scheduler")
+    resampled = [r["row"] for step, own in collections(run).items() if step != 3 for r in own]
+    assert Counter(resampled) == dict.fromkeys(range(STEPS * PROMPTS), 2)
+
+
+def test_an_episode_keeps_its_turns_and_its_time_across_updates(out, tmp_path, flags, env):
+    (tmp_path / "agent.py").write_text(
+        "import asyncio\n"
+        "from megatron_rl.envs import DatasetAgent\n"
+        "class Talk(DatasetAgent):\n"
+        "    async def episode(self, episode):\n"
+        "        while True:\n"
+        "            await episode.generate(max_new_tokens=5)\n"
+        "            await asyncio.sleep(0.05)\n"
+        "            episode.reply('go')\n"
+    )
+    arguments = f"dataset: {env.parent / 'train.jsonl'}, rewards: ['{env.parent}/reward.py:digits']"
+    (tmp_path / "env.yaml").write_text(
+        f"- {{agent_type: 'agent.py:Talk', agent_args: {{{arguments}, max_turns: 3, episode_timeout: 1}}}}"
+    )
+    more = "--rl-generation-lag 1 --inference-max-requests 6 --train-iters 3 --langrl-env-config", tmp_path / "env.yaml"
+    run = train(out, *flags, PARTIAL, *more, before=at("update", None, functools.partial(time.sleep, 1.2)))
+    assert all(line["rl/turns_mean"] == 3 and line["rl/failed_share"] == 0 for line in run.steps)
+    assert any(len(set(versions(r))) > 1 for rollouts in collections(run).values() for r in rollouts)
