@@ -16,6 +16,8 @@ _CONTEXT.set_forkserver_preload(
         "datasets",
         "megatron_rl.cli.assemble",
         "megatron_rl.rewards.math_answers",
+        "megatron_rl.cli.folders",
+        "tests.warm",
         "torch.utils.tensorboard",
         "transformers.models.auto.tokenization_auto",
         "transformers.models.llama.configuration_llama",

@@ -77,7 +77,9 @@ def test_local_signals_the_ranks_and_not_torchrun_which_would_cut_a_save_short(t
         echo $$ >"up.$RANK"
         for _ in {1..1200}; do sleep 0.05; done"""
     words, env = [LOCAL, write_script(tmp_path / "run.sh", body)], environment(tmp_path, RANKS=2)
-    with subprocess.Popen(words, cwd=tmp_path, env=env, stderr=subprocess.PIPE, process_group=0) as launcher:
+    # A suite that runs in the background inherits an ignored SIGINT, which a shell cannot trap.
+    as_on_a_terminal = {"process_group": 0, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    with subprocess.Popen(words, cwd=tmp_path, env=env, stderr=subprocess.PIPE, **as_on_a_terminal) as launcher:
         try:
             wait_until(lambda: len(list(tmp_path.glob("up.*"))) == 2)
             os.killpg(launcher.pid, signal.SIGINT)  # as a terminal does

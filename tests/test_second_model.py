@@ -290,8 +290,8 @@ def test_oreals_saved_head_is_kept_and_never_taken_for_a_vocabulary(tmp_path, mo
 def test_every_retained_checkpoint_keeps_its_reward_model(out, model, recorded):
     flags = "--rl-algorithm oreal --lr 1e-3 --train-iters 4 --save-interval 1 --save-retain-interval 2"
     train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, flags)
-    kept = sorted(int(path.name[-1]) for path in (out / "checkpoints" / "reward_model").glob("iter_*"))
-    assert kept == [2, 3, 4], "the third was the newest complete checkpoint while the fourth was written"
+    for folder in (out / "checkpoints", out / "checkpoints" / "reward_model"):
+        assert sorted(int(path.name[-1]) for path in folder.glob("*iter_*")) == [2, 4]
 
 
 def test_an_fp16_overflow_costs_the_reward_model_no_step(tmp_path, model, recorded):

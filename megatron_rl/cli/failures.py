@@ -118,6 +118,6 @@ def _lack_of_room(error: BaseException | None) -> str | None:
         return None
     if found := [text for text in map(os.strerror, _NO_ROOM) if text in str(error)]:
         return found[0]
-    if re.search("PytorchStreamWriter failed writing|unexpected pos ", str(error)):
+    if re.search("PytorchStreamWriter failed writing|unexpected pos |iostream error", str(error)):
         return "torch could not finish a file; the disk may be full"
     return _lack_of_room(error.__cause__ or error.__context__)
