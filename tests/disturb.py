@@ -1,8 +1,11 @@
 """Accidents for the launcher's `before`: at the nth call of a function, something happens to the process."""
 
+import contextlib
 import functools
 import os
 import signal
+import subprocess
+import time
 
 from megatron_rl.device.patching import wrap
 
@@ -27,6 +30,17 @@ def kill():
 
 def terminate():
     os.kill(os.getpid(), signal.SIGTERM)
+
+
+def terminate_with_descendants():
+    """As SLURM does."""
+    processes = [os.getpid()]
+    for parent in processes:
+        processes += map(int, subprocess.run(["pgrep", "-P", str(parent)], capture_output=True).stdout.split())
+    for process in processes:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(process, signal.SIGTERM)
+    time.sleep(0.5)  # for those that mean to die
 
 
 def _plant(place, call, action, rank):

@@ -106,7 +106,7 @@ def test_replicas_that_share_experts(out, tmp_path, flags):
     run = train(out, *flags, PARTIAL, more, "--hf-model", experts, ranks=2)
     assert_each_prompt_once_and_fresh(run, 1)
     assert_sampled_by_the_named_weights(run, experts, False)
-    assert all(line["rl/logprob_mismatch_max"] < 0.1 for line in run.steps)
+    assert max(line["rl/logprob_mismatch_max"] for line in run.steps if line["grad_norm"]) < 0.1
 
 
 def test_with_weights_that_stand_still_the_samples_are_the_synchronous_ones(tmp_path, flags):

@@ -13,7 +13,7 @@ import pytest
 import torch
 
 from tests import tiny
-from tests.disturb import at, together, with_variables
+from tests.disturb import at, terminate_with_descendants, together, with_variables
 from tests.launcher import read_lines, train
 from tests.test_resume import LIVE, names
 from tests.test_run import wandb_offline
@@ -110,6 +110,13 @@ def test_a_requeue_continues_its_wandb_run_and_a_branch_has_its_own(out, tmp_pat
         [path.name for path in folder.glob("**/offline-run-*/*.wandb")] for folder in (out, tmp_path / "branch")
     )
     assert own[0] == own[1] != branch[0]
+
+
+@pytest.mark.parametrize(("place", "call"), [("update", 1), ("engine step", 12)])
+def test_a_signal_that_reaches_wandbs_service_and_the_reward_workers_too(out, flags, place, call):
+    before = together(wandb_offline, at(place, call, terminate_with_descendants))
+    run = train(out, *flags, "--wandb-project test --async-save", before=before)
+    assert "continues from step 1" in run.out
 
 
 def take_stock(path):

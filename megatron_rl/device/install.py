@@ -65,6 +65,23 @@ def around_saving(callback: Callable[[int, Callable[[], Any]], None], at_each_te
     wrap("megatron.core.dist_checkpointing.strategies.torch:MCoreSavePlanner.resolve_data", announced)
 
 
+def outlast_wandb(warn: Callable[[str], None]) -> None:
+    """SLURM's signal ends W&B's service too, and Megatron's next log line would raise before the run has saved."""
+    warn_once = functools.cache(warn)
+
+    def forgiving(call: Callable[..., Any]) -> Callable[..., Any]:
+        def calling(*args: Any, **kwargs: Any) -> None:
+            try:
+                call(*args, **kwargs)
+            except Exception as error:  # its errors have no common base
+                warn_once(f"W&B no longer takes this run's metrics ({type(error).__name__}); metrics.jsonl has them")
+
+        return calling
+
+    for name in ("log", "finish"):
+        wrap(f"wandb:{name}", forgiving)
+
+
 def _without_trackers(resolve: Callable[..., Any]) -> Callable[..., Any]:
     return lambda folder, *, ckpt_step=None: (ckpt_step, False, "") if ckpt_step else resolve(folder)
 

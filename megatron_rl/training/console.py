@@ -38,7 +38,10 @@ class Console:
 
     def warn(self, line: str) -> None:
         if self._speaks:
-            print(f"warning: {one_line(line)}", file=self._err, flush=True)
+            self.warn_from_any_rank(line)
+
+    def warn_from_any_rank(self, line: str) -> None:
+        print(f"warning: {one_line(line)}", file=self._err, flush=True)
 
     def step(self, iteration: int, iterations: int, metrics: dict[str, float]) -> None:
         shown = {key: value for key, value in metrics.items() if (key, value) != ("rl/kept_share", 1)}

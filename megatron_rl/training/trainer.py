@@ -11,10 +11,12 @@ from megatron.core.num_microbatches_calculator import reconfigure_num_microbatch
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.utils import unwrap_model
+from megatron.training import get_wandb_writer
 from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config
 from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
 
+from megatron_rl.device.install import outlast_wandb
 from megatron_rl.device.machine import current_device, peak_memory_bytes
 from megatron_rl.device.optimizer_settings import follow_flags
 from megatron_rl.models.export import write_export
@@ -73,6 +75,8 @@ class Trainer(Callback):
             follow_flags(self._optimizer, config.scheduler.use_checkpoint_opt_param_scheduler)
             lost_its_schedule = self._continuation.is_own and not config.checkpoint.load_optim
             context.scheduler.step(context.train_state.consumed_train_samples * lost_its_schedule)  # sets the rates
+        if get_wandb_writer():
+            outlast_wandb(console.warn_from_any_rank)
         self._ranks = ranks = Ranks(config.model.transformer.sequence_parallel)
         self._reference_model = self._reference.build(self._model) if self._reference else None
         bank = Bank(self._continuation.bank, console.warn) if self._continuation.bank else None
