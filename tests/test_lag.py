@@ -6,8 +6,11 @@ import signal
 import time
 from collections import Counter
 
+import numpy as np
 import pytest
+import torch
 
+from megatron_rl.storage.groups import decode_group
 from tests import oracle, tiny
 from tests.disturb import at, terminate
 from tests.launcher import train, untimed, write_lines
@@ -109,6 +112,26 @@ def test_replicas_that_share_experts(out, tmp_path, flags):
     assert max(line["rl/logprob_mismatch_max"] for line in run.steps if line["grad_norm"]) < 0.1
 
 
+def test_routes_stay_those_that_sampled_when_the_cache_is_read_again(out, tmp_path, flags):
+    experts = with_many_stops(tmp_path / "model", "qwen3_moe", **tiny.EXPERTS)
+    more = f"--rl-generation-lag 2 {RECOMPUTE} --moe-enable-routing-replay --rl-durable-rollout-bank"
+    run = train(out, *flags, PARTIAL, more, "--hf-model", experts, check=False, before=at("update", STEPS))
+    lines = [line for path in out.glob("checkpoints/rollout_bank/*/*") for line in path.read_text().splitlines()[1:]]
+    spanning = [r for line in lines for r in decode_group(line).rollouts if len(r.policy_versions) > 1]
+    for rollout in spanning:
+        (_, version), (count, _), *_ = rollout.policy_versions
+        policy = oracle.load(run.folder / "hf" / f"iter_{version:07d}" if version else experts)
+        tokens = torch.tensor([rollout.prompt_tokens + rollout.response_tokens[: count - 1]])
+        chosen = torch.stack(policy(tokens, output_router_logits=True).router_logits, 1).topk(2).indices
+        assert chosen.sort().values.tolist() == np.sort(rollout.routes[: tokens.shape[1]]).tolist()
+    assert spanning
+
+
+def test_a_late_sibling_does_not_copy_the_cache_of_older_weights(out, flags, model):
+    more = "--rl-generation-lag 2 --grpo-group-size 4 --inference-max-requests 18"
+    assert_sampled_by_the_named_weights(train(out, *flags, PARTIAL, AS_THEY_FINISH, more), model, False)
+
+
 def test_with_weights_that_stand_still_the_samples_are_the_synchronous_ones(tmp_path, flags):
     def samples(run):
         return {step: [(r["row"], r["response_tokens"]) for r in own] for step, own in collections(run).items()}
@@ -151,13 +174,15 @@ def test_groups_taken_as_they_finish_leave_their_order_and_repeat_exactly(tmp_pa
         (f"--rl-generation-lag 2 {AS_THEY_FINISH} --rl-durable-rollout-bank", 4),
     ],
 )
-def test_a_killed_run_skips_no_prompt(out, flags, more, bound):
+def test_a_killed_run_skips_no_prompt(out, flags, model, more, bound):
     flags += (PARTIAL, more, "--save-interval 2")
     assert train(out, *flags, check=False, before=at("update", 4)).statuses == [-signal.SIGKILL]
     train(out, *flags, before=at("update", 1, terminate))
     run = train(out, *flags, ranks=2)
     assert_each_prompt_once_and_fresh(run, bound)
-    assert "bank" not in more or run.steps[2]["bank/restored_groups"] > 0
+    assert "bank" not in more or sum(line["bank/restored_groups"] for line in run.steps) > 0
+    assert all(len(rollouts) == 2 * PROMPTS for rollouts in collections(run).values())
+    assert_sampled_by_the_named_weights(run, model, has_fresh_caches=False)
 
 
 def test_a_synchronous_run_pays_what_an_asynchronous_one_owes(out, flags):

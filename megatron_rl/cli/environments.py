@@ -70,5 +70,5 @@ def resolve_environments(
     sizes.resolve_engine_capacity(flags, inference_args or args, max(training, sum(samples[::replicas])))
     engine = EngineSettings(inference_cfg_from_args(args), args.vocab_size, tokenizer)
     slots = args.inference_dynamic_batching_max_requests * replicas
-    lag = resolve_lag(flags, schedule, prompts * schedule.group_size, slots) if trains_live else Lag()
+    lag = resolve_lag(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
     return Environments(mix, held_out, limits, engine, separate, args.rl_reward_workers, lag)

@@ -3,15 +3,15 @@
 import math
 
 from megatron_rl.cli.parsing import Flags
-from megatron_rl.training.settings import Lag, Schedule
+from megatron_rl.training.settings import Lag
 
 
-def resolve_lag(flags: Flags, schedule: Schedule, requests: int, slots: int) -> Lag:
+def resolve_lag(flags: Flags, requests: int, slots: int) -> Lag:
     """A collection has `requests`, and all generators together run `slots` at once. Megatron has checked the flags."""
     args = flags.args
     batches = args.rl_generation_lag
     if args.rl_max_inflight_requests is not None:
-        batches = args.rl_max_inflight_requests / (schedule.prompts * schedule.group_size) - 1
+        batches = args.rl_max_inflight_requests / requests - 1
     elif batches is None:  # enough to fill every slot twice, so that one is rarely empty
         batches = max(1, math.ceil(2 * slots / requests) - 1) if args.rl_partial_rollouts else 0
     lag = Lag(batches, args.rl_submission_granularity, args.rl_consumption_granularity)

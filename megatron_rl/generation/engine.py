@@ -61,6 +61,13 @@ class _Engine(DynamicInferenceEngine):
         self.stop_words: dict[int, tuple[str, ...]] = {}
         self._tokenizer = tokenizer
 
+    def keep_routes(self) -> None:
+        """Megatron reads a request's routes from its cache at its end, when other weights may have rewritten it."""
+        if self.context.moe_enable_routing_replay:
+            for request in (entry.record[-1] for entry in self.requests.values()):
+                if request.generated_tokens:
+                    request.routing_indices = self._routing_from_blocks(request)
+
     def _should_run_async_sched_overlap(self) -> bool:
         # An overlapped step renumbers the cache's rows without that of a half-read prompt, which waits for room.
         return self.context.chunked_prefill_request_id == -1 and super()._should_run_async_sched_overlap()
@@ -116,6 +123,7 @@ class EngineGenerator:
                 self._finished += self._advance()
             else:
                 self._engine.controller.dummy_forward()
+        self._engine.keep_routes()
         self._engine.suspend()
         self._model.train(was_training)
 
@@ -149,6 +157,7 @@ class EngineGenerator:
         for request_id, entry in self._engine.requests.items():
             count = sum(len(part.generated_tokens) for part in entry.record.requests)
             self._versions[request_id][count + (request_id in ahead)] = version
+            context.siblings[request_id][1].discard(request_id)  # no new request may copy what older weights wrote
 
     def _any_busy(self, busy: bool) -> bool:
         if self._lockstep is None:

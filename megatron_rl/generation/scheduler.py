@@ -157,8 +157,10 @@ class Scheduler:
                     # The request of a cancelled episode is waited for, so that synchronous runs repeat exactly.
                     is_idle = not (self._running or requests)
                     is_done = played >= wanted and ((others_are_done() and bool(self._tasks)) or is_idle)
+                    if stops := self._must_stop():
+                        others_are_done()  # so that replicas which this one keeps in step do not go on
                     looks_ahead = len(self._tasks) > wanted - played or has_earlier_work
-                    news = requests, looks_ahead or any(self._tasks.values()), is_done or self._must_stop()
+                    news = requests, looks_ahead or any(self._tasks.values()), is_done or stops
                     requests, talks, leaves = self._replica.broadcast(news)
                     for request in requests:
                         self._generator.submit(request)

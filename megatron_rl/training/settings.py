@@ -44,6 +44,8 @@ class Lag:
     """This many collections, and one, are in flight."""
     submission: Literal["R", "G", "B"] = "B"
     consumption: Literal["G", "B"] = "B"
+    push_delay: int = 0
+    """Steps by which the generator's weights may trail the policy's."""
 
     @property
     def ahead(self) -> int:

@@ -99,8 +99,8 @@ class LiveRollouts:
         self._lookahead.begin(collection, iteration, round, self.backlog)
         label = f"generating, round {round + 1}" if round else "generating"
         with self._console.progress(label) as progress, self._ranks.meeting(self._meets) as others_are_done:
-            self._scheduler.serve(iteration, lambda: self._lookahead.count(iteration), progress, others_are_done)
-        groups = self._lookahead.take(iteration, round)
+            self._scheduler.serve(iteration, self._lookahead.count, progress, others_are_done)
+        groups = self._lookahead.take(round)
         taken = [each for own in self._ranks.gather(self._lookahead.taken()) for each in own]
         self._skipped_prompts += sum(skipped for _, skipped, _ in taken)
         self._restored_groups += sum(is_restored for _, _, is_restored in taken)
