@@ -10,6 +10,10 @@ class UserError(ValueError):
     """Bad input. The command prints the message as one line and exits with status 2."""
 
 
+class Outage(RuntimeError):
+    """A server that the run needs has failed for good. One line too, but status 1: another attempt may succeed."""
+
+
 def suggestion(word: object, known: Iterable[str]) -> str:
     """The end of a message about an unknown name: the closest known one, or else all of them."""
     names = sorted(known)

@@ -9,6 +9,7 @@ import transformers
 
 from megatron_rl.rewards.scorer import Scorer
 from tests import tiny
+from tests.vllm_stand_in import StandIn
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
 
@@ -77,3 +78,17 @@ def smollm():
         return Path(transformers.utils.cached_file(tiny.SMOLLM, "model.safetensors")).parent
     except OSError:
         pytest.skip(f"cannot download {tiny.SMOLLM}")
+
+
+@pytest.fixture
+def serve(model):
+    """Starts stand-ins for vLLM, by default on `model`."""
+    servers = []
+
+    def serve(folder=model, **options):
+        servers.append(StandIn(folder, **options))
+        return servers[-1]
+
+    yield serve
+    for server in servers:
+        server.stop()

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from megatron_rl.cli.watchdog import Watchdog
-from megatron_rl.errors import UserError
+from megatron_rl.errors import Outage, UserError
 from megatron_rl.training.console import one_line
 from megatron_rl.training.vitals import VITALS
 
@@ -51,11 +51,14 @@ class Failures:
     def report(self, error: BaseException, log: Path | None) -> int:
         """Print the run's first error, and return the exit status. Later errors are only its echoes."""
         cause = _users_mistake(error)
-        status, text = (2, one_line(cause)) if cause else (1, "".join(traceback.format_exception(error)).rstrip())
-        if status == 1 and log is not None:
+        status = 2 if cause else 1
+        if isinstance(error, Outage):
+            cause = f"{error}; once it serves again, the same command continues from its last checkpoint"
+        text = one_line(cause) if cause else "".join(traceback.format_exception(error)).rstrip()
+        if not cause and log is not None:
             text += f"\nMegatron's output is in {log}"
         if self._world_size == 1:
-            VITALS.report("refused" if cause else "failed")
+            VITALS.report("refused" if status == 2 else "failed")
             print(f"error: {text}" if cause else text, file=self._err, flush=True)
             return status
         self._fail(status, f"error: rank {self._rank}: {text}")

@@ -1,0 +1,1 @@
+"""Stock vLLM servers, over HTTP, as a generator and as the reference."""

@@ -1,0 +1,204 @@
+"""The servers as one rank sees them: which have the weights that it wants, and bringing the others there.
+
+Each load of weights ends with a label that is never used again. A server that gives the same label before a request
+and after its first token is the same process with the same weights, and the next load begins by aborting the request.
+"""
+
+import asyncio
+import contextlib
+import time
+import uuid
+from collections.abc import Awaitable, Callable, Container
+from typing import Any
+
+from megatron_rl.errors import Outage, UserError
+from megatron_rl.generation.vllm.server import ATTEMPTS, Description, ErrorReply, Fault, Server, pause_after
+from megatron_rl.generation.vllm.settings import VllmSettings
+
+type Load = Callable[[Server, bool], Awaitable[None]]
+"""Puts one version's weights into a paused server. The flag says that its process is new to this run."""
+
+_OURS = "megatron_rl"
+UNSEEDED = ":unseeded"
+"""A label ends with this to tell every rank that the server must get no seeds."""
+_LEAD_FOR_A_SHARED_PROMPT = 16  # how many more requests a server may have, and still get one whose prompt it knows
+
+
+class Member:
+    def __init__(self, server: Server) -> None:
+        self.server = server
+        self.label: str | None = None
+        """Set while it is known to have the wanted weights."""
+        self.description: Description | None = None
+        self.fault = self.lacks_weights = f"{server.url} has not got the current weights"
+        self.has_served = self.is_missed = False
+        self.is_doubted = False
+        """A request has failed on it, and it has not answered since."""
+        self.refusals = 0
+        self.streams: set[asyncio.Task[Any]] = set()
+        self.heard_at = time.monotonic()
+        self.looked_for: int | None = None
+        """The version wanted when it was last found ready, or could not be made so."""
+        self.wake = asyncio.Event()
+        self._asking = asyncio.Lock()
+        self._next_answer: asyncio.Task[str | None] | None = None
+
+    @property
+    def takes_requests(self) -> bool:
+        return self.label is not None and not self.is_doubted
+
+    def doubt(self, fault: str) -> None:
+        """A dying server can refuse requests while a question to it hangs. That must not use up their attempts."""
+        self.is_doubted, self.fault = True, fault
+        self.wake.set()
+
+    async def fresh_label(self) -> str | None:
+        """From a question put after this call began. Callers that arrive together share one."""
+        if self._next_answer is None:
+            self._next_answer = asyncio.create_task(self._ask())
+        return await asyncio.shield(self._next_answer)
+
+    def withdraw(self, fault: str | None = None) -> None:
+        self.label, self.fault = None, fault or self.fault
+        for stream in self.streams:
+            stream.cancel()
+
+    async def _ask(self) -> str | None:
+        async with self._asking:
+            self._next_answer = None
+            try:
+                return await self.server.label(self.server.timeout / 4)
+            except Fault as fault:
+                self.fault = str(fault)
+                return None
+
+
+class Fleet:
+    """Lives on the background loop. Only the rank that is given a `Load` changes the servers."""
+
+    def __init__(self, settings: VllmSettings, run: str, rank: int, warn: Callable[[str], None]) -> None:
+        members = [Member(Server(url, settings.timeout)) for url in settings.urls]
+        first = rank % len(members)  # so that ranks break ties differently
+        self.members = members[first:] + members[:first]
+        self.version: int | None = None
+        self._settings, self._run, self._warn = settings, run, warn
+        self._load: Load | None = None
+        self._changed = asyncio.Event()
+        self._last: tuple[list[int], Member] | None = None
+
+    async def want(self, version: int, load: Load | None) -> None:
+        self.version, self._load = version, load
+        for member in self.members:
+            member.withdraw(member.lacks_weights)
+        await self.look_again()
+
+    async def look_again(self) -> None:
+        self._changed.set()
+        for member in self.members:
+            member.wake.set()
+
+    async def settle(self, needs_all: bool, must_stop: Callable[[], bool]) -> None:
+        """Until each server has the weights or has failed to take them, and one has them. One that was missed before
+        is not waited for: a lost node gives no refusal, and would cost every push a timeout."""
+
+        def is_settled() -> bool:
+            ready = [member.label is not None for member in self.members]
+            tried = all(member.looked_for == self.version or member.is_missed for member in self.members)
+            return must_stop() or all(ready) or (not needs_all and tried and any(ready))
+
+        if await self._until(is_settled):
+            return
+        if needs_all:
+            raise UserError(f"after {self._settings.timeout:g} s, {self._faults()}; start it, or correct --rl-vllm-url")
+        if not any(member.label for member in self.members):
+            raise self._outage()
+
+    async def choose(self, prompt: list[int], avoided: Container[Member]) -> Member:
+        """The least busy, except that a group stays together, for the prefix cache."""
+        if not await self._until(lambda: any(member.takes_requests for member in self.members)):
+            raise self._outage()
+        ready = [member for member in self.members if member.takes_requests]
+        ready = [member for member in ready if member not in avoided] or ready
+        best = min(ready, key=lambda member: len(member.streams))
+        if self._last is not None and self._last[0] == prompt and (last := self._last[1]) in ready:
+            best = last if len(last.streams) < len(best.streams) + _LEAD_FOR_A_SHARED_PROMPT else best
+        self._last = prompt, best
+        return best
+
+    async def watch(self, member: Member) -> None:
+        """For as long as the run lasts."""
+        timeout = self._settings.timeout
+        while True:
+            member.wake.clear()
+            label, version, load = await member.fresh_label(), self.version, self._load
+            if member.streams and time.monotonic() - member.heard_at > timeout:
+                member.withdraw(f"{member.server.url} sent no token for {timeout:g} s")
+            if label is not None and label.startswith(f"{_OURS}:{self._run}:{version}:"):
+                if label != member.label:
+                    member.withdraw()
+                member.label, member.has_served = label, True
+                member.is_missed = member.is_doubted = False
+            else:
+                member.withdraw(None if label is None else member.lacks_weights)
+                if load is not None and label is not None and await self._try_push(member, label, version, load):
+                    continue
+                if load is not None and not member.is_missed:
+                    member.is_missed = True
+                    self._warn(f"{member.fault}; trying again")
+            member.looked_for = version
+            self._changed.set()
+            pause = pause_after(member.refusals, timeout) if member.refusals else min(1, timeout / 100)
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(member.wake.wait(), pause)
+
+    async def _try_push(self, member: Member, label: str, version: int | None, load: Load) -> bool:
+        server, ours = member.server, f"{_OURS}:{self._run}"
+        is_new = not label.startswith(ours)
+        if is_new and member.has_served and label.startswith(f"{_OURS}:"):
+            raise UserError(f"another run has put its weights into {server.url}; give each run its own servers")
+        try:
+            if is_new:
+                member.description = await server.describe()
+                self._settings.check(server.url, member.description)
+            await server.call("/pause?mode=abort")
+            await server.set_label(f"{ours}:loading")
+            await load(server, is_new)
+            if not (await server.call("/reset_prefix_cache") or {}).get("success"):
+                raise ErrorReply(f"{server.url} could not reset its prefix cache")
+            await server.call("/resume")
+            if await server.label(server.timeout) != f"{ours}:loading":
+                raise Fault(f"{server.url} restarted while it took the weights")
+            ending = "" if member.description and member.description.takes_seeds else UNSEEDED
+            await server.set_label(f"{ours}:{version}:{uuid.uuid4().hex}{ending}")
+        except Fault as fault:
+            member.fault = str(fault)
+            member.refusals += isinstance(fault, ErrorReply)
+            if member.refusals >= ATTEMPTS:
+                raise self._cannot_load(member) from None
+            return False
+        member.refusals = 0
+        if is_new and member.has_served:
+            self._warn(f"{server.url} was restarted, and has been given the weights of step {version} again")
+        return True
+
+    async def _until(self, holds: Callable[[], bool]) -> bool:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(self._settings.timeout):
+                while not holds():
+                    self._changed.clear()
+                    await self._changed.wait()
+        return holds()
+
+    def _faults(self) -> str:
+        return "; ".join(member.fault for member in self.members if not member.takes_requests)
+
+    def _outage(self) -> Outage:
+        return Outage(
+            f"no vLLM server has been usable for {self._settings.timeout:g} s (--rl-vllm-timeout): {self._faults()}"
+        )
+
+    def _cannot_load(self, member: Member) -> Exception:
+        failure = f"{ATTEMPTS} pushes in a row failed; last, {member.fault}"
+        folder = f", and that it can read {self._settings.weights_dir}" if self._settings.weights_dir else ""
+        advice = f"check that it serves the architecture of {self._settings.model.name}{folder}"
+        return Outage(failure) if member.has_served else UserError(f"{failure}; {advice}")

@@ -1,0 +1,264 @@
+"""vLLM servers as a Generator. Responses stream in on a thread, also while the trainer trains."""
+
+import asyncio
+import contextlib
+import math
+import queue
+import resource
+import time
+import uuid
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+
+import numpy as np
+
+from megatron_rl.envs.prompting import stop_word_in
+from megatron_rl.errors import Outage
+from megatron_rl.generation.protocol import Request
+from megatron_rl.generation.vllm.background import Background
+from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Load, Member
+from megatron_rl.generation.vllm.server import ATTEMPTS, Fault, pause_after
+from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.rollout import Completion, FinishReason, Rollout
+
+_STEP_SECONDS = 0.5
+_MOST_OPEN_FILES = 2**16
+
+
+class Transfer(Protocol):
+    def publish(self, version: int) -> Load:
+        """Every rank calls this. The first rank's result works from any thread, however the policy moves on."""
+
+    def retire(self) -> None:
+        """On the first rank: forget all but the last version."""
+
+    def close(self) -> None: ...
+
+
+class Everyone(Protocol):
+    rank: int
+
+    def gather[T](self, value: T) -> list[T]: ...
+
+
+@dataclass
+class _Response:
+    request: Request
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    versions: list[tuple[int, int]] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+
+class VllmStatistics:
+    def __init__(self, fleet: Fleet) -> None:
+        self.retries, self.push_seconds, self._fleet = 0, 0.0, fleet
+
+    def take(self) -> dict[str, float]:
+        metrics = {
+            "vllm/servers_ready": sum(member.label is not None for member in self._fleet.members),
+            "vllm/retries": self.retries,
+            "time/push_weights": self.push_seconds,
+        }
+        self.retries, self.push_seconds = 0, 0.0
+        return metrics
+
+
+class VllmGenerator:
+    def __init__(
+        self,
+        settings: VllmSettings,
+        transfer: Transfer,
+        everyone: Everyone,
+        beat: Callable[[], None] = lambda: None,
+        warn: Callable[[str], None] = lambda line: None,
+        must_stop: Callable[[], bool] = lambda: False,
+        after_push: Callable[["VllmGenerator"], None] = lambda generator: None,
+    ) -> None:
+        """Every rank makes one."""
+        self.tokens_sampled = 0
+        self._settings, self._transfer, self._everyone = settings, transfer, everyone
+        self._beat, self._must_stop, self._after_push = beat, must_stop, after_push
+        self._fleet = Fleet(settings, everyone.gather(uuid.uuid4().hex)[0], everyone.rank, warn)
+        self.statistics = VllmStatistics(self._fleet)
+        self._finished: queue.SimpleQueue[Completion | None] = queue.SimpleQueue()
+        self._error: Exception | None = None
+        self._connections = asyncio.Semaphore(_allow_open_files() // 2)
+        self._background = Background(beat)
+        self._is_watching = False
+
+    @contextlib.contextmanager
+    def serving(self, policy_version: int, exactly: bool = False) -> Iterator[None]:
+        served, interval = self._fleet.version, 1 if exactly else self._settings.push_interval
+        if served is None or not 0 <= policy_version - served < interval:
+            self._push(policy_version, is_first=served is None)
+            self._after_push(self)
+        yield
+
+    def submit(self, request: Request) -> None:
+        async def respond() -> None:
+            async with self._connections:
+                completion = await self._complete(request)
+            if not self._settings.logprobs_modes:
+                completion.logprobs[:] = [math.nan] * len(completion.tokens)
+            self._finished.put(completion)
+
+        self._watch()
+        self._background.start(self._guarded(respond()))
+
+    def step(self) -> list[Completion]:
+        self._beat()  # every wait in the background has a limit of its own
+        finished = []
+        with contextlib.suppress(queue.Empty):
+            finished.append(self._finished.get(timeout=_STEP_SECONDS))
+            while True:
+                finished.append(self._finished.get_nowait())
+        self._raise_any_error()
+        return list(filter(None, finished))
+
+    def probe(self, request: Request, seconds: float) -> list[tuple[str, str, Rollout]]:
+        """On the first rank: the address, dtype and response of each server that begins one within `seconds`."""
+
+        async def ask(member: Member) -> list[tuple[str, str, Rollout]]:
+            response = _Response(request)
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(seconds):
+                    if member.label is not None:
+                        await self._stream(response, member)
+            self.tokens_sampled -= len(response.tokens)
+            rollout = Rollout(request.prompt_tokens, response.tokens, logprobs=response.logprobs)
+            return (
+                [(member.server.url, member.description.dtype, rollout)]
+                if member.description and response.tokens
+                else []
+            )
+
+        async def ask_all() -> list[tuple[str, str, Rollout]]:
+            return [answer for own in await asyncio.gather(*map(ask, self._fleet.members)) for answer in own]
+
+        return self._background.run(ask_all())
+
+    def close(self) -> None:
+        self._background.close()
+        if self._everyone.rank == 0:
+            self._transfer.close()
+
+    def _push(self, version: int, is_first: bool) -> None:
+        """Generation goes on while the weights are gathered, and rests only while the servers take them."""
+        started, fleet, leads = time.perf_counter(), self._fleet, self._everyone.rank == 0
+        load = self._transfer.publish(version)
+        if not leads:
+            self._background.run(fleet.want(version, None))
+        self._everyone.gather(None)
+        if leads:
+            self._background.run(fleet.want(version, load))
+            self._watch()
+            self._background.run(fleet.settle(is_first, lambda: self._must_stop() or self._error is not None))
+            self._raise_any_error()
+            self._transfer.retire()
+        self._everyone.gather(None)
+        self._background.run(fleet.look_again())
+        self.statistics.push_seconds += time.perf_counter() - started
+
+    def _watch(self) -> None:
+        """Ranks that have no requests leave the servers alone."""
+        for member in () if self._is_watching else self._fleet.members:
+            self._background.start(self._guarded(self._fleet.watch(member)))
+        self._is_watching = True
+
+    async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:
+        try:
+            await work
+        except Exception as error:
+            self._error = self._error or error
+            self._finished.put(None)
+            await self._fleet.look_again()
+
+    def _raise_any_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    async def _complete(self, request: Request) -> Completion:
+        """However often its stream is cut, by a push or by a fault, a response goes on from its tokens so far."""
+        response, fleet, failed_on = _Response(request), self._fleet, list[Member]()
+        while response.finish_reason is None:
+            member = await fleet.choose(request.prompt_tokens, failed_on)
+            had, version = len(response.tokens), fleet.version
+            fault = await self._stream(response, member)
+            if len(response.tokens) > had:
+                failed_on.clear()
+            if fault is not None and response.finish_reason is None and version == fleet.version:
+                self.statistics.retries += 1
+                failed_on.append(member)
+                member.doubt(fault)
+                if len(failed_on) >= ATTEMPTS:
+                    raise Outage(f"a request to vLLM failed {ATTEMPTS} times in a row; last, {fault}")
+                await asyncio.sleep(pause_after(len(failed_on), self._settings.timeout))
+        (_, first), *later = response.versions
+        tokens, logprobs, reason = response.tokens, response.logprobs, response.finish_reason
+        return Completion(request.id, tokens, logprobs, reason, first, later_versions=tuple(later))
+
+    async def _stream(self, response: _Response, member: Member) -> str | None:
+        """What went wrong, if anything. The reading is a task of its own, which the fleet may cancel."""
+        assert member.label is not None and self._fleet.version is not None
+        if not member.streams:
+            member.heard_at = time.monotonic()
+        member.streams.add(task := asyncio.create_task(self._read(response, member, member.label, self._fleet.version)))
+        try:
+            await asyncio.wait([task])
+            return member.fault if task.cancelled() else task.result()
+        except Fault as fault:
+            return str(fault)
+        finally:
+            task.cancel()
+            member.streams.remove(task)
+
+    async def _read(self, response: _Response, member: Member, label: str, version: int) -> str | None:
+        request, had = response.request, len(response.tokens)
+        prompt = request.prompt_tokens + response.tokens
+        # vLLM may begin a seed's draws anew with each request, and a continuation must not repeat them.
+        seed = int(np.random.SeedSequence([request.seed, len(prompt)]).generate_state(1, np.uint64)[0]) >> 1
+        stops = sorted(self._settings.tokenizer.stop_tokens)
+        count, is_seeded = request.max_new_tokens - had, not label.endswith(UNSEEDED)
+        stream = member.server.sample(prompt, count, request.sampling, seed if is_seeded else None, stops)
+        async with contextlib.aclosing(stream):
+            async for sampled in stream:
+                if len(response.tokens) == had and await member.fresh_label() != label:
+                    return f"{member.server.url} no longer had the weights that were pushed"
+                if member.label != label:  # httpx can lose a cancellation
+                    return member.fault
+                member.heard_at = time.monotonic()
+                for token, logprob in sampled:
+                    self._append(response, token, logprob, version)
+                    if response.finish_reason is not None:
+                        return None
+        return f"{member.server.url} ended a response early"
+
+    def _append(self, response: _Response, token: int, logprob: float | None, version: int) -> None:
+        if logprob is None or not math.isfinite(logprob):
+            raise RuntimeError("vLLM's logits are NaN or infinite, so the policy's weights are damaged or diverged")
+        if not response.versions or response.versions[-1][1] != version:
+            response.versions.append((len(response.tokens), version))
+        response.tokens.append(token)
+        response.logprobs.append(logprob)
+        self.tokens_sampled += 1
+        words, tokenizer = response.request.stop, self._settings.tokenizer
+        count = max((len(word.encode()) for word in words), default=0) + 1  # a token holds a byte or more
+        if token in tokenizer.stop_tokens or (words and stop_word_in(response.tokens[-count:], words, tokenizer)):
+            response.finish_reason = "stop"
+        elif len(response.tokens) == response.request.max_new_tokens:
+            response.finish_reason = "length"
+
+
+def _allow_open_files() -> int:
+    """Each stream is a connection, and the usual soft limit is 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = _MOST_OPEN_FILES if hard == resource.RLIM_INFINITY else min(hard, _MOST_OPEN_FILES)
+    if soft == resource.RLIM_INFINITY or soft >= wanted:
+        return wanted
+    try:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+    except (OSError, ValueError):
+        return soft
+    return wanted

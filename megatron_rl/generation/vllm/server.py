@@ -1,0 +1,156 @@
+"""The HTTP calls to one vLLM server."""
+
+import contextlib
+import functools
+import json
+import logging
+import ssl
+from collections.abc import AsyncGenerator, AsyncIterator
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from megatron_rl.errors import UserError
+from megatron_rl.generation.protocol import Sampling
+
+ATTEMPTS = 5
+"""At one thing, in a row and with no progress."""
+
+for _library in ("httpx", "httpcore"):  # they would log every request
+    logging.getLogger(_library).setLevel(logging.WARNING)
+
+
+class Fault(Exception):
+    """A call failed in a way that need not last."""
+
+
+class ErrorReply(Fault):
+    """The server is there, and could not do it."""
+
+
+@dataclass(frozen=True)
+class Description:
+    logprobs_mode: str
+    max_length: int
+    dtype: str
+    transfer_backend: str | None
+    takes_seeds: bool
+    """On a CPU, vLLM's engine dies when a seeded request's prompt is read in two chunks."""
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str
+    timeout: float
+
+    async def call(self, path: str, body: Any = None, method: str = "POST", timeout: float | None = None) -> Any:
+        async with self._reply(method, path, body, timeout or self.timeout) as reply:
+            return json.loads(await reply.aread() or "null")
+
+    async def describe(self) -> Description:
+        async with self._reply("GET", "/server_info?config_format=json", None, self.timeout) as reply:
+            config = (info := json.loads(await reply.aread()))["vllm_config"]
+            model, transfer = config["model_config"], config.get("weight_transfer_config") or {}
+            dtype = model["dtype"].removeprefix("torch.")
+            takes_seeds = "cpu" not in (
+                config["device_config"].get("device"),
+                info["vllm_env"].get("VLLM_TARGET_DEVICE"),
+            )
+            return Description(
+                model["logprobs_mode"], model["max_model_len"], dtype, transfer.get("backend"), takes_seeds
+            )
+
+    async def label(self, timeout: float) -> str:
+        """What its weights were last called. The engine answers between two steps, so this shows that it lives."""
+        async with self._reply("GET", "/weight_info", None, timeout) as reply:
+            return str(json.loads(await reply.aread())["weight_version"])
+
+    async def set_label(self, label: str) -> None:
+        await self.call("/update_weight_version", {"new_version": label})
+
+    async def sample(
+        self, prompt: list[int], count: int, sampling: Sampling, seed: int | None, stop_tokens: list[int]
+    ) -> AsyncGenerator[list[tuple[int, float | None]]]:
+        """Tokens and their log-probs, as they come. Closing this aborts the request."""
+        body = {
+            "prompt": prompt,
+            "max_tokens": count,
+            "seed": seed,
+            "temperature": sampling.temperature,
+            "top_k": sampling.top_k,
+            "top_p": sampling.top_p or 1.0,
+            # Whatever is left out, the server takes from the model's generation config.
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "presence_penalty": 0.0,
+            "frequency_penalty": 0.0,
+            "ignore_eos": True,
+            "stop_token_ids": stop_tokens,
+            "logprobs": 0,
+            "return_token_ids": True,
+            "return_tokens_as_token_ids": True,
+            "stream": True,
+        }
+        # No limit on a read: a request may queue behind others for long, and the fleet watches the server.
+        async with self._reply("POST", "/v1/completions", body, httpx.Timeout(self.timeout, read=None)) as reply:
+            async for line in reply.aiter_lines():
+                if not line.startswith("data: {"):
+                    continue
+                chunk = json.loads(line.removeprefix("data: "))
+                if "error" in chunk:
+                    raise self._error("/v1/completions", chunk["error"].get("code", 500), line)
+                for choice in chunk["choices"]:
+                    if choice["token_ids"]:
+                        yield list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+
+    async def score(self, tokens: list[int], model: str | None) -> list[float]:
+        """The log-prob of each token but the first, at temperature 1."""
+        body = {"model": model, "prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        async with self._reply("POST", "/v1/completions", body, self.timeout) as reply:
+            places = json.loads(await reply.aread())["choices"][0]["prompt_logprobs"]
+            return [float(at[str(token)]["logprob"]) for token, at in zip(tokens[1:], places[1:], strict=True)]
+
+    @contextlib.asynccontextmanager
+    async def _reply(
+        self, method: str, path: str, body: Any, timeout: float | httpx.Timeout
+    ) -> AsyncIterator[httpx.Response]:
+        # A client for each call: httpx's pool takes time quadratic in its connections, and there may be thousands.
+        try:
+            async with (
+                httpx.AsyncClient(timeout=timeout, verify=_certificates(), trust_env=False) as client,
+                client.stream(method, self.url + path, json=body) as reply,
+            ):
+                if not reply.is_success:
+                    raise self._error(path, reply.status_code, (await reply.aread()).decode(errors="replace"))
+                yield reply
+        except httpx.TimeoutException:
+            raise Fault(f"{self.url} did not answer {path} in time") from None
+        except httpx.HTTPError as error:
+            raise Fault(f"{self.url} could not be reached, or hung up ({type(error).__name__})") from None
+        except UserError:
+            raise
+        except (ValueError, LookupError, TypeError, AttributeError) as error:
+            raise ErrorReply(f"{self.url} answered {path} as vLLM does not ({error!r})") from None
+
+    def _error(self, path: str, status: int, text: str) -> Exception:
+        with contextlib.suppress(ValueError, LookupError, TypeError):
+            text = json.loads(text.removeprefix("data: "))["error"]["message"]
+        answer = f"{self.url} answered {path} with {status} ({' '.join(text.split())[:300]})"
+        if status == 404 and not path.startswith("/v1/"):
+            return UserError(f"{answer}; start vLLM 0.32 or later there, with VLLM_SERVER_DEV_MODE=1")
+        if status in (401, 403):
+            return UserError(f"{answer}; start it without --api-key, on a private network")
+        if status in (400, 404, 405, 422):
+            return UserError(f"{answer}; change the server's flags or the run's")
+        return ErrorReply(answer)
+
+
+@functools.cache
+def _certificates() -> ssl.SSLContext:
+    return httpx.create_ssl_context()
+
+
+def pause_after(failures: int, timeout: float) -> float:
+    """Doubles each time. Those between all attempts add up to less than a twentieth of the timeout."""
+    return timeout / 600 * 2**failures

@@ -1,0 +1,30 @@
+"""Checking that a server's log-probs are those of the policy."""
+
+import math
+from typing import Any
+
+from megatron_rl.device.machine import current_device
+from megatron_rl.models.head import LogProbHead
+from megatron_rl.packing.bins import build_bin
+from megatron_rl.rollout import Rollout
+from megatron_rl.training.passes import compute_outputs
+from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.settings import Settings
+
+_TOLERANCE = {4: 1e-3, 2: 0.5}  # by bytes in a weight
+
+
+def tolerance(policy: list[Any]) -> float:
+    return _TOLERANCE[policy[0].config.params_dtype.itemsize]
+
+
+def dtype_name(policy: list[Any]) -> str:
+    return str(policy[0].config.params_dtype).removeprefix("torch.")
+
+
+def largest_gap(rollout: Rollout, policy: list[Any], head: LogProbHead, settings: Settings, ranks: Ranks) -> float:
+    """Between a rollout's log-probs and the policy's. Every rank calls this, with the same rollout."""
+    bin = build_bin([[rollout]], ranks.sharding).to(current_device())
+    outputs = compute_outputs(policy, [bin] * settings.packer.bins_multiple, head.without_entropy())
+    gaps = [float((logprobs - bin.generator_logprobs).abs().nan_to_num(math.inf).max()) for logprobs in outputs]
+    return max(ranks.gather(max(gaps, default=0.0)))

@@ -1,0 +1,89 @@
+"""The policy on vLLM servers: where its weights come from, and the check that they arrive."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron.core.utils import unwrap_model
+from torch import Tensor
+
+from megatron_rl.errors import UserError
+from megatron_rl.generation.protocol import Request, Sampling
+from megatron_rl.generation.vllm.folder import FolderTransfer
+from megatron_rl.generation.vllm.generator import Transfer, VllmGenerator
+from megatron_rl.generation.vllm.nccl import NcclTransfer
+from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.models.weights import gather_weights
+from megatron_rl.training.agreement import dtype_name, largest_gap, tolerance
+from megatron_rl.training.console import Console
+from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.settings import Settings
+from megatron_rl.training.vitals import VITALS
+
+_PROBE_TOKENS = 16
+_LATER_PROBE_SECONDS = 20  # it may queue behind long responses
+_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+
+
+def remote_generator(
+    vllm: VllmSettings, policy: list[Any], settings: Settings, ranks: Ranks, console: Console
+) -> VllmGenerator:
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in VITALS.beating(gather_weights(vllm.model, unwrap_model(policy))):
+            yield name, tensor
+            # A backend may keep its own packed copy of a tied head, which it renews only when given that name.
+            if name == _EMBEDDING and vllm.model.config.tie_word_embeddings:
+                yield _HEAD, tensor
+
+    dtype = policy[0].config.params_dtype
+    transfer: Transfer = (
+        NcclTransfer(tensors, dtype, ranks)
+        if vllm.weights_dir is None
+        else FolderTransfer(vllm.weights_dir, vllm.model, tensors, dtype, ranks)
+    )
+    check = _Check(vllm, policy, settings, ranks, console)
+    return VllmGenerator(vllm, transfer, ranks, VITALS.beat, console.warn, lambda: VITALS.stopping, check)
+
+
+@dataclass
+class _Check:
+    """Each server samples a few tokens, and the trainer scores them.
+
+    After pushes 1, 2, 4, 8 and so on: at the first, the weights may be those that the server started with.
+    """
+
+    vllm: VllmSettings
+    policy: list[Any]
+    settings: Settings
+    ranks: Ranks
+    console: Console
+    pushes: int = 0
+
+    def __call__(self, generator: VllmGenerator) -> None:
+        self.pushes += 1
+        if self.pushes.bit_count() > 1:
+            return
+        vllm, settings, ranks, is_first = self.vllm, self.settings, self.ranks, self.pushes == 1
+        # Where no log-probs fit, plain sampling still shows whether the weights arrived.
+        sampling, head = (
+            (settings.sampling, settings.head) if vllm.logprobs_modes else (Sampling(), settings.head.plain())
+        )
+        prompt = [token % head.vocab_size for token in range(7, 11)][: vllm.max_length - 1]
+        request = Request(-1, prompt, min(_PROBE_TOKENS, vllm.max_length - len(prompt)), sampling, settings.seed)
+        seconds = vllm.timeout if is_first else _LATER_PROBE_SECONDS
+        gaps = []
+        for url, dtype, rollout in ranks.gather(generator.probe(request, seconds) if ranks.rank == 0 else [])[0]:
+            gaps.append(gap := largest_gap(rollout, self.policy, head, settings, ranks))
+            if gap > tolerance(self.policy):
+                fault = f"after a push, log-probs on {url} are {gap:.3g} off the trainer's; {self._advice(dtype)}"
+                if is_first:
+                    raise UserError(fault)
+                self.console.warn(fault)
+        if is_first and gaps:
+            servers = f"{len(gaps)} of {len(vllm.urls)} vLLM servers"
+            self.console.say(f"checked {servers}: log-probs differ from the trainer's by at most {max(gaps):.1e}")
+
+    def _advice(self, dtype: str) -> str:
+        if dtype != (own := dtype_name(self.policy)):
+            return f"it runs in {dtype}, so start it with --dtype {own}"
+        return f"start it on {self.vllm.model.name}, with no quantisation and no change to the config"

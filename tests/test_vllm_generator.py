@@ -1,0 +1,336 @@
+"""The vLLM generator by itself, against loopback stand-ins: versions, balance, and every kind of fault."""
+
+import copy
+import queue
+import sys
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+import torch
+import transformers
+
+from megatron_rl.errors import Outage, UserError
+from megatron_rl.generation.protocol import Request, Sampling
+from megatron_rl.generation.vllm.folder import FolderTransfer
+from megatron_rl.generation.vllm.generator import VllmGenerator
+from megatron_rl.generation.vllm.nccl import NcclTransfer
+from megatron_rl.generation.vllm.settings import PROCESSED, RAW, VllmSettings, fitting_modes
+from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.tokenizer import PromptTokenizer
+from tests import tiny
+from tests.vllm_stand_in import Refusal, logprobs_of
+
+SAMPLING = Sampling(temperature=0.8)
+ALONE = SimpleNamespace(rank=0, gather=lambda value: [value])
+
+
+@pytest.fixture(scope="module")
+def versions(model):
+    """Each differs from the others, and from the servers' starting weights."""
+    start, models = transformers.AutoModelForCausalLM.from_pretrained(model), []
+    torch.manual_seed(0)
+    for _ in range(4):
+        models.append(copy.deepcopy(start).requires_grad_(False))
+        for parameter in models[-1].parameters():
+            parameter += 0.03 * torch.randn_like(parameter)
+    return models
+
+
+class Client:
+    def __init__(self, servers, model, versions, folder, everyone=ALONE, stops=(), **options):
+        self.versions, self.warnings, self.requests, self.done = versions, [], {}, []
+        tokenizer, source = PromptTokenizer(tiny.make_tokenizer(), set(stops)), HuggingFaceModel(str(model))
+        urls, options = tuple(server.url for server in servers), {"timeout": 20} | options
+        settings = VllmSettings(urls, source, tokenizer, 128, (PROCESSED,), folder, **options)
+
+        def tensors():
+            return versions[self.version].named_parameters() if everyone.rank == 0 else ()
+
+        transfer = NcclTransfer(tensors, torch.float32, everyone)
+        if folder is not None:
+            transfer = FolderTransfer(folder, source, tensors, torch.float32, everyone)
+        self.generator = VllmGenerator(settings, transfer, everyone, warn=self.warnings.append)
+
+    def enter(self, version, exactly=False):
+        self.version = version
+        with self.generator.serving(version, exactly):
+            return self
+
+    def submit(self, count, length, prompts=None, stop=()):
+        for number in range(len(self.requests), len(self.requests) + count):
+            prompt = [1, 10 + number % (prompts or 80), 7]
+            self.requests[number] = Request(number, prompt, length, SAMPLING, number, stop)
+            self.generator.submit(self.requests[number])
+        return self
+
+    def finish(self):
+        """Each request is answered once, and each token has the log-prob of the version that it is labelled with."""
+        deadline = time.monotonic() + 60
+        while len(self.done) < len(self.requests):
+            assert time.monotonic() < deadline
+            self.done += self.generator.step()
+        assert sorted(each.id for each in self.done) == list(self.requests)
+        assert self.generator.tokens_sampled == sum(len(each.tokens) for each in self.done)
+        for each in self.done:
+            prompt = self.requests[each.id].prompt_tokens
+            expected = torch.empty(len(each.tokens))
+            for first, version in [(0, each.policy_version), *each.later_versions]:
+                rows = logprobs_of(self.versions[version], prompt + each.tokens, SAMPLING.temperature)
+                expected[first:] = rows[len(prompt) - 1 : -1][range(len(each.tokens)), each.tokens][first:]
+            torch.testing.assert_close(torch.tensor(each.logprobs), expected, atol=1e-4, rtol=0)
+        return sorted(self.done, key=lambda each: each.id)
+
+
+@pytest.fixture
+def connect(model, versions, tmp_path):
+    clients = []
+
+    def connect(*servers, folder=tmp_path / "weights", **options):
+        clients.append(client := Client(servers, model, versions, folder, **options))
+        return client
+
+    yield connect
+    for client in clients:
+        client.generator.close()
+
+
+def wait_until(holds):
+    deadline = time.monotonic() + 30
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.005)
+
+
+def hold_tokens(server, after):
+    """Until the next push begins, so that it finds responses unfinished."""
+    pauses = server.counts["/pause"]
+    server.before["token"] = lambda count: count > after and wait_until(lambda: server.counts["/pause"] > pauses)
+
+
+def refuse(status):
+    def action(*_):
+        raise Refusal(status, "out of order")
+
+    return action
+
+
+def test_responses_go_on_outside_serving_and_across_a_push(serve, connect, tmp_path):
+    client = connect(server := serve()).enter(0)
+    hold_tokens(server, after=12)
+    client.submit(3, 16)
+    wait_until(lambda: client.generator.tokens_sampled == 12)
+    done = client.enter(1).finish()
+    assert all(len(each.tokens) == 16 and each.finish_reason == "length" for each in done)
+    assert sum(each.later_versions[0][0] for each in done if each.later_versions) == 12
+    assert len({request["seed"] for request in server.requests}) == len({str(r["prompt"]) for r in server.requests})
+    assert client.generator.statistics.take()["vllm/retries"] == 0
+    assert [path.name for path in (tmp_path / "weights").iterdir()] == ["iter_0000001"]
+    client.generator.close()
+    assert not (tmp_path / "weights").exists()
+    assert "vllm-client" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_weights_are_pushed_at_the_interval_or_on_demand(serve, connect):
+    client = connect(server := serve(), push_interval=2)
+    for version, exactly in [(0, False), (1, False), (2, False), (2, True), (3, True)]:
+        client.enter(version, exactly).submit(1, 2).finish()
+    assert [each.policy_version for each in client.finish()] == [0, 0, 2, 2, 3]
+    assert len(server.loaded) == server.counts["/reset_prefix_cache"] == 3
+
+
+def test_a_response_ends_with_its_stop_token_or_the_token_that_completes_a_stop_word(serve, connect):
+    server, decode = serve(), tiny.make_tokenizer().decode
+    (whole,) = connect(server).enter(0).submit(1, 10).finish()
+    word = decode(whole.tokens[3:5])[:-1] if len(decode(whole.tokens[4:5])) > 1 else decode(whole.tokens[3:5])
+    (by_word,) = connect(serve()).enter(0).submit(1, 10, stop=(word,)).finish()
+    (by_token,) = connect(serve(), stops=whole.tokens[6:7]).enter(0).submit(1, 10).finish()
+    assert (by_word.tokens, by_word.finish_reason) == (whole.tokens[:5], "stop")
+    assert (by_token.tokens, by_token.finish_reason) == (whole.tokens[:7], "stop")
+
+
+def test_servers_share_the_load_and_a_group_stays_on_one(serve, connect):
+    client = connect(*(servers := [serve(), serve()])).enter(0)
+    for server in servers:
+        server.before["token"] = lambda _: wait_until(lambda: sum(len(each.requests) for each in servers) == 12)
+    for number in range(12):
+        client.requests[number] = Request(number, [1, 10 + number // 3], 2, SAMPLING, number)
+        client.generator.submit(client.requests[number])
+    client.finish()
+    assert [len(server.requests) for server in servers] == [6, 6]
+    assert [len({str(request["prompt"]) for request in server.requests}) for server in servers] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    ("event", "number"),
+    [("token", 15), ("/v1/completions", 2), ("/collective_rpc", 2), ("/reset_prefix_cache", 2), ("/resume", 2)],
+)
+def test_a_restarted_server_gets_the_weights_again_and_nothing_is_lost(serve, connect, event, number):
+    server = serve()
+    server.at(event, number, server.restart)
+    client = connect(server).enter(0).enter(1).submit(4, 8)
+    assert {(len(each.tokens), each.policy_version) for each in client.finish()} == {(8, 1)}
+    assert any("was restarted" in line for line in client.warnings)
+
+
+def test_tokens_from_a_server_that_restarted_unnoticed_are_dropped(serve, connect):
+    client = connect(server := serve(), timeout=100).enter(1)
+    time.sleep(0.1)  # the next look at the server is a second away
+    server.restart()
+    client.submit(2, 4).finish()
+    assert server.counts["token"] > 8 and len(server.loaded) == 2
+
+
+def test_a_dead_server_holds_up_neither_responses_nor_pushes_and_joins_again(serve, connect):
+    dying, other = serve(), serve()
+    dying.at("token", 6, dying.stop)
+    client = connect(dying, other).enter(0)
+    client.submit(4, 8).finish()
+    client.enter(1).submit(2, 2).finish()
+    metrics = client.generator.statistics.take()
+    assert metrics["vllm/servers_ready"] == 1 and metrics["vllm/retries"] >= 1
+    dying.start()
+    wait_until(lambda: client.generator.statistics.take()["vllm/servers_ready"] == 2)
+    before = len(dying.requests)
+    client.submit(4, 2).finish()
+    assert len(dying.requests) > before
+
+
+@pytest.mark.parametrize("frozen", [["token", "/weight_info"], ["token"]])
+def test_requests_leave_a_server_that_has_gone_silent(serve, connect, frozen):
+    slow, other, thaw = serve(), serve(), threading.Event()
+    client = connect(slow, other, timeout=2).enter(0)
+    slow.before |= dict.fromkeys(frozen, lambda _: thaw.wait(30))
+    try:
+        client.submit(4, 3).finish()
+        client.generator.statistics.take()
+        assert client.enter(1).generator.statistics.take()["vllm/servers_ready"] == 3 - len(frozen)
+    finally:
+        thaw.set()
+    assert slow.requests and len(other.requests) >= 4
+
+
+def test_a_dying_server_that_leaves_a_question_hanging_uses_up_no_attempts(serve, connect):
+    client, died = connect(server := serve(), timeout=10).enter(0), threading.Event()
+    asked = server.counts["/weight_info"]
+    server.before |= {"/weight_info": lambda _: died.wait(30), "/v1/completions": refuse(500)}
+    wait_until(lambda: server.counts["/weight_info"] > asked)
+    client.submit(1, 2)
+    time.sleep(0.7)  # longer than all pauses between attempts
+    server.before = {}
+    server.restart()
+    died.set()
+    client.finish()
+
+
+def test_a_server_on_a_cpu_gets_no_seeds(serve, connect):
+    (server := serve()).device = "cpu"
+    connect(server).enter(0).submit(2, 2).finish()
+    assert [request["seed"] for request in server.requests] == [None, None]
+
+
+def test_with_every_server_down_the_wait_is_bounded(serve, connect):
+    client = connect(server := serve(), timeout=1.5).enter(0)
+    server.stop()
+    with pytest.raises(Outage, match=rf"no vLLM server has been usable for 1.5 s .*{server.url} could not be reached"):
+        client.submit(1, 2).finish()
+
+
+def test_a_failing_request_is_tried_five_times(serve, connect):
+    client = connect(server := serve(), timeout=5).enter(0)
+    server.before["/v1/completions"] = refuse(500)
+    with pytest.raises(Outage, match=r"failed 5 times in a row; last, .* 500 \(out of order\)"):
+        client.submit(1, 2).finish()
+    assert server.counts["/v1/completions"] == 5
+
+
+def test_a_server_that_is_set_up_wrongly_is_named_with_what_to_change(serve, connect, other_model):
+    plain, absent = serve(), serve()
+    plain.before["/weight_info"] = refuse(404)
+    absent.stop()
+    cases = [
+        (serve(logprobs_mode=RAW), {}, "start it with --logprobs-mode processed_logprobs"),
+        (serve(max_length=64), {}, "raise its --max-model-len"),
+        (plain, {}, "VLLM_SERVER_DEV_MODE=1"),
+        (serve(other_model), {"timeout": 5}, "5 pushes in a row failed.*serves the architecture of"),
+        (serve(), {"folder": None}, "--weight-transfer-config"),
+        (absent, {"timeout": 0.3}, "could not be reached.*correct --rl-vllm-url"),
+    ]
+    for server, options, advice in cases:
+        with pytest.raises(UserError, match=f"{server.url}.*{advice}|{advice}"):
+            connect(server, **options).enter(0)
+
+
+def test_a_run_gives_way_to_a_later_one_on_its_server(serve, connect, tmp_path):
+    first = connect(server := serve()).enter(0)
+    second = connect(server, folder=tmp_path / "second").enter(1)
+    with pytest.raises(UserError, match="another run has put its weights into"):
+        first.submit(1, 2).finish()
+    second.submit(1, 2).finish()
+
+
+def test_ranks_that_share_a_server_agree_on_versions_through_a_push_and_a_restart(serve, connect):
+    server, barrier, box = serve(), threading.Barrier(2, timeout=30), [None, None]
+
+    def rank(number):
+        def gather(value):
+            box[number] = value
+            barrier.wait()
+            values = list(box)
+            barrier.wait()
+            return values
+
+        client = connect(server, everyone=SimpleNamespace(rank=number, gather=gather)).enter(0)
+        if number == 1:  # the first rank, which looks after the server, has no request to notice anything by
+            hold_tokens(server, after=6)
+            client.submit(2, 12)
+            wait_until(lambda: client.generator.tokens_sampled == 6)
+            server.at("token", 16, server.restart)
+        return client.enter(1).finish()
+
+    with ThreadPoolExecutor(2) as pool:
+        _, done = pool.map(rank, range(2))
+    assert [len(each.tokens) for each in done] == [12, 12] and any(each.later_versions for each in done)
+    assert len(server.loaded) == 3
+
+
+def test_the_weight_transfer_routes_carry_each_version_and_a_restart_gets_a_new_group(serve, connect, monkeypatch):
+    """A queue stands in for NCCL, so this covers the calls, their order and the metadata."""
+    wires = {}
+
+    def trainer_init(meeting):
+        assert (meeting["master_address"], meeting["world_size"]) == ("127.0.0.1", 3)
+        wire = wires.setdefault(meeting["master_port"], queue.SimpleQueue())
+        return SimpleNamespace(broadcast=lambda tensor, src, stream: wire.put(tensor))
+
+    def receive(master_address, master_port, world_size, rank_offset, packed):
+        assert (rank_offset, packed) == (1, False)
+        return wires.setdefault(master_port, queue.SimpleQueue()).get
+
+    module = SimpleNamespace(trainer_init=trainer_init)
+    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.nccl_common", module)
+    server = serve()
+    server.receive = receive
+    client = connect(server, folder=None)
+    client.enter(0).submit(1, 3).finish()
+    client.enter(1).version = 2  # the policy moves on, and the restarted server must still get version 1
+    server.restart()
+    assert [each.policy_version for each in client.submit(1, 3).finish()] == [0, 1]
+    assert (server.counts["/init_weight_transfer_engine"], server.counts["/finish_weight_update"]) == (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("sampling", "temperature", "modes"),
+    [
+        (Sampling(), 1, (PROCESSED, RAW)),
+        (Sampling(0.7, top_p=1.0), 0.7, (PROCESSED,)),
+        (Sampling(top_p=0.9), 1, (RAW,)),
+        (Sampling(0.7, top_k=5), 1, (RAW,)),
+        (Sampling(0, top_k=5), 1, (PROCESSED, RAW)),
+        (Sampling(0.7, top_k=5), 0.7, ()),
+    ],
+)
+def test_which_of_vllms_logprobs_fit(sampling, temperature, modes):
+    assert fitting_modes(sampling, temperature) == modes

@@ -1,0 +1,198 @@
+"""A loopback server with vLLM's routes, which samples from a transformers model, and to which accidents can happen."""
+
+import contextlib
+import copy
+import json
+import socket
+import sys
+import threading
+from collections import Counter
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import load_file
+
+
+class HangUp(Exception):
+    pass
+
+
+class Refusal(Exception):
+    """With a status and a message."""
+
+
+def logprobs_of(model, tokens, temperature=1.0):
+    """[tokens, vocabulary]: row i is for the token after the ith."""
+    with torch.no_grad():
+        return (model(torch.tensor([tokens]), use_cache=False).logits[0] / temperature).log_softmax(-1)
+
+
+class StandIn:
+    """`before[event]` is called with the event's number, from 1. An event is a route, or "token"."""
+
+    def __init__(self, folder, logprobs_mode="processed_logprobs", max_length=256, dtype=torch.float32, port=0):
+        self.logprobs_mode, self.max_length, self.name = logprobs_mode, max_length, str(folder)
+        self.device = "cuda"
+        self.before, self.counts, self.requests, self.loaded, self.receive = {}, Counter(), [], [], None
+        self.starting = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self._lock, self._connections, self._epoch, self._port, self._http = threading.RLock(), set(), 0, port, None
+        self.start()
+        self.url = f"http://127.0.0.1:{self._port}"
+
+    def start(self):
+        """As a new process, with the starting weights."""
+        self.model = self._weights = self.starting
+        self.label, self._paused = "default", False
+        self._http = _Http(("127.0.0.1", self._port), _Handler)
+        self._http.stand_in, self._port = self, self._http.server_port
+        threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()
+
+    def stop(self):
+        http, self._http = self._http, None
+        if http is not None:
+            self._epoch += 1
+            http.shutdown()
+            http.server_close()
+            for connection in list(self._connections):
+                with contextlib.suppress(OSError):
+                    connection.shutdown(socket.SHUT_RDWR)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def at(self, event, number, action):
+        self.before[event] = lambda count: count == number and action()
+
+    def happen(self, event):
+        with self._lock:
+            self.counts[event] += 1
+            count = self.counts[event]
+        self.before.get(event, int)(count)
+
+    def answer(self, route, body):
+        match route:
+            case "/server_info":
+                dtype, transfer = str(self.model.dtype), {"backend": "nccl"} if self.receive else None
+                model = {"logprobs_mode": self.logprobs_mode, "max_model_len": self.max_length, "dtype": dtype}
+                config = {"model_config": model, "device_config": {"device": self.device}}
+                return {"vllm_config": config | {"weight_transfer_config": transfer}, "vllm_env": {}}
+            case "/weight_info":
+                return {"weight_version": self.label}
+            case "/update_weight_version":
+                self.label = body["new_version"]
+            case "/pause" | "/resume":
+                with self._lock:
+                    self._paused = route == "/pause"
+                    self._epoch += self._paused
+            case "/collective_rpc" if body["method"] == "reload_weights":
+                self.loaded.append(folder := Path(body["kwargs"]["weights_path"]))
+                self._take({name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()})
+            case "/reset_prefix_cache":  # until then, what the old weights computed is in use
+                self.model = self._weights
+                return {"success": True}
+            case "/get_world_size":
+                return {"world_size": 2}
+            case "/init_weight_transfer_engine":
+                self._incoming = self.receive(**body["init_info"])
+            case "/start_weight_update":
+                self._received = {}
+            case "/update_weights":
+                info = body["update_info"]
+                for name, dtype, shape in zip(info["names"], info["dtype_names"], info["shapes"], strict=True):
+                    self._received[name] = torch.empty(shape, dtype=getattr(torch, dtype)).copy_(self._incoming())
+            case "/finish_weight_update":
+                self._take(self._received)
+            case "/v1/completions":
+                return self._complete(body)
+            case _:
+                raise Refusal(404, "Not Found")
+        return {}
+
+    def _take(self, tensors):
+        assert self._paused
+        model = copy.deepcopy(self.starting)
+        missing, unexpected = model.load_state_dict(tensors, strict=False)
+        if unexpected or set(missing) - {"lm_head.weight"}:
+            raise Refusal(500, "the weights do not fit the model")
+        self._weights = model
+
+    def _complete(self, body):
+        self.requests.append(body)
+        tokens = body["prompt"]
+        if body.get("model") not in (None, self.name):
+            raise Refusal(404, f"The model `{body['model']}` does not exist.")
+        if len(tokens) + body["max_tokens"] > self.max_length:
+            raise Refusal(400, f"This model's maximum context length is {self.max_length} tokens.")
+        if self._paused:
+            raise Refusal(503, "Generation is paused.")
+        if body.get("stream"):
+            return self._stream(body, self._epoch)
+        with self._lock:
+            rows = logprobs_of(self.model, tokens)
+        places = [{token: {"logprob": float(row[token])}} for token, row in zip(tokens[1:], rows, strict=False)]
+        return {"choices": [{"prompt_logprobs": [None, *places]}]}
+
+    def _stream(self, body, epoch):
+        tokens, draws = list(body["prompt"]), torch.Generator().manual_seed(body["seed"] or len(self.requests))
+        for _ in range(body["max_tokens"]):
+            self.happen("token")
+            with self._lock:
+                raw = logprobs_of(self.model, tokens)[-1] if epoch == self._epoch else None
+            if raw is None:
+                yield {"token_ids": [], "logprobs": None, "finish_reason": "abort"}
+                return
+            scores = raw / (body["temperature"] or 1)
+            if body["top_k"] and body["temperature"]:
+                scores = scores.masked_fill(scores < scores.topk(body["top_k"]).values[-1], -torch.inf)
+            token = int(scores.softmax(-1).multinomial(1, generator=draws) if body["temperature"] else raw.argmax())
+            reported = raw if self.logprobs_mode == "raw_logprobs" else scores.log_softmax(-1)
+            tokens.append(token)
+            yield {"token_ids": [token], "logprobs": {"token_logprobs": [float(reported[token])]}}
+            if token in body["stop_token_ids"]:
+                return
+
+
+class _Http(ThreadingHTTPServer):
+    request_queue_size = 256
+
+
+class _Handler(BaseHTTPRequestHandler):
+    disable_nagle_algorithm = True
+
+    def do_POST(self):
+        stand_in, route = self.server.stand_in, self.path.partition("?")[0]
+        stand_in._connections.add(self.connection)
+        with contextlib.suppress(OSError, HangUp):
+            body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
+            try:
+                stand_in.happen(route)
+                if self.server is not stand_in._http:
+                    raise HangUp
+                status, answer = 200, stand_in.answer(route, body)
+            except Refusal as refusal:
+                status, answer = refusal.args[0], {"error": {"message": refusal.args[1]}}
+            self.send_response(status)
+            if isinstance(answer, dict):
+                self.send_header("Content-Length", len(text := json.dumps(answer).encode()))
+                self.end_headers()
+                self.wfile.write(text)
+            else:
+                self.end_headers()
+                for choice in answer:
+                    self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+                self.wfile.write(b"data: [DONE]\n\n")
+        stand_in._connections.discard(self.connection)
+
+    do_GET = do_POST
+
+    def log_message(self, *args):
+        pass
+
+
+if __name__ == "__main__":  # MODEL --host 127.0.0.1 --port PORT
+    assert sys.argv[2:5] == ["--host", "127.0.0.1", "--port"]
+    StandIn(sys.argv[1], port=int(sys.argv[5]))
+    threading.Event().wait()
