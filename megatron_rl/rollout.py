@@ -36,7 +36,7 @@ class Completion:
     id: int
     tokens: list[int]
     logprobs: list[float]
-    """After temperature, before top-k and top-p."""
+    """After temperature, before top-k and top-p. NaN if the generator cannot give those."""
     finish_reason: FinishReason
     policy_version: int = 0
     routes: np.ndarray | None = None

@@ -21,6 +21,7 @@ from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags
 from megatron_rl.cli.start import Start, resolve_start
 from megatron_rl.cli.support import check_flags
+from megatron_rl.cli.vllm import check_vllm_flags, place_reference
 from megatron_rl.device import machine
 from megatron_rl.device.install import install
 from megatron_rl.errors import UserError
@@ -52,6 +53,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     VITALS.checkpoint = start.iteration if start.is_own else 0
     kind = adopt_preset(flags)
     check_flags(flags)
+    check_vllm_flags(flags)
     if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
 
@@ -75,9 +77,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         second = None if args.rl_rollout_only else algorithm.reward_model
         trains = not (args.skip_train or args.rl_rollout_only)
         needs_reference = (algorithm.needs_reference and trains) or (second and second.needs_reference)
-        reference = models.resolve_reference(args, start) if needs_reference else None
-        if reference is not None and reference.copies_policy:
-            flags.warnings.append("a random KL reference is not saved, so this run cannot continue once it has stopped")
+        reference = place_reference(flags, start, settings, bool(needs_reference))
         reward_model = models.resolve_reward_model(args, start, second) if second else None
 
     if settings.export is not None:
@@ -227,7 +227,8 @@ def _summary(
             f"training  {args.rl_algorithm}, {schedule.iterations} steps of {up_to}{schedule.batch_size} rollouts "
             f"({schedule.steps_per_collection} a collection), KL weight {args.grpo_kl_beta:g}, seed {args.seed}"
         )
-    if envs is not None and (late := (envs.lag.ahead + envs.lag.patience) * schedule.steps_per_collection):
+    late = args.rl_vllm_push_interval - 1
+    if envs is not None and (late := late + (envs.lag.ahead + envs.lag.patience) * schedule.steps_per_collection):
         lines.append(f"lag       {envs.lag.batches:g} collections; tokens are at most {late} steps old when first used")
     if start.resumes and not (start.is_own or args.skip_train):
         lines.append(f"branch    of {start.resumes}, from step {start.iteration}")

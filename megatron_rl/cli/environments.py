@@ -11,6 +11,7 @@ from megatron_rl.cli import layout, models, sizes
 from megatron_rl.cli.lag import resolve_lag
 from megatron_rl.cli.parsing import Flags, megatron_checks
 from megatron_rl.cli.start import Start
+from megatron_rl.cli.vllm import resolve_vllm
 from megatron_rl.envs import DatasetAgent
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
@@ -58,13 +59,17 @@ def resolve_environments(
     elif max(samples) > 1 and evaluation.sampling_for(max(samples)).temperature == 0:
         flags.warnings.append("at temperature 0 a prompt's samples are all the same, so pass@k is pass@1")
 
+    trains_live = not (args.skip_train or args.rl_replay_rollouts)
+    if args.rl_generator == "vllm":
+        lag = resolve_lag(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
+        servers = resolve_vllm(flags, tokenizer, start, settings)
+        return Environments(mix, held_out, limits, servers, None, args.rl_reward_workers, lag)
     if not all(agent.is_one_turn for agent in mix.agents.values()):  # a turn's cache must outlive its request
         flags.supply(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
     separate = None
     if inference_args is not None:
         with megatron_checks():
             separate = models.resolve_inference_model(validate_args(inference_args), start)
-    trains_live = not (args.skip_train or args.rl_replay_rollouts)
     replicas = layout.count_replicas(inference_args or args)
     training = 0 if args.skip_train else -(-prompts // replicas) * schedule.group_size
     sizes.resolve_engine_capacity(flags, inference_args or args, max(training, sum(samples[::replicas])))

@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from megatron_rl.cli.algorithm_flags import GENERAL, PRESETS, REWARD_MODEL, options
+from megatron_rl.cli.vllm_flags import SERVERS
 
 _ADDED: dict[str, dict[str, Any]] = {
     "--hf-model": {
@@ -144,7 +145,7 @@ MEGATRON_COMMON = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_rl")
-    for flag, parsing in (_ADDED | options(GENERAL) | _REWARD_MODEL).items():
+    for flag, parsing in (_ADDED | SERVERS | options(GENERAL) | _REWARD_MODEL).items():
         group.add_argument(flag, **parsing)
     group.add_argument(
         "--no-dist-ckpt-optim-fully-reshardable", action="store_false", dest="dist_ckpt_optim_fully_reshardable"
@@ -153,7 +154,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 _FOR_EVALUATION = """
     --hf-model --rl-eval-samples --rl-eval-temperature --rl-default-top-k --rl-default-top-p --rl-max-new-tokens
-    --inference-max-seq-length --rl-skip-bos-token --rl-reward-workers --rl-output-dir --seed"""
+    --inference-max-seq-length --rl-skip-bos-token --rl-reward-workers --rl-output-dir --seed
+    --rl-generator --rl-vllm-url"""
 
 
 def short_help() -> str:
@@ -161,6 +163,7 @@ def short_help() -> str:
     sections = {
         "RL flags": _described(_ADDED) | MEGATRON_RL,
         "Common Megatron flags": MEGATRON_COMMON,
+        "vLLM servers, and where the reference lives": _described(SERVERS),
         "Variants of the advantage and the loss": _described(options(GENERAL)),
         "The reward model of OREAL and PRIME": _described(_REWARD_MODEL),
     }
@@ -173,7 +176,7 @@ def evaluation_help() -> str:
         "Prints pass@k, with its 95% interval, for each environment's held-out prompts. Training's launchers and its\n"
         "flags for layouts, tokenizers and checkpoints work here too."
     )
-    known = _described(_ADDED) | MEGATRON_RL | MEGATRON_COMMON
+    known = _described(_ADDED | SERVERS) | MEGATRON_RL | MEGATRON_COMMON
     table = {flag: text for flag, text in known.items() if flag.split()[0] in _FOR_EVALUATION.split()}
     return _help(usage, {"flags": table | {"--rl-prompts-per-eval N": "prompts from each environment (default: all)"}})
 
@@ -182,7 +185,8 @@ def _described(table: dict[str, dict[str, Any]]) -> dict[str, str]:
     described = {}
     for flag, parsing in table.items():
         name = f"--[no-]{flag[2:]}" if parsing.get("action") is argparse.BooleanOptionalAction else flag
-        value = " ".join([parsing.get("metavar") or "|".join(parsing.get("choices", ""))] * parsing.get("nargs", 1))
+        count = parsing.get("nargs", 1)
+        value = " ".join([parsing.get("metavar") or "|".join(parsing.get("choices", ""))] * (count == "+" or count))
         described[f"{name} {value}"] = parsing["help"]
     return described
 

@@ -27,7 +27,8 @@ _ARCHITECTURE = f"""
 # What these name is known by its content, or is where the run lives.
 _PLACES = """
     hf_model tokenizer_model pretrained_checkpoint load save langrl_env_config rl_output_dir rl_replay_rollouts
-    rl_reference_model rl_reward_model rl_dry_run dataset eval_dataset"""
+    rl_reference_model rl_reward_model rl_dry_run dataset eval_dataset
+    rl_vllm_url rl_vllm_push rl_vllm_weights_dir rl_vllm_timeout rl_reference_url rl_offload_reference"""
 _TEXT_FOR_A_TOKENIZER = "What is 76 + 1?\n\n  Ça dépend: $\\frac{x_1}{2}$ 答案"
 _FILES_FOR_A_CHECKPOINT, _BYTES_FROM_A_FILE = 16, 2**16
 

@@ -60,7 +60,8 @@ def inference_layout(flags: Flags) -> argparse.Namespace | None:
         layout is not None
         and PipelineParallelLayerLayout.get_num_stages_from_str(layout) > args.pipeline_model_parallel_size
     )
-    if args.langrl_env_config is None or not (asked or is_virtual or args.context_parallel_size > 1):
+    has_engine = args.langrl_env_config is not None and args.rl_generator == "megatron"
+    if not has_engine or not (asked or is_virtual or args.context_parallel_size > 1):
         flags.no_effect([*_INFERENCE.values(), *_REFIT], "without a separate model for generation")
         return None
     inference = copy.deepcopy(args)

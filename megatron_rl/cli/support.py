@@ -235,6 +235,8 @@ def _note_idle_flags(flags: Flags) -> None:
         flags.no_effect([*sharing, "rl_sequence_packing_max_sequences_per_bin"], "without sequence packing")
     if args.rl_default_temperature == args.rl_eval_temperature == 0:
         flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
+    if args.rl_generator == "vllm" and args.langrl_env_config is not None:
+        flags.no_effect(_ENGINE.split(), "on vLLM, whose servers have flags of their own")
     if args.langrl_env_config is None:
         engine = _ENGINE.split()
         sampling = ["rl_default_top_k", "rl_default_top_p", "rl_skip_bos_token", "rl_filter_rounds"]

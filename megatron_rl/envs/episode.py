@@ -112,7 +112,8 @@ class Episode:
         if self._stop_word and not _CLOSER.match(self._stop_word):  # "\nQuestion:" is no part of the answer
             self._turns[-1]["content"] = self._turns[-1]["content"].removesuffix(self._stop_word)
         rollout = self.rollout
-        rollout.loss_mask, rollout.logprobs = self._mask, self._logprobs
+        rollout.loss_mask = self._mask
+        rollout.logprobs = None if np.isnan(self._logprobs).any() else self._logprobs
         rollout.turns = self._turns if len(self._turns) > 1 else None
         is_chat = any(turn["role"] != "assistant" and "inline" not in turn for turn in self._turns)
         rollout.response = ("\n" if is_chat else "").join(turn["content"] for turn in self._turns)

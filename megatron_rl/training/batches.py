@@ -24,6 +24,8 @@ class Batch:
     bins: list[Bin]
     shapes: list[list[Shape]]
     """Each bin's responses, in order."""
+    rollouts: list[list[Rollout]]
+    """Likewise."""
     totals: Totals
     computed_loss_tokens: int
     segment_lengths: list[int]
@@ -65,6 +67,7 @@ def make_batches(
             Batch(
                 bins=[build_bin(trees, ranks.sharding, settings.route_shape).to(current_device()) for trees in layouts],
                 shapes=[[shape for tree in bin.trees for shape in tree.shapes] for bin in plan[ranks.replica]],
+                rollouts=[[rollout for tree in trees for rollout in tree] for trees in layouts],
                 totals=Totals(
                     responses=len(step),
                     tokens=sum(shape.loss_tokens for shape in step),

@@ -12,6 +12,7 @@ from megatron_rl.storage.groups import decode_group, encode_group
 from megatron_rl.training.batches import Batch, make_batches, return_to_groups
 from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.reference import Reference
 from megatron_rl.training.settings import Settings
 
 
@@ -32,18 +33,18 @@ class Collection:
     def batch(self, iteration: int) -> Batch:
         return self._batches[(iteration - self._began_at) % len(self._batches)]
 
-    def take_logprobs(self, iteration: int, policy: list[Any], reference: list[Any] | None) -> None:
+    def take_logprobs(self, iteration: int, policy: list[Any], reference: Reference | None) -> None:
         """For the steps from `iteration` on, those that their own training pass cannot give."""
         schedule, algorithm, head = self._settings.schedule, self._settings.algorithm, self._settings.head
         head, restored = head.without_entropy(), self._have_old_logprobs()
         end = min(self._began_at + schedule.steps_per_collection, schedule.iterations, iteration + schedule.batches)
-        for later in range(iteration, end):
-            batch = self.batch(later)
-            if batch.computed_loss_tokens == 0:
-                continue
-            if algorithm.needs_reference and reference is not None:
-                for bin, logprobs in zip(batch.bins, compute_outputs(reference, batch.bins, head), strict=False):
+        batches = {later: self.batch(later) for later in range(iteration, end)}
+        batches = {later: batch for later, batch in batches.items() if batch.computed_loss_tokens}
+        if algorithm.needs_reference and reference is not None and batches:
+            for batch, outputs in zip(batches.values(), reference.logprobs([*batches.values()], head), strict=True):
+                for bin, logprobs in zip(batch.bins, outputs, strict=False):
                     bin.reference_logprobs = logprobs
+        for later, batch in batches.items():
             has_old = restored[(later - self._began_at) % schedule.batches]
             if later > iteration and algorithm.needs_old_logprobs and not has_old:
                 for bin, logprobs in zip(batch.bins, compute_outputs(policy, batch.bins, head), strict=False):

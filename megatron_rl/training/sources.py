@@ -15,6 +15,8 @@ from megatron_rl.envs.mix import Mix
 from megatron_rl.generation.engine import EngineGenerator, EngineSettings
 from megatron_rl.generation.inference_model import InferenceLayout, InferenceModel
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
+from megatron_rl.generation.vllm.generator import VllmGenerator
+from megatron_rl.generation.vllm.settings import VllmSettings
 from megatron_rl.packing.bins import build_bin
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Group, Prompt
@@ -23,7 +25,8 @@ from megatron_rl.storage.state import Backlog
 from megatron_rl.training.console import Console
 from megatron_rl.training.lookahead import Lookahead
 from megatron_rl.training.passes import compute_outputs
-from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.ranks import Ranks, Team
+from megatron_rl.training.remote import remote_generator
 from megatron_rl.training.rollout_files import RolloutReader
 from megatron_rl.training.settings import Draw, Lag, Settings
 from megatron_rl.training.vitals import VITALS
@@ -47,7 +50,7 @@ class Environments:
     mix: Mix
     held_out: list[Prompt]
     limits: Limits
-    engine: EngineSettings
+    engine: EngineSettings | VllmSettings
     layout: InferenceLayout | None
     """None if the engine runs on the training weights themselves."""
     reward_workers: int | None
@@ -79,7 +82,11 @@ class LiveRollouts:
         self._groups = groups = unwrap_model(model).pg_collection
         team = ranks.team(groups.dp.rank())
         self._leads, self._held_out, self._scorer = team.leads, envs.held_out, Scorer(envs.reward_workers)
-        self._generator = EngineGenerator(model, envs.engine)
+        self._generator: EngineGenerator | VllmGenerator
+        if isinstance(envs.engine, VllmSettings):  # a replica's other ranks have nothing to step
+            self._generator, team = remote_generator(envs.engine, policy, settings, ranks, console), Team(None)
+        else:
+            self._generator = EngineGenerator(model, envs.engine)
         self._scheduler = Scheduler(
             self._generator,
             envs.limits,
@@ -142,6 +149,8 @@ class LiveRollouts:
     def close(self) -> None:
         self._scheduler.close()
         self._scorer.close()
+        if isinstance(self._generator, VllmGenerator):
+            self._generator.close()
 
     def _share_of(self, count: int) -> range:
         return range(self._groups.dp.rank(), count if self._leads else 0, self._groups.dp.size())

@@ -33,6 +33,7 @@ from megatron_rl.training.model_source import ModelSource
 from megatron_rl.training.profile import TIMERS, Profile
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.record import Record
+from megatron_rl.training.reference import Reference, ReferenceSource
 from megatron_rl.training.saving import Saving
 from megatron_rl.training.second_model import SecondModel
 from megatron_rl.training.settings import Continuation, Settings
@@ -49,7 +50,7 @@ class Trainer(Callback):
         console: Console,
         environments: Environments | None,
         replay: Replay | None,
-        reference: ModelSource | None,
+        reference: ReferenceSource | None,
         reward_model: ModelSource | None,
         continuation: Continuation,
     ) -> None:
@@ -58,6 +59,7 @@ class Trainer(Callback):
         self._reference, self._reward_model = reference, reward_model
         self._continuation, self._position = continuation, continuation.position
         self._collection: Collection | None = None
+        self._reference_model: Reference | None = None
         self.live: LiveRollouts | None = None
 
     def on_setup_start(self, context: CallbackContext) -> None:
@@ -78,7 +80,7 @@ class Trainer(Callback):
         if get_wandb_writer():
             outlast_wandb(console.warn_from_any_rank)
         self._ranks = ranks = Ranks(config.model.transformer.sequence_parallel)
-        self._reference_model = self._reference.build(self._model) if self._reference else None
+        self._reference_model = self._reference.build(self._model, settings, ranks) if self._reference else None
         bank = Bank(self._continuation.bank, console.warn) if self._continuation.bank else None
         if bank is not None:
             bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
@@ -239,6 +241,8 @@ class Trainer(Callback):
     def close(self) -> None:
         if self.live is not None:
             self.live.close()
+        if self._reference_model is not None:
+            self._reference_model.close()
 
     def _new_groups(self, iteration: int) -> list[Group] | None:
         """This rank's part of a collection that is new to this process: sampled now, or from the checkpoint."""

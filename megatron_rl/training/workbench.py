@@ -13,6 +13,7 @@ from megatron_rl.rollout import Group
 from megatron_rl.training.batches import Batch, make_batches, return_to_groups
 from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.reference import Reference
 from megatron_rl.training.second_model import SecondModel
 from megatron_rl.training.settings import Settings
 
@@ -23,23 +24,24 @@ class MegatronWorkbench:
         settings: Settings,
         ranks: Ranks,
         policy: list[Any],
-        reference: list[Any] | None,
+        reference: Reference | None,
         second: SecondModel | None,
     ) -> None:
         self._settings, self._ranks, self._second = settings, ranks, second
-        self._language_models = {"policy": policy, "reference": reference}
+        self._policy, self._reference = policy, reference
         self.iteration = 0
 
     def run(self, model: Literal["reward_model", "reference", "policy"], groups: list[Group]) -> Outputs:
+        batches, plain = self._batches(groups), self._settings.head.plain()
         if model == "reward_model" and self._second is not None:
-            chunks, head = self._second.model, self._second.head
+            outputs = [compute_outputs(self._second.model, batch.bins, self._second.head) for batch in batches]
+        elif model == "reference" and self._reference is not None:
+            outputs = self._reference.logprobs(batches, plain)
+        elif model == "policy":
+            outputs = [compute_outputs(self._policy, batch.bins, plain) for batch in batches]
         else:
-            found, head = self._language_models.get(model), self._settings.head.plain()
-            if found is None:
-                raise RuntimeError(f"the algorithm runs the {model} without asking for one")
-            chunks = found
-        batches = self._batches(groups)
-        return self._by_group(groups, batches, [compute_outputs(chunks, batch.bins, head) for batch in batches])
+            raise RuntimeError(f"the algorithm runs the {model} without asking for one")
+        return self._by_group(groups, batches, outputs)
 
     def train(self, groups: list[Group], loss: ResponseLoss) -> tuple[Outputs, dict[str, float]]:
         """With no rollouts there is no step: Adam's momentum would move the weights."""

@@ -1,0 +1,118 @@
+"""The frozen reference: beside the policy, in host memory between uses, or on vLLM servers."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from megatron_rl.device.machine import current_device
+from megatron_rl.errors import UserError
+from megatron_rl.generation.vllm.scoring import RemoteScorer
+from megatron_rl.models.head import LogProbHead
+from megatron_rl.rollout import Rollout
+from megatron_rl.training.agreement import dtype_name, largest_gap, tolerance
+from megatron_rl.training.batches import Batch
+from megatron_rl.training.model_source import ModelSource
+from megatron_rl.training.passes import compute_outputs
+from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.settings import Settings
+from megatron_rl.training.vitals import VITALS
+
+
+class Reference(Protocol):
+    def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
+        """For each bin of each batch, at least on the last pipeline stage. Every rank calls this."""
+
+    def close(self) -> None: ...
+
+
+@dataclass(frozen=True)
+class LocalSource:
+    model: ModelSource
+    offloads: bool
+
+    def build(self, policy: list[Any], settings: Settings, ranks: Ranks) -> Reference:
+        return LocalReference(self.model.build(policy), self.offloads, current_device())
+
+
+@dataclass(frozen=True)
+class RemoteSource:
+    urls: tuple[str, ...]
+    name: str | None
+    """None for the starting policy, under any name."""
+    max_length: int
+    timeout: float
+    is_the_policy: bool
+    """Whether it should equal the policy now, as the starting policy does before the first step."""
+
+    def build(self, policy: list[Any], settings: Settings, ranks: Ranks) -> Reference:
+        reference = RemoteReference(RemoteScorer(self.urls, self.name, self.timeout, VITALS.beat), ranks)
+        tokens = [token % settings.head.vocab_size for token in range(7, 7 + self.max_length)]
+        for server in reference.scorer.servers:
+            # At full length, so that a server with too little room says so now.
+            mine = reference.scorer.logprobs([Rollout(tokens[:1], tokens[1:])], server) if ranks.rank == 0 else []
+            logprobs = ranks.gather([own[:16].tolist() for own in mine])[0][0]
+            probe = Rollout(tokens[:1], tokens[1:17], logprobs=logprobs)
+            gap = largest_gap(probe, policy, settings.head.plain(), settings, ranks) if self.is_the_policy else 0
+            if gap > tolerance(policy):
+                raise UserError(
+                    f"log-probs on {server.url} are {gap:.3g} off the starting policy's; start it on that model with "
+                    f"--dtype {dtype_name(policy)}, or name the model that it serves in --rl-reference-model"
+                )
+        return reference
+
+
+type ReferenceSource = LocalSource | RemoteSource
+
+
+class LocalReference:
+    """Offloading has not yet run on a GPU. The weights never change, so nothing is copied back."""
+
+    def __init__(self, model: list[Any], offloads: bool, device: torch.device) -> None:
+        self._model, self._device = model, device
+        parameters = [parameter for chunk in model for parameter in chunk.parameters()] if offloads else []
+        self._on_host = [(each, each.data.cpu().pin_memory() if each.is_cuda else each.data) for each in parameters]
+        self._leave_device()
+
+    def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
+        with self._on_device():
+            return [compute_outputs(self._model, batch.bins, head) for batch in batches]
+
+    def close(self) -> None:
+        self._on_host.clear()
+
+    @contextlib.contextmanager
+    def _on_device(self) -> Iterator[None]:
+        for parameter, host in self._on_host:
+            parameter.data = host.to(self._device, non_blocking=True, copy=True)
+        yield
+        self._leave_device()
+
+    def _leave_device(self) -> None:
+        for parameter, host in self._on_host:
+            parameter.data = host
+
+
+class RemoteReference:
+    """Each replica's first rank asks for its rollouts, and tells the others."""
+
+    def __init__(self, scorer: RemoteScorer, ranks: Ranks) -> None:
+        self.scorer, self._ranks = scorer, ranks
+
+    def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
+        assert head.temperature == 1
+        ranks, rollouts = self._ranks, [each for batch in batches for bin in batch.rollouts for each in bin]
+        scores = iter(ranks.exchange({ranks.replica: self.scorer.logprobs(rollouts)} if ranks.leads_replica else {}))
+
+        def of_bin(own: list[Rollout]) -> Tensor:
+            parts = [np.empty(0, np.float32), *(next(scores) for _ in own)]
+            return torch.from_numpy(np.concatenate(parts)).to(current_device())
+
+        return [list(map(of_bin, batch.rollouts)) for batch in batches]
+
+    def close(self) -> None:
+        self.scorer.close()
