@@ -2,7 +2,7 @@ BIN := .venv/bin
 SEED ?= 1234
 OUT ?= runs/quickstart
 
-.PHONY: setup quickstart test test-slurm lint bench-algorithms
+.PHONY: setup quickstart test test-slurm test-vllm lint bench-algorithms
 
 setup: .venv/ready
 
@@ -20,6 +20,9 @@ test: setup
 # The file's name keeps it out of `make test`.
 test-slurm: setup
 	scripts/with_slurm.sh $(BIN)/pytest tests/on_slurm.py
+
+test-vllm: setup
+	scripts/with_vllm.sh $(BIN)/pytest --capture no tests/on_vllm.py
 
 lint: setup
 	$(BIN)/ruff check .
