@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Run a recipe, or any `megatron-rl train ...`, as a SLURM job that requeues itself until the run is finished:
 #   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 --time 4:00:00 launch/train.sbatch RECIPE [flags]
-# docs/cluster.md describes MAX_ATTEMPTS, CONTAINER_IMAGE and CONTAINER_MOUNTS.
+# docs/cluster.md describes MAX_ATTEMPTS, the CONTAINER_ variables, and those that give some nodes to vLLM servers.
 #SBATCH --job-name=megatron-rl
 #SBATCH --requeue
 #SBATCH --open-mode=append
@@ -16,6 +16,20 @@ max_attempts=${MAX_ATTEMPTS:-3}
 [[ $max_attempts =~ ^[1-9][0-9]*$ ]] || refuse "MAX_ATTEMPTS must be a number from 1, not '$max_attempts'"
 if ((${SLURM_GPUS_ON_NODE:-0} > 1)) && [[ -z ${SLURM_NTASKS_PER_NODE:-}${SLURM_NTASKS:-} ]]; then
   refuse "each node would use one of its GPUs; give sbatch --ntasks-per-node $SLURM_GPUS_ON_NODE"
+fi
+mapfile -t nodes < <(scontrol show hostnames "$SLURM_JOB_NODELIST")
+generators=${GENERATOR_NODES:-0} references=${REFERENCE_NODES:-0}
+for role in GENERATOR REFERENCE; do
+  count=${role}_NODES command=${role}_COMMAND
+  [[ ${!count:-0} =~ ^(0|[1-9][0-9]*)$ ]] || refuse "$count must be a number, not '${!count}'"
+  case ${!count:-0}:${!command:+given} in
+    0:given | [1-9]*:) refuse "set both $count and $command, or neither" ;;
+  esac
+done
+trainers=$((${#nodes[@]} - generators - references))
+if ((generators + references > 0)); then
+  ((trainers > 0)) || refuse "the servers leave no node to train on; give sbatch more --nodes"
+  [[ -n ${SLURM_NTASKS_PER_NODE:-} ]] || refuse "with nodes for servers, give sbatch --ntasks-per-node"
 fi
 job=$SLURM_JOB_ID
 restarts=${SLURM_RESTART_COUNT:-0}
@@ -49,7 +63,11 @@ give_up_if_stuck() {
 # Through SLURM, because srun answers a SIGTERM of its own by killing the ranks.
 stop_ranks() {
   say "asking the run to save and stop"
-  scancel --signal TERM "$job" || true
+  local target=$job
+  if ((generators + references > 0)); then # the step that is under way may still need the servers
+    target=$(squeue --noheader --steps --jobs "$job" --format '%i %j' | sed -n 's/ train$//p') || true
+  fi
+  scancel --signal TERM "${target:-$job}" || true
 }
 
 # SLURM kills this script soon after its SIGTERM at the time limit, so the requeue cannot wait for the ranks.
@@ -70,14 +88,15 @@ echo "$step" >>"$notes/attempts"
 rm -f "$MEGATRON_RL_STATUS_FILE"
 
 # A node's name in SLURM need not be a name on the network.
-first_node=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | sed -n 1p)
-MASTER_ADDR=$(scontrol show node "$first_node" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p')
+address_of() { scontrol show node "$1" | sed -n 's/.*NodeAddr=\([^ ]*\).*/\1/p'; }
+MASTER_ADDR=$(address_of "${nodes[0]}")
 export MASTER_ADDR MASTER_PORT=${MASTER_PORT:-$((20000 + (job + 1000 * restarts) % 10000))}
 unset RANK LOCAL_RANK WORLD_SIZE
 
 # Ranks get time to end by themselves, since killing them at the first exit would hide a refusal's status.
 options=(--kill-on-bad-exit=0 "--wait=${SLURM_WAIT:-120}" --export=ALL)
 if [[ -n ${SLURM_CPUS_PER_TASK:-} ]]; then options+=("--cpus-per-task=$SLURM_CPUS_PER_TASK"); fi
+container=()
 if [[ -n ${CONTAINER_IMAGE:-} ]]; then
   export HF_HOME=${HF_HOME:-${XDG_CACHE_HOME:-$HOME/.cache}/huggingface}
   mounts=$PWD:$PWD,$notes:$notes
@@ -85,9 +104,38 @@ if [[ -n ${CONTAINER_IMAGE:-} ]]; then
     mkdir -p "$cache"
     mounts+=,$cache:$cache
   done
-  options+=("--container-image=$CONTAINER_IMAGE" "--container-workdir=$PWD")
-  options+=("--container-mounts=$mounts${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}")
+  container=("--container-workdir=$PWD" "--container-mounts=$mounts${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}")
+  options+=("--container-image=$CONTAINER_IMAGE" "${container[@]}")
+  container=("--container-image=${SERVER_IMAGE:-$CONTAINER_IMAGE}" "${container[@]}")
   set -- env "HF_HOME=$HF_HOME" "$@" # under Pyxis, an image's own variables win over exported ones
+fi
+
+# One server on each of some nodes, started again whenever it ends. They end with the job. Sets `urls`.
+serve() {
+  local role=$1 first=$2 count=$3 command=$4 index address port
+  urls=()
+  for ((index = first; index < first + count; index++)); do
+    address=$(address_of "${nodes[index]}") port=$((MASTER_PORT + index))
+    urls+=("http://$address:$port")
+    say "$role at ${urls[-1]}, logging to slurm-$job-$role-$index.out"
+    env -u SLURM_CPUS_PER_TASK -u MASTER_ADDR -u MASTER_PORT \
+      srun --job-name="$role" --nodes=1 --ntasks=1 --ntasks-per-node=1 --nodelist="${nodes[index]}" --export=ALL \
+      --output="slurm-$job-$role-$index.out" --open-mode=append ${container[@]+"${container[@]}"} \
+      bash -c "while true; do $command --host $address --port $port; sleep 5; done" &
+  done
+}
+
+if ((generators > 0)); then
+  serve generator "$trainers" "$generators" "VLLM_SERVER_DEV_MODE=1 $GENERATOR_COMMAND"
+  set -- "$@" --rl-generator vllm --rl-vllm-url "${urls[@]}"
+fi
+if ((references > 0)); then
+  serve reference $((trainers + generators)) "$references" "$REFERENCE_COMMAND"
+  set -- "$@" --rl-reference-url "${urls[@]}"
+fi
+if ((generators + references > 0)); then
+  options+=(--job-name=train "--nodes=$trainers" "--ntasks=$((trainers * SLURM_NTASKS_PER_NODE))")
+  options+=("--nodelist=$(IFS=, && echo "${nodes[*]:0:trainers}")")
 fi
 
 say "job $job, attempt $((restarts + 1)), on $SLURM_JOB_NODELIST"

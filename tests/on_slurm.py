@@ -3,6 +3,7 @@
 import os
 import re
 import shutil
+import signal
 import subprocess
 import sys
 from dataclasses import dataclass
@@ -74,9 +75,9 @@ def submit(tmp_path):
     assert ours, "these tests are for the cluster that `make test-slurm` starts"
     jobs = []
 
-    def submit(*words, **variables):
+    def submit(*words, options=(), **variables):
         env = environment(tmp_path, GLOO_SOCKET_IFNAME="lo", MASTER_PORT=free_port(), OMP_NUM_THREADS=1, **variables)
-        words = ["sbatch", "--parsable", "--nodes", "2", SBATCH, *map(str, words)]
+        words = ["sbatch", "--parsable", "--nodes", "2", *options, SBATCH, *map(str, words)]
         jobs.append(Job(subprocess.check_output(words, cwd=tmp_path, env=env, text=True).strip(), tmp_path))
         return jobs[-1]
 
@@ -113,6 +114,61 @@ def test_a_signalled_run_requeues_and_ends_as_an_uninterrupted_one(tmp_path, sub
     torch.testing.assert_close(requeued, uninterrupted, rtol=0, atol=0)
     start = load_file(model / "model.safetensors")
     assert not any(torch.equal(requeued[name], start[name]) for name in start)
+
+
+def test_a_generation_node_outlives_its_server_and_a_requeue(tmp_path, submit, model, env):
+    env = shutil.copytree(env.parent, tmp_path / "env") / env.name
+    with (env.parent / "reward.py").open("a") as reward:
+        reward.write(HELD_REWARD.format(folder=str(tmp_path)))
+    server = write_script(
+        tmp_path / "serve.sh",
+        f'echo "$SLURMD_NODENAME $VLLM_SERVER_DEV_MODE $$" >>servers; PYTHONPATH={ROOT} '
+        f'exec {sys.executable} -m tests.vllm_stand_in {model} "$@"',
+    )
+    command = [ROOT / "examples" / "quickstart" / "train.sh", "--hf-model", model, "--langrl-env-config", env]
+    command += f"--train-iters {ITERATIONS} --lr 1e-3 --seq-length 128 --eval-iters 0 --rl-output-dir run".split()
+    command += ["--grpo-prompts-per-step", 2, "--grpo-group-size", 4]
+    (tmp_path / "hold").touch()
+    job = submit(*command, options=["--ntasks-per-node", "2"], GENERATOR_NODES=1, GENERATOR_COMMAND=server)
+    wait_until((tmp_path / "held").exists, 180)
+    os.kill(int((tmp_path / "servers").read_text().split()[2]), signal.SIGKILL)
+    wait_until(lambda: "was restarted" in job.log, 120)
+    slurm("scancel", "--batch", "--signal", "USR1", job.number)
+    wait_until(lambda: "ON node1 CANCELLED" in job.log)
+    assert "generator" in slurm("squeue", "--noheader", "--steps", "--format", "%j")
+    (tmp_path / "hold").unlink()
+
+    assert job.outcome() == ("COMPLETED", 1)
+    assert job.log.count("2 ranks on") == 2
+    assert [line.split()[:2] for line in (tmp_path / "servers").read_text().splitlines()] == [["node2", "1"]] * 3
+    steps = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert [line["iteration"] for line in steps] == [*range(1, ITERATIONS + 1)]
+    assert max(line.get("rl/logprob_mismatch_max", 0) for line in steps) < 1e-3
+
+
+def test_a_reference_node_is_named_to_the_run(tmp_path, submit):
+    recipe = write_script(tmp_path / "run.sh", f"until [[ -s served ]]; do sleep 0.1; done; {PRINT_ARGUMENTS}")
+    server = write_script(
+        tmp_path / "serve.sh", 'echo "$SLURMD_NODENAME ${VLLM_SERVER_DEV_MODE:-0} $*" >served; sleep 600'
+    )
+    job = submit(recipe, options=["--ntasks-per-node", "1"], REFERENCE_NODES=1, REFERENCE_COMMAND=server)
+    assert job.outcome() == ("COMPLETED", 0)
+    *words, port = (tmp_path / "served").read_text().split()
+    assert words == ["node2", "0", "--host", "127.0.0.1", "--port"]
+    assert arguments(tmp_path / "arguments.0") == ["--rl-reference-url", f"http://127.0.0.1:{port}"]
+    assert not (tmp_path / "arguments.1").exists()
+
+
+@pytest.mark.parametrize(
+    ("variables", "words"),
+    [
+        ({"GENERATOR_NODES": 1}, "set both GENERATOR_NODES and GENERATOR_COMMAND"),
+        ({"GENERATOR_NODES": 2, "GENERATOR_COMMAND": "true"}, "no node to train on"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused(submit, variables, words):
+    job = submit("true", **variables)
+    assert job.outcome() == ("FAILED", 0) and words in job.log
 
 
 def test_a_job_without_progress_stops_at_the_bound_whoever_requeues_it(tmp_path, submit):

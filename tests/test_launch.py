@@ -46,6 +46,7 @@ def environment(folder, **variables):
     """Stand-ins in the folder's bin/ come first, then this Python's commands."""
     path = os.pathsep.join([str(folder / "bin"), str(Path(sys.executable).parent), os.environ["PATH"]])
     settings = ("CONTAINER_", "MAX_ATTEMPTS", "MASTER_", "RANK", "HF_HUB_CACHE", "SLURM_NTASKS", "SLURM_GPUS")
+    settings += ("GENERATOR_", "REFERENCE_", "SERVER_IMAGE")
     inherited = {name: value for name, value in os.environ.items() if not name.startswith(settings)}
     return inherited | {"PATH": path} | {name: str(value) for name, value in variables.items()}
 
