@@ -20,9 +20,9 @@ from megatron_rl.cli.identity import describe_run
 from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags
 from megatron_rl.cli.start import Start, resolve_start
+from megatron_rl.cli.summary import summarise
 from megatron_rl.cli.support import check_flags
 from megatron_rl.cli.vllm import check_vllm_flags, place_reference
-from megatron_rl.device import machine
 from megatron_rl.device.install import install
 from megatron_rl.errors import UserError
 from megatron_rl.generation.protocol import Sampling
@@ -33,7 +33,7 @@ from megatron_rl.storage.state import Identity, Position
 from megatron_rl.training import rollout_files
 from megatron_rl.training.console import Console
 from megatron_rl.training.settings import Checkpointing, Evaluation, Export, Schedule, Settings
-from megatron_rl.training.sources import Environments, Replay
+from megatron_rl.training.sources import Replay
 from megatron_rl.training.trainer import Trainer
 from megatron_rl.training.vitals import VITALS
 
@@ -102,7 +102,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     config.logger.wandb_run_id = args.wandb_run_id or run.get("wandb_run_id")
     for warning in flags.warnings:
         console.warn(warning)
-    for line in _summary(args, start, settings, environments, continuation.describe_changes(changes)):
+    for line in summarise(args, start, settings, environments, continuation.describe_changes(changes)):
         console.say(line)
     if args.rl_dry_run:
         console.say("dry run: the flags and the data are accepted")
@@ -198,38 +198,3 @@ def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule, pos
         if args.rl_ratio_against == "generator" and not all(has_logprobs):
             raise UserError(f"--rl-ratio-against generator needs logprobs, which a rollout in {path} lacks; add them")
     return Replay(files, reader)
-
-
-def _summary(
-    args: argparse.Namespace, start: Start, settings: Settings, envs: Environments | None, changes: list[str]
-) -> list[str]:
-    schedule, dtype = settings.schedule, str(args.params_dtype).removeprefix("torch.")
-    ranks = f"{args.world_size} ranks on " if args.world_size > 1 else ""
-    lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
-    for env_id, agent in envs.mix.agents.items() if envs else ():
-        if facts := [text for name, text in agent.facts().items() if name != "columns"]:
-            lines.append(f"env       {env_id}: {'; '.join(facts)}")
-    if args.rl_replay_rollouts:
-        lines.append(f"data      rollouts replayed from {args.rl_replay_rollouts}")
-    elif envs is not None:
-        shares = ", ".join(f"{share} from {env_id}" for env_id, share in envs.mix.shares.items())
-        size = f"{envs.mix.prompts_per_collection} prompts ({shares}) × {schedule.group_size} " if shares else ""
-        longest = min(envs.limits.max_length, envs.limits.max_new_tokens or envs.limits.max_length)
-        lines.append(f"data      {size}responses of up to {longest} tokens")
-    if args.rl_rollout_only:
-        lines.append(
-            f"sampling  {-(-schedule.iterations // schedule.steps_per_collection)} collections, with no updates"
-        )
-    elif not args.skip_train:
-        algorithm = settings.algorithm
-        up_to = "up to " if algorithm.filter.is_active or type(algorithm).keep is not Algorithm.keep else ""
-        lines.append(
-            f"training  {args.rl_algorithm}, {schedule.iterations} steps of {up_to}{schedule.batch_size} rollouts "
-            f"({schedule.steps_per_collection} a collection), KL weight {args.grpo_kl_beta:g}, seed {args.seed}"
-        )
-    late = args.rl_vllm_push_interval - 1
-    if envs is not None and (late := late + (envs.lag.ahead + envs.lag.patience) * schedule.steps_per_collection):
-        lines.append(f"lag       {envs.lag.batches:g} collections; tokens are at most {late} steps old when first used")
-    if start.resumes and not (start.is_own or args.skip_train):
-        lines.append(f"branch    of {start.resumes}, from step {start.iteration}")
-    return [*lines, *(f"change    {change}" for change in changes), f"output    {settings.output_dir}"]

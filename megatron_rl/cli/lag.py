@@ -14,7 +14,7 @@ def resolve_lag(flags: Flags, requests: int, slots: int) -> Lag:
         batches = args.rl_max_inflight_requests / requests - 1
     elif batches is None:  # enough to fill every slot twice, so that one is rarely empty
         batches = max(1, math.ceil(2 * slots / requests) - 1) if args.rl_partial_rollouts else 0
-    lag = Lag(batches, args.rl_submission_granularity, args.rl_consumption_granularity)
+    lag = Lag(batches, args.rl_submission_granularity, args.rl_consumption_granularity, args.rl_vllm_push_interval - 1)
     if lag.submission == "B" and batches != lag.ahead:
         flags.warnings.append(
             f"whole batches are submitted, so a lag of {batches:g} acts as {lag.ahead}; "
@@ -22,7 +22,9 @@ def resolve_lag(flags: Flags, requests: int, slots: int) -> Lag:
         )
     if not lag.ahead:
         flags.no_effect(["rl_consumption_granularity"] * (lag.consumption == "G"), "without a lag above 0")
-    elif not (args.rl_inference_logprobs_is_correction or args.rl_ratio_against == "generator" or args.rl_rollout_only):
+    asked = vars(args) | flags.typed  # a correction that had to be switched off has its own warning
+    corrects = asked["rl_inference_logprobs_is_correction"] or asked["rl_ratio_against"] == "generator"
+    if (lag.ahead or lag.push_delay) and not (corrects or args.rl_rollout_only):
         flags.warnings.append(
             "rollouts will come from older weights, and the loss does not correct for that; pass "
             "--rl-inference-logprobs-is-correction or --rl-ratio-against generator"

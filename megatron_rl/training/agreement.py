@@ -1,4 +1,4 @@
-"""Checking that a server's log-probs are those of the policy."""
+"""Checking that a generator's log-probs are those of the policy."""
 
 import math
 from typing import Any
@@ -24,7 +24,9 @@ def dtype_name(policy: list[Any]) -> str:
 
 def largest_gap(rollout: Rollout, policy: list[Any], head: LogProbHead, settings: Settings, ranks: Ranks) -> float:
     """Between a rollout's log-probs and the policy's. Every rank calls this, with the same rollout."""
-    bin = build_bin([[rollout]], ranks.sharding).to(current_device())
+    bin = build_bin([[rollout]], ranks.sharding, None if rollout.routes is None else settings.route_shape).to(
+        current_device()
+    )
     outputs = compute_outputs(policy, [bin] * settings.packer.bins_multiple, head.without_entropy())
     gaps = [float((logprobs - bin.generator_logprobs).abs().nan_to_num(math.inf).max()) for logprobs in outputs]
     return max(ranks.gather(max(gaps, default=0.0)))

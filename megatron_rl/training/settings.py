@@ -57,6 +57,10 @@ class Lag:
         """And is waited for once it is so many late."""
         return self.ahead if self.consumption == "G" else 0
 
+    def staleness(self, steps_per_collection: int) -> int:
+        """The most steps between a token's sampling and its collection's first step."""
+        return (self.ahead + self.patience) * steps_per_collection + self.push_delay
+
 
 class Draw(enum.IntEnum):
     """The second word of a seed, which keeps these three kinds apart."""

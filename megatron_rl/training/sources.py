@@ -1,6 +1,5 @@
 """Where rollouts come from: the policy answering an environment's prompts, or recorded files."""
 
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -9,7 +8,6 @@ from typing import Any
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.utils import unwrap_model
 
-from megatron_rl.device.machine import current_device
 from megatron_rl.envs import Agent, Episode
 from megatron_rl.envs.mix import Mix
 from megatron_rl.generation.engine import EngineGenerator, EngineSettings
@@ -17,21 +15,18 @@ from megatron_rl.generation.inference_model import InferenceLayout, InferenceMod
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
 from megatron_rl.generation.vllm.generator import VllmGenerator
 from megatron_rl.generation.vllm.settings import VllmSettings
-from megatron_rl.packing.bins import build_bin
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Group, Prompt
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.state import Backlog
+from megatron_rl.training.agreement import largest_gap, tolerance
 from megatron_rl.training.console import Console
 from megatron_rl.training.lookahead import Lookahead
-from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks, Team
 from megatron_rl.training.remote import remote_generator
 from megatron_rl.training.rollout_files import RolloutReader
 from megatron_rl.training.settings import Draw, Lag, Settings
 from megatron_rl.training.vitals import VITALS
-
-_REFIT_TOLERANCE = {4: 1e-3, 2: 0.5}  # by bytes in a weight
 
 
 @dataclass(frozen=True)
@@ -75,7 +70,7 @@ class LiveRollouts:
         bank: Bank | None,
     ) -> None:
         self._bank, self.backlog = bank, Backlog()
-        self._policy, self._mix, self._settings, self._ranks, self._console = policy, envs.mix, settings, ranks, console
+        self._policy, self.mix, self._settings, self._ranks, self._console = policy, envs.mix, settings, ranks, console
         self._separate = InferenceModel(envs.layout, policy) if envs.layout else None
         self._fitted_at: int | None = None
         model = self._separate.model if self._separate else unwrap_model(policy[0], (DistributedDataParallel,))
@@ -112,7 +107,7 @@ class LiveRollouts:
         self._skipped_prompts += sum(skipped for _, skipped, _ in taken)
         self._restored_groups += sum(is_restored for _, _, is_restored in taken)
         if not round:
-            in_turn = [self._mix.ticket(collection, place) for place in range(self._mix.prompts_per_collection)]
+            in_turn = [self.mix.ticket(collection, place) for place in range(self.mix.prompts_per_collection)]
             self.backlog = self.backlog.after(in_turn, [ticket for ticket, _, _ in taken])
         return groups
 
@@ -135,7 +130,7 @@ class LiveRollouts:
         """The draws are the same at every iteration, so that two evaluations differ by their weights alone."""
         evaluation, seed, jobs = self._settings.evaluation, self._settings.seed, []
         for i in self._share_of(len(self._held_out)):
-            agent = self._mix.agents[self._held_out[i].env_id]
+            agent = self.mix.agents[self._held_out[i].env_id]
             size = evaluation.samples_for(agent)
             jobs.append(
                 Job(i, agent, self._held_out[i], size, evaluation.sampling_for(size), (seed, Draw.EVALUATION, 0, i))
@@ -164,20 +159,17 @@ class LiveRollouts:
 
     def _verify_refit(self, iteration: int) -> None:
         """Sample a few tokens from the inference model, and have the training model score them."""
-        head, packer = self._settings.head.without_entropy(), self._settings.packer
+        head = self._settings.head
         prompt = Prompt("", 0, "", [token % head.vocab_size for token in range(7, 11)], {})
         probe = _Probe()
         probe.configure(Path())
-        probe.open(next(iter(self._mix.agents.values())).context, trains=False)
+        probe.open(next(iter(self.mix.agents.values())).context, trains=False)
         job = Job(0, probe, prompt, 1, self._settings.sampling, (self._settings.seed,))
         groups = self._scheduler.run([job] * self._leads, iteration, lambda *_: None)
-        worst = 0.0
-        for rollout in self._ranks.gather(groups[0].rollouts[0] if groups else None):
-            if rollout is not None:
-                bin = build_bin([[rollout]], self._ranks.sharding, self._settings.route_shape).to(current_device())
-                for logprobs in compute_outputs(self._policy, [bin] * packer.bins_multiple, head):
-                    worst = max([worst, *(logprobs - bin.generator_logprobs).abs().nan_to_num(math.inf).tolist()])
-        worst = max(self._ranks.gather(worst))
-        if worst > _REFIT_TOLERANCE[self._policy[0].config.params_dtype.itemsize]:
+        rollouts = filter(None, self._ranks.gather(groups[0].rollouts[0] if groups else None))
+        worst = max(
+            (largest_gap(each, self._policy, head, self._settings, self._ranks) for each in rollouts), default=0
+        )
+        if worst > tolerance(self._policy):
             raise RuntimeError(f"after the refit, the two models' log-probs differ by {worst:.3g}")
         self._console.say(f"refit verified: the two models' log-probs differ by at most {worst:.1e}")

@@ -1,9 +1,8 @@
 """The hooks around Megatron's step: collect and pack before it, record after it, evaluate between."""
 
-import dataclasses
+import functools
 import time
 from collections.abc import Container
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -24,11 +23,10 @@ from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Group
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import iteration_name
-from megatron_rl.storage.state import Backlog, RunState
 from megatron_rl.training import diagnostics
-from megatron_rl.training.collection import Collection, read_groups
 from megatron_rl.training.collector import Collector
 from megatron_rl.training.console import Console
+from megatron_rl.training.course import Course
 from megatron_rl.training.model_source import ModelSource
 from megatron_rl.training.profile import TIMERS, Profile
 from megatron_rl.training.ranks import Ranks
@@ -57,8 +55,7 @@ class Trainer(Callback):
         self.settings = settings
         self._console, self._environments, self._replay = console, environments, replay
         self._reference, self._reward_model = reference, reward_model
-        self._continuation, self._position = continuation, continuation.position
-        self._collection: Collection | None = None
+        self._continuation = continuation
         self._reference_model: Reference | None = None
         self.live: LiveRollouts | None = None
 
@@ -86,9 +83,8 @@ class Trainer(Callback):
             bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
         if self._environments is not None:
             self.live = LiveRollouts(self._environments, self._model, settings, ranks, console, bank)
-            self.live.backlog = (
-                self._position.backlog if self._position.began_at is None else self._position.next_backlog
-            )
+        saves_optimizer = self._optimizer is not None and config.checkpoint.save_optim
+        self._course = Course(self._continuation, settings, ranks, self.live, saves_optimizer)
         self._record = Record(settings.output_dir, ranks, start)
         self._profile = Profile(settings.profile_dir, ranks, start)
         second = None
@@ -96,7 +92,7 @@ class Trainer(Callback):
             second = SecondModel(spec, self._reward_model, self._model, settings.head)
             if start and spec.optimisation is not None:
                 second.load(start)
-        self._saving = Saving(context, settings.checkpointing, ranks, second, bank, self._write_state)
+        self._saving = Saving(context, settings.checkpointing, ranks, second, bank, self._course.write)
         bench = MegatronWorkbench(settings, ranks, self._model, self._reference_model, second)
         self._collector = Collector(
             settings, ranks, console, self._record, bench, self.live, self._replay, self._profile
@@ -115,12 +111,11 @@ class Trainer(Callback):
     def on_train_start(self, context: CallbackContext) -> None:
         """A signal may have cut short the evaluation that was due at the checkpoint's step."""
         start, validation = context.train_state.iteration, self._config.validation
-        is_due = validation.eval_interval and start % validation.eval_interval == 0
-        if (
-            is_due and start >= (validation.start_eval_at_iter or 0)
-            if start
-            else self.settings.evaluation.before_training
-        ):
+        is_due = self.settings.evaluation.before_training
+        if start:
+            is_at_interval = bool(validation.eval_interval) and start % validation.eval_interval == 0
+            is_due = is_at_interval and start >= (validation.start_eval_at_iter or 0)
+        if is_due:
             self.evaluate(iteration=start)
 
     def next_train_iterator(self, iteration: int, previous: Any) -> Any:
@@ -133,20 +128,19 @@ class Trainer(Callback):
         self._saving.check(wait=False)
         self._sync_parameters()
         schedule = self.settings.schedule
-        groups = self._new_groups(iteration)
+        groups = self._course.new_groups(iteration, functools.partial(self._collect, iteration))
         if self.settings.only_collects:
             self._finish_step(
-                iteration + 1, {**self._position.metrics, **self._metrics, "time/step": self._started_ago()}
+                iteration + 1, {**self._course.position.metrics, **self._metrics, "time/step": self._started_ago()}
             )
             return None
         if groups is not None:
-            assert self._position.began_at is not None
             with self._profile.phase("pack"):
-                self._collection = Collection(groups, self._position.began_at, self.settings, self._ranks)
+                collection = self._course.pack(groups)
             with self._profile.phase("logprobs"):
-                self._collection.take_logprobs(iteration, self._model, self._reference_model)
-        assert self._collection is not None
-        self._batch = batch = self._collection.batch(iteration)
+                collection.take_logprobs(iteration, self._model, self._reference_model)
+        assert self._course.collection is not None
+        self._batch = batch = self._course.collection.batch(iteration)
         for chunk in self._model:  # in training mode, filler bins would move the routers' biases
             chunk.train(batch.computed_loss_tokens > 0)
 
@@ -202,7 +196,7 @@ class Trainer(Callback):
         metrics = {
             **losses,
             **({} if context.grad_norm is None else {"grad_norm": float(context.grad_norm)}),
-            **self._position.metrics,
+            **self._course.position.metrics,
             **diagnostics.token_metrics(summaries),
             **slowest,
             "rl/bins": len(batch.bins) * ranks.replicas,
@@ -244,35 +238,10 @@ class Trainer(Callback):
         if self._reference_model is not None:
             self._reference_model.close()
 
-    def _new_groups(self, iteration: int) -> list[Group] | None:
-        """This rank's part of a collection that is new to this process: sampled now, or from the checkpoint."""
-        self._position = self._position.at(iteration, self.settings.schedule.steps_per_collection)
-        if self._position.began_at is None:
-            self._collection = None
-            with self._saving.if_sampling_ends_the_run(iteration):
-                groups, metrics, seconds = self._collector.collect(self._position.collection, iteration)
-            self._position = dataclasses.replace(
-                self._position,
-                began_at=iteration,
-                metrics=metrics,
-                next_backlog=self.live.backlog if self.live else Backlog(),
-            )
-            self._metrics["time/generate"] = seconds
-            return groups
-        if self._collection is None and self._continuation.collection is not None:
-            return read_groups(*self._continuation.collection, self._ranks)
-        return None
-
-    def _write_state(self, folder: Path, iteration: int) -> None:
-        position, files = self._position.at(iteration, self.settings.schedule.steps_per_collection), []
-        if position.began_at is not None and self._collection is not None:
-            files = self._collection.write(folder)
-        drawn = self._environments.mix.drawn_before(position.collection) if self._environments else {}
-        if self._ranks.rank == 0:
-            has_optimizer = self._optimizer is not None and self._config.checkpoint.save_optim
-            position = dataclasses.replace(position, prompts=drawn)
-            RunState(iteration, has_optimizer, position, files, self._continuation.identity).write(folder)
-        self._ranks.gather(None)  # the folder marks the checkpoint as incomplete, before any of it exists
+    def _collect(self, iteration: int, collection: int) -> tuple[list[Group], dict[str, float]]:
+        with self._saving.if_sampling_ends_the_run(iteration):
+            groups, metrics, self._metrics["time/generate"] = self._collector.collect(collection, iteration)
+        return groups, metrics
 
     def _finish_step(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
         self._record.metrics(iteration, metrics, logged_by_megatron)

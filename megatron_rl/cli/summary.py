@@ -1,0 +1,43 @@
+"""The lines that a run prints before it starts."""
+
+import argparse
+
+from megatron_rl.algorithms import Algorithm
+from megatron_rl.cli.start import Start
+from megatron_rl.device import machine
+from megatron_rl.training.settings import Settings
+from megatron_rl.training.sources import Environments
+
+
+def summarise(
+    args: argparse.Namespace, start: Start, settings: Settings, envs: Environments | None, changes: list[str]
+) -> list[str]:
+    schedule, dtype = settings.schedule, str(args.params_dtype).removeprefix("torch.")
+    ranks = f"{args.world_size} ranks on " if args.world_size > 1 else ""
+    lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
+    for env_id, agent in envs.mix.agents.items() if envs else ():
+        if facts := [text for name, text in agent.facts().items() if name != "columns"]:
+            lines.append(f"env       {env_id}: {'; '.join(facts)}")
+    if args.rl_replay_rollouts:
+        lines.append(f"data      rollouts replayed from {args.rl_replay_rollouts}")
+    elif envs is not None:
+        shares = ", ".join(f"{share} from {env_id}" for env_id, share in envs.mix.shares.items())
+        size = f"{envs.mix.prompts_per_collection} prompts ({shares}) × {schedule.group_size} " if shares else ""
+        longest = min(envs.limits.max_length, envs.limits.max_new_tokens or envs.limits.max_length)
+        lines.append(f"data      {size}responses of up to {longest} tokens")
+    if args.rl_rollout_only:
+        lines.append(
+            f"sampling  {-(-schedule.iterations // schedule.steps_per_collection)} collections, with no updates"
+        )
+    elif not args.skip_train:
+        algorithm = settings.algorithm
+        up_to = "up to " if algorithm.filter.is_active or type(algorithm).keep is not Algorithm.keep else ""
+        lines.append(
+            f"training  {args.rl_algorithm}, {schedule.iterations} steps of {up_to}{schedule.batch_size} rollouts "
+            f"({schedule.steps_per_collection} a collection), KL weight {args.grpo_kl_beta:g}, seed {args.seed}"
+        )
+    if envs is not None and (late := envs.lag.staleness(schedule.steps_per_collection)):
+        lines.append(f"lag       {envs.lag.batches:g} collections; tokens are at most {late} steps old when first used")
+    if start.resumes and not (start.is_own or args.skip_train):
+        lines.append(f"branch    of {start.resumes}, from step {start.iteration}")
+    return [*lines, *(f"change    {change}" for change in changes), f"output    {settings.output_dir}"]
