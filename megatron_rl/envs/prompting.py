@@ -28,6 +28,11 @@ class Tokenizer(Protocol):
     def decode(self, tokens: Sequence[int], special: bool = False) -> str: ...
 
 
+def stop_word_reach(words: Sequence[str]) -> int:
+    """How many of a response's last tokens can hold one of the words. A token holds a byte or more."""
+    return max((len(word.encode()) for word in words), default=0) + 1
+
+
 def stop_word_in(tokens: Sequence[int], words: Sequence[str], tokenizer: Tokenizer) -> str | None:
     """The word that the text completes first. A special token matches only as a whole: "<|im_end|>" holds no "end"."""
     text, last = tokenizer.decode(tokens), tokenizer.decode(tokens[-1:], special=True)

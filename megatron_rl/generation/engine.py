@@ -24,7 +24,7 @@ from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
 
 from megatron_rl.device.machine import current_device
-from megatron_rl.envs.prompting import Tokenizer, stop_word_in
+from megatron_rl.envs.prompting import Tokenizer, stop_word_in, stop_word_reach
 from megatron_rl.generation.group_context import GroupContext
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.sampler import Sampler
@@ -77,7 +77,7 @@ class _Engine(DynamicInferenceEngine):
     ) -> tuple[bool, int, int]:
         if not num_new_tokens or not (words := self.stop_words[request.request_id]):
             return False, 0, 0
-        count = max(len(word.encode()) for word in words) + 1  # a token holds a byte or more
+        count = stop_word_reach(words)
         tail = [token for part in record.requests for token in part.generated_tokens[-count:]][-count:]
         return stop_word_in(tail, words, self._tokenizer) is not None, 0, 0
 

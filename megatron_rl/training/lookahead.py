@@ -39,13 +39,7 @@ class Lookahead:
         bank: Bank | None,
     ) -> None:
         """`share_of` gives this rank's places among so many."""
-        self._scheduler, self._mix, self._settings, self._share_of, self._bank = (
-            scheduler,
-            mix,
-            settings,
-            share_of,
-            bank,
-        )
+        self._scheduler, self._mix, self._settings, self._bank = scheduler, mix, settings, bank
         self._flights: list[_Flight] = []
         self._due: list[_Flight] = []
         self._chosen: list[_Flight] = []

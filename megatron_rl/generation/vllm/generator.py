@@ -13,7 +13,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from megatron_rl.envs.prompting import stop_word_in
+from megatron_rl.envs.prompting import stop_word_in, stop_word_reach
 from megatron_rl.errors import Outage
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.vllm.background import Background
@@ -244,7 +244,7 @@ class VllmGenerator:
         response.logprobs.append(logprob)
         self.tokens_sampled += 1
         words, tokenizer = response.request.stop, self._settings.tokenizer
-        count = max((len(word.encode()) for word in words), default=0) + 1  # a token holds a byte or more
+        count = stop_word_reach(words)
         if token in tokenizer.stop_tokens or (words and stop_word_in(response.tokens[-count:], words, tokenizer)):
             response.finish_reason = "stop"
         elif len(response.tokens) == response.request.max_new_tokens:
