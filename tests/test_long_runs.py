@@ -45,6 +45,13 @@ def test_a_replica_may_generate_for_longer_than_the_timeout(out, flags):
     assert run.steps[1]["time/generate"] > 1.4 * TIMEOUT
 
 
+def outlive_the_hung_rank():
+    """Its beats then hide the hang for a while."""
+    from megatron.training.global_vars import get_train_state
+
+    time.sleep(get_train_state().iteration * TIMEOUT / 12)
+
+
 def hang_in_the_second_step(holds_the_interpreter):
     from megatron.training.global_vars import get_train_state
 
@@ -58,6 +65,8 @@ def hang_in_the_second_step(holds_the_interpreter):
 def test_a_hung_rank_dumps_its_stacks_and_the_run_ends(out, tmp_path, flags, place, ranks, holds):
     hang = at(place, None, functools.partial(hang_in_the_second_step, holds), rank=ranks - 1)
     before = together(hang, with_variables(MEGATRON_RL_STATUS_FILE=tmp_path / "status"))
+    if holds:
+        before = together(before, at(place, None, outlive_the_hung_rank, rank=0))
     more = f"--distributed-timeout-seconds-after-init {TIMEOUT} --save-interval 1"
     run = train(out, *flags, more, ranks=ranks, check=False, before=before)
     assert run.statuses == [1] * ranks and (tmp_path / "status").read_text() == "failed 1\n"

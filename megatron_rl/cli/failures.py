@@ -20,7 +20,7 @@ from megatron_rl.training.vitals import VITALS
 _POLL_SECONDS = 0.5
 _PATIENCE_SECONDS = 10
 _HUNG = (
-    "error: the run has hung: no rank has moved for most of the {:g} s timeout; each one's stacks end its file in "
+    "error: the run has hung: a rank has not moved for most of the {:g} s timeout; each one's stacks end its file in "
     "logs/; if it was only slow, raise --distributed-timeout-minutes or -seconds-after-init"
 )
 _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -38,7 +38,7 @@ class Failures:
         """A rank that waits in a collective cannot look for errors or hangs, so a thread looks for it."""
         # Its own connection, since the main thread may be blocked on the first.
         self._store, self._rank, self._world_size = store.clone() if world_size > 1 else store, rank, world_size
-        self._watchdog = Watchdog(self._store, sys.stderr, is_alone=world_size == 1)
+        self._watchdog = Watchdog(self._store, sys.stderr, rank, world_size)
         self._thread = threading.Thread(target=self._poll, name="failure-watch", daemon=True)
         self._thread.start()
 
