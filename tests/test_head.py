@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from megatron_rl.models import head
+from megatron_rl.models import logprobs as head
 from tests.test_attention import LargestTensor
 
 

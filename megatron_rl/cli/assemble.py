@@ -18,6 +18,7 @@ from megatron_rl.cli.environments import resolve_environments
 from megatron_rl.cli.folders import Claim, resolve_output_dir
 from megatron_rl.cli.identity import describe_run
 from megatron_rl.cli.launch import FirstRank
+from megatron_rl.cli.layers import resolve_layers
 from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags
 from megatron_rl.cli.start import Start, resolve_start
 from megatron_rl.cli.summary import summarise
@@ -52,6 +53,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     start = resolve_start(flags, output_dir, on_first_rank)
     VITALS.checkpoint = start.iteration if start.is_own else 0
     kind = adopt_preset(flags)
+    resolve_layers(flags)
     check_flags(flags)
     check_vllm_flags(flags)
     if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):

@@ -75,6 +75,14 @@ class Flags:
     def changed(self, name: str) -> bool:
         return name in self.given and getattr(self.args, name) != self.defaults[name]
 
+    def require(self, name: str, lack: str | None) -> None:
+        """Refuse a flag for what this machine lacks. A dry run may be on a login node, so there it warns."""
+        if lack is not None:
+            text = f"{self.given.get(name, name)} {lack}"
+            if self.args.rl_dry_run is None:
+                raise UserError(text)
+            self.warnings.append(f"a real run would stop here: {text}")
+
     def supply(self, **values: Any) -> None:
         """Set the arguments that the user did not."""
         for name, value in values.items():

@@ -50,7 +50,7 @@ _IMPLEMENTED = {
     "data and dataloader": "seq_length",
     "validation": "eval_iters eval_interval start_eval_at_iter skip_train",
     **dict.fromkeys(["vision", "mla", "experimental_attention_variant", "heterogeneous architecture"], ""),
-    **dict.fromkeys(["dataloader", "sft", "varlen dataset", "Transformer-Engine", "wide residual"], ""),
+    **dict.fromkeys(["dataloader", "sft", "varlen dataset", "wide residual"], ""),
     **dict.fromkeys(["In-process restart", "offline distillation: teacher logits saving"], ""),
     "offline distillation: cached logits loading": "",
 }
@@ -61,9 +61,7 @@ _HARMLESS = """
 _ASYNCHRONOUS = """
     rl_partial_rollouts rl_generation_lag rl_max_inflight_requests rl_submission_granularity
     rl_consumption_granularity"""
-_KERNEL_CHOICES = """
-    attention_backend use_flash_attn flash_attention_version cp_comm_type cross_entropy_loss_fusion
-    cross_entropy_fusion_impl fp16_lm_cross_entropy logit_dtype"""
+_HEAD_CHOICES = "cross_entropy_loss_fusion cross_entropy_fusion_impl fp16_lm_cross_entropy logit_dtype"
 _NEEDS_GPU = """
     distributed_backend refit_method log_energy record_memory_history log_device_memory_used nccl_ub
     gpu_sniff_test_interval"""
@@ -82,9 +80,9 @@ _UNSUPPORTED = {
         rl_offload_optimizer_during_inference rl_offload_inference_model_weights
         rl_inference_model_unified_memory_level inference_dynamic_batching_unified_memory_level""",
     "this release has Megatron's local layers only, without Transformer Engine, FP8 or CUDA graphs": """
-        transformer_impl fp8 fp4 te_rng_tracker tp_comm_overlap spec cuda_graph_impl enable_cuda_graph
+        fp4 tp_comm_overlap spec cuda_graph_impl enable_cuda_graph
         external_cuda_graph optimizer_cuda_graph rl_training_cuda_graphs cuda_graph_modules
-        cuda_graph_scope_deprecated moe_grouped_gemm batch_invariant_mode flash_decode
+        cuda_graph_scope_deprecated batch_invariant_mode flash_decode
         defer_embedding_wgrad_compute init_model_with_meta_device inference_moe_token_dispatcher_type""",
     "this release has plain causal attention only": """
         attention_dropout window_size attn_logit_softcapping softmax_type multi_latent_attention
@@ -204,7 +202,7 @@ def _check_experts(flags: Flags) -> None:
 def _note_idle_flags(flags: Flags) -> None:
     args = flags.args
     flags.no_effect(_HARMLESS.split(), "in RL, where prompts come from the environment file")
-    flags.no_effect(_KERNEL_CHOICES.split(), "on this package's own attention and log-prob head")
+    flags.no_effect(_HEAD_CHOICES.split(), "on this package's own log-prob head")
     for reason, names in _IDLE.items():
         flags.no_effect(names.split(), reason)
     bank = ["rl_rollout_bank_dir", "rl_rollout_bank_max_bytes"]

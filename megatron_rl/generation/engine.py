@@ -29,6 +29,7 @@ from megatron_rl.generation.group_context import GroupContext
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.sampler import Sampler
 from megatron_rl.generation.statistics import EngineStatistics
+from megatron_rl.models.quantised import prepare_for_generation
 from megatron_rl.rollout import Completion
 
 
@@ -95,6 +96,7 @@ class EngineGenerator:
         # The engine records from every router in Megatron's registry, which lists other models' too.
         routers = (getattr(module, "router_replay", None) for module in model.modules())
         RouterReplay.global_router_replay_instances[:] = filter(None, routers)
+        prepare_for_generation(model)
         config = dataclasses.replace(
             settings.setup.to_inference_config(model, verbose=False),
             max_sequence_length=settings.setup.inference_max_seq_length,

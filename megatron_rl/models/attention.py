@@ -12,6 +12,7 @@ from torch import Tensor
 from megatron_rl.models.block_attention import block_attention
 from megatron_rl.models.paged_attention import paged_attention
 from megatron_rl.packing.bins import Bin
+from megatron_rl.packing.spans import Spans
 
 
 @dataclass(kw_only=True)
@@ -69,5 +70,17 @@ class BinCoreAttention(torch.nn.Module):
         if layout.key_order is not None:
             # The gather's backward is a reduce-scatter, which sums every shard's gradient of these keys.
             both = gather_from_sequence_parallel_region(torch.stack([key, value], dim=1), group=self.cp_group)
-            key, value = both[layout.key_order].unbind(dim=1)
+            key, value = both.unbind(dim=1)
+        if self.takes_spans(query):
+            rows = layout.spans.key_rows
+            return self.attend(query, *((key, value) if rows is None else (key[rows], value[rows])), layout.spans)
+        if layout.key_order is not None:
+            key, value = key[layout.key_order], value[layout.key_order]
         return block_attention(query, key, value, layout.blocks, self.scale)
+
+    def takes_spans(self, query: Tensor) -> bool:
+        return False
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Tensor:
+        """[rows, heads, width], from the spans' keys and values as [keys, groups, width]."""
+        raise NotImplementedError

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from megatron_rl.packing.plan import deal_evenly
+from megatron_rl.packing.spans import Spans, build_spans
 from megatron_rl.rollout import Rollout
 
 _CHUNKS_PER_SHARD = 8
@@ -31,7 +32,7 @@ class Sharding:
     """The context-parallel size."""
     shard: int = 0
     multiple: int = 1
-    """A shard's length is a multiple of this, for sequence parallelism."""
+    """A shard's length is a multiple of this, for sequence parallelism and FP8."""
 
     @property
     def chunks(self) -> int:
@@ -47,6 +48,8 @@ class Bin:
     positions: Tensor  # [rows]
     blocks: list[Block]
     """Who attends to whom. Each row is a query of exactly one causal block, and those come first."""
+    spans: Spans
+    """The same, for a variable-length kernel."""
     key_order: Tensor | None
     """Where each row of the whole bin lies once the shards are concatenated; None for one shard."""
     target_rows: Tensor  # [targets]: the row that predicts each target. A prompt's last row recurs.
@@ -66,6 +69,8 @@ class Bin:
         def moved(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: moved(each) for name, each in value.items()}
+            if isinstance(value, Spans):
+                return Spans(**moved(vars(value)))
             return value.to(device) if isinstance(value, Tensor) else value
 
         return Bin(**moved(vars(self)))
@@ -124,6 +129,7 @@ def build_bin(
         tokens=torch.tensor(tokens)[mine],
         positions=all_positions[mine],
         blocks=sorted(_blocks(chunks[sharding.shard], segments, prompts), key=lambda block: not block.causal),
+        spans=build_spans(chunks[sharding.shard], list(_branches(segments, prompts)), key_order),
         key_order=key_order if sharding.shards > 1 else None,
         target_rows=target_rows[kept],
         targets=torch.tensor(targets, dtype=torch.long)[kept],
@@ -180,6 +186,18 @@ def _blocks(chunks: list[range], segments: list[range], prompts: list[tuple[rang
         for prompt, responses in prompts:
             if own := _overlap(chunk, responses):
                 yield Block(_slice(own, shift), _slice(prompt), causal=False)
+
+
+def _branches(segments: list[range], prompts: list[tuple[range, range]]) -> Iterator[tuple[range, range]]:
+    """A prompt and its first response are one sequence. The other responses have the prompt as their prefix."""
+    rest = iter(filter(None, segments))
+    for prompt, responses in prompts:
+        next(rest)
+        own = next(rest) if responses else prompt
+        yield range(0), range(prompt.start, own.stop)
+        while own.stop < responses.stop:
+            yield prompt, (own := next(rest))
+    yield from ((range(0), padding) for padding in rest)
 
 
 def _overlap(first: range, second: range) -> range:

@@ -35,7 +35,7 @@ class Team:
 class Ranks:
     """A replica is one copy of the model. Its first rank reads its share of recorded rollouts."""
 
-    def __init__(self, sequence_parallel: bool) -> None:
+    def __init__(self, model_config: Any) -> None:
         self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.replica: int = parallel_state.get_data_parallel_rank()
@@ -45,7 +45,7 @@ class Ranks:
         self.sharding = Sharding(
             shards=parallel_state.get_context_parallel_world_size(),
             shard=parallel_state.get_context_parallel_rank(),
-            multiple=parallel_state.get_tensor_model_parallel_world_size() if sequence_parallel else 1,
+            multiple=parallel_state.get_tensor_model_parallel_world_size() if model_config.sequence_parallel else 1,
         )
         self.reports_loss = (
             parallel_state.is_pipeline_last_stage(ignore_virtual=True)

@@ -76,7 +76,7 @@ class Trainer(Callback):
             context.scheduler.step(context.train_state.consumed_train_samples * lost_its_schedule)  # sets the rates
         if get_wandb_writer():
             outlast_wandb(console.warn_from_any_rank)
-        self._ranks = ranks = Ranks(config.model.transformer.sequence_parallel)
+        self._ranks = ranks = Ranks(config.model.transformer)
         self._reference_model = self._reference.build(self._model, settings, ranks) if self._reference else None
         bank = Bank(self._continuation.bank, console.warn) if self._continuation.bank else None
         if bank is not None:
