@@ -16,9 +16,12 @@ from megatron_rl.cli.algorithm import adopt_preset, build_algorithm
 from megatron_rl.cli.checkpointing import resolve_checkpointing
 from megatron_rl.cli.environments import resolve_environments
 from megatron_rl.cli.folders import Claim, resolve_output_dir
+from megatron_rl.cli.graphs import resolve_graphs
 from megatron_rl.cli.identity import describe_run
+from megatron_rl.cli.kernels import resolve_kernels
 from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.layers import resolve_layers
+from megatron_rl.cli.memory import resolve_memory
 from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags
 from megatron_rl.cli.start import Start, resolve_start
 from megatron_rl.cli.summary import summarise
@@ -56,6 +59,8 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     resolve_layers(flags)
     check_flags(flags)
     check_vllm_flags(flags)
+    graphs = resolve_graphs(flags)
+    resolve_kernels(flags)
     if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
 
@@ -69,13 +74,17 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     algorithm = build_algorithm(kind, flags, schedule)
     tokenizer = models.load_tokenizer(flags, start)
     inference_args = layout.inference_layout(flags)
+    memory = resolve_memory(flags, graphs, has_inference_model=inference_args is not None)
     with megatron_checks():
         validate_args(args)
         set_args(args)
         config = pretrain_cfg_container_from_args(args, models.policy_config(args, start))
         config.validate()
+        if graphs is not None:
+            graphs.enable(config.model)
         set_run_config(config)
         settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm, checkpointing)
+        settings = dataclasses.replace(settings, graphs=graphs)
         second = None if args.rl_rollout_only else algorithm.reward_model
         trains = not (args.skip_train or args.rl_rollout_only)
         needs_reference = (algorithm.needs_reference and trains) or (second and second.needs_reference)
@@ -86,7 +95,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         _ = settings.export.model.companion_files  # read now: the source may be gone by the last step
     environments = None
     if args.langrl_env_config and tokenizer:
-        environments = resolve_environments(flags, inference_args, tokenizer, start, settings)
+        environments = resolve_environments(flags, inference_args, tokenizer, start, settings, memory)
     mix, identity = environments.mix if environments else None, Identity({}, {}, {}, {}, None)
     if not args.skip_train:
         identity = on_first_rank(

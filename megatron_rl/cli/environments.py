@@ -20,6 +20,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.generation.engine import EngineSettings
 from megatron_rl.generation.scheduler import Limits
 from megatron_rl.models.tokenizer import PromptTokenizer
+from megatron_rl.training.handover import Memory
 from megatron_rl.training.settings import Lag, Settings
 from megatron_rl.training.sources import Environments
 
@@ -30,6 +31,7 @@ def resolve_environments(
     tokenizer: PromptTokenizer,
     start: Start,
     settings: Settings,
+    memory: Memory,
 ) -> Environments:
     args, schedule, evaluation = flags.args, settings.schedule, settings.evaluation
     limits = Limits(args.inference_max_seq_length, args.rl_max_new_tokens)
@@ -70,10 +72,15 @@ def resolve_environments(
     if inference_args is not None:
         with megatron_checks():
             separate = models.resolve_inference_model(validate_args(inference_args), start)
+        if settings.graphs is not None:
+            settings.graphs.enable(separate.model_config)
     replicas = layout.count_replicas(inference_args or args)
     training = 0 if args.skip_train else -(-prompts // replicas) * schedule.group_size
-    sizes.resolve_engine_capacity(flags, inference_args or args, max(training, sum(samples[::replicas])))
-    engine = EngineSettings(inference_cfg_from_args(args), args.vocab_size, tokenizer)
+    least_gb = sizes.resolve_engine_capacity(flags, inference_args or args, max(training, sum(samples[::replicas])))
+    offloads = flags.typed.get("kv_cache_management_mode") == "offload" and settings.graphs is None
+    engine = EngineSettings(
+        inference_cfg_from_args(args), args.vocab_size, tokenizer, least_gb, offloads, settings.graphs
+    )
     slots = args.inference_dynamic_batching_max_requests * replicas
     lag = resolve_lag(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
-    return Environments(mix, held_out, limits, engine, separate, args.rl_reward_workers, lag)
+    return Environments(mix, held_out, limits, engine, separate, args.rl_reward_workers, lag, memory)

@@ -120,6 +120,10 @@ MEGATRON_RL = {
     "--rl-durable-rollout-bank": "write each finished group to disk, so that a killed run reuses it",
     "--rl-rollout-bank-dir DIR": "where (default: rollout_bank in --save)",
     "--rl-rollout-bank-max-bytes N": "warn when the bank is larger",
+    "--rl-training-cuda-graphs": "keep CUDA graphs on in training too; bins are then padded",
+    "--rl-offload-optimizer-during-inference": "lend the optimizer's and the gradients' memory to generation",
+    "--rl-offload-inference-model-weights": "keep a separate model for generation in host memory while training",
+    "--rl-inference-model-unified-memory-level 1": "allocate that model in CUDA's unified memory",
     "--rl-rollout-only": "collect and record rollouts, with no updates",
     "--rl-profile": "write each rank's time in each phase, as JSON Lines and CSV",
     "--rl-profile-dir DIR": "where (default: profiles in --save)",
@@ -139,6 +143,9 @@ MEGATRON_COMMON = {
     "--seed N": "fixes the prompt order and every sample (default: 1234)",
     "--pretrained-checkpoint DIR": "start from a Megatron checkpoint, with Megatron's architecture flags",
     "--moe-enable-routing-replay": "train with the experts that generation chose",
+    "--cuda-graph-impl local": "generate in CUDA graphs",
+    "--fp8-format hybrid": "FP8 layers, with Transformer Engine; see also --fp8-recipe and --fp8-param-gather",
+    "--rl-kv-cache-management-mode M": "the KV cache while training: persist (default), offload or recompute",
     "--help-all": "list all of Megatron's flags too",
 }
 

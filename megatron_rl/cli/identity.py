@@ -37,6 +37,7 @@ _CHANGES_ONLY_ROUNDING = re.compile(
     r"parallel|pipeline|overlap|recompute|distributed|packing|prefix_sharing|refit|^seq_length|micro_batch"
     r"|^save_|_save|ckpt_|^no_load|finetune|^exit_|^log_|_log_|logging|wandb|tensorboard|verbose|profile|bank|_keep_"
     r"|eval|export|workers|max_failed|^inference_(?!max_seq_length|.*logprobs)"
+    r"|cuda_graph|offload|kv_cache|static_kv|unified_memory|transformer_impl|fusion|flash_att|attention_backend"
 )
 _CHANGES_ONLY_THE_UPDATE = re.compile(
     r"^(min_)?lr|weight_decay|^adam|clip_grad|^train_|opt_param_scheduler|clamp|_kl_|entropy|^reference"

@@ -7,7 +7,6 @@ from pathlib import Path
 
 from megatron_rl.cli.layout import has_even_stages
 from megatron_rl.cli.parsing import Flags
-from megatron_rl.device.machine import total_memory_gb
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import read_jsonl
 from megatron_rl.training.settings import Schedule
@@ -115,8 +114,8 @@ def resolve_lengths(flags: Flags) -> None:
         )
 
 
-def resolve_engine_capacity(flags: Flags, layout: argparse.Namespace, requests: int) -> None:
-    """Room for `requests` full-length sequences at once, in at most a quarter of the device's memory."""
+def resolve_engine_capacity(flags: Flags, layout: argparse.Namespace, requests: int) -> float | None:
+    """Room for `requests` full-length sequences at once. Unless a size is given, returns the least that will do."""
     args = flags.args
     if "inference_max_requests" in flags.given:
         flags.supply(inference_dynamic_batching_max_requests=args.inference_max_requests)
@@ -141,10 +140,10 @@ def resolve_engine_capacity(flags: Flags, layout: argparse.Namespace, requests: 
     stages = layout.pipeline_model_parallel_size if has_even_stages(layout) else 1
     block_gb = block * token_bytes / stages / 2**30
     sequence_gb, spare_gb = -(-longest // block) * block_gb, 2 * block_gb
-    roomy = min(requests * sequence_gb, max(total_memory_gb() / 4, sequence_gb))
-    flags.supply(inference_dynamic_batching_buffer_size_gb=roomy + spare_gb)
+    flags.supply(inference_dynamic_batching_buffer_size_gb=requests * sequence_gb + spare_gb)
     if args.inference_dynamic_batching_buffer_size_gb < sequence_gb + spare_gb:
         raise UserError(
             f"--inference-dynamic-batching-buffer-size-gb cannot hold one sequence of {longest} tokens; "
             f"raise it to {(sequence_gb + spare_gb) * 1.01:.3g}"
         )
+    return None if "inference_dynamic_batching_buffer_size_gb" in flags.given else sequence_gb + spare_gb

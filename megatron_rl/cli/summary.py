@@ -3,8 +3,9 @@
 import argparse
 
 from megatron_rl.algorithms import Algorithm
+from megatron_rl.cli.kernels import training_attention
 from megatron_rl.cli.start import Start
-from megatron_rl.device import machine
+from megatron_rl.device import kernel_choice, machine
 from megatron_rl.training.settings import Settings
 from megatron_rl.training.sources import Environments
 
@@ -15,6 +16,8 @@ def summarise(
     schedule, dtype = settings.schedule, str(args.params_dtype).removeprefix("torch.")
     ranks = f"{args.world_size} ranks on " if args.world_size > 1 else ""
     lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
+    if machine.has_gpu():
+        lines.append(f"kernels   {_kernels(args, settings, envs)}")
     for env_id, agent in envs.mix.agents.items() if envs else ():
         if facts := [text for name, text in agent.facts().items() if name != "columns"]:
             lines.append(f"env       {env_id}: {'; '.join(facts)}")
@@ -41,3 +44,13 @@ def summarise(
     if start.resumes and not (start.is_own or args.skip_train):
         lines.append(f"branch    of {start.resumes}, from step {start.iteration}")
     return [*lines, *(f"change    {change}" for change in changes), f"output    {settings.output_dir}"]
+
+
+def _kernels(args: argparse.Namespace, settings: Settings, envs: Environments | None) -> str:
+    shape, has_engine = (args.params_dtype, args.kv_channels), args.transformer_impl == "transformer_engine"
+    parts = [f"{args.transformer_impl} layers" + (f" in FP8 ({args.fp8_recipe})" if args.fp8 else "")]
+    parts.append(f"attention by {training_attention(has_engine, *shape)}")
+    if envs is not None and args.rl_generator == "megatron":
+        kernel = kernel_choice.generation_kernel(*shape, args.inference_dynamic_batching_block_size)
+        parts.append(f"generation by {kernel}" + (" in CUDA graphs" if settings.graphs else ""))
+    return "; ".join(parts + ["training in CUDA graphs"] * bool(settings.graphs and settings.graphs.in_training))

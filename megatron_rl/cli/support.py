@@ -22,16 +22,17 @@ _ENGINE = """
     inference_dynamic_batching_prefix_caching_eviction_policy inference_dynamic_batching_async_sched_mode
     inference_dynamic_batching_track_paused_request_events inference_dynamic_batching_track_generated_token_events
     inference_logging_step_interval inference_wandb_logging kv_cache_management_mode static_kv_memory_pointers"""
+_ON_GPUS = """
+    inference_dynamic_batching_num_cuda_graphs decode_only_cuda_graphs inference_cuda_graph_all_prefills
+    inference_cuda_graph_max_tokens inference_dynamic_batching_cuda_graph_mixed_prefill_count
+    inference_dynamic_batching_cuda_graph_sizing_distribution cuda_graph_modules cuda_graph_scope_deprecated
+    inference_dynamic_batching_unified_memory_level"""
 # Accepted with a warning: they set up something that the run does not have.
 _IDLE = {
     "in RL, which generates on the dynamic engine": """
         use_legacy_static_engine inference_batch_times_seqlen_threshold output_bert_embeddings bert_embedder_type""",
     "on this package's own sampler, whose draws are the same on any rank": """
         inference_dynamic_batching_sampling_backend offset_sampling_seed_by_dp_rank""",
-    "without CUDA graphs": """
-        inference_dynamic_batching_num_cuda_graphs decode_only_cuda_graphs inference_cuda_graph_all_prefills
-        inference_cuda_graph_max_tokens inference_dynamic_batching_cuda_graph_mixed_prefill_count
-        inference_dynamic_batching_cuda_graph_sizing_distribution""",
     "on a model without Mamba layers": """
         inference_dynamic_batching_mamba_memory_ratio inference_dynamic_batching_prefix_caching_mamba_gb
         mamba_replay_ssm mamba_replay_buffer_len mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype""",
@@ -45,7 +46,7 @@ _IMPLEMENTED = {
         ["perform_rl_step", *(flag[2:].split()[0].removeprefix("no-").replace("-", "_") for flag in MEGATRON_RL)]
     ),
     "inference": " ".join(
-        ["inference_max_seq_length inference_dynamic_batching_logprobs_mode", _ENGINE, *_IDLE.values()]
+        ["inference_max_seq_length inference_dynamic_batching_logprobs_mode", _ENGINE, _ON_GPUS, *_IDLE.values()]
     ),
     "data and dataloader": "seq_length",
     "validation": "eval_iters eval_interval start_eval_at_iter skip_train",
@@ -76,13 +77,8 @@ _UNSUPPORTED = {
         inference_dynamic_batching_media_cache_coordinator_policy
         inference_dynamic_batching_media_cache_routing_weight""",
     "rewards and episodes get a response's whole text, unparsed": "rl_inference_parsers",
-    "this release keeps the optimizer, the weights and the KV cache in device memory": """
-        rl_offload_optimizer_during_inference rl_offload_inference_model_weights
-        rl_inference_model_unified_memory_level inference_dynamic_batching_unified_memory_level""",
-    "this release has Megatron's local layers only, without Transformer Engine, FP8 or CUDA graphs": """
-        fp4 tp_comm_overlap spec cuda_graph_impl enable_cuda_graph
-        external_cuda_graph optimizer_cuda_graph rl_training_cuda_graphs cuda_graph_modules
-        cuda_graph_scope_deprecated batch_invariant_mode flash_decode
+    "this release does not have those kernels": """
+        fp4 tp_comm_overlap spec external_cuda_graph optimizer_cuda_graph batch_invariant_mode flash_decode
         defer_embedding_wgrad_compute init_model_with_meta_device inference_moe_token_dispatcher_type""",
     "this release has plain causal attention only": """
         attention_dropout window_size attn_logit_softcapping softmax_type multi_latent_attention

@@ -1,5 +1,6 @@
 """Which device runs the model, and how much memory it has."""
 
+import functools
 import os
 import resource
 import sys
@@ -11,6 +12,16 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+@functools.cache
+def capability() -> tuple[int, int]:
+    """The GPU's generation, such as (9, 0) for an H100; (0, 0) without one."""
+    return torch.cuda.get_device_capability() if has_gpu() else (0, 0)
+
+
+def gpu_lack() -> str | None:
+    return None if has_gpu() else "needs a GPU, and this machine has none; remove it"
+
+
 def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu() else torch.device("cpu")
 
@@ -19,10 +30,12 @@ def describe() -> str:
     return torch.cuda.get_device_name() if has_gpu() else f"CPU, {torch.get_num_threads()} threads"
 
 
-def total_memory_gb() -> float:
+def free_memory_bytes() -> int:
+    """What tensors could still take. On a CPU, half of all memory: a figure that a restart finds again."""
     if has_gpu():
-        return torch.cuda.get_device_properties(current_device()).total_memory / 2**30
-    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") / 2**30
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info()[0]
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES") // 2
 
 
 def peak_memory_bytes() -> int:

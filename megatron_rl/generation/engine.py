@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+from megatron.core.inference.config import KVCacheManagementMode
 from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
 from megatron.core.inference.inference_request import Status
 from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
@@ -20,11 +21,15 @@ from megatron.core.inference.sampling_params import SamplingParams
 from megatron.core.inference.text_generation_controllers.text_generation_controller import (
     TextGenerationController,
 )
+from megatron.core.parallel_state import get_global_memory_buffer
+from megatron.core.transformer.cuda_graphs import delete_cuda_graphs
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.device.offload import unified_pool
 from megatron_rl.envs.prompting import Tokenizer, stop_word_in, stop_word_reach
+from megatron_rl.generation.graphs import Graphs
 from megatron_rl.generation.group_context import GroupContext
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.sampler import Sampler
@@ -39,6 +44,23 @@ class EngineSettings:
     """Megatron's `InferenceSetupConfig`: the `--inference-*` flags."""
     vocab_size: int
     tokenizer: Tokenizer
+    least_cache_gb: float | None = None
+    """If set, the cache may shrink to this, to fit the free memory."""
+    offloads_cache: bool = False
+    """To plain host memory, which Megatron's flags allow only with the fixed addresses that graphs need."""
+    graphs: Graphs | None = None
+
+    @property
+    def cache_stays(self) -> bool:
+        return self.setup.kv_cache_management_mode == "persist" and not self.offloads_cache
+
+    def fitted_to(self, room_gb: float) -> "EngineSettings":
+        if self.least_cache_gb is None:
+            return self
+        size = max(self.least_cache_gb, min(room_gb, self.setup.inference_dynamic_batching_buffer_size_gb))
+        return dataclasses.replace(
+            self, setup=dataclasses.replace(self.setup, inference_dynamic_batching_buffer_size_gb=size)
+        )
 
     @property
     def has_raw_logprobs(self) -> bool:
@@ -61,6 +83,13 @@ class _Engine(DynamicInferenceEngine):
         super().__init__(controller=controller, context=context)
         self.stop_words: dict[int, tuple[str, ...]] = {}
         self._tokenizer = tokenizer
+        self.captures = 0
+
+    def create_cuda_graphs(self, reset_context: bool = True) -> None:
+        super().create_cuda_graphs(reset_context)
+        self.captures += self.cuda_graph_impl == "local"
+        # Training may replace Megatron's scratch buffers with larger ones, and the graphs still write to these.
+        self._captured_buffers = list(get_global_memory_buffer().buffer.values()) if self.captures else []
 
     def keep_routes(self) -> None:
         """Megatron reads a request's routes from its cache at its end, when other weights may have rewritten it."""
@@ -103,31 +132,49 @@ class EngineGenerator:
             logprobs_mode="processed_logprobs",  # that is, the sampler's own
             start_suspended=True,
         )
-        self._context = GroupContext(model.config, config)
-        controller = _Controller(GPTInferenceWrapper(model, self._context), settings)
-        self._engine = _Engine(controller, self._context, settings.tokenizer)
+        if settings.offloads_cache:
+            config.kv_cache_management_mode = KVCacheManagementMode.OFFLOAD
+        if config.unified_memory_level:
+            unified_pool()
+        self._graphs = settings.graphs
+        with self._with_graphs():
+            self._context = GroupContext(model.config, config)
+            controller = _Controller(GPTInferenceWrapper(model, self._context), settings)
+            self._engine = _Engine(controller, self._context, settings.tokenizer)
         self._queued: deque[list[Request]] = deque()  # groups that the engine has not seen
         self._prefilling: list[list[Request]] = []  # groups of which it has only the first request
         self._finished: list[Completion] = []  # while other replicas were waited for
         self._versions: dict[int, dict[int, int]] = {}  # by request, and by the token at which each begins
+        if self._graphs is not None:
+            with self.serving(0):  # captures them, which Megatron allows only until it has captured training's
+                pass
 
     @contextlib.contextmanager
     def serving(self, policy_version: int, exactly: bool = False) -> Iterator[None]:
         self._note_version(policy_version)
         was_training = self._model.training
-        self._model.eval()
         RouterReplay.clear_global_router_replay_action()  # training leaves it on, and a dummy pass has no routes
-        # Resuming also salts the prefix cache's keys, so no new request reuses what older weights computed.
-        self._engine.resume()
-        yield
-        while self._any_busy(False):
-            if self._engine.requests:  # a dummy pass would clear their cache
-                self._finished += self._advance()
-            else:
-                self._engine.controller.dummy_forward()
-        self._engine.keep_routes()
-        self._engine.suspend()
-        self._model.train(was_training)
+        with self._with_graphs():
+            self._model.eval()
+            # Resuming also salts the prefix cache's keys, so no new request reuses what older weights computed.
+            self._engine.resume()
+            yield
+            while self._any_busy(False):
+                if self._engine.requests:  # a dummy pass would clear their cache
+                    self._finished += self._advance()
+                else:
+                    self._engine.controller.dummy_forward()
+            self._engine.keep_routes()
+            self._engine.suspend()
+            self._model.train(was_training)
+
+    def close(self) -> None:
+        """Graphs that hold NCCL's kernels would block the end of its process group."""
+        if self._graphs is not None:
+            delete_cuda_graphs()
+
+    def _with_graphs(self) -> contextlib.AbstractContextManager[None]:
+        return self._graphs.generating(self._model) if self._graphs else contextlib.nullcontext()
 
     def submit(self, request: Request) -> None:
         if self._queued and self._queued[-1][0].prompt_tokens == request.prompt_tokens:

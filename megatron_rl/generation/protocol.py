@@ -34,9 +34,17 @@ class Request:
     """The response ends with the token that completes one of these in its text."""
 
 
+class Statistics(Protocol):
+    def take(self) -> dict[str, float]:
+        """The metrics since the last call."""
+
+
 class Generator(Protocol):
     tokens_sampled: int
     """A running total, unfinished responses included."""
+
+    @property
+    def statistics(self) -> Statistics: ...
 
     def serving(self, policy_version: int, exactly: bool = False) -> AbstractContextManager[None]:
         """Every rank enters this, and `submit` and `step` are called inside it. The policy has had `policy_version`
@@ -47,3 +55,5 @@ class Generator(Protocol):
 
     def step(self) -> list[Completion]:
         """Make some progress, and return what finished."""
+
+    def close(self) -> None: ...

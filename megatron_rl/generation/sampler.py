@@ -48,12 +48,15 @@ def uniform(seeds: Tensor, positions: Tensor) -> Tensor:
 
 
 def sample(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, draws: Tensor) -> tuple[Tensor, Tensor]:
-    """Tokens [rows] and log-probs [rows, vocabulary]. The settings and draws are host tensors, one a row."""
+    """Tokens [rows] and log-probs [rows, vocabulary]. The settings and draws are host tensors, one a row.
+
+    So every branch is decided on the host, and nothing here waits for the device.
+    """
     device, greedy = logits.device, temperature == 0
     logits = logits.float()
     divisor = torch.where(greedy, 1.0, temperature)
     if (divisor != 1).any():
-        logits = logits / divisor.to(device)[:, None]
+        logits = logits / divisor.to(device, non_blocking=True)[:, None]
     logprobs = logits.log_softmax(dim=1)
     if greedy.all():
         return logprobs.argmax(dim=1), logprobs
@@ -63,10 +66,10 @@ def sample(logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, dr
     # Inverting the distribution function takes one draw a row, where Gumbel noise takes one a logit.
     # In float32 the running sum would stop noticing the rarest tokens.
     running = weights.cumsum(dim=1, dtype=torch.float64)
-    tokens = torch.searchsorted(running, running[:, -1:] * draws.to(device)[:, None], right=True)
+    tokens = torch.searchsorted(running, running[:, -1:] * draws.to(device, non_blocking=True)[:, None], right=True)
     tokens = tokens.squeeze(1).clamp(max=logits.shape[1] - 1)
     if greedy.any():
-        tokens = torch.where(greedy.to(device), logprobs.argmax(dim=1), tokens)
+        tokens = torch.where(greedy.to(device, non_blocking=True), logprobs.argmax(dim=1), tokens)
     return tokens, logprobs
 
 
@@ -76,7 +79,7 @@ def _lightest_kept(weights: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
     counts = torch.where(top_k > 0, top_k.clamp(max=size), size).long()
     ranked = weights.topk(int(counts.max()), dim=1).values
     running = ranked.cumsum(dim=1, dtype=torch.float64)
-    last = counts.to(device)[:, None] - 1
-    share = top_p.to(device)[:, None]
+    last = counts.to(device, non_blocking=True)[:, None] - 1
+    share = top_p.to(device, non_blocking=True)[:, None]
     last = torch.where(share > 0, torch.searchsorted(running, running.gather(1, last) * share).minimum(last), last)
     return ranked.gather(1, last)

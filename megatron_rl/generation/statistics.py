@@ -16,6 +16,9 @@ class EngineStatistics:
 
     def after_step(self, engine: Any, sampled: int) -> None:
         self._add("engine_utilisation", sampled / engine.context.max_requests, "throughput")
+        if engine.captures:
+            self._add("graph_step_share", engine.context.using_cuda_graph_this_step())
+            self._sums["inference/graph_captures"] = [engine.captures, 1]
         interval = self._setup.inference_logging_step_interval or 1
         if self._setup.inference_wandb_logging and engine.context.step_count % interval == 0:
             self._add("waiting_queue_len", len(engine.waiting_request_ids))

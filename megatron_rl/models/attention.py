@@ -1,6 +1,7 @@
 """Megatron's attention modules, taught a bin's layout for training and a paged cache for generation."""
 
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
+from megatron_rl.device import kernel_choice, machine
 from megatron_rl.models.block_attention import block_attention
 from megatron_rl.models.paged_attention import paged_attention
+from megatron_rl.models.span_attention import over_spans, torch_attention
 from megatron_rl.packing.bins import Bin
 from megatron_rl.packing.spans import Spans
 
@@ -22,13 +25,43 @@ class BinParams(PackedSeqParams):
     bin: Bin
 
 
+@dataclass(kw_only=True)
+class FixedBinParams(PackedSeqParams):
+    """The same for a bin of fixed shape. A CUDA graph takes new values only from tensors that are fields here."""
+
+    positions: Tensor
+    starts: Tensor
+
+    @property
+    def bin(self) -> Any:
+        spans = Spans(self.starts, self.starts, None, len(self.positions), len(self.positions))
+        return SimpleNamespace(positions=self.positions, spans=spans, key_order=None)
+
+
 class BinSelfAttention(SelfAttention):
+    _angles: Tensor | None = None  # for the fused rotation, during one call
+
     def forward_pre_attn_and_core_attn(self, *args: Any, **kwargs: Any) -> Tensor:
-        # Megatron would count positions from each segment's start; a response continues its prompt's.
-        params, angles = kwargs.get("packed_seq_params"), kwargs.get("rotary_pos_emb")
-        if params is not None and angles is not None:
-            kwargs["rotary_pos_emb"] = angles[params.bin.positions]
+        params, context, angles = map(kwargs.get, ("packed_seq_params", "inference_context", "rotary_pos_emb"))
+        if angles is not None and params is not None:
+            # Megatron would count positions from each segment's start; a response continues its prompt's.
+            kwargs["rotary_pos_emb"] = angles = angles.index_select(0, params.bin.positions)
+        if angles is not None and self._fuses_rotation():
+            if context is not None:
+                angles = angles.index_select(0, context.gpu_view.token_to_pos_ids[: context.padded_active_token_count])
+            self._angles, kwargs["rotary_pos_emb"] = angles.flatten(1), None
         return super().forward_pre_attn_and_core_attn(*args, **kwargs)
+
+    def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> Any:
+        query, key, *rest = super().get_query_key_value_tensors(*args, **kwargs)
+        if self._angles is not None:
+            from megatron_rl.device.kernels.rope import rotate
+
+            angles, self._angles = self._angles, None
+            query, key = (
+                rotate(x.squeeze(1), angles, self.config.rotary_interleaved).unsqueeze(1) for x in (query, key)
+            )
+        return query, key, *rest
 
     def flash_decode_and_prefill(
         self,
@@ -44,8 +77,22 @@ class BinSelfAttention(SelfAttention):
         is_decode_only: bool,
         softmax_offset: Tensor | None = None,
     ) -> Tensor:
-        scale = self.get_softmax_scale(q)
-        return paged_attention(q.squeeze(1), k, v, cu_seqlens_q, seqlens_k, block_table, scale).unsqueeze(1)
+        kernel = kernel_choice.generation_kernel(q.dtype, q.shape[-1], block_size=k.shape[1])
+        if kernel == "flash-attn":
+            # A request that copies its sibling's prompt has one query, which flash-attn would take for decoding.
+            longest = max_seqlen_q if is_decode_only else max(max_seqlen_q, 2)
+            layout = longest, max_seqlen_k, cu_seqlens_q, cu_seqlens_k, seqlens_k, block_table, is_decode_only
+            return super().flash_decode_and_prefill(q, k, v, *layout)
+        inputs = q.squeeze(1), k, v, cu_seqlens_q, seqlens_k, block_table, self.get_softmax_scale(q)
+        if kernel == "Triton":
+            from megatron_rl.device.kernels import paged_attention as in_triton
+
+            return in_triton.paged_attention(*inputs, max_seqlen_q).unsqueeze(1)
+        return paged_attention(*inputs).unsqueeze(1)
+
+    def _fuses_rotation(self) -> bool:
+        skips_rotation = self.config.no_rope_freq and self.config.no_rope_freq[self.layer_number - 1]
+        return machine.has_gpu() and self._yarn_concentration_factor == 1 and not skips_rotation
 
 
 class BinCoreAttention(torch.nn.Module):
@@ -63,7 +110,7 @@ class BinCoreAttention(torch.nn.Module):
         value: Tensor,
         mask: None,
         *,
-        packed_seq_params: BinParams,
+        packed_seq_params: BinParams | FixedBinParams,
         **unused: Any,
     ) -> Tensor:
         layout = packed_seq_params.bin
@@ -72,15 +119,14 @@ class BinCoreAttention(torch.nn.Module):
             both = gather_from_sequence_parallel_region(torch.stack([key, value], dim=1), group=self.cp_group)
             key, value = both.unbind(dim=1)
         if self.takes_spans(query):
-            rows = layout.spans.key_rows
-            return self.attend(query, *((key, value) if rows is None else (key[rows], value[rows])), layout.spans)
+            return over_spans(self.attend, query, key, value, layout.spans)
         if layout.key_order is not None:
             key, value = key[layout.key_order], value[layout.key_order]
         return block_attention(query, key, value, layout.blocks, self.scale)
 
     def takes_spans(self, query: Tensor) -> bool:
-        return False
+        return kernel_choice.has_fused_spans(query.dtype, query.shape[-1])
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Tensor:
         """[rows, heads, width], from the spans' keys and values as [keys, groups, width]."""
-        raise NotImplementedError
+        return torch_attention(query, key, value, spans, self.scale)

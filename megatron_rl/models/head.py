@@ -8,7 +8,7 @@ from typing import Any
 from megatron.core import tensor_parallel
 from torch import Tensor
 
-from megatron_rl.models.attention import BinParams
+from megatron_rl.models.attention import BinParams, FixedBinParams
 from megatron_rl.models.logprobs import target_logprobs
 from megatron_rl.packing.bins import Bin
 
@@ -20,13 +20,21 @@ class Head:
 
     def __call__(self, model: Callable[..., Tensor], bin: Bin) -> Tensor:
         """A float32 for each target on the last pipeline stage; hidden states on the others."""
-        params = BinParams(qkv_format="thd", max_seqlen_q=self.max_length, max_seqlen_kv=self.max_length, bin=bin)
+        packed: dict[str, Any] = {
+            "qkv_format": "thd",
+            "max_seqlen_q": self.max_length,
+            "max_seqlen_kv": self.max_length,
+        }
+        params = BinParams(**packed, bin=bin)
+        fixed = (
+            FixedBinParams(**packed, positions=bin.positions, starts=bin.spans.query_starts) if bin.is_fixed else None
+        )
         return model(
-            bin.tokens[None],
-            bin.positions[None],
+            bin.tokens.unsqueeze(0),
+            bin.positions.unsqueeze(0),
             None,
-            packed_seq_params=params,
-            output_processor=self.project,
+            packed_seq_params=fixed or params,
+            output_processor=lambda **given: self.project(**given | {"packed_seq_params": params}),
         )
 
     def project(self, *args: Any, **kwargs: Any) -> Tensor:

@@ -33,6 +33,8 @@ class Sharding:
     shard: int = 0
     multiple: int = 1
     """A shard's length is a multiple of this, for sequence parallelism and FP8."""
+    fixed: tuple[int, int] | None = None
+    """For CUDA graphs: the rows and sequences that every bin is padded to. Needs one shard and no shared prompts."""
 
     @property
     def chunks(self) -> int:
@@ -64,6 +66,7 @@ class Bin:
     routes: Tensor | None = None  # [rows, expert layers, top-k]
     old_logprobs: Tensor | None = None  # [all]
     reference_logprobs: Tensor | None = None  # [all]
+    is_fixed: bool = False
 
     def to(self, device: torch.device) -> "Bin":
         def moved(value: Any) -> Any:
@@ -106,8 +109,10 @@ def build_bin(
         prompts.append((prompt, range(prompt.stop, len(tokens))))
 
     unit = sharding.chunks * sharding.multiple
-    padding = -(-max(len(tokens), 1) // unit) * unit - len(tokens)
-    append([0] * padding, 0)
+    least_rows, sequences = sharding.fixed or (1, len(trees))
+    padding = -(-max(len(tokens), least_rows) // unit) * unit - len(tokens)
+    for piece in np.array_split(range(padding), sequences + 1 - len(trees)):  # short pieces attend to little
+        append([0] * len(piece), 0)
     positions[len(tokens) - padding :] = [0] * padding
 
     all_positions = torch.tensor(positions)
@@ -125,11 +130,12 @@ def build_bin(
     notes, token_notes = _notes(rollouts)
     advantages = torch.tensor([rollout.advantage for rollout in rollouts], dtype=torch.float32)[owners]
     old = [rollout.old_logprobs for rollout in rollouts if rollout.old_logprobs is not None]
+    spans = build_spans(chunks[sharding.shard], list(_branches(segments, prompts)), key_order)
     return Bin(
         tokens=torch.tensor(tokens)[mine],
         positions=all_positions[mine],
         blocks=sorted(_blocks(chunks[sharding.shard], segments, prompts), key=lambda block: not block.causal),
-        spans=build_spans(chunks[sharding.shard], list(_branches(segments, prompts)), key_order),
+        spans=spans.padded_to(sequences + 1) if sharding.fixed else spans,
         key_order=key_order if sharding.shards > 1 else None,
         target_rows=target_rows[kept],
         targets=torch.tensor(targets, dtype=torch.long)[kept],
@@ -142,6 +148,7 @@ def build_bin(
         token_notes=token_notes,
         routes=None if route_shape is None else _routes(trees, padding, route_shape)[mine],
         old_logprobs=torch.from_numpy(np.concatenate(old)) if old and len(old) == len(rollouts) else None,
+        is_fixed=sharding.fixed is not None,
     )
 
 

@@ -22,6 +22,12 @@ class Spans:
     most_queries: int
     most_keys: int
 
+    def padded_to(self, count: int) -> "Spans":
+        """With empty spans at the end."""
+        assert self.key_rows is None
+        starts = torch.cat([self.query_starts, self.query_starts[-1:].expand(count + 1 - len(self.query_starts))])
+        return Spans(starts, starts, None, self.most_queries, self.most_keys)
+
 
 def build_spans(chunks: Sequence[range], branches: Sequence[tuple[range, range]], key_order: Tensor) -> Spans:
     """`chunks` are a shard's rows. A branch is (its prefix's rows, its own); together the branches cover the bin."""

@@ -8,6 +8,7 @@ from typing import Literal
 
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.envs.agent import Agent
+from megatron_rl.generation.graphs import Graphs
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.huggingface import HuggingFaceModel
@@ -137,3 +138,4 @@ class Settings:
     profile_dir: Path | None = None
     only_collects: bool = False
     """`--rl-rollout-only`"""
+    graphs: Graphs | None = None

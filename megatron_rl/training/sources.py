@@ -1,6 +1,6 @@
 """Where rollouts come from: the policy answering an environment's prompts, or recorded files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -12,8 +12,8 @@ from megatron_rl.envs import Agent, Episode
 from megatron_rl.envs.mix import Mix
 from megatron_rl.generation.engine import EngineGenerator, EngineSettings
 from megatron_rl.generation.inference_model import InferenceLayout, InferenceModel
+from megatron_rl.generation.protocol import Generator
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
-from megatron_rl.generation.vllm.generator import VllmGenerator
 from megatron_rl.generation.vllm.settings import VllmSettings
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Group, Prompt
@@ -21,6 +21,7 @@ from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.state import Backlog
 from megatron_rl.training.agreement import largest_gap, tolerance
 from megatron_rl.training.console import Console
+from megatron_rl.training.handover import Handover, Memory
 from megatron_rl.training.lookahead import Lookahead
 from megatron_rl.training.ranks import Ranks, Team
 from megatron_rl.training.remote import remote_generator
@@ -50,6 +51,7 @@ class Environments:
     """None if the engine runs on the training weights themselves."""
     reward_workers: int | None
     lag: Lag
+    memory: Memory = field(default_factory=Memory)
 
 
 class _Probe(Agent):
@@ -64,6 +66,7 @@ class LiveRollouts:
         self,
         envs: Environments,
         policy: list[Any],
+        optimizer: Any,
         settings: Settings,
         ranks: Ranks,
         console: Console,
@@ -71,17 +74,22 @@ class LiveRollouts:
     ) -> None:
         self._bank, self.backlog = bank, Backlog()
         self._policy, self.mix, self._settings, self._ranks, self._console = policy, envs.mix, settings, ranks, console
-        self._separate = InferenceModel(envs.layout, policy) if envs.layout else None
         self._fitted_at: int | None = None
-        model = self._separate.model if self._separate else unwrap_model(policy[0], (DistributedDataParallel,))
-        self._groups = groups = unwrap_model(model).pg_collection
-        team = ranks.team(groups.dp.rank())
-        self._leads, self._held_out, self._scorer = team.leads, envs.held_out, Scorer(envs.reward_workers)
-        self._generator: EngineGenerator | VllmGenerator
-        if isinstance(envs.engine, VllmSettings):  # a replica's other ranks have nothing to step
-            self._generator, team = remote_generator(envs.engine, policy, settings, ranks, console), Team(None)
-        else:
-            self._generator = EngineGenerator(model, envs.engine)
+        self._handover = handover = Handover(envs.memory, policy, optimizer)
+        self._generator: Generator
+        with handover.generating():
+            with handover.allocating_weights():
+                self._separate = InferenceModel(envs.layout, policy) if envs.layout else None
+            handover.inference_model = self._separate.model if self._separate else None
+            model = self._separate.model if self._separate else unwrap_model(policy[0], (DistributedDataParallel,))
+            self._groups = groups = unwrap_model(model).pg_collection
+            team = ranks.team(groups.dp.rank())
+            self._leads, self._held_out, self._scorer = team.leads, envs.held_out, Scorer(envs.reward_workers)
+            if isinstance(envs.engine, VllmSettings):  # a replica's other ranks have nothing to step
+                self._generator, team = remote_generator(envs.engine, policy, settings, ranks, console), Team(None)
+            else:  # the ranks of a replica must make the same choices, so their caches must be equal
+                room = min(ranks.gather(handover.room_for_cache_gb(envs.engine.cache_stays)))
+                self._generator = EngineGenerator(model, envs.engine.fitted_to(room))
         self._scheduler = Scheduler(
             self._generator,
             envs.limits,
@@ -97,11 +105,12 @@ class LiveRollouts:
 
     def collect(self, collection: int, iteration: int, round: int) -> list[Group]:
         """Rounds after the first replace filtered groups. Their groups are numbered on from the last round's."""
-        self._refit(iteration)
-        self._lookahead.begin(collection, iteration, round, self.backlog)
         label = f"generating, round {round + 1}" if round else "generating"
-        with self._console.progress(label) as progress, self._ranks.meeting(self._meets) as others_are_done:
-            self._scheduler.serve(iteration, self._lookahead.count, progress, others_are_done)
+        with self._handover.generating():
+            self._refit(iteration)
+            self._lookahead.begin(collection, iteration, round, self.backlog)
+            with self._console.progress(label) as progress, self._ranks.meeting(self._meets) as others_are_done:
+                self._scheduler.serve(iteration, self._lookahead.count, progress, others_are_done)
         groups = self._lookahead.take(round)
         taken = [each for own in self._ranks.gather(self._lookahead.taken()) for each in own]
         self._skipped_prompts += sum(skipped for _, skipped, _ in taken)
@@ -135,17 +144,17 @@ class LiveRollouts:
             jobs.append(
                 Job(i, agent, self._held_out[i], size, evaluation.sampling_for(size), (seed, Draw.EVALUATION, 0, i))
             )
-        self._refit(iteration)
-        with self._console.progress("evaluating") as progress:
-            groups = self._scheduler.run(jobs, iteration, progress)
+        with self._handover.generating():
+            self._refit(iteration)
+            with self._console.progress("evaluating") as progress:
+                groups = self._scheduler.run(jobs, iteration, progress)
         self._generator.statistics.take()
         return groups
 
     def close(self) -> None:
         self._scheduler.close()
         self._scorer.close()
-        if isinstance(self._generator, VllmGenerator):
-            self._generator.close()
+        self._generator.close()
 
     def _share_of(self, count: int) -> range:
         return range(self._groups.dp.rank(), count if self._leads else 0, self._groups.dp.size())

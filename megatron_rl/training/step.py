@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -37,6 +37,7 @@ class MicroBatch:
     """The step's nominal size, whatever the filters left: Megatron's schedules count it."""
     sums: dict[str, tuple[Tensor, int]]
     """`loss_func` leaves each metric's sum and count here. The count of a scalar is 0."""
+    unchecked: list[Tensor] = field(default_factory=list)
 
 
 def forward_step(data_iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[..., Any]]:
@@ -72,8 +73,10 @@ def loss_func(micro: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[s
         micro.sums.update(
             {name: (v.detach().float().sum(), v.numel() * bool(v.ndim)) for name, v in result.metrics.items()}
         )
-    # Megatron's own sum, for its NaN, infinity and spiky-loss checks.
-    loss, _, _ = build_loss_func(get_run_config())(torch.ones_like(losses), losses)
+    loss = losses.sum()
+    micro.unchecked.append(loss.detach().clone())
+    if get_run_config().rerun_state_machine.rerun_mode != "disabled":  # a rerun can be asked for only from here
+        check_losses([micro])
 
     share = logprobs.new_full((), max(totals.tokens, 1) * (micro.counts and micro.is_first_shard), dtype=torch.int)
     report = {
@@ -81,3 +84,12 @@ def loss_func(micro: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[s
         "_samples_seen": logprobs.new_full((), micro.samples * micro.counts, dtype=torch.long),
     }
     return loss, share, report
+
+
+def check_losses(micro_batches: list[MicroBatch]) -> None:
+    """Megatron's checks for NaN, infinity and spikes. Each waits for the device, so they follow the last bin."""
+    check = build_loss_func(get_run_config())
+    for micro in micro_batches:
+        while micro.unchecked:
+            loss = micro.unchecked.pop()
+            check(torch.ones_like(loss), loss)

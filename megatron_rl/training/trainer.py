@@ -1,5 +1,6 @@
 """The hooks around Megatron's step: collect and pack before it, record after it, evaluate between."""
 
+import dataclasses
 import functools
 import time
 from collections.abc import Container
@@ -36,7 +37,7 @@ from megatron_rl.training.saving import Saving
 from megatron_rl.training.second_model import SecondModel
 from megatron_rl.training.settings import Continuation, Settings
 from megatron_rl.training.sources import Environments, LiveRollouts, Replay
-from megatron_rl.training.step import MicroBatch
+from megatron_rl.training.step import MicroBatch, check_losses
 from megatron_rl.training.vitals import VITALS
 from megatron_rl.training.workbench import MegatronWorkbench
 
@@ -70,6 +71,8 @@ class Trainer(Callback):
         self._context, self._model, self._optimizer = context, context.model, context.optimizer
         for chunk in self._model:
             chunk.to(current_device())  # a model that is only evaluated has not been moved
+            if settings.graphs is not None:
+                settings.graphs.rest(chunk)
         if start and self._optimizer is not None:
             follow_flags(self._optimizer, config.scheduler.use_checkpoint_opt_param_scheduler)
             lost_its_schedule = self._continuation.is_own and not config.checkpoint.load_optim
@@ -77,21 +80,24 @@ class Trainer(Callback):
         if get_wandb_writer():
             outlast_wandb(console.warn_from_any_rank)
         self._ranks = ranks = Ranks(config.model.transformer)
+        if settings.graphs is not None and settings.graphs.in_training:
+            fixed = settings.packer.max_tokens, settings.packer.max_sequences
+            ranks.sharding = dataclasses.replace(ranks.sharding, fixed=fixed)
         self._reference_model = self._reference.build(self._model, settings, ranks) if self._reference else None
         bank = Bank(self._continuation.bank, console.warn) if self._continuation.bank else None
         if bank is not None:
             bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
-        if self._environments is not None:
-            self.live = LiveRollouts(self._environments, self._model, settings, ranks, console, bank)
-        saves_optimizer = self._optimizer is not None and config.checkpoint.save_optim
-        self._course = Course(self._continuation, settings, ranks, self.live, saves_optimizer)
-        self._record = Record(settings.output_dir, ranks, start)
-        self._profile = Profile(settings.profile_dir, ranks, start)
         second = None
         if (spec := settings.algorithm.reward_model) is not None and self._reward_model is not None:
             second = SecondModel(spec, self._reward_model, self._model, settings.head)
             if start and spec.optimisation is not None:
                 second.load(start)
+        if self._environments is not None:  # last, since its cache takes a share of the memory that is left
+            self.live = LiveRollouts(self._environments, self._model, self._optimizer, settings, ranks, console, bank)
+        saves_optimizer = self._optimizer is not None and config.checkpoint.save_optim
+        self._course = Course(self._continuation, settings, ranks, self.live, saves_optimizer)
+        self._record = Record(settings.output_dir, ranks, start)
+        self._profile = Profile(settings.profile_dir, ranks, start)
         self._saving = Saving(context, settings.checkpointing, ranks, second, bank, self._course.write)
         bench = MegatronWorkbench(settings, ranks, self._model, self._reference_model, second)
         self._collector = Collector(
@@ -166,6 +172,7 @@ class Trainer(Callback):
 
     def before_optimizer_step(self, *, optimizer: Any, **unused: Any) -> None:
         """Goes in as Megatron's `tensor_metric_observer`, its one hook between backward and the update."""
+        check_losses(self._micro_batches)
         self._profile.lap("forward_backward")
         # The learning-rate schedule advances by the batch size, which must not be the number of bins.
         self._set_batch_size(self.settings.schedule.batch_size, self._config.train.micro_batch_size)

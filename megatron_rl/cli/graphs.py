@@ -1,0 +1,95 @@
+"""From Megatron's CUDA-graph flags to `Graphs`."""
+
+import argparse
+
+import torch
+from megatron.core.transformer.enums import InferenceCudaGraphScope as Scope
+
+from megatron_rl.cli.parsing import Flags
+from megatron_rl.device import kernel_choice, machine
+from megatron_rl.errors import UserError
+from megatron_rl.generation.graphs import Graphs
+
+_SIZES = """
+    inference_dynamic_batching_num_cuda_graphs decode_only_cuda_graphs inference_cuda_graph_all_prefills
+    inference_cuda_graph_max_tokens inference_dynamic_batching_cuda_graph_mixed_prefill_count
+    inference_dynamic_batching_cuda_graph_sizing_distribution inference_cuda_graph_scope
+    moe_pad_experts_for_cuda_graph_inference"""
+_PARTS = ["cuda_graph_modules", "cuda_graph_scope_deprecated"]
+
+
+def resolve_graphs(flags: Flags) -> Graphs | None:
+    """Takes the flags out of the arguments, so that only the models that need graphs are built for them."""
+    args = flags.args
+    asked = "enable_cuda_graph" if args.enable_cuda_graph else "cuda_graph_impl"
+    impl = "local" if args.enable_cuda_graph else args.cuda_graph_impl
+    scope, in_training = args.inference_cuda_graph_scope, args.rl_training_cuda_graphs
+    if "full_iteration_inference" in (*args.cuda_graph_modules, *(args.cuda_graph_scope_deprecated or ())):
+        scope = Scope.block
+    else:
+        flags.no_effect(_PARTS, "here, where a graph always holds whole layers")
+    for name in ("enable_cuda_graph", "cuda_graph_impl", "inference_cuda_graph_scope", "rl_training_cuda_graphs"):
+        setattr(args, name, flags.defaults[name])
+    args.cuda_graph_modules, args.cuda_graph_scope_deprecated = [], None
+    args.moe_pad_experts_for_cuda_graph_inference = False
+
+    if impl == "none":
+        if in_training:
+            raise UserError("--rl-training-cuda-graphs needs graphs; add --cuda-graph-impl local")
+        flags.no_effect([*_SIZES.split(), "cuda_graph_warmup_steps"], "without --cuda-graph-impl local")
+        return None
+    if impl != "local":
+        raise UserError(f"--cuda-graph-impl {impl} is not supported: it has no graphs for generation; use local")
+    flags.require(asked, machine.gpu_lack())
+    if args.langrl_env_config is None or args.rl_generator != "megatron":
+        flags.no_effect([*_SIZES.split(), *[asked] * (not in_training)], "when Megatron's engine does not generate")
+        if not in_training:
+            return None
+    elif args.num_experts and args.moe_token_dispatcher_type != "alltoall":
+        raise UserError("CUDA graphs of experts need --moe-token-dispatcher-type alltoall; use that, the default")
+    if (count := args.inference_dynamic_batching_num_cuda_graphs) < 1 and count != -1:
+        raise UserError(f"--inference-dynamic-batching-num-cuda-graphs is {count}; it must be positive, or -1")
+    if args.cpu_offloading_num_layers or args.fine_grained_activation_offloading:
+        raise UserError("CUDA graphs do not go with offloading activations; remove one of the two")
+    if in_training:
+        _check_training(flags)
+    args.te_rng_tracker |= args.transformer_impl == "transformer_engine"  # as Megatron does
+    return Graphs(_scope(args, scope, in_training), in_training)
+
+
+def _scope(args: argparse.Namespace, asked: Scope | None, in_training: bool) -> Scope:
+    """One graph for the whole model where that works: it leaves Python nothing to do between layers."""
+    obstacles = {
+        "FP8": args.fp8,
+        "--rl-training-cuda-graphs": in_training,
+        # A stage's input arrives in a new tensor at each step, which is no argument of that graph.
+        "pipeline stages": (args.rl_inference_pipeline_model_parallel_size or args.pipeline_model_parallel_size) > 1,
+    }
+    obstacle = next(filter(obstacles.get, obstacles), None)
+    if asked == Scope.none or (asked == Scope.block and obstacle):
+        raise UserError(f"--inference-cuda-graph-scope {asked.name} does not go with {obstacle or 'graphs'}; remove it")
+    return asked or (Scope.layer if obstacle else Scope.block)
+
+
+def _check_training(flags: Flags) -> None:
+    args = flags.args
+    obstacles = {
+        "experts, whose shares of a bin vary": args.num_experts,
+        "pipeline stages, which need the same number of bins in every step": args.pipeline_model_parallel_size > 1,
+        "context parallelism, whose lists of keys vary": args.context_parallel_size > 1,
+        "--recompute-granularity full": args.recompute_granularity == "full",
+        "--hidden-dropout, which the old log-probs would then have too": args.hidden_dropout,
+        "a KV cache that moves, which deletes all graphs (add --rl-persist-cuda-graphs)": (
+            args.kv_cache_management_mode != "persist" and not args.static_kv_memory_pointers
+        ),
+    }
+    if obstacle := next(filter(obstacles.get, obstacles), None):
+        raise UserError(f"--rl-training-cuda-graphs does not go with {obstacle}; remove one of the two")
+    dtype = torch.bfloat16 if args.bf16 or args.fp16 else torch.float32
+    if not kernel_choice.has_fused_spans(dtype, args.kv_channels or args.hidden_size // args.num_attention_heads):
+        flags.require("rl_training_cuda_graphs", "needs fused attention: bf16 or fp16, on an A100 or later; remove it")
+    if args.rl_prefix_sharing and args.rl_use_sequence_packing:
+        flags.warnings.append(
+            "with --rl-training-cuda-graphs every bin has one shape, so prompts are not shared and bins are padded"
+        )
+    args.rl_prefix_sharing = False

@@ -1,0 +1,32 @@
+"""The flags that choose attention kernels, and the words for the choice."""
+
+import torch
+
+from megatron_rl.cli.parsing import Flags
+from megatron_rl.device import kernel_choice, kernels, machine
+from megatron_rl.errors import UserError
+
+
+def resolve_kernels(flags: Flags) -> None:
+    args = flags.args
+    if machine.has_gpu():
+        if lack := kernels.lack():
+            raise UserError(f"the GPU kernels cannot be built: {lack}")
+        flags.no_effect(["apply_rope_fusion"], "on this package's own rotation kernel")
+    dtype = torch.bfloat16 if args.bf16 or args.fp16 else torch.float32
+    width = args.kv_channels or args.hidden_size // args.num_attention_heads
+    if kernel_choice.generation_kernel(dtype, width, kernel_choice.FLASH_BLOCK_SIZE) == "flash-attn":
+        flags.supply(inference_dynamic_batching_block_size=kernel_choice.FLASH_BLOCK_SIZE)
+    if (pinned := args.flash_attention_version) is None:
+        return
+    if pinned not in kernel_choice.flash_versions():
+        flags.require("flash_attention_version", f"{pinned} is not installed; install it, or remove the flag")
+    elif kernel_choice.generation_kernel(dtype, width, args.inference_dynamic_batching_block_size) != "flash-attn":
+        needs = f"an A100 or later, bf16 or fp16, and KV blocks of a multiple of {kernel_choice.FLASH_BLOCK_SIZE}"
+        flags.require("flash_attention_version", f"needs {needs}; remove it")
+
+
+def training_attention(has_transformer_engine: bool, dtype: torch.dtype, head_width: int) -> str:
+    if kernel_choice.has_fused_spans(dtype, head_width):
+        return "Transformer Engine" if has_transformer_engine else "PyTorch's fused variable-length kernel"
+    return "plain PyTorch, which is slow" if machine.has_gpu() else "PyTorch's fused CPU kernel"

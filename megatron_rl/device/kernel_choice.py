@@ -1,0 +1,40 @@
+"""Which attention kernels this machine uses. The layers, the start-up summary and `doctor` all ask here."""
+
+import functools
+from typing import Literal
+
+import torch
+
+from megatron_rl.device import machine
+
+_HALF = (torch.bfloat16, torch.float16)
+FLASH_BLOCK_SIZE = 256
+"""FlashAttention-2 reads a paged cache only in multiples of this."""
+
+
+def has_fused_spans(dtype: torch.dtype, head_width: int) -> bool:
+    """Whether PyTorch's variable-length kernel can train. If not, attention goes block by block."""
+    return _fits_flash(dtype, head_width)
+
+
+def generation_kernel(
+    dtype: torch.dtype, head_width: int, block_size: int
+) -> Literal["flash-attn", "Triton", "PyTorch"]:
+    if not machine.has_gpu():
+        return "PyTorch"
+    is_usable = _fits_flash(dtype, head_width) and block_size % FLASH_BLOCK_SIZE == 0
+    return "flash-attn" if is_usable and flash_versions() else "Triton"
+
+
+@functools.cache
+def flash_versions() -> tuple[int, ...]:
+    """The generations of flash-attn that Megatron has found."""
+    from megatron.core.transformer import attention
+    from megatron.core.utils import is_fa_min_version
+
+    has_second = attention.flash_attn_varlen_func is not None and is_fa_min_version("2.7.3")
+    return tuple(number for number, has in ((2, has_second), (3, attention.HAVE_FA3), (4, attention.HAVE_FA4)) if has)
+
+
+def _fits_flash(dtype: torch.dtype, head_width: int) -> bool:
+    return machine.capability() >= (8, 0) and dtype in _HALF and head_width % 8 == 0 and head_width <= 256

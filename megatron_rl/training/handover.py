@@ -1,0 +1,77 @@
+"""Handing device memory from training to generation, and back."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from megatron_rl.device.machine import free_memory_bytes
+from megatron_rl.device.offload import HostCopies, WeightStore, storages_of
+
+# Of what is free. A cache that stays leaves the rest to training's activations; one that goes, to the engine's own.
+_CACHE_SHARE = {"stays": 0.5, "goes": 0.8}
+
+
+@dataclass(frozen=True)
+class Memory:
+    offloads_optimizer: bool = False
+    frees_gradients: bool = False
+    weight_store: type[WeightStore] | None = None
+    """For the separate inference model."""
+    offloads_weights: bool = False
+
+
+class Handover:
+    def __init__(self, memory: Memory, policy: list[Any], optimizer: Any) -> None:
+        self._memory, self._policy, self._copies = memory, policy, HostCopies()
+        parts = getattr(optimizer, "chained_optimizers", [optimizer])
+        self._optimizers = [part.optimizer for part in parts if getattr(part, "optimizer", None) is not None]
+        self._store = memory.weight_store() if memory.weight_store else None
+        self._lent_bytes = 0
+        self.inference_model: Any = None
+
+    def allocating_weights(self) -> contextlib.AbstractContextManager[Any]:
+        return self._store.allocating() if self._store else contextlib.nullcontext()
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        """Also ends in order on an error, after which the run may still save."""
+        store = self._store if self._memory.offloads_weights else None
+        self._lend()
+        if store and self.inference_model is not None:
+            store.come_back(self.inference_model)
+        try:
+            yield
+        finally:
+            if store and self.inference_model is not None:
+                store.leave(self.inference_model)
+            self._take_back()
+
+    def room_for_cache_gb(self, stays: bool) -> float:
+        """Ask while generating."""
+        free = free_memory_bytes() - self._lent_bytes * stays
+        if stays or not self._memory.offloads_optimizer:  # fused optimizers make their moments at the first step
+            free -= sum(8 * tensor.numel() for own, tensor in self._masters() if not own.state.get(tensor))
+        return free * _CACHE_SHARE["stays" if stays else "goes"] / 2**30
+
+    def _lend(self) -> None:
+        """Megatron's `offload_to_cpu` would take float32 weights from the model too, and bring host state back."""
+        if not self._memory.offloads_optimizer:
+            return
+        states = (value for own in self._optimizers for state in own.state.values() for value in state.values())
+        owned = storages_of([*filter(lambda value: hasattr(value, "device"), states), *(t for _, t in self._masters())])
+        in_use = storages_of(parameter for chunk in self._policy for parameter in chunk.parameters())
+        self._copies.take(storage for address, storage in owned.items() if address not in in_use)
+        self._lent_bytes = self._copies.bytes
+        for chunk in self._policy if self._memory.frees_gradients else ():
+            self._lent_bytes += sum(each.grad_data.nbytes for each in chunk.buffers + chunk.expert_parallel_buffers)
+            chunk.offload_grad_buffers(empty_cache=False)
+
+    def _take_back(self) -> None:
+        if self._memory.offloads_optimizer:
+            self._copies.give_back()
+            for chunk in self._policy if self._memory.frees_gradients else ():
+                chunk.restore_grad_buffers()
+
+    def _masters(self) -> Iterator[tuple[Any, Any]]:
+        return ((own, tensor) for own in self._optimizers for group in own.param_groups for tensor in group["params"])

@@ -1,0 +1,236 @@
+"""Stand-ins that let a CPU run take the GPU's branches. They show the logic around kernels, and nothing of kernels.
+
+`graphs` records operators and replays them on the same memory, with no Python in between, as a CUDA graph does. So a
+graph that reads stale weights, inputs or lengths gives wrong numbers here too, and one that reads freed memory raises.
+"""
+
+import contextlib
+import itertools
+import sys
+import types
+from typing import NamedTuple
+
+import torch
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+
+from megatron_rl.models.paged_attention import paged_attention
+
+
+def causal(query, key, value, scale):
+    """[rows, heads, width] over [keys, groups, width], with the mask aligned at the bottom right."""
+    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1).float() for each in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.float(), key) * scale
+    visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query))
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value).to(query.dtype)
+
+
+def variable_length(query, key, value, query_starts, key_starts, most_queries, most_keys, scale):
+    assert query_starts.dtype == key_starts.dtype == torch.int32
+    assert query_starts[-1] == len(query) and key_starts[-1] == len(key)
+    assert query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys
+    pieces = query.split(query_starts.diff().tolist()), *(x.split(key_starts.diff().tolist()) for x in (key, value))
+    return torch.cat([causal(*own, scale) for own in zip(*pieces, strict=True)])
+
+
+_LIBRARIES = []
+
+
+def fused_spans():
+    """Gives PyTorch's variable-length operator a CPU kernel, so its schema and its derivative are the real ones."""
+    if _LIBRARIES:
+        return
+
+    def forward(query, key, value, *layout, scale):
+        assert layout[4:] == (0.0, True, False) and min(layout[2:4]) > 1
+        empty = (query.new_empty(0) for _ in range(4))
+        return variable_length(query, key, value, *layout[:4], scale), *empty
+
+    def backward(grad, query, key, value, out, lse, *layout, scale, **unused):
+        no_keys = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
+        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), no_keys), torch.enable_grad():
+            inputs = [each.detach().requires_grad_() for each in (query, key, value)]
+            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, True):
+                return torch.autograd.grad(variable_length(*inputs, *layout[:4], scale), inputs, grad)
+
+    _LIBRARIES.append(torch.library.Library("aten", "IMPL"))
+    _LIBRARIES[0].impl("_flash_attention_forward", forward, "CPU")
+    _LIBRARIES[0].impl("_flash_attention_backward", backward, "CPU")
+
+
+@torch.library.custom_op("tests::paged_attention", mutates_args=())
+def _paged(
+    query: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    starts: torch.Tensor,
+    lengths: torch.Tensor,
+    table: torch.Tensor,
+    scale: float,
+    most_queries: int,
+) -> torch.Tensor:
+    assert starts.diff().max() <= most_queries
+    return paged_attention(query, keys, values, starts, lengths, table, scale)
+
+
+def _rotate(x, angles, interleaved):
+    from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
+
+    assert angles.shape[:-1] == x.shape[:1] and angles.dtype == torch.float32
+    return _apply_rotary_pos_emb_bshd(x, angles[:, None], interleaved)
+
+
+def kernels(interpreted=False):
+    """The layers choose as on an H100, in float32 too. Triton's kernels are interpreted, or replaced by PyTorch's."""
+    from megatron_rl.device import kernel_choice
+    from megatron_rl.device.kernels import paged_attention as in_triton
+    from megatron_rl.device.kernels import rope
+    from megatron_rl.models import attention
+
+    fused_spans()
+    attention.machine = kernel_choice.machine = types.SimpleNamespace(has_gpu=lambda: True, capability=lambda: (9, 0))
+    kernel_choice._HALF += (torch.float32,)
+    if not interpreted:
+        in_triton.paged_attention, rope.rotate = _paged, _rotate
+
+
+def flash_attn():
+    """FlashAttention-2's two paged calls, with its demands on the block size."""
+    from megatron.core import utils
+    from megatron.core.transformer import attention
+
+    def prefill(q, k, v, starts, key_starts, most_queries, most_keys, *, softmax_scale, causal, block_table, **unused):
+        assert causal and k.shape[1] % 256 == 0
+        return _paged(q, k, v, starts, key_starts.diff(), block_table, softmax_scale, most_queries)
+
+    def decode(q, k_cache, v_cache, cache_seqlens, softmax_scale, block_table, **unused):
+        assert q.shape[:2] == (len(cache_seqlens), 1)
+        starts = torch.cat([cache_seqlens.new_zeros(1), (cache_seqlens > 0).cumsum(0)])
+        return _paged(q[:, 0], k_cache, v_cache, starts, cache_seqlens, block_table, softmax_scale, 1)[:, None]
+
+    kernels()
+    sys.modules["megatron_rl.device.kernels.paged_attention"].paged_attention = None
+    attention.flash_attn_varlen_func, attention.flash_attn_with_kvcache = prefill, decode
+    utils.is_fa_min_version = lambda version: True
+
+
+class _Outside(NamedTuple):
+    """Memory that the graph did not allocate. It knows the address, and does not keep it alive."""
+
+    storage: StorageWeakRef
+    address: int
+    dtype: torch.dtype
+    view: tuple
+
+    def tensor(self):
+        storage = torch.UntypedStorage._new_with_weak_ptr(self.storage.cdata)
+        if storage is None or storage.data_ptr() != self.address:
+            raise RuntimeError(f"a graph uses memory that was freed or moved: {self.dtype} {self.view}")
+        return torch.empty(0, dtype=self.dtype).set_(storage, *self.view)
+
+
+def _view(tensor):
+    return tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+
+
+class Graph(TorchDispatchMode):
+    capturing = False
+
+    def __init__(self):
+        super().__init__()
+        self._calls, self._own, self._overwritten = [], set(), {}
+
+    def __torch_dispatch__(self, operator, kinds, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        given = dict(zip((each.name for each in operator._schema.arguments), args, strict=False)) | kwargs
+        written = [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
+        for storage in (each.untyped_storage() for each in tree_leaves(written) if each is not None):
+            if storage._cdata not in self._own:
+                self._overwritten.setdefault(storage._cdata, (storage, storage.clone()))
+        if operator is torch.ops.aten.lift_fresh.default:  # torch.tensor(…)
+            self._own.add(args[0].untyped_storage()._cdata)
+            self._calls.append((torch.clone, (args[0].clone(),), {}, [self._remember(args[0])]))
+        inputs = {each.untyped_storage()._cdata for each in tree_leaves((args, kwargs)) if torch.is_tensor(each)}
+        result = _finished(operator(*args, **kwargs))
+        outputs = [
+            each if torch.is_tensor(each) and each.untyped_storage()._cdata not in inputs else None
+            for each in tree_leaves(result)
+        ]
+        self._own |= {each.untyped_storage()._cdata for each in outputs if each is not None}
+        is_view = operator.is_view or torch.Tag.inplace_view in operator.tags or operator.namespace == "profiler"
+        if not is_view:
+            self._calls.append((operator, *tree_map_only(torch.Tensor, self._remember, (args, kwargs, outputs))))
+        return result
+
+    def _remember(self, tensor):
+        storage = tensor.untyped_storage()
+        if storage._cdata in self._own or not storage.nbytes():
+            return torch.empty(0, dtype=tensor.dtype).set_(storage, *_view(tensor))
+        return _Outside(StorageWeakRef(storage), storage.data_ptr(), tensor.dtype, _view(tensor))
+
+    def undo(self):
+        """A capture runs nothing."""
+        for storage, before in self._overwritten.values():
+            storage.copy_(before)
+        self._overwritten.clear()
+
+    @torch.inference_mode()
+    def replay(self):
+        def is_outside(leaf):
+            return isinstance(leaf, _Outside)
+
+        for operator, *inputs, outputs in self._calls:
+            args, kwargs = tree_map(lambda leaf: leaf.tensor() if is_outside(leaf) else leaf, inputs, is_outside)
+            for output, value in zip(outputs, tree_leaves(_finished(operator(*args, **kwargs))), strict=True):
+                if output is not None:
+                    output.copy_(value)
+
+    def reset(self):
+        self._calls = None
+
+    def register_generator_state(self, state):
+        pass
+
+
+def _finished(result):
+    for work in tree_leaves(result):
+        if isinstance(work, torch.ScriptObject) and work._has_method("wait"):
+            work.wait()
+    return result
+
+
+@contextlib.contextmanager
+def _capture(graph, **unused):
+    Graph.capturing = True
+    with graph:
+        yield
+    Graph.capturing = False
+    graph.undo()
+
+
+def graphs(interpreted=False):
+    from megatron.core.tensor_parallel import random
+    from megatron.core.transformer import cuda_graphs
+
+    from megatron_rl.device import cpu, machine
+    from megatron_rl.device.install import install
+
+    install()
+    kernels(interpreted)
+    machine.gpu_lack = lambda: None
+    pools = itertools.count()
+    torch.cuda.CUDAGraph, torch.cuda.graph, torch.cuda.graph_pool_handle = Graph, _capture, lambda: (0, next(pools))
+    torch.cuda.is_current_stream_capturing, torch.cuda.memory_snapshot = lambda: Graph.capturing, list
+    torch.cuda.default_generators = (cpu._device_generator,)
+    torch._C._cuda_beginAllocateCurrentThreadToPool = torch._C._cuda_endAllocateToPool = lambda *args: None
+    cuda_graphs._ensure_generator_state_is_cudagraph_safe = lambda generator: generator
+    cuda_graphs.cudagraph_needs_generator_registration = lambda: True
+
+    def get_state(*args, graph_safe=False, **unused):
+        return cpu._device_generator.clone_state() if graph_safe else cpu._device_generator.get_state()
+
+    def set_state(state, *args, **unused):
+        cpu._device_generator.set_state(state if torch.is_tensor(state) else state.get_state())
+
+    random._get_cuda_rng_state, random._set_cuda_rng_state = get_state, set_state
