@@ -9,6 +9,7 @@ import itertools
 import sys
 import types
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.multiprocessing.reductions import StorageWeakRef
@@ -18,20 +19,30 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from megatron_rl.models.paged_attention import paged_attention
 
 
-def causal(query, key, value, scale):
-    """[rows, heads, width] over [keys, groups, width], with the mask aligned at the bottom right."""
-    key, value = (each.repeat_interleave(query.shape[1] // key.shape[1], dim=1).float() for each in (key, value))
-    scores = torch.einsum("qhd,khd->hqk", query.float(), key) * scale
+def _causal(query, key, value, grad, scale):
+    """The output and the three gradients for one span, with the mask aligned at the bottom right."""
+    groups, dtype = key.shape[1], query.dtype
+    query, grad = (each.float().unflatten(1, (groups, -1)) for each in (query, grad))
+    key, value = key.float(), value.float()
     visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query))
-    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value).to(query.dtype)
+    weights = (torch.einsum("qghd,kgd->ghqk", query, key) * scale).masked_fill(~visible, -torch.inf).softmax(-1)
+    of_weights = torch.einsum("qghd,kgd->ghqk", grad, value)
+    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True)) * scale
+    results = (
+        torch.einsum("ghqk,kgd->qghd", weights, value).flatten(1, 2),
+        torch.einsum("ghqk,kgd->qghd", of_scores, key).flatten(1, 2),
+        torch.einsum("ghqk,qghd->kgd", of_scores, query),
+        torch.einsum("ghqk,qghd->kgd", weights, grad),
+    )
+    return [each.to(dtype) for each in results]
 
 
-def variable_length(query, key, value, query_starts, key_starts, most_queries, most_keys, scale):
+def _variable_length(query, key, value, grad, query_starts, key_starts, most_queries, most_keys, scale):
     assert query_starts.dtype == key_starts.dtype == torch.int32
-    assert query_starts[-1] == len(query) and key_starts[-1] == len(key)
-    assert query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys
-    pieces = query.split(query_starts.diff().tolist()), *(x.split(key_starts.diff().tolist()) for x in (key, value))
-    return torch.cat([causal(*own, scale) for own in zip(*pieces, strict=True)])
+    queries, keys = query_starts.diff().tolist(), key_starts.diff().tolist()
+    assert max(queries) <= most_queries and max(keys) <= most_keys
+    spans = zip(query.split(queries), key.split(keys), value.split(keys), grad.split(queries), strict=True)
+    return [torch.cat(parts) for parts in zip(*(_causal(*span, scale) for span in spans), strict=True)]
 
 
 _LIBRARIES = []
@@ -45,14 +56,10 @@ def fused_spans():
     def forward(query, key, value, *layout, scale):
         assert layout[4:] == (0.0, True, False) and min(layout[2:4]) > 1
         empty = (query.new_empty(0) for _ in range(4))
-        return variable_length(query, key, value, *layout[:4], scale), *empty
+        return _variable_length(query, key, value, query, *layout[:4], scale)[0], *empty
 
     def backward(grad, query, key, value, out, lse, *layout, scale, **unused):
-        no_keys = torch._C.DispatchKeySet(torch._C.DispatchKey.Undefined)
-        with torch._C._ForceDispatchKeyGuard(torch._C._dispatch_tls_local_include_set(), no_keys), torch.enable_grad():
-            inputs = [each.detach().requires_grad_() for each in (query, key, value)]
-            with torch._C._SetExcludeDispatchKeyGuard(torch._C.DispatchKey.AutocastCPU, True):
-                return torch.autograd.grad(variable_length(*inputs, *layout[:4], scale), inputs, grad)
+        return tuple(_variable_length(query, key, value, grad, *layout[:4], scale)[1:])
 
     _LIBRARIES.append(torch.library.Library("aten", "IMPL"))
     _LIBRARIES[0].impl("_flash_attention_forward", forward, "CPU")
@@ -158,8 +165,8 @@ class Graph(TorchDispatchMode):
             for each in tree_leaves(result)
         ]
         self._own |= {each.untyped_storage()._cdata for each in outputs if each is not None}
-        is_view = operator.is_view or torch.Tag.inplace_view in operator.tags or operator.namespace == "profiler"
-        if not is_view:
+        is_view = operator.is_view and all(each is None for each in outputs)  # `reshape` may copy
+        if not (is_view or torch.Tag.inplace_view in operator.tags or operator.namespace == "profiler"):
             self._calls.append((operator, *tree_map_only(torch.Tensor, self._remember, (args, kwargs, outputs))))
         return result
 
@@ -181,7 +188,7 @@ class Graph(TorchDispatchMode):
             return isinstance(leaf, _Outside)
 
         for operator, *inputs, outputs in self._calls:
-            args, kwargs = tree_map(lambda leaf: leaf.tensor() if is_outside(leaf) else leaf, inputs, is_outside)
+            args, kwargs = tree_map(lambda leaf: leaf.tensor() if is_outside(leaf) else leaf, inputs, is_leaf=is_outside)
             for output, value in zip(outputs, tree_leaves(_finished(operator(*args, **kwargs))), strict=True):
                 if output is not None:
                     output.copy_(value)
@@ -203,7 +210,8 @@ def _finished(result):
 @contextlib.contextmanager
 def _capture(graph, **unused):
     Graph.capturing = True
-    with graph:
+    # The collective has been waited for. Gloo would copy its result again, from a buffer of its own.
+    with graph, mock.patch.object(torch.distributed.Work, "wait", lambda *args: True):
         yield
     Graph.capturing = False
     graph.undo()
