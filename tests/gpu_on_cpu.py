@@ -236,9 +236,12 @@ def graphs(interpreted=False):
     cuda_graphs.cudagraph_needs_generator_registration = lambda: True
 
     def get_state(*args, graph_safe=False, **unused):
+        if Graph.capturing:
+            return cpu._device_generator
         return cpu._device_generator.clone_state() if graph_safe else cpu._device_generator.get_state()
 
     def set_state(state, *args, **unused):
-        cpu._device_generator.set_state(state if torch.is_tensor(state) else state.get_state())
+        if not Graph.capturing:
+            cpu._device_generator.set_state(state if torch.is_tensor(state) else state.get_state())
 
     random._get_cuda_rng_state, random._set_cuda_rng_state = get_state, set_state
