@@ -1,6 +1,7 @@
 """Log-probs of target tokens from hidden states, a few vocabulary columns at a time."""
 
-from collections.abc import Iterator
+import itertools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,6 +10,8 @@ from torch import Tensor
 
 _MIN_TILE_COLUMNS = 1024
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
+_TILE_MULTIPLE = {"cpu": 1, "cuda": 128}
+"""cuBLAS has its fast kernels only for aligned widths."""
 
 
 def target_logprobs(
@@ -26,18 +29,57 @@ def target_logprobs(
     return _TargetLogProbs.apply(hidden, weight, targets - first, real_rows, temperature, group, with_entropy)
 
 
+def _product(left: Tensor, right: Tensor) -> Tensor:
+    """In float32. A GPU hands over its sums unrounded: near 30, bfloat16 logits are 0.125 apart."""
+    if left.is_cuda and left.dtype != torch.float32:
+        return torch.mm(left, right, out_dtype=torch.float32)
+    return (left @ right).float()
+
+
 def _logit_tiles(
-    hidden: Tensor, weight: Tensor, targets: Tensor, real_rows: int, temperature: float
-) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-    """(vocabulary rows, their float32 logits, each target's column, whether it lies in this tile)."""
+    hidden: Tensor, weight: Tensor, targets: Tensor, real_rows: int
+) -> Iterator[tuple[slice, Tensor, Tensor]]:
+    """(vocabulary rows, their logits before the temperature, each target's column, which may lie outside)."""
     width = max(_MIN_TILE_COLUMNS, _TILE_LOGITS[hidden.device.type] // max(1, len(hidden)))
-    for start in range(0, real_rows, width):
-        stop = min(start + width, real_rows)
-        logits = (hidden @ weight[start:stop].T).float()
-        if temperature != 1:
-            logits /= temperature
-        column = (targets - start).clamp(0, stop - start - 1)[:, None]
-        yield slice(start, stop), logits, column, (targets >= start) & (targets < stop)
+    multiple = _TILE_MULTIPLE[hidden.device.type]
+    edges = {*range(0, real_rows, width - width % multiple), real_rows - real_rows % multiple, real_rows}
+    for start, stop in itertools.pairwise(sorted(edges)):
+        yield slice(start, stop), _product(hidden, weight[start:stop].T), targets - start
+
+
+def _statistics(logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
+    """[4, rows], of z = logits / temperature: the target's z or 0, max z, Σ exp(z − max), Σ exp(z − max)·(z − max)."""
+    if temperature != 1:
+        logits /= temperature
+    column = targets.clamp(0, logits.shape[1] - 1)
+    chosen = torch.where(column == targets, logits.gather(1, column[:, None]).squeeze(1), 0)
+    top = logits.amax(dim=1)
+    logits.sub_(top[:, None])
+    weights = logits.exp() if with_entropy else logits.exp_()
+    moment = logits.mul_(weights).sum(dim=1) if with_entropy else torch.zeros_like(top)
+    return torch.stack([chosen, top, weights.sum(dim=1), moment])
+
+
+def _gradient(
+    logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool, terms: Tensor, dtype: torch.dtype
+) -> Tensor:
+    """grad·one-hot + exp(z − shift)·(scale + (z − mean)·slope), for `terms` [5, rows] in that order."""
+    if temperature != 1:
+        logits /= temperature
+    grad, shift, scale, mean, slope = terms[..., None]
+    if with_entropy:
+        scale = (logits - mean).mul_(slope).add_(scale)
+    column = targets.clamp(0, logits.shape[1] - 1)[:, None]
+    return logits.sub_(shift).exp_().mul_(scale).scatter_add_(1, column, grad * (column == targets[:, None])).to(dtype)
+
+
+def _passes(fused: bool) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
+    """A tile's statistics and its gradient. Either may overwrite the tile."""
+    if not fused:
+        return _statistics, _gradient
+    from megatron_rl.device.kernels import logit_tiles
+
+    return logit_tiles.statistics, logit_tiles.gradient
 
 
 class _TargetLogProbs(torch.autograd.Function):
@@ -59,16 +101,15 @@ class _TargetLogProbs(torch.autograd.Function):
         # embeddings share a large mean, which would turn that into an error of 1e-4 in some gradients.
         lse = torch.full_like(chosen, -torch.inf, dtype=torch.float64)
         mean = torch.zeros_like(lse)  # of the logits under the softmax; the entropy is lse − mean
-        for _, logits, column, inside in _logit_tiles(hidden, weight, targets, real_rows, temperature):
-            chosen = torch.where(inside, logits.gather(1, column).squeeze(1), chosen)
-            top = logits.amax(dim=1)
-            logits.sub_(top[:, None])
-            weights = logits.exp() if with_entropy else logits.exp_()
-            total = weights.sum(dim=1).double()
+        statistics, _ = _passes(hidden.is_cuda)
+        for _rows, logits, columns in _logit_tiles(hidden, weight, targets, real_rows):
+            tile_chosen, top, total, moment = statistics(logits, columns, temperature, with_entropy)
+            chosen += tile_chosen
+            total = total.double()
             tile_lse = top + total.log()
             lse = torch.logaddexp(lse, tile_lse)
             if with_entropy:
-                mean += (tile_lse - lse).exp() * (top + logits.mul_(weights).sum(dim=1) / total - mean)
+                mean += (tile_lse - lse).exp() * (top + moment / total - mean)
         if group is not None and group.size() > 1 and len(hidden):
             parts = [lse.new_empty(3, len(lse)) for _ in range(group.size())]
             dist.all_gather(parts, torch.stack([chosen.double(), lse, mean]), group=group)
@@ -81,20 +122,18 @@ class _TargetLogProbs(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, lse, mean = ctx.saved_tensors
-        grad = (grad / ctx.temperature)[..., None]
-        grad, grad_entropy = grad if ctx.with_entropy else (grad, None)
-        shift = lse.float()[:, None]
-        rounding = (shift - lse[:, None]).exp().float()  # what making `lse` a float32 left out
+        grad = grad / ctx.temperature
+        grad, grad_entropy = grad if ctx.with_entropy else (grad, torch.zeros_like(grad))
+        shift = lse.float()
+        rounding = (shift - lse).exp().float()  # what making `lse` a float32 left out
+        # ∂ℓ/∂z = one-hot − softmax, and ∂H/∂z = −softmax·(z − mean)
+        terms = torch.stack([grad, shift, -grad * rounding, mean.float(), -grad_entropy * rounding])
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
         grad_weight = torch.empty_like(weight)
         grad_weight[ctx.real_rows :] = 0
-        for rows, logits, column, inside in _logit_tiles(hidden, weight, targets, ctx.real_rows, ctx.temperature):
-            # ∂ℓ/∂z = one-hot − softmax, and ∂H/∂z = −softmax·(z − mean)
-            scale = -grad * rounding
-            if grad_entropy is not None:
-                scale = (logits - mean.float()[:, None]).mul_(-grad_entropy * rounding).add_(scale)
-            grad_logits = logits.sub_(shift).exp_().mul_(scale)
-            grad_logits = grad_logits.scatter_add_(1, column, grad * inside[:, None]).to(hidden.dtype)
-            grad_hidden += grad_logits @ weight[rows]
+        _, gradient = _passes(hidden.is_cuda)
+        for rows, logits, columns in _logit_tiles(hidden, weight, targets, ctx.real_rows):
+            grad_logits = gradient(logits, columns, ctx.temperature, ctx.with_entropy, terms, hidden.dtype)
+            grad_hidden += _product(grad_logits, weight[rows])
             torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
         return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None, None
