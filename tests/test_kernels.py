@@ -1,0 +1,426 @@
+"""The Triton kernels against PyTorch: on a GPU if there is one, and otherwise in Triton's interpreter.
+
+The interpreter shows indexing, masks and arithmetic in float32 and float16, but no bfloat16, race or speed. Compiling
+shows that a kernel builds and fits. Fake tensors show shapes, devices and host syncs, and run no kernel.
+"""
+
+import contextlib
+import importlib.util
+import multiprocessing
+import re
+import sysconfig
+from concurrent.futures import ProcessPoolExecutor
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from torch._subclasses import FakeTensorMode
+
+from megatron_rl.device import kernels
+from megatron_rl.models import logprobs
+from megatron_rl.models.paged_attention import paged_attention as plain_paged_attention
+
+pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+HALF = torch.bfloat16 if GPU else torch.float16
+# TF32 would miss the first by a factor of a hundred. The others are two steps of the type.
+TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
+SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024, 89: 99 * 1024}
+needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
+
+
+def on_gpu(*case):
+    """Cases too large for the interpreter."""
+    return [case] if GPU else []
+
+
+@contextlib.contextmanager
+def own_process(**environment):
+    """Triton decides between interpreting and compiling when it is imported."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict("os.environ", OMP_NUM_THREADS="1", **environment):
+            pool.submit(int)
+        yield lambda function, *args: pool.submit(function, *args).result()
+
+
+@pytest.fixture(scope="module")
+def run():
+    if GPU:
+        yield lambda function, *args: function(*args)
+    else:
+        with own_process(TRITON_INTERPRET="1") as run:
+            yield run
+
+
+@pytest.fixture(scope="module")
+def compiler():
+    with own_process(TRITON_INTERPRET="0") as run:
+        yield run
+
+
+def assert_close(actual, expected, dtype):
+    assert actual.dtype == dtype
+    torch.testing.assert_close(actual.cpu().double(), expected.double(), atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+
+
+def paged_step(counts, lengths, heads, groups, width, block, dtype, device=DEVICE):
+    """A step as the engine pads it, with NaN wherever nothing was written, and queries that are a strided view."""
+    torch.manual_seed(0)
+    needed = [-(-length // block) for length in lengths]
+    free = torch.randperm(sum(needed) + 1).tolist()
+    table = torch.full((len(counts), max(needed) + 1), -1, dtype=torch.int32)
+    caches = torch.full((2, len(free), block, groups, width), torch.nan, dtype=dtype)
+    for request, length in enumerate(lengths):
+        table[request, : needed[request]] = torch.tensor([free.pop() for _ in range(needed[request])])
+        places = torch.arange(length)
+        caches[:, table[request, places // block], places % block] = torch.randn(2, length, groups, width).to(dtype)
+    query = torch.randn(sum(counts) + 3, heads + 1, 2 * width).to(dtype)
+    query[sum(counts) :] = torch.nan
+    starts = torch.tensor([0, *counts]).cumsum(0).int()
+    others = (*caches, starts, torch.tensor(lengths).int(), table)
+    return [query.to(device)[:, :heads, :width], *(tensor.to(device) for tensor in others)]
+
+
+def plain_attention(step):
+    exact = [tensor.cpu().float() if tensor.is_floating_point() else tensor.cpu() for tensor in step]
+    return plain_paged_attention(*exact, step[0].shape[2] ** -0.5)
+
+
+def attend(step, most_queries):
+    from megatron_rl.device.kernels.paged_attention import paged_attention
+
+    return paged_attention(*step, step[0].shape[2] ** -0.5, most_queries)
+
+
+def check_attention(counts, lengths, most_queries, shape, dtype):
+    step = paged_step(counts, lengths, *shape, dtype)
+    actual = attend(step, most_queries)
+    assert_close(actual, plain_attention(step), dtype)
+    assert not actual[sum(counts) :].any()
+
+
+STEPS = {
+    "decode": ([1, 1, 0, 1, 1, 0], [1, 256, 0, 257, 70, 0], 1),
+    "mixed": ([1, 1, 0, 33, 16, 2, 0, 0], [70, 1, 0, 33, 81, 66, 0, 0], 33),
+}
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),  # heads, groups, width, block size
+    [
+        ((6, 2, 8, 4), torch.float32),
+        ((1, 1, 80, 256), torch.float32),
+        ((7, 1, 96, 24), HALF),
+        ((20, 1, 256, 16), HALF),
+        *on_gpu((16, 8, 128, 16), torch.float32),
+        *on_gpu((16, 8, 128, 256), HALF),
+        *on_gpu((9, 3, 64, 16), torch.float16),
+    ],
+    ids=str,
+)
+def test_paged_attention(run, step, shape, dtype):
+    run(check_attention, *STEPS[step], shape, dtype)
+
+
+@pytest.mark.parametrize(
+    ("counts", "lengths", "most_queries", "shape", "dtype"),
+    [
+        ([1], [8193], 1, (2, 1, 8, 16), torch.float32),  # each split is longer than the shortest
+        ([1], [8192], 1, (2, 1, 8, 16), torch.float32),  # every split is full
+        ([1], [5], 64, (2, 1, 8, 16), torch.float32),  # a graph with room for prompts takes a decoding step
+        ([0, 0], [0, 0], 1, (2, 1, 8, 16), torch.float32),
+        *on_gpu([1, 1] + [0] * 62, [32768, 9000] + [0] * 62, 1, (16, 8, 128, 16), HALF),
+        *on_gpu([1] * 512, list(range(1, 513)), 1, (16, 8, 128, 16), HALF),
+        *on_gpu([1] * 50 + [1500, 700, 0], [900] * 50 + [1500, 3000, 0], 4096, (16, 8, 128, 16), HALF),
+    ],
+)
+def test_paged_attention_at_the_extremes(run, counts, lengths, most_queries, shape, dtype):
+    run(check_attention, counts, lengths, most_queries, shape, dtype)
+
+
+def far_blocks(block, groups, width):
+    """A cache whose last blocks lie past 2³¹ elements. A CPU gives memory only to the pages that are touched."""
+    blocks = 2**31 // (block * groups * width) + 64
+    return torch.empty(blocks, block, groups, width, dtype=HALF, device=DEVICE), blocks - 64
+
+
+def check_far_attention():
+    for counts, lengths, most_queries in (([1], [40], 1), ([9], [40], 9)):
+        step = query, keys, values, starts, key_lengths, table = paged_step(counts, lengths, 4, 2, 16, 16, HALF)
+        cache, first = far_blocks(16, 2, 16)
+        cache[first : first + len(keys)], cache[first + 32 : first + 32 + len(keys)] = keys, values
+        actual = attend([query, cache[:-32], cache[32:], starts, key_lengths, table + first], most_queries)
+        assert_close(actual, plain_attention(step), HALF)
+
+
+def test_paged_attention_reaches_past_two_billion_elements(run):
+    run(check_far_attention)
+
+
+@needs_gpu
+@pytest.mark.parametrize("step", STEPS)
+def test_a_captured_step_follows_new_lengths(step):
+    counts, lengths, most_queries = STEPS[step]
+    captured = paged_step(counts, lengths, 16, 8, 128, 16, HALF)
+    attend(captured, most_queries)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        actual = attend(captured, most_queries)
+    later = paged_step(counts[::-1], lengths[::-1], 16, 8, 128, 16, HALF)
+    for old, new in zip(captured, later, strict=True):
+        old.copy_(new)
+    graph.replay()
+    assert_close(actual, plain_attention(later), HALF)
+
+
+def check_rotation(rows, heads, width, rotary_width, interleaved, dtype):
+    from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
+
+    from megatron_rl.device.kernels.rope import rotate
+
+    torch.manual_seed(0)
+    # Angles reach the model's length. A pair's two differ here, so that a mix-up between them shows.
+    fused, angles = torch.randn(rows, heads, 3 * width).to(dtype), torch.rand(rows, rotary_width) * 40000
+    probe = torch.randn(width, heads, rows).to(dtype).permute(2, 1, 0)
+    exact, fused = fused.double().requires_grad_(), fused.to(DEVICE).requires_grad_()
+    keys = slice(width, 2 * width)
+    expected = _apply_rotary_pos_emb_bshd(exact[:, None, :, keys], angles.double()[:, None, None], interleaved)[:, 0]
+    actual = rotate(fused[..., keys], angles.to(DEVICE), interleaved)
+    assert_close(actual, expected, dtype)
+    actual.backward(probe.to(DEVICE))
+    expected.backward(probe.double())
+    assert_close(fused.grad, exact.grad, dtype)
+
+
+@pytest.mark.parametrize("interleaved", [False, True])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),  # rows, heads, width, rotary width
+    [
+        ((5, 3, 8, 8), torch.float32),
+        ((3, 9, 80, 20), torch.float32),
+        ((1, 1, 96, 96), HALF),
+        *on_gpu((4099, 16, 128, 128), HALF),
+    ],
+    ids=str,
+)
+def test_rotation_and_its_gradient_match_megatron(run, shape, interleaved, dtype):
+    run(check_rotation, *shape, interleaved, dtype)
+
+
+def check_head(rows, width, vocab_size, tile, temperature, with_entropy, dtype):
+    torch.manual_seed(0)
+    hidden, weight = (
+        torch.randn(rows, width).to(dtype),
+        (torch.randn(vocab_size + 28, width) * 2 / width**0.5).to(dtype),
+    )
+    weight[vocab_size:] = torch.nan
+    targets, probe = torch.randint(vocab_size, (rows,)), torch.randn(rows, 2).T.to(DEVICE)
+    edges = torch.tensor([0, vocab_size - 1, tile - 1, tile])[:rows].clamp(max=vocab_size - 1)
+    targets[:4] = edges
+    targets = targets.to(DEVICE)
+    inputs = [tensor.to(DEVICE).requires_grad_() for tensor in (hidden, weight)]
+    exact = [tensor.detach().double().requires_grad_() for tensor in inputs]
+    table = (exact[0] @ exact[1][:vocab_size].T / temperature).log_softmax(-1)
+    expected = torch.stack([table.gather(1, targets[:, None])[:, 0], -(table.exp() * table).sum(dim=1)])
+    expected, probe = (expected, probe) if with_entropy else (expected[0], probe[0])
+    fused = logprobs._passes(True)
+    with (
+        mock.patch.object(logprobs, "_passes", lambda _: fused),
+        mock.patch.dict(logprobs._TILE_LOGITS, {DEVICE: rows * tile}),
+        mock.patch.dict(logprobs._TILE_MULTIPLE, cpu=logprobs._TILE_MULTIPLE["cuda"]),
+    ):
+        actual = logprobs.target_logprobs(*inputs, targets, vocab_size, temperature, None, with_entropy)
+        grads = torch.autograd.grad(actual, inputs, probe)
+    # Logits rounded to bfloat16 would miss this a hundredfold.
+    torch.testing.assert_close(actual.double(), expected, atol=1e-5 if dtype == torch.float32 else 2e-4, rtol=1e-5)
+    for grad, expected_grad in zip(grads, torch.autograd.grad(expected, exact, probe.double()), strict=True):
+        assert grad.dtype == dtype
+        assert (grad - expected_grad).norm() <= TOLERANCE[dtype] * expected_grad.norm()
+
+
+@pytest.mark.parametrize(("temperature", "with_entropy"), [(1.0, False), (0.6, True)])
+@pytest.mark.parametrize(
+    ("shape", "dtype"),  # rows, width, vocabulary, tile
+    [
+        ((0, 16, 100, 1024), torch.float32),
+        ((1, 16, 129, 1024), torch.float32),
+        ((7, 16, 6001, 4608), torch.float32),
+        *on_gpu((1001, 1024, 151669, 4096), HALF),
+    ],
+    ids=str,
+)
+def test_the_fused_head_matches_a_full_softmax(run, shape, temperature, with_entropy, dtype):
+    run(check_head, *shape, temperature, with_entropy, dtype)
+
+
+def append(memory, key, value, blocks, places, dummy):
+    from megatron.core.inference.contexts import fused_kv_append_kernel
+
+    # Megatron's launcher asks its tensors for nothing of their device but its type.
+    def as_cuda(tensor):
+        view = SimpleNamespace(device=torch.device("cuda"), size=tensor.size, squeeze=tensor.squeeze)
+        return tensor if tensor.is_cuda else view
+
+    buffer = mock.MagicMock(device=torch.device("cuda"), __getitem__=lambda _, index: memory[index])
+    fused_kv_append_kernel.triton_append_key_value_cache(
+        0, as_cuda(key), as_cuda(value), memory if memory.is_cuda else buffer, len(blocks), blocks, places, dummy
+    )
+
+
+def with_scalar_masks():
+    """The interpreter gives a comparison of two scalars its operands' type, and then refuses it as a mask."""
+    from triton.language import int1
+    from triton.runtime.interpreter import InterpreterBuilder, TensorHandle
+
+    def differ(builder, left, right):
+        return TensorHandle(left.data != right.data, int1)
+
+    return mock.patch.object(InterpreterBuilder, "create_icmpNE", differ)
+
+
+def check_append(width):
+    torch.manual_seed(0)
+    cache, first = far_blocks(4, 3, width)
+    memory = cache.as_strided((2, 1, first + 8, 4, 3, width), (cache.stride(0) * 8, 0, *cache.stride()))
+    memory[:, 0, first:] = 7
+    _, key, value = torch.randn(6, 1, 3, 3 * width).to(DEVICE, HALF).chunk(3, dim=-1)
+    blocks, places = torch.tensor([[2, 2, 0, 7, 5], [0, 3, 1, 0, 2]], device=DEVICE)
+    expected = memory[:, 0, first:].clone()
+    expected[:, blocks, places] = torch.stack([key[:5, 0], value[:5, 0]])
+    expected[:, 7] = 7  # unlike Megatron's torch code, it leaves the dummy block alone
+    with contextlib.nullcontext() if GPU else with_scalar_masks():
+        append(memory, key, value, blocks + first, places, first + 7)
+    assert torch.equal(memory[:, 0, first:], expected)
+
+
+@pytest.mark.parametrize("width", [8, 80])
+def test_megatrons_append_writes_what_indexing_would(run, width):
+    run(check_append, width)
+
+
+@contextlib.contextmanager
+def compiling_for(architecture):
+    """Triton's own launch, stopped after `triton.compile`: the same constants, options and specialisations."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+
+    built, launch = {}, triton.JITFunction.run
+
+    def build(kernel, *args, grid, warmup, **options):
+        compiled = launch(kernel, *args, grid=grid, warmup=True, **options)
+        built[compiled.hash] = SimpleNamespace(
+            name=compiled.name, shared=compiled.metadata.shared, ptx=compiled.asm["ptx"]
+        )
+
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_device=lambda: architecture,  # Triton keeps one target for each device
+            get_current_stream=lambda device: 0,
+            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
+        )
+    )
+    with mock.patch.object(triton.JITFunction, "run", build):
+        yield built
+
+
+def compile_attention(architecture, shape, dtype):
+    with compiling_for(architecture) as built:
+        for requests in (1, 3, 16, 512):
+            for count in (1, 2):
+                attend(paged_step([count] * requests, [2] * requests, *shape, dtype, "cpu"), count)
+    return list(built.values())
+
+
+@pytest.mark.parametrize(
+    ("architecture", "shape", "dtype"),
+    [
+        (90, (16, 8, 128, 16), torch.bfloat16),
+        (80, (16, 8, 128, 16), torch.bfloat16),
+        (89, (16, 2, 256, 256), torch.bfloat16),
+        (90, (6, 2, 8, 16), torch.float32),
+    ],
+    ids=str,
+)
+def test_attention_compiles_once_for_steps_of_any_size(compiler, architecture, shape, dtype):
+    built = compiler(compile_attention, architecture, shape, dtype)
+    assert sorted(kernel.name for kernel in built) == ["_attend", "_attend", "_merge"]
+    for kernel in built:
+        assert kernel.shared <= SHARED_MEMORY[architecture]
+        uses_tensor_cores = bool(re.search(r"mma\.sync|wgmma\.mma", kernel.ptx))
+        assert uses_tensor_cores == (kernel.name == "_attend" and dtype != torch.float32)
+
+
+def compile_others():
+    from megatron_rl.device.kernels import logit_tiles
+    from megatron_rl.device.kernels.rope import rotate
+
+    with compiling_for(90) as built:
+        for rows in (1, 7, 32):
+            x = torch.zeros(rows, 16, 128, dtype=torch.bfloat16, requires_grad=True)
+            rotate(x, torch.zeros(rows, 128), False).backward(x)
+            logits, targets = torch.zeros(rows, 128 * rows), torch.zeros(rows, dtype=torch.long)
+            for with_entropy in (False, True):
+                logit_tiles.statistics(logits, targets, 1.0, with_entropy)
+                logit_tiles.gradient(logits, targets, 1.0, with_entropy, torch.zeros(5, rows), torch.bfloat16)
+        key = torch.zeros(4, 1, 8, 128, dtype=torch.bfloat16)
+        append(key.new_zeros(2, 1, 3, 16, 8, 128), key, key, *torch.zeros(2, 4, dtype=torch.long), 2)
+    return list(built.values())
+
+
+def test_the_other_kernels_compile_once_for_bins_of_any_size(compiler):
+    built = compiler(compile_others)
+    names = sorted(kernel.name for kernel in built)
+    assert names == sorted(["_append_kv_cache_kernel", *["_gradient", "_statistics", "_turn"] * 2])
+    assert all(kernel.shared <= min(SHARED_MEMORY.values()) for kernel in built)
+    # The hardware's sine is good only for small angles.
+    assert not any(re.search(r"(sin|cos)\.approx", kernel.ptx) for kernel in built)
+
+
+def use_fake_tensors():
+    from megatron_rl.device.kernels.rope import rotate
+
+    def described(tensor):
+        return tuple(tensor.shape), tensor.dtype, tensor.device.type
+
+    with FakeTensorMode(), torch.device("cuda"):
+        query, cache = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((9, 16, 128), (5, 16, 8, 128)))
+        indices = [torch.empty(shape, dtype=torch.int32) for shape in (4, 3, (3, 2))]
+        assert described(attend([query, cache, cache, *indices], 4)) == described(query)
+        assert described(rotate(query, torch.empty(9, 64), False)) == described(query)
+
+        # Autograd's engine needs a real device, so the head's two passes are called as it would call them.
+        hidden, weight = (torch.empty(rows, 64, dtype=torch.bfloat16) for rows in (9, 1000))
+        context = SimpleNamespace(save_for_backward=lambda *saved: setattr(context, "saved_tensors", saved))
+        targets = torch.empty(9, dtype=torch.long)
+        result = logprobs._TargetLogProbs.forward(context, hidden, weight, targets, 990, 0.7, None, True)
+        assert described(result) == ((2, 9), torch.float32, "cuda")
+        grads = logprobs._TargetLogProbs.backward(context, result)[:2]
+        assert list(map(described, grads)) == [described(hidden), described(weight)]
+
+
+def test_operators_take_fake_cuda_tensors(compiler):
+    compiler(use_fake_tensors)
+
+
+def test_what_the_machine_lacks_is_named(monkeypatch, tmp_path):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert "no CUDA GPU" in kernels.lack()
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
+    assert "7.5" in kernels.lack()
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (8, 0))
+    with mock.patch.dict("sys.modules", triton=None):
+        assert "not installed" in kernels.lack()
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    assert "no gcc or clang" in kernels.lack()
+    (tmp_path / "clang").touch(0o755)
+    monkeypatch.setattr(sysconfig, "get_path", lambda *args: str(tmp_path))
+    assert "Python.h" in kernels.lack()
+    (tmp_path / "Python.h").touch()
+    assert kernels.lack() is None
+    monkeypatch.setenv("CC", "absent-cc")
+    assert "no absent-cc" in kernels.lack()
