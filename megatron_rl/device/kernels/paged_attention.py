@@ -55,13 +55,15 @@ def paged_attention(
         *(query, key_cache, value_cache, query_starts, key_lengths, block_table, result, lses),
         *(scale * math.log2(math.e), requests, *query.stride()[:2], *key_cache.stride()[:3], block_table.stride(0)),
         *(heads, group_heads, width, padded_width, block_size, tile_rows, tile_keys, _SPLIT_MULTIPLE, decode),
-        num_warps=8 if tile_rows * padded_width > 64 * 128 else 4,
+        num_warps=4,
         num_stages=2,
+        enable_fp_fusion=True,
     )
     if decode:
         _merge[requests, heads](
             *(result, lses, query_starts, key_lengths, output, splits),
             *(heads, width, padded_width, _MOST_SPLITS, _SPLIT_MULTIPLE),
+            enable_fp_fusion=True,
         )
     return output
 

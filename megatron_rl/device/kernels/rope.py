@@ -30,6 +30,7 @@ def _rotate(x: Tensor, angles: Tensor, interleaved: bool, transposed: bool) -> T
             *(x, angles.contiguous(), output, x.stride(0), x.stride(1), heads, width, pairs),
             *(1 << (width - 1).bit_length(), 1 << (pairs - 1).bit_length(), _TILE_HEADS, interleaved, transposed),
             num_warps=2,
+            enable_fp_fusion=True,
         )
     return output
 
