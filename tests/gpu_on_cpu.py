@@ -188,7 +188,9 @@ class Graph(TorchDispatchMode):
             return isinstance(leaf, _Outside)
 
         for operator, *inputs, outputs in self._calls:
-            args, kwargs = tree_map(lambda leaf: leaf.tensor() if is_outside(leaf) else leaf, inputs, is_leaf=is_outside)
+            args, kwargs = tree_map(
+                lambda leaf: leaf.tensor() if is_outside(leaf) else leaf, inputs, is_leaf=is_outside
+            )
             for output, value in zip(outputs, tree_leaves(_finished(operator(*args, **kwargs))), strict=True):
                 if output is not None:
                     output.copy_(value)
@@ -211,7 +213,8 @@ def _finished(result):
 def _capture(graph, **unused):
     Graph.capturing = True
     # The collective has been waited for. Gloo would copy its result again, from a buffer of its own.
-    with graph, mock.patch.object(torch.distributed.Work, "wait", lambda *args: True):
+    waited = mock.patch.object(torch.distributed.Work, "wait", lambda *args: True)
+    with graph, waited, mock.patch("torch.get_rng_state", lambda: torch.zeros(1)):  # which the host reads
         yield
     Graph.capturing = False
     graph.undo()

@@ -1,17 +1,21 @@
 """Block and paged attention against dense attention, one sequence at a time."""
 
+import functools
 import random
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron_rl.device import attention_kernels
 from megatron_rl.models.block_attention import block_attention
 from megatron_rl.models.paged_attention import paged_attention
+from megatron_rl.models.span_attention import over_spans, torch_attention
 from megatron_rl.packing.bins import Sharding, build_bin
 from megatron_rl.rollout import Rollout
+from tests import gpu_on_cpu
 
 HEADS, GROUPS, WIDTH, SCALE = 6, 2, 8, 0.4
 KERNELS = [attention_kernels.FUSED_CPU, attention_kernels.TILED]
@@ -36,7 +40,12 @@ def dense(query, key, value):
     return torch.einsum("hqk,khw->qhw", scores.softmax(-1), value)
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=["fused", "tiled"])
+def by_spans(query, key, value, spans):
+    gpu_on_cpu.fused_spans()
+    return over_spans(functools.partial(torch_attention, scale=SCALE), query, key, value, spans)
+
+
+@pytest.mark.parametrize("kernel", [*KERNELS, None], ids=["fused", "tiled", "spans"])
 @pytest.mark.parametrize("shards", [1, 2, 4])
 @pytest.mark.parametrize("seed", range(4))
 def test_trees_attend_like_separate_sequences(monkeypatch, kernel, shards, seed):
@@ -54,15 +63,43 @@ def test_trees_attend_like_separate_sequences(monkeypatch, kernel, shards, seed)
         expected |= dict(zip(rows, dense(q[rows], k[rows], v[rows]), strict=True))
 
     bins = [build_bin(trees, Sharding(shards, shard)) for shard in range(shards)]
-    keys = bins[0].tokens if shards == 1 else torch.cat([bin.tokens for bin in bins])[bins[0].key_order]
+    gathered = torch.cat([bin.tokens for bin in bins])
+    keys = gathered if shards == 1 else gathered[bins[0].key_order]
     actual = {}
     for bin in bins:
-        output = block_attention(q[bin.tokens], k[keys], v[keys], bin.blocks, SCALE, kernel)
+        if kernel is None:
+            output = by_spans(q[bin.tokens], k[gathered], v[gathered], bin.spans)
+        else:
+            output = block_attention(q[bin.tokens], k[keys], v[keys], bin.blocks, SCALE, kernel)
         actual |= {row: vector for row, vector in zip(bin.tokens.tolist(), output, strict=True) if row}
 
     torch.testing.assert_close(actual, expected)
     gradients = [torch.autograd.grad(sum((out[r] * probe[r]).sum() for r in out), inputs) for out in (actual, expected)]
     torch.testing.assert_close(*gradients)
+
+
+def test_spans_keep_no_copy_of_a_prompt_and_sum_its_gradient_exactly():
+    bin = build_bin([[Rollout([1] * 5, [2, 2]) for _ in range(300)]], Sharding())
+    q, k, v = (torch.zeros(len(bin.tokens), 1, WIDTH, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
+    copies = []
+
+    def attend(query, keys, values, spans):
+        copies.extend(StorageWeakRef(each.untyped_storage()) for each in (keys, values))
+        return torch_attention(query, keys, values, spans, SCALE)
+
+    gpu_on_cpu.fused_spans()
+    output = over_spans(attend, q, k, v, bin.spans)
+    assert len(copies) == 2 and all(copy.expired() for copy in copies)
+    output[6:].sum().backward()  # each of 299 responses gives each prompt token a sixth
+    assert v.grad[:5].flatten().tolist() == pytest.approx([299 / 6] * 5 * WIDTH, rel=2**-7)
+
+
+@pytest.mark.parametrize("lengths", [[], [1], [9, 1, 4], [20, 20, 20, 1]])
+def test_fixed_bins_have_one_shape(lengths):
+    bin = build_bin([[Rollout([1], [2] * count)] for count in lengths], Sharding(multiple=8, fixed=(61, 4)))
+    starts = bin.spans.query_starts
+    assert len(bin.tokens) == starts[-1] == 64 and len(starts) == 6 and bin.spans.key_rows is None
+    assert starts.diff()[: len(lengths)].tolist() == lengths and starts.diff().min() >= 0
 
 
 @pytest.mark.parametrize("kernel", KERNELS, ids=["fused", "tiled"])

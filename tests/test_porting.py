@@ -29,10 +29,6 @@ TRANSPORT_OR_PARSER = """
     inference_dynamic_batching_prefix_caching_coordinator_policy inference_dynamic_batching_prefix_caching_routing_alpha
     inference_dynamic_batching_prefix_cache_ttl_seconds inference_dynamic_batching_media_cache_coordinator_policy
     inference_dynamic_batching_media_cache_routing_weight"""
-# Each of these lists only shrinks.
-GPU = """
-    rl_offload_optimizer_during_inference rl_training_cuda_graphs rl_inference_model_unified_memory_level
-    rl_offload_inference_model_weights inference_dynamic_batching_unified_memory_level cuda_graph_modules"""
 OTHER_ARCHITECTURES = "num_speculative_tokens inference_shortcut_moe_overlap"
 WITHOUT_A_FLAG = "grpo_samples_per_iteration return_log_probs skip_prompt_log_probs use_flashinfer_fused_rope"
 
@@ -73,7 +69,7 @@ def test_each_field_of_megatrons_settings_is_read_warned_of_or_refused_by_name(m
             continue
         is_read = any(re.search(rf"[.\" ]{name}\b", text) for text in sources) or f"self.{name}" in engine
         assert is_read or any(flag in warning for warning in flags.warnings), name
-    assert refused == set(f"{TRANSPORT_OR_PARSER} {GPU} {OTHER_ARCHITECTURES}".split())
+    assert refused == set(f"{TRANSPORT_OR_PARSER} {OTHER_ARCHITECTURES}".split())
 
 
 @pytest.fixture

@@ -73,8 +73,8 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     sizes.resolve_lengths(flags)
     algorithm = build_algorithm(kind, flags, schedule)
     tokenizer = models.load_tokenizer(flags, start)
+    memory = resolve_memory(flags, graphs)
     inference_args = layout.inference_layout(flags)
-    memory = resolve_memory(flags, graphs, has_inference_model=inference_args is not None)
     with megatron_checks():
         validate_args(args)
         set_args(args)

@@ -107,7 +107,7 @@ def _users_mistake(error: BaseException) -> str | None:
         return f"cannot write ({cause}); make room, and the same command continues from its last checkpoint"
     if type(error).__name__ == "OutOfMemoryError":
         return (
-            f"{'.'.join(str(error).split('.')[:2])}; lower --seq-length, or pass --recompute-granularity full or "
+            f"{'. '.join(str(error).split('. ')[:2])}; lower --seq-length, or pass --recompute-granularity full or "
             "--rl-kv-cache-management-mode recompute (docs/gpu.md has more)"
         )
     if isinstance(error, AssertionError) and str(error).startswith("OptimizerParamScheduler"):

@@ -5,6 +5,7 @@ import argparse
 import torch
 from megatron.core.transformer.enums import InferenceCudaGraphScope as Scope
 
+from megatron_rl.cli.layout import uses_engine
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.device import kernel_choice, machine
 from megatron_rl.errors import UserError
@@ -23,7 +24,8 @@ def resolve_graphs(flags: Flags) -> Graphs | None:
     args = flags.args
     asked = "enable_cuda_graph" if args.enable_cuda_graph else "cuda_graph_impl"
     impl = "local" if args.enable_cuda_graph else args.cuda_graph_impl
-    scope, in_training = args.inference_cuda_graph_scope, args.rl_training_cuda_graphs
+    scope = Scope[args.inference_cuda_graph_scope] if args.inference_cuda_graph_scope else None
+    in_training = args.rl_training_cuda_graphs
     if "full_iteration_inference" in (*args.cuda_graph_modules, *(args.cuda_graph_scope_deprecated or ())):
         scope = Scope.block
     else:
@@ -41,7 +43,7 @@ def resolve_graphs(flags: Flags) -> Graphs | None:
     if impl != "local":
         raise UserError(f"--cuda-graph-impl {impl} is not supported: it has no graphs for generation; use local")
     flags.require(asked, machine.gpu_lack())
-    if args.langrl_env_config is None or args.rl_generator != "megatron":
+    if not uses_engine(args):
         flags.no_effect([*_SIZES.split(), *[asked] * (not in_training)], "when Megatron's engine does not generate")
         if not in_training:
             return None

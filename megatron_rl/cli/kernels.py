@@ -1,4 +1,4 @@
-"""The flags that choose attention kernels, and the words for the choice."""
+"""The flags that choose attention kernels."""
 
 import torch
 
@@ -24,9 +24,3 @@ def resolve_kernels(flags: Flags) -> None:
     elif kernel_choice.generation_kernel(dtype, width, args.inference_dynamic_batching_block_size) != "flash-attn":
         needs = f"an A100 or later, bf16 or fp16, and KV blocks of a multiple of {kernel_choice.FLASH_BLOCK_SIZE}"
         flags.require("flash_attention_version", f"needs {needs}; remove it")
-
-
-def training_attention(has_transformer_engine: bool, dtype: torch.dtype, head_width: int) -> str:
-    if kernel_choice.has_fused_spans(dtype, head_width):
-        return "Transformer Engine" if has_transformer_engine else "PyTorch's fused variable-length kernel"
-    return "plain PyTorch, which is slow" if machine.has_gpu() else "PyTorch's fused CPU kernel"

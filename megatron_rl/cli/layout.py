@@ -48,32 +48,39 @@ def has_even_stages(args: argparse.Namespace) -> bool:
     return not any(getattr(args, name) for name in _UNEVEN)
 
 
-def inference_layout(flags: Flags) -> argparse.Namespace | None:
-    """The arguments of a separate model for generation, or None if the training weights themselves serve.
+def has_inference_model(args: argparse.Namespace) -> bool:
+    """The engine takes neither context parallelism nor a model in several virtual stages."""
+    is_asked = any(getattr(args, own) is not None for own in _INFERENCE.values())
+    return uses_engine(args) and (is_asked or _is_virtual(args) or args.context_parallel_size > 1)
 
-    The engine takes neither context parallelism nor a model in several virtual stages.
-    """
+
+def uses_engine(args: argparse.Namespace) -> bool:
+    return args.langrl_env_config is not None and args.rl_generator == "megatron"
+
+
+def inference_layout(flags: Flags) -> argparse.Namespace | None:
+    """The arguments of a separate model for generation, or None if the training weights themselves serve."""
     args = flags.args
-    asked = {name: own for name, own in _INFERENCE.items() if getattr(args, own) is not None}
-    layout = args.pipeline_model_parallel_layout
-    is_virtual = any(getattr(args, name) for name in _VIRTUAL) or (
-        layout is not None
-        and PipelineParallelLayerLayout.get_num_stages_from_str(layout) > args.pipeline_model_parallel_size
-    )
-    has_engine = args.langrl_env_config is not None and args.rl_generator == "megatron"
-    if not has_engine or not (asked or is_virtual or args.context_parallel_size > 1):
+    if not has_inference_model(args):
         flags.no_effect([*_INFERENCE.values(), *_REFIT], "without a separate model for generation")
         return None
+    asked = {name: own for name, own in _INFERENCE.items() if getattr(args, own) is not None}
     inference = copy.deepcopy(args)
     vars(inference).update({name: getattr(args, own) for name, own in asked.items()})
     dropped = [_CONTEXT, *_VIRTUAL, "microbatch_group_size_per_vp_stage", "overlap_param_gather_with_optimizer_step"]
     if getattr(inference, _PIPELINE) != getattr(args, _PIPELINE):
         dropped += _UNEVEN
-    elif is_virtual:
+    elif _is_virtual(args):
         dropped.append("pipeline_model_parallel_layout")
     vars(inference).update({name: flags.defaults[name] for name in dropped}, perform_initialization=False)
     _check(inference, _INFERENCE)
     return inference
+
+
+def _is_virtual(args: argparse.Namespace) -> bool:
+    layout = args.pipeline_model_parallel_layout
+    stages = 0 if layout is None else PipelineParallelLayerLayout.get_num_stages_from_str(layout)
+    return any(getattr(args, name) for name in _VIRTUAL) or stages > args.pipeline_model_parallel_size
 
 
 def _check_stages(flags: Flags) -> None:

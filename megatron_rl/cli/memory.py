@@ -2,6 +2,7 @@
 
 import importlib.util
 
+from megatron_rl.cli.layout import has_inference_model, uses_engine
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.device import machine
 from megatron_rl.device.offload import MovingWeights, PausedWeights, UnifiedWeights, WeightStore
@@ -14,11 +15,11 @@ _WEIGHTS = ["rl_offload_inference_model_weights", "rl_inference_model_unified_me
 _SAVER = "under CUDA graphs needs fixed addresses; run pip install torch_memory_saver, or "
 
 
-def resolve_memory(flags: Flags, graphs: Graphs | None, has_inference_model: bool) -> Memory:
+def resolve_memory(flags: Flags, graphs: Graphs | None) -> Memory:
     """Takes out of the arguments what Megatron would refuse without torch_memory_saver, which only graphs need."""
     args = flags.args
     offloads_weights, args.rl_offload_inference_model_weights = args.rl_offload_inference_model_weights, False
-    if args.langrl_env_config is None or args.rl_generator != "megatron":
+    if not uses_engine(args):
         unused = ["rl_offload_optimizer_during_inference", "rl_offload_inference_model_weights", *_UNIFIED]
         flags.no_effect(unused, "when Megatron's engine does not generate")
         args.kv_cache_management_mode = "persist"
@@ -45,7 +46,7 @@ def resolve_memory(flags: Flags, graphs: Graphs | None, has_inference_model: boo
             )
 
     store: type[WeightStore] | None = None
-    if not has_inference_model:
+    if not has_inference_model(args):
         flags.no_effect(_WEIGHTS, "without a separate model for generation")
     elif args.rl_inference_model_unified_memory_level:
         if args.fp8_param_gather:

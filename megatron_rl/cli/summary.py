@@ -3,7 +3,6 @@
 import argparse
 
 from megatron_rl.algorithms import Algorithm
-from megatron_rl.cli.kernels import training_attention
 from megatron_rl.cli.start import Start
 from megatron_rl.device import kernel_choice, machine
 from megatron_rl.training.settings import Settings
@@ -49,7 +48,7 @@ def summarise(
 def _kernels(args: argparse.Namespace, settings: Settings, envs: Environments | None) -> str:
     shape, has_engine = (args.params_dtype, args.kv_channels), args.transformer_impl == "transformer_engine"
     parts = [f"{args.transformer_impl} layers" + (f" in FP8 ({args.fp8_recipe})" if args.fp8 else "")]
-    parts.append(f"attention by {training_attention(has_engine, *shape)}")
+    parts.append(f"attention by {kernel_choice.training_kernel(has_engine, *shape)}")
     if envs is not None and args.rl_generator == "megatron":
         kernel = kernel_choice.generation_kernel(*shape, args.inference_dynamic_batching_block_size)
         parts.append(f"generation by {kernel}" + (" in CUDA graphs" if settings.graphs else ""))

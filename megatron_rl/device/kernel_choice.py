@@ -17,6 +17,12 @@ def has_fused_spans(dtype: torch.dtype, head_width: int) -> bool:
     return _fits_flash(dtype, head_width)
 
 
+def training_kernel(has_transformer_engine: bool, dtype: torch.dtype, head_width: int) -> str:
+    if has_fused_spans(dtype, head_width):
+        return "Transformer Engine" if has_transformer_engine else "PyTorch's fused variable-length kernel"
+    return "plain PyTorch, which is slow" if machine.has_gpu() else "PyTorch's fused CPU kernel"
+
+
 def generation_kernel(
     dtype: torch.dtype, head_width: int, block_size: int
 ) -> Literal["flash-attn", "Triton", "PyTorch"]:

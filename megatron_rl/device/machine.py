@@ -26,6 +26,11 @@ def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu() else torch.device("cpu")
 
 
+def synchronise() -> None:
+    if has_gpu():
+        torch.cuda.synchronize()
+
+
 def describe() -> str:
     return torch.cuda.get_device_name() if has_gpu() else f"CPU, {torch.get_num_threads()} threads"
 

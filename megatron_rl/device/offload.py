@@ -8,7 +8,7 @@ import torch
 from megatron.core.inference import unified_memory
 from torch import Tensor, UntypedStorage
 
-from megatron_rl.device.machine import current_device
+from megatron_rl.device.machine import current_device, synchronise
 from megatron_rl.errors import UserError
 
 
@@ -38,7 +38,7 @@ class HostCopies:
             host = torch.empty(storage.nbytes(), dtype=torch.uint8, pin_memory=storage.device.type == "cuda")
             host.untyped_storage().copy_(storage, non_blocking=True)
             self._away.append((storage, host))
-        torch.cuda.synchronize()  # a storage may have been made on another stream, which could reuse it at once
+        synchronise()  # a storage may have been made on another stream, which could reuse it at once
         for storage, _ in self._away:
             storage.resize_(0)
 
@@ -46,7 +46,7 @@ class HostCopies:
         for storage, host in self._away:
             storage.resize_(len(host))
             storage.copy_(host.untyped_storage(), non_blocking=True)
-        torch.cuda.synchronize()
+        synchronise()
         self._away.clear()
 
 
@@ -91,7 +91,7 @@ class PausedWeights:
         return self._saver.region(tag=self._TAG, enable_cpu_backup=True)
 
     def leave(self, model: torch.nn.Module) -> None:
-        torch.cuda.synchronize()
+        synchronise()
         self._saver.pause(self._TAG)
 
     def come_back(self, model: torch.nn.Module) -> None:
@@ -116,7 +116,7 @@ class UnifiedWeights:
     def _move(self, model: torch.nn.Module, device: int) -> None:
         unified_memory.advise_managed_module_parameters_preferred_location(model, device=device)
         unified_memory.prefetch_managed_module_parameters(model, device=device)
-        torch.cuda.synchronize()
+        synchronise()
 
 
 def unified_pool() -> Any:

@@ -3,6 +3,7 @@
 import dataclasses
 from typing import Any
 
+import torch
 from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
 
 
@@ -17,6 +18,12 @@ class GroupContext(DynamicInferenceContext):
         super().__init__(*args, **kwargs)
         self.siblings: dict[int, tuple[int, set[int]]] = {}
         """By request id: its prompt's length, and the ids of the requests with that prompt."""
+
+    def reinitialize_inference_state_buffers(self) -> None:
+        super().reinitialize_inference_state_buffers()
+        # Dummy requests read this block, and Megatron's Triton kernel never writes it. NaN would reach the routers.
+        with torch.inference_mode():
+            self.memory_buffer[:, :, self.kv_block_allocator.dummy_block_idx].zero_()
 
     def add_request(self, req: Any, prefill_chunk_length: int | None = None) -> None:
         length = prefill_chunk_length or req.remaining_prompt_length

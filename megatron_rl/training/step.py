@@ -73,7 +73,7 @@ def loss_func(micro: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[s
         micro.sums.update(
             {name: (v.detach().float().sum(), v.numel() * bool(v.ndim)) for name, v in result.metrics.items()}
         )
-    loss = losses.sum()
+    loss = losses.float().sum()
     micro.unchecked.append(loss.detach().clone())
     if get_run_config().rerun_state_machine.rerun_mode != "disabled":  # a rerun can be asked for only from here
         check_losses([micro])
