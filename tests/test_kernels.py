@@ -248,6 +248,7 @@ def check_head(rows, width, vocab_size, tile, temperature, with_entropy, dtype):
         ((0, 16, 100, 1024), torch.float32),
         ((1, 16, 129, 1024), torch.float32),
         ((7, 16, 6001, 4608), torch.float32),
+        *on_gpu((0, 16, 100, 1024), HALF),
         *on_gpu((1001, 1024, 151669, 4096), HALF),
     ],
     ids=str,
@@ -322,8 +323,11 @@ def compiling_for(architecture):
             get_current_target=lambda: GPUTarget("cuda", architecture, 32),
         )
     )
-    with mock.patch.object(triton.JITFunction, "run", build):
-        yield built
+    try:
+        with mock.patch.object(triton.JITFunction, "run", build):
+            yield built
+    finally:
+        triton.runtime.driver.set_active(None)
 
 
 def compile_attention(architecture, shape, dtype):
@@ -354,6 +358,8 @@ def test_attention_compiles_once_for_steps_of_any_size(compiler, architecture, s
 
 
 def compile_others():
+    import megatron.core.inference.contexts  # noqa: F401  (on a GPU, what it imports may ask for the real driver)
+
     from megatron_rl.device.kernels import logit_tiles
     from megatron_rl.device.kernels.rope import rotate
 
