@@ -61,7 +61,10 @@ def assert_identical(run, plain):
     assert all(torch.equal(tensor, exported(plain, 3)[name]) for name, tensor in exported(run, 3).items())
 
 
-@pytest.mark.parametrize(("ranks", "more"), [(1, ""), (2, f"--bf16 {OVERLAP}")], ids=["float32", "sharded bf16"])
+# With a lag, how far each of two replicas gets depends on timing.
+@pytest.mark.parametrize(
+    ("ranks", "more"), [(1, ""), (2, f"--bf16 {OVERLAP} --rl-generation-lag 0")], ids=["float32", "sharded bf16"]
+)
 def test_each_phase_holds_only_its_own_and_no_bit_changes(out, tmp_path, flags, ranks, more):
     flags += (SEPARATE, more)
     plain = train(tmp_path / "plain", *flags, ranks=ranks)
