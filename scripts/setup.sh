@@ -33,6 +33,10 @@ fi
 echo "installing into .venv ($(.venv/bin/python --version))"
 "$uv" pip install --quiet --python .venv/bin/python --constraint constraints.txt --editable '.[dev]'
 
+# Transformer Engine's Python half, for tests/te_on_cpu. It stays off the path: without its libraries it fails to import.
+"$uv" pip install --quiet --python .venv/bin/python --constraint constraints.txt --no-deps --compile-bytecode \
+  --target .venv/transformer-engine transformer-engine
+
 # Cache the bytecode of what training imports. Where Python may not write it, every start compiles it again.
 PYTHONDONTWRITEBYTECODE='' .venv/bin/python -W ignore -c '
 import datasets, megatron_rl.cli.assemble, megatron_rl.rewards.math_answers, torch.utils.tensorboard

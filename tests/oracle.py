@@ -90,6 +90,8 @@ def saved_by_megatron(run, kind, iteration, config):
         "decoder.final_layernorm": "model.norm",
         "decoder.layers": "model.layers",
         "self_attention.linear_proj": "self_attn.o_proj",
+        "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
+        "mlp.linear_fc1.layer_norm_": "post_attention_layernorm.",
         "pre_mlp_layernorm": "post_attention_layernorm",
         "linear_fc2": "down_proj",
     }

@@ -1,7 +1,138 @@
 """Which layers the model is built from, and in which precision."""
 
 from megatron_rl.cli.parsing import Flags
+from megatron_rl.device import transformer_engine
+from megatron_rl.errors import UserError
+
+# The tables list argument names, separated by white space.
+_UNSUPPORTED = {
+    "FP8 is the one quantised format, and --fp8-recipe sets it for every layer": """
+        fp4_param_gather fp4_recipe fp4_quantizer_factory fp8_quantizer_factory te_precision_config_file
+        use_kitchen_attention kitchen_attention_backend moe_dispatch_fwd_dtype moe_combine_bwd_dtype""",
+    "the log-prob head is never quantised": "fp8_output_proj cross_entropy_mxfp8_grad",
+    "the layers are built from Transformer Engine's modules, with one parameter for each weight": """
+        use_transformer_engine_op_fuser use_grouped_gemm_for_dense_mlp use_grouped_gemm_for_shared_expert
+        moe_use_grouped_tensor moe_single_grouped_weight moe_single_grouped_bias""",
+    "a weight's gradient is computed in its layer's backward pass": """
+        delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad""",
+    "Transformer Engine offloads activations of one fixed shape, and bins differ": """
+        cpu_offloading_num_layers fine_grained_activation_offloading""",
+    "it changes which experts a token is sent to": "moe_router_padding_for_quantization moe_router_padding_for_fp8",
+}
+_NEEDS_ITS_LAYERS = "fp8 moe_grouped_gemm use_te_activation_func fused_residual_rmsnorm"
+_NEEDS_THE_PACKAGE = "te_rng_tracker moe_permute_fusion moe_router_fusion"
+_OF_DELAYED_SCALING = "fp8_margin fp8_amax_history_len fp8_amax_compute_algo"
+_OF_FP8 = "fp8_recipe first_last_layers_bf16 num_layers_at_start_in_bf16 num_layers_at_end_in_bf16"
+_OF_OFFLOADING = """
+    optimizer_offload_fraction use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_grads
+    pin_cpu_params"""
+_IDLE = {
+    "on this package's attention, which gathers every shard's keys": "cp_comm_type",
+    "in Megatron's core layers; --attention-backend chooses the kernel": "use_flash_attn",
+    "in Transformer Engine 2": "fp8_interval fp8_wgrad",
+    "without FSDP": "keep_fp8_transpose_cache",
+}
 
 
 def resolve_layers(flags: Flags) -> None:
     """Called once the architecture is known, and before the other checks."""
+    for reason, names in _UNSUPPORTED.items():
+        for name in filter(flags.changed, names.split()):
+            raise UserError(f"{flags.given[name]} is not supported: {reason}; remove it")
+    for reason, names in _IDLE.items():
+        flags.no_effect(names.split(), reason)
+    _choose_layers(flags)
+    _choose_attention(flags)
+    _resolve_fp8(flags)
+    _resolve_optimizer(flags)
+
+
+def _choose_layers(flags: Flags) -> None:
+    args, lack = flags.args, transformer_engine.lack()
+    if args.transformer_impl == "inference_optimized":
+        raise UserError("--transformer-impl inference_optimized has layers that cannot train; use transformer_engine")
+    if "moe_grouped_gemm" in flags.given:  # --use-checkpoint-args overwrites it
+        args.moe_grouped_gemm = flags.typed["moe_grouped_gemm"]
+    askers = [name for name in _NEEDS_ITS_LAYERS.split() if name in flags.given and getattr(args, name)]
+    flags.supply(transformer_impl="transformer_engine" if askers or lack is None else "local")
+    uses_te = args.transformer_impl == "transformer_engine"
+    if askers and not uses_te:
+        raise UserError(f"{flags.given[askers[0]]} needs Transformer Engine's layers; remove --transformer-impl local")
+    if uses_te:
+        flags.require(next(iter(askers), "transformer_impl"), lack)
+        flags.supply(moe_grouped_gemm=bool(args.num_experts), gradient_accumulation_fusion=True, bias_swiglu_fusion=True)
+    elif transformer_engine.has_gpu() and "transformer_impl" not in flags.given and transformer_engine.is_installed():
+        flags.warnings.append(f"the run uses local layers, as --transformer-impl transformer_engine {lack}")
+    for name in filter(flags.changed, _NEEDS_THE_PACKAGE.split()):
+        flags.require(name, lack)
+    if args.moe_router_fusion and args.moe_enable_routing_replay:
+        raise UserError("--moe-router-fusion chooses experts anew, and cannot replay routes; remove it")
+
+
+def _choose_attention(flags: Flags) -> None:
+    args, backend = flags.args, flags.args.attention_backend.name
+    if backend == "unfused":
+        raise UserError("--attention-backend unfused would pad every sequence to the longest; use local")
+    if args.transformer_impl == "local":
+        flags.no_effect(["attention_backend"] * (backend != "local"), "without Transformer Engine's layers")
+    elif backend in ("flash", "fused") and not (args.bf16 or args.fp16):
+        raise UserError(f"--attention-backend {backend} has no float32 kernel; add --bf16")
+
+
+def _resolve_fp8(flags: Flags) -> None:
+    args = flags.args
+    if not args.fp8:
+        if args.fp8_param_gather:
+            raise UserError("--fp8-param-gather keeps weights in FP8; add --fp8-format hybrid")
+        flags.no_effect(f"{_OF_FP8} {_OF_DELAYED_SCALING}".split(), "without --fp8-format")
+        return
+    flags.supply(fp8_recipe="tensorwise")  # Megatron's is delayed scaling, which generation cannot use
+    if args.fp8_recipe == "custom":
+        raise UserError("--fp8-recipe custom is not supported; use tensorwise, blockwise, mxfp8 or delayed")
+    if transformer_engine.lack() is None:
+        flags.require("fp8", transformer_engine.fp8_lack(args.fp8_recipe))
+    if args.fp16:
+        raise UserError("--fp8-format is not supported beside --fp16, whose loss scale it would fight; use --bf16")
+    if args.fp8_recipe == "delayed":
+        _resolve_delayed_scaling(flags)
+    else:
+        flags.no_effect(_OF_DELAYED_SCALING.split(), "without --fp8-recipe delayed")
+    if args.fp8_param_gather:
+        flags.supply(use_distributed_optimizer=True)
+        if not args.bf16:
+            raise UserError("--fp8-param-gather needs master weights, which float32 training has not; add --bf16")
+        if args.optimizer_cpu_offload or args.use_precision_aware_optimizer:
+            other = flags.given.get("optimizer_cpu_offload", "--use-precision-aware-optimizer")
+            raise UserError(f"{other} cannot update the weights of --fp8-param-gather; remove one of the two")
+        if not args.load or args.finetune or args.no_load_optim:
+            # Or the master weights of a run that starts from a checkpoint would be its weights rounded to FP8.
+            args.load_main_params_from_ckpt = args.no_load_optim = True
+
+
+def _resolve_delayed_scaling(flags: Flags) -> None:
+    args = flags.args
+    for name, is_on in (("fp8_param_gather", args.fp8_param_gather), ("cuda_graph_impl", flags.changed("cuda_graph_impl"))):
+        if is_on:
+            raise UserError(
+                f"{flags.given[name]} needs scales before the first training pass, and --fp8-recipe delayed has "
+                "none; use tensorwise"
+            )
+    flags.supply(fp8_amax_history_len=1024, fp8_amax_compute_algo="max")  # one bin says little about the next
+    flags.warnings.append(
+        "with --fp8-recipe delayed only the policy's training passes are in FP8, and the first bin after each start "
+        "is cast with scales of 1; tensorwise has neither limit"
+    )
+
+
+def _resolve_optimizer(flags: Flags) -> None:
+    args = flags.args
+    if not args.optimizer_cpu_offload:
+        flags.no_effect(_OF_OFFLOADING.split(), "without --optimizer-cpu-offload")
+        if args.use_precision_aware_optimizer:
+            flags.require("use_precision_aware_optimizer", transformer_engine.lack())
+        return
+    if not transformer_engine.has_gpu():
+        flags.require("optimizer_cpu_offload", "needs a GPU, and this machine has none; remove it")
+    if args.optimizer != "adam":
+        raise UserError("--optimizer-cpu-offload is for Adam alone; remove it, or --optimizer")
+    flags.supply(use_distributed_optimizer=True, use_precision_aware_optimizer=True)  # Megatron's offloading needs both

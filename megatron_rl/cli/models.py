@@ -20,6 +20,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.generation.inference_model import InferenceLayout
 from megatron_rl.models.checkpoint_names import guard_checkpoint_names
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.quantised import check_sizes, quantise_only_in_training
 from megatron_rl.models.score_head import has_score_layer, install_score_layer
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer
@@ -66,12 +67,15 @@ def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
 
 
 def policy_config(args: argparse.Namespace, start: Start) -> Any:
-    return _model_config(args, start.huggingface, has_weights=not (start.checkpoint or start.resumes))
+    config = _model_config(args, start.huggingface, has_weights=not (start.checkpoint or start.resumes))
+    if args.fp8 and args.fp8_recipe == "delayed":
+        config.pre_wrap_hooks.append(quantise_only_in_training)
+    return config
 
 
 def resolve_inference_model(args: argparse.Namespace, start: Start) -> InferenceLayout:
     return InferenceLayout(
-        _model_config(args, start.huggingface, has_weights=False),
+        _model_config(_for_another_model(args), start.huggingface, has_weights=False),
         args.refit_method,
         args.refit_execution_batch_bytes,
         args.rl_verify_model_weights_swap,
@@ -104,7 +108,8 @@ def resolve_reward_model(args: argparse.Namespace, start: Start, spec: RewardMod
 def _beside_the_policy(
     args: argparse.Namespace, start: Start, name: str | None, role: str, loads: bool, may_have_scores: bool = False
 ) -> ModelSource:
-    args = copy.copy(args)
+    args = _for_another_model(args)
+    args.disable_parameter_transpose_cache = True  # its FP8 casts would stay on the device between its few passes
     args.perform_initialization = False
     args.moe_enable_routing_replay = False  # it is a model of its own, with its own routes
     # Balancing losses are scaled for a mean over tokens, and the reward model's is over responses.
@@ -133,8 +138,18 @@ def _beside_the_policy(
     return ModelSource(_model_config(args, model, has_weights=loads))
 
 
+def _for_another_model(args: argparse.Namespace) -> argparse.Namespace:
+    """It computes as the policy does outside training, from weights that are not kept in FP8."""
+    args = copy.copy(args)
+    args.fp8_param_gather = False
+    if args.fp8_recipe == "delayed":
+        args.fp8 = None
+    return args
+
+
 def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_weights: bool) -> Any:
     config = gpt_config_from_args(args)
+    check_sizes(config.transformer)
     config.transformer_layer_spec = layer_spec
     # Pipeline stages tell one another each bin's length. Set late, because the config would refuse it
     # beside the all-gather dispatcher, for which the expert layer pads.

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import is_main_replica
+from megatron.core.fp8_utils import is_float8tensor
 
 from megatron_rl.device.patching import wrap
 
@@ -55,7 +56,8 @@ class BackgroundWrites:
             for shard in nested_values(sharded_state_dict) if self._defers else ():
                 # Other objects are pickled before the write is deferred, and other replicas' tensors are dropped.
                 if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id):
-                    shard.data = shard.data.detach().to("cpu", copy=True)
+                    data = shard.data.detach()
+                    shard.data = (data.dequantize() if is_float8tensor(data) else data).to("cpu", copy=True)
             save(strategy, sharded_state_dict, folder)
 
         return saving

@@ -6,6 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
+from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, ShardedObject
+from megatron.core.dist_checkpointing.validation import parse_strict_flag
+from megatron.core.fp8_utils import is_float8tensor
 from megatron.core.safe_globals import safe_load_from_bytes
 
 from megatron_rl.device import cpu, gloo
@@ -34,6 +38,16 @@ def install() -> None:
     wrap("megatron.training.training:get_megatron_optimizer", with_free_settings)
     # Megatron reads its trackers even when told the step. A run that is saving, or was killed, has torn ones.
     wrap("megatron.training.checkpointing:_resolve_load_iteration", _without_trackers)
+    wrap("megatron.core.dist_checkpointing:load", _without_extra_state)
+    # The fused Adam of torch counts on the GPU, and the ranks compare what they all save.
+    wrap("megatron.core.optimizer.optimizer:MegatronOptimizer._extract_common_per_param_step", _step_on_the_host)
+    # The output layer asks for Apex's kernel, though the head never calls that layer's backward pass.
+    replace("megatron.core.tensor_parallel.layers:_grad_accum_fusion_available", True)
+    # The engine's FP8 padding stays on in training, and reroutes sequence parallelism. models/quantised.py pads.
+    engine_wrapper = "megatron.core.inference.model_inference_wrappers.abstract_model_inference_wrapper"
+    replace(f"{engine_wrapper}:prepare_model_for_fp8_inference", lambda model: model)
+    # The refit dequantises MXFP8 alone, and would send other formats' bytes.
+    replace("megatron.core.resharding.execution:_requires_bf16_staging", is_float8tensor)
     # Ranks pickle tensors to one another while saving. Megatron unpickles them with `weights_only`, which
     # torch 2.16 allows for the zip format alone.
     replace("torch.storage:TypedStorage.__reduce__", _reduce_to_zip)
@@ -84,6 +98,25 @@ def outlast_wandb(warn: Callable[[str], None]) -> None:
 
 def _without_trackers(resolve: Callable[..., Any]) -> Callable[..., Any]:
     return lambda folder, *, ckpt_step=None: (ckpt_step, False, "") if ckpt_step else resolve(folder)
+
+
+def _without_extra_state(load: Callable[..., Any]) -> Callable[..., Any]:
+    """Transformer Engine's norms ask for a key that local layers do not save. Nothing in any such key is used."""
+
+    def keep_own(entry: Any) -> Any:
+        is_extra = isinstance(entry, ShardedObject) and entry.key.endswith("_extra_state")
+        return LocalNonpersistentObject(entry.data) if is_extra else entry
+
+    def loading(wanted: Any, *args: Any, **kwargs: Any) -> Any:
+        if not parse_strict_flag(kwargs.get("strict", "log_all")).value.endswith("_all"):  # those would miss them
+            dict_list_map_inplace(keep_own, wanted)
+        return load(wanted, *args, **kwargs)
+
+    return loading
+
+
+def _step_on_the_host(extract: Callable[[Any], Any]) -> Any:
+    return staticmethod(lambda state: step.cpu() if torch.is_tensor(step := extract(state)) else step)
 
 
 def _reduce_to_zip(storage: Any) -> tuple[Any, ...]:

@@ -1,9 +1,10 @@
-"""Loading Megatron's legacy `torch` checkpoints safely.
+"""Loading a checkpoint into other layers than those that saved it.
 
-Those saved with Transformer Engine keep each norm inside the next linear layer. Megatron retries a load
-whose names do not match with `strict=False`, which would leave these weights untrained without a word.
+Transformer Engine keeps each norm inside the next linear layer, and may keep all experts in one. Megatron retries a
+load whose names do not match with `strict=False`, which would leave these weights untrained without a word.
 """
 
+import re
 from typing import Any
 
 from megatron_rl.errors import UserError
@@ -17,7 +18,7 @@ _FUSED_NORMS = {
 def local_name(name: str) -> str:
     for fused, separate in _FUSED_NORMS.items():
         name = name.replace(fused, separate)
-    return name
+    return re.sub(r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$", r".experts.local_experts.\2.\1", name)
 
 
 def guard_checkpoint_names(chunks: list[Any]) -> list[Any]:
@@ -28,8 +29,14 @@ def guard_checkpoint_names(chunks: list[Any]) -> list[Any]:
 
 
 def _rename_and_check(module: Any, state: dict[str, Any], prefix: str, *unused: Any) -> None:
+    own = module.state_dict(prefix=prefix, keep_vars=True)
+    names = {local_name(name): name for name in own}
     for name in list(state):
-        state[local_name(name)] = state.pop(name)
+        saved = state.pop(name)
+        if "._extra_state" not in name:
+            state[names.get(local_name(name), name)] = saved
+    # Those hold delayed scaling's history at most, as a pickle that Transformer Engine refuses to load.
+    state.update({name: value for name, value in own.items() if "._extra_state" in name})
     for name, parameter in module.named_parameters():
         saved = state.get(prefix + name)
         if saved is None or saved.shape != parameter.shape:

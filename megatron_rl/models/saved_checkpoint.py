@@ -16,6 +16,7 @@ from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.weights import join
 
 _MODEL_PREFIXES = ("embedding.", "decoder.", "output_layer.")
+_MASTER_WEIGHTS = "optimizer.state.param."
 _SAVED_EXPERTS = ".experts.experts."
 
 
@@ -32,6 +33,11 @@ class SavedCheckpoint:
         everything = dist_checkpointing.load_tensors_metadata(self._folder)
         self._saved = {key: entry for key, entry in everything.items() if key.startswith(_MODEL_PREFIXES)}
         self.dtype: torch.dtype = self._saved["embedding.word_embeddings.weight"].dtype
+        if getattr(self.args, "fp8_param_gather", False):  # then its weights were rounded to FP8
+            for key, entry in everything.items():
+                name = key.partition(_MASTER_WEIGHTS)[2]
+                if name in self._saved and entry.global_shape == self._saved[name].global_shape:
+                    self._saved[name] = entry
 
     def check_fits(self, model: HuggingFaceModel) -> None:
         for name, value in model.flags.items():
@@ -64,7 +70,7 @@ class SavedCheckpoint:
                     yield from join(model, model.family.source(name, [part, expert]), [tensor])
 
     def _request(self, key: str, layer: int | None) -> Any:
-        shape, dtype = self._saved[key].global_shape, self._saved[key].dtype
+        key, shape, dtype = self._saved[key].key, self._saved[key].global_shape, self._saved[key].dtype
         if layer is None:
             return dist_checkpointing.ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))
         one_layer = torch.empty(shape[1:], dtype=dtype)

@@ -1,42 +1,51 @@
-"""Megatron's local transformer layers, with this package's attention, norms and expert layer."""
+"""Megatron's local layers or Transformer Engine's, with this package's attention and expert layer."""
 
 import functools
 from typing import Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
+from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
 from megatron_rl.models.attention import BinCoreAttention, BinSelfAttention
 from megatron_rl.models.experts import BinMoELayer
+from megatron_rl.models.te_attention import TECoreAttention
 
 
 def layer_spec(
     model_config: Any, vp_stage: int | None = None, pp_rank: int | None = None
 ) -> TransformerBlockSubmodules:
     config = model_config.transformer
+    uses_te = config.transformer_impl == "transformer_engine"
     block = get_gpt_decoder_block_spec(
         config,
-        use_transformer_engine=False,
+        use_transformer_engine=uses_te,
         normalization=config.normalization,
         qk_l2_norm=config.qk_l2_norm,
         vp_stage=vp_stage,
         pp_rank=pp_rank,
     )
-    block.layer_norm = Norm
+    if not uses_te:
+        _use_torch_norms(block, config)
+    fuses_attention = uses_te and config.attention_backend != AttnBackend.local
     for layer in (spec.submodules for spec in block.layer_specs):
-        layer.input_layernorm = layer.pre_mlp_layernorm = Norm
         layer.self_attention.module = BinSelfAttention
-        attention = layer.self_attention.submodules
-        attention.core_attention = BinCoreAttention
-        if config.qk_layernorm and not config.qk_l2_norm:
-            attention.q_layernorm = attention.k_layernorm = Norm
+        layer.self_attention.submodules.core_attention = TECoreAttention if fuses_attention else BinCoreAttention
         if getattr(layer.mlp, "func", None) is MoELayer:
             layer.mlp = functools.partial(BinMoELayer, **layer.mlp.keywords)
             # Checkpoints use Transformer Engine's names, and it keeps this norm apart from the experts.
             layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
     return block
+
+
+def _use_torch_norms(block: TransformerBlockSubmodules, config: Any) -> None:
+    block.layer_norm = Norm
+    for layer in (spec.submodules for spec in block.layer_specs):
+        layer.input_layernorm = layer.pre_mlp_layernorm = Norm
+        if config.qk_layernorm and not config.qk_l2_norm:
+            layer.self_attention.submodules.q_layernorm = layer.self_attention.submodules.k_layernorm = Norm
 
 
 class Norm:

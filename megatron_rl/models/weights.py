@@ -9,6 +9,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.errors import UserError
+from megatron_rl.models.checkpoint_names import local_name
+from megatron_rl.models.quantised import fill, precise
 from megatron_rl.models.families import Source, Split
 from megatron_rl.models.huggingface import HuggingFaceModel
 
@@ -29,7 +31,7 @@ def load_weights(model: HuggingFaceModel, chunks: list[Any]) -> list[Any]:
             if not fits or (source.split == "vocabulary" and len(tensors[0]) != model.config.vocab_size):
                 shapes = ", ".join(f"{n} is {list(t.shape)}" for n, t in zip(source.names, tensors, strict=True))
                 raise UserError(f"model {model.name}: {shapes}; its config and weights must match")
-            parameter.copy_(shard)
+            fill(parameter, shard)
     return chunks
 
 
@@ -37,16 +39,23 @@ def gather_weights(model: HuggingFaceModel, chunks: list[Any]) -> Iterator[tuple
     """Every rank must run this to its end. Each Hugging Face tensor comes out on exactly one of them."""
     for chunk in chunks:
         groups = chunk.pg_collection
-        for name, parameter in chunk.named_parameters():
+        for name, own in precise_parameters(chunk):
             cut_over, copies = (groups.expt_tp, groups.expt_dp) if _is_expert(name) else (groups.tp, groups.dp_cp)
             if copies.rank() != 0 or _is_tied_copy(chunk, name):
                 continue
-            source, shards = _source(model, chunk, name), [parameter.detach()]
+            source, shards = _source(model, chunk, name), [own]
             if source.split != "whole" and cut_over.size() > 1:
                 shards = [torch.empty_like(shards[0]) for _ in range(cut_over.size())]
-                dist.all_gather(shards, parameter.detach(), group=cut_over)
+                dist.all_gather(shards, own, group=cut_over)
             if cut_over.rank() == 0:
                 yield from join(model, source, shards)
+
+
+def precise_parameters(chunk: Any) -> Iterator[tuple[str, Tensor]]:
+    """Plain tensors, not rounded to FP8 where that can be helped. Every rank must run this to its end."""
+    groups = chunk.pg_collection
+    for name, parameter in chunk.named_parameters():
+        yield name, precise(parameter, groups.expt_dp if _is_expert(name) else groups.dp_cp)
 
 
 def join(model: HuggingFaceModel, source: Source, shards: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -98,11 +107,11 @@ def whole_model_name(chunk: Any, name: str) -> tuple[str, list[int]]:
 def _source(model: HuggingFaceModel, chunk: Any, name: str) -> Source:
     if _is_tied_copy(chunk, name):
         name = "embedding.word_embeddings.weight"
-    return model.family.source(*whole_model_name(chunk, name))
+    return model.family.source(*whole_model_name(chunk, local_name(name)))
 
 
 def _is_expert(name: str) -> bool:
-    return ".local_experts." in name
+    return ".mlp.experts." in name
 
 
 def _is_tied_copy(chunk: Any, name: str) -> bool:

@@ -11,11 +11,12 @@ from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.settings import Settings
 
-_TOLERANCE = {4: 1e-3, 2: 0.5}  # by bytes in a weight
+_TOLERANCE = {4: 1e-3, 2: 0.5, 1: 2.0}  # by bytes in a weight
 
 
 def tolerance(policy: list[Any]) -> float:
-    return _TOLERANCE[policy[0].config.params_dtype.itemsize]
+    config = policy[0].config
+    return _TOLERANCE[1 if config.fp8 and config.fp8_recipe != "delayed" else config.params_dtype.itemsize]
 
 
 def dtype_name(policy: list[Any]) -> str:

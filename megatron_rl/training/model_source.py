@@ -11,6 +11,7 @@ from megatron.core.utils import unwrap_model
 from megatron.training.checkpointing import load_checkpoint
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.models.weights import precise_parameters
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,6 @@ class ModelSource:
             load_checkpoint(chunks, None, None, finetune=True, **place)
         if self.copies_policy:
             for own, trained in zip(chunks, unwrap_model(policy), strict=True):
-                for target, source in zip(own.parameters(), trained.parameters(), strict=True):
+                for (_, target), (_, source) in zip(own.named_parameters(), precise_parameters(trained), strict=True):
                     target.copy_(source)
         return chunks

@@ -11,6 +11,7 @@ import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 
+from megatron_rl.models.quantised import alignment
 from megatron_rl.packing.bins import Sharding
 from megatron_rl.training.vitals import VITALS
 
@@ -45,7 +46,8 @@ class Ranks:
         self.sharding = Sharding(
             shards=parallel_state.get_context_parallel_world_size(),
             shard=parallel_state.get_context_parallel_rank(),
-            multiple=parallel_state.get_tensor_model_parallel_world_size() if model_config.sequence_parallel else 1,
+            multiple=alignment(model_config)
+            * (model_config.tensor_model_parallel_size if model_config.sequence_parallel else 1),
         )
         self.reports_loss = (
             parallel_state.is_pipeline_last_stage(ignore_virtual=True)

@@ -35,13 +35,14 @@ class SecondModel:
         if spec.optimisation is not None and not config.validation.skip_train:
             # Its few steps would gain little from overlapping, and the head reads weights outside any layer.
             ddp = dataclasses.replace(config.ddp, overlap_grad_reduce=False, overlap_param_gather=False)
+            ddp.fp8_param_gather = ddp.reuse_grad_buf_for_mxfp8_param_ag = False  # its weights are not kept in FP8
         self.model = source.build(policy, *[install_score_layer] * has_scores, ddp_config=ddp)
         if ddp is not None and spec.optimisation is not None:
             own = copy.copy(config.optimizer)
             own.lr, own.min_lr, own.decoupled_lr, own.decoupled_min_lr = spec.optimisation.lr, 0.0, None, None
             own.weight_decay, own.clip_grad = spec.optimisation.weight_decay, spec.optimisation.clip_grad
             own.overlap_param_gather = own.overlap_param_gather_with_optimizer_step = False
-            own.timers = None
+            own.timers, own.reuse_grad_buf_for_mxfp8_param_ag = None, False
             # Looked up where device/ has made it safe to resume.
             self._optimizer = megatron_training.get_megatron_optimizer(
                 own,

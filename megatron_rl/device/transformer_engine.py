@@ -1,0 +1,63 @@
+"""What this machine's Transformer Engine offers. A lack reads on from a flag's name, and ends with the remedy."""
+
+import functools
+import importlib
+import importlib.util
+
+from packaging.version import Version
+
+from megatron_rl.device.machine import has_gpu
+
+OLDEST = "2.8"
+_INSTALL = "use NVIDIA's PyTorch container, or run: pip install --no-build-isolation 'transformer-engine[pytorch]'"
+_RECIPE_CHECKS = {"mxfp8": "is_mxfp8_available", "blockwise": "is_fp8_block_scaling_available"}
+
+
+def version() -> str | None:
+    """None unless it is installed and loads."""
+    return None if _import_failure() else importlib.import_module("transformer_engine").__version__
+
+
+def lack() -> str | None:
+    """Why Transformer Engine's layers cannot run here."""
+    installed = version()
+    if not has_gpu():
+        return "needs a GPU, and this machine has none; remove it"
+    if installed is None:
+        return f"needs Transformer Engine, which {_import_failure()}; {_INSTALL}"
+    if Version(installed).release < Version(OLDEST).release:
+        return f"needs Transformer Engine {OLDEST} or later, and this is {installed}; {_INSTALL}"
+    return None
+
+
+def fp8_lack(recipe: str) -> str | None:
+    if lacking := lack():
+        return lacking
+    state = importlib.import_module("transformer_engine.pytorch.fp8").FP8GlobalStateManager
+    for check, remedy in (("is_fp8_available", "remove it"), (_RECIPE_CHECKS.get(recipe), "use --fp8-recipe tensorwise")):
+        is_available, reason = getattr(state, check)() if check else (True, "")
+        if not is_available:
+            return f"cannot run with the {recipe} recipe on this GPU ({reason.rstrip('.')}); {remedy}"
+    return None
+
+
+def adam_name() -> str:
+    """Megatron takes the first of these that it can import, whichever layers are in use."""
+    package = importlib.import_module("megatron.core.optimizer").Adam.__module__.partition(".")[0]
+    fused = {"transformer_engine": "Transformer Engine's FusedAdam", "apex": "Apex's FusedAdam"}
+    return fused.get(package, "torch's fused AdamW" if has_gpu() else "torch's AdamW")
+
+
+def is_installed() -> bool:
+    return importlib.util.find_spec("transformer_engine") is not None
+
+
+@functools.cache
+def _import_failure() -> str | None:
+    if not is_installed():
+        return "is not installed"
+    try:
+        importlib.import_module("transformer_engine.pytorch")
+    except Exception as error:  # it loads several native libraries, and each fails in its own way
+        return f"is installed but does not load ({str(error).strip()[:200]})"
+    return None
