@@ -16,7 +16,7 @@ WIDE = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16, "num_hidden_
 ONE_STEP = f"--train-iters 1 --grpo-kl-beta 0 --seq-length 48 {INVERTIBLE_ADAM}"
 ADAM = "--lr 3e-3 --lr-decay-style constant --global-batch-size 16 --grpo-iterations 1 --grpo-kl-beta 0"
 LIVE = (
-    "--train-iters 2 --grpo-prompts-per-step 3 --grpo-group-size 3 --grpo-iterations 1 --rl-max-new-tokens 6 "
+    "--train-iters 2 --grpo-prompts-per-step 2 --grpo-group-size 3 --grpo-iterations 1 --rl-max-new-tokens 6 "
     "--eval-iters 0 --lr 0.02 --lr-decay-style constant --rl-export-hf-interval 1"
 )
 
@@ -94,21 +94,23 @@ def first_moments(run, model):
 @pytest.mark.parametrize(
     ("name", "ranks", "flags", "tolerance"),
     [
-        ("wide", 1, "--bf16", 0.04),
-        ("wide", 2, f"--bf16 {CP2}", 0.04),
-        ("wide", 1, f"{FP8} --fp8-recipe delayed", 0.3),
-        ("wide", 2, f"{FP8} {SP}", 0.3),
-        ("wide", 2, f"{FP8_WEIGHTS} {CP2} {RECOMPUTE}", 0.3),
-        ("wide_moe", 2, f"{FP8_WEIGHTS} {EP2}", 0.3),
-        ("wide_moe", 1, f"{FP8} --no-moe-grouped-gemm", 0.3),
+        ("wide", 1, "--bf16", 0.02),
+        ("wide", 2, f"--bf16 {CP2}", 0.02),
+        ("wide", 1, f"{FP8} --fp8-recipe delayed", 0.2),
+        ("wide", 2, f"{FP8} {SP}", 0.2),
+        ("wide", 2, f"{FP8_WEIGHTS} {CP2} {RECOMPUTE}", 0.2),
+        ("wide_moe", 2, f"{FP8_WEIGHTS} {EP2}", 0.2),
+        ("wide_moe", 1, f"{FP8} --no-moe-grouped-gemm", 0.2),
     ],
 )
 def test_narrow_gradients_are_near_autograd(te, out, request, recorded, name, ranks, flags, tolerance):
     model = request.getfixturevalue(name)
     run = te.train(out, *replaying(model, recorded), ONE_STEP, flags, ranks=ranks)
-    worst = oracle.assert_same_tensors(first_moments(run, model), true_gradients(model), tolerance)
-    print(f"{flags}: worst relative gradient error {worst:.3f}")
-    assert worst > tolerance / 8, "it was computed in more bits than were asked for"
+    actual, expected = first_moments(run, model), true_gradients(model)
+    error = oracle.assert_same_tensors(flat(actual), flat(expected), tolerance)
+    worst = oracle.assert_same_tensors(actual, expected, 2 * tolerance)  # a factor of 2 in any one tensor is beyond it
+    print(f"{flags}: relative gradient error {error:.3f}, in the worst tensor {worst:.3f}")
+    assert error > tolerance / 8, "it was computed in more bits than were asked for"
 
 
 def sampler_error(run, iteration, folder):

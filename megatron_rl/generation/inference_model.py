@@ -12,7 +12,6 @@ from megatron.core.resharding.refit import swap_model_weights
 from megatron.core.utils import unwrap_model
 
 from megatron_rl.device.machine import current_device
-from megatron_rl.models.checkpoint_names import local_name
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.weights import whole_model_name
 
@@ -37,22 +36,9 @@ class _Refittable(torch.nn.ModuleList):
     def refit_modules(self) -> Iterator[tuple[str, Any, Any]]:
         for chunk in self:
             for name, module in chunk.named_modules():
-                for label, owner in _owners(name, module):
-                    pattern, numbers = whole_model_name(chunk, label)
-                    yield pattern.format(*numbers), owner, chunk.pg_collection
-
-
-def _owners(name: str, module: Any) -> Iterator[tuple[str, Any]]:
-    """A grouped layer owns a weight for each local expert, so each of those gets a module of its own."""
-    parameters = dict(module.named_parameters(recurse=False))
-    if not hasattr(module, "num_gemms"):
-        yield from [(name, module)] * bool(parameters)
-        return
-    for own_name, parameter in parameters.items():
-        label, _, kind = local_name(f"{name}.{own_name}").rpartition(".")
-        owner = torch.nn.Module()
-        owner.register_parameter(kind, parameter)
-        yield f"{label}.{kind}", owner
+                if next(module.parameters(recurse=False), None) is not None:
+                    pattern, numbers = whole_model_name(chunk, name)
+                    yield pattern.format(*numbers), module, chunk.pg_collection
 
 
 class InferenceModel:

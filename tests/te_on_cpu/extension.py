@@ -55,6 +55,9 @@ def __getattr__(name):
     return globals().setdefault(name, _Missing(name, (), {}))
 
 
+layernorm_fwd, layernorm_bwd = map(__getattr__, ["layernorm_fwd", "layernorm_bwd"])  # looked for after `import *`
+
+
 def get_cudnn_version():
     return 92100
 

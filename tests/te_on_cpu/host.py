@@ -1,5 +1,6 @@
 """What makes Transformer Engine's Python code take this CPU for an H100."""
 
+import functools
 import sys
 from importlib.machinery import ModuleSpec
 from types import SimpleNamespace
@@ -22,10 +23,26 @@ def adapt():
         sys.modules.setdefault(name, mock.MagicMock(__spec__=ModuleSpec(name, None)))
     torch.cuda.get_device_properties = lambda device=None: _H100
     torch.cuda.current_device = lambda: 0
-    torch.Tensor.is_cuda = property(_is_cuda)
+    torch.cuda.is_available = lambda: _caller_is_told()
+    torch.Tensor.is_cuda = property(lambda tensor: _caller_is_told() and not hasattr(tensor, "is_offloaded"))
+    # Recomputation saves and restores the GPU's generator.
+    lazy_init, lazy_call = torch.cuda._lazy_init, torch.cuda._lazy_call
+    torch.cuda._lazy_init = lambda: None if _caller_is_told() else lazy_init()
+    torch.cuda._lazy_call = lambda call, **options: call() if _caller_is_told() else lazy_call(call, **options)
+    torch.cuda.default_generators = (torch.Generator(),)
+    for name in ("allgather_into_tensor_coalesced", "all_gather_single_coalesced"):
+        if gather := getattr(torch.distributed.ProcessGroup, name, None):
+            setattr(torch.distributed.ProcessGroup, name, functools.partialmethod(_gather_one_by_one, gather))
     offer.has_gpu = lambda: True
 
 
-def _is_cuda(tensor):
-    """True for those callers alone: torch and this project would go on to call real kernels."""
-    return sys._getframe(1).f_globals["__name__"].startswith(_TOLD_OF_CUDA) and not hasattr(tensor, "is_offloaded")
+def _gather_one_by_one(group, gather, outputs, inputs, *options):
+    """Gloo would join FP8 bytes and bf16 weights in one tensor of one dtype. NCCL keeps them apart."""
+    for output, own in zip(outputs, inputs, strict=True):
+        (work := gather(group, [output], [own], *options)).wait()
+    return work
+
+
+def _caller_is_told():
+    """Of a GPU. The others must not be: torch and this project would go on to call real kernels."""
+    return sys._getframe(2).f_globals.get("__name__", "").startswith(_TOLD_OF_CUDA)
