@@ -1,8 +1,12 @@
 BIN := .venv/bin
 SEED ?= 1234
 OUT ?= runs/quickstart
+# For the GPU targets, which install nothing and so work without a network.
+PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
+IN_CHECKOUT := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 $(PYTHON)
+CHECKS ?= gradients,sampler,learning,graphs,fp8,offload,training-graphs
 
-.PHONY: setup quickstart test test-slurm test-vllm lint bench-algorithms
+.PHONY: setup quickstart test test-slurm test-vllm test-gpu lint bench-algorithms bench-gpu
 
 setup: .venv/ready
 
@@ -24,6 +28,13 @@ test-slurm: setup
 test-vllm: setup
 	scripts/with_vllm.sh $(BIN)/pytest --capture no tests/on_vllm.py
 
+# The kernels' tests run whatever the checks find, since they may say why.
+test-gpu:
+	@$(IN_CHECKOUT) -m megatron_rl preflight --allow-skips --both-layers --checks $(CHECKS) $(FLAGS); status=$$?; \
+	if [ $$status = 2 ]; then exit 2; \
+	elif $(PYTHON) -c 'import pytest' 2>/dev/null; then $(IN_CHECKOUT) -m pytest -q tests/test_kernels.py; \
+	else echo "skipped tests/test_kernels.py: pytest is missing"; fi && exit $$status
+
 lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -33,3 +44,6 @@ lint: setup
 
 bench-algorithms: setup
 	$(BIN)/python benchmarks/algorithms.py --seed $(SEED)
+
+bench-gpu:
+	@$(IN_CHECKOUT) benchmarks/gpu.py $(FLAGS)

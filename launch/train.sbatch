@@ -8,7 +8,9 @@
 #SBATCH --signal=B:USR1@600
 set -euo pipefail
 
-say() { echo "train.sbatch: $*"; }
+# preflight.sbatch sources this file, for the container and the rendezvous. Its job has one attempt.
+[[ ${BASH_SOURCE[0]} == "$0" ]] && script=train.sbatch || script=preflight.sbatch
+say() { echo "$script: $*"; }
 refuse() { say "error: $*" >&2; exit 2; }
 
 max_attempts=${MAX_ATTEMPTS:-3}
@@ -78,8 +80,10 @@ on_sigterm() {
   esac || true
 }
 
-trap stop_ranks USR1
-trap on_sigterm TERM
+if [[ $script == train.sbatch ]]; then
+  trap stop_ranks USR1
+  trap on_sigterm TERM
+fi
 
 # An attempt is counted as it begins, since a lost node or a pre-emption may give no chance to count it later.
 read_status
@@ -144,6 +148,7 @@ srun "${options[@]}" bash -c "exec $(printf '%q ' "$@")" &
 srun=$!
 while kill -0 $srun 2>/dev/null; do wait $srun || true; done # a trapped signal interrupts wait
 wait $srun && code=0 || code=$?
+[[ $script == train.sbatch ]] || end "$code" "ended with status $code"
 
 read_status
 case $state:$code in

@@ -1,4 +1,4 @@
-"""launch/train.sbatch on a real two-node cluster. `make test-slurm` starts one and runs this file."""
+"""The batch scripts on a real two-node cluster. `make test-slurm` starts one and runs this file."""
 
 import os
 import re
@@ -17,6 +17,7 @@ from tests.launcher import free_port, read_lines
 from tests.test_launch import (
     AWKWARD,
     LOCAL,
+    PREFLIGHT,
     PRINT_ARGUMENTS,
     ROOT,
     SBATCH,
@@ -75,9 +76,9 @@ def submit(tmp_path):
     assert ours, "these tests are for the cluster that `make test-slurm` starts"
     jobs = []
 
-    def submit(*words, options=(), **variables):
+    def submit(*words, options=(), script=SBATCH, **variables):
         env = environment(tmp_path, GLOO_SOCKET_IFNAME="lo", MASTER_PORT=free_port(), OMP_NUM_THREADS=1, **variables)
-        words = ["sbatch", "--parsable", "--nodes", "2", *options, SBATCH, *map(str, words)]
+        words = ["sbatch", "--parsable", "--nodes", "2", *options, script, *map(str, words)]
         jobs.append(Job(subprocess.check_output(words, cwd=tmp_path, env=env, text=True).strip(), tmp_path))
         return jobs[-1]
 
@@ -208,3 +209,12 @@ def test_plain_srun_finds_the_first_nodes_address(tmp_path):
 print(Launch.from_environment(), os.environ["MASTER_ADDR"])"""
     result = run(tmp_path, "srun", "--nodes", "2", sys.executable, "-c", code)
     assert sorted(result.stdout.splitlines()) == [f"Launch(rank={rank}, world_size=2) 127.0.0.1" for rank in range(2)]
+
+
+def test_preflight_checks_two_nodes_and_a_skip_fails_the_job(tmp_path, submit):
+    flags = "--size tiny --checks gradients,refit,graphs --bf16 --use-distributed-optimizer"
+    job = submit(*flags.split(), script=PREFLIGHT)
+    assert job.outcome() == ("FAILED", 0) and job.field("ExitCode") == "1:0"
+    outcomes = re.findall(r"^(\w+) +(\w+), on local layers", job.log, re.MULTILINE)
+    assert outcomes == [("passed", "gradients"), ("passed", "refit"), ("skipped", "graphs")]
+    assert [path.read_text().count("2 ranks on") for path in tmp_path.glob("runs/preflight-*/*/output/0.txt")] == [1, 1]

@@ -13,6 +13,7 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LOCAL, SBATCH, INSTALL = (ROOT / "launch" / name for name in ("local.sh", "train.sbatch", "install.py"))
+PREFLIGHT = ROOT / "launch" / "preflight.sbatch"
 RECIPES = sorted((ROOT / "examples").rglob("*.sh"))
 AWKWARD = [
     "--stop",
@@ -120,9 +121,9 @@ def attempt(tmp_path):
         write_script(tmp_path / "bin" / name, body)
     restarts = iter(range(100))
 
-    def attempt(*words, **variables):
+    def attempt(*words, script=SBATCH, **variables):
         job = {"SLURM_JOB_ID": 7, "SLURM_JOB_NODELIST": "a,b", "SLURM_RESTART_COUNT": next(restarts)}
-        return run(tmp_path, SBATCH, *words, **job | variables)
+        return run(tmp_path, script, *words, **job | variables)
 
     return attempt
 
@@ -204,6 +205,32 @@ def test_a_container_gets_its_mounts(tmp_path, attempt):
     mounts = [f"{path}:{path}" for path in (tmp_path, scratch / ".slurm" / "7", cache)]
     assert options["--container-mounts"].split(",") == [*mounts, "/data:/data:ro"]
     assert cache.is_dir() and arguments(tmp_path / "arguments.0") == AWKWARD
+
+
+@pytest.mark.parametrize("status", [0, 1, 2])
+def test_preflight_runs_once_in_the_container_and_ends_with_its_status(tmp_path, attempt, status):
+    write_script(tmp_path / "bin" / "megatron-rl", f"{PRINT_ARGUMENTS}; exit {status}")
+    result = attempt(*AWKWARD, script=PREFLIGHT, CONTAINER_IMAGE="rl.sqsh", HF_HOME=tmp_path / "cache")
+    assert (result.returncode, lines(result)[-1]) == (status, f"preflight.sbatch: ended with status {status}")
+    assert "--container-image=rl.sqsh" in arguments(tmp_path / "options")
+    assert arguments(tmp_path / "arguments.0") == ["preflight", *AWKWARD]
+
+
+def test_preflight_names_a_mistake(attempt):
+    for result, message in (
+        (attempt("--allow-skips", script=PREFLIGHT), "a skipped check is a failure"),
+        (attempt(script=PREFLIGHT, GENERATOR_NODES=1), "vLLM servers are not checked"),
+    ):
+        assert result.returncode == 2 and message in result.stderr
+
+
+@pytest.mark.parametrize(("checks", "kernels", "fails"), [(0, 0, False), (1, 0, True), (0, 1, True)])
+def test_make_test_gpu_installs_nothing_and_fails_with_either_part(tmp_path, checks, kernels, fails):
+    body = f'echo "$2 $PYTHONPATH"; case $2 in megatron_rl) exit {checks} ;; pytest) exit {kernels} ;; esac'
+    write_script(tmp_path / "bin" / "python3", body)
+    result = run(tmp_path, "make", "-s", "-f", ROOT / "Makefile", "test-gpu", PYTHONPATH="site", MAKEFLAGS="")
+    assert bool(result.returncode) == fails
+    assert {f"megatron_rl {tmp_path}:site", f"pytest {tmp_path}:site"} < set(lines(result))
 
 
 def distribution(name, version, *modules, requires=()):

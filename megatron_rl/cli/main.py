@@ -18,6 +18,8 @@ commands, each with its own --help:
   score       apply an environment's rewards to completions in a file
   eval        measure a model's pass@k on held-out prompts
   export      convert a checkpoint to a Hugging Face folder
+  doctor      show versions, devices and the kernels that will be used
+  preflight   check gradients, generation and resuming on this machine and layout
   --version   print the version"""
 
 
@@ -42,13 +44,14 @@ def _evaluate() -> None:
 
 
 def _imported_when_run(name: str) -> Callable[[], None]:
-    return lambda: importlib.import_module(f"megatron_rl.cli.{name}").main()
+    return lambda: importlib.import_module(f"megatron_rl.{name}").main()
 
 
 _COMMANDS = {
     "train": _train,
     "eval": _evaluate,
-    **{name: _imported_when_run(name) for name in ("check", "score", "export")},
+    **{name: _imported_when_run(f"cli.{name}") for name in ("check", "score", "export", "doctor")},
+    "preflight": _imported_when_run("preflight.command"),
     "--version": lambda: print(megatron_rl.__version__),
     "--help": lambda: print(_USAGE),
     "-h": lambda: print(_USAGE),

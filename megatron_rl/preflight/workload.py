@@ -1,0 +1,115 @@
+"""A random model, a toy task and recorded rollouts, all made on the spot."""
+
+import json
+import math
+import random
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from tokenizers import Tokenizer, models, pre_tokenizers
+
+from megatron_rl.device.machine import current_device
+
+_LOGIT_SPREAD = 1.5
+_PARITY = 0.25
+_TOKENS_FOR_A_STOP = 64
+_TASK = "megatron_rl.preflight.task"
+
+
+@dataclass(frozen=True)
+class Size:
+    layers: int
+    hidden: int
+    mlp: int
+    heads: int
+    kv_heads: int
+    head_width: int
+    vocabulary: int
+    longest: int
+    """Prompts and recorded responses each have up to this many tokens."""
+    new_tokens: int
+    experts: int = 0
+
+
+SIZES = {
+    "0.6b": Size(28, 1024, 3072, 16, 8, 128, 151936, longest=320, new_tokens=48),  # Qwen3-0.6B's shape
+    "narrow": Size(28, 256, 768, 4, 2, 128, 4096, longest=48, new_tokens=16),
+    "tiny": Size(2, 64, 192, 4, 2, 16, 250, longest=24, new_tokens=12),
+}
+
+
+@torch.no_grad()
+def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
+    """With `stops_early`, many tokens end a response, so that the engine's batch shrinks as it does in real runs."""
+    experts = {"num_experts": size.experts, "num_experts_per_tok": 4, "moe_intermediate_size": size.hidden // 2}
+    config = transformers.AutoConfig.for_model(
+        "qwen3_moe" if size.experts else "qwen3",
+        num_hidden_layers=size.layers,
+        hidden_size=size.hidden,
+        intermediate_size=size.mlp,
+        num_attention_heads=size.heads,
+        num_key_value_heads=size.kv_heads,
+        head_dim=size.head_width,
+        vocab_size=size.vocabulary,
+        max_position_embeddings=40960,
+        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
+        tie_word_embeddings=True,
+        eos_token_id=1,
+        **(experts | {"norm_topk_prob": True} if size.experts else {}),
+    )
+    with current_device():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
+        torch.manual_seed(0)
+        for parameter in model.parameters():
+            if parameter.ndim == 1:  # norms of 1 would hide a wrong mapping
+                parameter.normal_(1, 0.1)
+            else:
+                parameter.normal_(0, parameter.shape[-1] ** -0.5)
+        # Even tokens share a direction, or no few steps could teach a preference among so many tokens.
+        embedding, direction = model.get_input_embeddings().weight, torch.randn(size.hidden) / math.sqrt(size.hidden)
+        embedding *= _LOGIT_SPREAD
+        embedding[0::2] += _PARITY * direction
+        embedding[1::2] -= _PARITY * direction
+    stops = size.vocabulary // _TOKENS_FOR_A_STOP if stops_early else 1
+    model.generation_config.eos_token_id = list(range(1, 1 + stops))
+    model.to(torch.bfloat16).save_pretrained(folder)
+
+    backend = Tokenizer(models.WordLevel({f"t{index}": index for index in range(size.vocabulary)}, unk_token="t0"))
+    backend.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    backend.save(str(folder / "tokenizer.json"))
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": "{{ messages[0].content }}"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+def write_task(folder: Path, size: Size) -> Path:
+    keys = {"vocabulary": size.vocabulary, "longest": size.longest, "rewards": [f"{_TASK}:even_share"]}
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / "env.yaml").write_text(json.dumps([{"agent_type": f"{_TASK}:RandomPrompts", "agent_args": keys}]))
+    return folder / "env.yaml"
+
+
+def uneven_lengths(size: Size, groups: int) -> list[tuple[int, list[int]]]:
+    """Each group's prompt and responses. The first two groups hold the shortest and the longest of both."""
+    rng, longest = random.Random(0), size.longest
+    extremes = [(1, [1, 2, longest, 3]), (longest, [longest, 1, longest, longest])]
+    others = [(rng.randint(1, longest), [rng.randint(1, longest) for _ in range(4)]) for _ in range(groups - 2)]
+    return extremes + others
+
+
+def write_rollouts(folder: Path, size: Size, lengths: list[tuple[int, list[int]]], collections: int) -> Path:
+    rng = random.Random(0)
+    folder.mkdir(parents=True)
+    for number in range(1, collections + 1):
+        rollouts = []
+        for group, (prompt_length, responses) in enumerate(lengths):
+            shared = {"group": group, "prompt_tokens": _tokens(rng, size, prompt_length)}
+            rollouts += [shared | {"response_tokens": _tokens(rng, size, n), "reward": rng.random()} for n in responses]
+        (folder / f"iter_{number:07d}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rollouts))
+    return folder
+
+
+def _tokens(rng: random.Random, size: Size, count: int) -> list[int]:
+    return rng.choices(range(size.vocabulary), k=count)
