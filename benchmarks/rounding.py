@@ -10,6 +10,7 @@ import tempfile
 from pathlib import Path
 
 import torch
+import transformers
 
 from megatron_rl.jsonl import read_jsonl
 from megatron_rl.preflight import reference, workload
@@ -55,6 +56,7 @@ def main():
     parser.add_argument("--groups", type=int, default=8)
     parser.add_argument("--longest", type=int, default=48)
     args = parser.parse_args()
+    transformers.logging.disable_progress_bar()
     size = dataclasses.replace(workload.SIZES[args.size], longest=args.longest)
     with tempfile.TemporaryDirectory() as folder:
         model = workload.write_model(Path(folder, "model"), size)

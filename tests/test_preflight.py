@@ -1,10 +1,9 @@
 """The GPU harness at a tiny size: each check passes on a sound run, and fails on a broken one.
 
-A CPU has no graphs, FP8 or offloading. Those checks get an eager run's results, doctored, so only their verdicts are
+A CPU has no graphs or FP8. Those checks get an eager run's results, doctored, so only their verdicts are
 tested here.
 """
 
-import dataclasses
 import math
 import runpy
 import shutil
@@ -121,12 +120,12 @@ ON_GRAPHS = [metric("inference/graph_step_share", 0.9), metric("inference/graph_
 def test_a_cpu_passes_what_it_can_and_a_skip_fails_unless_allowed(sound, capsys):
     results, copies, folder = sound
     passed = [(result.check, result.layers) for result in results if result.outcome == "passed"]
-    assert passed == [(name, "local") for name in ("gradients", "sampler", "learning", "refit", "resume")]
+    assert passed == [(name, "local") for name in ("gradients", "sampler", "learning", "refit", "resume", "offload")]
     assert report(iter(results), allows_skips=True) == 0
-    assert capsys.readouterr().out.endswith("5 passed, 0 failed, 8 skipped\n")
+    assert capsys.readouterr().out.endswith("6 passed, 0 failed, 7 skipped\n")
     assert all("needs a GPU" in result.reason for result in results if result.outcome == "skipped")
     assert report(iter(results), allows_skips=False) == 1
-    assert len(list(copies.iterdir())) == 5, "sampler and learning share a run"
+    assert len(list(copies.iterdir())) == 6, "sampler and learning share a run"
     assert not [*folder.glob("*/hf"), *folder.glob("*/checkpoints")]
 
 
@@ -229,8 +228,8 @@ def test_fp8_fails_when_it_is_off_or_far_from_bf16(tmp_path, doctored, changes, 
 
 @pytest.mark.parametrize("name", ["offload", "training-graphs"])
 def test_offloading_and_training_graphs_fail_if_learning_stops(tmp_path, doctored, name):
-    launch = doctored(**{name.replace("-", "_"): [metric("rl/reward_mean", 0.5)]})
-    assert_fails(check(tmp_path, name, launch, machine=dataclasses.replace(LACKS_NOTHING, has_gpu=True)), "reward from")
+    launch = doctored(**{name.replace("-", "_"): [*ON_GRAPHS, metric("rl/reward_mean", 0.5)]})
+    assert_fails(check(tmp_path, name, launch, machine=LACKS_NOTHING), "reward from")
 
 
 def test_the_users_fp8_and_graph_flags_reach_only_the_runs_that_are_about_them(tmp_path, doctored):

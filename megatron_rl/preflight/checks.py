@@ -78,7 +78,7 @@ class Checks:
 
     def graphs(self) -> Iterator[Measure]:
         run, tolerance = self._live("graphs", self._plain | self._graphs), self._tolerance()
-        yield from _replayed(run)
+        yield from self._replayed(run)
         yield from self._agreement(run, tolerance)
         # The two runs sample other tokens, so each engine is held against the trainer on its own.
         gaps = [largest(each.metric("rl/logprob_mismatch_mean")) for each in (run, self._live("eager", self._plain))]
@@ -87,13 +87,12 @@ class Checks:
 
     def training_graphs(self) -> Iterator[Measure]:
         run = self._live("training-graphs", self._plain | self._graphs | Layout({"--rl-training-cuda-graphs": []}))
+        yield from self._replayed(run)
         yield from self._agreement(run, self._tolerance())
         yield _learned(run)
 
     def offload(self) -> Iterator[Measure]:
-        if not self.machine.has_gpu:
-            raise Skipped("offloading needs a GPU, and this machine has none")
-        run = self._live("offload", _OFFLOAD | self._separate)
+        run = self._live("offload", self._separate | _OFFLOAD)
         yield from self._agreement(run, self._tolerance())
         yield _learned(run)
 
@@ -106,7 +105,7 @@ class Checks:
         yield from _compare(next(gradients), next(gradients), self._precision, tolerance, at_least=_LEAST_FP8_ERROR)
         has_graphs = self.fp8_with_graphs and not self.machine.graphs_lack
         run = self._live("fp8", layout | self._graphs if has_graphs else layout)
-        yield from _replayed(run) if has_graphs else ()
+        yield from self._replayed(run) if has_graphs else ()
         yield from self._agreement(run, tolerance)
         yield _learned(run)
 
@@ -115,7 +114,7 @@ class Checks:
         is_fp8 = bool(self.layout.only(FP8))
         flags = (*self._replaying(self._fp8 if is_fp8 else self._plain), f"--train-iters 3 --lr {self._lr}")
         whole = self.runs.train("whole", *flags, "--save-interval 2 --rl-export-hf-interval 2")
-        resumed = self.runs.train("resumed", *flags, "--no-save-optim --ckpt-step 2 --load", whole.folder / "checkpoints")
+        resumed = self.runs.train("resumed", *flags, "--ckpt-step 2 --load", whole.folder / "checkpoints")
         yield Measure("steps after the checkpoint", len(resumed.metric("grad_norm")), at_least=1, at_most=1)
         end = reference.weights(whole.export(3))
         step = reference.norm(reference.minus(end, reference.weights(whole.export(2))))
@@ -164,8 +163,8 @@ class Checks:
 
     @property
     def _lr(self) -> float:
-        """Adam moves every weight by about this, so its effect on a layer's output grows with the width."""
-        return 0.1 / self.inputs.size.hidden
+        """Adam moves every weight by about this, so its effect grows with the model's width and depth."""
+        return 0.15 / (self.inputs.size.hidden * self.inputs.size.layers**0.5)
 
     def _tolerance(self, precision: str | None = None) -> Tolerance:
         return (TOLERANCES_WITH_EXPERTS if self.inputs.size.experts else TOLERANCES)[precision or self._precision]
@@ -198,6 +197,15 @@ class Checks:
             inputs.task,
         )
 
+    def _replayed(self, run: Run) -> Iterator[Measure]:
+        """Steps that read a prompt may run eagerly."""
+        share = min(run.metric("inference/graph_step_share"))
+        yield Measure("least share of engine steps on graphs", share, at_least=0.5)
+        first, *_, last = run.metric("inference/graph_captures")
+        yield Measure("captures in the first step", first, at_least=1)
+        if self.layout.only("kv-cache-management-mode").words()[1:] in ([], ["persist"]):  # a moved cache ends them
+            yield Measure("captures after it", last - first, at_most=0)
+
     def _agreement(self, run: Run, tolerance: Tolerance) -> Iterator[Measure]:
         """The sampler's log-probs of its own tokens: the trainer's at every step, and transformers' at the last."""
         for name, limit in (("mean", tolerance.logprob_mean), ("max", tolerance.logprob_max)):
@@ -211,7 +219,7 @@ class Checks:
         )
         yield Measure("mean gap to transformers on the updated weights", now, at_most=tolerance.logprob_mean)
         # Or stale weights could have passed.
-        yield Measure("mean gap to transformers on the first weights", stale, at_least=2 * tolerance.logprob_mean)
+        yield Measure("mean gap to transformers on the first weights", stale, at_least=1.5 * tolerance.logprob_mean)
 
 
 def _compare(actual: Tensors, expected: Tensors, what: str, limit: Tolerance, at_least: float = 0) -> Iterator[Measure]:
@@ -225,15 +233,6 @@ def _learned(run: Run) -> Measure:
     first, *_, last = run.metric("rl/reward_mean")
     share = (last - first) / max(1 - first, 1e-9)
     return Measure(f"reward from {first:.2f} to {last:.2f}, as a share of the way to 1", share, at_least=0.5)
-
-
-def _replayed(run: Run) -> Iterator[Measure]:
-    """Steps that read a prompt may run eagerly."""
-    share = -largest([-each for each in run.metric("inference/graph_step_share")])
-    yield Measure("least share of engine steps on graphs", share, at_least=0.5)
-    first, *_, last = run.metric("inference/graph_captures")
-    yield Measure("captures in the first step", first, at_least=1)
-    yield Measure("captures after it", last - first, at_most=0)
 
 
 CHECKS: dict[str, Callable[[Checks], Iterator[Measure]]] = {

@@ -16,5 +16,10 @@ class Machine:
 
     @classmethod
     def here(cls) -> "Machine":
-        graphs_lack = None if machine.has_gpu() else "needs a GPU, and this machine has none"
-        return cls(machine.has_gpu(), graphs_lack, transformer_engine.lack(), transformer_engine.fp8_lack)
+        lacks = _reason(machine.gpu_lack()), _reason(transformer_engine.lack())
+        return cls(machine.has_gpu(), *lacks, lambda recipe: _reason(transformer_engine.fp8_lack(recipe)))
+
+
+def _reason(lack: str | None) -> str | None:
+    """The user has typed no flag to remove."""
+    return lack and lack.removesuffix("; remove it")

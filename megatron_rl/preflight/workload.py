@@ -13,7 +13,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers
 from megatron_rl.device.machine import current_device
 
 _LOGIT_SPREAD = 1.5
-_PARITY = 0.25
+_PARITY = 0.6
 _TOKENS_FOR_A_STOP = 64
 _TASK = "megatron_rl.preflight.task"
 
@@ -67,11 +67,18 @@ def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
                 parameter.normal_(1, 0.1)
             else:
                 parameter.normal_(0, parameter.shape[-1] ** -0.5)
-        # Even tokens share a direction, or no few steps could teach a preference among so many tokens.
-        embedding, direction = model.get_input_embeddings().weight, torch.randn(size.hidden) / math.sqrt(size.hidden)
-        embedding *= _LOGIT_SPREAD
-        embedding[0::2] += _PARITY * direction
-        embedding[1::2] -= _PARITY * direction
+        # Among so many tokens, a few steps can teach a preference only if the even ones share a direction.
+        # That is (1, …, 1), and no layer writes along it at first, so the toy task starts at a reward of a half.
+        embedding = model.get_input_embeddings().weight
+        embedding += torch.randn(size.hidden) / math.sqrt(size.hidden)  # what all inputs share serves the layers as a bias, which they lack
+        embedding.sub_(embedding.mean(dim=1, keepdim=True)).mul_(_LOGIT_SPREAD)
+        embedding[0::2] += _PARITY / math.sqrt(size.hidden)
+        embedding[1::2] -= _PARITY / math.sqrt(size.hidden)
+        # If every layer had an equal say, rounding would grow with the depth until FP8 could hide a mistake.
+        for depth, layer in enumerate(model.model.layers, 1):
+            for name, parameter in layer.named_parameters():
+                if "o_proj" in name or "down_proj" in name:
+                    parameter.sub_(parameter.mean(dim=-2, keepdim=True)).div_(depth)
     stops = size.vocabulary // _TOKENS_FOR_A_STOP if stops_early else 1
     model.generation_config.eos_token_id = list(range(1, 1 + stops))
     model.to(torch.bfloat16).save_pretrained(folder)
