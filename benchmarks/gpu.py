@@ -39,7 +39,10 @@ def benchmark(folder, size, machine, launch, peak_tflops, bin_tokens=16384, bins
     prompt = bin_tokens // 32
     group = prompt, [(bin_tokens - prompt) // GROUP + 1] * GROUP
     model, task = workload.write_model(folder / "model", size, stops_early=False), workload.write_task(folder, size)
-    rollouts, runs = workload.write_rollouts(folder / "rollouts", size, [group] * bins, WARM_UP + 3), Runs(folder, launch)
+    rollouts, runs = (
+        workload.write_rollouts(folder / "rollouts", size, [group] * bins, WARM_UP + 3),
+        Runs(folder, launch),
+    )
     eager_rates = {}
 
     def steady(run, name):
@@ -107,7 +110,9 @@ def main():
     peak = args.peak_tflops or next((peak for name, peak in PEAKS.items() if name in describe()), None)
     folder, failed = Path.cwd() / new_folder("bench-gpu"), False
     print(f"{describe()}; medians after {WARM_UP} warm-up steps; the runs are in {folder}")
-    print("FLOPs = 6 × layer weights × computed tokens + 6 × head weights × loss tokens + 12 × layers × query width × pairs")
+    print(
+        "FLOPs = 6 × layer weights × computed tokens + 6 × head weights × loss tokens + 12 × layers × query width × pairs"
+    )
     for name, figures, has_failed in benchmark(folder, SIZES["0.6b"], machine, Processes().launch, peak):
         print(f"{name}: {figures}", flush=True)
         failed |= has_failed

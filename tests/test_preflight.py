@@ -309,13 +309,18 @@ def test_the_flop_formula_agrees_with_torchs_counter(tmp_path, bench):
 
     assert bench["training_flops"](TINY, prompt, [response]) == count(prompt, response)
     shared_prompt = count(prompt, 1) - 6 * TINY.vocabulary * TINY.hidden
-    assert bench["training_flops"](TINY, prompt, [response, 3]) == count(prompt, response) + count(prompt, 3) - shared_prompt
+    assert (
+        bench["training_flops"](TINY, prompt, [response, 3])
+        == count(prompt, response) + count(prompt, 3) - shared_prompt
+    )
 
 
 def test_the_benchmark_reports_its_figures_or_why_not(tmp_path, bench):
     sizes = {"bin_tokens": 256, "bins": 2, "prompts": 2, "new_tokens": 4}
     rows = {name: text for name, text, _ in bench["benchmark"](tmp_path, TINY, CPU, forked(), 0.01, **sizes)}
     training, generation = rows.pop("training, local layers"), rows.pop("eager generation, local layers")
-    rates = sorted(line["throughput/trained_tokens_per_s"] for line in read_lines(tmp_path / "1-training/metrics.jsonl")[2:])
+    rates = sorted(
+        line["throughput/trained_tokens_per_s"] for line in read_lines(tmp_path / "1-training/metrics.jsonl")[2:]
+    )
     assert training.startswith(f"{rates[1]:,.0f} tokens/s") and "MFU" in training and "peak memory" in generation
     assert len(rows) == 5 and set(rows.values()) == {"skipped: it needs a GPU"}

@@ -2,11 +2,10 @@
 
 import pytest
 import torch
-import transformers
 
 from tests import oracle, te_on_cpu, tiny
 from tests.launcher import untimed
-from tests.test_experts import TWO_PASSES, by_expert, second_step_gradients
+from tests.test_experts import by_expert
 from tests.test_gradients import DESCENT, EVERY_TERM, EVERY_TERM_OPTIONS, LR, assert_matches, scored
 from tests.test_layouts import CP2, EP2, INVERTIBLE_ADAM, OVERLAP, PP2, RECOMPUTE, SP, TP2, exported, gradients, weights
 
@@ -58,14 +57,21 @@ def flat(tensors):
 def test_float32_gradients_match_autograd(te, out, model, other_model, recorded):
     flags = "--train-iters 2 --grpo-iterations 2 --seq-length 48 --rl-reference-model"
     run = te.train(out, *replaying(model, recorded), flags, other_model, DESCENT, EVERY_TERM)
-    assert "linear_qkv.layer_norm_weight" in str(torch.load(next(out.glob("checkpoints/wgrads/*/*")), weights_only=False))
+    assert "linear_qkv.layer_norm_weight" in str(
+        torch.load(next(out.glob("checkpoints/wgrads/*/*")), weights_only=False)
+    )
     batches = [scored(tiny.awkward_rollouts())] * 2
     assert_matches(run, model, oracle.descend(model, other_model, batches, LR, **EVERY_TERM_OPTIONS))
 
 
 @pytest.mark.parametrize(
     ("name", "ranks", "flags"),
-    [("wide", 2, f"{SP} {RECOMPUTE}"), ("wide", 2, PP2), ("wide_moe", 2, EP2), ("wide_moe", 1, "--no-moe-grouped-gemm")],
+    [
+        ("wide", 2, f"{SP} {RECOMPUTE}"),
+        ("wide", 2, PP2),
+        ("wide_moe", 2, EP2),
+        ("wide_moe", 1, "--no-moe-grouped-gemm"),
+    ],
 )
 def test_float32_layouts_match_autograd(te, out, request, recorded, name, ranks, flags):
     model = request.getfixturevalue(name)

@@ -60,7 +60,9 @@ def _choose_layers(flags: Flags) -> None:
         raise UserError(f"{flags.given[askers[0]]} needs Transformer Engine's layers; remove --transformer-impl local")
     if uses_te:
         flags.require(next(iter(askers), "transformer_impl"), lack)
-        flags.supply(moe_grouped_gemm=bool(args.num_experts), gradient_accumulation_fusion=True, bias_swiglu_fusion=True)
+        flags.supply(
+            moe_grouped_gemm=bool(args.num_experts), gradient_accumulation_fusion=True, bias_swiglu_fusion=True
+        )
     elif transformer_engine.has_gpu() and "transformer_impl" not in flags.given and transformer_engine.is_installed():
         flags.warnings.append(f"the run uses local layers, as --transformer-impl transformer_engine {lack}")
     for name in filter(flags.changed, _NEEDS_THE_PACKAGE.split()):
@@ -111,7 +113,10 @@ def _resolve_fp8(flags: Flags) -> None:
 
 def _resolve_delayed_scaling(flags: Flags) -> None:
     args = flags.args
-    for name, is_on in (("fp8_param_gather", args.fp8_param_gather), ("cuda_graph_impl", flags.changed("cuda_graph_impl"))):
+    for name, is_on in (
+        ("fp8_param_gather", args.fp8_param_gather),
+        ("cuda_graph_impl", flags.changed("cuda_graph_impl")),
+    ):
         if is_on:
             raise UserError(
                 f"{flags.given[name]} needs scales before the first training pass, and --fp8-recipe delayed has "

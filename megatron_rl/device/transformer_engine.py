@@ -34,7 +34,10 @@ def fp8_lack(recipe: str) -> str | None:
     if lacking := lack():
         return lacking
     state = importlib.import_module("transformer_engine.pytorch.fp8").FP8GlobalStateManager
-    for check, remedy in (("is_fp8_available", "remove it"), (_RECIPE_CHECKS.get(recipe), "use --fp8-recipe tensorwise")):
+    for check, remedy in (
+        ("is_fp8_available", "remove it"),
+        (_RECIPE_CHECKS.get(recipe), "use --fp8-recipe tensorwise"),
+    ):
         is_available, reason = getattr(state, check)() if check else (True, "")
         if not is_available:
             return f"cannot run with the {recipe} recipe on this GPU ({reason.rstrip('.')}); {remedy}"

@@ -85,9 +85,9 @@ class BinSelfAttention(SelfAttention):
             return super().flash_decode_and_prefill(q, k, v, *layout)
         inputs = q.squeeze(1), k, v, cu_seqlens_q, seqlens_k, block_table, self.get_softmax_scale(q)
         if kernel == "Triton":
-            from megatron_rl.device.kernels import paged_attention as in_triton
+            from megatron_rl.device.kernels.paged_attention import paged_attention as in_triton
 
-            return in_triton.paged_attention(*inputs, max_seqlen_q).unsqueeze(1)
+            return in_triton(*inputs, max_seqlen_q).unsqueeze(1)
         return paged_attention(*inputs).unsqueeze(1)
 
     def _fuses_rotation(self) -> bool:

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from megatron_rl.errors import UserError
 from megatron_rl.models.checkpoint_names import local_name
-from megatron_rl.models.quantised import fill, precise
 from megatron_rl.models.families import Source, Split
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.quantised import fill, precise
 
 
 @torch.no_grad()

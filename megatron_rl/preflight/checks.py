@@ -17,11 +17,12 @@ STEPS = 8
 # optimizer. The step dwarfs the weights, so their rounding cannot swallow it, and the export holds the gradient.
 _EPS, _STEP = 1e6, 1e7
 _COMMON = "--lr-decay-style constant --weight-decay 0 --grpo-iterations 1 --distributed-timeout-minutes 5"
-_FP8 = Layout.parse("--fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather --use-distributed-optimizer".split())
+_FP8 = Layout.parse(
+    ["--fp8-format", "hybrid", "--fp8-recipe", "tensorwise", "--fp8-param-gather", "--use-distributed-optimizer"]
+)
 _GRAPHS = Layout.parse(["--cuda-graph-impl", "local"])
 _OFFLOAD = Layout.parse(
-    "--rl-kv-cache-management-mode offload --rl-offload-optimizer-during-inference "
-    "--rl-offload-inference-model-weights".split()
+    ["--rl-kv-cache-management-mode", "offload", "--rl-offload-optimizer-during-inference", "--rl-offload-inference-model-weights"]
 )
 _LEAST_FP8_ERROR = 0.02
 

@@ -15,7 +15,7 @@ from megatron_rl.preflight.launching import Processes
 _CHECKS = "gradients,sampler,learning,refit,graphs,fp8,resume"
 # By module. The toy task needs none of the packages for maths or for the Hub's datasets.
 _PACKAGES = {"megatron": "megatron-core", "yaml": "pyyaml"} | {
-    name: name for name in "torch transformers einops filelock httpx numpy pyarrow safetensors tensorboard".split()
+    name: name for name in ["torch", "transformers", "einops", "filelock", "httpx", "numpy", "pyarrow", "safetensors", "tensorboard"]
 }
 
 

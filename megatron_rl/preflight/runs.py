@@ -49,7 +49,9 @@ class Runs:
 
     def train(self, name: str, *flags: str | Path | list[str]) -> Run:
         """A string holds any number of words. Flags that were run before are not run again."""
-        parts = (part.split() if isinstance(part, str) else part if isinstance(part, list) else [part] for part in flags)
+        parts = (
+            part.split() if isinstance(part, str) else part if isinstance(part, list) else [part] for part in flags
+        )
         words = tuple(str(word) for part in parts for word in part)
         if words not in self._ended:
             run = Run(self.folder / f"{len(self._ended) + 1}-{name}")
@@ -64,7 +66,9 @@ class Runs:
         run, status = self._ended[words]
         if status:
             lines = [line for line in run.output.splitlines() if line.startswith("error:") or "Error: " in line]
-            raise RunFailed(f"the run in {run.folder} ended with status {status}" + "".join(f": {x}" for x in lines[-1:]))
+            raise RunFailed(
+                f"the run in {run.folder} ended with status {status}" + "".join(f": {x}" for x in lines[-1:])
+            )
         return run
 
     def remove_weights(self) -> None:

@@ -1,7 +1,7 @@
 """Handing device memory from training to generation, and back."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,12 +34,14 @@ class Handover:
         return self._store.allocating() if self._store else contextlib.nullcontext()
 
     @contextlib.contextmanager
-    def generating(self) -> Iterator[None]:
+    def generating(self, refit: Callable[[], None] | None = None) -> Iterator[None]:
         """Also ends in order on an error, after which the run may still save."""
         store = self._store if self._memory.offloads_weights else None
-        self._lend()
         if store and self.inference_model is not None:
             store.come_back(self.inference_model)
+        if refit is not None:
+            refit()  # FP8 parameters come from their master weights, which are about to leave
+        self._lend()
         try:
             yield
         finally:

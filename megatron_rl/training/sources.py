@@ -1,5 +1,7 @@
 """Where rollouts come from: the policy answering an environment's prompts, or recorded files."""
 
+import contextlib
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
@@ -106,8 +108,7 @@ class LiveRollouts:
     def collect(self, collection: int, iteration: int, round: int) -> list[Group]:
         """Rounds after the first replace filtered groups. Their groups are numbered on from the last round's."""
         label = f"generating, round {round + 1}" if round else "generating"
-        with self._handover.generating():
-            self._refit(iteration)
+        with self._generating(iteration):
             self._lookahead.begin(collection, iteration, round, self.backlog)
             with self._console.progress(label) as progress, self._ranks.meeting(self._meets) as others_are_done:
                 self._scheduler.serve(iteration, self._lookahead.count, progress, others_are_done)
@@ -144,10 +145,8 @@ class LiveRollouts:
             jobs.append(
                 Job(i, agent, self._held_out[i], size, evaluation.sampling_for(size), (seed, Draw.EVALUATION, 0, i))
             )
-        with self._handover.generating():
-            self._refit(iteration)
-            with self._console.progress("evaluating") as progress:
-                groups = self._scheduler.run(jobs, iteration, progress)
+        with self._generating(iteration), self._console.progress("evaluating") as progress:
+            groups = self._scheduler.run(jobs, iteration, progress)
         self._generator.statistics.take()
         return groups
 
@@ -159,12 +158,14 @@ class LiveRollouts:
     def _share_of(self, count: int) -> range:
         return range(self._groups.dp.rank(), count if self._leads else 0, self._groups.dp.size())
 
-    def _refit(self, iteration: int) -> None:
-        if self._separate is not None and self._fitted_at != iteration:
-            self._separate.refit()
-            if self._separate.layout.verifies and self._fitted_at is None:
+    @contextlib.contextmanager
+    def _generating(self, iteration: int) -> Iterator[None]:
+        separate = self._separate if self._fitted_at != iteration else None
+        with self._handover.generating(separate.refit if separate else None):
+            if separate and separate.layout.verifies and self._fitted_at is None:
                 self._verify_refit(iteration)
             self._fitted_at = iteration
+            yield
 
     def _verify_refit(self, iteration: int) -> None:
         """Sample a few tokens from the inference model, and have the training model score them."""

@@ -97,7 +97,9 @@ def create_empty_quantized_tensor(quantizer, shape, dtype, device, pin_memory):
     module = sys.modules["transformer_engine.pytorch.tensor.float8_tensor"]
     parts = {
         "data": torch.zeros(shape, dtype=torch.uint8) if quantizer.rowwise_usage else None,
-        "data_transpose": torch.zeros(shape[-1], *shape[:-1], dtype=torch.uint8) if quantizer.columnwise_usage else None,
+        "data_transpose": torch.zeros(shape[-1], *shape[:-1], dtype=torch.uint8)
+        if quantizer.columnwise_usage
+        else None,
         "fp8_scale_inv": torch.ones(1),
         "fp8_dtype": quantizer.dtype,
         "quantizer": quantizer,
