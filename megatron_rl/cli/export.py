@@ -3,7 +3,7 @@
 import argparse
 from pathlib import Path
 
-from megatron_rl.cli.command import Parser, mistakes_exit_2
+from megatron_rl.cli.command import Parser, mistakes_exit_2, warn
 from megatron_rl.cli.launch import listen_on_loopback
 from megatron_rl.cli.log import Log
 from megatron_rl.cli.version import check_megatron_version
@@ -30,7 +30,9 @@ def main() -> None:
         if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
             raise UserError(f"{args.output} already exists; name a new or empty folder")
         with Log(verbose=False):
-            _convert(folder, args.output.resolve(), args.hf_model, args.dtype)
+            is_rounded = _convert(folder, args.output.resolve(), args.hf_model, args.dtype)
+        if is_rounded:
+            warn("the weights are those rounded to FP8, as the checkpoint has no fully reshardable optimizer state")
         print(f"exported {folder} to {args.output}")
         if args.push_to_hub:
             print(f"pushed to {_push(args.output, args.push_to_hub)}")
@@ -47,7 +49,7 @@ def _iteration_folder(path: Path, step: int | None) -> Path:
     raise UserError(f"{path} holds no Megatron checkpoint; give a run's --rl-output-dir or --save folder")
 
 
-def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None) -> None:
+def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None) -> bool:
     import torch
 
     from megatron_rl.models.export import write_export
@@ -64,6 +66,7 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
     model = HuggingFaceModel(name)
     checkpoint.check_fits(model)
     write_export(model, checkpoint.tensors(model), output, getattr(torch, dtype) if dtype else checkpoint.dtype)
+    return checkpoint.is_rounded
 
 
 def _push(folder: Path, repository: str) -> str:

@@ -75,8 +75,11 @@ def _choose_attention(flags: Flags) -> None:
     args, backend = flags.args, flags.args.attention_backend.name
     if backend == "unfused":
         raise UserError("--attention-backend unfused would pad every sequence to the longest; use local")
+    if is_local := backend == "local":  # Megatron accepts it only beside --spec; cli/models.py puts it back
+        args.attention_backend = flags.defaults["attention_backend"]
+    args.has_local_attention = is_local
     if args.transformer_impl == "local":
-        flags.no_effect(["attention_backend"] * (backend != "local"), "without Transformer Engine's layers")
+        flags.no_effect(["attention_backend"] * (not is_local), "without Transformer Engine's layers")
     elif backend in ("flash", "fused") and not (args.bf16 or args.fp16):
         raise UserError(f"--attention-backend {backend} has no float32 kernel; add --bf16")
 
@@ -99,6 +102,9 @@ def _resolve_fp8(flags: Flags) -> None:
         _resolve_delayed_scaling(flags)
     else:
         flags.no_effect(_OF_DELAYED_SCALING.split(), "without --fp8-recipe delayed")
+    if args.rl_training_cuda_graphs and not args.fp8_param_gather:
+        # One flag tells all graphs whether to cast anew, and each graph assumes that no other has changed it.
+        raise UserError("--rl-training-cuda-graphs could keep an earlier step's FP8 weights; add --fp8-param-gather")
     if args.fp8_param_gather:
         flags.supply(use_distributed_optimizer=True)
         if not args.bf16:
@@ -112,16 +118,11 @@ def _resolve_fp8(flags: Flags) -> None:
 
 
 def _resolve_delayed_scaling(flags: Flags) -> None:
-    args = flags.args
-    for name, is_on in (
-        ("fp8_param_gather", args.fp8_param_gather),
-        ("cuda_graph_impl", flags.changed("cuda_graph_impl")),
-    ):
-        if is_on:
-            raise UserError(
-                f"{flags.given[name]} needs scales before the first training pass, and --fp8-recipe delayed has "
-                "none; use tensorwise"
-            )
+    for name in filter(flags.changed, ("fp8_param_gather", "cuda_graph_impl", "enable_cuda_graph")):
+        raise UserError(
+            f"{flags.given[name]} needs scales before the first training pass, and --fp8-recipe delayed has "
+            "none; use tensorwise"
+        )
     flags.supply(fp8_amax_history_len=1024, fp8_amax_compute_algo="max")  # one bin says little about the next
     flags.warnings.append(
         "with --fp8-recipe delayed only the policy's training passes are in FP8, and the first bin after each start "

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from megatron.core.inference.utils import model_eos_token_ids
+from megatron.core.transformer.enums import AttnBackend
 from megatron.training.argument_utils import gpt_config_from_args, tokenizer_config_from_args
 from megatron.training.checkpointing import checkpoint_exists
 from megatron.training.global_vars import rebuild_tokenizer
@@ -154,6 +155,8 @@ def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_
     # Pipeline stages tell one another each bin's length. Set late, because the config would refuse it
     # beside the all-gather dispatcher, for which the expert layer pads.
     config.transformer.variable_seq_lengths = True
+    if args.has_local_attention:
+        config.transformer.attention_backend = AttnBackend.local
     config.pre_wrap_hooks.append(guard_checkpoint_names)
     if model is not None:
         model.check_length(args.inference_max_seq_length)

@@ -51,8 +51,9 @@ def install() -> None:
     # Ranks pickle tensors to one another while saving. Megatron unpickles them with `weights_only`, which
     # torch 2.16 allows for the zip format alone.
     replace("torch.storage:TypedStorage.__reduce__", _reduce_to_zip)
-    # Generation and training share this scratch buffer. Made in inference mode, training could not write to it.
+    # Generation and training share these buffers. Made in inference mode, training could not write to them.
     wrap("megatron.core.utils:GlobalMemoryBuffer.get_tensor", torch.inference_mode(False))
+    wrap("megatron.core.transformer.cuda_graphs:_set_skip_fp8_weight_update_tensor", torch.inference_mode(False))
     # The warm-up compiles for one fixed shape and a full cross-entropy; bins have neither.
     replace("megatron.training.training:set_jit_fusion_options", nothing)
     replace("megatron.training.training:warmup_training_kernels", nothing)

@@ -33,11 +33,13 @@ class SavedCheckpoint:
         everything = dist_checkpointing.load_tensors_metadata(self._folder)
         self._saved = {key: entry for key, entry in everything.items() if key.startswith(_MODEL_PREFIXES)}
         self.dtype: torch.dtype = self._saved["embedding.word_embeddings.weight"].dtype
-        if getattr(self.args, "fp8_param_gather", False):  # then its weights were rounded to FP8
+        self.is_rounded: bool = getattr(self.args, "fp8_param_gather", False)
+        """Whether its weights were rounded to FP8, and it has no master weights to read in their place."""
+        if self.is_rounded:
             for key, entry in everything.items():
                 name = key.partition(_MASTER_WEIGHTS)[2]
                 if name in self._saved and entry.global_shape == self._saved[name].global_shape:
-                    self._saved[name] = entry
+                    self._saved[name], self.is_rounded = entry, False
 
     def check_fits(self, model: HuggingFaceModel) -> None:
         for name, value in model.flags.items():

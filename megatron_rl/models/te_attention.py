@@ -1,5 +1,6 @@
 """A bin's attention on Transformer Engine's fused kernels: cuDNN's, or flash-attn's."""
 
+import importlib
 from typing import Any, NoReturn
 
 from torch import Tensor
@@ -13,11 +14,9 @@ class TECoreAttention(BinCoreAttention):
     """Megatron's wrapper would turn on context parallelism, and the keys here are gathered already."""
 
     def __init__(self, config: Any, softmax_scale: float | None, pg_collection: Any, **unused: Any) -> None:
-        from transformer_engine.pytorch import DotProductAttention
-
         super().__init__(config, softmax_scale, pg_collection, **unused)
         ranks = pg_collection.tp.size()
-        kernel = DotProductAttention(
+        kernel = importlib.import_module("transformer_engine.pytorch").DotProductAttention(
             num_attention_heads=config.num_attention_heads // ranks,
             kv_channels=config.kv_channels,
             num_gqa_groups=max(1, config.num_query_groups // ranks),

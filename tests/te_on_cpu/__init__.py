@@ -21,8 +21,18 @@ def variables():
     return {"PYTHONPATH": os.pathsep.join(map(str, [_HERE / "site", _HERE.parents[1]]))}
 
 
+def caller_sees_a_gpu():
+    """Only these are told of one. Torch and this project would go on to call real kernels."""
+    module = sys._getframe(2).f_globals.get("__name__", "")
+    return module.startswith(("transformer_engine.", "megatron.core.optimizer.cpu_offloading."))
+
+
+def is_cuda(tensor):
+    return caller_sees_a_gpu() and not hasattr(tensor, "is_offloaded")
+
+
 class Launcher:
-    """`tests.launcher`, under the stand-in. Megatron looks for the package once, so it needs a fork server of its own."""
+    """`tests.launcher`, under the stand-in. Megatron looks for the package once, so this has its own fork server."""
 
     def __init__(self):
         assert PACKAGE.is_dir(), f"{PACKAGE} is missing; run: make setup"

@@ -5,7 +5,6 @@ of an operand where it needs one, and refuses sizes that cuBLAS would.
 """
 
 import enum
-import itertools
 import sys
 
 import torch
@@ -115,8 +114,6 @@ def quantize(tensor, quantizer, output=None, noop=None):
         return tensor
     if output is None:
         output = create_empty_quantized_tensor(quantizer, list(tensor.shape), tensor.dtype, None, False)
-    if noop is not None and noop.item():
-        return output
     values, dtype = _values(tensor), _torch_dtype(quantizer.dtype)
     amax, most = _amax(values), torch.finfo(dtype).max
     if type(quantizer).__name__ == "Float8Quantizer":
@@ -125,9 +122,12 @@ def quantize(tensor, quantizer, output=None, noop=None):
     else:
         if quantizer.with_amax_reduction:
             torch.distributed.all_reduce(amax, torch.distributed.ReduceOp.MAX, quantizer.amax_reduction_group)
-        scale = most / amax if amax else torch.tensor(1.0)
+        scale = torch.where(amax > 0, most / amax, 1.0)
     data = (values * scale).clamp(-most, most).to(dtype).view(torch.uint8)
-    output._scale_inv.copy_(1 / scale)
+    inverse = 1 / scale
+    if noop is not None:
+        data, inverse = torch.where(noop == 1, output._data, data), torch.where(noop == 1, output._scale_inv, inverse)
+    output._scale_inv.copy_(inverse)
     if output._data is not None:
         output._data.copy_(data.view_as(output._data))
     if not quantizer.columnwise_usage:
@@ -184,7 +184,7 @@ def fused_multi_row_unpadding(source, out, padded_rows, rows):
 @torch.no_grad()
 def generic_gemm(
     a, transa, b, transb, out, quantizer, dtype, bias, bias_dtype, gelu, gelu_in, grad, workspace, size, accumulate,
-    split_accumulator, *, comm_overlap=None, comm_type=None, extra_output=None, bulk_overlap=False, alpha=1.0, beta=None,
+    split_accumulator, *, comm_overlap=None, comm_type=None, extra_output=None, bulk_overlap=False, alpha=1, beta=None,
 ):  # fmt: skip
     """cuBLAS counts by columns, so this is b·a in torch's terms."""
     assert not gelu and comm_overlap is None and alpha == 1 and _is_fp8(a) == _is_fp8(b)
@@ -239,14 +239,15 @@ def get_fused_attn_backend(params):
 def _attend(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, layout, mask, bottom_right):
     assert (layout, mask, bottom_right) == ("NVTE_THD_THD_THD", "NVTE_PADDING_CAUSAL_BOTTOM_RIGHT_MASK", True)
     assert most_queries <= most_keys and (query_starts[-1], key_starts[-1]) == (len(q), len(k))
-    parts = []
-    for rows, keys in zip(*(itertools.pairwise(each.tolist()) for each in (query_starts, key_starts)), strict=True):
-        own = [x[slice(*span)].float().transpose(0, 1) for x, span in ((q, rows), (k, keys), (v, keys))]
-        height, width = own[0].shape[1], own[1].shape[1]
-        assert height <= most_queries and width <= most_keys
-        visible = torch.ones(height, width, dtype=torch.bool).tril(width - height)
-        parts.append(torch.nn.functional.scaled_dot_product_attention(*own, visible, scale=scale, enable_gqa=True))
-    return torch.cat(parts, dim=1).transpose(0, 1).contiguous().to(q.dtype)
+    assert query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys
+    rows, columns = torch.arange(len(q)), torch.arange(len(k))
+    span = torch.searchsorted(query_starts, rows, right=True)  # as tensors, so that a recorded graph follows them
+    visible = (columns >= key_starts[span - 1, None]) & (
+        columns <= (key_starts[span] - query_starts[span] + rows)[:, None]
+    )
+    by_head = (each.float().transpose(0, 1) for each in (q, k, v))
+    out = torch.nn.functional.scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True)
+    return out.transpose(0, 1).contiguous().to(q.dtype)
 
 
 def fused_attn_fwd(

@@ -10,10 +10,9 @@ import torch
 import transformer_engine.common
 
 from megatron_rl.device import transformer_engine as offer
-from tests.te_on_cpu import extension
+from tests.te_on_cpu import caller_sees_a_gpu, extension, is_cuda
 
 _H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132, name="stand-in", total_memory=2**33)
-_TOLD_OF_CUDA = ("transformer_engine.", "megatron.core.optimizer.cpu_offloading.")
 
 
 def adapt():
@@ -23,12 +22,12 @@ def adapt():
         sys.modules.setdefault(name, mock.MagicMock(__spec__=ModuleSpec(name, None)))
     torch.cuda.get_device_properties = lambda device=None: _H100
     torch.cuda.current_device = lambda: 0
-    torch.cuda.is_available = lambda: _caller_is_told()
-    torch.Tensor.is_cuda = property(lambda tensor: _caller_is_told() and not hasattr(tensor, "is_offloaded"))
+    torch.cuda.is_available = lambda: caller_sees_a_gpu()
+    torch.Tensor.is_cuda = property(is_cuda)
     # Recomputation saves and restores the GPU's generator.
     lazy_init, lazy_call = torch.cuda._lazy_init, torch.cuda._lazy_call
-    torch.cuda._lazy_init = lambda: None if _caller_is_told() else lazy_init()
-    torch.cuda._lazy_call = lambda call, **options: call() if _caller_is_told() else lazy_call(call, **options)
+    torch.cuda._lazy_init = lambda: None if caller_sees_a_gpu() else lazy_init()
+    torch.cuda._lazy_call = lambda call, **options: call() if caller_sees_a_gpu() else lazy_call(call, **options)
     torch.cuda.default_generators = (torch.Generator(),)
     for name in ("allgather_into_tensor_coalesced", "all_gather_single_coalesced"):
         if gather := getattr(torch.distributed.ProcessGroup, name, None):
@@ -41,8 +40,3 @@ def _gather_one_by_one(group, gather, outputs, inputs, *options):
     for output, own in zip(outputs, inputs, strict=True):
         (work := gather(group, [output], [own], *options)).wait()
     return work
-
-
-def _caller_is_told():
-    """Of a GPU. The others must not be: torch and this project would go on to call real kernels."""
-    return sys._getframe(2).f_globals.get("__name__", "").startswith(_TOLD_OF_CUDA)
