@@ -27,7 +27,7 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_rl.algorithms import GRPO, OREAL, PRIME
 from megatron_rl.algorithms.tokens import Totals
-from megatron_rl.device import cpu, machine
+from megatron_rl.device import cpu, gpu, machine
 from megatron_rl.generation.engine import EngineGenerator, EngineSettings
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.models.head import LogProbHead
@@ -126,6 +126,7 @@ def become_a_gpu_machine():
     cpu._answer_for_cuda()
     torch.Generator = cpu._HostGenerator
     torch.compiler.set_stance("force_eager")
+    gpu.adapt_megatron()
     machine.has_gpu, machine.capability = lambda: True, lambda: (9, 0)
     random._get_cuda_rng_state, random._set_cuda_rng_state = lambda *args, **kwargs: None, lambda *args, **kwargs: None
 

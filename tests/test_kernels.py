@@ -391,14 +391,14 @@ def use_fake_tensors():
     def described(tensor):
         return tuple(tensor.shape), tensor.dtype, tensor.device.type
 
-    with FakeTensorMode(), torch.device("cuda"):
+    with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
         query, cache = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((9, 16, 128), (5, 16, 8, 128)))
         indices = [torch.empty(shape, dtype=torch.int32) for shape in (4, 3, (3, 2))]
         assert described(attend([query, cache, cache, *indices], 4)) == described(query)
         assert described(rotate(query, torch.empty(9, 64), False)) == described(query)
 
         # Autograd's engine needs a real device, so the head's two passes are called as it would call them.
-        hidden, weight = (torch.empty(rows, 64, dtype=torch.bfloat16) for rows in (9, 1000))
+        hidden, weight = (torch.empty(rows, 64, dtype=torch.bfloat16, requires_grad=True) for rows in (9, 1000))
         context = SimpleNamespace(save_for_backward=lambda *saved: setattr(context, "saved_tensors", saved))
         targets = torch.empty(9, dtype=torch.long)
         result = logprobs._TargetLogProbs.forward(context, hidden, weight, targets, 990, 0.7, None, True)

@@ -21,17 +21,20 @@ from megatron_rl.cli.identity import describe_run
 from megatron_rl.cli.kernels import resolve_kernels
 from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.layers import resolve_layers
+from megatron_rl.cli.lora import lora_of, resolve_lora
 from megatron_rl.cli.memory import resolve_memory
 from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags
 from megatron_rl.cli.start import Start, resolve_start
 from megatron_rl.cli.summary import summarise
 from megatron_rl.cli.support import check_flags
 from megatron_rl.cli.vllm import check_vllm_flags, place_reference
+from megatron_rl.device.adapter_checkpoints import checkpoint_only
 from megatron_rl.device.install import install
 from megatron_rl.errors import UserError
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
+from megatron_rl.models.lora import is_adapter
 from megatron_rl.packing.plan import Packer
 from megatron_rl.storage.state import Identity, Position
 from megatron_rl.training import rollout_files
@@ -59,6 +62,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     resolve_layers(flags)
     check_flags(flags)
     check_vllm_flags(flags)
+    lora = resolve_lora(flags, start)
     graphs = resolve_graphs(flags)
     resolve_kernels(flags)
     if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):
@@ -82,6 +86,8 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         config.validate()
         if graphs is not None:
             graphs.enable(config.model)
+        if lora is not None:
+            checkpoint_only(is_adapter)
         set_run_config(config)
         settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm, checkpointing)
         settings = dataclasses.replace(settings, graphs=graphs)
@@ -136,6 +142,7 @@ def _settings(
     eval_sampling = dataclasses.replace(sampling, temperature=args.rl_eval_temperature)
     eval_prompts = sys.maxsize if args.rl_prompts_per_eval == -1 else args.rl_prompts_per_eval
     is_raw = args.inference_dynamic_batching_logprobs_mode == "raw_logprobs"
+    adapter = lora_of(args) if args.rl_lora_export == "adapter" else None
     packs = args.rl_use_sequence_packing
     attention_width = model.num_attention_heads * model.kv_channels
     layer_weights = model.hidden_size * (3 * attention_width + 3 * model.ffn_hidden_size)
@@ -169,7 +176,7 @@ def _settings(
         ),
         max_failed_share=args.rl_max_failed_share,
         export=(
-            Export(start.huggingface, args.rl_export_hf_interval or schedule.iterations)
+            Export(start.huggingface, args.rl_export_hf_interval or schedule.iterations, adapter)
             if start.huggingface and args.rl_export_hf_interval != 0 and not args.rl_rollout_only
             else None
         ),

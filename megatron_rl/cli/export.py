@@ -8,7 +8,8 @@ from megatron_rl.cli.launch import listen_on_loopback
 from megatron_rl.cli.log import Log
 from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.errors import UserError
-from megatron_rl.storage.checkpoints import CheckpointFolder
+from megatron_rl.storage.checkpoints import STATE, CheckpointFolder
+from megatron_rl.storage.state import RunState
 
 
 def _parse() -> argparse.Namespace:
@@ -18,6 +19,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--ckpt-step", type=int, metavar="N", help="the iteration (default: the latest)")
     parser.add_argument("--hf-model", metavar="M", help="gives the config and tokenizer (default: the run's own)")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="(default: the training dtype)")
+    parser.add_argument("--merge", action="store_true", help="for a LoRA run: whole weights, and not an adapter")
     parser.add_argument("--push-to-hub", metavar="REPO", help="upload the result too; a new repository is private")
     return parser.parse_args()
 
@@ -30,7 +32,7 @@ def main() -> None:
         if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
             raise UserError(f"{args.output} already exists; name a new or empty folder")
         with Log(verbose=False):
-            is_rounded = _convert(folder, args.output.resolve(), args.hf_model, args.dtype)
+            is_rounded = _convert(folder, args.output.resolve(), args.hf_model, args.dtype, args.merge)
         if is_rounded:
             warn("the weights are those rounded to FP8, as the checkpoint has no fully reshardable optimizer state")
         print(f"exported {folder} to {args.output}")
@@ -49,11 +51,13 @@ def _iteration_folder(path: Path, step: int | None) -> Path:
     raise UserError(f"{path} holds no Megatron checkpoint; give a run's --rl-output-dir or --save folder")
 
 
-def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None) -> bool:
+def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None, merges: bool) -> bool:
     import torch
 
+    from megatron_rl.cli.lora import lora_of
     from megatron_rl.models.export import write_export
     from megatron_rl.models.huggingface import HuggingFaceModel
+    from megatron_rl.models.lora_export import merged, write_adapter
     from megatron_rl.models.saved_checkpoint import SavedCheckpoint
 
     listen_on_loopback()
@@ -65,8 +69,20 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
         raise UserError("the run did not start from a Hugging Face model; pass --hf-model with its architecture")
     model = HuggingFaceModel(name)
     checkpoint.check_fits(model)
-    write_export(model, checkpoint.tensors(model), output, getattr(torch, dtype) if dtype else checkpoint.dtype)
-    return checkpoint.is_rounded
+    kind = getattr(torch, dtype) if dtype else checkpoint.dtype
+    if not (checkpoint.has_adapters and (lora := lora_of(checkpoint.args))):
+        if merges:
+            raise UserError(f"{folder} holds no adapters to merge; remove --merge")
+        write_export(model, checkpoint.tensors(model), output, kind)
+        return checkpoint.is_rounded
+    state = RunState.read(folder / STATE)
+    if state is not None and state.identity.models.get("starting model") != model.fingerprint():
+        raise UserError(f"the adapters were trained on other weights than those of {name}; pass those as --hf-model")
+    if merges:
+        write_export(model, merged(lora, model, checkpoint.adapters()), output, kind)
+    else:
+        write_adapter(lora, model, checkpoint.adapters(), output, kind)
+    return False
 
 
 def _push(folder: Path, repository: str) -> str:

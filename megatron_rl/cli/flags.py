@@ -80,6 +80,21 @@ _ADDED: dict[str, dict[str, Any]] = {
         "help": "print Megatron's output instead of logging it to a file",
     },
 }
+_LORA: dict[str, dict[str, Any]] = {
+    "--rl-lora-rank": {"metavar": "N", "type": int, "help": "train only low-rank adapters, of this rank"},
+    "--rl-lora-alpha": {"metavar": "A", "type": float, "help": "they are scaled by A / rank (default: twice the rank)"},
+    "--rl-lora-dropout": {"metavar": "P", "type": float, "default": 0.0, "help": "on their inputs (default: 0)"},
+    "--rl-lora-targets": {
+        "metavar": "NAME…",
+        "nargs": "+",
+        "help": "Hugging Face modules, such as q_proj v_proj (default: all-linear)",
+    },
+    "--rl-lora-export": {
+        "choices": ["adapter", "merged"],
+        "default": "adapter",
+        "help": "export an adapter for peft (default), or whole weights",
+    },
+}
 _REWARD_MODEL = {
     "--rl-reward-model": {"metavar": "M", "help": "its starting weights, given like the reference's"},
     **options(REWARD_MODEL),
@@ -152,7 +167,7 @@ MEGATRON_COMMON = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_rl")
-    for flag, parsing in (_ADDED | SERVERS | options(GENERAL) | _REWARD_MODEL).items():
+    for flag, parsing in (_ADDED | _LORA | SERVERS | options(GENERAL) | _REWARD_MODEL).items():
         group.add_argument(flag, **parsing)
     group.add_argument(
         "--no-dist-ckpt-optim-fully-reshardable", action="store_false", dest="dist_ckpt_optim_fully_reshardable"
@@ -170,6 +185,7 @@ def short_help() -> str:
     sections = {
         "RL flags": _described(_ADDED) | MEGATRON_RL,
         "Common Megatron flags": MEGATRON_COMMON,
+        "LoRA": _described(_LORA),
         "vLLM servers, and where the reference lives": _described(SERVERS),
         "Variants of the advantage and the loss": _described(options(GENERAL)),
         "The reward model of OREAL and PRIME": _described(_REWARD_MODEL),

@@ -23,7 +23,7 @@ _ARCHITECTURE = f"""
     num_layers hidden_size ffn_hidden_size num_attention_heads kv_channels normalization swiglu squared_relu
     position_embedding_type rotary_base rotary_percent rotary_interleaved add_bias_linear add_qkv_bias num_experts
     untie_embeddings_and_output_weights moe_router_topk moe_router_score_function moe_router_pre_softmax
-    moe_router_topk_scaling_factor {ARCHITECTURE_MEGATRON_OMITS}"""
+    moe_router_topk_scaling_factor rl_lora_rank rl_lora_alpha rl_lora_targets {ARCHITECTURE_MEGATRON_OMITS}"""
 # What these name is known by its content, or is where the run lives.
 _PLACES = """
     hf_model tokenizer_model pretrained_checkpoint load save langrl_env_config rl_output_dir rl_replay_rollouts

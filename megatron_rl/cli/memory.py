@@ -1,6 +1,7 @@
 """From the flags that move memory between the phases to `Memory`."""
 
 import importlib.util
+import os
 
 from megatron_rl.cli.layout import has_inference_model, uses_engine
 from megatron_rl.cli.parsing import Flags
@@ -27,6 +28,10 @@ def resolve_memory(flags: Flags, graphs: Graphs | None) -> Memory:
     for name in filter(flags.changed, _UNIFIED):
         flags.require(name, machine.gpu_lack())
     has_saver = importlib.util.find_spec("torch_memory_saver") is not None
+    allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+    moves = args.kv_cache_management_mode != "persist" or (offloads_weights and has_inference_model(args))
+    if has_saver and graphs and moves and "expandable_segments:true" in allocator.lower():
+        raise UserError("torch_memory_saver does not work with expandable_segments:True; unset PYTORCH_CUDA_ALLOC_CONF")
     mode = args.kv_cache_management_mode
     if graphs is None:
         flags.no_effect(["static_kv_memory_pointers"] * args.static_kv_memory_pointers, "without CUDA graphs")
@@ -59,4 +64,4 @@ def resolve_memory(flags: Flags, graphs: Graphs | None) -> Memory:
     offloads = args.rl_offload_optimizer_during_inference
     # Training's graphs hold the gradients' addresses, and MXFP8 may keep parameters in their buffer.
     keeps_gradients = (graphs is not None and graphs.in_training) or args.reuse_grad_buf_for_mxfp8_param_ag
-    return Memory(offloads, offloads and not keeps_gradients, store, offloads_weights)
+    return Memory(offloads, offloads and not keeps_gradients, store, offloads_weights, mode != "persist")

@@ -15,6 +15,7 @@ from megatron.training.global_vars import rebuild_tokenizer
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
 from megatron_rl.algorithms.reward_model import RewardModel
+from megatron_rl.cli.lora import adapter_hooks
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.cli.start import Start
 from megatron_rl.errors import UserError
@@ -68,15 +69,20 @@ def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
 
 
 def policy_config(args: argparse.Namespace, start: Start) -> Any:
-    config = _model_config(args, start.huggingface, has_weights=not (start.checkpoint or start.resumes))
+    adapters = adapter_hooks(args, start)  # with these, a checkpoint holds nothing else
+    config = _model_config(args, start.huggingface, bool(adapters) or not (start.checkpoint or start.resumes))
+    config.pre_wrap_hooks += adapters
     if args.fp8 and args.fp8_recipe == "delayed":
         config.pre_wrap_hooks.append(quantise_only_in_training)
     return config
 
 
 def resolve_inference_model(args: argparse.Namespace, start: Start) -> InferenceLayout:
+    adapters = adapter_hooks(args, start)
+    config = _model_config(_for_another_model(args), start.huggingface, has_weights=bool(adapters))
+    config.pre_wrap_hooks += adapters
     return InferenceLayout(
-        _model_config(_for_another_model(args), start.huggingface, has_weights=False),
+        config,
         args.refit_method,
         args.refit_execution_batch_bytes,
         args.rl_verify_model_weights_swap,

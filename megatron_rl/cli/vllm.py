@@ -17,7 +17,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.vllm.settings import VllmSettings, fitting_modes
 from megatron_rl.models.tokenizer import PromptTokenizer
-from megatron_rl.training.reference import LocalSource, ReferenceSource, RemoteSource
+from megatron_rl.training.reference import LocalSource, ReferenceSource, RemoteSource, WithoutAdapters
 from megatron_rl.training.settings import Settings
 
 _FOR_THE_GENERATOR = ["rl_vllm_url", "rl_vllm_push", "rl_vllm_push_interval", "rl_vllm_weights_dir"]
@@ -76,6 +76,9 @@ def place_reference(flags: Flags, start: Start, settings: Settings, is_needed: b
         return RemoteSource(
             urls, args.rl_reference_model, args.inference_max_seq_length, args.rl_vllm_timeout, is_the_policy
         )
+    if args.rl_lora_rank and not args.rl_reference_model:
+        flags.no_effect(["rl_offload_reference"], "with LoRA, whose reference is the policy without its adapters")
+        return WithoutAdapters()
     model = models.resolve_reference(args, start)
     if model.copies_policy:
         flags.warnings.append("a random KL reference is not saved, so this run cannot continue once it has stopped")

@@ -41,6 +41,8 @@ def adapt_megatron() -> None:
     replace("megatron.core.inference.communication_utils:_is_cuda", nothing)
     # The all-to-all dispatcher turns its split sizes into plain numbers only if it finds them on a GPU.
     replace("megatron.core.transformer.moe.token_dispatcher:maybe_move_tensor_to_cpu", _as_if_moved_to_the_host)
+    # The engine appends to its KV cache with a Triton kernel; None selects its torch code.
+    replace("megatron.core.inference.contexts.dynamic_context:triton_append_key_value_cache", None)
     # The straggler detector stays off without CUDA, though host events time it well. Its on/off switch
     # listens on every network interface, which a laptop should not do.
     wrap("megatron.core.utils:StragglerDetector.configure", _as_if_cuda_were_available)

@@ -12,7 +12,7 @@ from megatron.core.dist_checkpointing.validation import parse_strict_flag
 from megatron.core.fp8_utils import is_float8tensor
 from megatron.core.safe_globals import safe_load_from_bytes
 
-from megatron_rl.device import cpu, gloo
+from megatron_rl.device import cpu, gloo, gpu
 from megatron_rl.device.machine import has_gpu
 from megatron_rl.device.optimizer_settings import with_free_settings
 from megatron_rl.device.patching import nothing, replace, wrap
@@ -22,8 +22,7 @@ from megatron_rl.device.torch_adam import with_resumable_state
 @functools.cache
 def install() -> None:
     if has_gpu():
-        # cuDNN plans attention anew for each shape, and every decoding step has a new one.
-        torch.backends.cuda.enable_cudnn_sdp(False)
+        gpu.adapt_megatron()
     else:
         cpu.adapt_torch()
         cpu.adapt_megatron()
@@ -59,8 +58,6 @@ def install() -> None:
     replace("megatron.training.training:warmup_training_kernels", nothing)
     # Attention asserts that flash-attn is installed before it reaches the paged attention that replaces it.
     replace("megatron.core.transformer.attention:is_fa_min_version", lambda *args, **kwargs: True)
-    # The engine's Triton KV append needs a GPU and a C compiler; None selects its torch code.
-    replace("megatron.core.inference.contexts.dynamic_context:triton_append_key_value_cache", None)
 
 
 def around_saving(callback: Callable[[int, Callable[[], Any]], None], at_each_tensor: Callable[[], None]) -> None:

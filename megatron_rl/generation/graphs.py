@@ -10,7 +10,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.utils import toggle_cuda_graphs
 from megatron.core.utils import unwrap_model
 
-from megatron_rl.device.graph_arguments import accept_any_context
+from megatron_rl.device.cuda_graphs import adapt_graphs
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Graphs:
 
     def enable(self, model_config: Any) -> None:
         """Set late: the config would refuse graphs beside full recomputation, though only one phase has each."""
-        accept_any_context()
+        adapt_graphs()
         config = model_config.transformer
         config.cuda_graph_impl, config.inference_cuda_graph_scope = "local", self.scope
         config.moe_pad_experts_for_cuda_graph_inference = bool(config.num_moe_experts)

@@ -33,9 +33,13 @@ class _Refittable(torch.nn.ModuleList):
     their number on a rank, which silently swaps experts when the expert-parallel size changes.
     """
 
+    def __init__(self, chunks: list[Any]) -> None:
+        super().__init__(getattr(chunk, "adapters", chunk) for chunk in chunks)  # beside those, nothing changes
+        self._chunks = chunks
+
     def refit_modules(self) -> Iterator[tuple[str, Any, Any]]:
-        for chunk in self:
-            for name, module in chunk.named_modules():
+        for chunk, changing in zip(self._chunks, self, strict=True):
+            for name, module in changing.named_modules():
                 if next(module.parameters(recurse=False), None) is not None:
                     pattern, numbers = whole_model_name(chunk, name)
                     yield pattern.format(*numbers), module, chunk.pg_collection
@@ -60,7 +64,7 @@ class InferenceModel:
         (self.model,) = builder.build_distributed_models(groups, wrap_with_ddp=False, device=current_device())
         self.model.requires_grad_(False).eval()
         self._target = _Refittable([unwrap_model(self.model)])
-        for parameter in self.model.parameters():
+        for parameter in self._target.parameters():
             parameter.fill_(torch.nan)  # a weight that the refit misses must not pass for a trained one
 
     def refit(self) -> None:

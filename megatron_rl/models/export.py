@@ -1,5 +1,6 @@
 """Writing a Hugging Face folder, one weight file at a time, from any number of ranks."""
 
+import contextlib
 import json
 import shutil
 from collections.abc import Callable, Iterable, Iterator
@@ -24,21 +25,28 @@ def write_export(
     gather: Callable[[Any], list[Any]] = lambda value: [value],
 ) -> None:
     """Each rank writes the tensors it yields. `folder` appears only once it is whole, and replaces any there."""
+    with appearing_whole(folder, is_in_charge=rank == 0) as partial:
+        gather(None)
+        written = []
+        for number, batch in enumerate(_batches(tensors, dtype)):
+            path = partial / f"{rank}-{number}.safetensors"
+            save_file(batch, path, metadata={"format": "pt"})
+            written.append((path, {name: tensor.nbytes for name, tensor in batch.items()}))
+            batch.clear()
+        files = [file for own in gather(written) for file in own]
+        if rank == 0:
+            _name_files(files, partial)
+            _copy_configs(model, partial, dtype)
+
+
+@contextlib.contextmanager
+def appearing_whole(folder: Path, is_in_charge: bool = True) -> Iterator[Path]:
     partial = folder.with_name(f".{folder.name}.partial")
-    if rank == 0:
+    if is_in_charge:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
-    gather(None)
-    written = []
-    for number, batch in enumerate(_batches(tensors, dtype)):
-        path = partial / f"{rank}-{number}.safetensors"
-        save_file(batch, path, metadata={"format": "pt"})
-        written.append((path, {name: tensor.nbytes for name, tensor in batch.items()}))
-        batch.clear()
-    files = [file for own in gather(written) for file in own]
-    if rank == 0:
-        _name_files(files, partial)
-        _copy_configs(model, partial, dtype)
+    yield partial
+    if is_in_charge:
         shutil.rmtree(folder, ignore_errors=True)
         partial.rename(folder)
 

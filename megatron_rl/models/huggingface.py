@@ -84,13 +84,17 @@ class HuggingFaceModel:
         except SafetensorError as error:
             raise UserError(f"cannot read {name} from {path} ({error}); copy or download it again") from error
 
+    def tensor_names(self) -> dict[str, str]:
+        """Each with its file."""
+        if self._weight_map is not None:
+            return self._weight_map
+        with safe_open(self.file(SINGLE_FILE) or "", framework="pt") as file:
+            return dict.fromkeys(file.keys(), SINGLE_FILE)
+
     def fingerprint(self) -> str | None:
         """Of the first numbers of tensors from all over the model, however its files are cut. None without weights."""
         try:
-            if (shards := self._weight_map) is None:
-                with safe_open(self.file(SINGLE_FILE) or "", framework="pt") as file:
-                    shards = dict.fromkeys(file.keys(), SINGLE_FILE)
-            samples = []
+            shards, samples = self.tensor_names(), []
             for name in sorted(shards)[:: -(-len(shards) // _TENSORS_FOR_A_FINGERPRINT) or 1]:
                 with safe_open(self.file(shards[name]) or "", framework="pt") as file:
                     part = file.get_slice(name)

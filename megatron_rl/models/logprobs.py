@@ -129,11 +129,13 @@ class _TargetLogProbs(torch.autograd.Function):
         # ∂ℓ/∂z = one-hot − softmax, and ∂H/∂z = −softmax·(z − mean)
         terms = torch.stack([grad, shift, -grad * rounding, mean.float(), -grad_entropy * rounding])
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight)
-        grad_weight[ctx.real_rows :] = 0
+        grad_weight = torch.empty_like(weight) if weight.requires_grad else None
+        if grad_weight is not None:
+            grad_weight[ctx.real_rows :] = 0
         _, gradient = _passes(hidden.is_cuda)
         for rows, logits, columns in _logit_tiles(hidden, weight, targets, ctx.real_rows):
             grad_logits = gradient(logits, columns, ctx.temperature, ctx.with_entropy, terms, hidden.dtype)
             grad_hidden += _product(grad_logits, weight[rows])
-            torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
+            if grad_weight is not None:
+                torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
         return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None, None

@@ -13,10 +13,13 @@ from torch import Tensor
 from megatron_rl.errors import UserError
 from megatron_rl.models.checkpoint_names import local_name
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.lora import is_adapter
+from megatron_rl.models.lora_export import by_module
 from megatron_rl.models.weights import join
 
-_MODEL_PREFIXES = ("embedding.", "decoder.", "output_layer.")
+_MODEL_PREFIXES = ("embedding.", "decoder.", "output_layer.", "adapters.")
 _MASTER_WEIGHTS = "optimizer.state.param."
+_EMBEDDING = "embedding.word_embeddings.weight"
 _SAVED_EXPERTS = ".experts.experts."
 
 
@@ -32,7 +35,8 @@ class SavedCheckpoint:
         self.args: Any = dist_checkpointing.load_common_state_dict(self._folder).get("args")
         everything = dist_checkpointing.load_tensors_metadata(self._folder)
         self._saved = {key: entry for key, entry in everything.items() if key.startswith(_MODEL_PREFIXES)}
-        self.dtype: torch.dtype = self._saved["embedding.word_embeddings.weight"].dtype
+        self.dtype: torch.dtype = self._saved.get(_EMBEDDING, next(iter(self._saved.values()))).dtype
+        self.has_adapters = any(map(is_adapter, self._saved))
         self.is_rounded: bool = getattr(self.args, "fp8_param_gather", False)
         """Whether its weights were rounded to FP8, and it has no master weights to read in their place."""
         if self.is_rounded:
@@ -70,6 +74,11 @@ class SavedCheckpoint:
                 name = name.replace(_SAVED_EXPERTS, ".experts.local_experts.{}.")
                 for expert, tensor in enumerate(loaded[key]):
                     yield from join(model, model.family.source(name, [part, expert]), [tensor])
+
+    def adapters(self) -> dict[str, Tensor]:
+        wanted = {key: self._request(key, None) for key in self._saved}
+        loaded = dist_checkpointing.load(wanted, self._folder, validate_access_integrity=False)
+        return by_module((key, loaded[key]) for key in wanted)
 
     def _request(self, key: str, layer: int | None) -> Any:
         key, shape, dtype = self._saved[key].key, self._saved[key].global_shape, self._saved[key].dtype

@@ -20,11 +20,11 @@ def load_weights(model: HuggingFaceModel, chunks: list[Any]) -> list[Any]:
     """Fill unwrapped model chunks, in the shape of one of Megatron's pre-wrap hooks."""
     for chunk in chunks:
         for name, parameter in chunk.named_parameters():
-            source = _source(model, chunk, name)
+            source = source_of(model, chunk, name)
             tensors = [model.tensor(each) for each in source.names]
             group = chunk.pg_collection.expt_tp if _is_expert(name) else chunk.pg_collection.tp
             try:
-                shard = _cut(tensors, source.split, model.config.num_key_value_heads, parameter, group)
+                shard = cut(tensors, source.split, model.config.num_key_value_heads, parameter, group)
                 fits = shard.shape == parameter.shape
             except RuntimeError:
                 fits = False
@@ -43,7 +43,7 @@ def gather_weights(model: HuggingFaceModel, chunks: list[Any]) -> Iterator[tuple
             cut_over, copies = (groups.expt_tp, groups.expt_dp) if _is_expert(name) else (groups.tp, groups.dp_cp)
             if copies.rank() != 0 or _is_tied_copy(chunk, name):
                 continue
-            source, shards = _source(model, chunk, name), [own]
+            source, shards = source_of(model, chunk, name), [own]
             if source.split != "whole" and cut_over.size() > 1:
                 shards = [torch.empty_like(shards[0]) for _ in range(cut_over.size())]
                 dist.all_gather(shards, own, group=cut_over)
@@ -52,10 +52,13 @@ def gather_weights(model: HuggingFaceModel, chunks: list[Any]) -> Iterator[tuple
 
 
 def precise_parameters(chunk: Any) -> Iterator[tuple[str, Tensor]]:
-    """Plain tensors, not rounded to FP8 where that can be helped. Every rank must run this to its end."""
+    """With adapters merged, and not rounded to FP8 where that can be helped. Every rank must run this to its end."""
     groups = chunk.pg_collection
     for name, parameter in chunk.named_parameters():
-        yield name, precise(parameter, groups.expt_dp if _is_expert(name) else groups.dp_cp)
+        if hasattr(parameter, "adapter_change"):
+            yield name, (parameter.detach() + parameter.adapter_change()).to(parameter.dtype)
+        elif not name.startswith("adapters."):
+            yield name, precise(parameter, groups.expt_dp if _is_expert(name) else groups.dp_cp)
 
 
 def join(model: HuggingFaceModel, source: Source, shards: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
@@ -78,7 +81,7 @@ def join(model: HuggingFaceModel, source: Source, shards: list[Tensor]) -> Itera
     return zip(source.names, tensors, strict=True)
 
 
-def _cut(tensors: list[Tensor], split: Split, query_groups: int, like: Tensor, group: Any) -> Tensor:
+def cut(tensors: list[Tensor], split: Split, query_groups: int, like: Tensor, group: Any) -> Tensor:
     rank, ranks = group.rank(), group.size()
     match split:
         case "whole":
@@ -104,7 +107,7 @@ def whole_model_name(chunk: Any, name: str) -> tuple[str, list[int]]:
     return re.sub(r"\.\d+\.", ".{}.", name), numbers
 
 
-def _source(model: HuggingFaceModel, chunk: Any, name: str) -> Source:
+def source_of(model: HuggingFaceModel, chunk: Any, name: str) -> Source:
     if _is_tied_copy(chunk, name):
         name = "embedding.word_embeddings.weight"
     return model.family.source(*whole_model_name(chunk, local_name(name)))

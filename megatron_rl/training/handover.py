@@ -5,6 +5,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from megatron_rl.device.machine import free_memory_bytes
 from megatron_rl.device.offload import HostCopies, WeightStore, storages_of
 
@@ -19,6 +21,7 @@ class Memory:
     weight_store: type[WeightStore] | None = None
     """For the separate inference model."""
     offloads_weights: bool = False
+    moves_cache: bool = False
 
 
 class Handover:
@@ -38,15 +41,18 @@ class Handover:
         """Also ends in order on an error, after which the run may still save."""
         store = self._store if self._memory.offloads_weights else None
         if store and self.inference_model is not None:
+            self._release()
             store.come_back(self.inference_model)
         if refit is not None:
             refit()  # FP8 parameters come from their master weights, which are about to leave
         self._lend()
+        self._release()
         try:
             yield
         finally:
             if store and self.inference_model is not None:
                 store.leave(self.inference_model)
+            self._release()
             self._take_back()
 
     def room_for_cache_gb(self, stays: bool) -> float:
@@ -55,6 +61,12 @@ class Handover:
         if stays or not self._memory.offloads_optimizer:  # fused optimizers make their moments at the first step
             free -= sum(8 * tensor.numel() for own, tensor in self._masters() if not own.state.get(tensor))
         return free * _CACHE_SHARE["stays" if stays else "goes"] / 2**30
+
+    def _release(self) -> None:
+        """Empty torch's allocator. torch_memory_saver cannot take what it holds, and a small tensor that training
+        leaves inside the cache's old segment would keep that segment from ever fitting the cache again."""
+        if self._memory.moves_cache or self._memory.offloads_optimizer or self._memory.offloads_weights:
+            torch.cuda.empty_cache()
 
     def _lend(self) -> None:
         """Megatron's `offload_to_cpu` would take float32 weights from the model too, and bring host state back."""

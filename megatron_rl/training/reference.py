@@ -1,4 +1,4 @@
-"""The frozen reference: beside the policy, in host memory between uses, or on vLLM servers."""
+"""The frozen reference: beside the policy, in host memory between uses, on vLLM servers, or the policy unadapted."""
 
 import contextlib
 from collections.abc import Iterator
@@ -13,6 +13,7 @@ from megatron_rl.device.machine import current_device
 from megatron_rl.errors import UserError
 from megatron_rl.generation.vllm.scoring import RemoteScorer
 from megatron_rl.models.head import LogProbHead
+from megatron_rl.models.lora import adapters_off
 from megatron_rl.rollout import Rollout
 from megatron_rl.training.agreement import dtype_name, largest_gap, tolerance
 from megatron_rl.training.batches import Batch
@@ -66,7 +67,12 @@ class RemoteSource:
         return reference
 
 
-type ReferenceSource = LocalSource | RemoteSource
+class WithoutAdapters:
+    def build(self, policy: list[Any], settings: Settings, ranks: Ranks) -> Reference:
+        return AdapterlessReference(policy)
+
+
+type ReferenceSource = LocalSource | RemoteSource | WithoutAdapters
 
 
 class LocalReference:
@@ -95,6 +101,18 @@ class LocalReference:
     def _leave_device(self) -> None:
         for parameter, host in self._on_host:
             parameter.data = host
+
+
+@dataclass(frozen=True)
+class AdapterlessReference:
+    policy: list[Any]
+
+    def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
+        with adapters_off(self.policy):
+            return [compute_outputs(self.policy, batch.bins, head) for batch in batches]
+
+    def close(self) -> None:
+        """It holds nothing of its own."""
 
 
 class RemoteReference:

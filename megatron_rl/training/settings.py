@@ -12,6 +12,7 @@ from megatron_rl.generation.graphs import Graphs
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.lora import Lora
 from megatron_rl.packing.plan import Packer
 from megatron_rl.storage.bank import BankSettings
 from megatron_rl.storage.state import Identity, Position
@@ -94,6 +95,8 @@ class Export:
     model: HuggingFaceModel
     interval: int
     """The last iteration is exported too."""
+    adapter: Lora | None = None
+    """If set, only the adapters are."""
 
 
 @dataclass(frozen=True)

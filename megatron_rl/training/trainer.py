@@ -19,8 +19,6 @@ from megatron.training.training import force_param_sync, set_seqlen_stats_in_ite
 from megatron_rl.device.install import outlast_wandb
 from megatron_rl.device.machine import current_device, peak_memory_bytes
 from megatron_rl.device.optimizer_settings import follow_flags
-from megatron_rl.models.export import write_export
-from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Group
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import iteration_name
@@ -28,6 +26,7 @@ from megatron_rl.training import diagnostics
 from megatron_rl.training.collector import Collector
 from megatron_rl.training.console import Console
 from megatron_rl.training.course import Course
+from megatron_rl.training.exporting import export_policy
 from megatron_rl.training.model_source import ModelSource
 from megatron_rl.training.profile import TIMERS, Profile
 from megatron_rl.training.ranks import Ranks
@@ -70,7 +69,9 @@ class Trainer(Callback):
         config, settings, console, start = self._config, self.settings, self._console, context.train_state.iteration
         self._context, self._model, self._optimizer = context, context.model, context.optimizer
         for chunk in self._model:
-            chunk.to(current_device())  # a model that is only evaluated has not been moved
+            # A model that is only evaluated has not been moved. Even an idle move strips FP8 parameters of their hooks.
+            if any(parameter.device != current_device() for parameter in chunk.parameters()):
+                chunk.to(current_device())
             if settings.graphs is not None:
                 settings.graphs.rest(chunk)
         if start and self._optimizer is not None:
@@ -260,10 +261,9 @@ class Trainer(Callback):
         export = self.settings.export
         if export is not None and (iteration % export.interval == 0 or iteration == self.settings.schedule.iterations):
             self._sync_parameters()
-            tensors = VITALS.beating(gather_weights(export.model, unwrap_model(self._model)))
-            folder, dtype = self.settings.output_dir / "hf" / iteration_name(iteration), self._config.model.params_dtype
             with self._profile.phase("export"):
-                write_export(export.model, tensors, folder, dtype, self._ranks.rank, self._ranks.gather)
+                folder = self.settings.output_dir / "hf" / iteration_name(iteration)
+                export_policy(export, unwrap_model(self._model), folder, self._ranks)
             self._record.keep_last("hf", self.settings.keep_exports)
 
     def _sync_parameters(self) -> None:

@@ -1,0 +1,166 @@
+"""Low-rank adapters on Megatron's linear layers: y = Wx + (alpha / rank)·BAx, for each Hugging Face module chosen.
+
+Every tensor-parallel rank holds A and B whole, and uses its own rows or columns. So their names, shapes and first
+values are the same under any layout, and only `rank` numbers a token pass between ranks.
+"""
+
+import contextlib
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from megatron.core import tensor_parallel
+from megatron.core.utils import unwrap_model
+from torch import Tensor, nn
+
+from megatron_rl.models.families import Source
+from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.weights import cut, source_of
+
+ATTENTION, MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    dropout: float
+    targets: tuple[str, ...]
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
+
+    def install(self, model: HuggingFaceModel, seed: int, chunks: list[Any]) -> list[Any]:
+        """A pre-wrap hook, to follow the one that loads the weights."""
+        for chunk in chunks:
+            chunk.requires_grad_(False)
+            pairs = nn.ModuleDict()
+            for name, linear in list(chunk.decoder.named_modules(prefix="decoder")):
+                if name.endswith(("linear_qkv", "linear_proj", "linear_fc1", "linear_fc2")) and ".experts." not in name:
+                    source = source_of(model, chunk, f"{name}.weight")
+                    if any(each.split(".")[-2] in self.targets for each in source.names):
+                        pairs.update(_Adapter(self, linear, source, chunk, seed).pairs)
+            chunk.adapters = pairs
+            chunk._register_load_state_dict_pre_hook(_keep_frozen_weights, with_module=True)
+            hooks = chunk._load_state_dict_pre_hooks
+            hooks.move_to_end(next(reversed(hooks)), last=False)  # before the check that none is missing
+            if chunk.pre_process:  # or a recomputed layer would have no backward pass
+                chunk.embedding.register_forward_hook(lambda _, args, x: x.requires_grad_(torch.is_grad_enabled()))
+        return chunks
+
+
+class Pair(nn.Module):
+    is_on = True
+
+    def __init__(self, inputs: int, outputs: int, rank: int, seed: int, like: Tensor) -> None:
+        """As in peft, A is uniform within ±1/√inputs and B is 0."""
+        super().__init__()
+        first = torch.rand(rank, inputs, generator=torch.Generator().manual_seed(seed)).mul(2).sub(1) / inputs**0.5
+        self.lora_A = nn.Parameter(first.to(like.device, like.dtype))
+        self.lora_B = nn.Parameter(torch.zeros(outputs, rank, device=like.device, dtype=like.dtype))
+
+
+class _Adapter:
+    """Of one Megatron layer, which may fuse several Hugging Face modules. Lives on in the layer's hook."""
+
+    def __init__(self, lora: Lora, linear: Any, source: Source, chunk: Any, seed: int) -> None:
+        self._lora, self._linear, self._config = lora, linear, chunk.config
+        self._group, self._cuts_inputs = chunk.pg_collection.tp, source.split == "columns"
+        config, weight, ranks = chunk.config, linear.weight, self._group.size()
+        outputs, inputs = weight.shape
+        if self._cuts_inputs:
+            widths, inputs = [outputs], inputs * ranks
+        elif source.split == "qkv":
+            widths = [config.kv_channels * n for n in (config.num_attention_heads, *[config.num_query_groups] * 2)]
+        else:
+            widths = [outputs * ranks // len(source.names)] * len(source.names)
+        self.pairs: dict[str, Pair] = {}
+        self._blocks: list[Pair | int] = []  # a module without an adapter has only its width
+        for name, width in zip(source.names, widths, strict=True):
+            if name.split(".")[-2] not in lora.targets:
+                self._blocks.append(width)
+                continue
+            pair = Pair(inputs, width, lora.rank, seed + zlib.crc32(name.encode()), weight)
+            sliced, whole = (pair.lora_A, pair.lora_B) if self._cuts_inputs else (pair.lora_B, pair.lora_A)
+            # Megatron sums these gradients over the ranks: each has its own slice, and perhaps its own tokens.
+            vars(sliced)["sum_gradients_across_tp_domain"] = True
+            vars(whole)["sequence_parallel"] = config.sequence_parallel
+            self.pairs[name.removesuffix(".weight").replace(".", "/")] = pair
+            self._blocks.append(pair)
+        if not self._cuts_inputs:
+            numbers = list(torch.arange(sum(widths))[:, None].split(widths))
+            rows = cut(numbers, source.split, config.num_query_groups, weight, self._group).flatten()
+            linear.register_buffer("adapter_rows", rows.to(weight.device), persistent=False)
+        linear.register_forward_hook(self._add)
+        weight.adapter_change = self._change
+
+    def _downs(self) -> list[Tensor]:
+        """This rank's columns of each A."""
+        share = (self._group.size(), self._group.rank()) if self._cuts_inputs else (1, 0)
+        return [pair.lora_A.chunk(share[0], dim=1)[share[1]] for pair in self.pairs.values()]
+
+    def _up(self) -> Tensor:
+        """This rank's rows of all the B, in the layer's own order."""
+        like = next(iter(self.pairs.values())).lora_B
+        if self._cuts_inputs:
+            return like
+        blocks = (like.new_zeros(each, 0) if isinstance(each, int) else each.lora_B for each in self._blocks)
+        return torch.block_diag(*blocks).index_select(0, self._linear.adapter_rows)
+
+    def _change(self) -> Tensor:
+        return self._lora.scale * self._up().detach().float() @ torch.cat(self._downs()).detach().float()
+
+    def _add(self, linear: Any, args: tuple[Tensor, ...], result: tuple[Tensor, Any]) -> tuple[Tensor, Any] | None:
+        if not next(iter(self.pairs.values())).is_on:
+            return None
+        (x, *_), (output, bias), is_split = args, result, self._config.sequence_parallel
+        if (norm := getattr(linear, "layer_norm_weight", None)) is not None:  # Transformer Engine's has it inside
+            x = F.rms_norm(x, norm.shape, norm, self._config.layernorm_epsilon)
+        if self._lora.dropout and linear.training:
+            is_own = is_split or self._cuts_inputs  # ranks with the same input need the same mask
+            with tensor_parallel.get_cuda_rng_tracker().fork() if is_own else contextlib.nullcontext():
+                low = torch.cat([F.linear(F.dropout(x, self._lora.dropout), down) for down in self._downs()], dim=-1)
+        else:
+            low = F.linear(x, torch.cat(self._downs()))
+        low = _EXCHANGES[self._cuts_inputs, is_split](low, group=self._group)
+        total = torch.addmm(output.flatten(0, 1), low.flatten(0, 1), self._up().T, alpha=self._lora.scale)
+        return total.view(output.shape), bias
+
+
+_EXCHANGES = {  # by whether the layer's inputs are cut, and whether the sequence is
+    (False, False): tensor_parallel.copy_to_tensor_model_parallel_region,
+    (False, True): tensor_parallel.gather_from_sequence_parallel_region,
+    (True, False): tensor_parallel.reduce_from_tensor_model_parallel_region,
+    (True, True): tensor_parallel.reduce_scatter_to_sequence_parallel_region,
+}
+
+
+def is_adapter(name: str) -> bool:
+    return name.startswith("adapters.")
+
+
+def _keep_frozen_weights(module: Any, state: dict[str, Any], prefix: str, *unused: Any) -> None:
+    """A checkpoint holds the adapters alone."""
+    state.update({prefix + name: own for name, own in module.named_parameters() if not is_adapter(name)})
+
+
+@contextlib.contextmanager
+def adapters_off(model: list[Any]) -> Iterator[None]:
+    """The starting model. Like any reference, it chooses its own experts."""
+    modules = [module for chunk in unwrap_model(model) for module in chunk.modules()]
+    replays = {module: module.router_replay for module in modules if getattr(module, "router_replay", None)}
+
+    def switch(is_on: bool) -> None:
+        for module in modules:
+            if isinstance(module, Pair):
+                module.is_on = is_on
+            elif module in replays:
+                module.router_replay = replays[module] if is_on else None
+
+    switch(False)
+    yield
+    switch(True)
