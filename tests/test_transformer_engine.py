@@ -10,7 +10,7 @@ from tests import gpu_on_cpu, launcher, oracle, te_on_cpu, tiny
 from tests.test_experts import by_expert
 from tests.test_gradients import DESCENT, EVERY_TERM, EVERY_TERM_OPTIONS, LR, assert_matches, scored
 from tests.test_graphs import GRAPHS
-from tests.test_layouts import CP2, EP2, INVERTIBLE_ADAM, OVERLAP, PP2, RECOMPUTE, SP, TP2, exported, gradients, weights
+from tests.test_layouts import CP2, EP2, INVERTIBLE_ADAM, OVERLAP, PP2, RECOMPUTE, SP, TP2, exported, weights
 from tests.test_mistakes import assert_refused
 
 LOCAL, FP8 = "--transformer-impl local", "--bf16 --fp8-format hybrid"
@@ -75,11 +75,11 @@ def test_float32_gradients_match_autograd(te, out, model, other_model, recorded)
 def test_float32_layouts_match_autograd(te, out, request, recorded, name, ranks, flags):
     model = request.getfixturevalue(name)
     run = te.train(out, *replaying(model, recorded), ONE_STEP, flags, ranks=ranks)
-    print(oracle.assert_same_tensors(gradients(run, model, 1), true_gradients(model), 3e-4))
+    print(oracle.assert_same_tensors(first_moments(run, model), true_gradients(model)))
 
 
 def first_moments(run, model):
-    """With β₁ = 0 these are the gradients, which an export in bf16 would be too coarse to give back."""
+    """With β₁ = 0 these are the gradients, which an export would be too coarse to give back."""
     from megatron.core import dist_checkpointing
 
     from megatron_rl.models.huggingface import HuggingFaceModel

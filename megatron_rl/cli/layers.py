@@ -45,6 +45,10 @@ def resolve_layers(flags: Flags) -> None:
     _choose_attention(flags)
     _resolve_fp8(flags)
     _resolve_optimizer(flags)
+    if transformer_engine.lack() is not None:
+        # Only a dry run gets here with any of these, and Megatron's checks would ask for what it was warned of.
+        names = f"transformer_impl fp8_param_gather {_NEEDS_ITS_LAYERS} {_NEEDS_THE_PACKAGE}".split()
+        vars(flags.args).update({name: flags.defaults[name] for name in names})
 
 
 def _choose_layers(flags: Flags) -> None:
