@@ -15,6 +15,10 @@ from megatron_rl.preflight.launching import Processes
 
 # Dense bf16 TFLOP/s. The first that is part of the device's name counts.
 PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
+FORMULA = (
+    "FLOPs = 6 × layer weights × computed tokens + 6 × head weights × loss tokens "
+    "+ 12 × layers × query width × attended pairs"
+)
 TARGET_MFU, TARGET_SPEED_UP = 0.35, 2
 WARM_UP, GROUP = 2, 8
 COMMON = "--lr 1e-6 --grpo-kl-beta 0 --grpo-iterations 1 --no-save-optim --rl-export-hf-interval 0"
@@ -33,9 +37,12 @@ def training_flops(size, prompt, responses):
 
 def benchmark(folder, size, machine, launch, peak_tflops, bin_tokens=16384, bins=8, prompts=16, new_tokens=128):
     """Yields (what was measured, its figures or why there are none, whether a run failed)."""
+    import transformers
+
     from megatron_rl.preflight import workload
     from megatron_rl.preflight.runs import RunFailed, Runs
 
+    transformers.logging.disable_progress_bar()
     prompt = bin_tokens // 32
     group = prompt, [(bin_tokens - prompt) // GROUP + 1] * GROUP
     model, task = workload.write_model(folder / "model", size, stops_early=False), workload.write_task(folder, size)
@@ -110,9 +117,7 @@ def main():
     peak = args.peak_tflops or next((peak for name, peak in PEAKS.items() if name in describe()), None)
     folder, failed = Path.cwd() / new_folder("bench-gpu"), False
     print(f"{describe()}; medians after {WARM_UP} warm-up steps; the runs are in {folder}")
-    print(
-        "FLOPs = 6 × layer weights × computed tokens + 6 × head weights × loss tokens + 12 × layers × query width × pairs"
-    )
+    print(FORMULA)
     for name, figures, has_failed in benchmark(folder, SIZES["0.6b"], machine, Processes().launch, peak):
         print(f"{name}: {figures}", flush=True)
         failed |= has_failed

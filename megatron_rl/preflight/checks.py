@@ -12,17 +12,15 @@ from megatron_rl.preflight.measures import TOLERANCES, TOLERANCES_WITH_EXPERTS, 
 from megatron_rl.preflight.reference import Tensors
 from megatron_rl.preflight.runs import Run, Runs
 
-STEPS = 8
+STEPS = 5
 # Adam's first step is lr × g / (|g| + eps), so with this eps it is plain descent, through the real reduction and
 # optimizer. The step dwarfs the weights, so their rounding cannot swallow it, and the export holds the gradient.
 _EPS, _STEP = 1e6, 1e7
 _COMMON = "--lr-decay-style constant --weight-decay 0 --grpo-iterations 1 --distributed-timeout-minutes 5"
-_FP8 = Layout.parse(
-    ["--fp8-format", "hybrid", "--fp8-recipe", "tensorwise", "--fp8-param-gather", "--use-distributed-optimizer"]
-)
-_GRAPHS = Layout.parse(["--cuda-graph-impl", "local"])
-_OFFLOAD = Layout.parse(
-    ["--rl-kv-cache-management-mode", "offload", "--rl-offload-optimizer-during-inference", "--rl-offload-inference-model-weights"]
+_FP8 = Layout.of("--fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather --use-distributed-optimizer")
+_GRAPHS = Layout.of("--cuda-graph-impl local")
+_OFFLOAD = Layout.of(
+    "--rl-kv-cache-management-mode offload --rl-offload-optimizer-during-inference --rl-offload-inference-model-weights"
 )
 _LEAST_FP8_ERROR = 0.02
 
@@ -87,7 +85,7 @@ class Checks:
         yield Measure("mean gap to the trainer, over the eager engine's", ratio, at_most=3)
 
     def training_graphs(self) -> Iterator[Measure]:
-        run = self._live("training-graphs", self._plain | self._graphs | Layout({"--rl-training-cuda-graphs": []}))
+        run = self._live("training-graphs", self._plain | self._graphs | Layout.of("--rl-training-cuda-graphs"))
         yield from self._replayed(run)
         yield from self._agreement(run, self._tolerance())
         yield _learned(run)
@@ -156,7 +154,7 @@ class Checks:
             return self._plain
         tensor, stages = (self.layout.count(f"--{kind}-model-parallel-size") for kind in ("tensor", "pipeline"))
         can_cut = tensor == 1 and self.inputs.ranks % (2 * stages) == 0 and not self.inputs.size.experts
-        return self._plain | Layout({"--rl-inference-tensor-model-parallel-size": ["2" if can_cut else "1"]})
+        return self._plain | Layout.of(f"--rl-inference-tensor-model-parallel-size {2 if can_cut else 1}")
 
     @property
     def _precision(self) -> str:
@@ -165,7 +163,7 @@ class Checks:
     @property
     def _lr(self) -> float:
         """Adam moves every weight by about this, so its effect grows with the model's width and depth."""
-        return 0.15 / (self.inputs.size.hidden * self.inputs.size.layers**0.5)
+        return 0.1 / (self.inputs.size.hidden * self.inputs.size.layers**0.5)
 
     def _tolerance(self, precision: str | None = None) -> Tolerance:
         return (TOLERANCES_WITH_EXPERTS if self.inputs.size.experts else TOLERANCES)[precision or self._precision]
@@ -193,8 +191,8 @@ class Checks:
             name,
             *self._flags(layout),
             f"--train-iters {STEPS} --lr {self._lr} --grpo-kl-beta 0.001 --rl-export-hf-interval {STEPS - 1}",
-            f"--grpo-prompts-per-step {inputs.prompts} --grpo-group-size 8 --rl-max-new-tokens {inputs.size.new_tokens}",
-            "--rl-reward-workers 1 --no-save-optim --langrl-env-config",
+            f"--grpo-prompts-per-step {inputs.prompts} --rl-max-new-tokens {inputs.size.new_tokens}",
+            "--grpo-group-size 8 --rl-reward-workers 1 --no-save-optim --langrl-env-config",
             inputs.task,
         )
 

@@ -13,14 +13,13 @@ from megatron_rl.errors import UserError
 from megatron_rl.preflight.launching import Processes
 
 _CHECKS = "gradients,sampler,learning,refit,graphs,fp8,resume"
-# By module. The toy task needs none of the packages for maths or for the Hub's datasets.
-_PACKAGES = {"megatron": "megatron-core", "yaml": "pyyaml"} | {
-    name: name for name in ["torch", "transformers", "einops", "filelock", "httpx", "numpy", "pyarrow", "safetensors", "tensorboard"]
-}
+# The toy task needs none of the packages for maths or for the Hub's datasets.
+_MODULES = "megatron torch transformers einops filelock httpx numpy pyarrow safetensors tensorboard yaml"
+_PACKAGES = {"megatron": "megatron-core", "yaml": "pyyaml"}
 
 
 def check_packages() -> None:
-    if missing := [package for module, package in _PACKAGES.items() if importlib.util.find_spec(module) is None]:
+    if missing := [_PACKAGES.get(name, name) for name in _MODULES.split() if importlib.util.find_spec(name) is None]:
         raise UserError(f"{sys.executable} lacks {', '.join(missing)}; install them, or put them on PYTHONPATH")
     check_megatron_version()
 

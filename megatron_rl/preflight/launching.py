@@ -22,8 +22,9 @@ class Processes:
         self._from_the_leader = FirstRank(self._store, self.rank)
 
     def launch(self, words: list[str], logs: Path) -> int:
-        """Run `megatron-rl` on every rank, each printing to `RANK.txt` in `logs`. Returns the first failure's status."""
-        with socket.create_server(("", 0)) if self.ranks > 1 else socket.socket() as probe:
+        """A `Launcher`. The status is that of the first rank to fail."""
+        with socket.socket() as probe:  # for a port of the run's own
+            probe.bind(("", 0))
             port = probe.getsockname()[1]
         return self._run(*self._from_the_leader(lambda: (words, logs, port)))
 

@@ -44,6 +44,10 @@ class Layout:
             raise UserError("the checks have no tolerances for --fp16; remove it")
         return cls(flags)
 
+    @classmethod
+    def of(cls, text: str) -> "Layout":
+        return cls.parse(text.split())
+
     def __bool__(self) -> bool:
         return bool(self.flags)
 
@@ -68,7 +72,7 @@ class Layout:
         return int(text)
 
     def fit(self, size: Size) -> Size:
-        """Enough layers for the stages, and experts if any flag is about them. `--num-layers` and `--num-experts` win."""
+        """Enough layers for the stages, and experts if any flag is about them. Counts that the user gives win."""
 
         def both(kind: str) -> int:
             return math.lcm(*(self.count(f"--{role}{kind}-model-parallel-size") for role in ("", "rl-inference-")))

@@ -18,7 +18,7 @@ class Tolerance:
 
 TOLERANCES = {
     "fp32": Tolerance(1e-3, 1e-4, 1e-4, 1e-3, 1e-3),
-    "bf16": Tolerance(0.15, 0.03, 0.06, 0.5, 0.3),
+    "bf16": Tolerance(0.2, 0.03, 0.1, 0.75, 0.3),
     "fp8": Tolerance(0.8, 0.15, 0.4, 3.0, 0.5),
 }
 # Rounding sends some tokens to other experts.

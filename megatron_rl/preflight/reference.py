@@ -10,6 +10,7 @@ import transformers
 from torch import Tensor
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.preflight.runs import RunFailed
 
 type Tensors = dict[str, Tensor]
 type Rollouts = list[dict[str, Any]]
@@ -17,10 +18,10 @@ type Rollouts = list[dict[str, Any]]
 
 def load(folder: Path) -> Any:
     model, found = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
     )
     if found["missing_keys"]:  # transformers would make them up
-        raise RuntimeError(f"{folder} lacks {sorted(found['missing_keys'])}")
+        raise RunFailed(f"{folder} lacks {sorted(found['missing_keys'])}")
     return model.to(current_device()).eval()
 
 
