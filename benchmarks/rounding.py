@@ -8,8 +8,10 @@ import argparse
 import dataclasses
 import tempfile
 from pathlib import Path
+from unittest import mock
 
 import torch
+import torch.nn.functional as F
 import transformers
 
 from megatron_rl.jsonl import read_jsonl
@@ -35,36 +37,37 @@ class Product(torch.autograd.Function):
         return (gradient @ weight).bfloat16(), gradient.flatten(0, -2).T @ inputs.flatten(0, -2), None, None
 
 
-def measure(folder, rollouts, precision):
+def measure(folder, size, rollouts, precision):
+    def linear(inputs, weight, bias=None):
+        is_fp8 = precision == "fp8" and len(weight) not in (size.vocabulary, size.experts)  # the head, and routers
+        types = (torch.float8_e4m3fn, torch.float8_e5m2) if is_fp8 else (torch.bfloat16,) * 2
+        return Product.apply(inputs, weight, *types)
+
     model = reference.load(folder)
-    if precision != "fp32":
-        for parameter in model.parameters():
-            parameter.data = parameter.data.bfloat16()
-        for name, layer in model.named_modules():
-            is_fp8 = precision == "fp8" and name != "lm_head"
-            types = (torch.float8_e4m3fn, torch.float8_e5m2) if is_fp8 else (torch.bfloat16,) * 2
-            if isinstance(layer, torch.nn.Linear):
-                layer.forward = lambda inputs, layer=layer, types=types: Product.apply(inputs, layer.weight, *types)
-    with torch.no_grad():
-        logprobs = torch.cat([reference.logprobs(model, rollout) for rollout in rollouts])
-    return {name: each.float() for name, each in reference.gradient(model, rollouts).items()}, logprobs
+    for parameter in model.parameters() if precision != "fp32" else ():
+        parameter.data = parameter.data.bfloat16()
+    with mock.patch("torch.nn.functional.linear", F.linear if precision == "fp32" else linear):
+        with torch.no_grad():
+            logprobs = torch.cat([reference.logprobs(model, rollout) for rollout in rollouts])
+        return {name: each.float() for name, each in reference.gradient(model, rollouts).items()}, logprobs
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--size", choices=workload.SIZES, default="narrow")
-    parser.add_argument("--groups", type=int, default=8)
+    parser.add_argument("--groups", type=int, default=4)
+    parser.add_argument("--experts", type=int, default=0)
     parser.add_argument("--longest", type=int, default=48)
     args = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    size = dataclasses.replace(workload.SIZES[args.size], longest=args.longest)
+    size = dataclasses.replace(workload.SIZES[args.size], layers=28, longest=args.longest, experts=args.experts)
     with tempfile.TemporaryDirectory() as folder:
         model = workload.write_model(Path(folder, "model"), size)
         files = workload.write_rollouts(Path(folder, "rollouts"), size, workload.uneven_lengths(size, args.groups), 1)
         rollouts = [rollout for _, rollout in read_jsonl(next(files.iterdir()))]
-        exact, exact_logprobs = measure(model, rollouts, "fp32")
+        exact, exact_logprobs = measure(model, size, rollouts, "fp32")
         for precision in ("bf16", "fp8"):
-            gradient, logprobs = measure(model, rollouts, precision)
+            gradient, logprobs = measure(model, size, rollouts, precision)
             (name, error), gaps = reference.worst_tensor(gradient, exact), (logprobs - exact_logprobs).abs()
             print(
                 f"{precision}: worst gradient error {error:.3f}, in {name}; "

@@ -22,7 +22,10 @@ TOLERANCES = {
     "fp8": Tolerance(0.8, 0.15, 0.4, 3.0, 0.5),
 }
 # Rounding sends some tokens to other experts.
-TOLERANCES_WITH_EXPERTS = TOLERANCES | {"bf16": Tolerance(0.5, 0.05, 0.15, 2.0, 0.3)}
+TOLERANCES_WITH_EXPERTS = TOLERANCES | {
+    "bf16": Tolerance(0.5, 0.05, 0.1, 2.0, 0.3),
+    "fp8": Tolerance(0.9, 0.15, 0.4, 4.0, 0.5),
+}
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,11 @@ type Rollouts = list[dict[str, Any]]
 
 def load(folder: Path) -> Any:
     model, found = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, dtype=torch.float32, attn_implementation="eager", experts_implementation="eager", output_loading_info=True
+        folder,
+        dtype=torch.float32,
+        attn_implementation="eager",
+        experts_implementation="eager",
+        output_loading_info=True,
     )
     if found["missing_keys"]:  # transformers would make them up
         raise RunFailed(f"{folder} lacks {sorted(found['missing_keys'])}")
