@@ -5,8 +5,9 @@ OUT ?= runs/quickstart
 PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 IN_CHECKOUT := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 $(PYTHON)
 CHECKS ?= gradients,sampler,learning,graphs,fp8,offload,training-graphs
+GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight graphs kernels gpu_flags handover)
 
-.PHONY: setup quickstart test test-slurm test-vllm test-gpu lint bench-algorithms bench-gpu
+.PHONY: setup quickstart test test-gpu-code test-slurm test-vllm test-gpu lint bench-algorithms bench-gpu
 
 setup: .venv/ready
 
@@ -19,7 +20,11 @@ quickstart: setup
 	@PATH="$(CURDIR)/$(BIN):$$PATH" examples/quickstart/train.sh --rl-output-dir $(OUT) --seed $(SEED)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(GPU_CODE))
+
+# The GPU's code, as far as a CPU can check it.
+test-gpu-code: setup
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(GPU_CODE)
 
 # The file's name keeps it out of `make test`.
 test-slurm: setup

@@ -113,3 +113,12 @@ def test_mistakes(out, tmp_path, original):
     ):
         assert_refused(train(out, *flags, *more, check=False), words)
         assert not out.exists()
+
+
+def test_a_branch_that_saves_no_optimizer_still_loads_one(out, tmp_path, model, recorded):
+    flags = "--hf-model", model, "--rl-replay-rollouts", recorded, "--lr 1e-2 --train-iters 4 --save-interval 2"
+    whole = train(out, *flags)
+    branch = train(
+        tmp_path / "branch", *flags, "--no-save-optim --no-save-rng --ckpt-step 2 --load", out / "checkpoints"
+    )
+    assert branch.steps[-1]["grad_norm"] == whole.steps[-1]["grad_norm"]

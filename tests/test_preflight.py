@@ -1,7 +1,7 @@
 """The GPU harness at a tiny size: each check passes on a sound run, and fails on a broken one.
 
-A CPU has no graphs or FP8. Those checks get an eager run's results, doctored, so only their verdicts are
-tested here.
+A CPU has no graphs or FP8. Here those checks get an eager run's results, doctored, which tests their verdicts;
+test_transformer_engine.py runs them on the stand-ins.
 """
 
 import math

@@ -3,13 +3,16 @@
 import functools
 import resource
 import signal
+import sys
+import threading
 import time
+import traceback
 
 import pytest
 import torch
 
 from tests import oracle, tiny
-from tests.disturb import at, terminate, together, with_variables
+from tests.disturb import at, kill, terminate, together, with_variables
 from tests.launcher import command, train, untimed
 from tests.test_layouts import CP2, EP2, OVERLAP, PP2, TP2, assert_same_record, exported, weights
 from tests.test_methods import saved_tensors
@@ -133,12 +136,23 @@ def after_training_has_moved_on():
     time.sleep(0.5)
 
 
+def kill_once_the_save_is_handed_over():
+    """Until then, Megatron's tracker names the unfinished checkpoint, which only the next start would repair."""
+    main = threading.main_thread().ident
+    while True:
+        calls = {frame.name for frame in traceback.extract_stack(sys._current_frames()[main])}
+        if "_save" not in calls or "check" in calls:  # the next save begins by waiting for this one
+            kill()
+        time.sleep(0.05)
+
+
 @pytest.mark.parametrize(("method", "more", "ranks"), [("oreal", "", 1), ("prime", OVERLAP, 2)])
 def test_saving_in_the_background(out, wholes, method, more, ranks):
     flags, whole = wholes(method, more, ranks)
     flags += ("--async-save --use-persistent-ckpt-worker",)
     late = at("tensor's write", 1, after_training_has_moved_on)
-    train(out, *flags, ranks=ranks, check=False, before=together(late, at("checkpoint's metadata", 4, rank=0)))
+    killing = at("checkpoint's metadata", 4, kill_once_the_save_is_handed_over, rank=0)
+    train(out, *flags, ranks=ranks, check=False, before=together(late, killing))
     assert (out / "checkpoints" / "latest_checkpointed_iteration.txt").read_text() == "2"
     run = train(out, *flags, ranks=ranks)
     assert "checkpoint of step 2" in run.out

@@ -6,7 +6,7 @@ import functools
 import pytest
 import torch
 
-from tests import gpu_on_cpu, launcher, oracle, te_on_cpu, tiny
+from tests import gpu_on_cpu, launcher, oracle, te_on_cpu, test_lora, test_preflight, tiny
 from tests.test_experts import by_expert
 from tests.test_gradients import DESCENT, EVERY_TERM, EVERY_TERM_OPTIONS, LR, assert_matches, scored
 from tests.test_graphs import GRAPHS
@@ -147,11 +147,9 @@ def test_the_sampler_has_the_updated_weights(te, out, request, env, name, ranks,
 
 def recorded_graphs():
     from megatron.core.tensor_parallel import random
-    from megatron.core.transformer import cuda_graphs
     from transformer_engine.pytorch import distributed
 
     gpu_on_cpu.graphs()
-    cuda_graphs.make_weak_ref = torch.Tensor.detach  # it would wrap a CUDA address
     distributed._get_cuda_rng_state = functools.partial(random._get_cuda_rng_state, graph_safe=True)
     distributed._set_cuda_rng_state = random._set_cuda_rng_state
 
@@ -289,3 +287,19 @@ def test_a_dry_run_without_a_gpu_only_warns(out, wide_moe, recorded):
 def test_refusals(te, out, tmp_path, model, recorded, flags, words):
     odd = tiny.make_model(tmp_path / "odd", head_dim=4) if "auto" in flags else model
     assert_refused(te.train(out, *replaying(odd, recorded), "--train-iters 1 --lr 1", flags, check=False), *words)
+
+
+def test_adapters_see_the_norm_inside_a_layer(te, out, model, recorded):
+    run = te.train(out, *replaying(model, recorded), test_lora.STEPS, SP, ranks=2)
+    test_lora.assert_gradient_is_pefts(run, model)
+
+
+def test_the_preflight_passes_fp8_and_graphs_on_the_stand_ins(te, tmp_path):
+    def launch(words, logs):
+        run = te.command(logs / "rank", *words, check=False, before=recorded_graphs)
+        (logs / "0.txt").write_text(run.out + run.err)
+        return run.statuses[0]
+
+    flags = "--bf16 --transformer-impl transformer_engine --inference-dynamic-batching-num-cuda-graphs 2"
+    checks = "fp8 graphs training-graphs"
+    test_preflight.assert_pass(test_preflight.check(tmp_path, checks, launch, flags, test_preflight.LACKS_NOTHING))

@@ -47,8 +47,8 @@ def resolve_layers(flags: Flags) -> None:
     _resolve_optimizer(flags)
     if transformer_engine.lack() is not None:
         # Only a dry run gets here with any of these, and Megatron's checks would ask for what it was warned of.
-        names = f"transformer_impl fp8_param_gather {_NEEDS_ITS_LAYERS} {_NEEDS_THE_PACKAGE}".split()
-        vars(flags.args).update({name: flags.defaults[name] for name in names})
+        dropped = f"transformer_impl fp8_param_gather {_NEEDS_ITS_LAYERS} {_NEEDS_THE_PACKAGE}".split()
+        vars(flags.args).update({name: flags.defaults[name] for name in dropped})
 
 
 def _choose_layers(flags: Flags) -> None:
@@ -62,11 +62,10 @@ def _choose_layers(flags: Flags) -> None:
     uses_te = args.transformer_impl == "transformer_engine"
     if askers and not uses_te:
         raise UserError(f"{flags.given[askers[0]]} needs Transformer Engine's layers; remove --transformer-impl local")
+    flags.supply(bias_swiglu_fusion=transformer_engine.has_gpu())  # by torch.compile, for either kind of layer
     if uses_te:
         flags.require(next(iter(askers), "transformer_impl"), lack)
-        flags.supply(
-            moe_grouped_gemm=bool(args.num_experts), gradient_accumulation_fusion=True, bias_swiglu_fusion=True
-        )
+        flags.supply(moe_grouped_gemm=bool(args.num_experts), gradient_accumulation_fusion=True)
     elif transformer_engine.has_gpu() and "transformer_impl" not in flags.given and transformer_engine.is_installed():
         flags.warnings.append(f"the run uses local layers, as --transformer-impl transformer_engine {lack}")
     for name in filter(flags.changed, _NEEDS_THE_PACKAGE.split()):

@@ -4,6 +4,7 @@ import functools
 import io
 from collections.abc import Callable
 from typing import Any
+from unittest import mock
 
 import torch
 from megatron.core.dist_checkpointing.dict_utils import dict_list_map_inplace
@@ -11,6 +12,7 @@ from megatron.core.dist_checkpointing.mapping import LocalNonpersistentObject, S
 from megatron.core.dist_checkpointing.validation import parse_strict_flag
 from megatron.core.fp8_utils import is_float8tensor
 from megatron.core.safe_globals import safe_load_from_bytes
+from megatron.training.global_vars import get_run_config
 
 from megatron_rl.device import cpu, gloo, gpu
 from megatron_rl.device.machine import has_gpu
@@ -37,6 +39,8 @@ def install() -> None:
     wrap("megatron.training.training:get_megatron_optimizer", with_free_settings)
     # Megatron reads its trackers even when told the step. A run that is saving, or was killed, has torn ones.
     wrap("megatron.training.checkpointing:_resolve_load_iteration", _without_trackers)
+    # With --no-save-optim or --no-save-rng, Megatron does not ask a checkpoint for them either, and then needs them.
+    wrap("megatron.training.checkpointing:generate_state_dict", _complete_when_loading)
     wrap("megatron.core.dist_checkpointing:load", _without_extra_state)
     # The fused Adam of torch counts on the GPU, and the ranks compare what they all save.
     wrap("megatron.core.optimizer.optimizer:MegatronOptimizer._extract_common_per_param_step", _step_on_the_host)
@@ -96,6 +100,16 @@ def outlast_wandb(warn: Callable[[str], None]) -> None:
 
 def _without_trackers(resolve: Callable[..., Any]) -> Callable[..., Any]:
     return lambda folder, *, ckpt_step=None: (ckpt_step, False, "") if ckpt_step else resolve(folder)
+
+
+def _complete_when_loading(generate: Callable[..., Any]) -> Callable[..., Any]:
+    def generating(*args: Any, **kwargs: Any) -> Any:
+        if "iteration" in kwargs:  # only a save gives that
+            return generate(*args, **kwargs)
+        with mock.patch.multiple(get_run_config().checkpoint, save_optim=True, save_rng=True):
+            return generate(*args, **kwargs)
+
+    return generating
 
 
 def _without_extra_state(load: Callable[..., Any]) -> Callable[..., Any]:
