@@ -66,7 +66,11 @@ def test_megatron_accepts_the_recipe(out, tmp_path, recipe, ranks, config):
     flags = *flags_of(examples / recipe, tmp_path), "--hf-model", model
 
     run = command(out, *flags, f"--rl-dry-run {ranks}")
-    assert f"{ranks} ranks" in run.out and "accepted" in run.out and run.err == ""
+    no_gpu = (
+        "warning: a real run would stop here: --cuda-graph-impl needs a GPU, and this machine has none; remove it\n"
+    )
+    assert f"{ranks} ranks" in run.out and "accepted" in run.out
+    assert run.err == no_gpu * (Path("--cuda-graph-impl") in flags)
     assert not (tmp_path / "runs").exists()
     assert command(out, *flags, f"--rl-dry-run {ranks + 1}", check=False).statuses == [2]
 
