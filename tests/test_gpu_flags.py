@@ -1,5 +1,6 @@
 """What a machine cannot do is refused by name, and the GPU's side of a step never waits for the host."""
 
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -106,3 +107,13 @@ def test_doctor_says_what_to_install(out):
     assert found["GPU 0"] == "H100, 64 GiB, capability 9.0" and found["generation attention"] == "Triton"
     assert "variable-length" in found["training attention"]
     assert all("pip install" in found[name] for name in ("Transformer Engine", "flash-attn", "torch_memory_saver"))
+
+
+def test_a_transformer_engine_that_does_not_load_is_left_out(tmp_path, out, flags):
+    """As the package of that name is without its compiled parts."""
+    (tmp_path / "site" / "transformer_engine").mkdir(parents=True)
+    (tmp_path / "site" / "transformer_engine" / "__init__.py").write_text("raise RuntimeError('no core library')")
+    words = " ".join(map(str, ["train --rl-dry-run 1 --rl-output-dir", out, *flags])).split()
+    variables = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path / "site", Path(__file__).parents[1]]))}
+    done = subprocess.run([sys.executable, "-m", "megatron_rl", *words], env=variables, capture_output=True, text=True)
+    assert done.returncode == 0 and "accepted" in done.stdout, done.stderr

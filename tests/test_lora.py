@@ -11,7 +11,7 @@ from torch.distributed.checkpoint import FileSystemReader
 
 from tests import gpu_on_cpu, oracle, tiny
 from tests.disturb import at
-from tests.launcher import command, train, untimed
+from tests.launcher import command, read_lines, train, untimed
 from tests.test_gradients import EVERY_TERM
 from tests.test_graphs import GRAPHS
 from tests.test_layouts import CP2, EP2, INVERTIBLE_ADAM, OVERLAP, PP2, RECOMPUTE, SP, TP2, VIRTUAL, exported
@@ -129,6 +129,16 @@ def test_dropout_changes_training_and_not_sampling(out, tmp_path, live):
     plain, run = train(tmp_path / "plain", *live), train(out, *live, "--rl-lora-dropout 0.5")
     assert run.rollouts(1) == plain.rollouts(1) and run.steps[0]["grad_norm"] != plain.steps[0]["grad_norm"]
     assert json.loads((step_folder(run, 3) / "adapter_config.json").read_text())["lora_dropout"] == 0.5
+
+
+def test_an_evaluation_takes_the_checkpoints_own_adapters(out, tmp_path, model, coin_env, live):
+    trained = train(out, *live, "--eval-iters 1", SOME)
+    flags = "--langrl-env-config", coin_env, LIVE, "--skip-train --rl-lora-rank 5 --load", out / "checkpoints"
+    run = train(tmp_path / "eval", *flags, "--hf-model", model)
+    own, expected = (read_lines(each.folder / "eval" / "iter_0000003.jsonl") for each in (run, trained))
+    assert [r["logprobs"] for r in own] == [r["logprobs"] for r in expected] and "checkpoint's own" in run.err
+    other = tiny.make_model(tmp_path / "other", seed=5)
+    assert_refused(train(tmp_path / "wrong", *flags, "--hf-model", other, check=False), "other weights")
 
 
 def test_exports_and_a_change_of_layout(out, tmp_path, model, other_model, recorded):

@@ -116,7 +116,10 @@ def _users_mistake(error: BaseException) -> str | None:
             "--override-opt-param-scheduler to continue with the new one, or choose a new --rl-output-dir"
         )
     if found := re.search(r"Global shape mismatch for loaded \(.*|[\w.]+ from model not in state dict", str(error)):
-        return f"the checkpoint does not fit the model ({found[0]}); give the architecture flags it was saved with"
+        return (
+            f"the checkpoint does not fit the model ({found[0]}); give the architecture flags it was saved with, "
+            "or if it holds LoRA adapters, use the result of megatron-rl export --merge"
+        )
     return None
 
 

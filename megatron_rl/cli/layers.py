@@ -2,6 +2,7 @@
 
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.device import transformer_engine
+from megatron_rl.device.kernel_choice import flash_versions
 from megatron_rl.errors import UserError
 
 # The tables list argument names, separated by white space.
@@ -41,6 +42,9 @@ def resolve_layers(flags: Flags) -> None:
             raise UserError(f"{flags.given[name]} is not supported: {reason}; remove it")
     for reason, names in _IDLE.items():
         flags.no_effect(names.split(), reason)
+    args = flags.args
+    if args.add_bias_linear and args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ()):
+        raise UserError("--recompute-modules mlp hangs in Megatron on a model with biases; use core_attn, or full")
     _choose_layers(flags)
     _choose_attention(flags)
     _resolve_fp8(flags)
@@ -78,13 +82,17 @@ def _choose_attention(flags: Flags) -> None:
     args, backend = flags.args, flags.args.attention_backend.name
     if backend == "unfused":
         raise UserError("--attention-backend unfused would pad every sequence to the longest; use local")
-    if is_local := backend == "local":  # Megatron accepts it only beside --spec; cli/models.py puts it back
-        args.attention_backend = flags.defaults["attention_backend"]
+    # cuDNN's repeatable backward pass takes memory for all the scores of every span, at the longest one's size.
+    if is_local := backend == "local" or (args.deterministic_mode and backend != "flash"):
+        args.attention_backend = flags.defaults["attention_backend"]  # Megatron accepts `local` only beside --spec
+        flags.no_effect(["attention_backend"] * (backend == "fused"), "with --deterministic-mode")
     args.has_local_attention = is_local
     if args.transformer_impl == "local":
         flags.no_effect(["attention_backend"] * (not is_local), "without Transformer Engine's layers")
     elif backend in ("flash", "fused") and not (args.bf16 or args.fp16):
         raise UserError(f"--attention-backend {backend} has no float32 kernel; add --bf16")
+    elif backend == "flash" and not flash_versions():
+        flags.require("attention_backend", "flash needs flash-attn, which is not installed; install it, or use auto")
 
 
 def _resolve_fp8(flags: Flags) -> None:

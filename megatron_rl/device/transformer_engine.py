@@ -3,6 +3,7 @@
 import functools
 import importlib
 import importlib.util
+import sys
 
 from packaging.version import Version
 
@@ -51,6 +52,15 @@ def adam_name() -> str:
     return fused.get(package, "torch's fused AdamW" if has_gpu() else "torch's AdamW")
 
 
+def hide_if_broken() -> None:
+    """Call before importing Megatron, which would fail with it, even for a run on local layers."""
+    if is_installed() and _import_failure():
+        for name in [name for name in sys.modules if name.startswith("transformer_engine.")]:
+            del sys.modules[name]
+        sys.modules["transformer_engine"] = None  # type: ignore[assignment]
+
+
+@functools.cache
 def is_installed() -> bool:
     return importlib.util.find_spec("transformer_engine") is not None
 
