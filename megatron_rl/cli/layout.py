@@ -2,6 +2,7 @@
 
 import argparse
 import copy
+import itertools
 import math
 
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
@@ -45,7 +46,24 @@ def count_replicas(args: argparse.Namespace) -> int:
 
 
 def has_even_stages(args: argparse.Namespace) -> bool:
-    return not any(getattr(args, name) for name in _UNEVEN)
+    return not (any(getattr(args, name) for name in _UNEVEN) or _marked_stages(args))
+
+
+def hybrid_stages(args: argparse.Namespace) -> list[str]:
+    """The layer pattern of each pipeline stage."""
+    pattern, stages = args.hybrid_layer_pattern, args.pipeline_model_parallel_size
+    if _marked_stages(args) or stages == 1:
+        return pattern.split("|")
+    first, last = ([] if (count := getattr(args, name)) is None else [count] for name in _UNEVEN[:2])
+    others = stages - len(first + last)
+    counts = [*first, *[(len(pattern) - sum(first + last)) // max(others, 1)] * others, *last]
+    return [pattern[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)])]
+
+
+def _marked_stages(args: argparse.Namespace) -> int:
+    """How many a hybrid's pattern sets apart, or 0 if it leaves that to the other flags."""
+    marks = (args.hybrid_layer_pattern or "").count("|")
+    return marks and marks + 1
 
 
 def has_inference_model(args: argparse.Namespace) -> bool:
@@ -73,19 +91,33 @@ def inference_layout(flags: Flags) -> argparse.Namespace | None:
     elif _is_virtual(args):
         dropped.append("pipeline_model_parallel_layout")
     vars(inference).update({name: flags.defaults[name] for name in dropped}, perform_initialization=False)
+    if _marked_stages(args) not in (0, stages := getattr(inference, _PIPELINE)):
+        # Neighbouring stages are joined if they can be, since the user may have marked them to divide the layers.
+        marked, size = hybrid_stages(args), _marked_stages(args) // stages
+        joined = ["".join(marked)] if len(marked) % stages else map("".join, itertools.batched(marked, size))
+        inference.hybrid_layer_pattern = "|".join(joined)
     _check(inference, _INFERENCE)
+    # It takes no batches, but Megatron checks that its replicas could share one.
+    inference.global_batch_size = inference.micro_batch_size * count_replicas(inference)
     return inference
 
 
 def _is_virtual(args: argparse.Namespace) -> bool:
     layout = args.pipeline_model_parallel_layout
-    stages = 0 if layout is None else PipelineParallelLayerLayout.get_num_stages_from_str(layout)
+    stages = _marked_stages(args) if layout is None else PipelineParallelLayerLayout.get_num_stages_from_str(layout)
     return any(getattr(args, name) for name in _VIRTUAL) or stages > args.pipeline_model_parallel_size
 
 
 def _check_stages(flags: Flags) -> None:
     args = flags.args
     stages, virtual = args.pipeline_model_parallel_size, args.num_virtual_stages_per_pipeline_rank or 1
+    if marked := _marked_stages(args):
+        if marked % stages or stages == 1 or "" in hybrid_stages(args):
+            raise UserError(
+                f"--hybrid-layer-pattern marks {marked} stages, and --pipeline-model-parallel-size is {stages}; "
+                "mark a multiple of that, none of them empty, or remove every |"
+            )
+        return
     ends = [count for name in _UNEVEN[:2] if (count := getattr(args, name)) is not None]
     layers = args.num_layers + args.account_for_embedding_in_pipeline_split + args.account_for_loss_in_pipeline_split
     rest, others = layers - sum(ends), stages - len(ends)
@@ -116,6 +148,8 @@ def _check(args: argparse.Namespace, renamed: dict[str, str]) -> None:
     if args.group_query_attention and size(_TENSOR) % args.num_query_groups:
         divides(_TENSOR, args.num_query_groups, "key-value heads")
     divides(_TENSOR, args.ffn_hidden_size, "MLP units")
+    if "M" in (args.hybrid_layer_pattern or ""):
+        divides(_TENSOR, args.mamba_num_groups, "groups of Mamba heads")
     if has_even_stages(args):
         divides(_PIPELINE, args.num_layers, "layers")
     grids = [(_TENSOR, _PIPELINE, _CONTEXT)]

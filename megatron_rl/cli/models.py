@@ -9,7 +9,8 @@ from typing import Any
 
 from megatron.core.inference.utils import model_eos_token_ids
 from megatron.core.transformer.enums import AttnBackend
-from megatron.training.argument_utils import gpt_config_from_args, tokenizer_config_from_args
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.training.argument_utils import gpt_config_from_args, hybrid_config_from_args, tokenizer_config_from_args
 from megatron.training.checkpointing import checkpoint_exists
 from megatron.training.global_vars import rebuild_tokenizer
 from megatron.training.vocab_utils import calculate_padded_vocab_size
@@ -21,7 +22,9 @@ from megatron_rl.cli.start import Start
 from megatron_rl.errors import UserError
 from megatron_rl.generation.inference_model import InferenceLayout
 from megatron_rl.models.checkpoint_names import guard_checkpoint_names
+from megatron_rl.models.families import same_setting
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.hybrid import BinHybridStack, is_hybrid_checkpoint
 from megatron_rl.models.quantised import check_sizes, quantise_only_in_training
 from megatron_rl.models.score_head import has_score_layer, install_score_layer
 from megatron_rl.models.spec import layer_spec
@@ -70,6 +73,8 @@ def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
 
 def policy_config(args: argparse.Namespace, start: Start) -> Any:
     adapters = adapter_hooks(args, start)  # with these, a checkpoint holds nothing else
+    if not adapters and (checkpoint := start.resumes or start.checkpoint):
+        _check_kind(args, checkpoint, args.ckpt_step)
     config = _model_config(args, start.huggingface, bool(adapters) or not (start.checkpoint or start.resumes))
     config.pre_wrap_hooks += adapters
     if args.fp8 and args.fp8_recipe == "delayed":
@@ -125,6 +130,7 @@ def _beside_the_policy(
     checkpoint = start.checkpoint if name is None else name if checkpoint_exists(name) else None
     if checkpoint is not None:
         step = start.checkpoint_step if name is None else None
+        _check_kind(args, checkpoint, step)
         config = _model_config(args, start.huggingface, has_weights=False)
         if loads and has_score_layer(checkpoint, step):
             if not may_have_scores:
@@ -141,8 +147,23 @@ def _beside_the_policy(
             f"the {role} {model.name} has {model.config.vocab_size} tokens and the policy {args.vocab_size}; "
             f"use a {role} with the policy's vocabulary"
         )
-    vars(args).update(model.flags)
+    pattern, own = args.hybrid_layer_pattern, model.flags["hybrid_layer_pattern"]
+    is_alike = same_setting("hybrid_layer_pattern", pattern, own)
+    if not is_alike and (pattern is None or "|" in pattern or args.moe_router_enable_expert_bias):
+        raise UserError(
+            f"the {role} {model.name} has the layer pattern {own} and the policy {pattern}, so they cannot be laid "
+            f"out alike; use a {role} with the policy's"
+        )
+    vars(args).update(model.flags, hybrid_layer_pattern=pattern if is_alike else own)
     return ModelSource(_model_config(args, model, has_weights=loads))
+
+
+def _check_kind(args: argparse.Namespace, checkpoint: str, step: int | None) -> None:
+    """Megatron would load a transformer into a hybrid's other layers, and leave its Mamba layers without weights."""
+    is_hybrid = is_hybrid_checkpoint(checkpoint, step)
+    if is_hybrid not in (None, args.hybrid_layer_pattern is not None):
+        saved, built = ("a hybrid", "is not one") if is_hybrid else ("no hybrid", "is one")
+        raise UserError(f"{checkpoint} holds {saved} model, and this run's {built}; give the flags it was saved with")
 
 
 def _for_another_model(args: argparse.Namespace) -> argparse.Namespace:
@@ -155,9 +176,13 @@ def _for_another_model(args: argparse.Namespace) -> argparse.Namespace:
 
 
 def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_weights: bool) -> Any:
-    config = gpt_config_from_args(args)
+    if args.hybrid_layer_pattern is None:
+        config = gpt_config_from_args(args)
+        config.transformer_layer_spec = layer_spec
+    else:
+        config = hybrid_config_from_args(args)
+        config.hybrid_stack_spec = ModuleSpec(BinHybridStack)
     check_sizes(config.transformer)
-    config.transformer_layer_spec = layer_spec
     # Pipeline stages tell one another each bin's length. Set late, because the config would refuse it
     # beside the all-gather dispatcher, for which the expert layer pads.
     config.transformer.variable_seq_lengths = True

@@ -5,6 +5,7 @@ import math
 from collections import Counter
 from pathlib import Path
 
+from megatron_rl.cli.hybrid import plan_states
 from megatron_rl.cli.layout import has_even_stages
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.errors import UserError
@@ -136,14 +137,16 @@ def resolve_engine_capacity(flags: Flags, layout: argparse.Namespace, requests: 
         )
 
     groups = args.num_query_groups if args.group_query_attention else args.num_attention_heads
-    token_bytes = 2 * args.num_layers * max(1, groups // tensor_ranks) * args.kv_channels * args.params_dtype.itemsize
+    token_bytes = 2 * max(1, groups // tensor_ranks) * args.kv_channels * args.params_dtype.itemsize
     stages = layout.pipeline_model_parallel_size if has_even_stages(layout) else 1
-    block_gb = block * token_bytes / stages / 2**30
-    sequence_gb, spare_gb = -(-longest // block) * block_gb, 2 * block_gb
+    layers, states_gb = plan_states(flags, layout) if args.hybrid_layer_pattern else (args.num_layers / stages, 0)
+    block_gb = block * token_bytes * layers / 2**30
+    sequence_gb, spare_gb = -(-longest // block) * block_gb, 2 * block_gb + states_gb
     flags.supply(inference_dynamic_batching_buffer_size_gb=requests * sequence_gb + spare_gb)
     if args.inference_dynamic_batching_buffer_size_gb < sequence_gb + spare_gb:
         raise UserError(
-            f"--inference-dynamic-batching-buffer-size-gb cannot hold one sequence of {longest} tokens; "
+            f"--inference-dynamic-batching-buffer-size-gb cannot hold one sequence of {longest} tokens"
+            f"{f' beside the Mamba states of {requests} requests' if states_gb else ''}; "
             f"raise it to {(sequence_gb + spare_gb) * 1.01:.3g}"
         )
     return None if "inference_dynamic_batching_buffer_size_gb" in flags.given else sequence_gb + spare_gb

@@ -11,6 +11,7 @@ from megatron.training.checkpointing import load_args_from_checkpoint
 from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.errors import UserError
+from megatron_rl.models.families import same_setting
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.storage.checkpoints import RUN_FILE, STATE, CheckpointFolder, step_of
 from megatron_rl.storage.state import RunState
@@ -70,6 +71,7 @@ def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> S
     if args.use_checkpoint_args:
         _read_checkpoint_args(flags, start)
     args.ckpt_step = (start.iteration or None) if start.resumes else start.checkpoint_step
+    _adopt_layer_pattern(flags)
     huggingface = HuggingFaceModel(args.hf_model) if args.hf_model else None
     if huggingface is not None:
         _adopt_architecture(flags, huggingface)
@@ -191,12 +193,32 @@ def _read_checkpoint_args(flags: Flags, start: Start) -> None:
     vars(args).update(own, moe_grouped_gemm=False)
 
 
+def _adopt_layer_pattern(flags: Flags) -> None:
+    """A hybrid's pattern gives its number of layers."""
+    args = flags.args
+    if (older := args.hybrid_override_pattern) is not None:
+        if "hybrid_layer_pattern" in flags.given:
+            raise UserError("--hybrid-override-pattern is the old name of --hybrid-layer-pattern; remove one of the two")
+        flags.given["hybrid_layer_pattern"] = flags.given.pop("hybrid_override_pattern")
+        args.hybrid_layer_pattern, args.hybrid_override_pattern = older, None
+    if (pattern := args.hybrid_layer_pattern) is None:
+        return
+    if "hybrid_layer_pattern" not in flags.given and pattern.count("|") + 1 != args.pipeline_model_parallel_size:
+        args.hybrid_layer_pattern = pattern.replace("|", "")  # those were the stages of the checkpoint's run
+    count = len(pattern.replace("|", ""))
+    if "num_layers" in flags.given and args.num_layers != count:
+        raise UserError(f"--num-layers {args.num_layers} contradicts the layer pattern, which has {count}; remove it")
+    args.num_layers = count
+
+
 def _adopt_architecture(flags: Flags, model: HuggingFaceModel) -> None:
     args = flags.args
     for name, value in model.flags.items():
-        if name in flags.given and getattr(args, name) != value:
+        if name in flags.given and not same_setting(name, getattr(args, name), value):
             raise UserError(f"{flags.given[name]} contradicts {model.name}, whose {name} is {value}; remove the flag")
-        setattr(args, name, value)
+        flags.supply(**{name: value})
+    if args.moe_router_enable_expert_bias:  # as transformers routes, and with a bias that RL leaves alone
+        flags.supply(moe_router_dtype="fp32", moe_router_bias_update_rate=0.0)
     if Path(model.name).is_dir():
         args.hf_model = str(Path(model.name).resolve())  # `megatron-rl export` reads it from the checkpoint
     window = getattr(model.config, "sliding_window", None) or math.inf

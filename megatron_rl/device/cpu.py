@@ -14,6 +14,7 @@ from unittest import mock
 import torch
 
 from megatron_rl.device.machine import peak_memory_bytes
+from megatron_rl.device.mamba import GatedNorm
 from megatron_rl.device.patching import nothing, replace, wrap
 
 _FACTORIES = (
@@ -47,6 +48,9 @@ def adapt_megatron() -> None:
     # listens on every network interface, which a laptop should not do.
     wrap("megatron.core.utils:StragglerDetector.configure", _as_if_cuda_were_available)
     replace("megatron.core.utils:StragglerDetector._controller", nothing)
+    # The Mamba mixer asks for mamba-ssm, of which it then builds only the norm. models/mamba.py has the rest.
+    replace("megatron.core.ssm.mamba_mixer:HAVE_MAMBA_SSM", True)
+    replace("megatron.core.ssm.mamba_mixer:ExtendedRMSNorm", GatedNorm)
 
 
 def _place_tensors_on_the_host() -> None:

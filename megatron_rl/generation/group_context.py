@@ -9,7 +9,10 @@ from megatron.core.inference.contexts.dynamic_context import DynamicInferenceCon
 
 class GroupContext(DynamicInferenceContext):
     """Megatron's prefix cache shares whole blocks only. Here the last, part-filled block is copied from a
-    sibling that is already decoding, which leaves just the final token, for its logits, to compute."""
+    sibling that is already decoding, which leaves just the final token, for its logits, to compute.
+
+    A sibling's Mamba state has moved on by then. So hybrids skip only to a block whose state Megatron has kept.
+    """
 
     # Megatron pads every step to 64 tokens, which is most of the work once a few long responses remain.
     TOKEN_ROUNDER = 4
@@ -38,6 +41,12 @@ class GroupContext(DynamicInferenceContext):
                 if source in routes:  # a pipeline stage may have no experts
                     routes[target] = routes[source].copy()
 
+    def _execute_pending_mamba_ops(self) -> None:
+        # Megatron would go on from a state of zeros.
+        if not all(self.mamba_slot_allocator.has_state(block) for _, block, _ in self._pending_mamba_restores):
+            raise RuntimeError("the inference engine skipped a prefix whose Mamba state it no longer has")
+        super()._execute_pending_mamba_ops()
+
     def _compute_prefix_match(self, req: Any, prefill_chunk_length: int, record_mamba_match: bool = False) -> Any:
         match = super()._compute_prefix_match(req, prefill_chunk_length, record_mamba_match)
         if self._donor_row(req, prefill_chunk_length, match) is None:
@@ -45,6 +54,8 @@ class GroupContext(DynamicInferenceContext):
         return dataclasses.replace(match, prefix_skip_tokens=prefill_chunk_length - 1, effective_prefill_chunk_length=1)
 
     def _donor_row(self, req: Any, length: int, match: Any) -> int | None:
+        if self.pipeline_has_recurrent_layers:
+            return None
         prompt_length, siblings = self.siblings[req.request_id]
         whole_blocks, rest = divmod(length, self.block_size_tokens)
         # An evicted request comes back with its sampled tokens added to its prompt, and a chunk is a part.

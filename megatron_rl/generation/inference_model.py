@@ -39,8 +39,10 @@ class _Refittable(torch.nn.ModuleList):
 
     def refit_modules(self) -> Iterator[tuple[str, Any, Any]]:
         for chunk, changing in zip(self._chunks, self, strict=True):
+            covered: set[Any] = set()  # a Mamba mixer has weights of its own, and modules with more
             for name, module in changing.named_modules():
-                if next(module.parameters(recurse=False), None) is not None:
+                if module not in covered and next(module.parameters(recurse=False), None) is not None:
+                    covered.update(module.modules())
                     pattern, numbers = whole_model_name(chunk, name)
                     yield pattern.format(*numbers), module, chunk.pg_collection
 

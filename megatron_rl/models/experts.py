@@ -5,12 +5,18 @@ from typing import Any
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core.transformer.module import mark_keep_in_fp32
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router_replay import RouterReplayAction
 from torch import Tensor
 
 
 class BinMoELayer(MoELayer):
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        if self.router.expert_bias is not None:
+            mark_keep_in_fp32(self.router.expert_bias)  # Megatron would round it to bf16, and then widen it again
+
     def forward(self, hidden_states: Tensor, packed_seq_params: Any = None, **kwargs: Any) -> tuple[Tensor, Any]:
         rows = len(hidden_states)
         padding = self._padding(hidden_states)

@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_rl.models.families import ROUTER_BIAS
 from megatron_rl.models.huggingface import INDEX_FILE, SINGLE_FILE, HuggingFaceModel
 
 _FILE_BYTES = 10**9
@@ -55,7 +56,7 @@ def _batches(tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Itera
     batch: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        batch[name] = tensor.to("cpu", dtype, copy=True).contiguous()
+        batch[name] = tensor.to("cpu", torch.float32 if name.endswith(ROUTER_BIAS) else dtype, copy=True).contiguous()
         size += batch[name].nbytes
         if size >= _FILE_BYTES:
             yield batch

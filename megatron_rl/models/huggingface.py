@@ -1,6 +1,5 @@
 """A Hugging Face model, in a folder or on the Hub: its config, stop tokens and tensors."""
 
-import copy
 import functools
 import json
 from pathlib import Path
@@ -43,7 +42,7 @@ class HuggingFaceModel:
             raise UserError(f"model {name} is quantised, which is not supported; use its unquantised release")
         self.family = FAMILIES[model_type]
         try:
-            self.config = AutoConfig.for_model(**copy.deepcopy(raw))
+            self.config = AutoConfig.for_model(**json.loads(json.dumps(raw), object_hook=_as_float))
             self.flags = self.family.flags(self.config)
         except Exception as error:  # transformers' config checks share no base class
             raise UserError(f"model {name} has an unsupported config: {error}") from error
@@ -133,3 +132,8 @@ class HuggingFaceModel:
             return dict(json.loads(path.read_bytes()))
         except (ValueError, TypeError) as error:
             raise UserError(f"{path} is not a JSON object ({error}); correct it or download it again") from error
+
+
+def _as_float(value: dict[str, Any]) -> Any:
+    """Transformers writes infinity as {"__float__": "Infinity"}."""
+    return float(value["__float__"]) if value.keys() == {"__float__"} else value

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from megatron_rl.errors import UserError
 from megatron_rl.models.checkpoint_names import local_name
+from megatron_rl.models.families import same_setting
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.lora import is_adapter
 from megatron_rl.models.lora_export import by_module
@@ -21,6 +22,7 @@ _MODEL_PREFIXES = ("embedding.", "decoder.", "output_layer.", "adapters.")
 _MASTER_WEIGHTS = "optimizer.state.param."
 _EMBEDDING = "embedding.word_embeddings.weight"
 _SAVED_EXPERTS = ".experts.experts."
+_MAMBA_PARTS = ("z", "x", "B", "C", "dt")
 
 
 class SavedCheckpoint:
@@ -47,7 +49,7 @@ class SavedCheckpoint:
 
     def check_fits(self, model: HuggingFaceModel) -> None:
         for name, value in model.flags.items():
-            if (saved := getattr(self.args, name, value)) != value:
+            if not same_setting(name, saved := getattr(self.args, name, value), value):
                 raise UserError(
                     f"the checkpoint's {name} is {saved} and that of {model.name} is {value}; "
                     "pass the --hf-model that has the checkpoint's architecture"
@@ -66,13 +68,13 @@ class SavedCheckpoint:
         for part, keys in parts.items():
             wanted = {key: self._request(key, layer) for key, layer in keys.items()}
             loaded = dist_checkpointing.load(wanted, self._folder, validate_access_integrity=False)
-            for key in keys:
+            for key, whole in _with_parts_joined({key: loaded[key] for key in keys}).items():
                 name = re.sub(r"^decoder\.layers\.(\d+\.)?", "decoder.layers.{}.", local_name(key))
                 if _SAVED_EXPERTS not in name:
-                    yield from join(model, model.family.source(name, [part]), [loaded[key]])
+                    yield from join(model, model.family.source(name, [part]), [whole])
                     continue
                 name = name.replace(_SAVED_EXPERTS, ".experts.local_experts.{}.")
-                for expert, tensor in enumerate(loaded[key]):
+                for expert, tensor in enumerate(whole):
                     yield from join(model, model.family.source(name, [part, expert]), [tensor])
 
     def adapters(self) -> dict[str, Tensor]:
@@ -88,3 +90,11 @@ class SavedCheckpoint:
         return dist_checkpointing.ShardedTensor.from_rank_offsets(
             key, one_layer, (0, layer, shape[0]), prepend_axis_num=1
         )
+
+
+def _with_parts_joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Mamba saves each part of its fused tensors under a key of its own, and its convolution under an older name."""
+    for stem in [key.removesuffix(".x") for key in tensors if key.endswith(".x")]:
+        parts = [tensors.pop(key) for part in _MAMBA_PARTS if (key := f"{stem}.{part}") in tensors]
+        tensors[stem.replace(".conv1d.", ".conv1d_")] = torch.cat(parts)
+    return tensors

@@ -28,7 +28,8 @@ def install_score_layer(chunks: list[Any]) -> list[Any]:
     for chunk in chunks:
         chunk.share_embeddings_and_output_weights = False
         if chunk.post_process and not isinstance(chunk.output_layer, ScoreLayer):
-            chunk.output_layer = ScoreLayer(chunk.output_layer, chunk.decoder.final_layernorm.weight)
+            norm = getattr(chunk.decoder, "final_norm", None) or chunk.decoder.final_layernorm  # a hybrid's, or not
+            chunk.output_layer = ScoreLayer(chunk.output_layer, norm.weight)
     return chunks
 
 

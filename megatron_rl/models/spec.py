@@ -28,24 +28,25 @@ def layer_spec(
         pp_rank=pp_rank,
     )
     if not uses_te:
-        _use_torch_norms(block, config)
-    fuses_attention = uses_te and config.attention_backend != AttnBackend.local
-    for layer in (spec.submodules for spec in block.layer_specs):
-        layer.self_attention.module = BinSelfAttention
-        layer.self_attention.submodules.core_attention = TECoreAttention if fuses_attention else BinCoreAttention
-        if getattr(layer.mlp, "func", None) is MoELayer:
-            layer.mlp = functools.partial(BinMoELayer, **layer.mlp.keywords)
-            # Checkpoints use Transformer Engine's names, and it keeps this norm apart from the experts.
-            layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
+        block.layer_norm = Norm
+    for spec in block.layer_specs:
+        adapt_layer(spec.submodules, config)
     return block
 
 
-def _use_torch_norms(block: TransformerBlockSubmodules, config: Any) -> None:
-    block.layer_norm = Norm
-    for layer in (spec.submodules for spec in block.layer_specs):
+def adapt_layer(layer: Any, config: Any) -> None:
+    uses_te = config.transformer_impl == "transformer_engine"
+    if not uses_te:
         layer.input_layernorm = layer.pre_mlp_layernorm = Norm
         if config.qk_layernorm and not config.qk_l2_norm:
             layer.self_attention.submodules.q_layernorm = layer.self_attention.submodules.k_layernorm = Norm
+    fuses_attention = uses_te and config.attention_backend != AttnBackend.local
+    layer.self_attention.module = BinSelfAttention
+    layer.self_attention.submodules.core_attention = TECoreAttention if fuses_attention else BinCoreAttention
+    if getattr(layer.mlp, "func", None) is MoELayer:
+        layer.mlp = functools.partial(BinMoELayer, **layer.mlp.keywords)
+        # Checkpoints use Transformer Engine's names, and it keeps this norm apart from the experts.
+        layer.sharded_state_dict_keys_map.pop("pre_mlp_layernorm.", None)
 
 
 class Norm:

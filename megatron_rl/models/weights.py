@@ -1,5 +1,6 @@
 """Between Hugging Face tensors and a rank's share of a Megatron model, one parameter at a time."""
 
+import itertools
 import re
 from collections.abc import Iterator
 from typing import Any
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from megatron_rl.errors import UserError
 from megatron_rl.models.checkpoint_names import local_name
-from megatron_rl.models.families import Source, Split
+from megatron_rl.models.families import Source, Split, mamba_parts
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.quantised import fill, precise
 
@@ -19,12 +20,14 @@ from megatron_rl.models.quantised import fill, precise
 def load_weights(model: HuggingFaceModel, chunks: list[Any]) -> list[Any]:
     """Fill unwrapped model chunks, in the shape of one of Megatron's pre-wrap hooks."""
     for chunk in chunks:
-        for name, parameter in chunk.named_parameters():
+        for name, parameter in itertools.chain(chunk.named_parameters(), _router_biases(chunk)):
             source = source_of(model, chunk, name)
             tensors = [model.tensor(each) for each in source.names]
             group = chunk.pg_collection.expt_tp if _is_expert(name) else chunk.pg_collection.tp
             try:
-                shard = cut(tensors, source.split, model.config.num_key_value_heads, parameter, group)
+                is_fused = source.split in ("zxBCdt", "xBC")
+                parts = list(tensors[0].split(mamba_parts(model.config, source.split))) if is_fused else tensors
+                shard = cut(parts, source.split, model.config.num_key_value_heads, parameter, group)
                 fits = shard.shape == parameter.shape
             except RuntimeError:
                 fits = False
@@ -39,7 +42,7 @@ def gather_weights(model: HuggingFaceModel, chunks: list[Any]) -> Iterator[tuple
     """Every rank must run this to its end. Each Hugging Face tensor comes out on exactly one of them."""
     for chunk in chunks:
         groups = chunk.pg_collection
-        for name, own in precise_parameters(chunk):
+        for name, own in itertools.chain(precise_parameters(chunk), _router_biases(chunk)):
             cut_over, copies = (groups.expt_tp, groups.expt_dp) if _is_expert(name) else (groups.tp, groups.dp_cp)
             if copies.rank() != 0 or _is_tied_copy(chunk, name):
                 continue
@@ -78,6 +81,10 @@ def join(model: HuggingFaceModel, source: Source, shards: list[Tensor]) -> Itera
             queries = config.num_attention_heads // config.num_key_value_heads
             by_head = torch.cat(shards).unflatten(0, (config.num_key_value_heads, queries + 2, -1))
             tensors = [part.flatten(0, 2) for part in by_head.split([queries, 1, 1], dim=1)]
+        case "zxBCdt" | "xBC":
+            sizes = [size // len(shards) for size in mamba_parts(config, source.split)]
+            parts = zip(*(shard.split(sizes) for shard in shards), strict=True)
+            tensors = [torch.cat([piece for part in parts for piece in part])]
     return zip(source.names, tensors, strict=True)
 
 
@@ -89,7 +96,7 @@ def cut(tensors: list[Tensor], split: Split, query_groups: int, like: Tensor, gr
         case "vocabulary":
             real = tensors[0][rank * len(like) : (rank + 1) * len(like)]
             return torch.cat([real, real.new_zeros(len(like) - len(real), real.shape[1])])
-        case "rows":
+        case "rows" | "zxBCdt" | "xBC":  # Mamba's come as their parts
             return torch.cat([tensor.chunk(ranks)[rank] for tensor in tensors])
         case "columns":
             return tensors[0].chunk(ranks, dim=1)[rank]
@@ -113,6 +120,11 @@ def source_of(model: HuggingFaceModel, chunk: Any, name: str) -> Source:
     return model.family.source(*whole_model_name(chunk, local_name(name)))
 
 
+def _router_biases(chunk: Any) -> Iterator[tuple[str, Tensor]]:
+    """The only weights that are no parameters."""
+    return ((name, buffer) for name, buffer in chunk.named_buffers() if name.endswith(".router.expert_bias"))
+
+
 def _is_expert(name: str) -> bool:
     return ".mlp.experts." in name
 
@@ -124,7 +136,7 @@ def _is_tied_copy(chunk: Any, name: str) -> bool:
 
 def scale_rope(model: HuggingFaceModel, chunks: list[Any]) -> list[Any]:
     """A pre-wrap hook: Megatron's flags carry only the factor of Llama 3's four RoPE settings."""
-    rope = model.config.rope_parameters
+    rope = getattr(model.config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "llama3":
         width = model.flags["kv_channels"]
         plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)

@@ -1,0 +1,96 @@
+"""Megatron's Mamba mixer, taught a bin's layout. Its parameters, sharding and checkpoints are Megatron's own."""
+
+import itertools
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from megatron.core.packed_seq_params import PackedSeqParams
+from megatron.core.ssm.mamba_mixer import MambaMixer
+from torch import Tensor
+
+from megatron_rl.models.scan import convolve, scan
+
+
+class FusedMixer(MambaMixer):
+    """On mamba-ssm's kernels in training, and Megatron's own in generation. Not yet run on a GPU."""
+
+    def _ssm_training(self, projected: Tensor, packed_seq_params: Any, **kwargs: Any) -> Tensor:
+        spans = packed_seq_params.bin.spans
+        assert spans.key_rows is None, "the kernel starts each sequence from no state, so none can share a prompt"
+        sequences = PackedSeqParams(qkv_format="thd", cu_seqlens_q=spans.query_starts, cu_seqlens_kv=spans.query_starts)
+        return super()._ssm_training(projected, sequences, **kwargs)
+
+
+class _State(NamedTuple):
+    window: Tensor  # [sequences, channels, the convolution's width]
+    memory: Tensor  # [sequences, heads, head width, state width]
+
+
+class TorchMixer(MambaMixer):
+    """On `models/scan.py`, which can also start each response from the state that its prompt left."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, chunk_size=1, **kwargs)  # so the prefix cache may ask for the state after any token
+
+    def _ssm_training(self, projected: Tensor, packed_seq_params: Any, **unused: Any) -> Tensor:
+        blocks = packed_seq_params.bin.blocks
+        segments = [block.queries for block in blocks if block.causal]
+        trees = [block for block in blocks if not block.causal]
+        empty = _State(*(torch.zeros(1, *shape) for shape in self.mamba_state_shapes_per_request()))
+        rate = -self.A_log.float().exp()
+        pieces = projected.flatten(0, 1).split([rows.stop - rows.start for rows in segments])
+        outputs, after = [], {}
+        for rows, piece in zip(segments, pieces, strict=True):
+            prompt = next((tree.keys for tree in trees if tree.queries.start <= rows.start < tree.queries.stop), None)
+            output, after[rows.stop] = self._advance(piece[None], after[prompt.stop] if prompt else empty, rate)
+            outputs.append(output[0])
+        return self._gate(torch.cat(outputs), projected)
+
+    def ssm_dynamic_inference(self, hidden_states: Tensor, context: Any) -> Any:
+        """A step's tokens are one for each decoding request, then the prompts' chunks, then padding."""
+        layer, metadata = self.layer_number - self.pp_layer_offset, context.mamba_metadata
+        cache, rate = _State(*context.mamba_states_cache(layer)), self._get_decode_A_neg_exp()[:, 0, 0]
+        projected, _ = self.in_proj(hidden_states)
+        output = torch.zeros(len(projected), self.d_inner_local_tp)
+
+        def advance(rows: slice, slots: Tensor) -> None:
+            inputs = projected[rows, 0].unflatten(0, (len(slots), -1))
+            result, state = self._advance(inputs, _State(*(part[slots].float() for part in cache)), rate)
+            output[rows] = result.flatten(0, 1)
+            for part, new in zip(cache, state, strict=True):
+                part[slots] = new.to(part.dtype)
+
+        decoding, prefilling = context.batch_dimensions.decode_req_count, context.batch_dimensions.prefill_req_count
+        if decoding:
+            advance(slice(decoding), metadata.batch_indices_decode[:decoding])
+        if prefilling:
+            # The prefix cache keeps the states at these places, which are the ends of KV blocks.
+            kept = []
+            if metadata.intermediate_ssm_out is not None:
+                kept = metadata.intermediate_abs_positions[: metadata.intermediate_count].tolist()
+            for request, (start, stop) in enumerate(itertools.pairwise(metadata.cu_seqlens[: prefilling + 1].tolist())):
+                slot = metadata.batch_indices_prefill[request : request + 1]
+                for first, last in itertools.pairwise([start, *(at for at in kept if start < at < stop), stop]):
+                    advance(slice(decoding + first, decoding + last), slot)
+                    if last < stop:
+                        place = context.layer_map[layer - 1], kept.index(last)
+                        metadata.intermediate_conv_out[place] = cache.window[slot][0]
+                        metadata.intermediate_ssm_out[place] = cache.memory[slot][0]
+        return self.out_proj(self._gate(output, projected))
+
+    def _advance(self, projected: Tensor, state: _State, rate: Tensor) -> tuple[Tensor, _State]:
+        """From [sequences, length, z x B C dt] to [sequences, length, inner width], before the gate."""
+        inner, groups = self.d_inner_local_tp, self.ngroups_local_tp
+        keys = groups * self.d_state
+        _, mixed, dt = projected.float().split([inner, inner + 2 * keys, self.nheads_local_tp], dim=-1)
+        mixed, window = convolve(mixed, state.window, self.conv1d_weight.float(), self.conv1d_bias.float())
+        x, B, C = (part.unflatten(-1, (groups, -1)) for part in mixed.split([inner, keys, keys], dim=-1))
+        x = x.unflatten(-1, (-1, self.headdim))
+        dt = F.softplus(dt + self.dt_bias.float()).unflatten(-1, (groups, -1))
+        y, memory = scan(x, dt, rate.view(groups, -1), B, C, state.memory.unflatten(1, (groups, -1)))
+        return (y + x * self.D.float().view(groups, -1, 1)).flatten(2), _State(window, memory.flatten(1, 2))
+
+    def _gate(self, output: Tensor, projected: Tensor) -> Tensor:
+        gate = projected[..., : self.d_inner_local_tp]
+        return self.norm(output.view_as(gate), gate)
