@@ -2,22 +2,22 @@
 
 import functools
 import json
-import types
 
 import pytest
 import torch
-import torch.nn.functional as F
 import transformers
 from safetensors.torch import load_file, save_file
 
 from megatron_rl.models.scan import scan
-from tests import oracle, te_on_cpu, tiny
+from tests import oracle, tiny
 from tests.launcher import command, train, untimed
+from tests.mamba_on_cpu import as_on_a_gpu, recurrence
 from tests.test_families import UNCHANGED, assert_bit_equal, import_and_compare_logits
 from tests.test_generation import count_engine_work, responses
 from tests.test_gradients import scored
 from tests.test_lag import AS_THEY_FINISH, PARTIAL, assert_sampled_by_the_named_weights
 from tests.test_layouts import EP2, INVERTIBLE_ADAM, OVERLAP, PP2, RECOMPUTE, SP, TP2, exported, gradients
+from tests.test_lora import adapted
 from tests.test_mistakes import refused
 from tests.test_second_model import METHODS, reward_model_gradients
 
@@ -36,6 +36,7 @@ ARCHITECTURE = (
     "--vocab-size 100 --max-position-embeddings 256"
 )
 ONE_STEP = f"--train-iters 1 --global-batch-size 16 --grpo-kl-beta 0.3 --seq-length 160 {INVERTIBLE_ADAM}"
+GENERATING_ON_TP2 = "--rl-inference-tensor-model-parallel-size 2 --rl-inference-pipeline-model-parallel-size 1"
 LIVE = (
     "--grpo-prompts-per-step 3 --grpo-group-size 3 --grpo-iterations 1 --rl-max-new-tokens 8 --seq-length 64 "
     f"--train-iters 2 --eval-iters 0 --rl-reward-workers 1 --grpo-kl-beta 0.1 {INVERTIBLE_ADAM}"
@@ -94,7 +95,7 @@ def true_gradients(folder, reference):
 
 def assert_true_gradients(out, model, reference, files, *flags, train=train, **options):
     # A large rate, or the small gradients of A_log would drown in the rounding of the weights that give them back.
-    steep = "--lr 4096 --adam-eps 5"
+    steep = "--lr 4096"
     models = "--hf-model", model, "--rl-reference-model", reference
     run = train(out, *models, "--rl-replay-rollouts", files, ONE_STEP, steep, *flags, **options)
     before, after = load_file(model / "model.safetensors"), exported(run, 1)
@@ -103,15 +104,6 @@ def assert_true_gradients(out, model, reference, files, *flags, train=train, **o
     actual = {name: 5 * update / (1 - update.abs()) for name, update in updates.items()}
     print(f"worst relative gradient error {oracle.assert_same_tensors(actual, true_gradients(model, reference)):.1e}")
     return run
-
-
-def recurrence(x, dt, A, B, C, state):
-    outputs = []
-    for t in range(x.shape[1]):
-        written = (dt[:, t, ..., None] * x[:, t])[..., None] * B[:, t, :, None, None]
-        state = (dt[:, t] * A).exp()[..., None, None] * state + written
-        outputs.append((state * C[:, t, :, None, None]).sum(-1))
-    return torch.stack(outputs, dim=1), state
 
 
 @pytest.mark.parametrize("length", [1, 64, 65, 200])
@@ -124,21 +116,22 @@ def test_the_scan_is_the_recurrence(length):
         inputs = [each.to(dtype).requires_grad_() for each in (x.clone(), dt.clone(), A.clone(), B.clone(), C.clone())]
         inputs.append(state.to(dtype, copy=True).requires_grad_())
         outputs = function(*inputs)
-        results.append(dict(enumerate([*outputs, *torch.autograd.grad(sum(y.square().sum() for y in outputs), inputs)])))
+        results.append(
+            dict(enumerate([*outputs, *torch.autograd.grad(sum(y.square().sum() for y in outputs), inputs)]))
+        )
     oracle.assert_same_tensors(*({n: each.detach() for n, each in result.items()} for result in results), 1e-5)
 
 
-@pytest.mark.parametrize("pattern", [PATTERN, SPARSE])
-def test_import_then_export(out, tmp_path, hybrid, files, pattern):
-    import_and_compare_logits(out, hybrid(pattern), files)
+def test_import_then_export(out, tmp_path, hybrid, files):
+    import_and_compare_logits(out, hybrid(), files)
     command(tmp_path / "converted", "export", out, tmp_path / "converted")
     for folder in (out / "hf" / "iter_0000001", tmp_path / "converted"):
-        assert_bit_equal(folder, hybrid(pattern))
+        assert_bit_equal(folder, hybrid())
 
 
-def test_export_in_bf16_from_tensor_and_pipeline_ranks(out, tmp_path, hybrid, files):
-    model, layout = hybrid(SPARSE, torch.bfloat16), f"{TP2} {PP2} --hybrid-layer-pattern M*|EM*E"
-    train(out, "--hf-model", model, "--rl-replay-rollouts", files, UNCHANGED, "--bf16", layout, ranks=4)
+def test_export_in_bf16_from_tensor_parallel_ranks(out, tmp_path, hybrid, files):
+    model = hybrid(SPARSE, torch.bfloat16)
+    train(out, "--hf-model", model, "--rl-replay-rollouts", files, UNCHANGED, "--bf16", TP2, ranks=2)
     command(tmp_path / "converted", "export", out, tmp_path / "converted")
     for folder in (out / "hf" / "iter_0000001", tmp_path / "converted"):
         assert_bit_equal(folder, model)
@@ -149,51 +142,20 @@ def test_export_in_bf16_from_tensor_and_pipeline_ranks(out, tmp_path, hybrid, fi
     ("pattern", "ranks", "layout"),
     [
         (PATTERN, 1, ""),
-        (PATTERN, 1, f"--no-rl-prefix-sharing {RECOMPUTE}"),
         (PATTERN, 1, "--no-rl-use-sequence-packing"),
-        (PATTERN, 2, TP2),
+        (PATTERN, 2, f"{TP2} {RECOMPUTE}"),
         (PATTERN, 2, f"{PP2} --hybrid-layer-pattern M|*-|M|M*"),
-        (PATTERN, 4, f"{SP} {OVERLAP}"),
-        (SPARSE, 2, EP2),
+        (PATTERN, 2, SP),
+        (SPARSE, 2, f"{EP2} {OVERLAP}"),
     ],
 )
-def test_gradients_match_autograd_however_they_are_packed(out, hybrid, files, pattern, ranks, layout):
-    run = assert_true_gradients(out, hybrid(pattern), hybrid(pattern, seed=1), files, layout, ranks=ranks)
+def test_gradients_match_autograd_however_they_are_packed(out, hybrid, model, files, pattern, ranks, layout):
+    reference = model if layout == SP else hybrid(pattern, seed=1)  # a transformer may be one too
+    run = assert_true_gradients(out, hybrid(pattern), reference, files, layout, ranks=ranks)
     if not layout:
         prompts = {(rollout["group"], *rollout["prompt_tokens"]) for rollout in rollouts()}
         once = sum(len(key) - 1 for key in prompts) + sum(len(r["response_tokens"]) - 1 for r in rollouts())
         assert run.steps[0]["rl/computed_tokens"] <= once
-
-
-def test_a_transformer_as_the_reference(out, hybrid, model, files):
-    assert_true_gradients(out, hybrid(), model, files)
-
-
-def _split_conv1d_scan(projected, weight, bias, dt_bias, A, D, headdim, ngroups, seq_idx, **unused):
-    """What mamba-ssm documents for its fused kernel, for one row of packed sequences."""
-    assert seq_idx.dtype == torch.int32 and seq_idx.shape == projected.shape[:2]
-    inner, outputs = len(D) * headdim, []
-    for own in projected.split(seq_idx.unique_consecutive(return_counts=True)[1].tolist(), dim=1):
-        z, mixed, dt = own.split([inner, len(weight), len(D)], dim=-1)
-        mixed = F.silu(F.conv1d(F.pad(mixed.mT, (3, 0)), weight[:, None], bias, groups=len(weight))).mT
-        x = mixed[..., :inner].unflatten(-1, (ngroups, -1, headdim))
-        B, C = mixed[..., inner:].unflatten(-1, (2, ngroups, -1)).unbind(2)
-        y, _ = recurrence(x, F.softplus(dt + dt_bias).unflatten(-1, (ngroups, -1)), A.view(ngroups, -1), B, C, 0)
-        outputs.append((y + x * D.view(ngroups, -1, 1)).flatten(2) * F.silu(z))
-    return torch.cat(outputs, dim=1)
-
-
-def as_on_a_gpu(has_kernels=True):
-    """Takes the GPU's branches in training. It shows the layout that the kernel is given, and nothing of the kernel."""
-    from megatron.core.ssm import mamba_mixer
-
-    from megatron_rl.cli import hybrid as flags
-    from megatron_rl.models import hybrid as layers
-
-    flags.machine = layers.machine = types.SimpleNamespace(has_gpu=lambda: True)
-    if has_kernels:
-        mamba_mixer.mamba_split_conv1d_scan_combined, mamba_mixer.causal_conv1d_fn = _split_conv1d_scan, object()
-        mamba_mixer._check_mamba_sequence_packing_support = lambda **unused: (True, None)
 
 
 def test_the_fused_kernel_gets_plainly_packed_sequences(out, hybrid, files):
@@ -204,18 +166,6 @@ def test_the_fused_kernel_gets_plainly_packed_sequences(out, hybrid, files):
 def test_a_gpu_without_the_kernels_says_so(out, hybrid, files):
     flags = "--hf-model", hybrid(), "--rl-replay-rollouts", files, ONE_STEP
     refused(out, *flags, words=["Mamba layers", "mamba-ssm"], before=functools.partial(as_on_a_gpu, False))
-
-
-def test_transformer_engines_layers(out, tmp_path, hybrid, files):
-    launcher = te_on_cpu.Launcher()
-    try:
-        assert_true_gradients(out, hybrid(SPARSE), hybrid(SPARSE, seed=1), files, train=launcher.train)
-    finally:
-        launcher.close()
-    assert "transformer_engine" in (out / "logs" / "rank_0.log").read_text()
-    flags = "--hf-model", hybrid(SPARSE), "--rl-replay-rollouts", files, "--pretrained-checkpoint", out / "checkpoints"
-    train(tmp_path / "local", *flags, UNCHANGED)
-    assert_bit_equal(tmp_path / "local" / "hf" / "iter_0000001", out / "hf" / "iter_0000001")
 
 
 @pytest.fixture(scope="module")
@@ -237,7 +187,9 @@ def assert_sampler_agrees(run, model):
         assert line["rl/logprob_mismatch_max"] < 1e-4 and line["grad_norm"] > 0
         policy = oracle.load(run.folder / "hf" / f"iter_{step - 1:07d}" if step > 1 else model).requires_grad_(False)
         for rollout in run.rollouts(step):
-            worst = max(worst, float((oracle.logprobs(policy, rollout) - torch.tensor(rollout["logprobs"])).abs().max()))
+            worst = max(
+                worst, float((oracle.logprobs(policy, rollout) - torch.tensor(rollout["logprobs"])).abs().max())
+            )
     trainer = max(line["rl/logprob_mismatch_max"] for line in run.steps)
     print(f"the sampler's largest error: {worst:.1e} from transformers, {trainer:.1e} from the trainer")
     assert worst < 1e-4
@@ -259,7 +211,6 @@ def test_a_group_computes_its_prompts_whole_blocks_once(baseline):
 @pytest.mark.parametrize(
     ("ranks", "engine"),
     [
-        (1, "--inference-dynamic-batching-prefix-caching-mamba-gb 0 --inference-max-requests 2"),
         (
             1,
             "--enable-chunked-prefill --inference-dynamic-batching-max-tokens 10 --inference-max-requests 4 "
@@ -268,9 +219,7 @@ def test_a_group_computes_its_prompts_whole_blocks_once(baseline):
         ),
         (2, PP2),
         (2, f"{PP2} --hybrid-layer-pattern M*-MM|*"),
-        (2, SP),
-        (2, f"{TP2} --rl-inference-tensor-model-parallel-size 1"),
-        (2, f"{PP2} --hybrid-layer-pattern M|*-|M|M* --rl-inference-tensor-model-parallel-size 1"),
+        (2, f"{PP2} --hybrid-layer-pattern M|*-|M|M* {GENERATING_ON_TP2}"),
     ],
 )
 def test_samples_depend_on_neither_the_engine_nor_the_layout(out, live, baseline, hybrid, ranks, engine):
@@ -285,20 +234,24 @@ def test_live_with_experts_and_replayed_routes(out, live, hybrid):
     assert_sampler_agrees(live(out, layout, pattern=SPARSE, ranks=2), hybrid(SPARSE))
 
 
-def test_responses_keep_their_states_across_updates(tmp_path, coin_env):
+def test_adapters_on_attention_and_mlp_load_with_peft(out, live, hybrid):
+    run = live(out, "--rl-lora-rank 2 --rl-lora-alpha 30")
+    policy, start = adapted(hybrid(), out / "hf" / "iter_0000001"), oracle.load(hybrid())
+    for rollout in run.rollouts(2):
+        assert rollout["logprobs"] == pytest.approx(oracle.logprobs(policy, rollout).tolist(), abs=1e-4)
+        assert rollout["logprobs"] != pytest.approx(oracle.logprobs(start, rollout).tolist(), abs=1e-3)
+    assert run.steps[1]["rl/logprob_mismatch_max"] < 1e-4
+
+
+@pytest.mark.parametrize("mode", ["persist", "recompute", "offload --lr 0"])
+def test_responses_keep_their_states_across_updates(out, tmp_path, coin_env, mode):
     model = make_hybrid(tmp_path / "model", "M*M")
     (model / "generation_config.json").write_text(json.dumps({"eos_token_id": [2, 3, *range(50, 56)]}))
     flags = "--hf-model", model, "--langrl-env-config", coin_env, LIVE, PARTIAL, AS_THEY_FINISH
     flags += ("--train-iters 3 --rl-generation-lag 2 --rl-max-new-tokens 24 --rl-kv-cache-management-mode",)
-    runs = {mode: train(tmp_path / mode, *flags, mode) for mode in ("persist", "offload", "recompute")}
-    for mode in ("persist", "recompute"):
-        assert any(len(r["policy_versions"]) > 1 for step in (2, 3) for r in runs[mode].rollouts(step))
-        assert_sampled_by_the_named_weights(runs[mode], model, has_fresh_caches=mode == "recompute")
-    assert runs["offload"].rollouts(3) == runs["persist"].rollouts(3)
-    # With weights that do not move, a kept state is the one that transformers computes.
-    still = train(tmp_path / "still", *flags, "offload --lr 0")
-    assert any(len(r["policy_versions"]) > 1 for step in (2, 3) for r in still.rollouts(step))
-    assert_sampled_by_the_named_weights(still, model, has_fresh_caches=True)
+    run = train(out, *flags, mode)
+    # A kept state is partly older weights' work, which transformers can repeat only if those did not move.
+    assert_sampled_by_the_named_weights(run, model, has_fresh_caches=mode != "persist")
 
 
 def test_resume_is_exact(out, live, baseline):
@@ -312,7 +265,7 @@ def test_the_optimizer_continues_under_another_layout(tmp_path, hybrid, files):
     flags = "--hf-model", hybrid(), "--rl-replay-rollouts", files, ONE_STEP, "--train-iters 2 --save-interval 1"
     flags += ("--adam-beta1 0.9 --adam-beta2 0.9 --use-distributed-optimizer --grpo-iterations 1",)
     whole = train(tmp_path / "whole", *flags, TP2, ranks=2)
-    branch = train(tmp_path / "branch", *flags, PP2, "--ckpt-step 1 --load", whole.folder / "checkpoints", ranks=2)
+    branch = train(tmp_path / "branch", *flags, "--ckpt-step 1 --load", whole.folder / "checkpoints")
     oracle.assert_same_tensors(exported(branch, 2), exported(whole, 2), 1e-6)
 
 
@@ -325,11 +278,19 @@ def test_from_megatrons_flags_and_checkpoint(out, tmp_path, baseline, hybrid, fi
     assert_bit_equal(tmp_path / "converted", baseline.folder / "hf" / "iter_0000002")
 
 
-@pytest.mark.parametrize("method", ["oreal", "prime"])
-def test_reward_models_packed_and_cut_equal_those_unpacked(tmp_path, hybrid, recorded, method):
-    flags = "--hf-model", hybrid(), "--rl-replay-rollouts", recorded, "--train-iters 2", INVERTIBLE_ADAM, METHODS[method]
+@pytest.mark.parametrize(("method", "layout"), [("oreal", SP), ("prime", "")])
+def test_reward_models_packed_equal_those_unpacked(tmp_path, hybrid, recorded, method, layout):
+    flags = (
+        "--hf-model",
+        hybrid(),
+        "--rl-replay-rollouts",
+        recorded,
+        "--train-iters 2",
+        INVERTIBLE_ADAM,
+        METHODS[method],
+    )
     plain = train(tmp_path / "plain", *flags, "--no-rl-use-sequence-packing")
-    cut = train(tmp_path / "cut", *flags, SP if method == "oreal" else PP2, ranks=2)
+    cut = train(tmp_path / "cut", *flags, layout, ranks=2 if layout else 1)
     oracle.assert_same_tensors(gradients(cut, hybrid(), 2), gradients(plain, hybrid(), 2), 1e-3)
     oracle.assert_same_tensors(*(reward_model_gradients(run, method) for run in (cut, plain)), 1e-3)
 

@@ -128,7 +128,9 @@ def _plan_prefix_states(flags: Flags, state_gb: float, is_in_every_stage: bool) 
     if not is_in_every_stage:
         if getattr(args, name):
             raise UserError(f"{flags.given[name]} needs a Mamba layer in every pipeline stage; remove it")
-        flags.warnings.append("a pipeline stage has no Mamba layer, so the engine computes each prompt for each response")
+        flags.warnings.append(
+            "a pipeline stage has no Mamba layer, so the engine computes each prompt for each response"
+        )
         return
     requests, block = args.inference_dynamic_batching_max_requests, args.inference_dynamic_batching_block_size
     in_a_step = min(math.ceil(args.inference_dynamic_batching_max_tokens / block), 3 * requests)  # Megatron's scratch

@@ -98,7 +98,9 @@ def inference_layout(flags: Flags) -> argparse.Namespace | None:
         inference.hybrid_layer_pattern = "|".join(joined)
     _check(inference, _INFERENCE)
     # It takes no batches, but Megatron checks that its replicas could share one.
-    inference.global_batch_size = inference.micro_batch_size * count_replicas(inference)
+    inference.global_batch_size = inference.grpo_prompts_per_step = inference.micro_batch_size * count_replicas(
+        inference
+    )
     return inference
 
 

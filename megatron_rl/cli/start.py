@@ -198,7 +198,9 @@ def _adopt_layer_pattern(flags: Flags) -> None:
     args = flags.args
     if (older := args.hybrid_override_pattern) is not None:
         if "hybrid_layer_pattern" in flags.given:
-            raise UserError("--hybrid-override-pattern is the old name of --hybrid-layer-pattern; remove one of the two")
+            raise UserError(
+                "--hybrid-override-pattern is the old name of --hybrid-layer-pattern; remove one of the two"
+            )
         flags.given["hybrid_layer_pattern"] = flags.given.pop("hybrid_override_pattern")
         args.hybrid_layer_pattern, args.hybrid_override_pattern = older, None
     if (pattern := args.hybrid_layer_pattern) is None:

@@ -40,7 +40,8 @@ class TorchMixer(MambaMixer):
         empty = _State(*(torch.zeros(1, *shape) for shape in self.mamba_state_shapes_per_request()))
         rate = -self.A_log.float().exp()
         pieces = projected.flatten(0, 1).split([rows.stop - rows.start for rows in segments])
-        outputs, after = [], {}
+        outputs = []
+        after: dict[int, _State] = {}  # by the row that ends a segment
         for rows, piece in zip(segments, pieces, strict=True):
             prompt = next((tree.keys for tree in trees if tree.queries.start <= rows.start < tree.queries.stop), None)
             output, after[rows.stop] = self._advance(piece[None], after[prompt.stop] if prompt else empty, rate)
