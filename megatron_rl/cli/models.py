@@ -147,7 +147,7 @@ def _beside_the_policy(
             f"the {role} {model.name} has {model.config.vocab_size} tokens and the policy {args.vocab_size}; "
             f"use a {role} with the policy's vocabulary"
         )
-    pattern, own = args.hybrid_layer_pattern, model.flags["hybrid_layer_pattern"]
+    pattern, own = args.hybrid_layer_pattern, model.flags.get("hybrid_layer_pattern")
     is_alike = same_setting("hybrid_layer_pattern", pattern, own)
     if not is_alike and (pattern is None or "|" in pattern or args.moe_router_enable_expert_bias):
         raise UserError(
