@@ -303,3 +303,16 @@ def test_the_preflight_passes_fp8_and_graphs_on_the_stand_ins(te, tmp_path):
     flags = "--bf16 --transformer-impl transformer_engine --inference-dynamic-batching-num-cuda-graphs 2"
     checks = "fp8 graphs training-graphs"
     test_preflight.assert_pass(test_preflight.check(tmp_path, checks, launch, flags, test_preflight.LACKS_NOTHING))
+
+
+def test_a_hybrids_gradients_and_its_checkpoint_in_local_layers(te, out, tmp_path):
+    from tests import test_hybrid as hybrid
+    from tests.launcher import train
+
+    model, reference = (hybrid.make_hybrid(tmp_path / f"model{seed}", "M*E-", seed=seed) for seed in (0, 1))
+    files = tiny.record(tmp_path / "files", hybrid.rollouts())
+    hybrid.assert_true_gradients(out, model, reference, files, "--transformer-impl transformer_engine", train=te.train)
+    train(
+        tmp_path / "local", *replaying(model, files), hybrid.UNCHANGED, "--pretrained-checkpoint", out / "checkpoints"
+    )
+    hybrid.assert_bit_equal(tmp_path / "local" / "hf" / "iter_0000001", out / "hf" / "iter_0000001")

@@ -17,6 +17,7 @@ from megatron_rl.cli.checkpointing import resolve_checkpointing
 from megatron_rl.cli.environments import resolve_environments
 from megatron_rl.cli.folders import Claim, resolve_output_dir
 from megatron_rl.cli.graphs import resolve_graphs
+from megatron_rl.cli.hybrid import resolve_hybrid
 from megatron_rl.cli.identity import describe_run
 from megatron_rl.cli.kernels import resolve_kernels
 from megatron_rl.cli.launch import FirstRank
@@ -59,6 +60,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     start = resolve_start(flags, output_dir, on_first_rank)
     VITALS.checkpoint = start.iteration if start.is_own else 0
     kind = adopt_preset(flags)
+    resolve_hybrid(flags)
     resolve_layers(flags)
     check_flags(flags)
     check_vllm_flags(flags)

@@ -23,6 +23,7 @@ _ARCHITECTURE = f"""
     num_layers hidden_size ffn_hidden_size num_attention_heads kv_channels normalization swiglu squared_relu
     position_embedding_type rotary_base rotary_percent rotary_interleaved add_bias_linear add_qkv_bias num_experts
     untie_embeddings_and_output_weights moe_router_topk moe_router_score_function moe_router_pre_softmax
+    mamba_state_dim mamba_head_dim mamba_num_groups mamba_num_heads
     moe_router_topk_scaling_factor rl_lora_rank rl_lora_alpha rl_lora_targets {ARCHITECTURE_MEGATRON_OMITS}"""
 # What these name is known by its content, or is where the run lives.
 _PLACES = """
@@ -81,7 +82,8 @@ def as_stored(value: Any) -> Any:
 
 
 def _architecture(args: argparse.Namespace) -> dict[str, Any]:
-    return {name: getattr(args, name) for name in _ARCHITECTURE.split() if hasattr(args, name)}
+    layers = {"layer pattern": (args.hybrid_layer_pattern or "").replace("|", "") or None}
+    return {name: getattr(args, name) for name in _ARCHITECTURE.split() if hasattr(args, name)} | layers
 
 
 def _environment(entry: Entry) -> dict[str, Any]:

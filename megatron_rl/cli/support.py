@@ -27,15 +27,15 @@ _ON_GPUS = """
     inference_cuda_graph_max_tokens inference_dynamic_batching_cuda_graph_mixed_prefill_count
     inference_dynamic_batching_cuda_graph_sizing_distribution cuda_graph_modules cuda_graph_scope_deprecated
     inference_dynamic_batching_unified_memory_level"""
+_OF_MAMBA = """
+    inference_dynamic_batching_mamba_memory_ratio inference_dynamic_batching_prefix_caching_mamba_gb
+    mamba_replay_ssm mamba_replay_buffer_len mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype"""
 # Accepted with a warning: they set up something that the run does not have.
 _IDLE = {
     "in RL, which generates on the dynamic engine": """
         use_legacy_static_engine inference_batch_times_seqlen_threshold output_bert_embeddings bert_embedder_type""",
     "on this package's own sampler, whose draws are the same on any rank": """
         inference_dynamic_batching_sampling_backend offset_sampling_seed_by_dp_rank""",
-    "on a model without Mamba layers": """
-        inference_dynamic_batching_mamba_memory_ratio inference_dynamic_batching_prefix_caching_mamba_gb
-        mamba_replay_ssm mamba_replay_buffer_len mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype""",
     "on a model without images": """
         inference_dynamic_batching_vision_embedding_cache_max_bytes
         inference_dynamic_batching_allow_stale_multimodal_embeddings""",
@@ -46,7 +46,13 @@ _IMPLEMENTED = {
         ["perform_rl_step", *(flag[2:].split()[0].removeprefix("no-").replace("-", "_") for flag in MEGATRON_RL)]
     ),
     "inference": " ".join(
-        ["inference_max_seq_length inference_dynamic_batching_logprobs_mode", _ENGINE, _ON_GPUS, *_IDLE.values()]
+        [
+            "inference_max_seq_length inference_dynamic_batching_logprobs_mode",
+            _ENGINE,
+            _ON_GPUS,
+            _OF_MAMBA,
+            *_IDLE.values(),
+        ]
     ),
     "data and dataloader": "seq_length",
     "validation": "eval_iters eval_interval start_eval_at_iter skip_train",
@@ -85,7 +91,7 @@ _UNSUPPORTED = {
         experimental_attention_variant apply_query_key_layer_scaling qk_clip log_max_attention_logit
         attention_cp_layout hierarchical_context_parallel_sizes""",
     "this release does not have that architecture": """
-        hybrid_layer_pattern hybrid_override_pattern is_hybrid_model mtp_num_layers layernorm_zero_centered_gamma
+        mtp_num_layers layernorm_zero_centered_gamma
         enable_mhc_connections mrope_section fp32_residual_connection moe_use_upcycling moe_num_hash_layers
         num_speculative_tokens inference_shortcut_moe_overlap""",
     "a step's batch is set by the rollouts": """

@@ -57,6 +57,7 @@ class EngineSettings:
     def fitted_to(self, room_gb: float) -> "EngineSettings":
         if self.least_cache_gb is None:
             return self
+        room_gb -= self.setup.inference_dynamic_batching_prefix_caching_mamba_gb or 0
         size = max(self.least_cache_gb, min(room_gb, self.setup.inference_dynamic_batching_buffer_size_gb))
         return dataclasses.replace(
             self, setup=dataclasses.replace(self.setup, inference_dynamic_batching_buffer_size_gb=size)
