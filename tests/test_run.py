@@ -139,7 +139,7 @@ def test_nan_stops_the_run(out, tmp_path, recorded, env, source):
     data = ("--rl-replay-rollouts", recorded) if source == "replay" else ("--langrl-env-config", env, SMALL)
     run = train(out, "--hf-model", weights.parent, *data, "--train-iters 1 --lr 1e-3", check=False)
     assert run.statuses == [1] and run.metrics == []
-    assert ("found NaN in local forward loss" if source == "replay" else "logits are NaN") in run.err
+    assert ("found NaN in local grad norm" if source == "replay" else "logits are NaN") in run.err
 
 
 def test_a_spiky_loss_is_reported(out, tmp_path, model):
@@ -217,3 +217,16 @@ def test_wandb_has_the_same_record_when_another_rank_writes_it(out, model, env):
     for line in run.metrics:
         for name in line.keys() - {"iteration"}:
             assert logged[line["iteration"], name] == pytest.approx(line[name]), name
+
+
+def test_a_nan_loss_stops_the_run_though_its_gradient_is_finite(out, tmp_path, model, recorded):
+    (tmp_path / "own.py").write_text(
+        "from megatron_rl.algorithms import GRPO\n"
+        "from megatron_rl.algorithms.tokens import TokenLoss\n"
+        "class Own(GRPO):\n"
+        "    def loss(self, tokens):\n"
+        "        return TokenLoss(tokens.logprobs + float('nan'))\n"
+    )
+    flags = "--hf-model", model, "--rl-replay-rollouts", recorded, "--train-iters 1 --lr 1 --rl-algorithm own.py:Own"
+    run = train(out, *flags, check=False)
+    assert run.statuses == [1] and "found NaN in local forward loss" in run.err and not (out / "hf").exists()
