@@ -1,5 +1,7 @@
 """The records that every part shares."""
 
+import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
@@ -7,6 +9,32 @@ import numpy as np
 
 type Messages = list[dict[str, Any]]
 type FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Image:
+    """Two are equal if their files are. The last three fields come from the model, and are never stored."""
+
+    digest: str
+    data: bytes = field(compare=False, repr=False)
+    """An upright RGB picture, as PNG or JPEG."""
+    tokens: tuple[int, ...] = field(default=(), compare=False, repr=False)
+    """What stands for it in a prompt: placeholders, and the marks around its tiles."""
+    placeholder: int = field(default=-1, compare=False, repr=False)
+    features: Any = field(default=None, compare=False, repr=False)
+    """A tensor in host memory, [placeholders, hidden size]. It travels with the image, to be computed only once."""
+
+    @classmethod
+    def of(cls, data: bytes) -> "Image":
+        return cls(hashlib.sha256(data).hexdigest(), data)
+
+
+def image_places(tokens: Sequence[int], images: Sequence[Image]) -> list[int]:
+    """Where the images' features go. Any later placeholder was sampled, and is a token like any other."""
+    count, placeholder = sum(len(image.features) for image in images), images[0].placeholder
+    places = [place for place, token in enumerate(tokens) if token == placeholder][:count]
+    assert len(places) == count, "the prompt was made for other images"
+    return places
 
 
 @dataclass(frozen=True)
@@ -27,6 +55,8 @@ class Prompt:
     """The row's `data_source`, by which rewards are routed."""
     skipped: int = 0
     """Over-long rows that were passed over to reach this one."""
+    images: tuple[Image, ...] = ()
+    """In the order of their places in `tokens`."""
 
 
 @dataclass(frozen=True)
@@ -85,6 +115,8 @@ class Rollout:
     """Likewise, with a number for each loss token. The one named `advantage` replaces the rollout's."""
     old_logprobs: np.ndarray | None = None
     """The trainer's own for each loss token, if the rollout comes from a checkpoint taken inside its collection."""
+    images: tuple[Image, ...] = ()
+    """The prompt's."""
 
     @property
     def sampled_tokens(self) -> int:

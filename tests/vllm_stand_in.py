@@ -1,7 +1,9 @@
 """A loopback server with vLLM's routes, which samples from a transformers model, and to which accidents can happen."""
 
+import base64
 import contextlib
 import copy
+import io
 import json
 import socket
 import sys
@@ -10,6 +12,7 @@ from collections import Counter
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+import PIL.Image
 import torch
 import transformers
 from safetensors.torch import load_file
@@ -23,9 +26,22 @@ class Refusal(Exception):
     """With a status and a message."""
 
 
-def logprobs_of(model, tokens, temperature=1.0):
-    """[tokens, vocabulary]: row i is for the token after the ith."""
+def logits_with_images(model, seen, tokens):
+    """As in `generate`: the prompt with its pixels, and then the rest from the cache, where no token is special."""
+    count = seen["input_ids"].shape[1]
+    assert seen["input_ids"].tolist() == [tokens[:count]]
+    first = model(**seen, use_cache=True)
+    if count == len(tokens):
+        return first.logits[0]
+    cache = {name: value for name, value in first.items() if isinstance(value, transformers.Cache)}
+    return torch.cat([first.logits[0], model(torch.tensor([tokens[count:]]), **cache).logits[0]])
+
+
+def logprobs_of(model, tokens, temperature=1.0, seen=None):
+    """[tokens, vocabulary]: row i is for the token after the ith. `seen` is the processor's output for their start."""
     with torch.no_grad():
+        if seen is not None:
+            return (logits_with_images(model, seen, tokens) / temperature).log_softmax(-1)
         return (model(torch.tensor([tokens]), use_cache=False).logits[0] / temperature).log_softmax(-1)
 
 
@@ -36,7 +52,11 @@ class StandIn:
         self.logprobs_mode, self.max_length, self.name = logprobs_mode, max_length, str(folder)
         self.device = "cuda"
         self.before, self.counts, self.requests, self.loaded, self.receive = {}, Counter(), [], [], None
-        self.starting = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=dtype)
+        self.scales_out, self.processor_kwargs = True, {}  # --enable-scale-out, --mm-processor-kwargs
+        sees = (Path(folder) / "processor_config.json").exists()
+        self._processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil") if sees else None
+        kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
+        self.starting = kind.from_pretrained(folder, dtype=dtype)
         self._lock, self._connections, self._epoch, self._port, self._http = threading.RLock(), set(), 0, port, None
         self.start()
         self.url = f"http://127.0.0.1:{self._port}"
@@ -107,6 +127,8 @@ class StandIn:
                 self._take(self._received)
             case "/v1/completions":
                 return self._complete(body)
+            case "/inference/v1/generate":
+                return self._generate(body)
             case _:
                 raise Refusal(404, "Not Found")
         return {}
@@ -119,7 +141,31 @@ class StandIn:
             raise Refusal(500, "the weights do not fit the model")
         self._weights = model
 
-    def _complete(self, body):
+    def _generate(self, body):
+        """Each image takes the place of one placeholder, from the first on."""
+        if not self.scales_out:
+            raise Refusal(403, "Scale-out endpoints are disabled.")
+        files = [io.BytesIO(base64.b64decode(part["url"].partition(",")[2])) for part in body["content_parts"]]
+        pictures, tokens, end = [PIL.Image.open(file) for file in files], list(body["token_ids"]), 0
+        for picture in pictures:
+            (own,) = self._processor(text="<image>", images=[picture], **self.processor_kwargs)["input_ids"]
+            start = tokens.index(self._processor.image_token_id, end)
+            tokens[start : start + 1], end = own, start + len(own)
+        seen = self._processor.image_processor([pictures], return_tensors="pt", **self.processor_kwargs)
+        flat = {"prompt": tokens, "model": body.get("model"), "stream": body.get("stream"), **body["sampling_params"]}
+        answer = self._complete(flat, {**seen, "input_ids": torch.tensor([tokens[:end]])})
+        if isinstance(answer, dict):
+            return {"prompt_token_ids": tokens, "prompt_logprobs": answer["choices"][0]["prompt_logprobs"]}
+
+        def chunks():
+            for number, chunk in enumerate(answer):
+                for choice in (choice for choice in chunk["choices"] if choice["logprobs"]):
+                    choice["logprobs"] = {"content": [{"logprob": x} for x in choice["logprobs"]["token_logprobs"]]}
+                yield chunk if number else chunk | {"prompt_token_ids": tokens}
+
+        return chunks()
+
+    def _complete(self, body, seen=None):
         self.requests.append(body)
         tokens = body["prompt"]
         if body.get("model") not in (None, self.name):
@@ -129,18 +175,18 @@ class StandIn:
         if self._paused:
             raise Refusal(503, "Generation is paused.")
         if body.get("stream"):
-            return self._stream(body, self._epoch)
+            return ({"choices": [choice]} for choice in self._stream(body, self._epoch, seen))
         with self._lock:
-            rows = logprobs_of(self.model, tokens)
+            rows = logprobs_of(self.model, tokens, seen=seen)
         places = [{token: {"logprob": float(row[token])}} for token, row in zip(tokens[1:], rows, strict=False)]
         return {"choices": [{"prompt_logprobs": [None, *places]}]}
 
-    def _stream(self, body, epoch):
+    def _stream(self, body, epoch, seen):
         tokens, draws = list(body["prompt"]), torch.Generator().manual_seed(body["seed"] or len(self.requests))
         for _ in range(body["max_tokens"]):
             self.happen("token")
             with self._lock:
-                raw = logprobs_of(self.model, tokens)[-1] if epoch == self._epoch else None
+                raw = logprobs_of(self.model, tokens, seen=seen)[-1] if epoch == self._epoch else None
             if raw is None:
                 yield {"token_ids": [], "logprobs": None, "finish_reason": "abort"}
                 return
@@ -181,8 +227,8 @@ class _Handler(BaseHTTPRequestHandler):
                 self.wfile.write(text)
             else:
                 self.end_headers()
-                for choice in answer:
-                    self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+                for chunk in answer:
+                    self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
                 self.wfile.write(b"data: [DONE]\n\n")
         stand_in._connections.discard(self.connection)
 

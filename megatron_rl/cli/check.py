@@ -1,6 +1,7 @@
 """`megatron-rl check`: what an environment file will give a run, without starting Megatron."""
 
 import argparse
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -8,10 +9,12 @@ from typing import Any
 import numpy as np
 
 from megatron_rl.cli.command import Parser, load_tokenizer, mistakes_exit_2, positive, warn
+from megatron_rl.cli.image_flags import IMAGE_SETTINGS, IMAGES
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
 from megatron_rl.envs.gold_check import try_gold_answers
+from megatron_rl.envs.images import MARK
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Prompt
@@ -28,6 +31,8 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--seq-length", type=positive, metavar="N", help="prompt and response together (default: 2560)")
     parser.add_argument("--rl-skip-bos-token", action="store_true", help="as in training")
     parser.add_argument("--rows", type=positive, default=200, metavar="N", help="gold answers to try (default: 200)")
+    for flag, parsing in IMAGES.items():
+        parser.add_argument(flag, **parsing)
     return parser.parse_args()
 
 
@@ -36,7 +41,9 @@ def main() -> None:
         args = _parse()
         if not args.hf_model and (args.seq_length or args.rl_skip_bos_token):
             warn("--seq-length and --rl-skip-bos-token have no effect without --hf-model")
-        tokenizer = load_tokenizer(args.hf_model, args.rl_skip_bos_token) if args.hf_model else None
+        tokenizer = load_tokenizer(args.hf_model, args.rl_skip_bos_token, args) if args.hf_model else None
+        if not (tokenizer and tokenizer.vision) and any(getattr(args, name) is not None for name in IMAGE_SETTINGS):
+            warn("the --rl-image-* flags have no effect without an --hf-model that sees images")
         entries = load_environments(args.environment, Context(tokenizer, args.seq_length or 2560, warn))
         total, problems = sum(entry.weight for entry in entries), []
         with Scorer() as scorer:
@@ -73,6 +80,9 @@ def _show_data(agent: Agent, prompts: Sequence[Prompt], tokenizer: Any) -> None:
     _show("lengths", f"{spread} {'tokens' if tokenizer else 'characters'}, over {len(prompts):,} prompts")
     first = min(prompts, key=lambda prompt: prompt.row)
     text = tokenizer.decode(first.tokens, special=True) if tokenizer else agent.prompting.text(first.content)
+    if counts := [len(prompt.images) for prompt in prompts if prompt.images]:
+        _show("images", f"{sum(counts):,} in {len(counts):,} of those prompts")
+        text = re.sub(f"(?:{MARK}){{2,}}", lambda run: f"{MARK}×{run[0].count(MARK)}" if tokenizer else run[0], text)
     _show("prompt", f"of row {first.row + 1}" + ("" if tokenizer else "; pass --hf-model to see it in the template"))
     for line in (text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)).split("\n"):
         _show("", f"| {line}")

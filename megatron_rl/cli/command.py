@@ -41,9 +41,11 @@ def positive(text: str) -> int:
     return number
 
 
-def load_tokenizer(model: str, skips_bos: bool = False) -> Any:
+def load_tokenizer(model: str, skips_bos: bool = False, args: argparse.Namespace | None = None) -> Any:
+    """`args` may hold the `--rl-image-*` flags."""
     from transformers import AutoTokenizer
 
+    from megatron_rl.models.smolvlm import SmolVLM, is_smolvlm
     from megatron_rl.models.tokenizer import PromptTokenizer
 
     if not Path(model).is_dir() and (Path(model).is_absolute() or model.startswith(".")):
@@ -52,4 +54,5 @@ def load_tokenizer(model: str, skips_bos: bool = False) -> Any:
         tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
     except Exception as error:  # each tokenizer library has its own
         raise UserError(f"cannot load the tokenizer of {model} ({str(error)[:300]}); check --hf-model") from error
-    return PromptTokenizer(tokenizer, {tokenizer.eos_token_id} - {None}, skips_bos)
+    vision = SmolVLM(model, args).vision if is_smolvlm(model) else None
+    return PromptTokenizer(tokenizer, {tokenizer.eos_token_id} - {None}, skips_bos, vision)

@@ -13,7 +13,7 @@ from megatron_rl.digests import digest
 from megatron_rl.envs import DatasetAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.loading import load_object
-from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.smolvlm import open_model
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.storage.checkpoints import CheckpointFolder
 from megatron_rl.storage.state import Identity
@@ -108,7 +108,7 @@ def weights_digest(name: str | None, step: int | None = None) -> str | None:
     if name is None:
         return None
     if (folder := CheckpointFolder(Path(name)).find(step)) is None:
-        return HuggingFaceModel(name).fingerprint()
+        return open_model(name).fingerprint()
     files = sorted(path for pattern in ("*.distcp", "mp_rank_*/model*.pt") for path in folder.glob(pattern))
     return _sampled_bytes(files[:_FILES_FOR_A_CHECKPOINT])
 

@@ -104,7 +104,7 @@ def _prompt(agent: Agent, row: dict[str, Any]) -> Prompt:
     if isinstance(agent, DatasetAgent):
         prompt = find_field([columns], agent.prompt_column) if agent.prompt_column else layout.prompt
         answer = find_field([columns], agent.answer_column) if agent.answer_column else layout.answer
-        layout = Layout(prompt, answer, layout.source)
+        layout = Layout(prompt, answer, layout.source, layout.images if agent.image_column else None)
     content = "" if value_at(columns, layout.prompt) in (None, "") else layout.content(columns)
     gold, source = layout.gold(columns), layout.data_source(columns)
     columns = {name: columns[name] for name in layout.columns(columns)}

@@ -10,9 +10,10 @@ from typing import Any
 
 from megatron_rl.digests import digest
 from megatron_rl.envs.episode import Budget, Episode
+from megatron_rl.envs.images import marked, read_images
 from megatron_rl.envs.layouts import as_text
 from megatron_rl.envs.prompting import Prompting, Tokenizer
-from megatron_rl.errors import UserError
+from megatron_rl.errors import UserError, located
 from megatron_rl.keys import parameter_kinds
 from megatron_rl.rewards.rubric import Rubric
 from megatron_rl.rewards.verdict import Score
@@ -67,11 +68,18 @@ class Agent:
         await episode.generate()
         return None
 
-    def prompt(self, content: str | Messages, gold: Any = None, row: int = 0, **columns: Any) -> Prompt:
-        """For `train_prompt` and `eval_prompts` to build their results with."""
-        if (tokens := self.prompting.tokens(content)) is None:
+    def prompt(
+        self, content: str | Messages, gold: Any = None, row: int = 0, images: Any = None, **columns: Any
+    ) -> Prompt:
+        """For `train_prompt` and `eval_prompts` to build their results with. `images` is like a dataset's cell."""
+        with located(f"{self.env_id} row {row + 1}"):
+            shown = self.prompting.place(read_images(images, self.folder))
+            content = marked(content, len(shown)) if shown else content
+        if (tokens := self.prompting.tokens(content, shown)) is None:
             raise UserError(f"a prompt of {self.env_id} leaves no room to answer; raise --seq-length")
-        return Prompt(self.env_id, row, content, tokens, columns, as_text(gold), columns.get("data_source"))
+        return Prompt(
+            self.env_id, row, content, tokens, columns, as_text(gold), columns.get("data_source"), images=shown
+        )
 
     @classmethod
     def keys(cls) -> dict[str, Any]:
@@ -134,7 +142,7 @@ class Agent:
     def fingerprint(self) -> str:
         """Changes with the training data. A run does not continue from a checkpoint that was trained on other data."""
         prompts = (self.train_prompt(position, 0) for position in range(_PROMPTS_FOR_A_FINGERPRINT))
-        return digest([(prompt.content, prompt.gold) for prompt in prompts])
+        return digest([(prompt.content, prompt.gold, *(image.digest for image in prompt.images)) for prompt in prompts])
 
     def no_effect(self, keys: Collection[str], reason: str) -> None:
         for key in keys:

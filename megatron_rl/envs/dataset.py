@@ -32,6 +32,7 @@ class DatasetAgent(Agent):
     hold_out: int | None = None
     prompt_column: str | None = None
     answer_column: str | None = None
+    image_column: str | bool = True
     difficulty_balancing: bool | list[list[float]] = False
     overlong_prompts: Literal["skip", "refuse"] | None = None
     skip_broken_rows: bool = False
@@ -78,7 +79,7 @@ class DatasetAgent(Agent):
         return self.hold_out or 0
 
     def layout(self, rows: Sequence[Row]) -> Layout:
-        return Layout.of(rows, self.prompt_column, self.answer_column)
+        return Layout.of(rows, self.prompt_column, self.answer_column, self.image_column)
 
     def prompt_fields(self, layout: Layout, rows: Sequence[Row]) -> list[Field]:
         """The fields that `content` reads."""
@@ -117,6 +118,7 @@ class DatasetAgent(Agent):
         assert split is not None
         layout = split.reading.layout
         roles = {"prompt": split.reading.fields, "answer": [layout.answer], "routing": [layout.source]}
+        roles["images"] = [layout.images]
         found = [f"{role} from {' and '.join(map(label, fields))}" for role, fields in roles.items() if all(fields)]
         return {
             "rows": ", ".join(counts),
@@ -127,7 +129,7 @@ class DatasetAgent(Agent):
     def fingerprint(self) -> str:
         if self.training is None:
             return super().fingerprint()
-        return digest([self.training.table.fingerprint(), len(self.training.rows)])
+        return digest([self.training.table.fingerprint(), len(self.training.rows), *self.training.image_digests])
 
     def _table(self, source: str, split: str | None, key: str) -> Table:
         if not has_splits(source, self.folder):
@@ -159,6 +161,10 @@ class DatasetAgent(Agent):
 
     def _report(self, split: Split) -> None:
         warn, table, total = self.context.warn, split.table, len(split.rows)
+        if self.image_column is True and (late := Layout.of([dict.fromkeys(split.columns)]).images):
+            if split.reading.layout.images is None:
+                raise UserError(f"{table.name}: only later rows have {label(late)!r}; give the first row an empty one")
+            warn(f"{table.name}: the model is shown {label(split.reading.layout.images)!r}, and not {label(late)!r}")
         for name in split.hidden_columns:
             warn(f"{table.name}: rewards do not get the column {name!r}, as one of their arguments has that name")
         for index, cause in itertools.islice(split.broken.items(), 1):

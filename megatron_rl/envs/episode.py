@@ -53,6 +53,7 @@ class Episode:
         self.rollout = Rollout(
             prompt.tokens, [], env_id=prompt.env_id, row=prompt.row, columns=prompt.columns, prompt=prompt.content
         )
+        self.rollout.images = prompt.images
         self._mask: list[int] = []
         self._logprobs: list[float] = []
         self._turns: Messages = []

@@ -9,12 +9,14 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from megatron_rl.envs.images import MARK
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.rewards.answers import gold_in
 from megatron_rl.rollout import Messages
 
 _PROMPTS = ("prompt", "question", "problem")
 _ANSWERS = ("reward_model.ground_truth", "gold_answer", "answer", "ground_truth", "expected_answer", "solution")
+_IMAGES = ("images", "image")
 _NAMES = {
     ("prompt", "reward_model.ground_truth"): "verl",
     ("question", "gold_answer"): "OREAL",
@@ -33,15 +35,27 @@ class Layout:
     prompt: Field | None
     answer: Field | None
     source: Field | None
+    images: Field | None = None
 
     @classmethod
-    def of(cls, rows: Sequence[dict[str, Any]], prompt: str | None = None, answer: str | None = None) -> "Layout":
+    def of(
+        cls,
+        rows: Sequence[dict[str, Any]],
+        prompt: str | None = None,
+        answer: str | None = None,
+        images: str | bool = True,
+    ) -> "Layout":
         """The named columns, or else the first known ones that these rows have."""
+        wanted = [
+            ("prompt_column", prompt, _PROMPTS),
+            ("answer_column", answer, _ANSWERS),
+            ("image_column", images if isinstance(images, str) else None, _IMAGES if images else ()),
+        ]
         found = [
             require_field(rows, name, key) if name else next(filter(None, (find_field(rows, n) for n in known)), None)
-            for key, name, known in (("prompt_column", prompt, _PROMPTS), ("answer_column", answer, _ANSWERS))
+            for key, name, known in wanted
         ]
-        return cls(found[0], found[1], find_field(rows, "data_source"))
+        return cls(found[0], found[1], find_field(rows, "data_source"), found[2])
 
     @property
     def name(self) -> str:
@@ -54,6 +68,8 @@ class Layout:
             return value
         if isinstance(value, str) and _MESSAGES_AS_TEXT.match(value):
             value = _literal(value)
+        if isinstance(value, list):
+            value = list(map(self._with_parts_joined, value))
         if isinstance(value, list) and value and all(map(_is_message, value)):
             # Arrow gives every message the fields of all the others.
             return [{k: v for k, v in m.items() if v is not None} | {"content": as_text(m["content"])} for m in value]
@@ -66,6 +82,27 @@ class Layout:
             f"{label(self.prompt)!r} is {value!r:.60}; give text, or a list of messages with role and content"
         )
 
+    def image_cell(self, row: dict[str, Any]) -> Any:
+        value = value_at(row, self.images)
+        return _literal(value) if isinstance(value, str) and value.startswith("[") else value  # a CSV cell
+
+    def _with_parts_joined(self, message: Any) -> Any:
+        """TRL's list of typed parts, as text with verl's marks."""
+        if not (isinstance(message, dict) and isinstance(parts := message.get("content"), list) and parts):
+            return message
+        texts = []
+        for part in parts:
+            given = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
+            if given.get("type") == "text" and isinstance(given.get("text"), str):
+                texts.append(given["text"])
+            elif given.get("type") not in ("image", "image_url"):
+                return message
+            elif self.images is None or given.keys() & {"image", "image_url", "url", "path", "base64"}:
+                raise UserError('a message has an image; put it in a column named images, and leave {"type": "image"}')
+            else:
+                texts.append(MARK)
+        return message | {"content": "".join(texts)}
+
     def gold(self, row: dict[str, Any]) -> Any:
         value = value_at(row, self.answer)
         value = as_text(value[0] if isinstance(value, list) and len(value) == 1 else value)
@@ -77,8 +114,8 @@ class Layout:
         return None if (value := row.get(self.source[0])) is None else str(value).strip()
 
     def columns(self, names: Iterable[str]) -> list[str]:
-        """Those that rewards receive: all but the prompt's own."""
-        return [name for name in names if (name,) != self.prompt]
+        """Those that rewards receive: all but the prompt's own and its images."""
+        return [name for name in names if (name,) not in (self.prompt, self.images)]
 
 
 def find_field(rows: Sequence[dict[str, Any]], name: str) -> Field | None:

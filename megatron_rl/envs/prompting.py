@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
+from megatron_rl.envs.images import MARK, Vision, required
 from megatron_rl.errors import UserError
-from megatron_rl.rollout import Messages
+from megatron_rl.rollout import Image, Messages
 
 _SLOT = "QXZ-SLOT-ZXQ"
 _MOST_CHARACTERS_A_TOKEN = 100
@@ -15,6 +16,8 @@ _MOST_CHARACTERS_A_TOKEN = 100
 class Tokenizer(Protocol):
     has_chat_template: bool
     stop_tokens: set[int]
+    vision: Vision | None
+    """None for a model that reads only text."""
 
     def render(self, messages: Messages, template: str | None, variables: dict[str, Any]) -> str:
         """The chat as text, ready for the model's turn. Without `template`, by the tokenizer's own."""
@@ -80,8 +83,14 @@ class Prompting:
             raise UserError("the prompt is a chat but the tokenizer has no template; set chat_template or raw_prompts")
         return "\n\n".join(message["content"] for message in messages if message["content"])
 
-    def tokens(self, content: str | Messages) -> list[int] | None:
-        """None for a prompt that leaves no room to answer. It is never cut."""
+    def place(self, images: tuple[Image, ...]) -> tuple[Image, ...]:
+        """Each with the tokens that stand for it."""
+        if not images or self.tokenizer is None:
+            return images
+        return tuple(map(required(self.tokenizer.vision).place, images))
+
+    def tokens(self, content: str | Messages, images: Sequence[Image] = ()) -> list[int] | None:
+        """None for a prompt that leaves no room to answer. It is never cut. `images` come from `place`."""
         text = self.text(content)
         if self.tokenizer is None:
             return []
@@ -89,6 +98,8 @@ class Prompting:
             return None
         if not (tokens := self.tokenizer.encode(text, rendered=self.is_chat)):
             raise UserError("the prompt has no tokens; fill it in or remove the row")
+        if self.tokenizer.vision is not None:
+            tokens = _with_images(tokens, images, self.tokenizer.vision.placeholder)
         return tokens if len(tokens) < self.max_length else None
 
     def between_turns(self, content: str | Messages, replies: Messages, last_token: int) -> list[int]:
@@ -119,3 +130,13 @@ class Prompting:
     def _render(self, messages: Messages) -> str:
         assert self.tokenizer is not None
         return self.tokenizer.render(messages, self.template, self.variables)
+
+
+def _with_images(tokens: list[int], images: Sequence[Image], placeholder: int) -> list[int]:
+    if (marks := tokens.count(placeholder)) != len(images):
+        raise UserError(
+            f"the prompt marks {marks} images once it is rendered, and there are {len(images)}; "
+            f"give one for each {MARK}, and a chat template that keeps them"
+        )
+    rest = iter(images)
+    return [each for token in tokens for each in (next(rest).tokens if token == placeholder else (token,))]

@@ -2,6 +2,7 @@
 
 import array
 import functools
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from megatron_rl.envs.images import check_images, marked, read_images, required
 from megatron_rl.envs.layouts import Field, Layout, label, value_at
 from megatron_rl.envs.prompting import Prompting
 from megatron_rl.envs.tables import Row, Table
@@ -46,6 +48,7 @@ class Split:
         self.broken: dict[int, str] = {}
         self.doubtful: list[int] = []
         """Rows whose gold answer a reward is unlikely ever to accept."""
+        self._images = hashlib.sha256()
         self._scan()
         self._survey()
 
@@ -55,24 +58,34 @@ class Split:
             return None
         reading, row = self.reading, self.table[index]
         try:
-            tokens = reading.prompting.tokens(content := reading.content(row))
+            images = reading.prompting.place(read_images(reading.layout.image_cell(row), self.table.folder))
+            content = marked(reading.content(row), len(images)) if images else reading.content(row)
+            tokens = reading.prompting.tokens(content, images)
         except UserError as error:
             raise UserError(f"{self.table.where(index)}: {error}") from error
         if tokens is None:
             return None
         columns = {name: row.get(name) for name in self.columns}
-        layout = reading.layout
-        return Prompt(reading.env_id, index, content, tokens, columns, layout.gold(row), layout.data_source(row))
+        gold, source = reading.layout.gold(row), reading.layout.data_source(row)
+        return Prompt(reading.env_id, index, content, tokens, columns, gold, source, images=images)
+
+    @property
+    def image_digests(self) -> list[str]:
+        """One for all the images, whose files a table may only name. Empty if there are none."""
+        return [] if self._images.digest() == hashlib.sha256().digest() else [self._images.hexdigest()]
 
     def _scan(self) -> None:
         reading, layout = self.reading, self.reading.layout
-        fields = [*reading.fields, layout.answer, layout.source, reading.pass_rate]
+        fields = [*reading.fields, layout.answer, layout.source, layout.images, reading.pass_rate]
         names = dict.fromkeys(self.table[self.rows[0]])
         sizes, rates = array.array("q"), array.array("d")
         self._examples: dict[Any, int] = {}  # a row for each sequence of roles, as a template may refuse some
         check_gold = functools.cache(self._gold_check)
-        default_source = layout.data_source({})
+        default_source, tokenizer = layout.data_source({}), reading.prompting.tokenizer
         for index, row in zip(self.rows, self.table.scan(self.rows, {f[0] for f in fields if f}), strict=True):
+            if layout.images and tokenizer and tokenizer.vision is None and layout.image_cell(row):
+                with located(self.table.where(index)):  # the row is not broken, so it is never skipped
+                    required(tokenizer.vision)
             try:
                 content = reading.content(row)
                 if isinstance(content, str):
@@ -80,6 +93,7 @@ class Split:
                 else:
                     shape = tuple(message["role"] for message in content[:8])
                     size = sum(len(str(message["content"]).encode()) + _MESSAGE_TOKENS for message in content)
+                size += self._check_images(row, content) if layout.images else 0
                 check_gold(layout.data_source(row) if layout.source else default_source)(index, row)
                 rate = _pass_rate(value_at(row, reading.pass_rate)) if reading.pass_rate else 0.0
                 self._examples.setdefault(shape, index)
@@ -98,6 +112,15 @@ class Split:
         with located(self.table.name):
             for reward in reading.rubric.rewards.values():
                 reward.check_columns(self.columns)
+
+    def _check_images(self, row: Row, content: str | Messages) -> int:
+        """No fewer than the tokens that the row's images take, whichever way up they turn out to be."""
+        found = check_images(self.reading.layout.image_cell(row), self.table.folder)
+        marked(content, len(found))
+        self._images.update("".join(digest for digest, _ in found).encode())
+        if (tokenizer := self.reading.prompting.tokenizer) is None:
+            return 0
+        return sum(len(required(tokenizer.vision).tokens(size)) + _MESSAGE_TOKENS for _, size in found)
 
     @property
     def has_system_messages(self) -> bool:

@@ -1,6 +1,7 @@
 """A dataset's rows, wherever they come from. The `datasets` library holds them on disk, for all ranks to share."""
 
 import contextlib
+import functools
 import hashlib
 import itertools
 import os
@@ -15,7 +16,7 @@ from megatron_rl.envs.text_files import READERS
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.jsonl import parse_object
 
-_BATCH_ROWS = 2048
+_BATCH_ROWS, _BATCH_BYTES = 2048, 2**26
 _ROWS_FOR_A_FINGERPRINT = 256
 _CACHE_FORMAT = 1  # raise this when a reader would give other rows
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -31,6 +32,12 @@ class Table:
         self._file_digest = file_digest
         self.name, self._dataset, self._files = name, dataset, MappedFiles(dataset)
         self._files.release()
+        _leave_images_encoded(dataset.info.features)
+
+    @functools.cached_property
+    def folder(self) -> Path:
+        """Where the paths in its rows start."""
+        return Path(self.name).parent if Path(self.name).is_file() else Path(self.name)
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -54,7 +61,8 @@ class Table:
             yield from (dict(zip(batch, values, strict=True)) for values in zip(*batch.values(), strict=True))
 
     def _batches(self, rows: range, columns: list[str]) -> Iterator[dict[str, list[Any]]]:
-        for batch in self._dataset.select(rows).select_columns(columns).iter(_BATCH_ROWS):
+        size = _batch_rows(len(self), self._dataset.data.nbytes)
+        for batch in self._dataset.select(rows).select_columns(columns).iter(size):
             self._files.release()
             yield batch
 
@@ -115,6 +123,22 @@ def has_splits(source: str, folder: Path) -> bool:
     return not (path.is_file() or (path / "state.json").is_file())
 
 
+def _leave_images_encoded(feature: Any) -> None:
+    """The library would decode them as it reads a batch, and could not say in which row one is damaged."""
+    if type(feature).__name__ == "Image":
+        feature.decode = False
+    elif isinstance(feature, dict | list):
+        for inner in feature.values() if isinstance(feature, dict) else feature:
+            _leave_images_encoded(inner)
+    elif hasattr(feature, "feature"):
+        _leave_images_encoded(feature.feature)
+
+
+def _batch_rows(rows: int, total_bytes: int) -> int:
+    """Fewer if they are large, as with images."""
+    return max(1, min(_BATCH_ROWS, _BATCH_BYTES * rows // max(1, total_bytes)))
+
+
 def _as_arrow(path: Path, file_digest: str, suffix: str, cache: Path) -> Path:
     """The file's copy in the library's cache, named for its content. One rank writes it, a batch at a time."""
     import pyarrow as pa
@@ -141,7 +165,8 @@ def _record_batches(path: Path, suffix: str) -> tuple[Any, Iterator[Any]]:
 
     if suffix == ".parquet":  # the library would hold a whole row group, which is often the whole file
         file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
-        return file.schema_arrow, file.iter_batches(_BATCH_ROWS, use_threads=False)
+        total = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
+        return file.schema_arrow, file.iter_batches(_batch_rows(file.metadata.num_rows, total), use_threads=False)
     schema = pa.schema({"line": pa.int64(), "json": pa.large_string()})
     batches = itertools.batched(READERS[suffix](path), _BATCH_ROWS)
     return schema, (pa.record_batch(list(map(list, zip(*rows, strict=True))), schema) for rows in batches)

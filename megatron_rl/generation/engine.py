@@ -16,7 +16,6 @@ import torch.distributed as dist
 from megatron.core.inference.config import KVCacheManagementMode
 from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
 from megatron.core.inference.inference_request import Status
-from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
 from megatron.core.inference.sampling_params import SamplingParams
 from megatron.core.inference.text_generation_controllers.text_generation_controller import (
     TextGenerationController,
@@ -28,14 +27,16 @@ from megatron.core.utils import unwrap_model
 
 from megatron_rl.device.machine import current_device
 from megatron_rl.device.offload import unified_pool
+from megatron_rl.envs.images import required
 from megatron_rl.envs.prompting import Tokenizer, stop_word_in, stop_word_reach
 from megatron_rl.generation.graphs import Graphs
 from megatron_rl.generation.group_context import GroupContext
+from megatron_rl.generation.image_wrapper import ImageWrapper
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.sampler import Sampler
 from megatron_rl.generation.statistics import EngineStatistics
 from megatron_rl.models.quantised import prepare_for_generation
-from megatron_rl.rollout import Completion
+from megatron_rl.rollout import Completion, Image
 
 
 @dataclass(frozen=True)
@@ -81,6 +82,7 @@ class _Engine(DynamicInferenceEngine):
     """Megatron looks for one tokenisation of each stop word, and misses it in "</answer>\\n". This reads the text."""
 
     def __init__(self, controller: Any, context: Any, tokenizer: Tokenizer) -> None:
+        self.image_keys: dict[int, str] = {}
         super().__init__(controller=controller, context=context)
         self.stop_words: dict[int, tuple[str, ...]] = {}
         self._tokenizer = tokenizer
@@ -98,6 +100,21 @@ class _Engine(DynamicInferenceEngine):
             for request in (entry.record[-1] for entry in self.requests.values()):
                 if request.generated_tokens:
                     request.routing_indices = self._routing_from_blocks(request)
+
+    def _add_request(self, request: Any, **options: Any) -> Any:
+        self._salt_with_images(request)
+        return super()._add_request(request, **options)
+
+    def _resalt_unprefilled_requests(self) -> None:
+        super()._resalt_unprefilled_requests()
+        for request_id in self.requests:
+            self._salt_with_images(self.get_request(request_id))
+
+    def _salt_with_images(self, request: Any) -> None:
+        """The prefix cache knows a block by its tokens, which are the same for any two images of one size."""
+        key, salt = self.image_keys.get(request.request_id), request.block_hash_salt or ""
+        if key and not salt.endswith(key):
+            request.resalt_block_hashes(f"{salt} {key}")
 
     def _should_run_async_sched_overlap(self) -> bool:
         # An overlapped step renumbers the cache's rows without that of a half-read prompt, which waits for room.
@@ -117,7 +134,7 @@ class EngineGenerator:
     def __init__(self, model: Any, settings: EngineSettings) -> None:
         self.tokens_sampled = 0
         self.statistics = EngineStatistics(settings.setup)
-        self._model = model
+        self._model, self._vision = model, settings.tokenizer.vision
         self._groups = groups = unwrap_model(model).pg_collection
         # Replicas that share experts must enter every layer together, even with nothing to do.
         self._lockstep = None
@@ -140,7 +157,8 @@ class EngineGenerator:
         self._graphs = settings.graphs
         with self._with_graphs():
             self._context = GroupContext(model.config, config)
-            controller = _Controller(GPTInferenceWrapper(model, self._context), settings)
+            self._wrapper = ImageWrapper(model, self._context)
+            controller = _Controller(self._wrapper, settings)
             self._engine = _Engine(controller, self._context, settings.tokenizer)
         self._queued: deque[list[Request]] = deque()  # groups that the engine has not seen
         self._prefilling: list[list[Request]] = []  # groups of which it has only the first request
@@ -177,8 +195,12 @@ class EngineGenerator:
     def _with_graphs(self) -> contextlib.AbstractContextManager[None]:
         return self._graphs.generating(self._model) if self._graphs else contextlib.nullcontext()
 
+    def prepare(self, image: Image) -> Image:
+        return required(self._vision).encode(image)
+
     def submit(self, request: Request) -> None:
-        if self._queued and self._queued[-1][0].prompt_tokens == request.prompt_tokens:
+        last = self._queued[-1][0] if self._queued else None
+        if last and (last.prompt_tokens, last.images) == (request.prompt_tokens, request.images):
             self._queued[-1].append(request)
         else:
             self._queued.append([request])
@@ -250,10 +272,14 @@ class EngineGenerator:
             detokenize_generations=False,
         )
         self._engine.stop_words[request.id], self._versions[request.id] = request.stop, {0: self._policy_version}
+        self._engine.image_keys[request.id] = " ".join(image.digest for image in request.images)
+        self._wrapper.show(request)
         self._engine.add_request(request.id, request.prompt_tokens, params)
 
     def _completion(self, request: Any) -> Completion:
         del self._context.siblings[request.request_id], self._engine.stop_words[request.request_id]
+        del self._engine.image_keys[request.request_id]
+        self._wrapper.forget(request.request_id)
         if request.status != Status.COMPLETED:
             raise RuntimeError(f"the inference engine refused a request: {request.events}")
         if not all(map(math.isfinite, request.generated_log_probs)):

@@ -4,7 +4,7 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from megatron_rl.rollout import Completion
+from megatron_rl.rollout import Completion, Image
 
 
 @dataclass(frozen=True)
@@ -32,6 +32,8 @@ class Request:
     """With the position, this fixes every draw, whatever else is in the batch."""
     stop: tuple[str, ...] = ()
     """The response ends with the token that completes one of these in its text."""
+    images: tuple[Image, ...] = ()
+    """From `Generator.prepare`."""
 
 
 class Statistics(Protocol):
@@ -49,6 +51,9 @@ class Generator(Protocol):
     def serving(self, policy_version: int, exactly: bool = False) -> AbstractContextManager[None]:
         """Every rank enters this, and `submit` and `step` are called inside it. The policy has had `policy_version`
         steps; unless `exactly`, older weights may serve. Unfinished requests go on from one entry to the next."""
+
+    def prepare(self, image: Image) -> Image:
+        """On a replica's first rank, once for all the requests of a group."""
 
     def submit(self, request: Request) -> None:
         """Queue a request. Those submitted in a row with one prompt share its prefill."""

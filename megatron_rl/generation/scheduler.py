@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import dataclasses
 import functools
 import itertools
 import queue
@@ -18,11 +19,12 @@ from megatron_rl.envs.agent import Agent
 from megatron_rl.envs.episode import Episode
 from megatron_rl.generation.protocol import Generator, Request, Sampling
 from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.rollout import Completion, Group, Prompt
+from megatron_rl.rollout import Completion, Group, Image, Prompt
 
 _LOOP_ROUNDS = 16  # between two engine steps; an HTTP call in an episode takes several
 _STEPS_BETWEEN_TALKS = 16  # so that a replica's ranks agree to stop, at little cost when nothing else needs saying
 _POLL_SECONDS = 0.5
+_EVALUATED_GROUPS_WITH_IMAGES = 256  # at a time, since each holds its images' features
 
 
 @dataclass(frozen=True)
@@ -122,7 +124,8 @@ class Scheduler:
 
     def run(self, jobs: Sequence[Job], policy_version: int, progress: Callable[[int, int], None]) -> list[Group]:
         """Sample these groups with exactly these weights. Jobs that were started earlier go on beside them."""
-        plays = list(map(self.start, jobs))
+        gates = Gates(group=asyncio.Semaphore(_EVALUATED_GROUPS_WITH_IMAGES))
+        plays = [self.start(job, _drop_features, gates) if job.prompt.images else self.start(job) for job in jobs]
         self.serve(policy_version, lambda: (sum(p.is_played for p in plays), len(plays)), progress, exactly=True)
         return self.scores(plays)
 
@@ -231,8 +234,6 @@ class Scheduler:
         agent, room = job.agent, self._limits.room(job.prompt)
         seeds = np.random.SeedSequence(job.seed).generate_state(job.size, np.uint64) >> np.uint64(1)
         budget = agent.budget(room)
-        samplers = [functools.partial(self._sample, job.sampling, int(seed)) for seed in seeds]
-        episodes = [Episode(job.prompt, agent.prompting, sampler, budget, agent.stop or ()) for sampler in samplers]
 
         async def play_episode(episode: Episode) -> Any:
             async with gates.episode:
@@ -246,6 +247,9 @@ class Scheduler:
 
         try:
             async with gates.group:
+                prompt = dataclasses.replace(job.prompt, images=tuple(map(self._prepare, job.prompt.images)))
+                samplers = [functools.partial(self._sample, job.sampling, prompt.images, int(seed)) for seed in seeds]
+                episodes = [Episode(prompt, agent.prompting, each, budget, agent.stop or ()) for each in samplers]
                 outcomes = await asyncio.gather(*map(play_episode, episodes))
         finally:
             self._news.set()
@@ -253,12 +257,27 @@ class Scheduler:
         ticket = self._scorer.submit(agent.rubric, job.prompt, [episode.rollout for episode in episodes], outcomes)
         ticket.add_done_callback(lambda done: self._scored.put(functools.partial(take, done)))
 
+    def _prepare(self, image: Image) -> Image:
+        self._beat()
+        return self._generator.prepare(image)
+
     def _sample(
-        self, sampling: Sampling, seed: int, tokens: list[int], max_new_tokens: int, stop: tuple[str, ...]
+        self,
+        sampling: Sampling,
+        images: tuple[Image, ...],
+        seed: int,
+        tokens: list[int],
+        max_new_tokens: int,
+        stop: tuple[str, ...],
     ) -> asyncio.Future[Completion]:
         """Every turn has its episode's seed. Draws also depend on the position, so none repeats."""
-        request = Request(next(self._ids), tokens, max_new_tokens, sampling, seed, stop)
+        request = Request(next(self._ids), tokens, max_new_tokens, sampling, seed, stop, images)
         self._requests.append(request)
         self._answers[request.id] = answer = self._loop.create_future()
         self._news.set()
         return answer
+
+
+def _drop_features(play: Play) -> None:
+    for rollout in play.group.rollouts if play.group else ():
+        rollout.images = play.job.prompt.images

@@ -9,6 +9,7 @@ from megatron.core import tensor_parallel
 from torch import Tensor
 
 from megatron_rl.models.attention import BinParams, FixedBinParams
+from megatron_rl.models.image_input import showing_images
 from megatron_rl.models.logprobs import target_logprobs
 from megatron_rl.packing.bins import Bin
 
@@ -29,13 +30,14 @@ class Head:
         fixed = (
             FixedBinParams(**packed, positions=bin.positions, starts=bin.spans.query_starts) if bin.is_fixed else None
         )
-        return model(
-            bin.tokens.unsqueeze(0),
-            bin.positions.unsqueeze(0),
-            None,
-            packed_seq_params=fixed or params,
-            output_processor=lambda **given: self.project(**given | {"packed_seq_params": params}),
-        )
+        with showing_images(model, bin.image_index, bin.image_features):
+            return model(
+                bin.tokens.unsqueeze(0),
+                bin.positions.unsqueeze(0),
+                None,
+                packed_seq_params=fixed or params,
+                output_processor=lambda **given: self.project(**given | {"packed_seq_params": params}),
+            )
 
     def project(self, *args: Any, **kwargs: Any) -> Tensor:
         raise NotImplementedError

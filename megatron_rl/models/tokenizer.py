@@ -1,25 +1,34 @@
 """A transformers tokenizer, or one of Megatron's, as environments use it."""
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from megatron_rl.envs.images import MARK, Vision
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Messages
 
 
 class PromptTokenizer:
-    def __init__(self, tokenizer: Any, stop_tokens: set[int], skips_bos: bool = False) -> None:
+    def __init__(
+        self, tokenizer: Any, stop_tokens: set[int], skips_bos: bool = False, vision: Vision | None = None
+    ) -> None:
+        self.vision = vision
         self._tokenizer, self._skips_bos = tokenizer, skips_bos
         library = getattr(tokenizer, "library", None)  # only Megatron's have one
         self._huggingface: Any = None if library else tokenizer
         if library == "huggingface":
             self._huggingface = tokenizer._tokenizer.tokenizer
-        self.has_chat_template = bool(tokenizer.chat_template)
+        self.has_chat_template = bool(tokenizer.chat_template or (vision and vision.chat_template))
         self.vocab_size: int = tokenizer.vocab_size if library else len(tokenizer)
         self.stop_tokens = stop_tokens
         self.bos = self._huggingface.bos_token_id if self._huggingface is not None else _megatron_bos(tokenizer)
 
     def render(self, messages: Messages, template: str | None, variables: dict[str, Any]) -> str:
+        if self.vision is not None:
+            template = template or self.vision.chat_template or self._tokenizer.chat_template
+            if "image" in template:  # one that knows of images reads a message as a list of parts
+                messages = [message | {"content": _parts(message["content"] or "")} for message in messages]
         options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
         try:
             if self._huggingface is not None:
@@ -64,6 +73,11 @@ class PromptTokenizer:
         if self._huggingface is not None:
             return self._huggingface.decode(known, skip_special_tokens=not special)
         return self._tokenizer.detokenize(known, skip_special_tokens=not special)
+
+
+def _parts(text: str) -> list[dict[str, str]]:
+    pieces = [piece for piece in re.split(f"({MARK})", text) if piece] or [""]
+    return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _megatron_bos(tokenizer: Any) -> int | None:

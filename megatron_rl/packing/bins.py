@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence
 
 from megatron_rl.packing.plan import deal_evenly
 from megatron_rl.packing.spans import Spans, build_spans
-from megatron_rl.rollout import Rollout
+from megatron_rl.rollout import Rollout, image_places
 
 _CHUNKS_PER_SHARD = 8
 
@@ -67,6 +67,8 @@ class Bin:
     old_logprobs: Tensor | None = None  # [all]
     reference_logprobs: Tensor | None = None  # [all]
     is_fixed: bool = False
+    image_index: Tensor | None = None  # [rows]: each one's row of `image_features`, or -1 for text
+    image_features: Tensor | None = None  # [placeholders, hidden size]
 
     def to(self, device: torch.device) -> "Bin":
         def moved(value: Any) -> Any:
@@ -131,6 +133,7 @@ def build_bin(
     advantages = torch.tensor([rollout.advantage for rollout in rollouts], dtype=torch.float32)[owners]
     old = [rollout.old_logprobs for rollout in rollouts if rollout.old_logprobs is not None]
     spans = build_spans(chunks[sharding.shard], list(_branches(segments, prompts)), key_order)
+    image_index, image_features = _images(trees, [prompt for prompt, _ in prompts], mine, len(tokens))
     return Bin(
         tokens=torch.tensor(tokens)[mine],
         positions=all_positions[mine],
@@ -149,7 +152,29 @@ def build_bin(
         routes=None if route_shape is None else _routes(trees, padding, route_shape)[mine],
         old_logprobs=torch.from_numpy(np.concatenate(old)) if old and len(old) == len(rollouts) else None,
         is_fixed=sharding.fixed is not None,
+        image_index=image_index,
+        image_features=image_features,
     )
+
+
+def _images(
+    trees: Sequence[Sequence[Rollout]], prompts: list[range], mine: Tensor, length: int
+) -> tuple[Tensor | None, Tensor | None]:
+    """Of this shard's rows, which are `mine` among the bin's `length`."""
+    rows: list[int] = []
+    features: list[Tensor] = []
+    for (first, *others), prompt in zip(trees, prompts, strict=True):
+        assert all(other.images == first.images for other in others)
+        if first.images:
+            rows += [prompt[place] for place in image_places(first.prompt_tokens, first.images)]
+            features += [image.features for image in first.images]
+    if not rows:
+        return None, None
+    index = torch.full((length,), -1).index_put((torch.tensor(rows),), torch.arange(len(rows)))[mine]
+    shown = index >= 0
+    if not shown.any():
+        return None, None
+    return torch.where(shown, shown.cumsum(0) - 1, -1), torch.cat(features)[index[shown]]
 
 
 def _notes(rollouts: Sequence[Rollout]) -> tuple[dict[str, Tensor], dict[str, Tensor]]:

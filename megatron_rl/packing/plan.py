@@ -15,7 +15,7 @@ class Shape:
     group: int
     member: int
     prompt: int
-    """Equal for the members of a group that have the same prompt tokens."""
+    """Equal for the members of a group that have the same prompt tokens and images."""
     prompt_length: int
     response_length: int
     loss_tokens: int

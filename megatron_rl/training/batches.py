@@ -10,11 +10,13 @@ from torch import Tensor
 
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device.machine import current_device
+from megatron_rl.envs.images import Vision, required
 from megatron_rl.packing.bins import Bin, build_bin
 from megatron_rl.packing.plan import Shape
-from megatron_rl.rollout import Group, Rollout
+from megatron_rl.rollout import Group, Image, Rollout
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.settings import Settings
+from megatron_rl.training.vitals import VITALS
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,14 @@ def make_batches(
 
     held = {group.index: group.rollouts for group in groups}
     outgoing: dict[int, list[tuple[Shape, Rollout]]] = defaultdict(list)
+    encoded: dict[Image, Image] = {}
     for plan in plans:
         for replica, bins in enumerate(plan):
             for shape in (shape for bin in bins for tree in bin.trees for shape in tree.shapes):
                 if shape.group in held:
-                    outgoing[replica].append((shape, _for_training(held[shape.group][shape.member])))
+                    rollout = held[shape.group][shape.member]
+                    rollout.images = tuple(_encoded(image, encoded, settings.vision) for image in rollout.images)
+                    outgoing[replica].append((shape, _for_training(rollout)))
     rollouts = dict(ranks.exchange(outgoing))
 
     batches = []
@@ -94,14 +99,14 @@ def return_to_groups(
 
 
 def _shapes(group: Group, holder: int, has_gradient: Callable[[Rollout], bool], masks_cut_off: bool) -> list[Shape]:
-    prompts, shapes = [rollout.prompt_tokens for rollout in group.rollouts], []
+    prompts, shapes = [(rollout.prompt_tokens, rollout.images) for rollout in group.rollouts], []
     for member, rollout in enumerate(group.rollouts):
         loss_tokens = 0 if masks_cut_off and rollout.finish_reason == "length" else rollout.loss_tokens
         shapes.append(
             Shape(
                 group=group.index,
                 member=member,
-                prompt=prompts.index(rollout.prompt_tokens),
+                prompt=prompts.index(prompts[member]),
                 prompt_length=len(rollout.prompt_tokens),
                 response_length=len(rollout.response_tokens),
                 loss_tokens=loss_tokens,
@@ -111,6 +116,14 @@ def _shapes(group: Group, holder: int, has_gradient: Callable[[Rollout], bool], 
             )
         )
     return shapes
+
+
+def _encoded(image: Image, known: dict[Image, Image], vision: Vision | None) -> Image:
+    """One from Megatron's engine has its features already. Equal images become one object, which travels once."""
+    if image not in known:
+        VITALS.beat()
+        known[image] = required(vision).encode(image)
+    return known[image]
 
 
 def _for_training(rollout: Rollout) -> Rollout:
@@ -125,4 +138,5 @@ def _for_training(rollout: Rollout) -> Rollout:
         notes=rollout.notes,
         token_notes=rollout.token_notes,
         old_logprobs=rollout.old_logprobs,
+        images=rollout.images,
     )

@@ -1,18 +1,24 @@
 """The policy on vLLM servers: where its weights come from, and the check that they arrive."""
 
+import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
+import numpy as np
+import PIL.Image
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from megatron_rl.envs.images import Vision, read_images
 from megatron_rl.errors import UserError
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.vllm.folder import FolderTransfer
 from megatron_rl.generation.vllm.generator import Transfer, VllmGenerator
 from megatron_rl.generation.vllm.nccl import NcclTransfer
 from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.models.smolvlm import frozen_tensors
 from megatron_rl.models.weights import gather_weights
 from megatron_rl.training.agreement import dtype_name, largest_gap, tolerance
 from megatron_rl.training.console import Console
@@ -22,7 +28,7 @@ from megatron_rl.training.vitals import VITALS
 
 _PROBE_TOKENS = 16
 _LATER_PROBE_SECONDS = 20  # it may queue behind long responses
-_EMBEDDING, _HEAD = "model.embed_tokens.weight", "lm_head.weight"
+_EMBEDDING, _HEAD = ".embed_tokens.weight", "lm_head.weight"
 
 
 def remote_generator(
@@ -32,8 +38,10 @@ def remote_generator(
         for name, tensor in VITALS.beating(gather_weights(vllm.model, unwrap_model(policy))):
             yield name, tensor
             # A backend may keep its own packed copy of a tied head, which it renews only when given that name.
-            if name == _EMBEDDING and vllm.model.config.tie_word_embeddings:
+            if name.endswith(_EMBEDDING) and vllm.model.config.tie_word_embeddings:
                 yield _HEAD, tensor
+        if ranks.rank == 0 and vllm.weights_dir is None:  # an export adds them itself
+            yield from frozen_tensors(vllm.model)
 
     dtype = policy[0].config.params_dtype
     transfer: Transfer = (
@@ -70,6 +78,8 @@ class _Check:
         )
         prompt = [token % head.vocab_size for token in range(7, 11)][: vllm.max_length - 1]
         request = Request(-1, prompt, min(_PROBE_TOKENS, vllm.max_length - len(prompt)), sampling, settings.seed)
+        if settings.vision is not None and ranks.rank == 0:
+            request = _with_image(request, settings.vision, vllm.max_length)
         seconds = vllm.timeout if is_first else _LATER_PROBE_SECONDS
         gaps = []
         for url, dtype, rollout in ranks.gather(generator.probe(request, seconds) if ranks.rank == 0 else [])[0]:
@@ -86,4 +96,14 @@ class _Check:
     def _advice(self, dtype: str) -> str:
         if dtype != (own := dtype_name(self.policy)):
             return f"it runs in {dtype}, so start it with --dtype {own}"
-        return f"start it on {self.vllm.model.name}, with no quantisation and no change to the config"
+        processor = ", and with the run's image settings in --mm-processor-kwargs" * bool(self.settings.vision)
+        return f"start it on {self.vllm.model.name}, with no quantisation and no change to the config{processor}"
+
+
+def _with_image(request: Request, vision: Vision, max_length: int) -> Request:
+    """A picture of noise, which shows any difference in how a server scales it, if there is room for one."""
+    noise = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 900, 3), dtype=np.uint8))
+    image = vision.encode(*read_images(noise, Path()))
+    prompt = [*image.tokens, *(token for token in request.prompt_tokens if token != image.placeholder)]
+    fits = len(prompt) + request.max_new_tokens <= max_length
+    return dataclasses.replace(request, prompt_tokens=prompt, images=(image,)) if fits else request

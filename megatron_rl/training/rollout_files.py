@@ -7,15 +7,16 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.envs.images import Vision, read_images, required
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import read_jsonl
-from megatron_rl.rollout import Group, Rollout
+from megatron_rl.rollout import Group, Image, Rollout
 from megatron_rl.storage.checkpoints import iteration_name
 from megatron_rl.storage.files import FORMAT, check_format
-from megatron_rl.storage.groups import stand_in
+from megatron_rl.storage.groups import restored_image, stand_in, stored_images
 
 PATTERN = "iter_*.jsonl"
-_NOT_RECORDED = ("routes", "notes", "token_notes", "old_logprobs")
+_NOT_RECORDED = ("routes", "notes", "token_notes", "old_logprobs", "images")
 
 
 def file_name(iteration: int) -> str:
@@ -23,8 +24,12 @@ def file_name(iteration: int) -> str:
 
 
 def format_group(group: Group) -> str:
+    written: set[Image] = set()
+    records = (
+        {name: value for name, value in vars(r).items() if name not in _NOT_RECORDED} | stored_images(r.images, written)
+        for r in group.rollouts
+    )
     # Escaping all but ASCII keeps a line a line, whatever separators the model wrote.
-    records = ({name: value for name, value in vars(r).items() if name not in _NOT_RECORDED} for r in group.rollouts)
     return "".join(
         json.dumps({"format": FORMAT, "group": group.index, **record}, default=stand_in) + "\n" for record in records
     )
@@ -42,13 +47,16 @@ def find_files(folder: Path) -> list[Path]:
 class RolloutReader:
     vocab_size: int
     max_length: int
+    vision: Vision | None = None
 
     def rollouts(self, path: Path) -> Iterator[tuple[int, Rollout]]:
         """Each rollout with its group's index. Groups are numbered as they first appear."""
         indices: dict[int | str, int] = {}
+        images = _Images(self.vision, path.parent)
         for line, record in read_jsonl(path):
             try:
                 rollout = self._rollout(record)
+                rollout.images = images.of(record.get("images") or [], rollout.prompt_tokens)
             except UserError as error:
                 raise UserError(f"{path} line {line}: {error}") from error
             yield indices.setdefault(record["group"], len(indices)), rollout
@@ -93,6 +101,48 @@ class RolloutReader:
         if rollout.correct is None and rollout.reward is not None:
             rollout.correct = rollout.reward > 0
         return rollout
+
+
+class _Images:
+    """Those of one file, each read once."""
+
+    def __init__(self, vision: Vision | None, folder: Path) -> None:
+        self._vision, self._folder = vision, folder
+        self._stored: dict[str, Image] = {}
+        self._read: dict[str | bytes, Image] = {}
+
+    def of(self, records: Any, prompt: list[int]) -> tuple[Image, ...]:
+        if not _list_of(lambda record: record and isinstance(record, str | dict))(records):
+            raise UserError(f"images is {records!r:.60}; it must be a list of paths, or as a run records it")
+        images = tuple(map(self._image, records))
+        if self._vision is not None and not _has_tokens_of(prompt, images, self._vision.placeholder):
+            raise UserError(
+                f"the placeholders in its prompt_tokens are not those of its {len(images)} images; "
+                "give the images, and the --rl-image-* flags, that it was sampled with"
+            )
+        return images
+
+    def _image(self, record: str | dict[str, str]) -> Image:
+        vision = required(self._vision)
+        try:
+            source = record if isinstance(record, str) else restored_image(record, self._stored).data
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"an image is damaged or missing ({error}); keep its group's first line whole") from None
+        if source not in self._read:
+            self._read[source] = vision.place(*read_images(source, self._folder))
+        return self._read[source]
+
+
+def _has_tokens_of(prompt: list[int], images: tuple[Image, ...], placeholder: int) -> bool:
+    """Whether the prompt has each image's tokens, in order, and no other placeholder."""
+    end = 0
+    for image in images:
+        if placeholder not in prompt[end:]:
+            return False
+        start = prompt.index(placeholder, end) - image.tokens.index(placeholder)
+        if start < end or tuple(prompt[start : (end := start + len(image.tokens))]) != image.tokens:
+            return False
+    return placeholder not in prompt[end:]
 
 
 def _is_count(value: Any) -> bool:

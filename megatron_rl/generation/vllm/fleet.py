@@ -84,7 +84,7 @@ class Fleet:
         self._settings, self._run, self._warn = settings, run, warn
         self._load: Load | None = None
         self._changed = asyncio.Event()
-        self._last: tuple[list[int], Member] | None = None
+        self._last: tuple[object, Member] | None = None
 
     async def want(self, version: int, load: Load | None) -> None:
         self.version, self._load = version, load
@@ -113,7 +113,7 @@ class Fleet:
         if not any(member.label for member in self.members):
             raise self._outage()
 
-    async def choose(self, prompt: list[int], avoided: Container[Member]) -> Member:
+    async def choose(self, prompt: object, avoided: Container[Member]) -> Member:
         """The least busy, except that a group stays together, for the prefix cache."""
         if not await self._until(lambda: any(member.takes_requests for member in self.members)):
             raise self._outage()

@@ -20,7 +20,7 @@ from megatron_rl.generation.vllm.background import Background
 from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Load, Member
 from megatron_rl.generation.vllm.server import ATTEMPTS, Fault, pause_after
 from megatron_rl.generation.vllm.settings import VllmSettings
-from megatron_rl.rollout import Completion, FinishReason, Rollout
+from megatron_rl.rollout import Completion, FinishReason, Image, Rollout
 
 _STEP_SECONDS = 0.5
 _MOST_OPEN_FILES = 2**16
@@ -96,6 +96,10 @@ class VllmGenerator:
             self._after_push(self)
         yield
 
+    def prepare(self, image: Image) -> Image:
+        """The servers have a vision tower of their own."""
+        return image
+
     def submit(self, request: Request) -> None:
         async def respond() -> None:
             async with self._connections:
@@ -127,7 +131,7 @@ class VllmGenerator:
                     if member.label is not None:
                         await self._stream(response, member)
             self.tokens_sampled -= len(response.tokens)
-            rollout = Rollout(request.prompt_tokens, response.tokens, logprobs=response.logprobs)
+            rollout = Rollout(request.prompt_tokens, response.tokens, logprobs=response.logprobs, images=request.images)
             return (
                 [(member.server.url, member.description.dtype, rollout)]
                 if member.description and response.tokens
@@ -183,7 +187,7 @@ class VllmGenerator:
         """However often its stream is cut, by a push or by a fault, a response goes on from its tokens so far."""
         response, fleet, failed_on = _Response(request), self._fleet, list[Member]()
         while response.finish_reason is None:
-            member = await fleet.choose(request.prompt_tokens, failed_on)
+            member = await fleet.choose((request.prompt_tokens, request.images), failed_on)
             had, version = len(response.tokens), fleet.version
             fault = await self._stream(response, member)
             if len(response.tokens) > had:
@@ -221,7 +225,9 @@ class VllmGenerator:
         seed = int(np.random.SeedSequence([request.seed, len(prompt)]).generate_state(1, np.uint64)[0]) >> 1
         stops = sorted(self._settings.tokenizer.stop_tokens)
         count, is_seeded = request.max_new_tokens - had, not label.endswith(UNSEEDED)
-        stream = member.server.sample(prompt, count, request.sampling, seed if is_seeded else None, stops)
+        stream = member.server.sample(
+            prompt, count, request.sampling, seed if is_seeded else None, stops, request.images
+        )
         async with contextlib.aclosing(stream):
             async for sampled in stream:
                 if len(response.tokens) == had and await member.fresh_label() != label:

@@ -10,7 +10,7 @@ import numpy as np
 from megatron_rl.errors import Outage
 from megatron_rl.generation.vllm.background import Background
 from megatron_rl.generation.vllm.server import ATTEMPTS, ErrorReply, Fault, Server, pause_after
-from megatron_rl.rollout import Rollout
+from megatron_rl.rollout import Image, Rollout
 
 _REQUESTS_FOR_A_SERVER = 16  # scoring is all prefill, so a few keep it busy
 
@@ -38,16 +38,16 @@ class RemoteScorer:
     async def _score(self, rollout: Rollout, servers: list[Server], slots: asyncio.Semaphore) -> np.ndarray:
         async with slots:
             # The last token is scored as part of the prompt, and vLLM insists on room for one more.
-            logprobs = await self._ask(rollout.prompt_tokens + rollout.response_tokens, servers)
+            logprobs = await self._ask(rollout.prompt_tokens + rollout.response_tokens, rollout.images, servers)
         response = np.array(logprobs[len(rollout.prompt_tokens) - 1 :], dtype=np.float32)
         return response if rollout.loss_mask is None else response[np.array(rollout.loss_mask, dtype=bool)]
 
-    async def _ask(self, tokens: list[int], servers: list[Server]) -> list[float]:
+    async def _ask(self, tokens: list[int], images: Sequence[Image], servers: list[Server]) -> list[float]:
         """Each server in turn. One that is down may be restarting, and gets the whole timeout."""
         first, deadline, refusals = next(self._turn), time.monotonic() + self._timeout, 0
         for attempt in itertools.count(1):
             try:
-                return await servers[(first + attempt) % len(servers)].score(tokens, self._model)
+                return await servers[(first + attempt) % len(servers)].score(tokens, self._model, images)
             except Fault as fault:
                 refusals += isinstance(fault, ErrorReply)
                 if attempt % len(servers):

@@ -5,7 +5,7 @@ import functools
 import json
 import logging
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,6 +13,8 @@ import httpx
 
 from megatron_rl.errors import UserError
 from megatron_rl.generation.protocol import Sampling
+from megatron_rl.generation.vllm.images import ROUTE, check_expansion, prompt_with_images
+from megatron_rl.rollout import Image
 
 ATTEMPTS = 5
 """At one thing, in a row and with no progress."""
@@ -70,11 +72,16 @@ class Server:
         await self.call("/update_weight_version", {"new_version": label})
 
     async def sample(
-        self, prompt: list[int], count: int, sampling: Sampling, seed: int | None, stop_tokens: list[int]
+        self,
+        prompt: list[int],
+        count: int,
+        sampling: Sampling,
+        seed: int | None,
+        stop_tokens: list[int],
+        images: Sequence[Image] = (),
     ) -> AsyncGenerator[list[tuple[int, float | None]]]:
         """Tokens and their log-probs, as they come. Closing this aborts the request."""
-        body = {
-            "prompt": prompt,
+        params = {
             "max_tokens": count,
             "seed": seed,
             "temperature": sampling.temperature,
@@ -88,27 +95,42 @@ class Server:
             "ignore_eos": True,
             "stop_token_ids": stop_tokens,
             "logprobs": 0,
-            "return_token_ids": True,
-            "return_tokens_as_token_ids": True,
-            "stream": True,
         }
+        if images:
+            path, body = ROUTE, {**prompt_with_images(prompt, images), "sampling_params": params}
+        else:
+            path = "/v1/completions"
+            body = {"prompt": prompt, **params, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        is_checked = not images
         # No limit on a read: a request may queue behind others for long, and the fleet watches the server.
-        async with self._reply("POST", "/v1/completions", body, httpx.Timeout(self.timeout, read=None)) as reply:
+        async with self._reply("POST", path, body | {"stream": True}, httpx.Timeout(self.timeout, read=None)) as reply:
             async for line in reply.aiter_lines():
                 if not line.startswith("data: {"):
                     continue
                 chunk = json.loads(line.removeprefix("data: "))
                 if "error" in chunk:
-                    raise self._error("/v1/completions", chunk["error"].get("code", 500), line)
+                    raise self._error(path, chunk["error"].get("code", 500), line)
+                if not is_checked:
+                    check_expansion(self.url, chunk["prompt_token_ids"], prompt)
+                    is_checked = True
                 for choice in chunk["choices"]:
                     if choice["token_ids"]:
-                        yield list(zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True))
+                        given = choice["logprobs"]
+                        logprobs = [each["logprob"] for each in given["content"]] if images else given["token_logprobs"]
+                        yield list(zip(choice["token_ids"], logprobs, strict=True))
 
-    async def score(self, tokens: list[int], model: str | None) -> list[float]:
+    async def score(self, tokens: list[int], model: str | None, images: Sequence[Image] = ()) -> list[float]:
         """The log-prob of each token but the first, at temperature 1."""
-        body = {"model": model, "prompt": tokens, "max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        async with self._reply("POST", "/v1/completions", body, self.timeout) as reply:
-            places = json.loads(await reply.aread())["choices"][0]["prompt_logprobs"]
+        params = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
+        if images:
+            path, body = ROUTE, {**prompt_with_images(tokens, images), "sampling_params": params}
+        else:
+            path, body = "/v1/completions", {"prompt": tokens, **params}
+        async with self._reply("POST", path, body | {"model": model}, self.timeout) as reply:
+            answer = json.loads(await reply.aread())
+            if images:
+                check_expansion(self.url, answer["prompt_token_ids"], tokens)
+            places = (answer if images else answer["choices"][0])["prompt_logprobs"]
             return [float(at[str(token)]["logprob"]) for token, at in zip(tokens[1:], places[1:], strict=True)]
 
     @contextlib.asynccontextmanager
@@ -137,7 +159,9 @@ class Server:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             text = json.loads(text.removeprefix("data: "))["error"]["message"]
         answer = f"{self.url} answered {path} with {status} ({' '.join(text.split())[:300]})"
-        if status == 404 and not path.startswith("/v1/"):
+        if status == 403 and path == ROUTE:
+            return UserError(f"{answer}; for prompts with images, start it with --enable-scale-out")
+        if status == 404 and not path.startswith(("/v1/", ROUTE)):
             return UserError(f"{answer}; start vLLM 0.32 or later there, with VLLM_SERVER_DEV_MODE=1")
         if status in (401, 403):
             return UserError(f"{answer}; start it without --api-key, on a private network")

@@ -1,0 +1,131 @@
+"""The SmolVLM family: a Llama for Megatron, and a frozen vision tower and connector that stay transformers' own."""
+
+import argparse
+import contextlib
+import copy
+import dataclasses
+import functools
+import json
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+from transformers import AutoConfig
+from transformers.utils import cached_file
+
+from megatron_rl.errors import UserError
+from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.vision import SmolVision
+
+_MODEL_TYPES = ("idefics3", "smolvlm")
+_IMAGE_PROCESSOR, _PROCESSOR, _TEMPLATE = "preprocessor_config.json", "processor_config.json", "chat_template.json"
+_LARGEST_SIZE = 4096  # the processor's own limit
+
+
+def open_model(name: str, args: argparse.Namespace | None = None) -> HuggingFaceModel:
+    """`args` may hold the `--rl-image-*` flags."""
+    return SmolVLM(name, args) if is_smolvlm(name) else HuggingFaceModel(name)
+
+
+def is_smolvlm(name: str) -> bool:
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # opening it says what is wrong
+        return json.loads(Path(cached_file(name, "config.json")).read_bytes())["model_type"] in _MODEL_TYPES
+    return False
+
+
+def vision_of(model: HuggingFaceModel | None) -> SmolVision | None:
+    return model.vision if isinstance(model, SmolVLM) else None
+
+
+def frozen_tensors(model: HuggingFaceModel) -> Iterator[tuple[str, Tensor]]:
+    """The model's tensors that Megatron does not hold."""
+    if isinstance(model, SmolVLM):
+        yield from model.vision.weights.items()
+
+
+class SmolVLM(HuggingFaceModel):
+    """`config`, `flags` and `family` are those of its language model."""
+
+    def __init__(self, name: str, args: argparse.Namespace | None = None) -> None:
+        self._args = vars(args) if args else {}
+        super().__init__(name)
+        self.raw_config = raw = super()._read_json("config.json") or {}
+        for part in (raw.get("text_config") or {}, raw.get("vision_config") or {}):  # an export has one dtype
+            part.pop("dtype", None), part.pop("torch_dtype", None)
+        tensors = {
+            own: dataclasses.replace(source, names=tuple(map(_in_text_model, source.names)))
+            for own, source in self.family.tensors.items()
+        }
+        self.family = dataclasses.replace(self.family, tensors=tensors)
+
+    @functools.cached_property
+    def vision(self) -> SmolVision:
+        processor = self._processor_files[_PROCESSOR]
+        images = processor.get("image_processor") or self._processor_files[_IMAGE_PROCESSOR]
+        jinja = self.file("chat_template.jinja")
+        template = jinja.read_text("utf-8") if jinja else (self._read_json(_TEMPLATE) or {}).get("chat_template")
+        dtype = "bfloat16" if self._args.get("bf16") else "float16" if self._args.get("fp16") else "float32"
+        return SmolVision(self, self._whole, images, processor["image_seq_len"], template, dtype)
+
+    @functools.cached_property
+    def companion_files(self) -> dict[str, bytes]:
+        """The processor's too, set as in this run, so that the export sees images as it did in training."""
+        others = (_TEMPLATE, "video_preprocessor_config.json")
+        files = HuggingFaceModel.companion_files.func(self)
+        files |= {name: path.read_bytes() for name in others if (path := self.file(name))}
+        return files | {name: json.dumps(own, indent=2).encode() for name, own in self._processor_files.items()}
+
+    @functools.cached_property
+    def _processor_files(self) -> dict[str, dict[str, Any]]:
+        """Older releases of transformers give the image processor a file, and newer ones a part of the processor's."""
+        files = {_PROCESSOR: self._read_json(_PROCESSOR) or {}}
+        if own := self._read_json(_IMAGE_PROCESSOR):
+            files[_IMAGE_PROCESSOR] = own
+        places = [place for place in (files[_PROCESSOR].get("image_processor"), own) if place]
+        if not places:
+            raise UserError(f"model {self.name} has no {_IMAGE_PROCESSOR}; save its processor beside it")
+        changes, tile = self._image_settings(places[0])
+        for place in places:
+            place.update(changes)
+        files[_PROCESSOR]["image_seq_len"] = (tile // self._pixels_a_token) ** 2
+        return files
+
+    @property
+    def _pixels_a_token(self) -> int:
+        return self._whole.vision_config.patch_size * self._whole.scale_factor
+
+    def _image_settings(self, own: dict[str, Any]) -> tuple[dict[str, Any], int]:
+        trained, step = self._whole.vision_config.image_size, self._pixels_a_token
+        tile = self._args.get("rl_image_tile_size") or own.get("max_image_size", {}).get("longest_edge", trained)
+        size = self._args.get("rl_image_size") or own.get("size", {}).get("longest_edge", 4 * tile)
+        splits = self._args.get("rl_image_splitting")
+        splits = own.get("do_image_splitting", True) if splits is None else splits
+        if tile % step or not 0 < tile <= trained:
+            raise UserError(
+                f"--rl-image-tile-size is {tile}; for {self.name} give a multiple of {step}, up to {trained}"
+            )
+        if not 0 < size <= _LARGEST_SIZE or (splits and size % tile):
+            raise UserError(
+                f"--rl-image-size is {size}; give a multiple of the tile's {tile} pixels, up to {_LARGEST_SIZE}"
+            )
+        edges = {"size": {"longest_edge": size}, "max_image_size": {"longest_edge": tile}}
+        return edges | {"do_image_splitting": splits}, tile
+
+    def _read_json(self, name: str) -> dict[str, Any] | None:
+        """The base class reads the language model's config in place of the whole one."""
+        content = super()._read_json(name)
+        if name != "config.json" or content is None:
+            return content
+        try:
+            self._whole = whole = AutoConfig.for_model(**copy.deepcopy(content))
+        except Exception as error:  # transformers' config checks share no base class
+            raise UserError(f"model {self.name} has an unsupported config: {error}") from error
+        return whole.text_config.to_dict() | {
+            "tie_word_embeddings": whole.tie_word_embeddings,
+            "quantization_config": content.get("quantization_config"),
+        }
+
+
+def _in_text_model(name: str) -> str:
+    return name.replace("model.", "model.text_model.", 1)
