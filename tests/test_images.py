@@ -23,7 +23,7 @@ from megatron_rl.envs.config import load_environments
 from megatron_rl.errors import UserError
 from megatron_rl.training.rollout_files import RolloutReader
 from tests import gpu_on_cpu, oracle, tiny, tiny_vlm
-from tests.disturb import at, kill
+from tests.disturb import at, kill, terminate
 from tests.launcher import command, read_lines, train, write_lines
 from tests.test_gradients import scored
 from tests.test_graphs import GRAPHS
@@ -206,11 +206,10 @@ def test_cuda_graphs_leave_the_embedding_outside(out, live, plain):
 
 
 def test_the_bank_a_checkpoint_and_a_replay_bring_the_pictures_back(tmp_path, vlm, live):
-    flags = "--grpo-iterations 2 --rl-durable-rollout-bank --save-interval 1 --eval-iters 0"
+    flags = "--grpo-iterations 2 --rl-durable-rollout-bank --eval-iters 0"
     whole, out = live(tmp_path / "whole", flags), tmp_path / "run"
-    for _ in range(2):  # first with all groups in the bank, and then inside their collection
-        update = 2 if out.exists() else 1
-        assert live(out, flags, before=at("update", update, kill), check=False).statuses == [-signal.SIGKILL]
+    assert live(out, flags, before=at("update", 1, kill), check=False).statuses == [-signal.SIGKILL]
+    live(out, flags, before=at("update", 1, terminate), check=False)  # saves inside the collection
     run = live(out, flags)
     assert run.steps[0]["bank/restored_groups"] == 6 and "continuing from the checkpoint of step 1" in run.out
     assert oracle.assert_same_tensors(exported(run, 2), exported(whole, 2)) == 0
@@ -334,7 +333,8 @@ def test_every_way_to_give_and_mark_an_image_gives_the_processors_tokens(tmp_pat
     chat = [{"role": "user", "content": "b"}]
     unmarked = write_lines(tmp_path / "data" / "unmarked.jsonl", [{"prompt": chat, "image": names[0]}])
     expected = tiny_vlm.inputs(processor, [None, "b"], own[:1])["input_ids"][0].tolist()
-    assert (agent := opened(unmarked)).train_prompt(0, 0).tokens == expected
+    agent = opened(unmarked)
+    assert agent.train_prompt(0, 0).tokens == expected
     before = agent.fingerprint()
     picture(2).save(tmp_path / "data" / names[0])
     assert opened(unmarked).fingerprint() != before
@@ -427,7 +427,7 @@ def test_check_shows_the_images_and_commands_refuse_in_one_line(tmp_path, out, l
     other = tiny_vlm.make_model(tmp_path / "other", seed=1)
     for flags, words in [
         (f"--langrl-env-config {broken}", "train.jsonl line 5: cannot read the image 4-0.png"),
-        (f"--hf-model {model}", "train.jsonl line 1: it has an image, and the model reads only text"),
+        (f"--hf-model {model}", "eval.jsonl line 1: it has an image, and the model reads only text"),
         ("--rl-image-size 20", "give a multiple of the tile's 16 pixels"),
         ("--rl-image-tile-size 12", "give a multiple of 8, up to 16"),
         (f"--rl-reference-model {other}", "lacks the policy's vision tower"),

@@ -24,11 +24,11 @@ TEMPLATE = (
 )
 
 
-def make_model(folder, model_type="idefics3", seed=0, tied=False):
+def make_model(folder, model_type="idefics3", seed=0, tied=False, **text_overrides):
     """A tile is 16 pixels and 4 tokens, and an image up to 2 × 2 tiles."""
     text = {"model_type": "llama", "vocab_size": VOCAB, "hidden_size": 32, "intermediate_size": 48, "pad_token_id": 2}
     text |= {"num_hidden_layers": 2, "num_attention_heads": 4, "num_key_value_heads": 2, "initializer_range": 0.15}
-    text |= {"max_position_embeddings": 256, "tie_word_embeddings": tied}
+    text |= {"max_position_embeddings": 256, "tie_word_embeddings": tied, **text_overrides}
     vision = {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "num_attention_heads": 2}
     vision |= {"image_size": 16, "patch_size": 4, "initializer_range": 0.15}
     whole = {"image_token_id": PLACEHOLDER, "scale_factor": 2, "tie_word_embeddings": tied, "pad_token_id": 2}

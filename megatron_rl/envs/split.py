@@ -84,8 +84,8 @@ class Split:
         default_source, tokenizer = layout.data_source({}), reading.prompting.tokenizer
         for index, row in zip(self.rows, self.table.scan(self.rows, {f[0] for f in fields if f}), strict=True):
             if layout.images and tokenizer and tokenizer.vision is None and layout.image_cell(row):
-                with located(self.table.where(index)):  # the row is not broken, so it is never skipped
-                    required(tokenizer.vision)
+                fix = "use a SmolVLM model, or set image_column: false"  # the row is not broken, so it is not skipped
+                raise UserError(f"{self.table.where(index)}: it has an image, and the model reads only text; {fix}")
             try:
                 content = reading.content(row)
                 if isinstance(content, str):
