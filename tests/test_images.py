@@ -175,7 +175,7 @@ def test_smolvlm2_with_tied_embeddings_and_the_export_command(out, tmp_path, awk
     ("ranks", "flags"),
     [
         (1, f"{KEEPS_PREFIXES} {ENGINE}-buffer-size-gb 0.00004 --enable-chunked-prefill {ENGINE}-max-tokens 20"),
-        (1, f"{ENGINE}-async-sched-mode async --inference-max-requests 4 --enable-chunked-prefill"),
+        (1, f"{ENGINE}-async-sched-mode async --inference-max-requests 8 {ENGINE}-block-size 64"),
         (2, ""),
         (2, SP),
         (2, PP2),
@@ -189,12 +189,18 @@ def test_no_engine_setting_or_layout_changes_a_run_or_encodes_a_picture_twice(ou
     assert sorted(counts.read_text().split()) == sorted(shown)
 
 
-def test_requests_that_outlast_a_step_keep_their_own_pictures(out, live, vlm):
-    lag = "--rl-partial-rollouts --rl-generation-lag 2 --rl-kv-cache-management-mode recompute"
-    run = live(out, KEEPS_PREFIXES, lag, "--inference-max-requests 8 --train-iters 3 --lr 1e-12 --eval-iters 0")
-    assert any(len(rollout["policy_versions"]) > 1 for step in (2, 3) for rollout in run.rollouts(step))
-    for step in (1, 2, 3):
-        assert_sampled_from(vlm, run.rollouts(step))
+@pytest.mark.parametrize(
+    "cache",
+    [
+        "--rl-kv-cache-management-mode recompute --inference-max-requests 8",  # they read their prompts again
+        f"{ENGINE}-buffer-size-gb 0.00004 --inference-max-requests 36",  # they wait, and get new keys to the cache
+    ],
+)
+def test_requests_that_outlast_a_step_keep_their_own_pictures(out, live, vlm, cache):
+    lag = "--rl-partial-rollouts --rl-generation-lag 2 --train-iters 3 --lr 1e-12 --eval-iters 0"
+    run = live(out, KEEPS_PREFIXES, lag, cache)
+    assert any(rollout["policy_versions"][0][1] < step - 1 for step in (2, 3) for rollout in run.rollouts(step))
+    assert_sampled_from(vlm, [rollout for step in (1, 2, 3) for rollout in run.rollouts(step)])
 
 
 def test_cuda_graphs_leave_the_embedding_outside(out, live, plain):

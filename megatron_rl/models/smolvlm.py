@@ -52,7 +52,8 @@ class SmolVLM(HuggingFaceModel):
         super().__init__(name)
         self.raw_config = raw = super()._read_json("config.json") or {}
         for part in (raw.get("text_config") or {}, raw.get("vision_config") or {}):  # an export has one dtype
-            part.pop("dtype", None), part.pop("torch_dtype", None)
+            for key in ("dtype", "torch_dtype"):
+                part.pop(key, None)
         tensors = {
             own: dataclasses.replace(source, names=tuple(map(_in_text_model, source.names)))
             for own, source in self.family.tensors.items()
@@ -72,9 +73,9 @@ class SmolVLM(HuggingFaceModel):
     def companion_files(self) -> dict[str, bytes]:
         """The processor's too, set as in this run, so that the export sees images as it did in training."""
         others = (_TEMPLATE, "video_preprocessor_config.json")
-        files = HuggingFaceModel.companion_files.func(self)
-        files |= {name: path.read_bytes() for name in others if (path := self.file(name))}
-        return files | {name: json.dumps(own, indent=2).encode() for name, own in self._processor_files.items()}
+        files = {name: path.read_bytes() for name in others if (path := self.file(name))}
+        files |= {name: json.dumps(own, indent=2).encode() for name, own in self._processor_files.items()}
+        return super().companion_files | files
 
     @functools.cached_property
     def _processor_files(self) -> dict[str, dict[str, Any]]:
