@@ -10,6 +10,7 @@ import signal
 from pathlib import Path
 
 import datasets
+import peft
 import PIL.Image
 import pytest
 import torch
@@ -246,6 +247,16 @@ def test_image_settings_reach_the_processor_and_the_export_and_later_turns_see_t
         expected = oracle.logprobs(model, rollout) * torch.tensor(rollout["loss_mask"])
         assert rollout["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
     assert run.steps[0]["rl/logprob_mismatch_max"] < 1e-4
+
+
+def test_adapters_train_beside_the_frozen_tower(out, tmp_path, live, vlm):
+    run = live(out, "--rl-lora-rank 2 --eval-iters 0")
+    adapted = peft.PeftModel.from_pretrained(tiny_vlm.load(vlm), out / "hf" / "iter_0000001").merge_and_unload()
+    for rollout in tiny_vlm.with_inputs(run.rollouts(2), tiny_vlm.processor(vlm)):
+        assert rollout["logprobs"] == pytest.approx(oracle.logprobs(adapted, rollout).tolist(), abs=1e-4)
+    assert run.steps[0]["rl/kl_term"] == 0 < run.steps[1]["rl/kl_term"]
+    command(tmp_path / "export", "export --merge", out, tmp_path / "merged")
+    assert weights(tmp_path / "merged").keys() == weights(vlm).keys()
 
 
 def test_vllm_generates_and_scores_with_the_pictures(out, live, serve, vlm):

@@ -106,6 +106,7 @@ class _Engine(DynamicInferenceEngine):
         return super()._add_request(request, **options)
 
     def _resalt_unprefilled_requests(self) -> None:
+        """Resuming adds the waiting ones again, but not one whose first token is still on its way."""
         super()._resalt_unprefilled_requests()
         for request_id in self.requests:
             self._salt_with_images(self.get_request(request_id))

@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import functools
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -38,10 +38,13 @@ def vision_of(model: HuggingFaceModel | None) -> SmolVision | None:
     return model.vision if isinstance(model, SmolVLM) else None
 
 
-def frozen_tensors(model: HuggingFaceModel) -> Iterator[tuple[str, Tensor]]:
-    """The model's tensors that Megatron does not hold."""
-    if isinstance(model, SmolVLM):
-        yield from model.vision.weights.items()
+def with_tower(model: HuggingFaceModel, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    """The tensors, and then any of a vision tower and connector that they lack. For one rank to call."""
+    missing = dict(model.vision.weights) if isinstance(model, SmolVLM) else {}
+    for name, tensor in tensors:
+        missing.pop(name, None)
+        yield name, tensor
+    yield from missing.items()
 
 
 class SmolVLM(HuggingFaceModel):

@@ -18,7 +18,7 @@ from megatron_rl.generation.vllm.folder import FolderTransfer
 from megatron_rl.generation.vllm.generator import Transfer, VllmGenerator
 from megatron_rl.generation.vllm.nccl import NcclTransfer
 from megatron_rl.generation.vllm.settings import VllmSettings
-from megatron_rl.models.smolvlm import frozen_tensors
+from megatron_rl.models.smolvlm import with_tower
 from megatron_rl.models.weights import gather_weights
 from megatron_rl.training.agreement import dtype_name, largest_gap, tolerance
 from megatron_rl.training.console import Console
@@ -40,8 +40,8 @@ def remote_generator(
             # A backend may keep its own packed copy of a tied head, which it renews only when given that name.
             if name.endswith(_EMBEDDING) and vllm.model.config.tie_word_embeddings:
                 yield _HEAD, tensor
-        if ranks.rank == 0 and vllm.weights_dir is None:  # an export adds them itself
-            yield from frozen_tensors(vllm.model)
+        if ranks.rank == 0:
+            yield from with_tower(vllm.model, ())
 
     dtype = policy[0].config.params_dtype
     transfer: Transfer = (
