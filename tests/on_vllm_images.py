@@ -17,7 +17,6 @@ from tests.launcher import train
 from tests.on_vllm import Vllm, wait_until
 from tests.test_images import LIVE, assert_sampled_from, seeing_oracle  # noqa: F401
 
-
 SETTINGS = {
     "plain": ("", {}),
     "unsplit": (
