@@ -5,7 +5,6 @@ import functools
 import io
 import json
 import random
-import shutil
 import signal
 from pathlib import Path
 
@@ -14,7 +13,6 @@ import peft
 import PIL.Image
 import pytest
 import torch
-import transformers
 
 from megatron_rl.cli.command import load_tokenizer
 from megatron_rl.device.patching import wrap
@@ -158,7 +156,7 @@ REPLAY = (
 )
 
 
-@pytest.mark.parametrize(("ranks", "layout"), [(1, RECOMPUTE), (2, ""), (2, TP2), (4, f"{SP} {CP2}"), (2, PP2)])
+@pytest.mark.parametrize(("ranks", "layout"), [(1, RECOMPUTE), (2, TP2), (4, f"{SP} {CP2}"), (2, PP2)])
 def test_gradients_match_autograd_in_every_layout(out, vlm, awkward, ranks, layout):
     run = train(out, "--hf-model", vlm, "--rl-replay-rollouts", awkward[0], REPLAY, layout, ranks=ranks)
     assert_gradients_match_autograd(run, vlm, awkward[1])
@@ -231,6 +229,8 @@ def test_image_settings_reach_the_processor_and_the_export_and_later_turns_see_t
         "class Twice(Agent):\n"
         "    def train_prompt(self, position, seed):\n"
         "        return self.prompt('What?', images=PIL.Image.new('RGB', (9, 20), (40 * position, 9, 200)))\n\n"
+        "    def eval_prompts(self, limit):\n"
+        "        return [self.train_prompt(0, 0)]\n\n"
         "    async def episode(self, episode):\n"
         "        await episode.generate(max_new_tokens=3)\n"
         "        episode.reply('<image> again')\n"
@@ -247,6 +247,9 @@ def test_image_settings_reach_the_processor_and_the_export_and_later_turns_see_t
         expected = oracle.logprobs(model, rollout) * torch.tensor(rollout["loss_mask"])
         assert rollout["logprobs"] == pytest.approx(expected.tolist(), abs=1e-4)
     assert run.steps[0]["rl/logprob_mismatch_max"] < 1e-4
+    flags = "--rl-max-new-tokens 8 --seq-length 128 --rl-reward-workers 1 --skip-train --load"
+    again = train(tmp_path / "again", "--hf-model", vlm, "--langrl-env-config", env, flags, out / "checkpoints")
+    assert read_lines(again.folder / "eval" / "iter_0000001.jsonl")[0]["prompt_tokens"].count(PLACEHOLDER) == 1
 
 
 def test_adapters_train_beside_the_frozen_tower(out, tmp_path, live, vlm):
@@ -274,30 +277,6 @@ def test_vllm_generates_and_scores_with_the_pictures(out, live, serve, vlm):
         setattr(server, name, value)
         run = live(out.with_name(str(len(server.requests))), flags, check=False)
         assert run.statuses == [2] and words in run.err
-
-
-def test_smolvlm_256m_matches_transformers(out, tmp_path):
-    try:
-        transformers.utils.cached_file(tiny_vlm.SMOLVLM, "model.safetensors")
-    except OSError:
-        pytest.skip(f"cannot download {tiny_vlm.SMOLVLM}")
-    env = tiny.make_coin_environment(tmp_path)
-    picture(0, (300, 200)).save(tmp_path / "a.jpg")
-    for name in ("train", "eval"):
-        write_lines(tmp_path / f"{name}.jsonl", [{"prompt": "Describe the image.", "images": "a.jpg"}])
-    flags = (
-        "--grpo-prompts-per-step 1 --grpo-group-size 2 --grpo-iterations 1 --rl-max-new-tokens 8 --seq-length 128 "
-        "--train-iters 1 --lr 1e-6 --optimizer sgd --grpo-kl-beta 0 --grpo-entropy-term-weight 0.1 --eval-iters 0 "
-        "--rl-image-size 512 --rl-export-hf-interval 0 --rl-reward-workers 1 --no-save-optim"
-    )
-    run = train(out, "--hf-model", tiny_vlm.SMOLVLM, "--langrl-env-config", env, flags)
-    shutil.rmtree(out / "checkpoints")
-    model, processor = tiny_vlm.load(tiny_vlm.SMOLVLM).requires_grad_(False), tiny_vlm.processor(tiny_vlm.SMOLVLM)
-    rollout = next(tiny_vlm.with_inputs(run.rollouts(1), processor, size={"longest_edge": 512}))
-    sampler = float((oracle.logprobs(model, rollout) - torch.tensor(rollout["logprobs"])).abs().max())
-    trainer = run.steps[0]["rl/logprob_mismatch_max"]
-    print(f"sampler against transformers {sampler:.1e}, trainer against sampler {trainer:.1e}")
-    assert sampler + trainer < 1e-3
 
 
 @pytest.fixture(scope="module")

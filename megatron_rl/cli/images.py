@@ -19,6 +19,8 @@ def check_image_flags(flags: Flags, start: Start) -> None:
     if not isinstance(model, SmolVLM):
         flags.no_effect(IMAGE_SETTINGS, "as the model reads only text")
         return
+    if args.skip_train and start.state is not None:  # a checkpoint is evaluated as it was trained
+        flags.supply(**{name: start.state.identity.settings.get(name) for name in IMAGE_SETTINGS})
     if not model.vision.has_whole_tiles and (args.rl_generator == "vllm" or args.rl_reference_url):
         raise UserError("vLLM takes tiles of the vision tower's own size alone; change --rl-image-tile-size to that")
     for name in ("rl_reward_model", *["rl_reference_model"] * (not args.rl_reference_url)):
