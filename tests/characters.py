@@ -7,7 +7,7 @@ from megatron_rl.envs.config import load_environments
 
 
 class Characters:
-    has_chat_template = True
+    has_chat_template, vision = True, None
     stop_tokens = frozenset({0})
 
     def render(self, messages, template, variables):

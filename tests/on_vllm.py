@@ -37,12 +37,12 @@ class Vllm:
         self.model, self.log, self.port = model, log, free_port()
         self.url, self.http = f"http://127.0.0.1:{self.port}", httpx.Client(trust_env=False)
 
-    def start(self):
+    def start(self, *more):
         words = [os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.openai.api_server", "--model", self.model]
         flags = f"--host 127.0.0.1 --port {self.port} --dtype float32 --enforce-eager --max-model-len 1024"
         with self.log.open("a") as log:
             self.process = subprocess.Popen(
-                [*words, *flags.split(), "--logprobs-mode", "processed_logprobs"],
+                [*words, *flags.split(), "--logprobs-mode", "processed_logprobs", *more],
                 env=os.environ | VARIABLES,
                 stdout=log,
                 stderr=log,

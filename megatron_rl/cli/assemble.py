@@ -19,6 +19,7 @@ from megatron_rl.cli.folders import Claim, resolve_output_dir
 from megatron_rl.cli.graphs import resolve_graphs
 from megatron_rl.cli.hybrid import resolve_hybrid
 from megatron_rl.cli.identity import describe_run
+from megatron_rl.cli.images import check_image_flags
 from megatron_rl.cli.kernels import resolve_kernels
 from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.layers import resolve_layers
@@ -36,6 +37,7 @@ from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.lora import is_adapter
+from megatron_rl.models.smolvlm import vision_of
 from megatron_rl.packing.plan import Packer
 from megatron_rl.storage.state import Identity, Position
 from megatron_rl.training import rollout_files
@@ -65,6 +67,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     check_flags(flags)
     check_vllm_flags(flags)
     lora = resolve_lora(flags, start)
+    check_image_flags(flags, start)
     graphs = resolve_graphs(flags)
     resolve_kernels(flags)
     if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):
@@ -92,7 +95,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
             checkpoint_only(is_adapter)
         set_run_config(config)
         settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm, checkpointing)
-        settings = dataclasses.replace(settings, graphs=graphs)
+        settings = dataclasses.replace(settings, graphs=graphs, vision=vision_of(start.huggingface))
         second = None if args.rl_rollout_only else algorithm.reward_model
         trains = not (args.skip_train or args.rl_rollout_only)
         needs_reference = (algorithm.needs_reference and trains) or (second and second.needs_reference)
@@ -111,7 +114,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         )
     changes = {} if args.skip_train else continuation.compare(flags, start, identity)
     position = continuation.find_position(flags, start, changes, schedule, mix)
-    replay = _replay(args, recorded, schedule, position, start.iteration) if recorded else None
+    replay = _replay(args, recorded, settings, position, start.iteration) if recorded else None
 
     def register() -> dict[str, Any]:
         claim.take(output_dir, save, creates=True)
@@ -201,7 +204,8 @@ def _recorded_files(flags: Flags, output_dir: Path) -> list[Path]:
     return files
 
 
-def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule, position: Position, done: int) -> Replay:
+def _replay(args: argparse.Namespace, files: list[Path], settings: Settings, position: Position, done: int) -> Replay:
+    schedule = settings.schedule
     first, began_at = position.collection, done if position.began_at is None else position.began_at
     needed = first + -(-(schedule.iterations - began_at) // schedule.steps_per_collection)
     if len(files) < needed:
@@ -210,7 +214,7 @@ def _replay(args: argparse.Namespace, files: list[Path], schedule: Schedule, pos
             f"{began_at + (len(files) - first) * schedule.steps_per_collection} steps; "
             "lower --train-iters, or raise --grpo-iterations"
         )
-    reader = rollout_files.RolloutReader(args.vocab_size, args.inference_max_seq_length)
+    reader = rollout_files.RolloutReader(args.vocab_size, args.inference_max_seq_length, settings.vision)
     for path in files[first:needed] if args.rl_dry_run else files[first + args.rank : needed : args.world_size]:
         has_logprobs = [bool(r.logprobs or not r.loss_tokens) for _, r in reader.rollouts(path)]
         if not has_logprobs:

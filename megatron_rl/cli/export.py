@@ -56,9 +56,9 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
 
     from megatron_rl.cli.lora import lora_of
     from megatron_rl.models.export import write_export
-    from megatron_rl.models.huggingface import HuggingFaceModel
     from megatron_rl.models.lora_export import merged, write_adapter
     from megatron_rl.models.saved_checkpoint import SavedCheckpoint
+    from megatron_rl.models.smolvlm import open_model
 
     listen_on_loopback()
     # Megatron's loader wants a process group, even of one.
@@ -67,7 +67,7 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
     name = hf_model or getattr(checkpoint.args, "hf_model", None)
     if name is None:
         raise UserError("the run did not start from a Hugging Face model; pass --hf-model with its architecture")
-    model = HuggingFaceModel(name)
+    model = open_model(name, checkpoint.args)
     checkpoint.check_fits(model)
     kind = getattr(torch, dtype) if dtype else checkpoint.dtype
     if not (checkpoint.has_adapters and (lora := lora_of(checkpoint.args))):

@@ -5,6 +5,7 @@ import textwrap
 from typing import Any
 
 from megatron_rl.cli.algorithm_flags import GENERAL, PRESETS, REWARD_MODEL, options
+from megatron_rl.cli.image_flags import IMAGES
 from megatron_rl.cli.vllm_flags import SERVERS
 
 _ADDED: dict[str, dict[str, Any]] = {
@@ -167,7 +168,7 @@ MEGATRON_COMMON = {
 
 def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_rl")
-    for flag, parsing in (_ADDED | _LORA | SERVERS | options(GENERAL) | _REWARD_MODEL).items():
+    for flag, parsing in (_ADDED | _LORA | SERVERS | IMAGES | options(GENERAL) | _REWARD_MODEL).items():
         group.add_argument(flag, **parsing)
     group.add_argument(
         "--no-dist-ckpt-optim-fully-reshardable", action="store_false", dest="dist_ckpt_optim_fully_reshardable"
@@ -187,6 +188,7 @@ def short_help() -> str:
         "Common Megatron flags": MEGATRON_COMMON,
         "LoRA": _described(_LORA),
         "vLLM servers, and where the reference lives": _described(SERVERS),
+        "Images": _described(IMAGES),
         "Variants of the advantage and the loss": _described(options(GENERAL)),
         "The reward model of OREAL and PRIME": _described(_REWARD_MODEL),
     }
@@ -201,7 +203,8 @@ def evaluation_help() -> str:
     )
     known = _described(_ADDED | SERVERS) | MEGATRON_RL | MEGATRON_COMMON
     table = {flag: text for flag, text in known.items() if flag.split()[0] in _FOR_EVALUATION.split()}
-    return _help(usage, {"flags": table | {"--rl-prompts-per-eval N": "prompts from each environment (default: all)"}})
+    table |= {"--rl-prompts-per-eval N": "prompts from each environment (default: all)"} | _described(IMAGES)
+    return _help(usage, {"flags": table})
 
 
 def _described(table: dict[str, dict[str, Any]]) -> dict[str, str]:

@@ -63,6 +63,7 @@ def _scope(args: argparse.Namespace, asked: Scope | None, in_training: bool) -> 
     """One graph for the whole model where that works: it leaves Python nothing to do between layers."""
     obstacles = {
         "FP8": args.fp8,
+        "a model that sees images": args.sees_images,  # they replace embeddings, outside any graph
         "--rl-training-cuda-graphs": in_training,
         # A stage's input arrives in a new tensor at each step, which is no argument of that graph.
         "pipeline stages": (args.rl_inference_pipeline_model_parallel_size or args.pipeline_model_parallel_size) > 1,

@@ -27,6 +27,7 @@ from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.hybrid import BinHybridStack, is_hybrid_checkpoint
 from megatron_rl.models.quantised import check_sizes, quantise_only_in_training
 from megatron_rl.models.score_head import has_score_layer, install_score_layer
+from megatron_rl.models.smolvlm import open_model, vision_of
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.models.weights import load_weights, scale_rope
@@ -50,7 +51,7 @@ def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
             ) from error
         stops = {token for token in model_eos_token_ids(built) if token >= 0}
         stops |= start.huggingface.stop_tokens if start.huggingface else set()
-        tokenizer = PromptTokenizer(built, stops, args.rl_skip_bos_token)
+        tokenizer = PromptTokenizer(built, stops, args.rl_skip_bos_token, vision_of(start.huggingface))
         if tokenizer.bos is None:
             flags.no_effect(["rl_skip_bos_token"] * args.rl_skip_bos_token, "as the tokenizer has no BOS token")
         args.vocab_size = args.vocab_size or tokenizer.vocab_size
@@ -139,7 +140,7 @@ def _beside_the_policy(
                 )
             config.pre_wrap_hooks.append(install_score_layer)
         return ModelSource(config, checkpoint if loads else None, step)
-    model = start.huggingface if name is None else HuggingFaceModel(name)
+    model = start.huggingface if name is None else open_model(name)
     if model is None:
         return ModelSource(_model_config(args, None, has_weights=False), copies_policy=loads)
     if model.config.vocab_size != args.vocab_size:

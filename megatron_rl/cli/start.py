@@ -13,6 +13,7 @@ from megatron_rl.cli.parsing import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.models.families import same_setting
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.smolvlm import open_model
 from megatron_rl.storage.checkpoints import RUN_FILE, STATE, CheckpointFolder, step_of
 from megatron_rl.storage.state import RunState
 
@@ -72,7 +73,7 @@ def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> S
         _read_checkpoint_args(flags, start)
     args.ckpt_step = (start.iteration or None) if start.resumes else start.checkpoint_step
     _adopt_layer_pattern(flags)
-    huggingface = HuggingFaceModel(args.hf_model) if args.hf_model else None
+    huggingface = open_model(args.hf_model, args) if args.hf_model else None
     if huggingface is not None:
         _adopt_architecture(flags, huggingface)
     elif args.num_layers is None or args.hidden_size is None or args.num_attention_heads is None:

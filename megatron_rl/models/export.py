@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_rl.models.families import ROUTER_BIAS
 from megatron_rl.models.huggingface import INDEX_FILE, SINGLE_FILE, HuggingFaceModel
+from megatron_rl.models.smolvlm import with_tower
 
 _FILE_BYTES = 10**9
 
@@ -26,6 +27,7 @@ def write_export(
     gather: Callable[[Any], list[Any]] = lambda value: [value],
 ) -> None:
     """Each rank writes the tensors it yields. `folder` appears only once it is whole, and replaces any there."""
+    tensors = with_tower(model, tensors) if rank == 0 else tensors
     with appearing_whole(folder, is_in_charge=rank == 0) as partial:
         gather(None)
         written = []

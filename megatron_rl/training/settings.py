@@ -8,6 +8,7 @@ from typing import Literal
 
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.envs.agent import Agent
+from megatron_rl.envs.images import Vision
 from megatron_rl.generation.graphs import Graphs
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.head import LogProbHead
@@ -142,3 +143,4 @@ class Settings:
     only_collects: bool = False
     """`--rl-rollout-only`"""
     graphs: Graphs | None = None
+    vision: Vision | None = None
