@@ -31,7 +31,7 @@ test-slurm: setup
 	scripts/with_slurm.sh $(BIN)/pytest tests/on_slurm.py
 
 test-vllm: setup
-	scripts/with_vllm.sh $(BIN)/pytest --capture no tests/on_vllm.py
+	scripts/with_vllm.sh $(BIN)/pytest --capture no tests/on_vllm.py tests/on_vllm_images.py
 
 # The kernels' tests run whatever the checks find, since they may say why.
 test-gpu:

@@ -28,7 +28,8 @@ from torch.utils._pytree import tree_leaves
 from megatron_rl.algorithms import GRPO, OREAL, PRIME
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device import cpu, gpu, machine
-from megatron_rl.generation.engine import EngineGenerator, EngineSettings
+from megatron_rl.generation.engine import EngineGenerator
+from megatron_rl.generation.engine_settings import EngineSettings
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.spec import layer_spec
@@ -197,7 +198,7 @@ def decode(model):
         inference_dynamic_batching_async_sched_mode="legacy",
         coordinator_host="127.0.0.1",
     )
-    generator = EngineGenerator(model, EngineSettings(setup, 100, SimpleNamespace(stop_tokens={2})))
+    generator = EngineGenerator(model, EngineSettings(setup, 100, SimpleNamespace(stop_tokens={2}, vision=None)))
     engine, controller, context = generator._engine, generator._engine.controller, generator._context
     with generator.serving(0), torch.inference_mode():
         for number, sampling in enumerate([Sampling(0), Sampling(0.7), Sampling(1, 5, 0.9)]):

@@ -36,7 +36,7 @@ _IDLE = {
         use_legacy_static_engine inference_batch_times_seqlen_threshold output_bert_embeddings bert_embedder_type""",
     "on this package's own sampler, whose draws are the same on any rank": """
         inference_dynamic_batching_sampling_backend offset_sampling_seed_by_dp_rank""",
-    "on a model without images": """
+    "as a group's images are encoded once, outside the engine": """
         inference_dynamic_batching_vision_embedding_cache_max_bytes
         inference_dynamic_batching_allow_stale_multimodal_embeddings""",
 }

@@ -4,23 +4,17 @@ import contextlib
 import dataclasses
 import itertools
 import math
+import sys
 from collections import deque
 from collections.abc import Iterator
-from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from megatron.core.inference.config import KVCacheManagementMode
-from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
 from megatron.core.inference.inference_request import Status
 from megatron.core.inference.sampling_params import SamplingParams
-from megatron.core.inference.text_generation_controllers.text_generation_controller import (
-    TextGenerationController,
-)
-from megatron.core.parallel_state import get_global_memory_buffer
 from megatron.core.transformer.cuda_graphs import delete_cuda_graphs
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
@@ -28,107 +22,14 @@ from megatron.core.utils import unwrap_model
 from megatron_rl.device.machine import current_device
 from megatron_rl.device.offload import unified_pool
 from megatron_rl.envs.images import required
-from megatron_rl.envs.prompting import Tokenizer, stop_word_in, stop_word_reach
-from megatron_rl.generation.graphs import Graphs
+from megatron_rl.generation.engine_parts import Controller, Engine
+from megatron_rl.generation.engine_settings import EngineSettings
 from megatron_rl.generation.group_context import GroupContext
 from megatron_rl.generation.image_wrapper import ImageWrapper
 from megatron_rl.generation.protocol import Request
-from megatron_rl.generation.sampler import Sampler
 from megatron_rl.generation.statistics import EngineStatistics
 from megatron_rl.models.quantised import prepare_for_generation
 from megatron_rl.rollout import Completion, Image
-
-
-@dataclass(frozen=True)
-class EngineSettings:
-    setup: Any
-    """Megatron's `InferenceSetupConfig`: the `--inference-*` flags."""
-    vocab_size: int
-    tokenizer: Tokenizer
-    least_cache_gb: float | None = None
-    """If set, the cache may shrink to this, to fit the free memory."""
-    offloads_cache: bool = False
-    """To plain host memory, which Megatron's flags allow only with the fixed addresses that graphs need."""
-    graphs: Graphs | None = None
-
-    @property
-    def cache_stays(self) -> bool:
-        return self.setup.kv_cache_management_mode == "persist" and not self.offloads_cache
-
-    def fitted_to(self, room_gb: float) -> "EngineSettings":
-        if self.least_cache_gb is None:
-            return self
-        room_gb -= self.setup.inference_dynamic_batching_prefix_caching_mamba_gb or 0
-        size = max(self.least_cache_gb, min(room_gb, self.setup.inference_dynamic_batching_buffer_size_gb))
-        return dataclasses.replace(
-            self, setup=dataclasses.replace(self.setup, inference_dynamic_batching_buffer_size_gb=size)
-        )
-
-    @property
-    def has_raw_logprobs(self) -> bool:
-        return self.setup.inference_dynamic_batching_logprobs_mode == "raw_logprobs"
-
-
-class _Controller(TextGenerationController):
-    def __init__(self, wrapped_model: Any, settings: EngineSettings) -> None:
-        # The engine sees no text. All it asks of a tokenizer is which tokens end a response.
-        stops = sorted(settings.tokenizer.stop_tokens)
-        tokenizer = SimpleNamespace(eod=stops[0] if stops else -1, generation_config={"eos_token_id": stops})
-        super().__init__(wrapped_model, tokenizer)
-        self._sampling = Sampler(settings.vocab_size, settings.has_raw_logprobs)
-
-
-class _Engine(DynamicInferenceEngine):
-    """Megatron looks for one tokenisation of each stop word, and misses it in "</answer>\\n". This reads the text."""
-
-    def __init__(self, controller: Any, context: Any, tokenizer: Tokenizer) -> None:
-        self.image_keys: dict[int, str] = {}
-        super().__init__(controller=controller, context=context)
-        self.stop_words: dict[int, tuple[str, ...]] = {}
-        self._tokenizer = tokenizer
-        self.captures = 0
-
-    def create_cuda_graphs(self, reset_context: bool = True) -> None:
-        super().create_cuda_graphs(reset_context)
-        self.captures += self.cuda_graph_impl == "local"
-        # Training may replace Megatron's scratch buffers with larger ones, and the graphs still write to these.
-        self._captured_buffers = list(get_global_memory_buffer().buffer.values()) if self.captures else []
-
-    def keep_routes(self) -> None:
-        """Megatron reads a request's routes from its cache at its end, when other weights may have rewritten it."""
-        if self.context.moe_enable_routing_replay:
-            for request in (entry.record[-1] for entry in self.requests.values()):
-                if request.generated_tokens:
-                    request.routing_indices = self._routing_from_blocks(request)
-
-    def _add_request(self, request: Any, **options: Any) -> Any:
-        self._salt_with_images(request)
-        return super()._add_request(request, **options)
-
-    def _resalt_unprefilled_requests(self) -> None:
-        """Resuming adds the waiting ones again, but not one whose first token is still on its way."""
-        super()._resalt_unprefilled_requests()
-        for request_id in self.requests:
-            self._salt_with_images(self.get_request(request_id))
-
-    def _salt_with_images(self, request: Any) -> None:
-        """The prefix cache knows a block by its tokens, which are the same for any two images of one size."""
-        key, salt = self.image_keys.get(request.request_id), request.block_hash_salt or ""
-        if key and not salt.endswith(key):
-            request.resalt_block_hashes(f"{salt} {key}")
-
-    def _should_run_async_sched_overlap(self) -> bool:
-        # An overlapped step renumbers the cache's rows without that of a half-read prompt, which waits for room.
-        return self.context.chunked_prefill_request_id == -1 and super()._should_run_async_sched_overlap()
-
-    def _check_stop_words_for_request_post_append(
-        self, request: Any, *, record: Any, num_new_tokens: int
-    ) -> tuple[bool, int, int]:
-        if not num_new_tokens or not (words := self.stop_words[request.request_id]):
-            return False, 0, 0
-        count = stop_word_reach(words)
-        tail = [token for part in record.requests for token in part.generated_tokens[-count:]][-count:]
-        return stop_word_in(tail, words, self._tokenizer) is not None, 0, 0
 
 
 class EngineGenerator:
@@ -159,8 +60,8 @@ class EngineGenerator:
         with self._with_graphs():
             self._context = GroupContext(model.config, config)
             self._wrapper = ImageWrapper(model, self._context)
-            controller = _Controller(self._wrapper, settings)
-            self._engine = _Engine(controller, self._context, settings.tokenizer)
+            controller = Controller(self._wrapper, settings)
+            self._engine = Engine(controller, self._context, settings.tokenizer)
         self._queued: deque[list[Request]] = deque()  # groups that the engine has not seen
         self._prefilling: list[list[Request]] = []  # groups of which it has only the first request
         self._finished: list[Completion] = []  # while other replicas were waited for
@@ -178,7 +79,11 @@ class EngineGenerator:
             self._model.eval()
             # Resuming also salts the prefix cache's keys, so no new request reuses what older weights computed.
             self._engine.resume()
-            yield
+            try:
+                yield
+            except BaseException:  # the run may still save, for which the optimizer needs its memory back
+                self._context.deallocate_inference_state_buffers()
+                raise
             while self._any_busy(False):
                 if self._engine.requests:  # a dummy pass would clear their cache
                     self._finished += self._advance()
@@ -190,7 +95,7 @@ class EngineGenerator:
 
     def close(self) -> None:
         """Graphs that hold NCCL's kernels would block the end of its process group."""
-        if self._graphs is not None:
+        if self._graphs is not None and not isinstance(sys.exception(), Exception):  # after a failure this may hang
             delete_cuda_graphs()
 
     def _with_graphs(self) -> contextlib.AbstractContextManager[None]:

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
+import transformers
 from torch import Tensor
 from transformers import AutoConfig
 from transformers.utils import cached_file
@@ -51,6 +52,8 @@ class SmolVLM(HuggingFaceModel):
     """`config`, `flags` and `family` are those of its language model."""
 
     def __init__(self, name: str, args: argparse.Namespace | None = None) -> None:
+        if not hasattr(transformers, "Idefics3ImageProcessorPil"):
+            raise UserError(f"model {name} needs a later transformers; run: pip install --upgrade transformers")
         self._args = vars(args) if args else {}
         super().__init__(name)
         self.raw_config = raw = super()._read_json("config.json") or {}

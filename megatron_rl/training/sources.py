@@ -12,7 +12,8 @@ from megatron.core.utils import unwrap_model
 
 from megatron_rl.envs import Agent, Episode
 from megatron_rl.envs.mix import Mix
-from megatron_rl.generation.engine import EngineGenerator, EngineSettings
+from megatron_rl.generation.engine import EngineGenerator
+from megatron_rl.generation.engine_settings import EngineSettings
 from megatron_rl.generation.inference_model import InferenceLayout, InferenceModel
 from megatron_rl.generation.protocol import Generator
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
