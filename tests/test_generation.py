@@ -162,3 +162,11 @@ def test_a_tiny_model_learns(out, live):
     run = live(out, "--train-iters 30 --grpo-group-size 8 --rl-max-new-tokens 8 --grpo-kl-beta 0")
     assert run.metrics[0]["eval/toy/pass@1"] < 0.3 and run.metrics[-1]["eval/toy/pass@1"] == 1
     assert run.steps[0]["rl/reward_mean"] < 0 and run.steps[-1]["rl/reward_mean"] > 0.6
+
+
+def test_generation_may_cut_the_sequence_finer_than_training(out, tmp_path, env):
+    model = tiny.make_model(tmp_path / "model", num_hidden_layers=1, num_attention_heads=8, num_key_value_heads=8)
+    flags = "--train-iters 1 --lr 1e-3 --grpo-prompts-per-step 2 --rl-max-new-tokens 3 --eval-iters 0 --grpo-kl-beta 0"
+    flags += " --tensor-model-parallel-size 2 --sequence-parallel --rl-inference-tensor-model-parallel-size 8"
+    run = train(out, "--hf-model", model, "--langrl-env-config", env, flags, ranks=8)
+    assert run.steps[0]["rl/logprob_mismatch_max"] < 1e-4

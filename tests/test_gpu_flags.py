@@ -106,7 +106,8 @@ def test_doctor_says_what_to_install(out):
     found = rows(command(out, "doctor", before=as_on_an_h100_with_pip_packages))
     assert found["GPU 0"] == "H100, 64 GiB, capability 9.0" and found["generation attention"] == "Triton"
     assert "variable-length" in found["training attention"]
-    assert all("pip install" in found[name] for name in ("Transformer Engine", "flash-attn", "torch_memory_saver"))
+    optional = "Transformer Engine", "flash-attn", "a hybrid model", "torch_memory_saver"
+    assert all("pip install" in found[name] for name in optional)
 
 
 def test_a_transformer_engine_that_does_not_load_is_left_out(tmp_path, out, flags):

@@ -400,6 +400,13 @@ def test_other_mistakes_in_the_data(tmp_path, opened, model):
         opened(tmp_path / "data.parquet")
 
 
+def test_empty_image_cells_leave_a_text_dataset_as_it_is(tmp_path, model, opened):
+    cells = [None, float("nan"), [], {"bytes": None, "path": None}]
+    rows = [{"prompt": "Draw an <image> tag", "image": cell} for cell in cells]
+    agent = opened(write_lines(tmp_path / "data.jsonl", rows), tokenizer=load_tokenizer(str(model)))
+    assert len(agent.epoch_rows) == 4
+
+
 def test_a_replay_refuses_rollouts_that_do_not_fit_their_pictures(tmp_path, plain, vlm):
     vision = load_tokenizer(str(vlm)).vision
     first, second, *_ = (rollout for rollout in plain.rollouts(1) if rollout["row"] == 0)

@@ -18,7 +18,7 @@ from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.device import kernel_choice, kernels, machine, transformer_engine
 from megatron_rl.errors import UserError
 
-_PACKAGES = "megatron-core torch triton transformers transformer-engine flash-attn torch-memory-saver vllm wandb"
+_PACKAGES = "megatron-core torch triton transformers transformer-engine flash-attn mamba-ssm torch-memory-saver vllm"
 _RECIPES = ("tensorwise", "delayed", "blockwise", "mxfp8")
 _HEAD_WIDTH = 128
 
@@ -83,6 +83,8 @@ def _features() -> Iterator[tuple[str, str]]:
     if not machine.has_gpu():
         yield "need a GPU", "Transformer Engine, FP8, CUDA graphs, flash-attn and unified memory"
         return
+    from megatron_rl.device import mamba  # it imports Megatron
+
     flash = ", ".join(map(str, kernel_choice.flash_versions()))
     saver = "KV-cache and weight offloading under CUDA graphs need it; run: pip install torch_memory_saver"
     yield "CUDA graphs", "ready"
@@ -90,4 +92,5 @@ def _features() -> Iterator[tuple[str, str]]:
     for recipe in _RECIPES if transformer_engine.lack() is None else ():
         yield f"FP8 {recipe}", transformer_engine.fp8_lack(recipe) or "ready"
     yield "flash-attn", f"ready: {flash}" if flash else "optional; run: pip install --no-build-isolation flash-attn"
+    yield "a hybrid model", mamba.lack() or "ready"
     yield "torch_memory_saver", "ready" if find_spec("torch_memory_saver") else saver

@@ -84,6 +84,8 @@ class Layout:
 
     def image_cell(self, row: dict[str, Any]) -> Any:
         value = value_at(row, self.images)
+        if (isinstance(value, float) and math.isnan(value)) or (isinstance(value, dict) and not any(value.values())):
+            return None  # as pandas and `datasets` write an empty cell
         return _literal(value) if isinstance(value, str) and value.startswith("[") else value  # a CSV cell
 
     def _with_parts_joined(self, message: Any) -> Any:

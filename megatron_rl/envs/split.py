@@ -116,9 +116,11 @@ class Split:
     def _check_images(self, row: Row, content: str | Messages) -> int:
         """No fewer than the tokens that the row's images take, whichever way up they turn out to be."""
         found = check_images(self.reading.layout.image_cell(row), self.table.folder)
-        marked(content, len(found))
+        tokenizer = self.reading.prompting.tokenizer
+        if found or (tokenizer and tokenizer.vision):  # to any other model, a mark is text
+            marked(content, len(found))
         self._images.update("".join(digest for digest, _ in found).encode())
-        if (tokenizer := self.reading.prompting.tokenizer) is None:
+        if tokenizer is None:
             return 0
         return sum(len(required(tokenizer.vision).tokens(size)) + _MESSAGE_TOKENS for _, size in found)
 

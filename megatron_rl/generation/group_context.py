@@ -17,16 +17,26 @@ class GroupContext(DynamicInferenceContext):
     # Megatron pads every step to 64 tokens, which is most of the work once a few long responses remain.
     TOKEN_ROUNDER = 4
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
+    def __init__(self, model_config: Any, config: Any) -> None:
+        self._tensor_ranks = model_config.tensor_model_parallel_size
+        super().__init__(model_config, config)
         self.siblings: dict[int, tuple[int, set[int]]] = {}
         """By request id: its prompt's length, and the ids of the requests with that prompt."""
+
+    def round_up_tokens(self, value: int, tp_size: int | None = None) -> int:
+        """Megatron would round for training's tensor-parallel size, and this model may have another."""
+        return super().round_up_tokens(value, tp_size or self._tensor_ranks)
+
+    def round_up_requests(self, value: int, tp_size: int | None = None) -> int:
+        return super().round_up_requests(value, tp_size or self._tensor_ranks)
 
     def reinitialize_inference_state_buffers(self) -> None:
         super().reinitialize_inference_state_buffers()
         # Dummy requests read this block, and Megatron's Triton kernel never writes it. NaN would reach the routers.
         with torch.inference_mode():
             self.memory_buffer[:, :, self.kv_block_allocator.dummy_block_idx].zero_()
+            if self.kv_cache_management_mode.value == "recompute" and self.mamba_slot_allocator is not None:
+                self.mamba_slot_allocator.reset()  # at fixed addresses it would outlive the blocks that it refers to
 
     def add_request(self, req: Any, prefill_chunk_length: int | None = None) -> None:
         length = prefill_chunk_length or req.remaining_prompt_length
