@@ -97,10 +97,9 @@ def inference_layout(flags: Flags) -> argparse.Namespace | None:
         joined = ["".join(marked)] if len(marked) % stages else map("".join, itertools.batched(marked, size))
         inference.hybrid_layer_pattern = "|".join(joined)
     _check(inference, _INFERENCE)
-    # It takes no batches, but Megatron checks that its replicas could share one.
-    inference.global_batch_size = inference.grpo_prompts_per_step = inference.micro_batch_size * count_replicas(
-        inference
-    )
+    # It takes no batches, but Megatron checks that its replicas could share one, and that saves fall between them.
+    inference.grpo_prompts_per_step, inference.grpo_iterations = args.micro_batch_size * count_replicas(inference), 1
+    inference.global_batch_size = inference.grpo_prompts_per_step * args.grpo_group_size
     return inference
 
 
