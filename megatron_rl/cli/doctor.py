@@ -6,7 +6,7 @@ import os
 import platform
 import sys
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from importlib import metadata
 from importlib.util import find_spec
 
@@ -33,11 +33,11 @@ def main() -> None:
             raise UserError(f"the GPU kernels cannot be built: {lack}")
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stderr(io.StringIO()):
             used = list(_kernels())  # importing Megatron warns of each optional package
-        _show("a run would use", iter(used))
+        _show("a run would use", used)
         _show("features", _features())
 
 
-def _show(title: str, rows: Iterator[tuple[str, str]]) -> None:
+def _show(title: str, rows: Iterable[tuple[str, str]]) -> None:
     print(title, *(f"  {name:22}{text}" for name, text in rows), sep="\n", flush=True)
 
 

@@ -2,9 +2,9 @@
 
 import argparse
 
-import torch
 from megatron.core.transformer.enums import InferenceCudaGraphScope as Scope
 
+from megatron_rl.cli.kernels import attention_shape
 from megatron_rl.cli.layout import uses_engine
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.device import kernel_choice, machine
@@ -51,8 +51,6 @@ def resolve_graphs(flags: Flags) -> Graphs | None:
         raise UserError("CUDA graphs of experts need --moe-token-dispatcher-type alltoall; use that, the default")
     if (count := args.inference_dynamic_batching_num_cuda_graphs) < 1 and count != -1:
         raise UserError(f"--inference-dynamic-batching-num-cuda-graphs is {count}; it must be positive, or -1")
-    if args.cpu_offloading_num_layers or args.fine_grained_activation_offloading:
-        raise UserError("CUDA graphs do not go with offloading activations; remove one of the two")
     if in_training:
         _check_training(flags)
     args.te_rng_tracker |= args.transformer_impl == "transformer_engine"  # as Megatron does
@@ -88,8 +86,7 @@ def _check_training(flags: Flags) -> None:
     }
     if obstacle := next(filter(obstacles.get, obstacles), None):
         raise UserError(f"--rl-training-cuda-graphs does not go with {obstacle}; remove one of the two")
-    dtype = torch.bfloat16 if args.bf16 or args.fp16 else torch.float32
-    if not kernel_choice.has_fused_spans(dtype, args.kv_channels or args.hidden_size // args.num_attention_heads):
+    if not kernel_choice.has_fused_spans(*attention_shape(args)):
         flags.require("rl_training_cuda_graphs", "needs fused attention: bf16 or fp16, on an A100 or later; remove it")
     if args.rl_prefix_sharing and args.rl_use_sequence_packing:
         flags.warnings.append(

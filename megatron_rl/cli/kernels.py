@@ -1,10 +1,18 @@
 """The flags that choose attention kernels."""
 
+import argparse
+
 import torch
 
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.device import kernel_choice, kernels, machine
 from megatron_rl.errors import UserError
+
+
+def attention_shape(args: argparse.Namespace) -> tuple[torch.dtype, int]:
+    """What decides the kernel, before Megatron has filled it in: the dtype, and a head's width."""
+    dtype = torch.bfloat16 if args.bf16 else torch.float16 if args.fp16 else torch.float32
+    return dtype, args.kv_channels or args.hidden_size // args.num_attention_heads
 
 
 def resolve_kernels(flags: Flags) -> None:
@@ -13,8 +21,7 @@ def resolve_kernels(flags: Flags) -> None:
         if lack := kernels.lack():
             raise UserError(f"the GPU kernels cannot be built: {lack}")
         flags.no_effect(["apply_rope_fusion"], "on this package's own rotation kernel")
-    dtype = torch.bfloat16 if args.bf16 or args.fp16 else torch.float32
-    width = args.kv_channels or args.hidden_size // args.num_attention_heads
+    dtype, width = attention_shape(args)
     if kernel_choice.generation_kernel(dtype, width, kernel_choice.FLASH_BLOCK_SIZE) == "flash-attn":
         flags.supply(inference_dynamic_batching_block_size=kernel_choice.FLASH_BLOCK_SIZE)
     if (pinned := args.flash_attention_version) is None:

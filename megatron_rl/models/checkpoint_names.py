@@ -5,9 +5,13 @@ load whose names do not match with `strict=False`, which would leave these weigh
 """
 
 import re
+from pathlib import Path
 from typing import Any
 
+from torch.distributed.checkpoint import FileSystemReader
+
 from megatron_rl.errors import UserError
+from megatron_rl.storage.checkpoints import CheckpointFolder
 
 _FUSED_NORMS = {
     "self_attention.linear_qkv.layer_norm_": "input_layernorm.",
@@ -20,6 +24,14 @@ def local_name(name: str) -> str:
     for fused, separate in _FUSED_NORMS.items():
         name = name.replace(fused, separate)
     return re.sub(r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$", r".experts.local_experts.\2.\1", name)
+
+
+def saved_tensors(checkpoint: str, step: int | None) -> dict[str, Any] | None:
+    """Each one's metadata, by name. None for the legacy format, which has no index."""
+    folder = CheckpointFolder(Path(checkpoint)).find(step)
+    if folder is None or not (folder / ".metadata").exists():
+        return None
+    return FileSystemReader(folder).read_metadata().state_dict_metadata
 
 
 def guard_checkpoint_names(chunks: list[Any]) -> list[Any]:

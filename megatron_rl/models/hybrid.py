@@ -1,7 +1,6 @@
 """The layers of Megatron's `HybridModel`: Mamba, and the two halves of this package's transformer layer."""
 
 import dataclasses
-from pathlib import Path
 from typing import Any
 
 from megatron.core.extensions import transformer_engine as te
@@ -13,13 +12,12 @@ from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.spec_utils import ModuleSpec
-from torch.distributed.checkpoint import FileSystemReader
 
 from megatron_rl.device import machine
+from megatron_rl.models.checkpoint_names import saved_tensors
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.mamba import FusedMixer, TorchMixer
 from megatron_rl.models.spec import Norm, adapt_layer
-from megatron_rl.storage.checkpoints import CheckpointFolder
 
 
 class BinHybridStack(HybridStack):
@@ -56,7 +54,5 @@ def _mamba_layer(uses_te: bool) -> ModuleSpec:
 
 def is_hybrid_checkpoint(checkpoint: str, step: int | None) -> bool | None:
     """None for the legacy format, whose load checks every name."""
-    folder = CheckpointFolder(Path(checkpoint)).find(step)
-    if folder is None or not (folder / ".metadata").exists():
-        return None
-    return "decoder.final_norm.weight" in FileSystemReader(folder).read_metadata().state_dict_metadata
+    tensors = saved_tensors(checkpoint, step)
+    return None if tensors is None else "decoder.final_norm.weight" in tensors

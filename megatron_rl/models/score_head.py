@@ -1,17 +1,15 @@
 """A hidden → 1 head in place of the vocabulary's, which makes a language model a token-level reward model."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
 from torch import Tensor
-from torch.distributed.checkpoint import FileSystemReader
 
 from megatron_rl.models.attention import BinParams
+from megatron_rl.models.checkpoint_names import saved_tensors
 from megatron_rl.models.head import Head
-from megatron_rl.storage.checkpoints import CheckpointFolder
 
 
 class ScoreLayer(torch.nn.Module):
@@ -35,10 +33,9 @@ def install_score_layer(chunks: list[Any]) -> list[Any]:
 
 def has_score_layer(checkpoint: str, step: int | None) -> bool | None:
     """Megatron would pad or cut either head into the other. None for the legacy format, whose load checks shapes."""
-    folder = CheckpointFolder(Path(checkpoint)).find(step)
-    if folder is None or not (folder / ".metadata").exists():
+    if (tensors := saved_tensors(checkpoint, step)) is None:
         return None
-    head: Any = FileSystemReader(folder).read_metadata().state_dict_metadata.get("output_layer.weight")
+    head = tensors.get("output_layer.weight")
     return head is not None and head.size[0] == 1
 
 
