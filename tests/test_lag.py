@@ -98,7 +98,10 @@ def assert_sampled_by_the_named_weights(run, model, has_fresh_caches):
 )
 def test_each_token_has_the_version_and_log_prob_that_sampled_it(out, flags, model, more, ranks, bound):
     run = train(out, *flags, PARTIAL, more, ranks=ranks)
-    assert f"at most {bound} steps old" in run.out and run.steps[-1]["rl/staleness_max"] > 0
+    assert f"at most {bound} steps old" in run.out
+    # How far a replica runs ahead while it waits for another is a race. Only the first step is sure to leave work.
+    stale = run.steps if ranks > 1 and AS_THEY_FINISH in more else run.steps[-1:]
+    assert max(line["rl/staleness_max"] for line in stale) > 0
     assert_each_prompt_once_and_fresh(run, bound)
     assert_sampled_by_the_named_weights(run, model, RECOMPUTE in more)
 
