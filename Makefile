@@ -4,10 +4,11 @@ OUT ?= runs/quickstart
 # For the GPU targets, which install nothing and so work without a network.
 PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 IN_CHECKOUT := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 $(PYTHON)
+GSM8K ?= $(wildcard ../shared/data/gsm8k_train_first2000.jsonl)
 CHECKS ?= gradients,sampler,learning,graphs,fp8,offload,training-graphs
 GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight graphs kernels gpu_flags handover)
 
-.PHONY: setup quickstart test test-gpu-code test-slurm test-vllm test-gpu lint bench-algorithms bench-gpu
+.PHONY: setup quickstart test test-gpu-code test-slurm test-vllm test-gpu lint bench bench-algorithms bench-gpu
 
 setup: .venv/ready
 
@@ -46,6 +47,11 @@ lint: setup
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	git grep -lzE --untracked '^#!.*[/ ](ba)?sh$$' -- ':!*.py' ':!*.md' | xargs -0 shellcheck
+
+bench: setup
+	scripts/with_trl.sh scripts/with_vllm.sh $(BIN)/python -m benchmarks.speed \
+		$(if $(GSM8K),--gsm8k $(GSM8K)) $(if $(PARTS),--parts $(PARTS))
+	$(if $(PARTS),,$(BIN)/python benchmarks/many_ranks.py)
 
 bench-algorithms: setup
 	$(BIN)/python benchmarks/algorithms.py --seed $(SEED)

@@ -118,6 +118,31 @@ def test_memory_is_linear_in_the_bin(monkeypatch, kernel):
     assert sum(tensor.numel() for tensor in saved) < 3 * q.numel()
 
 
+@pytest.mark.parametrize("seed", range(12))
+def test_paged_attention_of_requests_that_share_blocks(monkeypatch, seed):
+    """Each request goes on from some whole blocks of an earlier one, so the sharing is a tree of any shape."""
+    monkeypatch.setattr("megatron_rl.models.paged_attention._MAX_GATHERED_KEYS", (2**13, 20)[seed % 2])
+    rng, block, free = random.Random(seed), 4, torch.randperm(200).tolist()
+    caches = torch.full((2, 200, block, GROUPS, WIDTH), torch.nan)
+    histories, tables, counts = [torch.empty(2, 0, GROUPS, WIDTH)], [[]], []
+    for _ in range(14):
+        parent = rng.randrange(len(tables))
+        shared = rng.randint(0, histories[parent].shape[1] // block)
+        added = rng.randint(0 if shared else 1, 11)
+        histories.append(torch.cat([histories[parent][:, : shared * block], torch.randn(2, added, GROUPS, WIDTH)], 1))
+        tables.append(tables[parent][:shared] + [free.pop() for _ in range(-(-added // block))])
+        counts.append(rng.choice([1, 1, 1, max(1, added)]))
+        for position, entry in enumerate(histories[-1].unbind(1)):
+            caches[:, tables[-1][position // block], position % block] = entry
+    query = torch.randn(sum(counts), HEADS, WIDTH)
+    expected = torch.cat(
+        [dense(own, *history) for own, history in zip(query.split(counts), histories[1:], strict=True)]
+    )
+    table = torch.tensor([own + [-1] * (50 - len(own)) for own in tables[1:]]).int()
+    starts, lengths = torch.tensor([0, *counts]).cumsum(0), torch.tensor([own.shape[1] for own in histories[1:]])
+    torch.testing.assert_close(paged_attention(query, *caches, starts, lengths, table, SCALE), expected)
+
+
 def test_paged_attention_reads_only_what_was_written():
     torch.manual_seed(0)
     counts, lengths, block = [1, 1, 5, 3, 1, 0], [9, 2, 5, 11, 1, 0], 4

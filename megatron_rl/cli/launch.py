@@ -11,6 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from megatron_rl.device.cpu_memory import ask_for_huge_pages
 from megatron_rl.errors import UserError
 
 
@@ -29,6 +30,7 @@ class Launch:
         for name, value in (("RANK", "0"), ("WORLD_SIZE", "1"), ("LOCAL_RANK", "0")):
             env.setdefault(name, value)
         env.setdefault("CUDA_DEVICE_MAX_CONNECTIONS", "1")  # Megatron demands it for tensor parallelism
+        ask_for_huge_pages()
         if env["WORLD_SIZE"] == "1":
             listen_on_loopback()
         return cls(int(env["RANK"]), int(env["WORLD_SIZE"]))

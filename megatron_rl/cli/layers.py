@@ -66,7 +66,8 @@ def _choose_layers(flags: Flags) -> None:
     uses_te = args.transformer_impl == "transformer_engine"
     if askers and not uses_te:
         raise UserError(f"{flags.given[askers[0]]} needs Transformer Engine's layers; remove --transformer-impl local")
-    flags.supply(bias_swiglu_fusion=transformer_engine.has_gpu())  # by torch.compile, for either kind of layer
+    # For either kind of layer. Megatron's fused form takes no offset, and no bias in an expert.
+    flags.supply(bias_swiglu_fusion=not (args.glu_linear_offset or (args.num_experts and args.add_bias_linear)))
     if uses_te:
         flags.require(next(iter(askers), "transformer_impl"), lack)
         flags.supply(moe_grouped_gemm=bool(args.num_experts), gradient_accumulation_fusion=True)

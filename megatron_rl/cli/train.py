@@ -1,6 +1,7 @@
 """`megatron-rl train`: everything around the call to `pretrain`."""
 
 import contextlib
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -34,11 +35,12 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
                 VITALS.status_file = Path(status_file)
             check_megatron_version()
             console = Console(log.out, log.err, speaks=launch.rank == 0)
-            store = launch.connect()
-            failures.watch(store, launch.rank, launch.world_size)
+            with _never_collected():
+                store = launch.connect()
+                failures.watch(store, launch.rank, launch.world_size)
 
-            from megatron_rl.cli.assemble import assemble
-            from megatron_rl.cli.folders import Claim
+                from megatron_rl.cli.assemble import assemble
+                from megatron_rl.cli.folders import Claim
 
             if "--help-all" in sys.argv:
                 print(flags.full_help(), file=log.out)
@@ -71,3 +73,14 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
             raise
         except BaseException as error:  # torch's checkpoint errors are not Exceptions
             sys.exit(failures.report(error, log.path))
+
+
+@contextlib.contextmanager
+def _never_collected() -> Iterator[None]:
+    """Imports make a million objects, and Megatron's engine runs a full garbage collection after each generation."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()

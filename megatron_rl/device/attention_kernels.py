@@ -22,6 +22,11 @@ def kernel_for(device: torch.device) -> Kernel:
     return FUSED_CPU if device.type == "cpu" else TILED
 
 
+def masked_forward(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """For a batch of any size, on a CPU. `mask` is added to the scores."""
+    return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, attn_mask=mask.to(q.dtype), scale=scale)
+
+
 def _fused_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, scale: float) -> tuple[Tensor, Tensor]:
     return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(q, k, v, 0.0, causal, scale=scale)
 

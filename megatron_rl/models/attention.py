@@ -1,5 +1,6 @@
 """Megatron's attention modules, taught a bin's layout for training and a paged cache for generation."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -10,7 +11,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.attention import SelfAttention
 from torch import Tensor
 
-from megatron_rl.device import kernel_choice, machine
+from megatron_rl.device import cpu_math, kernel_choice, machine
 from megatron_rl.models.block_attention import block_attention
 from megatron_rl.models.paged_attention import paged_attention
 from megatron_rl.models.span_attention import over_spans, torch_attention
@@ -55,9 +56,7 @@ class BinSelfAttention(SelfAttention):
     def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> Any:
         query, key, *rest = super().get_query_key_value_tensors(*args, **kwargs)
         if self._angles is not None:
-            from megatron_rl.device.kernels.rope import rotate
-
-            angles, self._angles = self._angles, None
+            rotate, angles, self._angles = _rotation(), self._angles, None
             query, key = (
                 rotate(x.squeeze(1), angles, self.config.rotary_interleaved).unsqueeze(1) for x in (query, key)
             )
@@ -92,7 +91,15 @@ class BinSelfAttention(SelfAttention):
 
     def _fuses_rotation(self) -> bool:
         skips_rotation = self.config.no_rope_freq and self.config.no_rope_freq[self.layer_number - 1]
-        return machine.has_gpu() and self._yarn_concentration_factor == 1 and not skips_rotation
+        return self._yarn_concentration_factor == 1 and not skips_rotation
+
+
+def _rotation() -> Callable[[Tensor, Tensor, bool], Tensor]:
+    if not machine.has_gpu():
+        return cpu_math.rotate
+    from megatron_rl.device.kernels.rope import rotate
+
+    return rotate
 
 
 class BinCoreAttention(torch.nn.Module):

@@ -1,13 +1,56 @@
-"""Attention over the inference engine's paged KV cache, in plain PyTorch."""
+"""Attention over the inference engine's paged KV cache, on a CPU. Requests that share blocks read them once."""
+
+import functools
+import itertools
+import operator
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl.device.attention_kernels import masked_forward
 from megatron_rl.models.block_attention import block_attention
 from megatron_rl.packing.bins import Block
 
-_MAX_GATHERED_KEYS = 2**17
+_MAX_GATHERED_KEYS = 2**13
+
+
+class _Sizes(NamedTuple):
+    rows: int
+    heads: int
+    groups: int
+    block: int
+
+
+class _Read(NamedTuple):
+    """Query rows that read positions `start` to `stop` of these blocks."""
+
+    rows: list[int]
+    blocks: tuple[int, ...]
+    start: int
+    stop: int
+
+
+class _Batch(NamedTuple):
+    """Reads, padded to one shape."""
+
+    heads: Tensor
+    """[reads, queries, groups], in [rows × heads]. A group's query heads stand in as its sequence."""
+    places: Tensor
+    """The same, flattened, but with padding in a row after the last."""
+    slots: Tensor
+    """[reads, most keys], in a layer's cache."""
+    mask: Tensor
+
+
+class _Plan(NamedTuple):
+    own: list[_Batch]
+    """The keys that each decoding request reads alone."""
+    shared: list[_Batch]
+    prompts: list[tuple[slice, Tensor]]
+    """The rows and slots of each request with several queries."""
 
 
 def paged_attention(
@@ -24,41 +67,89 @@ def paged_attention(
     `query` and the result are [rows, heads, width]; the caches are [blocks, block size, groups, width];
     `query_starts` is [requests + 1], `key_lengths` [requests] and `block_table` [requests, blocks].
     """
-    output = torch.zeros_like(query)
-    starts, lengths = query_starts.tolist(), key_lengths.tolist()
-    counts = [starts[request + 1] - starts[request] for request in range(len(lengths))]
+    (rows, heads, width), (_, size, groups, _), lengths = query.shape, key_cache.shape, tuple(key_lengths.tolist())
+    table = tuple(map(tuple, block_table[:, : -(-max(lengths) // size)].tolist()))
+    plan = _plan(tuple(query_starts.tolist()), lengths, table, _Sizes(rows, heads, groups, size))
+    queries = query.reshape(-1, width)
 
-    def gather(requests: list[int]) -> tuple[Tensor, Tensor, Tensor]:
-        """Keys and values as [requests, longest, groups, width], and which of them are real."""
-        positions = torch.arange(max(lengths[request] for request in requests), device=query.device)
-        last = key_lengths[requests, None] - 1
-        # Past its end a request re-reads its last key: unwritten cache may hold NaN, which no mask hides.
-        read = positions.minimum(last)
-        size = key_cache.shape[1]
-        slots = (block_table[requests].gather(1, read // size).long() * size + read % size).flatten()
-        keys, values = (
-            cache.flatten(0, 1).index_select(0, slots).unflatten(0, read.shape) for cache in (key_cache, value_cache)
-        )
-        return keys, values, positions <= last
+    def gather(slots: Tensor) -> list[Tensor]:
+        return [_take(cache.flatten(0, 1), slots) for cache in (key_cache, value_cache)]
 
-    decoding = [request for request, count in enumerate(counts) if count == 1]
-    batch = max(1, _MAX_GATHERED_KEYS // max(1, *lengths))
-    for first in range(0, len(decoding), batch):
-        requests = decoding[first : first + batch]
-        rows = [starts[request] for request in requests]
-        keys, values, real = gather(requests)
-        # The query heads of a group stand in as its sequence, so its keys are read once.
-        grouped = query[rows].unflatten(1, (keys.shape[2], -1))
-        output[rows] = F.scaled_dot_product_attention(
-            grouped, keys.transpose(1, 2), values.transpose(1, 2), real[:, None, None], scale=scale
-        ).flatten(1, 2)
+    def attend(batch: _Batch) -> tuple[Tensor, Tensor, Tensor]:
+        q, k, v = (each.transpose(1, 2) for each in (_take(queries, batch.heads), *gather(batch.slots)))
+        part, lse = masked_forward(q, k, v, batch.mask, scale)
+        return batch.places, part.transpose(1, 2).reshape(-1, width).float(), lse.transpose(1, 2).reshape(-1, 1)
 
-    for request, count in enumerate(counts):
-        if count > 1:
-            keys, values, _ = gather([request])
-            cached, new = lengths[request] - count, slice(starts[request], starts[request + 1])
-            blocks = [Block(slice(0, count), slice(cached, cached + count), causal=True)]
-            if cached:
-                blocks.append(Block(slice(0, count), slice(0, cached), causal=False))
-            output[new] = block_attention(query[new], keys[0], values[0], blocks, scale)
-    return output
+    merged, own_lse = (query.new_zeros((rows + 1) * heads, each, dtype=torch.float32) for each in (width, 1))
+    for places, part, lse in map(attend, plan.own):
+        merged.index_copy_(0, places, part)
+        own_lse.index_copy_(0, places, lse)
+    for places, part, lse in map(attend, plan.shared):
+        merged.index_copy_(0, places, _take(merged, places).lerp_(part, (lse - _take(own_lse, places)).sigmoid_()))
+    output = merged.view(-1, heads, width)[:rows]
+    for new, slots in plan.prompts:
+        count, (keys, values) = new.stop - new.start, gather(slots)
+        cached = len(slots) - count
+        blocks = [Block(slice(0, count), slice(cached, cached + count), causal=True)]
+        if cached:
+            blocks.append(Block(slice(0, count), slice(0, cached), causal=False))
+        output[new] = block_attention(query[new], keys, values, blocks, scale)
+    return output.to(query.dtype)
+
+
+def _take(tensor: Tensor, indices: Tensor) -> Tensor:
+    """`tensor[indices]`, which would copy number by number."""
+    return tensor.index_select(0, indices.flatten()).view(*indices.shape, *tensor.shape[1:])
+
+
+@functools.lru_cache(maxsize=1)  # every layer of a step asks for the same
+def _plan(
+    starts: tuple[int, ...], lengths: tuple[int, ...], table: tuple[tuple[int, ...], ...], sizes: _Sizes
+) -> _Plan:
+    decoding, prompts = [], []
+    for (first, last), length, blocks in zip(itertools.pairwise(starts), lengths, table, strict=True):
+        if last - first == 1:
+            decoding.append(_Read([first], blocks, 0, length))
+        elif last > first:
+            prompts.append((slice(first, last), _batch([_Read([first], blocks, 0, length)], sizes).slots[0]))
+    own, shared = _split_off_shared(decoding, sizes.block)
+    return _Plan([*_batches(own, sizes)], [*_batches(shared, sizes)], prompts)
+
+
+def _split_off_shared(reads: list[_Read], size: int) -> tuple[list[_Read], list[_Read]]:
+    """Each read joins those with which it has the most leading blocks in common. Its last key stays its own."""
+    reads = sorted(reads, key=lambda read: read.blocks)
+    leading = [read.blocks[: (read.stop - 1) // size] for read in reads]
+    common = [0, *itertools.starmap(_equal_at_first, itertools.pairwise(leading)), 0]
+    own, readers = [], defaultdict[tuple[int, ...], list[int]](list)
+    for read, neighbours in zip(reads, itertools.pairwise(common), strict=False):
+        own.append(read._replace(start=max(neighbours) * size))
+        readers[read.blocks[: max(neighbours)]] += read.rows
+    return own, [_Read(rows, blocks, 0, len(blocks) * size) for blocks, rows in readers.items() if blocks]
+
+
+def _equal_at_first(one: tuple[int, ...], other: tuple[int, ...]) -> int:
+    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+
+
+def _batches(reads: list[_Read], sizes: _Sizes) -> Iterator[_Batch]:
+    """Reads of like lengths go together, so that little is padding."""
+    reads = sorted(reads, key=lambda read: read.start - read.stop)
+    while reads:
+        count = max(1, _MAX_GATHERED_KEYS // (reads[0].stop - reads[0].start))
+        yield _batch(reads[:count], sizes)
+        del reads[:count]
+
+
+def _batch(reads: list[_Read], sizes: _Sizes) -> _Batch:
+    most_rows, most_blocks = max(len(read.rows) for read in reads), max(len(read.blocks) for read in reads)
+    rows = torch.tensor([read.rows + [sizes.rows] * (most_rows - len(read.rows)) for read in reads])
+    table = torch.tensor([read.blocks + (0,) * (most_blocks - len(read.blocks)) for read in reads])
+    start, stop = torch.tensor([(read.start, read.stop) for read in reads]).T[..., None]
+    positions = start + torch.arange(int((stop - start).max()))
+    # Past its end a read takes its last key again: unwritten cache may hold NaN, which no mask hides.
+    taken = positions.minimum(stop - 1)
+    slots = table.gather(1, taken // sizes.block) * sizes.block + taken % sizes.block
+    mask = torch.where(positions < stop, 0.0, -torch.inf)[:, None, None]
+    places = (rows[..., None, None] * sizes.heads + torch.arange(sizes.heads).view(sizes.groups, -1).T).flatten(1, 2)
+    return _Batch(places % (sizes.rows * sizes.heads), places.flatten(), slots, mask)

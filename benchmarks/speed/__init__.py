@@ -1,0 +1,1 @@
+"""`make bench`: this package beside TRL, vLLM and transformers. docs/performance.md gives the method."""

@@ -1,0 +1,68 @@
+"""Each saving, and how to switch it off: by a flag where users have one, and otherwise by a patch."""
+
+import dataclasses
+import os
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from megatron_rl.device.patching import nothing, replace, wrap
+
+BIN_TOKENS = 1024
+
+
+class Saving(NamedTuple):
+    flags: str = ""
+    patch: Callable[[], None] = nothing
+
+
+def _pad_bins() -> None:
+    def padded(build: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda trees, sharding, *rest: build(trees, dataclasses.replace(sharding, multiple=BIN_TOKENS), *rest)
+
+    wrap("megatron_rl.training.batches:build_bin", padded)
+
+
+def _project_every_row() -> None:
+    def project(head: Any, hidden_states: Any, output_layer: Any, output_weight: Any, **given: Any) -> Any:
+        bin, weight = given["packed_seq_params"].bin, output_layer.weight if output_weight is None else output_weight
+        return (hidden_states.squeeze(1) @ weight[: head.vocab_size].T).log_softmax(dim=1)[bin.target_rows, bin.targets]
+
+    replace("megatron_rl.models.head:LogProbHead.project", project)
+
+
+def _take_old_logprobs() -> None:
+    from megatron_rl.training.passes import compute_outputs
+
+    def take(collection: Any, iteration: int, policy: list[Any], reference: None) -> None:
+        bins = collection.batch(iteration).bins
+        for bin, logprobs in zip(bins, compute_outputs(policy, bins, collection._settings.head), strict=True):
+            bin.old_logprobs = logprobs
+
+    replace("megatron_rl.training.collection:Collection.take_logprobs", take)
+
+
+def _leave_the_cpu_untuned() -> None:
+    os.environ["THP_MEM_ALLOC_ENABLE"] = "0"
+    for name in ("cpu_math:tune_operators", "cpu_math:tune_decoding", "cpu_memory:keep_freed_memory"):
+        replace(f"megatron_rl.device.{name}", nothing)
+    replace("megatron_rl.models.attention:BinSelfAttention._fuses_rotation", lambda self: False)
+
+
+def _compute_every_response() -> None:
+    replace("megatron_rl.algorithms.clipped:Clipped.has_gradient", lambda *args: True)
+
+
+def _ask_for_the_reference() -> None:
+    replace("megatron_rl.algorithms.clipped:Clipped.needs_reference", True)
+
+
+SAVINGS = {
+    "a group's prompt once in training": Saving("--no-rl-prefix-sharing"),
+    "a group's prompt once in generation": Saving("--no-inference-dynamic-batching-prefix-caching"),
+    "no pass over zero-advantage responses": Saving(patch=_compute_every_response),
+    "no padding": Saving(patch=_pad_bins),
+    "the vocabulary only where there is a loss, in tiles": Saving(patch=_project_every_row),
+    "no pass for old log-probs": Saving(patch=_take_old_logprobs),
+    "no reference at β = 0": Saving(patch=_ask_for_the_reference),
+    "the CPU's own operators and allocator": Saving("--no-bias-swiglu-fusion", _leave_the_cpu_untuned),
+}

@@ -1,0 +1,57 @@
+"""TRL's GRPOTrainer, paused before each step. The job's options are more settings for its config."""
+
+import statistics
+from typing import Any
+
+from datasets import Dataset
+from transformers import AutoTokenizer, TrainerCallback
+from trl import GRPOConfig, GRPOTrainer
+
+from benchmarks.speed.job import Job, end_turn, scatter
+
+MICRO_BATCH = 8  # its default
+
+
+def config(prompts: int, group: int, **settings: Any) -> GRPOConfig:
+    """Its defaults, but for float32 and this package's weight decay."""
+    own = {"per_device_train_batch_size": MICRO_BATCH} | settings
+    return GRPOConfig(
+        output_dir="trl",
+        use_cpu=True,
+        bf16=False,
+        model_init_kwargs={"dtype": "float32"},
+        num_generations=group,
+        gradient_accumulation_steps=prompts * group // own["per_device_train_batch_size"],
+        weight_decay=0.01,
+        save_strategy="no",
+        disable_tqdm=True,
+        **own,
+    )
+
+
+def main() -> None:
+    job, facts = Job.given(), {}
+
+    def reward(completion_ids: list[list[int]], **other: Any) -> list[float]:
+        facts["rl/length_mean"] = statistics.fmean(map(len, completion_ids))
+        return scatter(completion_ids)
+
+    class Pause(TrainerCallback):
+        def on_step_begin(self, *args: Any, **kwargs: Any) -> None:
+            end_turn(**facts)
+
+    # As text: given messages, it would stop at the template's end of turn, whatever the model's stop token.
+    tokenizer = AutoTokenizer.from_pretrained(job.model)
+    prompts = tokenizer.apply_chat_template(job.chats, add_generation_prompt=True, tokenize=False)
+    settings = {"beta": job.beta, "max_completion_length": job.new_tokens, "max_steps": 1000} | job.options
+    GRPOTrainer(
+        job.model,
+        reward_funcs=reward,
+        args=config(len(job.prompts), job.group, **settings),
+        train_dataset=Dataset.from_dict({"prompt": prompts}),
+        callbacks=[Pause()],
+    ).train()
+
+
+if __name__ == "__main__":
+    main()
