@@ -8,7 +8,7 @@ GSM8K ?= $(wildcard ../shared/data/gsm8k_train_first2000.jsonl)
 CHECKS ?= gradients,sampler,learning,graphs,fp8,offload,training-graphs
 GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight graphs kernels gpu_flags handover)
 
-.PHONY: setup quickstart test test-gpu-code test-slurm test-vllm test-gpu lint bench bench-algorithms bench-gpu
+.PHONY: setup quickstart test test-gpu-code test-slurm test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
 
 setup: .venv/ready
 
@@ -30,6 +30,10 @@ test-gpu-code: setup
 # The file's name keeps it out of `make test`.
 test-slurm: setup
 	scripts/with_slurm.sh $(BIN)/pytest tests/on_slurm.py
+
+# Needs chromium and chromedriver.
+test-report: setup
+	$(BIN)/pytest tests/in_browser.py
 
 test-vllm: setup
 	scripts/with_vllm.sh $(BIN)/pytest --capture no tests/on_vllm.py tests/on_vllm_images.py

@@ -17,6 +17,7 @@ commands, each with its own --help:
   check       show what an environment file gives, and try its rewards on the gold answers
   score       apply an environment's rewards to completions in a file
   eval        measure a model's pass@k on held-out prompts
+  report      write one HTML page of runs' curves, time, groups and usual failures
   export      convert a checkpoint to a Hugging Face folder
   doctor      show versions, devices and the kernels that will be used
   preflight   check gradients, generation and resuming on this machine and layout
@@ -50,7 +51,7 @@ def _imported_when_run(name: str) -> Callable[[], None]:
 _COMMANDS = {
     "train": _train,
     "eval": _evaluate,
-    **{name: _imported_when_run(f"cli.{name}") for name in ("check", "score", "export", "doctor")},
+    **{name: _imported_when_run(f"cli.{name}") for name in ("check", "score", "report", "export", "doctor")},
     "preflight": _imported_when_run("preflight.command"),
     "--version": lambda: print(megatron_rl.__version__),
     "--help": lambda: print(_USAGE),

@@ -1,0 +1,1 @@
+"""Runs' folders to one HTML page. docs/report.md."""

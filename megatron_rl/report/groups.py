@@ -1,0 +1,176 @@
+"""A sample of a run's rollout files, of a bounded size, with their text."""
+
+import json
+import math
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from megatron_rl.errors import UserError, located
+from megatron_rl.report.limits import Limits
+from megatron_rl.report.lines import number, records, rounded
+from megatron_rl.storage.checkpoints import step_of
+from megatron_rl.storage.files import check_format
+
+type Shown = dict[str, Any]
+
+# As a run begins a line. Nearly all of a large file is tokens of groups that are not shown, and need no parsing.
+_GROUP = re.compile(r'\{"format": \d+, "group": (\d+),')
+_SHORTEST_MESSAGE, _LONGEST_LABEL = 100, 200
+
+
+def sample_files(folder: Path, kind: str, limits: Limits, note: Callable[[str], None]) -> list[Shown]:
+    """`kind` is rollouts or eval."""
+    paths = {step: path for path in (folder / kind).glob("iter_*.jsonl") if (step := step_of(path)) is not None}
+    steps = sorted(step for step in paths if step in limits.steps)
+    if kind == "rollouts" and limits.steps.start not in paths:  # the first step trains on an earlier collection
+        steps[:0] = sorted(step for step in paths if step < limits.steps.start)[-1:]
+    if len(steps) > limits.files:
+        note(f"{limits.files} of the {len(steps):,} files in {kind}/ are shown, evenly spaced (--files, --steps).")
+    shown = []
+    for step in _spread(steps, limits.files):
+        try:
+            shown.append({"kind": kind, "step": step, **_sample_groups(paths[step], limits, note)})
+        except UserError:
+            if paths[step].exists():
+                raise
+            note(f"{kind}/{paths[step].name} was removed while the report was made.")
+    return shown
+
+
+def _spread[T](items: Sequence[T], count: int) -> list[T]:
+    """Evenly spaced, with the last and, if there is room, the first."""
+    if len(items) <= count:
+        return list(items)
+    return [items[-1 - round(place * (len(items) - 1) / max(count - 1, 1))] for place in reversed(range(count))]
+
+
+def _sample_groups(path: Path, limits: Limits, note: Callable[[str], None]) -> Shown:
+    """Each environment's first groups, in equal numbers. For evaluations those are the same prompts at every step."""
+    chosen: dict[str, Shown] = {}
+    passed_over: set[str] = set()
+
+    def skips(line: str) -> bool:
+        return (found := _GROUP.match(line)) is not None and found[1] in passed_over
+
+    for line, record in records(path, note, skips):
+        with located(f"{path} line {line}"):
+            check_format(record, "it")
+            if not isinstance(record.get("group"), int | str):
+                raise UserError("it has no group; give each rollout a number or a name there")
+            name = str(record["group"])
+            if name not in chosen and name not in passed_over:
+                chosen[name] = _group(record, limits.characters)
+                if len(chosen) > limits.groups:
+                    passed_over.add(spare := _spare(chosen))
+                    del chosen[spare]
+            if name in chosen:
+                chosen[name]["responses"].append(_response(record, chosen[name], limits.characters))
+    groups = [_summarised(group, limits.responses) for group in chosen.values()]
+    return {"groups": groups, "total": len(chosen) + len(passed_over)}
+
+
+def _spare(groups: dict[str, Shown]) -> str:
+    """The latest group of the environments that have the most."""
+    counts = Counter(group["env"] for group in groups.values())
+    return max(reversed(groups), key=lambda name: counts[groups[name]["env"]])
+
+
+def _group(record: dict[str, Any], characters: int) -> Shown:
+    return {
+        "name": _label(record["group"]),
+        "env": _label(record.get("env_id")) or "default",
+        "row": _label(record.get("row")),
+        "prompt": _prompt(record, characters),
+        "columns": _message("", record["columns"], characters) if record.get("columns") else None,
+        "images": len(_field(record, "images", list)),
+        "responses": [],
+    }
+
+
+def _response(record: dict[str, Any], group: Shown, characters: int) -> Shown:
+    tokens, mask = _field(record, "response_tokens", list), _field(record, "loss_mask", list)
+    prompt, turns = _prompt(record, characters), _field(record, "turns", list)
+    return {
+        "reward": number(record.get("reward"), "reward"),
+        "advantage": rounded(number(record.get("advantage"), "advantage")),
+        "scores": [[_label(name), number(score, name)] for name, score in _field(record, "rewards", dict).items()],
+        "tokens": mask.count(1) if turns and mask else len(tokens),
+        "correct": record.get("correct") is True,
+        "cutOff": record.get("finish_reason") == "length",
+        "dropped": record.get("kept") is False,
+        "failure": _message("", record["failure"], characters) if record.get("failure") else None,
+        "prompt": None if prompt == group["prompt"] else prompt,
+        "messages": _messages(turns or record.get("response"), tokens, characters),
+    }
+
+
+def _summarised(group: Shown, limit: int) -> Shown:
+    """The figures are of all responses. Those shown run from the highest reward to the lowest."""
+    responses = sorted(group["responses"], key=lambda each: math.inf if each["reward"] is None else -each["reward"])
+    rewards = [each["reward"] for each in responses if each["reward"] is not None]
+    return group | {
+        "responses": _spread(responses, limit),
+        "size": len(responses),
+        "mean": rounded(fmean(rewards)) if rewards else None,
+        "constant": len(responses) > 1 and len(set(rewards)) == 1,
+        "cutOff": sum(each["cutOff"] for each in responses),
+        "unscored": len(responses) - len(rewards),
+    }
+
+
+def _field[T](record: dict[str, Any], name: str, kind: type[T]) -> T:
+    if not isinstance(value := record.get(name) or kind(), kind):
+        raise UserError(f"{name} is {value!r:.60}; it must be {'a list' if kind is list else 'an object'}")
+    return value
+
+
+def _prompt(record: dict[str, Any], characters: int) -> list[Shown]:
+    return _messages(record.get("prompt"), _field(record, "prompt_tokens", list), characters)
+
+
+def _messages(content: Any, tokens: list[Any], characters: int) -> list[Shown]:
+    """Messages share the characters. Of too many, the middle ones are left out."""
+    if content is None:
+        return [_message("token ids", " ".join(map(str, tokens)), characters)]
+    if not (isinstance(content, list) and all(isinstance(message, dict) for message in content)):
+        return [_message("", content, characters)]
+    half = max(1, characters // _SHORTEST_MESSAGE // 2)
+    pairs = [(_label(message.get("role")), _said(message)) for message in content]
+    if (extra := len(pairs) - 2 * half) > 0:
+        pairs[half:-half] = [(f"{extra:,} left out (--characters)", "")]
+    share, left = characters, characters
+    for place, length in enumerate(sorted(len(text) for _, text in pairs)):  # what short ones leave goes to long ones
+        share = left // (len(pairs) - place)
+        if length > share:
+            break
+        left -= length
+    return [_message(role, text, share) for role, text in pairs]
+
+
+def _said(message: dict[str, Any]) -> str:
+    """With whatever else it holds, such as tool calls."""
+    content = message.get("content") or ""
+    if isinstance(content, list) and all(isinstance(part, dict) for part in content):
+        content = "".join(_text(part.get("text", f"[{part.get('type')}]")) for part in content)
+    rest = {name: value for name, value in message.items() if value and name not in ("role", "content", "inline")}
+    return "\n".join(_text(part) for part in (content, rest) if part)
+
+
+def _message(role: str, content: Any, characters: int) -> Shown:
+    """A long text loses its middle, since the answer is at the end."""
+    text, half = _text(content), characters // 2
+    if (extra := len(text) - characters) <= 0:
+        return {"role": role, "text": text}
+    return {"role": role, "text": text[:half], "omitted": extra, "end": text[half + extra :]}
+
+
+def _text(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def _label(value: Any) -> str:
+    return "" if value is None else _text(value)[:_LONGEST_LABEL]

@@ -1,0 +1,147 @@
+"""A run's metrics and profile, read in one pass, into memory that does not grow with the run."""
+
+import itertools
+from collections import Counter, deque
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
+from typing import Any
+
+from megatron_rl.errors import UserError, located
+from megatron_rl.report.limits import ALL_STEPS
+from megatron_rl.report.lines import number, records, rounded
+
+type Metrics = dict[str, float | None]
+
+_LARGEST_WINDOW = 20
+
+
+@dataclass(slots=True)
+class _Span:
+    """Neighbouring values of a metric, which make one point."""
+
+    step: int
+    """The last one's, as are the seconds."""
+    seconds: float
+    count: int
+    total: float
+    low: float
+    high: float
+
+    def absorb(self, later: "_Span") -> None:
+        self.step, self.seconds = later.step, later.seconds
+        self.count, self.total = self.count + later.count, self.total + later.total
+        self.low, self.high = min(self.low, later.low), max(self.high, later.high)
+
+    def point(self) -> list[float | None]:
+        point = [self.step, rounded(self.seconds), rounded(self.total / self.count)]
+        return point if self.count == 1 else [*point, rounded(self.low), rounded(self.high)]
+
+
+class Curve:
+    """At most `limit` points. When they run out, neighbours merge, and keep their extremes so that no spike is lost."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit, self._spans = limit, list[_Span]()
+        self.width = 1
+        """Values in a point."""
+        self.ends: list[tuple[int, float]] = []
+        """The first and the last (step, value), unmerged."""
+        self.first_not_finite: tuple[int, float] | None = None
+        """(Step, seconds)."""
+
+    def add(self, step: int, seconds: float, value: float | None) -> None:
+        if value is None:
+            self.first_not_finite = self.first_not_finite or (step, seconds)
+            return
+        self.ends[1:] = [(step, value)]
+        spans, span = self._spans, _Span(step, seconds, 1, value, value, value)
+        if len(spans) == self._limit and spans[-1].count == self.width:
+            for earlier, later in zip(spans[::2], spans[1::2], strict=False):
+                earlier.absorb(later)
+            del spans[1::2]
+            self.width *= 2
+        if spans and spans[-1].count < self.width:
+            spans[-1].absorb(span)
+        else:
+            spans.append(span)
+
+    def shown(self) -> dict[str, Any]:
+        return {"points": [span.point() for span in self._spans], "ends": self.ends, "broken": self.first_not_finite}
+
+
+class History:
+    def __init__(self, path: Path, steps: range, points: int, note: Callable[[str], None]) -> None:
+        self.curves: dict[str, Curve] = {}
+        self.steps: list[int] = []
+        """The first and the last."""
+        self.seconds = Counter[str]()
+        self.not_finite_steps = self.collections = 0
+        self._first, self._last = list[Metrics](), deque[Metrics](maxlen=_LARGEST_WINDOW)
+        clock = 0.0
+        for line, step, record in _by_step(path, note):
+            with located(f"{path} line {line}"):
+                metrics = {name: number(value, name) for name, value in record.items()}
+            clock += metrics.get("time/step") or 0.0
+            if step in steps:
+                for name, value in metrics.items():
+                    if name not in self.curves:
+                        self.curves[name] = Curve(points)
+                    self.curves[name].add(step, clock, value)
+                self._count(step, metrics)
+
+    def _count(self, step: int, metrics: Metrics) -> None:
+        self.steps[1:] = [step]
+        self.not_finite_steps += None in metrics.values()
+        if (whole := metrics.get("time/step")) is None:  # an evaluation alone
+            return
+        generating = metrics.get("time/generate") or 0.0
+        remainder = "train" if "time/train" in metrics else "rest"
+        self.seconds.update({"generate": generating, remainder: whole - generating})
+        if generating or not self.collections:  # a collection's later steps repeat its figures
+            self.collections += 1
+            self._last.append(metrics)
+            if len(self._first) < _LARGEST_WINDOW:
+                self._first.append(metrics)
+
+    @property
+    def window(self) -> int:
+        """How many collections stand for the run's start, and for its end: a fifth, but 3 to 20 if there are 6."""
+        return min(max(self.collections // 5, 3), _LARGEST_WINDOW, max(self.collections // 2, 1))
+
+    def early(self, name: str) -> list[float]:
+        return [value for metrics in self._first[: self.window] if (value := metrics.get(name)) is not None]
+
+    def late(self, name: str) -> list[float]:
+        return [value for metrics in list(self._last)[-self.window :] if (value := metrics.get(name)) is not None]
+
+    @property
+    def environments(self) -> list[str]:
+        ending = "/constant_group_share"
+        return [name[4 : -len(ending)] for name in self.curves if name.startswith("env/") and name.endswith(ending)]
+
+
+def profiled_seconds(folder: Path, steps: range, note: Callable[[str], None]) -> Counter[str]:
+    """By phase, from where `--rl-profile` writes by default. Means over ranks, since those add up to the whole."""
+    seconds = Counter[str]()
+    places = (folder / save / "profiles" / "profile.jsonl" for save in (".", "checkpoints"))
+    for path in itertools.islice(filter(Path.is_file, places), 1):
+        for line, step, record in _by_step(path, note):
+            try:
+                phases = {name: number(fmean(ranks), name) or 0.0 for name, ranks in record["seconds"].items()}
+            except (KeyError, AttributeError, TypeError, ValueError, OverflowError):
+                raise UserError(f"{path} line {line} has no seconds by phase and rank; remove the line") from None
+            seconds.update(phases if step in steps else {})
+    return seconds
+
+
+def _by_step(path: Path, note: Callable[[str], None]) -> Iterator[tuple[int, int, dict[str, Any]]]:
+    """(Line number, step, the other fields)."""
+    previous = -1
+    for line, record in records(path, note):
+        if type(step := record.pop("iteration", None)) is not int or step not in ALL_STEPS:
+            raise UserError(f"{path} line {line}: iteration is {step!r:.60}; each line needs its step's number there")
+        if step <= previous:
+            raise UserError(f"{path} line {line}: iteration {step} follows {previous}; keep one run in the file")
+        yield line, (previous := step), record
