@@ -82,5 +82,5 @@ def report(output, *words):
 
 
 def data_of(page):
-    runs = json.loads(re.search(r'type="application/json">(.*?)</script>', page.read_text(), re.DOTALL)[1])
+    runs = json.loads(re.search(r'type="application/json">(.*?)</script>', page.read_text("utf-8"), re.DOTALL)[1])
     return [run | {"curves": dict(run["curves"])} for run in runs]

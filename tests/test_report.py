@@ -52,7 +52,7 @@ def test_a_real_run(out, model, env, shown):
         assert (each["reward"], each["advantage"]) == pytest.approx((record["reward"], record["advantage"]), rel=1e-5)
 
     # The charts and the findings name metrics, and would fall silent if one were renamed.
-    source = (FOLDER.parent.parent / "megatron_rl/report/static/page.js").read_text()
+    source = (FOLDER.parent.parent / "megatron_rl/report/static/page.js").read_text("utf-8")
     assert set(re.findall(r'key: "(.*?)"', source)) | step(1, envs=("toy",)).keys() <= run.metrics[1].keys()
 
 
@@ -222,7 +222,7 @@ def test_text_adds_nothing_to_the_markup_or_the_terminal(tmp_path, capsys):
     def markup(page):
         found, parser = [], HTMLParser()
         parser.handle_starttag = lambda *tag: found.append(tag)
-        parser.feed(page.read_text())
+        parser.feed(page.read_text("utf-8"))
         return found
 
     page = report(tmp_path / "hostile.html", hostile_run(tmp_path))
@@ -244,13 +244,14 @@ def test_text_adds_nothing_to_the_markup_or_the_terminal(tmp_path, capsys):
         ("run --groups 0", None, None, "--groups"),
         ("run --steps 9:3", None, None, "not a step or a range"),
         ("run --steps 5:", None, None, "no step within --steps"),
-        ("run", "metrics.jsonl", '{"iteration": 1}\n{"a" 1}\n{"iteration": 3}\n', "line 2 is not valid JSON"),
+        ("run", "metrics.jsonl", '{"iteration": 1}\n0.5}\n{"iteration": 3}\n', "line 2 is not valid JSON"),
+        ("run", "metrics.jsonl", '{"iteration": 1}\n{"iteration": 2,}\n', "line 2 is not valid JSON"),
         ("run", "metrics.jsonl", "step,reward", "line 1 is not valid JSON"),
         ("run", "metrics.jsonl", [{"step": 1}], "line 1: iteration is None"),
         ("run", "metrics.jsonl", [step(2), step(1)], "iteration 1 follows 2"),
         ("run", "metrics.jsonl", [step(1, entropy="high")], "rl/entropy is 'high'"),
         ("run", "eval/iter_0000001.jsonl", [rollout(0, 1, format=99)], "upgrade megatron_rl"),
-        ("run", "eval/iter_0000001.jsonl", [{"reward": 1}], "line 1: it has no group"),
+        ("run", "eval/iter_0000001.jsonl", [{"reward": 1}], "line 1: group is None"),
         ("run", "eval/iter_0000001.jsonl", [rollout(0, 1, turns=3)], "turns is 3"),
         ("run", "profiles/profile.jsonl", [{"iteration": 1, "seconds": 3}], "no seconds by phase"),
     ],

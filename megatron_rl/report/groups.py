@@ -60,7 +60,7 @@ def _sample_groups(path: Path, limits: Limits, note: Callable[[str], None]) -> S
         with located(f"{path} line {line}"):
             check_format(record, "it")
             if not isinstance(record.get("group"), int | str):
-                raise UserError("it has no group; give each rollout a number or a name there")
+                raise UserError(f"group is {record.get('group')!r:.60}; it must be a whole number or a name")
             name = str(record["group"])
             if name not in chosen and name not in passed_over:
                 chosen[name] = _group(record, limits.characters)

@@ -27,7 +27,7 @@ def records(
         except UserError as error:
             # A write leaves a line's start. Adding an evaluation to a step's line writes the new end first.
             is_start = not line.endswith("\n") and (line.startswith("{") or not is_first)
-            is_end = line.endswith("}\n") and not is_first
+            is_end = line.endswith("}\n") and not line.startswith("{") and not is_first
             if not (is_start or is_end):
                 raise
             damage = error

@@ -70,7 +70,9 @@ function showGroups() {
   const holds = ({ text, end = "" }) => `${text}\n${end}`.toLowerCase().includes(wanted);
   const texts = (group) => [{ text: group.env }, ...group.prompt, ...group.responses.flatMap((each) => each.messages)];
   const groups = (file?.groups ?? []).filter(FILTERS[byId("filter").value]).filter((group) => texts(group).some(holds));
-  const opened = groups.find(FILTERS["unequal rewards"]) ?? groups[0];
+  // An open group of long responses would push the others out of sight.
+  const short = groups.filter((group) => JSON.stringify(group.responses).length < 8000);
+  const opened = short.find(FILTERS["unequal rewards"]) ?? short[0];
   fill(byId("group-list"), groups.map((group) => groupView(group, file, group === opened)));
   fill(byId("group-count"), !file ? "This run has no rollout files." : [
     `Showing ${whole(groups.length)} of ${counted(file.total, "group")} from ${fileName(file)}.`,

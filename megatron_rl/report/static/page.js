@@ -55,7 +55,7 @@ function scoreCharts(env) {
   const shown = own.filter((score) => envs.indexOf(score.env) < MOST_SCORES && (score.k === 1 || isLargest(score)));
   if (!shown.length) return [{ title: "Evaluation", about: "held-out pass@1" }];
   return shown.map(({ key, env, k }) => ({
-    title: ["Evaluation · ", el("bdi", env)], key, share: true,
+    title: ["Evaluation · ", el("bdi", env), k > 1 && `, pass@${k}`], key, share: true,
     about: `held-out pass@${k}, with its 95% interval${more}`,
   }));
 }
