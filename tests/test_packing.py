@@ -22,13 +22,14 @@ def groups_by_rank(plan):
     return [[tree.shapes[0].group for bin in bins for tree in bin.trees] for bins in plan]
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", range(200))
 def test_every_response_is_placed_once_within_the_limits(seed):
     rng = random.Random(seed)
-    groups = [(rng.randint(1, 30), [rng.randint(1, 34) for _ in range(rng.randint(1, 9))]) for _ in range(seed % 12)]
+    prompt, count = (30, seed % 12) if seed < 60 else (rng.choice([2, 30]), seed)  # cuts need many short prompts
+    groups = [(rng.randint(1, prompt), [rng.randint(1, 34) for _ in range(rng.randint(1, 9))]) for _ in range(count)]
     packer = Packer(
         max_tokens=rng.choice([64, 100, 1000]),
-        max_sequences=rng.choice([1, 3, 50]),
+        max_sequences=rng.choice([1, 3, 5, 50]),
         share_prompts=rng.random() < 0.7,
         distribution=rng.choice(["balanced", "fifo", "round-robin"]),
         ranks=rng.randint(1, 5),
@@ -54,6 +55,20 @@ def test_a_prompt_is_repeated_only_when_its_group_does_not_fit():
     shapes = shapes_of((10, [11] * 4))
     assert [bin.length for bin in Packer(50, 50).plan(shapes)[0]] == [50]
     assert [bin.length for bin in Packer(49, 50).plan(shapes)[0]] == [40, 20]
+
+
+def test_a_tree_is_cut_to_save_a_bin_only_if_its_prompt_is_short():
+    def lengths(prompt):
+        shapes = shapes_of(*[(prompt, [301 - prompt // 2] * 2)] * 3)  # three trees of 600
+        return sorted(bin.length for bin in Packer(1000, 50).plan(shapes)[0])
+
+    assert lengths(prompt=10) == [905, 905]
+    assert lengths(prompt=100) == [600, 600, 600]
+
+
+def test_a_tree_is_not_cut_if_whole_ones_need_no_more_bins():
+    shapes = shapes_of(*((2, [length // 2] * 2) for length in (500, 460, 340, 320, 300)))
+    assert sorted(bin.length for bin in Packer(1000, 50).plan(shapes)[0]) == [960, 960]
 
 
 def test_one_group_still_keeps_every_rank_busy():
@@ -88,6 +103,13 @@ def test_layout_of_a_tree():
     assert bin.targets.tolist() == [20, 22, 30, 40, 41]
     assert bin.advantages.tolist() == [0.5, 0.5, -1, 0, 0]
     assert bin.generator_logprobs[:2].tolist() == [-1, -3] and bin.generator_logprobs[2:].isnan().all()
+
+
+def test_a_bin_builds_only_the_form_of_attention_that_is_asked_for():
+    bin = build_bin([[Rollout([1, 2], [3, 4])] * 2], Sharding()).to(torch.device("cpu"))
+    assert len(bin.blocks) == 4 and "spans" not in vars(bin.layout)
+    moved = build_bin([[Rollout([1, 2], [3, 4])] * 2], Sharding()).to(torch.device("meta"))
+    assert moved.spans.key_rows.is_meta and "blocks" not in vars(moved.layout)
 
 
 def test_context_shards_share_the_targets_and_the_attention_work():

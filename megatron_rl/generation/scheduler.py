@@ -21,7 +21,7 @@ from megatron_rl.generation.protocol import Generator, Request, Sampling
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Completion, Group, Image, Prompt
 
-_LOOP_ROUNDS = 16  # between two engine steps; an HTTP call in an episode takes several
+_LOOP_ROUNDS = 18  # at most, between two engine steps; an HTTP call in an episode takes several
 _STEPS_BETWEEN_TALKS = 16  # so that a replica's ranks agree to stop, at little cost when nothing else needs saying
 _POLL_SECONDS = 0.5
 _EVALUATED_GROUPS_WITH_IMAGES = 256  # at a time, since each holds its images' features
@@ -84,7 +84,24 @@ class _Loop(asyncio.SelectorEventLoop):
 
     def __init__(self) -> None:
         self._behind, self._stopped_at = 0.0, time.monotonic()
+        self._has_callbacks = False
         super().__init__()
+
+    def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:  # type: ignore[override]
+        self._has_callbacks = True
+        return super().call_soon(*args, **kwargs)
+
+    def run_while_ready(self) -> bool:
+        """Run what need not wait, which at most engine steps is nothing. Returns whether any task went on."""
+        went_on = self._has_callbacks
+        for _ in range(_LOOP_ROUNDS):
+            self._has_callbacks = False
+            self.stop()  # so the loop polls once, runs what is ready, and returns
+            self.run_forever()
+            if not self._has_callbacks:
+                break
+            went_on = True
+        return went_on
 
     def time(self) -> float:
         return time.monotonic() - self._behind
@@ -120,7 +137,7 @@ class Scheduler:
         self._tasks: dict[asyncio.Task[None], bool] = {}  # true for one that may make requests at any time
         self._scored: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._news = asyncio.Event()
-        self._running = self._allowed_tokens = self._unused_tokens = 0
+        self._running = self._played = self._allowed_tokens = self._unused_tokens = 0
 
     def run(self, jobs: Sequence[Job], policy_version: int, progress: Callable[[int, int], None]) -> list[Group]:
         """Sample these groups with exactly these weights. Jobs that were started earlier go on beside them."""
@@ -148,15 +165,16 @@ class Scheduler:
         """Generate until `count` gives (played, wanted) with enough played, or the run must stop. Every rank calls it.
 
         While it has other work, a replica with enough goes on until `others_are_done`, which it asks only then.
+        `count` is asked again only once another group is played.
         """
         first_token, talks, turns = self._generator.tokens_sampled, True, itertools.count()
-        has_earlier_work = self._running > 0
+        has_earlier_work, count_at = self._running > 0, functools.cache(lambda played: count())
         with self._generator.serving(policy_version, exactly), self._loop.ticking():
             while True:
-                played, wanted = count()
+                played, wanted = count_at(self._played)
                 if talks or not self._running or next(turns) % _STEPS_BETWEEN_TALKS == 0:
                     requests = self._new_requests(wait=played < wanted and not self._running)
-                    played, wanted = count()
+                    played, wanted = count_at(self._played)
                     # The request of a cancelled episode is waited for, so that synchronous runs repeat exactly.
                     is_idle = not (self._running or requests)
                     is_done = played >= wanted and ((others_are_done() and bool(self._tasks)) or is_idle)
@@ -212,18 +230,16 @@ class Scheduler:
         return requests
 
     def _take_scored(self, wait: bool) -> None:
-        with contextlib.suppress(queue.Empty):
-            self._scored.get(wait, _POLL_SECONDS)()
-            while True:
-                self._scored.get_nowait()()
+        if wait:
+            with contextlib.suppress(queue.Empty):
+                self._scored.get(timeout=_POLL_SECONDS)()
+        while not self._scored.empty():
+            self._scored.get()()
 
     def _let_episodes_run(self) -> None:
-        async def rounds() -> None:
-            for _ in range(_LOOP_ROUNDS):
-                await asyncio.sleep(0)
-
         with self._around_episodes():
-            self._loop.run_until_complete(rounds())
+            if not self._loop.run_while_ready():
+                return
         for task in [task for task in self._tasks if task.done()]:
             del self._tasks[task]
             if not task.cancelled():
@@ -254,6 +270,7 @@ class Scheduler:
         finally:
             self._news.set()
         play.is_played = True
+        self._played += 1
         ticket = self._scorer.submit(agent.rubric, job.prompt, [episode.rollout for episode in episodes], outcomes)
         ticket.add_done_callback(lambda done: self._scored.put(functools.partial(take, done)))
 

@@ -1,29 +1,21 @@
 """A bin's tensors: trees of token segments with explicit positions, cut to one context-parallel shard."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from megatron_rl.packing.plan import deal_evenly
-from megatron_rl.packing.spans import Spans, build_spans
+from megatron_rl.packing.dealing import deal_evenly
+from megatron_rl.packing.layout import Block, Layout
+from megatron_rl.packing.spans import Spans
 from megatron_rl.rollout import Rollout, image_places
 
 _CHUNKS_PER_SHARD = 8
-
-
-class Block(NamedTuple):
-    """Queries (rows of this shard) that attend to a run of keys (rows of the whole bin)."""
-
-    queries: slice
-    keys: slice
-    causal: bool
-    """A causal block is a square on the diagonal; in the others every query sees every key."""
 
 
 @dataclass(frozen=True)
@@ -48,10 +40,7 @@ class Bin:
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
-    blocks: list[Block]
-    """Who attends to whom. Each row is a query of exactly one causal block, and those come first."""
-    spans: Spans
-    """The same, for a variable-length kernel."""
+    layout: Layout
     key_order: Tensor | None
     """Where each row of the whole bin lies once the shards are concatenated; None for one shard."""
     target_rows: Tensor  # [targets]: the row that predicts each target. A prompt's last row recurs.
@@ -66,17 +55,26 @@ class Bin:
     routes: Tensor | None = None  # [rows, expert layers, top-k]
     old_logprobs: Tensor | None = None  # [all]
     reference_logprobs: Tensor | None = None  # [all]
-    is_fixed: bool = False
     image_index: Tensor | None = None  # [rows]: each one's row of `image_features`, or -1 for text
     image_features: Tensor | None = None  # [placeholders, hidden size]
+
+    @property
+    def blocks(self) -> list[Block]:
+        return self.layout.blocks
+
+    @property
+    def spans(self) -> Spans:
+        return self.layout.spans
+
+    @property
+    def is_fixed(self) -> bool:
+        return self.layout.fixed_spans is not None
 
     def to(self, device: torch.device) -> "Bin":
         def moved(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: moved(each) for name, each in value.items()}
-            if isinstance(value, Spans):
-                return Spans(**moved(vars(value)))
-            return value.to(device) if isinstance(value, Tensor) else value
+            return value.to(device) if isinstance(value, Tensor | Layout) else value
 
         return Bin(**moved(vars(self)))
 
@@ -85,76 +83,102 @@ def build_bin(
     trees: Sequence[Sequence[Rollout]], sharding: Sharding, route_shape: tuple[int, int] | None = None
 ) -> Bin:
     """Lay out each tree (rollouts with one prompt) as its prompt followed by its responses."""
-    tokens: list[int] = []
-    positions: list[int] = []
-    segments: list[range] = []
-    prompts: list[tuple[range, range]] = []  # (a prompt's rows, the rows of all its responses)
-    rows: list[int] = []
-    targets: list[int] = []
-    mask: list[int] = []
-    logprobs: list[float] = []
-
-    def append(segment: Sequence[int], first_position: int) -> range:
-        segments.append(range(len(tokens), len(tokens) + len(segment)))
-        tokens.extend(segment)
-        positions.extend(range(first_position, first_position + len(segment)))
-        return segments[-1]
-
+    rollouts = [rollout for tree in trees for rollout in tree]
+    responses = [_array(rollout.response_tokens, np.int64) for rollout in rollouts]
+    rows = _Rows()
+    predictors, unplaced = [], iter(responses)
     for tree in trees:
-        prompt = append(tree[0].prompt_tokens, 0)
-        for rollout in tree:
-            count = len(rollout.response_tokens)
-            rows += [prompt[-1], *append(rollout.response_tokens[:-1], len(prompt))]
-            targets += rollout.response_tokens
-            mask += rollout.loss_mask or [1] * count
-            logprobs += rollout.logprobs or [math.nan] * count
-        prompts.append((prompt, range(prompt.stop, len(tokens))))
-
+        predictors += rows.add_tree(_array(tree[0].prompt_tokens, np.int64), [next(unplaced) for _ in tree])
     unit = sharding.chunks * sharding.multiple
     least_rows, sequences = sharding.fixed or (1, len(trees))
-    padding = -(-max(len(tokens), least_rows) // unit) * unit - len(tokens)
-    for piece in np.array_split(range(padding), sequences + 1 - len(trees)):  # short pieces attend to little
-        append([0] * len(piece), 0)
-    positions[len(tokens) - padding :] = [0] * padding
+    padding = -(-max(rows.count, least_rows) // unit) * unit - rows.count
+    rows.add_padding(padding, sequences + 1 - len(trees))
 
-    all_positions = torch.tensor(positions)
-    chunks = _chunks_by_shard(all_positions, sharding)
+    positions = _joined(rows.positions, np.int64)
+    chunks = _chunks_by_shard(positions, sharding)
     order = torch.cat([torch.arange(chunk.start, chunk.stop) for shard in chunks for chunk in shard])
-    key_order = order.argsort()
-    shard_length = len(tokens) // sharding.shards
+    key_order = torch.empty_like(order).index_put_((order,), torch.arange(rows.count))
+    shard_length = rows.count // sharding.shards
     mine = order.view(sharding.shards, shard_length)[sharding.shard]
-    target_rows = key_order[torch.tensor(rows, dtype=torch.long)] - sharding.shard * shard_length
-    has_loss = torch.tensor(mask, dtype=torch.bool)
+    target_rows = key_order[_joined(predictors, np.int64)] - sharding.shard * shard_length
+    has_loss = _by_token(rollouts, [rollout.loss_mask for rollout in rollouts], np.bool_, True)
+    logprobs = _by_token(rollouts, [rollout.logprobs for rollout in rollouts], np.float32, math.nan)
     kept = has_loss & (target_rows >= 0) & (target_rows < shard_length)
-    rollouts = [rollout for tree in trees for rollout in tree]
     lengths = torch.tensor([rollout.loss_tokens for rollout in rollouts], dtype=torch.long)
     owners = torch.arange(len(rollouts)).repeat_interleave(lengths)
     notes, token_notes = _notes(rollouts)
     advantages = torch.tensor([rollout.advantage for rollout in rollouts], dtype=torch.float32)[owners]
     old = [rollout.old_logprobs for rollout in rollouts if rollout.old_logprobs is not None]
-    spans = build_spans(chunks[sharding.shard], list(_branches(segments, prompts)), key_order)
-    image_index, image_features = _images(trees, [prompt for prompt, _ in prompts], mine, len(tokens))
+    image_index, image_features = _images(trees, [prompt for prompt, _ in rows.prompts], mine, rows.count)
+    fixed_spans = sequences + 1 if sharding.fixed else None
     return Bin(
-        tokens=torch.tensor(tokens)[mine],
-        positions=all_positions[mine],
-        blocks=sorted(_blocks(chunks[sharding.shard], segments, prompts), key=lambda block: not block.causal),
-        spans=spans.padded_to(sequences + 1) if sharding.fixed else spans,
+        tokens=_joined(rows.tokens, np.int64)[mine],
+        positions=positions[mine],
+        layout=Layout(chunks[sharding.shard], rows.segments, rows.prompts, key_order, fixed_spans),
         key_order=key_order if sharding.shards > 1 else None,
         target_rows=target_rows[kept],
-        targets=torch.tensor(targets, dtype=torch.long)[kept],
+        targets=_joined(responses, np.int64)[kept],
         own_targets=kept[has_loss].nonzero().squeeze(1) if sharding.shards > 1 else None,
         owners=owners,
         lengths=lengths,
         advantages=token_notes.pop("advantage", advantages),
-        generator_logprobs=torch.tensor(logprobs, dtype=torch.float32)[has_loss],
+        generator_logprobs=logprobs[has_loss],
         notes=notes,
         token_notes=token_notes,
         routes=None if route_shape is None else _routes(trees, padding, route_shape)[mine],
         old_logprobs=torch.from_numpy(np.concatenate(old)) if old and len(old) == len(rollouts) else None,
-        is_fixed=sharding.fixed is not None,
         image_index=image_index,
         image_features=image_features,
     )
+
+
+class _Rows:
+    """The whole bin's, as they are laid out."""
+
+    def __init__(self) -> None:
+        self.count = 0
+        self.tokens: list[np.ndarray] = []
+        self.positions: list[np.ndarray] = []
+        self.segments: list[range] = []
+        self.prompts: list[tuple[range, range]] = []
+
+    def add_tree(self, prompt: np.ndarray, responses: list[np.ndarray]) -> list[np.ndarray]:
+        """Returns the row that predicts each token of each response."""
+        first, predictors = self._add(prompt, np.arange(len(prompt))), []
+        for response in responses:
+            own = self._add(response[:-1], len(prompt) + np.arange(len(response) - 1))
+            predictors.append(np.append(first[-1], np.arange(own.start, own.stop)))
+        self.prompts.append((first, range(first.stop, self.count)))
+        return predictors
+
+    def add_padding(self, count: int, pieces: int) -> None:
+        """Short pieces attend to little."""
+        for piece in np.array_split(np.zeros(count, np.int64), pieces):
+            self._add(piece, piece)
+
+    def _add(self, tokens: np.ndarray, positions: np.ndarray) -> range:
+        self.tokens.append(tokens)
+        self.positions.append(positions)
+        self.segments.append(range(self.count, self.count + len(tokens)))
+        self.count += len(tokens)
+        return self.segments[-1]
+
+
+def _array(values: Sequence[float], dtype: type) -> np.ndarray:
+    return np.fromiter(values, dtype, len(values))
+
+
+def _joined(parts: Iterable[np.ndarray], dtype: type) -> Tensor:
+    return torch.from_numpy(np.concatenate([np.empty(0, dtype), *parts]))
+
+
+def _by_token(rollouts: list[Rollout], given: list[Any], dtype: type, default: float) -> Tensor:
+    """A value for each response token, from each rollout's list of them or None."""
+    parts = (
+        _array(own, dtype) if own else np.full(len(rollout.response_tokens), default, dtype)
+        for rollout, own in zip(rollouts, given, strict=True)
+    )
+    return _joined(parts, dtype)
 
 
 def _images(
@@ -205,36 +229,3 @@ def _chunks_by_shard(positions: Tensor, sharding: Sharding) -> list[list[range]]
     work = positions.view(sharding.chunks, size).sum(dim=1).tolist()
     hands = deal_evenly(work, sharding.shards)
     return [[range(index * size, (index + 1) * size) for index in sorted(hand)] for hand in hands]
-
-
-def _blocks(chunks: list[range], segments: list[range], prompts: list[tuple[range, range]]) -> Iterator[Block]:
-    for number, chunk in enumerate(chunks):
-        shift = number * len(chunk) - chunk.start
-        for segment in segments:
-            if own := _overlap(chunk, segment):
-                yield Block(_slice(own, shift), _slice(own), causal=True)
-                if own.start > segment.start:
-                    yield Block(_slice(own, shift), slice(segment.start, own.start), causal=False)
-        for prompt, responses in prompts:
-            if own := _overlap(chunk, responses):
-                yield Block(_slice(own, shift), _slice(prompt), causal=False)
-
-
-def _branches(segments: list[range], prompts: list[tuple[range, range]]) -> Iterator[tuple[range, range]]:
-    """A prompt and its first response are one sequence. The other responses have the prompt as their prefix."""
-    rest = iter(filter(None, segments))
-    for prompt, responses in prompts:
-        next(rest)
-        own = next(rest) if responses else prompt
-        yield range(0), range(prompt.start, own.stop)
-        while own.stop < responses.stop:
-            yield prompt, (own := next(rest))
-    yield from ((range(0), padding) for padding in rest)
-
-
-def _overlap(first: range, second: range) -> range:
-    return range(max(first.start, second.start), min(first.stop, second.stop))
-
-
-def _slice(rows: range, shift: int = 0) -> slice:
-    return slice(rows.start + shift, rows.stop + shift)

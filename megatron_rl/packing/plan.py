@@ -1,65 +1,38 @@
 """Which responses go in which bin, and which bin to which rank. Lengths only: no tokens are needed."""
 
-import heapq
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal
+
+import numpy as np
+
+from megatron_rl.packing.dealing import deal_evenly, level
+from megatron_rl.packing.filling import Capacity, Filling, fill_evenly, fill_tightly, spread
+from megatron_rl.packing.shapes import SHAPE, Forest, PlannedBin, Shape, Tree
 
 type Distribution = Literal["balanced", "fifo", "round-robin"]
 
-
-@dataclass(frozen=True, slots=True)
-class Shape:
-    """All that every rank learns about one rollout."""
-
-    group: int
-    member: int
-    prompt: int
-    """Equal for the members of a group that have the same prompt tokens and images."""
-    prompt_length: int
-    response_length: int
-    loss_tokens: int
-    has_gradient: bool
-    correct: bool = False
-    holder: int = 0
-    """The rank that has its group."""
-
-    @property
-    def branch_length(self) -> int:
-        """The last response token is predicted but never read, so it takes no place."""
-        return self.response_length - 1
+_MOST_REPEATED = 0.03  # of the tokens: what cutting trees may add, in return for fewer bins on every rank
+_SURELY_SAVES = 4  # parts that would fill so many bins on every rank have saved it at least one
 
 
-@dataclass(slots=True)
-class Tree:
-    """A prompt, computed once, and the responses that continue it."""
+@dataclass(frozen=True)
+class Plan:
+    forest: Forest
+    replicas: np.ndarray  # [responses]: the data-parallel rank that computes each
+    bins: np.ndarray  # [responses]: and in which of its bins
+    bins_each: int
 
-    shapes: list[Shape]
-    length: int
-
-    @classmethod
-    def of(cls, shapes: list[Shape]) -> "Tree":
-        return cls(shapes, shapes[0].prompt_length + sum(shape.branch_length for shape in shapes))
-
-    @property
-    def attention_pairs(self) -> int:
-        prompt = self.shapes[0].prompt_length
-        branches = [shape.branch_length for shape in self.shapes]
-        return prompt * prompt // 2 + sum(prompt * length + length * length // 2 for length in branches)
-
-
-@dataclass(slots=True)
-class PlannedBin:
-    """A bin with no trees is a filler, which keeps its rank in step with the others."""
-
-    trees: list[Tree] = field(default_factory=list)
-    length: int = 0
-    sequences: int = 0
-
-    def add(self, tree: Tree) -> None:
-        self.trees.append(tree)
-        self.length += tree.length
-        self.sequences += len(tree.shapes)
+    def bins_of(self, replica: int) -> list[PlannedBin]:
+        """Trees, and their responses, come longest first."""
+        forest, own = self.forest, (self.replicas == replica).nonzero()[0]
+        trees = forest.tree_of[own]
+        own = own[np.lexsort((-forest.branches[own], trees, -forest.lengths[trees]))]
+        bins = [PlannedBin([]) for _ in range(self.bins_each)]
+        for (bin, _), members in itertools.groupby(own, lambda each: (self.bins[each], forest.tree_of[each])):
+            bins[bin].trees.append(Tree([Shape(*forest.shapes[each].item()) for each in members]))
+        return bins
 
 
 @dataclass(frozen=True)
@@ -74,72 +47,68 @@ class Packer:
     pair_cost: float = 0.0
     """What one query-key pair costs, as a share of all the other work on one token."""
 
-    def plan(self, shapes: Sequence[Shape]) -> list[list[PlannedBin]]:
-        """Each data-parallel rank's bins: equally many, and at least one."""
-        bins = self._fill(self._trees(shapes))
-        if self.distribution == "round-robin":
-            return [bins[rank :: self.ranks] for rank in range(self.ranks)]
-        if self.distribution == "fifo":
-            each = len(bins) // self.ranks
-            return [bins[rank * each : (rank + 1) * each] for rank in range(self.ranks)]
-        costs = [b.length + self.pair_cost * sum(tree.attention_pairs for tree in b.trees) for b in bins]
-        return [[bins[index] for index in hand] for hand in deal_evenly(costs, self.ranks)]
+    def place(self, shapes: np.ndarray) -> Plan:
+        """From a table of `SHAPE`. Each data-parallel rank gets equally many bins, and at least one."""
+        filling = self._fill(Forest(shapes, self._trees(shapes) if self.share_prompts else np.arange(len(shapes))))
+        forest, each = filling.forest, filling.bins // self.ranks
+        places = self._deal(filling).flatten().argsort()[filling.bin_of[forest.tree_of]]
+        return Plan(forest, places // each, places % each, each)
 
-    def _trees(self, shapes: Sequence[Shape]) -> list[Tree]:
-        if not self.share_prompts:
-            return [Tree.of([shape]) for shape in shapes]
-        by_prompt: dict[tuple[int, int], list[Tree]] = {}
-        for shape in sorted(shapes, key=lambda shape: -shape.response_length):
-            siblings = by_prompt.setdefault((shape.group, shape.prompt), [])
-            for tree in siblings:
-                if tree.length + shape.branch_length <= self.max_tokens and len(tree.shapes) < self.max_sequences:
-                    tree.shapes.append(shape)
-                    tree.length += shape.branch_length
+    def plan(self, shapes: Sequence[Shape]) -> list[list[PlannedBin]]:
+        """The same, as every rank's bins."""
+        return list(map(self.place(np.array(shapes, SHAPE)).bins_of, range(self.ranks)))
+
+    def _trees(self, shapes: np.ndarray) -> np.ndarray:
+        """Each response's tree. Longest first, it joins the first of its prompt's trees that has room."""
+        order = np.lexsort((-shapes["response_length"], shapes["prompt"], shapes["group"]))
+        shapes, lengths, sizes, chosen, first = shapes[order], list[int](), list[int](), [], 0
+        is_new = np.diff(shapes["group"], prepend=-1) | np.diff(shapes["prompt"], prepend=-1)
+        columns = is_new, shapes["prompt_length"], shapes["response_length"] - 1
+        for has_new_prompt, prompt, branch in zip(*(column.tolist() for column in columns), strict=True):
+            first, limit = len(lengths) if has_new_prompt else first, self.max_tokens - branch
+            for tree in range(first, len(lengths)):
+                if lengths[tree] <= limit and sizes[tree] < self.max_sequences:
+                    lengths[tree] += branch
+                    sizes[tree] += 1
                     break
             else:
-                siblings.append(Tree.of([shape]))
-        trees = [tree for siblings in by_prompt.values() for tree in siblings]
-        # Repeating a prompt is cheaper than leaving a rank idle.
-        while len(trees) < min(self.ranks, len(shapes)):
-            largest = max((tree for tree in trees if len(tree.shapes) > 1), key=lambda tree: tree.length)
-            trees.remove(largest)
-            trees += [Tree.of(largest.shapes[::2]), Tree.of(largest.shapes[1::2])]
-        return trees
+                tree = len(lengths)
+                lengths.append(prompt + branch)
+                sizes.append(1)
+            chosen.append(tree)
+        tree_of = np.array(chosen, np.int64)
+        for new in range(len(lengths), min(self.ranks, len(shapes))):  # a repeated prompt beats an idle rank
+            forest = Forest(shapes, tree_of)
+            largest = np.where(forest.sizes > 1, forest.lengths, 0).argmax()
+            tree_of[(tree_of == largest).nonzero()[0][1::2]] = new
+        return tree_of[order.argsort()]
 
-    def _fill(self, trees: list[Tree]) -> list[PlannedBin]:
-        """Put each tree, longest first, in the emptiest bin. Nothing is padded, so even bins beat full ones."""
-        batch = self.ranks * self.bins_multiple
-        fewest = max(
-            1,
-            -(-sum(tree.length for tree in trees) // self.max_tokens),
-            -(-sum(len(tree.shapes) for tree in trees) // self.max_sequences),
-        )
-        bins = [PlannedBin() for _ in range(-(-fewest // batch) * batch)]
-        emptiest = [(0, index) for index in range(len(bins))]
-        for tree in sorted(trees, key=lambda tree: -tree.length):
-            passed_over = []
-            while emptiest and bins[emptiest[0][1]].sequences + len(tree.shapes) > self.max_sequences:
-                passed_over.append(heapq.heappop(emptiest))
-            if not emptiest or emptiest[0][0] + tree.length > self.max_tokens:
-                for _ in range(batch):
-                    heapq.heappush(emptiest, (0, len(bins)))
-                    bins.append(PlannedBin())
-            _, index = heapq.heappop(emptiest)
-            bins[index].add(tree)
-            for entry in (*passed_over, (bins[index].length, index)):
-                if bins[entry[1]].sequences < self.max_sequences:
-                    heapq.heappush(emptiest, entry)
-        return bins
+    def _fill(self, forest: Forest) -> Filling:
+        """The fewest bins a rank come first. Among equals, whole trees beat cut ones, and even bins beat full ones."""
+        capacity, unit = Capacity(self.max_tokens, self.max_sequences), self.ranks * self.bins_multiple
 
+        def rounded(count: int) -> int:
+            return -(-count // unit) * unit
 
-def deal_evenly(costs: Sequence[float], hands: int) -> list[list[int]]:
-    """Deal indices into equally large hands of similar cost: each round's dearest to the lightest hand."""
-    dearest_first = sorted(range(len(costs)), key=lambda index: -costs[index])
-    dealt: list[list[int]] = [[] for _ in range(hands)]
-    loads = [0.0] * hands
-    for start in range(0, len(costs), hands):
-        lightest_first = sorted(range(hands), key=loads.__getitem__)
-        for hand, index in zip(lightest_first, dearest_first[start : start + hands], strict=True):
-            dealt[hand].append(index)
-            loads[hand] += costs[index]
-    return dealt
+        tokens = int(forest.lengths.sum())
+        fewest = rounded(max(1, -(-tokens // capacity.tokens), -(-len(forest.shapes) // capacity.sequences)))
+        even = fill_evenly(forest, capacity, fewest, unit)
+        if even.bins == fewest:
+            return even
+        cut = fill_tightly(forest, capacity, cuts=True)
+        is_cheap = int(cut.forest.lengths.sum()) - tokens <= _MOST_REPEATED * tokens
+        choices, parts = [even], cut.forest.lengths[len(forest.lengths) :]
+        if not is_cheap or 0 < parts.sum() < _SURELY_SAVES * unit * capacity.tokens:
+            choices.append(fill_tightly(forest, capacity, cuts=False))
+        best = min(choices + [cut] * is_cheap, key=lambda filling: rounded(filling.bins))
+        return spread(best, capacity, rounded(best.bins))
+
+    def _deal(self, filling: Filling) -> np.ndarray:
+        """[ranks, bins of each]"""
+        if self.distribution == "round-robin":
+            return np.arange(filling.bins).reshape(-1, self.ranks).T
+        if self.distribution == "fifo":
+            return np.arange(filling.bins).reshape(self.ranks, -1)
+        work = filling.forest.lengths + self.pair_cost * filling.forest.attention_pairs
+        costs = np.bincount(filling.bin_of, work, filling.bins).tolist()
+        return np.array(level(deal_evenly(costs, self.ranks), costs))

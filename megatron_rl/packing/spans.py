@@ -22,6 +22,11 @@ class Spans:
     most_queries: int
     most_keys: int
 
+    def to(self, device: torch.device) -> "Spans":
+        starts = self.query_starts.to(device), self.key_starts.to(device)
+        key_rows = None if self.key_rows is None else self.key_rows.to(device)
+        return Spans(*starts, key_rows, self.most_queries, self.most_keys)
+
     def padded_to(self, count: int) -> "Spans":
         """With empty spans at the end."""
         assert self.key_rows is None

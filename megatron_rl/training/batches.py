@@ -12,7 +12,8 @@ from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device.machine import current_device
 from megatron_rl.envs.images import Vision, required
 from megatron_rl.packing.bins import Bin, build_bin
-from megatron_rl.packing.plan import Shape
+from megatron_rl.packing.plan import Plan
+from megatron_rl.packing.shapes import SHAPE, Shape
 from megatron_rl.rollout import Group, Image, Rollout
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.settings import Settings
@@ -47,42 +48,45 @@ def make_batches(
     Every rank makes the same plan from lengths alone, and then receives only the tokens that it computes.
     """
     mine = [shape for group in groups for shape in _shapes(group, ranks.rank, has_gradient, masks_cut_off)]
-    shapes = sorted((s for part in ranks.gather(mine) for s in part), key=lambda s: (s.group, s.member))
-    steps = [shapes[start:stop] for start, stop in itertools.pairwise([*starts(len(shapes)), len(shapes)])]
-    computed = [[shape for shape in step if shape.has_gradient] for step in steps]
-    plans = [settings.packer.plan(step) for step in computed]
+    table = np.concatenate(ranks.gather(np.array(mine, SHAPE)))
+    table = table[np.lexsort((table["member"], table["group"]))]
+    steps = [table[start:stop] for start, stop in itertools.pairwise([*starts(len(table)), len(table)])]
+    plans = [settings.packer.place(step[step["has_gradient"]]) for step in steps]
+    rollouts = dict(ranks.exchange(_outgoing(groups, plans, ranks.rank, settings.vision)))
+    return [_batch(step, plan, rollouts, settings, ranks) for step, plan in zip(steps, plans, strict=True)]
 
-    held = {group.index: group.rollouts for group in groups}
-    outgoing: dict[int, list[tuple[Shape, Rollout]]] = defaultdict(list)
-    encoded: dict[Image, Image] = {}
+
+def _outgoing(
+    groups: list[Group], plans: list[Plan], rank: int, vision: Vision | None
+) -> dict[int, list[tuple[Shape, Rollout]]]:
+    """This rank's rollouts, by the replica that computes them."""
+    held, outgoing, encoded = {group.index: group.rollouts for group in groups}, defaultdict(list), dict[Image, Image]()
     for plan in plans:
-        for replica, bins in enumerate(plan):
-            for shape in (shape for bin in bins for tree in bin.trees for shape in tree.shapes):
-                if shape.group in held:
-                    rollout = held[shape.group][shape.member]
-                    rollout.images = tuple(_encoded(image, encoded, settings.vision) for image in rollout.images)
-                    outgoing[replica].append((shape, _for_training(rollout)))
-    rollouts = dict(ranks.exchange(outgoing))
+        mine = plan.forest.shapes["holder"] == rank
+        shapes = map(Shape._make, plan.forest.shapes[mine].tolist())
+        for shape, replica in zip(shapes, plan.replicas[mine].tolist(), strict=True):
+            rollout = held[shape.group][shape.member]
+            rollout.images = tuple(_encoded(image, encoded, vision) for image in rollout.images)
+            outgoing[replica].append((shape, _for_training(rollout)))
+    return outgoing
 
-    batches = []
-    for step, kept, plan in zip(steps, computed, plans, strict=True):
-        layouts = [[[rollouts[shape] for shape in tree.shapes] for tree in bin.trees] for bin in plan[ranks.replica]]
-        prompts = [tree.shapes[0].prompt_length for bins in plan for bin in bins for tree in bin.trees]
-        batches.append(
-            Batch(
-                bins=[build_bin(trees, ranks.sharding, settings.route_shape).to(current_device()) for trees in layouts],
-                shapes=[[shape for tree in bin.trees for shape in tree.shapes] for bin in plan[ranks.replica]],
-                rollouts=[[rollout for tree in trees for rollout in tree] for trees in layouts],
-                totals=Totals(
-                    responses=len(step),
-                    tokens=sum(shape.loss_tokens for shape in step),
-                    correct_tokens=sum(shape.loss_tokens for shape in step if shape.correct),
-                ),
-                computed_loss_tokens=sum(shape.loss_tokens for shape in kept),
-                segment_lengths=prompts + [shape.branch_length for shape in kept],
-            )
-        )
-    return batches
+
+def _batch(step: np.ndarray, plan: Plan, rollouts: dict[Shape, Rollout], settings: Settings, ranks: Ranks) -> Batch:
+    """`step` has the shapes of all its rollouts, also of those that are not computed."""
+    own, forest = plan.bins_of(ranks.replica), plan.forest
+    layouts = [[[rollouts[shape] for shape in tree.shapes] for tree in bin.trees] for bin in own]
+    return Batch(
+        bins=[build_bin(trees, ranks.sharding, settings.route_shape).to(current_device()) for trees in layouts],
+        shapes=[[shape for tree in bin.trees for shape in tree.shapes] for bin in own],
+        rollouts=[[rollout for tree in trees for rollout in tree] for trees in layouts],
+        totals=Totals(
+            responses=len(step),
+            tokens=int(step["loss_tokens"].sum()),
+            correct_tokens=int(step["loss_tokens"][step["correct"]].sum()),
+        ),
+        computed_loss_tokens=int(forest.shapes["loss_tokens"].sum()),
+        segment_lengths=forest.prompts.tolist() + forest.branches.tolist(),
+    )
 
 
 def return_to_groups(

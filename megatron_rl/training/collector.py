@@ -1,7 +1,6 @@
 """One collection, from sampling to the rollouts that are trained on; and one evaluation. Both are recorded."""
 
 import time
-from collections.abc import Callable
 from statistics import fmean
 
 import numpy as np
@@ -11,7 +10,7 @@ from megatron_rl.algorithms.reward_model import pair_accuracy
 from megatron_rl.rewards.scorer import failure_report
 from megatron_rl.rollout import Group
 from megatron_rl.training.console import Console
-from megatron_rl.training.diagnostics import GroupSummary, collection_metrics
+from megatron_rl.training.diagnostics import GroupSummary, by_key, collection_metrics
 from megatron_rl.training.evaluation import HeldOut
 from megatron_rl.training.profile import Profile
 from megatron_rl.training.ranks import Ranks
@@ -99,19 +98,8 @@ class Collector:
     def _sample(self, collection: int, iteration: int) -> tuple[list[Group], list[Candidate], dict[str, float]]:
         """Round after round, until enough groups are usable or the rounds are spent."""
         algorithm, groups, candidates = self._settings.algorithm, list[Group](), list[Candidate]()
-        source: Callable[[int], list[Group]]
-        if (replay := self._replay) is not None:
-            source, rounds = (lambda _: replay.collect(collection, self._ranks)), 1
-        else:
-            live = self._live
-            assert live is not None
-            source, rounds = (lambda number: live.collect(collection, iteration, number)), algorithm.filter.max_rounds
-        for number in range(rounds):
-            groups += (new := source(number))
-            if replay is None and self._live is not None:
-                self._stop_if_asked()
-                self._stop_if_most_failed(new, "rollouts", iteration + 1)
-                self._live.accept_failures()
+        for number in range(algorithm.filter.max_rounds if self._replay is None else 1):
+            groups += (new := self._round(collection, iteration, number))
             standings = [algorithm.filter.standing(group, algorithm.max_new_tokens) for group in new]
             mine = [Candidate(g.index, g.rollouts[0].env_id, each) for g, each in zip(new, standings, strict=True)]
             candidates += self._bench.gather(mine)
@@ -121,9 +109,19 @@ class Collector:
         if algorithm.filter.is_active:
             metrics["rl/passing_group_share"] = fmean(each.standing == Standing.PASSES for each in candidates)
             metrics["rl/sampled_groups"] = len(candidates)
-        if replay is None and self._live is not None:
+        if self._replay is None and self._live is not None:
             metrics |= self._live.take_metrics()
         return groups, candidates, metrics
+
+    def _round(self, collection: int, iteration: int, number: int) -> list[Group]:
+        if self._replay is not None:
+            return self._replay.collect(collection, self._ranks)
+        assert self._live is not None
+        groups = self._live.collect(collection, iteration, number)
+        self._stop_if_asked()
+        self._stop_if_most_failed(groups, "rollouts", iteration + 1)
+        self._live.accept_failures()
+        return groups
 
     def _ranking(self, groups: list[Group]) -> dict[str, dict[str, float]]:
         """How often the reward model puts a prompt's right answers above its wrong ones, by environment."""
@@ -133,16 +131,13 @@ class Collector:
             (group.rollouts[0].env_id, pair_accuracy(scores, [bool(rollout.correct) for rollout in group.rollouts]))
             for group, scores in zip(mixed, self._settings.algorithm.rate(mixed, self._bench), strict=True)
         ]
-        everyone = self._bench.gather(mine)
-        by_env = {env_id: [share or 0.0 for own, share in everyone if own == env_id] for env_id, _ in everyone}
+        by_env = by_key((env_id, share or 0.0) for env_id, share in self._bench.gather(mine))
         return {env_id: HeldOut.ranking(shares) for env_id, shares in by_env.items()}
 
     def _write(self, folder: str, iteration: int, groups: list[Group]) -> list[GroupSummary]:
         """Write every rank's groups to one file, and return all of their summaries in order."""
-        by_rank = self._ranks.gather([GroupSummary.of(group) for group in groups])
-        held = sorted((summary.index, rank, summary) for rank, own in enumerate(by_rank) for summary in own)
-        self._record.rollouts(folder, iteration, groups, holders=[rank for _, rank, _ in held])
-        return [summary for _, _, summary in held]
+        self._record.rollouts(folder, iteration, groups)
+        return sorted(self._bench.gather([GroupSummary.of(group) for group in groups]), key=lambda each: each.index)
 
     def _stop_if_asked(self) -> None:
         if any(self._ranks.gather(VITALS.stopping)):

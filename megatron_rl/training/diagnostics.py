@@ -23,7 +23,8 @@ class GroupSummary:
     index: int
     env_id: str
     rewards: list[float]
-    parts: list[tuple[str, float]]
+    parts: dict[str, list[float]]
+    """Each reward function's scores."""
     lengths: list[int]
     """Sampled tokens, without the environment's turns."""
     correct: int
@@ -33,23 +34,18 @@ class GroupSummary:
     cut_off: int
     surprisal: float
     tokens_with_logprobs: int
-    versions: Counter[int]
+    versions: dict[int, int]
     """Sampled tokens, by the steps that their weights had had."""
 
     @classmethod
     def of(cls, group: Group) -> "GroupSummary":
         rollouts = group.rollouts
-        logprobs = [
-            logprob
-            for r in rollouts
-            for position, logprob in enumerate(r.logprobs or ())
-            if r.loss_mask is None or r.loss_mask[position]
-        ]
+        logprobs = list(itertools.chain.from_iterable(map(_logprobs_with_loss, rollouts)))
         return cls(
             index=group.index,
             env_id=rollouts[0].env_id,
             rewards=[r.reward for r in rollouts if r.reward is not None],
-            parts=[(name, score) for r in rollouts for name, score in r.rewards.items() if score is not None],
+            parts=by_key((name, score) for r in rollouts for name, score in r.rewards.items() if score is not None),
             lengths=[r.sampled_tokens for r in rollouts],
             correct=sum(bool(r.correct) for r in rollouts),
             kept=sum(r.kept for r in rollouts),
@@ -58,26 +54,42 @@ class GroupSummary:
             cut_off=sum(r.finish_reason == "length" for r in rollouts),
             surprisal=-math.fsum(logprobs),
             tokens_with_logprobs=len(logprobs),
-            versions=sum(map(_tokens_by_version, rollouts), Counter()),
+            versions=dict(_total(map(_tokens_by_version, rollouts))),
         )
 
 
+def _logprobs_with_loss(rollout: Rollout) -> Iterable[float]:
+    logprobs = rollout.logprobs or ()
+    return logprobs if rollout.loss_mask is None else itertools.compress(logprobs, rollout.loss_mask)
+
+
+def _total(counters: Iterable[dict[int, int]]) -> Counter[int]:
+    """Without counts of 0. `sum` would copy the total for each one."""
+    total = Counter[int]()
+    for counter in counters:
+        for key, count in counter.items():
+            total[key] += count
+    return +total
+
+
 def _tokens_by_version(rollout: Rollout) -> Counter[int]:
-    mask, counts = rollout.loss_mask or [1] * len(rollout.response_tokens), Counter[int]()
-    for (first, version), (end, _) in itertools.pairwise([*rollout.policy_versions, (len(mask), 0)]):
-        counts[version] += sum(mask[first:end])
+    mask, counts = rollout.loss_mask, Counter[int]()
+    for (first, version), (end, _) in itertools.pairwise([*rollout.policy_versions, (len(rollout.response_tokens), 0)]):
+        counts[version] += sum(mask[first:end]) if mask else len(rollout.response_tokens[first:end])
     return counts
 
 
 def collection_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, float]:
-    metrics = {f"rl/{name}": value for name, value in _outcomes(groups).items()}
-    for env_id, own in _by_key((group.env_id, group) for group in groups).items():
-        metrics |= {f"env/{env_id}/{name}": value for name, value in _outcomes(own).items()}
-        for name, scores in _by_key(part for group in own for part in group.parts).items():
-            metrics[f"env/{env_id}/rewards/{name}"] = fmean(scores)
+    overall = _outcomes(groups)
+    metrics = {f"rl/{name}": value for name, value in overall.items()}
+    for env_id, own in by_key((group.env_id, group) for group in groups).items():
+        outcomes = overall if len(own) == len(groups) else _outcomes(own)
+        metrics |= {f"env/{env_id}/{name}": value for name, value in outcomes.items()}
+        for name, scores in by_key(part for group in own for part in group.parts.items()).items():
+            metrics[f"env/{env_id}/rewards/{name}"] = fmean(itertools.chain.from_iterable(scores))
     if tokens := sum(group.tokens_with_logprobs for group in groups):
         metrics["rl/entropy"] = math.fsum(group.surprisal for group in groups) / tokens
-    versions = sum((group.versions for group in groups), Counter())
+    versions = _total(group.versions for group in groups)
     metrics["rl/staleness_max"] = iteration - min([iteration, *versions])
     stale_steps = sum(max(0, iteration - version) * tokens for version, tokens in versions.items())
     metrics["rl/staleness_mean"] = stale_steps / max(1, versions.total())
@@ -102,11 +114,11 @@ def _outcomes(groups: list[GroupSummary]) -> dict[str, float]:
     }
 
 
-def _by_key[T](pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
+def by_key[T](pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
     grouped = defaultdict(list)
     for key, value in pairs:
         grouped[key].append(value)
-    return grouped
+    return dict(grouped)
 
 
 @dataclass(frozen=True)
@@ -118,7 +130,7 @@ class TokenSummary:
     clipped_share: float
     mismatch_max: float
     mismatch_sum: float
-    mismatch_buckets: Counter[int]
+    mismatch_buckets: dict[int, int]
     """Counts on a log scale, from which a percentile can be read without gathering the tokens."""
 
     @classmethod
@@ -128,13 +140,15 @@ class TokenSummary:
         sums = _added({name: (float(s), count) for name, (s, count) in micro.sums.items()} for micro in micro_batches)
         clipped = sum(sums[name][0] for name in _CLIP_METRICS if name in sums)
         known = gaps[gaps.isfinite()].abs().double().cpu()
-        buckets = (known.clamp(min=1e-12).log10() * _BUCKETS_PER_DECADE).ceil().long()
+        scaled = (known.clamp(min=1e-12).log10() * _BUCKETS_PER_DECADE).ceil().long()
+        buckets, counts = (each.tolist() for each in scaled.unique(return_counts=True))
+        by_bucket = dict(zip(buckets, counts, strict=True))
         largest = float(known.max()) if len(known) else 0.0
-        return cls(sums, clipped / max(1, len(gaps)), largest, float(known.sum()), Counter(buckets.tolist()))
+        return cls(sums, clipped / max(1, len(gaps)), largest, float(known.sum()), by_bucket)
 
 
 def _added(parts: Iterable[dict[str, tuple[float, int]]]) -> dict[str, tuple[float, int]]:
-    by_name = _by_key(item for part in parts for item in part.items())
+    by_name = by_key(item for part in parts for item in part.items())
     return {name: (math.fsum(s for s, _ in pairs), sum(count for _, count in pairs)) for name, pairs in by_name.items()}
 
 
@@ -144,7 +158,7 @@ def loss_metrics(ranks: list[TokenSummary]) -> dict[str, float]:
 
 def token_metrics(ranks: list[TokenSummary]) -> dict[str, float]:
     metrics = {"rl/clipped_share_worst_rank": max(rank.clipped_share for rank in ranks)}
-    buckets = sum((rank.mismatch_buckets for rank in ranks), Counter())
+    buckets = _total(rank.mismatch_buckets for rank in ranks)
     if count := buckets.total():
         largest = max(rank.mismatch_max for rank in ranks)
         seen = 0

@@ -36,7 +36,8 @@ class Team:
 class Ranks:
     """A replica is one copy of the model. Its first rank reads its share of recorded rollouts."""
 
-    def __init__(self, model_config: Any) -> None:
+    def __init__(self, model_config: Any, fixed_bins: tuple[int, int] | None = None) -> None:
+        """`fixed_bins` is `Sharding.fixed`."""
         self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
         self.replica: int = parallel_state.get_data_parallel_rank()
@@ -48,6 +49,7 @@ class Ranks:
             shard=parallel_state.get_context_parallel_rank(),
             multiple=alignment(model_config)
             * (model_config.tensor_model_parallel_size if model_config.sequence_parallel else 1),
+            fixed=fixed_bins,
         )
         self.reports_loss = (
             parallel_state.is_pipeline_last_stage(ignore_virtual=True)
@@ -102,12 +104,3 @@ class Ranks:
         dist.all_to_all_single(received, sent, incoming.tolist(), sizes, group=self._group)
         pieces = received.split(incoming.tolist())
         return [item for piece in pieces if len(piece) for item in pickle.loads(piece.numpy().tobytes())]
-
-    def send(self, value: Any, to: int) -> None:
-        dist.send_object_list([value], dst=to, group=self._group)
-
-    def receive(self, source: int) -> Any:
-        box: list[Any] = [None]
-        dist.recv_object_list(box, src=source, group=self._group)
-        VITALS.beat()
-        return box[0]

@@ -6,7 +6,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from megatron_rl.storage.checkpoints import step_of
 from megatron_rl.storage.files import write_atomically
 from megatron_rl.training import rollout_files
 from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.shared_file import write_together
 
 
 class MetricsFile:
@@ -45,7 +46,7 @@ class MetricsFile:
 
 
 class Record:
-    """Every rank calls every method. Rank 0 writes the files; Megatron puts its writers on the last rank."""
+    """Every rank calls every method. Rank 0 writes the metrics; Megatron puts its writers on the last rank."""
 
     def __init__(self, folder: Path, ranks: Ranks, start: int) -> None:
         self._folder, self._ranks = folder, ranks
@@ -68,15 +69,9 @@ class Record:
         if wandb := get_wandb_writer():
             wandb.log(own, iteration)
 
-    def rollouts(self, folder: str, iteration: int, groups: list[Group], holders: list[int]) -> None:
-        """`holders` names the rank that has each group. Rank 0 takes them in one at a time."""
-        if self._ranks.rank != 0:
-            for group in groups:
-                self._ranks.send(rollout_files.format_group(group), to=0)
-            return
-        own = map(rollout_files.format_group, groups)
-        lines: Iterator[str] = (self._ranks.receive(holder) if holder else next(own) for holder in holders)
-        write_atomically(self._folder / folder / rollout_files.file_name(iteration), lines)
+    def rollouts(self, folder: str, iteration: int, groups: list[Group]) -> None:
+        pieces = {group.index: rollout_files.format_group(group).encode() for group in groups}
+        write_together(self._folder / folder / rollout_files.file_name(iteration), pieces, self._ranks)
 
     def keep_last(self, folder: str, count: int | None) -> None:
         """Delete the older rollout files or exports, and the superseded ones from their time."""

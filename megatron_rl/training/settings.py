@@ -144,3 +144,8 @@ class Settings:
     """`--rl-rollout-only`"""
     graphs: Graphs | None = None
     vision: Vision | None = None
+
+    @property
+    def fixed_bins(self) -> tuple[int, int] | None:
+        """The rows and sequences that every bin is padded to, if training runs as CUDA graphs."""
+        return (self.packer.max_tokens, self.packer.max_sequences) if self.graphs and self.graphs.in_training else None

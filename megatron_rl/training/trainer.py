@@ -1,6 +1,5 @@
 """The hooks around Megatron's step: collect and pack before it, record after it, evaluate between."""
 
-import dataclasses
 import functools
 import time
 from collections.abc import Container
@@ -80,10 +79,7 @@ class Trainer(Callback):
             context.scheduler.step(context.train_state.consumed_train_samples * lost_its_schedule)  # sets the rates
         if get_wandb_writer():
             outlast_wandb(console.warn_from_any_rank)
-        self._ranks = ranks = Ranks(config.model.transformer)
-        if settings.graphs is not None and settings.graphs.in_training:
-            fixed = settings.packer.max_tokens, settings.packer.max_sequences
-            ranks.sharding = dataclasses.replace(ranks.sharding, fixed=fixed)
+        self._ranks = ranks = Ranks(config.model.transformer, settings.fixed_bins)
         self._reference_model = self._reference.build(self._model, settings, ranks) if self._reference else None
         bank = Bank(self._continuation.bank, console.warn) if self._continuation.bank else None
         if bank is not None:
