@@ -52,19 +52,23 @@ def load(tmp_path):
     return lambda text=None, **options: open_file(tmp_path, entry() if text is None else text, **options)
 
 
+def prompt_at(mix, collection, index):
+    return mix.prompt(mix.ticket(collection, index))
+
+
 def test_each_epoch_is_a_seeded_shuffle_of_every_row(load):
     mix = Mix(load(), prompts_per_collection=4, seed=1)
-    order = [mix.train_prompt(collection, index).row for collection in range(3) for index in range(4)]
+    order = [prompt_at(mix, collection, index).row for collection in range(3) for index in range(4)]
     assert sorted(order[:6]) == sorted(order[6:]) == list(range(6)) and order[:6] != order[6:]
-    assert [Mix(load(), 4, seed=1).train_prompt(2, index).row for index in range(4)] == order[8:]
-    assert [Mix(load(), 6, seed=2).train_prompt(0, index).row for index in range(6)] != order[:6]
+    assert [prompt_at(Mix(load(), 4, seed=1), 2, index).row for index in range(4)] == order[8:]
+    assert [prompt_at(Mix(load(), 6, seed=2), 0, index).row for index in range(6)] != order[:6]
 
 
 def test_weights_and_evaluation_only_entries(load):
     file = entry(f"env_id: a, {ARGS}", ", weight: 3") + entry(f"env_id: b, {ARGS}")
     entries = load(file + entry(f"env_id: c, {ARGS}", ", evaluation_only: true"))
     mix = Mix(entries, 8, seed=1)
-    assert "".join(mix.train_prompt(0, index).env_id for index in range(8)) == "aaaaaabb"
+    assert "".join(prompt_at(mix, 0, index).env_id for index in range(8)) == "aaaaaabb"
     assert [(prompt.env_id, prompt.row) for prompt in mix.eval_prompts(2)] == [("c", 0), ("c", 1)]
     assert largest_remainder([0.5, 0.3, 0.2], 7) == [4, 2, 1]
     with pytest.raises(UserError, match="b would get none"):

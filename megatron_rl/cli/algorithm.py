@@ -47,10 +47,8 @@ def adopt_preset(flags: Flags) -> type[Algorithm]:
         flags.supply(rl_filter_groups="reward")
     if args.oreal_reward_model is False:
         flags.supply(oreal_trajectories="all", oreal_freeze_steps=0)
-    if (
-        issubclass(kind, algorithms.OREAL) and "rl_reward_model_min_lr" not in defaults
-    ):  # its published floor is a fifth of its peak
-        flags.supply(rl_reward_model_min_lr=args.rl_reward_model_lr / 5)
+    if issubclass(kind, algorithms.OREAL) and "rl_reward_model_min_lr" not in defaults:
+        flags.supply(rl_reward_model_min_lr=args.rl_reward_model_lr / 5)  # as published
     if args.rl_overlong_buffer and not args.rl_overlong_penalty:
         flags.supply(rl_overlong_penalty=1.0)
     return kind

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from megatron.training.argument_utils import pretrain_cfg_container_from_args
-from megatron.training.arguments import validate_args
 from megatron.training.global_vars import set_args, set_run_config
 
 from megatron_rl.algorithms import Algorithm
@@ -25,7 +24,8 @@ from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.layers import resolve_layers
 from megatron_rl.cli.lora import lora_of, resolve_lora
 from megatron_rl.cli.memory import resolve_memory
-from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags
+from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags, validate
+from megatron_rl.cli.sampling import logprob_temperature, sampling_of
 from megatron_rl.cli.start import Start, resolve_start
 from megatron_rl.cli.summary import summarise
 from megatron_rl.cli.support import check_flags
@@ -33,7 +33,6 @@ from megatron_rl.cli.vllm import check_vllm_flags, place_reference
 from megatron_rl.device.adapter_checkpoints import checkpoint_only
 from megatron_rl.device.install import install
 from megatron_rl.errors import UserError
-from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.lora import is_adapter
@@ -68,12 +67,13 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     check_vllm_flags(flags)
     lora = resolve_lora(flags, start)
     check_image_flags(flags, start)
-    graphs = resolve_graphs(flags)
+    vision = vision_of(start.huggingface)
+    graphs = resolve_graphs(flags, sees_images=vision is not None)
     resolve_kernels(flags)
     if args.langrl_env_config is None and (args.rl_replay_rollouts is None or args.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
 
-    checkpointing = resolve_checkpointing(flags, output_dir)
+    checkpointing = resolve_checkpointing(flags)
     if args.world_size > 1 and not args.rl_dry_run:
         VITALS.expect_beats(max(_START_UP_SECONDS, 60 * args.distributed_timeout_minutes))
     recorded = _recorded_files(flags, output_dir)
@@ -85,7 +85,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     memory = resolve_memory(flags, graphs)
     inference_args = layout.inference_layout(flags)
     with megatron_checks():
-        validate_args(args)
+        validate(args)
         set_args(args)
         config = pretrain_cfg_container_from_args(args, models.policy_config(args, start))
         config.validate()
@@ -95,7 +95,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
             checkpoint_only(is_adapter)
         set_run_config(config)
         settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm, checkpointing)
-        settings = dataclasses.replace(settings, graphs=graphs, vision=vision_of(start.huggingface))
+        settings = dataclasses.replace(settings, graphs=graphs, vision=vision)
         second = None if args.rl_rollout_only else algorithm.reward_model
         trains = not (args.skip_train or args.rl_rollout_only)
         needs_reference = (algorithm.needs_reference and trains) or (second and second.needs_reference)
@@ -143,10 +143,9 @@ def _settings(
     checkpointing: Checkpointing,
 ) -> Settings:
     args = flags.args
-    sampling = Sampling(args.rl_default_temperature, max(args.rl_default_top_k, 0), args.rl_default_top_p)
+    sampling = sampling_of(args)
     eval_sampling = dataclasses.replace(sampling, temperature=args.rl_eval_temperature)
     eval_prompts = sys.maxsize if args.rl_prompts_per_eval == -1 else args.rl_prompts_per_eval
-    is_raw = args.inference_dynamic_batching_logprobs_mode == "raw_logprobs"
     adapter = lora_of(args) if args.rl_lora_export == "adapter" else None
     packs = args.rl_use_sequence_packing
     attention_width = model.num_attention_heads * model.kv_channels
@@ -167,7 +166,7 @@ def _settings(
         ),
         head=LogProbHead(
             vocab_size=args.vocab_size,
-            temperature=1.0 if is_raw else sampling.logprob_temperature,
+            temperature=logprob_temperature(args),
             max_length=args.seq_length,
             with_entropy=algorithm.needs_entropy,
         ),

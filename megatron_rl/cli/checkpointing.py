@@ -1,6 +1,4 @@
-"""Taking over from Megatron what must wait for this package's commit: pruning, and saving in the background."""
-
-from pathlib import Path
+"""Taking over from Megatron what must wait for this package's commit: pruning, background saves, and signals."""
 
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.errors import UserError
@@ -11,7 +9,7 @@ _FOR_MEGATRONS_WORKER = """
     async_ckpt_use_cpu_shm"""
 
 
-def resolve_checkpointing(flags: Flags, output_dir: Path) -> Checkpointing:
+def resolve_checkpointing(flags: Flags) -> Checkpointing:
     args = flags.args
     if args.async_save and (args.ckpt_format != "torch_dist" or args.verify_integrity):
         other = flags.given["verify_integrity"] if args.verify_integrity else f"--ckpt-format {args.ckpt_format}"
@@ -26,6 +24,4 @@ def resolve_checkpointing(flags: Flags, output_dir: Path) -> Checkpointing:
         ["exit_signal_handler_for_training", "exit_signal_handler_for_dataloader"], "as a signal saves first"
     )
     args.exit_signal_handler_for_training = False
-    if args.wandb_project and not args.wandb_exp_name:
-        args.wandb_exp_name = output_dir.resolve().name
     return settings

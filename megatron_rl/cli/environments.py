@@ -4,12 +4,11 @@ import argparse
 from pathlib import Path
 
 from megatron.training.argument_utils import inference_cfg_from_args
-from megatron.training.arguments import validate_args
 
 from megatron_rl.algorithms import OREAL
 from megatron_rl.cli import layout, models, sizes
 from megatron_rl.cli.lag import resolve_lag
-from megatron_rl.cli.parsing import Flags, megatron_checks
+from megatron_rl.cli.parsing import Flags, megatron_checks, validate
 from megatron_rl.cli.start import Start
 from megatron_rl.cli.vllm import resolve_vllm
 from megatron_rl.envs import DatasetAgent
@@ -39,16 +38,8 @@ def resolve_environments(
     entries = load_environments(Path(args.langrl_env_config), context, only_evaluates=args.skip_train)
     prompts = settings.algorithm.filter.prompts_per_round(schedule.prompts)
     mix = Mix(entries, prompts, args.seed)
-    for env_id, share in (
-        mix.shares.items() if isinstance(settings.algorithm, OREAL) and not args.rl_replay_rollouts else ()
-    ):
-        if isinstance(agent := mix.agents[env_id], DatasetAgent) and share * schedule.iterations > len(
-            agent.epoch_rows
-        ):
-            steps = max(1, len(agent.epoch_rows) // share)
-            flags.warnings.append(
-                f"OREAL as published ends after one pass over the data: for {env_id}, --train-iters {steps}"
-            )
+    if isinstance(settings.algorithm, OREAL) and not args.rl_replay_rollouts:
+        _warn_of_a_second_pass(flags, mix, schedule.iterations)
     if not (mix.shares or args.rl_replay_rollouts or args.skip_train):
         raise UserError(f"{args.langrl_env_config} has only evaluation_only entries; add one to train on")
     held_out = mix.eval_prompts(evaluation.prompts)
@@ -71,7 +62,7 @@ def resolve_environments(
     separate = None
     if inference_args is not None:
         with megatron_checks():
-            separate = models.resolve_inference_model(validate_args(inference_args), start)
+            separate = models.resolve_inference_model(validate(inference_args), start)
         if settings.graphs is not None:
             settings.graphs.enable(separate.model_config)
     replicas = layout.count_replicas(inference_args or args)
@@ -84,3 +75,13 @@ def resolve_environments(
     slots = args.inference_dynamic_batching_max_requests * replicas
     lag = resolve_lag(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
     return Environments(mix, held_out, limits, engine, separate, args.rl_reward_workers, lag, memory)
+
+
+def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int) -> None:
+    for env_id, share in mix.shares.items():
+        agent = mix.agents[env_id]
+        if isinstance(agent, DatasetAgent) and share * iterations > len(agent.epoch_rows):
+            steps = max(1, len(agent.epoch_rows) // share)
+            flags.warnings.append(
+                f"OREAL as published ends after one pass over the data: for {env_id}, --train-iters {steps}"
+            )

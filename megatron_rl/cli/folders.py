@@ -20,6 +20,8 @@ def resolve_output_dir(flags: Flags, on_first_rank: FirstRank) -> Path:
     else:
         folder = on_first_rank(lambda: Path(f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
     flags.supply(save=str(folder / "checkpoints"), tensorboard_dir=str(folder / "tensorboard"))
+    if args.wandb_project and not args.wandb_exp_name:
+        args.wandb_exp_name = folder.resolve().name
     written = {"--rl-output-dir": folder, "--save": args.save}
     written |= {
         flags.given[name]: getattr(args, name)

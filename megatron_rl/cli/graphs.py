@@ -19,7 +19,7 @@ _SIZES = """
 _PARTS = ["cuda_graph_modules", "cuda_graph_scope_deprecated"]
 
 
-def resolve_graphs(flags: Flags) -> Graphs | None:
+def resolve_graphs(flags: Flags, sees_images: bool) -> Graphs | None:
     """Takes the flags out of the arguments, so that only the models that need graphs are built for them."""
     args = flags.args
     asked = "enable_cuda_graph" if args.enable_cuda_graph else "cuda_graph_impl"
@@ -54,14 +54,14 @@ def resolve_graphs(flags: Flags) -> Graphs | None:
     if in_training:
         _check_training(flags)
     args.te_rng_tracker |= args.transformer_impl == "transformer_engine"  # as Megatron does
-    return Graphs(_scope(args, scope, in_training), in_training)
+    return Graphs(_scope(args, scope, in_training, sees_images), in_training)
 
 
-def _scope(args: argparse.Namespace, asked: Scope | None, in_training: bool) -> Scope:
+def _scope(args: argparse.Namespace, asked: Scope | None, in_training: bool, sees_images: bool) -> Scope:
     """One graph for the whole model where that works: it leaves Python nothing to do between layers."""
     obstacles = {
         "FP8": args.fp8,
-        "a model that sees images": args.sees_images,  # they replace embeddings, outside any graph
+        "a model that sees images": sees_images,  # they replace embeddings, outside any graph
         "--rl-training-cuda-graphs": in_training,
         # A stage's input arrives in a new tensor at each step, which is no argument of that graph.
         "pipeline stages": (args.rl_inference_pipeline_model_parallel_size or args.pipeline_model_parallel_size) > 1,

@@ -43,11 +43,7 @@ def resolve_hybrid(flags: Flags) -> None:
         flags.no_effect([*idle.split(), *more], "on a model without Mamba layers")
         args.inference_dynamic_batching_mamba_memory_ratio, args.mamba_replay_ssm = None, False
         return
-    for reason, names in _UNSUPPORTED.items():
-        for name in names.split():
-            if getattr(args, name) != flags.defaults[name]:
-                flag = flags.given.get(name, f"the checkpoint's {name}")
-                raise UserError(f"{flag} is not supported on a hybrid model: {reason}; remove it")
+    flags.refuse(_UNSUPPORTED, " on a hybrid model")
     _check_layers(flags)
     _choose_kernels(flags)
     if not layout.uses_engine(args):

@@ -15,7 +15,6 @@ _TENSORS_COMPARED = 16
 
 def check_image_flags(flags: Flags, start: Start) -> None:
     args, model = flags.args, start.huggingface
-    args.sees_images = isinstance(model, SmolVLM)
     if not isinstance(model, SmolVLM):
         flags.no_effect(IMAGE_SETTINGS, "as the model reads only text")
         return

@@ -1,25 +1,13 @@
 """Which layers the model is built from, and in which precision."""
 
+from megatron.core.transformer.enums import AttnBackend
+
 from megatron_rl.cli.parsing import Flags
-from megatron_rl.device import transformer_engine
+from megatron_rl.device import machine, transformer_engine
 from megatron_rl.device.kernel_choice import flash_versions
 from megatron_rl.errors import UserError
 
 # The tables list argument names, separated by white space.
-_UNSUPPORTED = {
-    "FP8 is the one quantised format, and --fp8-recipe sets it for every layer": """
-        fp4_param_gather fp4_recipe fp4_quantizer_factory fp8_quantizer_factory te_precision_config_file
-        use_kitchen_attention kitchen_attention_backend moe_dispatch_fwd_dtype moe_combine_bwd_dtype""",
-    "the log-prob head is never quantised": "fp8_output_proj cross_entropy_mxfp8_grad",
-    "the layers are built from Transformer Engine's modules, with one parameter for each weight": """
-        use_transformer_engine_op_fuser use_grouped_gemm_for_dense_mlp use_grouped_gemm_for_shared_expert
-        moe_use_grouped_tensor moe_single_grouped_weight moe_single_grouped_bias""",
-    "a weight's gradient is computed in its layer's backward pass": """
-        delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad""",
-    "Transformer Engine offloads activations of one fixed shape, and bins differ": """
-        cpu_offloading_num_layers fine_grained_activation_offloading""",
-    "it changes which experts a token is sent to": "moe_router_padding_for_quantization moe_router_padding_for_fp8",
-}
 _NEEDS_ITS_LAYERS = "fp8 moe_grouped_gemm use_te_activation_func fused_residual_rmsnorm"
 _NEEDS_THE_PACKAGE = "te_rng_tracker moe_permute_fusion moe_router_fusion"
 _OF_DELAYED_SCALING = "fp8_margin fp8_amax_history_len fp8_amax_compute_algo"
@@ -27,21 +15,10 @@ _OF_FP8 = "fp8_recipe first_last_layers_bf16 num_layers_at_start_in_bf16 num_lay
 _OF_OFFLOADING = """
     optimizer_offload_fraction use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_grads
     pin_cpu_params"""
-_IDLE = {
-    "on this package's attention, which gathers every shard's keys": "cp_comm_type",
-    "in Megatron's core layers; --attention-backend chooses the kernel": "use_flash_attn",
-    "in Transformer Engine 2": "fp8_interval fp8_wgrad",
-    "without FSDP": "keep_fp8_transpose_cache",
-}
 
 
 def resolve_layers(flags: Flags) -> None:
     """Called once the architecture is known, and before the other checks."""
-    for reason, names in _UNSUPPORTED.items():
-        for name in filter(flags.changed, names.split()):
-            raise UserError(f"{flags.given[name]} is not supported: {reason}; remove it")
-    for reason, names in _IDLE.items():
-        flags.no_effect(names.split(), reason)
     args = flags.args
     if args.add_bias_linear and args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ()):
         raise UserError("--recompute-modules mlp hangs in Megatron on a model with biases; use core_attn, or full")
@@ -85,9 +62,8 @@ def _choose_attention(flags: Flags) -> None:
         raise UserError("--attention-backend unfused would pad every sequence to the longest; use local")
     # cuDNN's repeatable backward pass takes memory for all the scores of every span, at the longest one's size.
     if is_local := backend == "local" or (args.deterministic_mode and backend != "flash"):
-        args.attention_backend = flags.defaults["attention_backend"]  # Megatron accepts `local` only beside --spec
+        args.attention_backend = AttnBackend.local
         flags.no_effect(["attention_backend"] * (backend == "fused"), "with --deterministic-mode")
-    args.has_local_attention = is_local
     if args.transformer_impl == "local":
         flags.no_effect(["attention_backend"] * (not is_local), "without Transformer Engine's layers")
     elif backend in ("flash", "fused") and not (args.bf16 or args.fp16):
@@ -150,7 +126,7 @@ def _resolve_optimizer(flags: Flags) -> None:
             flags.require("use_precision_aware_optimizer", transformer_engine.lack())
         return
     if not transformer_engine.has_gpu():
-        flags.require("optimizer_cpu_offload", "needs a GPU, and this machine has none; remove it")
+        flags.require("optimizer_cpu_offload", machine.gpu_lack())
     if args.optimizer != "adam":
         raise UserError("--optimizer-cpu-offload is for Adam alone; remove it, or --optimizer")
     flags.supply(use_distributed_optimizer=True, use_precision_aware_optimizer=True)  # Megatron's offloading needs both

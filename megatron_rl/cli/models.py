@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 from megatron.core.inference.utils import model_eos_token_ids
-from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.spec_utils import ModuleSpec
 from megatron.training.argument_utils import gpt_config_from_args, hybrid_config_from_args, tokenizer_config_from_args
 from megatron.training.checkpointing import checkpoint_exists
@@ -187,8 +186,6 @@ def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_
     # Pipeline stages tell one another each bin's length. Set late, because the config would refuse it
     # beside the all-gather dispatcher, for which the expert layer pads.
     config.transformer.variable_seq_lengths = True
-    if args.has_local_attention:
-        config.transformer.attention_backend = AttnBackend.local
     config.pre_wrap_hooks.append(guard_checkpoint_names)
     if model is not None:
         model.check_length(args.inference_max_seq_length)

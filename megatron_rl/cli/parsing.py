@@ -8,7 +8,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, NoReturn
 
-from megatron.training.arguments import parse_args
+from megatron.core.transformer.enums import AttnBackend
+from megatron.training.arguments import parse_args, validate_args
 
 from megatron_rl.cli.flags import add_flags
 from megatron_rl.device.machine import has_gpu
@@ -75,6 +76,14 @@ class Flags:
     def changed(self, name: str) -> bool:
         return name in self.given and getattr(self.args, name) != self.defaults[name]
 
+    def refuse(self, names_by_reason: dict[str, str], where: str = "") -> None:
+        """Any of these that is not at its default. By value, since `--use-checkpoint-args` sets arguments too."""
+        for reason, names in names_by_reason.items():
+            for name in names.split():
+                if getattr(self.args, name) != self.defaults[name]:
+                    flag = self.given.get(name, f"the checkpoint's {name}")
+                    raise UserError(f"{flag} is not supported{where}: {reason}; remove it")
+
     def require(self, name: str, lack: str | None) -> None:
         """Refuse a flag for what this machine lacks. A dry run may be on a login node, so there it warns."""
         if lack is not None:
@@ -106,6 +115,16 @@ def megatron_checks() -> Iterator[None]:
         raise UserError(f"Megatron refuses these flags: {error}") from error
 
 
+def validate(args: argparse.Namespace) -> argparse.Namespace:
+    """Megatron's checks, which also fill in what follows from the flags."""
+    backend = args.attention_backend
+    if backend == AttnBackend.local:  # it would ask for --spec, and the layers are this package's
+        args.attention_backend = AttnBackend.auto
+    validate_args(args)
+    args.attention_backend = backend
+    return args
+
+
 def parse_flags() -> Flags:
     parsers: list[argparse.ArgumentParser] = []
 
@@ -116,11 +135,7 @@ def parse_flags() -> Flags:
             raise UserError(f"{message}; " + (f"did you mean {close[0]}?" if close else "see --help"))
 
         add_flags(parser)
-        parser._option_string_actions["--rl-sequence-packing-algo"].choices = [
-            "balanced",
-            "fifo",
-            "round-robin",
-        ]
+        parser._option_string_actions["--rl-sequence-packing-algo"].choices = ["balanced", "fifo", "round-robin"]
         parser.set_defaults(**_DEFAULTS, **({} if has_gpu() else _CPU_DEFAULTS))
         parser.error = refuse  # type: ignore[method-assign]
         parsers.append(parser)

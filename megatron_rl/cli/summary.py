@@ -47,7 +47,7 @@ def summarise(
 
 def _kernels(args: argparse.Namespace, settings: Settings, envs: Environments | None) -> str:
     shape = args.params_dtype, args.kv_channels
-    has_engine = args.transformer_impl == "transformer_engine" and not args.has_local_attention
+    has_engine = args.transformer_impl == "transformer_engine" and args.attention_backend.name != "local"
     parts = [f"{args.transformer_impl} layers" + (f" in FP8 ({args.fp8_recipe})" if args.fp8 else "")]
     parts.append(f"attention by {kernel_choice.training_kernel(has_engine, *shape)}")
     if envs is not None and args.rl_generator == "megatron":

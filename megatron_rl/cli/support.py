@@ -11,7 +11,7 @@ import numpy as np
 
 from megatron_rl.cli.flags import MEGATRON_RL
 from megatron_rl.cli.parsing import Flags
-from megatron_rl.device.machine import has_gpu
+from megatron_rl.device.machine import gpu_lack
 from megatron_rl.errors import UserError
 
 _ENGINE = """
@@ -32,6 +32,8 @@ _OF_MAMBA = """
     mamba_replay_ssm mamba_replay_buffer_len mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype"""
 # Accepted with a warning: they set up something that the run does not have.
 _IDLE = {
+    "on this package's own log-prob head": """
+        cross_entropy_loss_fusion cross_entropy_fusion_impl fp16_lm_cross_entropy logit_dtype""",
     "in RL, which generates on the dynamic engine": """
         use_legacy_static_engine inference_batch_times_seqlen_threshold output_bert_embeddings bert_embedder_type""",
     "on this package's own sampler, whose draws are the same on any rank": """
@@ -39,6 +41,10 @@ _IDLE = {
     "as a group's images are encoded once, outside the engine": """
         inference_dynamic_batching_vision_embedding_cache_max_bytes
         inference_dynamic_batching_allow_stale_multimodal_embeddings""",
+    "on this package's attention, which gathers every shard's keys": "cp_comm_type",
+    "in Megatron's core layers; --attention-backend chooses the kernel": "use_flash_attn",
+    "in Transformer Engine 2": "fp8_interval fp8_wgrad",
+    "without FSDP": "keep_fp8_transpose_cache",
 }
 # In these sections of Megatron's parser, only the arguments listed are implemented.
 _IMPLEMENTED = {
@@ -68,12 +74,10 @@ _HARMLESS = """
 _ASYNCHRONOUS = """
     rl_partial_rollouts rl_generation_lag rl_max_inflight_requests rl_submission_granularity
     rl_consumption_granularity"""
-_HEAD_CHOICES = "cross_entropy_loss_fusion cross_entropy_fusion_impl fp16_lm_cross_entropy logit_dtype"
 _NEEDS_GPU = """
     distributed_backend refit_method log_energy record_memory_history log_device_memory_used nccl_ub
     gpu_sniff_test_interval"""
 
-# Checked by value, since `--use-checkpoint-args` sets arguments too.
 _UNSUPPORTED = {
     "each replica calls its own engine, with no coordinator, server or transfer of KV caches": """
         inference_coordinator_port coordinator_host host inference_use_synchronous_zmq_collectives
@@ -109,6 +113,18 @@ _UNSUPPORTED = {
     "the loss is divided by the step's tokens, not its ranks": "ddp_average_in_collective",
     "a run continues from the checkpoints in --save alone": "non_persistent_save_interval non_persistent_ckpt_type",
     "the trainer uses that hook itself": "tensor_metrics",
+    "FP8 is the one quantised format, and --fp8-recipe sets it for every layer": """
+        fp4_param_gather fp4_recipe fp4_quantizer_factory fp8_quantizer_factory te_precision_config_file
+        use_kitchen_attention kitchen_attention_backend moe_dispatch_fwd_dtype moe_combine_bwd_dtype""",
+    "the log-prob head is never quantised": "fp8_output_proj cross_entropy_mxfp8_grad",
+    "the layers are built from Transformer Engine's modules, with one parameter for each weight": """
+        use_transformer_engine_op_fuser use_grouped_gemm_for_dense_mlp use_grouped_gemm_for_shared_expert
+        moe_use_grouped_tensor moe_single_grouped_weight moe_single_grouped_bias""",
+    "a weight's gradient is computed in its layer's backward pass": """
+        delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad""",
+    "Transformer Engine offloads activations of one fixed shape, and bins differ": """
+        cpu_offloading_num_layers fine_grained_activation_offloading""",
+    "it changes which experts a token is sent to": "moe_router_padding_for_quantization moe_router_padding_for_fp8",
 }
 
 _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
@@ -167,17 +183,13 @@ def check_flags(flags: Flags) -> None:
 
 
 def _refuse_unsupported(flags: Flags) -> None:
-    for reason, names in _UNSUPPORTED.items():
-        for name in names.split():
-            if getattr(flags.args, name) != flags.defaults[name]:
-                flag = flags.given.get(name, f"the checkpoint's {name}")
-                raise UserError(f"{flag} is not supported: {reason}; remove it")
+    flags.refuse(_UNSUPPORTED)
     for name in filter(flags.changed, flags.given):
         implemented = _IMPLEMENTED.get(flags.sections[name])
         if implemented is not None and name not in f"{implemented} {_HARMLESS}".split():
             raise UserError(f"{flags.given[name]} is not supported by this release of megatron_rl; remove it")
-        if name in _NEEDS_GPU.split() and not has_gpu():
-            raise UserError(f"{flags.given[name]} needs a GPU, and this machine has none; remove it")
+        if name in _NEEDS_GPU.split():
+            flags.require(name, gpu_lack())
 
 
 def _check_experts(flags: Flags) -> None:
@@ -204,7 +216,6 @@ def _check_experts(flags: Flags) -> None:
 def _note_idle_flags(flags: Flags) -> None:
     args = flags.args
     flags.no_effect(_HARMLESS.split(), "in RL, where prompts come from the environment file")
-    flags.no_effect(_HEAD_CHOICES.split(), "on this package's own log-prob head")
     for reason, names in _IDLE.items():
         flags.no_effect(names.split(), reason)
     bank = ["rl_rollout_bank_dir", "rl_rollout_bank_max_bytes"]

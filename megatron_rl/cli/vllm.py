@@ -10,11 +10,12 @@ import httpx
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.cli import models
 from megatron_rl.cli.parsing import Flags
+from megatron_rl.cli.sampling import logprob_temperature, sampling_of
 from megatron_rl.cli.start import Start
-from megatron_rl.device.machine import has_gpu
+from megatron_rl.device.machine import NO_GPU, has_gpu
 from megatron_rl.digests import digest
+from megatron_rl.endpoints import is_plain_url
 from megatron_rl.errors import UserError
-from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.vllm.settings import VllmSettings, fitting_modes
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.training.reference import LocalSource, ReferenceSource, RemoteSource, WithoutAdapters
@@ -112,9 +113,9 @@ def _check_generator(flags: Flags) -> None:
         )
     if args.rl_vllm_push == "nccl":
         if not has_gpu():
-            raise UserError("--rl-vllm-push nccl needs a GPU, and this machine has none; pass --rl-vllm-push folder")
-        if importlib.util.find_spec("vllm") is None:
-            raise UserError("--rl-vllm-push nccl needs the vllm package; install this one with its vllm extra")
+            flags.require("rl_vllm_push", f"nccl {NO_GPU}; pass --rl-vllm-push folder")
+        elif importlib.util.find_spec("vllm") is None:
+            flags.require("rl_vllm_push", "nccl needs the vllm package; install this one with its vllm extra")
         flags.no_effect(["rl_vllm_weights_dir"], "with --rl-vllm-push nccl")
     if not _fitting_modes(args):
         corrects = args.rl_inference_logprobs_is_correction or args.rl_ratio_against == "generator"
@@ -128,22 +129,15 @@ def _check_generator(flags: Flags) -> None:
 
 
 def _fitting_modes(args: argparse.Namespace) -> tuple[str, ...]:
-    sampling = Sampling(args.rl_default_temperature, max(args.rl_default_top_k, 0), args.rl_default_top_p)
-    is_raw = args.inference_dynamic_batching_logprobs_mode == "raw_logprobs"
-    return fitting_modes(sampling, 1.0 if is_raw else sampling.logprob_temperature)
+    return fitting_modes(sampling_of(args), logprob_temperature(args))
 
 
 def _urls(args: argparse.Namespace, name: str) -> tuple[str, ...]:
     flag, urls = f"--{name.replace('_', '-')}", []
     for text in getattr(args, name) or ():
-        try:
-            url = httpx.URL(text)
-            is_plain = url.scheme in ("http", "https") and url.host and (url.port or 0) < 2**16
-        except httpx.InvalidURL:
-            is_plain = False
-        if not is_plain or url.userinfo or url.query or url.fragment:
+        if not is_plain_url(text):
             raise UserError(f"each {flag} must be like http://127.0.0.1:8000, with no password or query")
-        urls.append(str(url).rstrip("/").removesuffix("/v1"))
+        urls.append(str(httpx.URL(text)).rstrip("/").removesuffix("/v1"))
     if len(set(urls)) < len(urls):
         raise UserError(f"{flag} names a server twice; remove one")
     return tuple(urls)

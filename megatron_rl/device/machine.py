@@ -7,6 +7,8 @@ import sys
 
 import torch
 
+NO_GPU = "needs a GPU, and this machine has none"
+
 
 def has_gpu() -> bool:
     return torch.cuda.is_available()
@@ -19,7 +21,7 @@ def capability() -> tuple[int, int]:
 
 
 def gpu_lack() -> str | None:
-    return None if has_gpu() else "needs a GPU, and this machine has none; remove it"
+    return None if has_gpu() else f"{NO_GPU}; remove it"
 
 
 def current_device() -> torch.device:

@@ -7,7 +7,7 @@ import sys
 
 from packaging.version import Version
 
-from megatron_rl.device.machine import has_gpu
+from megatron_rl.device.machine import NO_GPU, has_gpu
 
 OLDEST = "2.8"
 _INSTALL = "use NVIDIA's PyTorch container, or run: pip install --no-build-isolation 'transformer-engine[pytorch]'"
@@ -23,7 +23,7 @@ def lack() -> str | None:
     """Why Transformer Engine's layers cannot run here."""
     installed = version()
     if not has_gpu():
-        return "needs a GPU, and this machine has none; remove it"
+        return f"{NO_GPU}; remove it"
     if installed is None:
         return f"needs Transformer Engine, which {_import_failure()}; {_INSTALL}"
     if Version(installed).release < Version(OLDEST).release:

@@ -36,9 +36,6 @@ class Mix:
                     "raise its weight or --grpo-prompts-per-step"
                 )
 
-    def train_prompt(self, collection: int, index: int, round: int = 0) -> Prompt:
-        return self.prompt(self.ticket(collection, index), round)
-
     def ticket(self, collection: int, index: int) -> tuple[str, int]:
         """A collection's `index`-th group: its environment, and its place in that one's endless order."""
         for env_id, share in self.shares.items():

@@ -122,6 +122,19 @@ def same_setting(name: str, first: Any, second: Any) -> bool:
     return first == second
 
 
+def _common_flags(config: Any) -> dict[str, Any]:
+    return {
+        "hidden_size": config.hidden_size,
+        "ffn_hidden_size": config.intermediate_size,
+        "num_attention_heads": config.num_attention_heads,
+        "group_query_attention": True,
+        "num_query_groups": config.num_key_value_heads,
+        "normalization": "RMSNorm",
+        "qk_layernorm": False,
+        "vocab_size": config.vocab_size,
+    }
+
+
 def _llama_flags(config: Any) -> dict[str, Any]:
     if config.hidden_act != "silu":
         raise UserError(f"its activation is {config.hidden_act}; use a model with silu")
@@ -131,22 +144,15 @@ def _llama_flags(config: Any) -> dict[str, Any]:
     return {
         "num_layers": config.num_hidden_layers,
         "hybrid_layer_pattern": None,
-        "hidden_size": config.hidden_size,
-        "ffn_hidden_size": config.intermediate_size,
-        "num_attention_heads": config.num_attention_heads,
-        "group_query_attention": True,
-        "num_query_groups": config.num_key_value_heads,
+        **_common_flags(config),
         "kv_channels": getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads,
-        "normalization": "RMSNorm",
         "layernorm_epsilon": config.rms_norm_eps,
         "swiglu": True,
         "squared_relu": False,
         "add_bias_linear": has_bias,
         "add_qkv_bias": has_bias,
-        "qk_layernorm": False,
         "num_experts": None,
         "untie_embeddings_and_output_weights": not config.tie_word_embeddings,
-        "vocab_size": config.vocab_size,
         **_rope_flags(config.rope_parameters),
     }
 
@@ -206,26 +212,19 @@ def _nemotron_h_flags(config: Any) -> dict[str, Any]:
     return {
         "num_layers": len(pattern),
         "hybrid_layer_pattern": pattern,
-        "hidden_size": config.hidden_size,
-        "ffn_hidden_size": config.intermediate_size,
-        "num_attention_heads": config.num_attention_heads,
-        "group_query_attention": True,
-        "num_query_groups": config.num_key_value_heads,
+        **_common_flags(config),
         "kv_channels": config.head_dim,
         "mamba_num_heads": config.mamba_num_heads,
         "mamba_head_dim": config.mamba_head_dim,
         "mamba_num_groups": config.n_groups,
         "mamba_state_dim": config.ssm_state_size,
-        "normalization": "RMSNorm",
         "layernorm_epsilon": config.layer_norm_epsilon,
         "swiglu": False,
         "squared_relu": True,
         "add_bias_linear": False,
         "add_qkv_bias": False,
-        "qk_layernorm": False,
         "position_embedding_type": "none",
         "untie_embeddings_and_output_weights": True,  # transformers ties none, whatever the config says
-        "vocab_size": config.vocab_size,
         **(experts if "E" in pattern else {"num_experts": None}),
     }
 

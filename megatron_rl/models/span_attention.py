@@ -16,9 +16,8 @@ def torch_attention(query: Tensor, key: Tensor, value: Tensor, spans: Spans, sca
     """
     longest = max(spans.most_queries, 2), max(spans.most_keys, 2)  # at 1 it takes the call for a decoding step
     starts = spans.query_starts, spans.key_starts
-    return torch.ops.aten._flash_attention_forward(query, key, value, *starts, *longest, 0.0, True, False, scale=scale)[
-        0
-    ]
+    flash = torch.ops.aten._flash_attention_forward
+    return flash(query, key, value, *starts, *longest, 0.0, True, False, scale=scale)[0]
 
 
 def over_spans(

@@ -8,6 +8,7 @@ from typing import Literal
 
 import transformers
 
+from megatron_rl.device.machine import NO_GPU
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.preflight.checks import CHECKS, Checks, Inputs, Skipped
 from megatron_rl.preflight.layout import Layout
@@ -58,7 +59,7 @@ def make_checks(plan: Plan, machine: Machine, launch: Launcher, ranks: int = 1) 
             measures, reason = list[Measure](), None
             try:
                 if plan.size == "0.6b" and not machine.has_gpu:
-                    raise Skipped("a model of this size needs a GPU, and this machine has none; try --size tiny")
+                    raise Skipped(f"a model of this size {NO_GPU}; try --size tiny")
                 for measure in CHECKS[name](Checks(inputs, runs, machine, own, "graphs" in plan.checks)):
                     measures.append(measure)
             except Skipped as skip:

@@ -70,9 +70,8 @@ def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
         # Among so many tokens, a few steps can teach a preference only if the even ones share a direction.
         # That is (1, …, 1), and no layer writes along it at first, so the toy task starts at a reward of a half.
         embedding = model.get_input_embeddings().weight
-        embedding += torch.randn(size.hidden) / math.sqrt(
-            size.hidden
-        )  # what all inputs share serves the layers as a bias, which they lack
+        # What all inputs share serves the layers as a bias, which they lack.
+        embedding += torch.randn(size.hidden) / math.sqrt(size.hidden)
         embedding.sub_(embedding.mean(dim=1, keepdim=True)).mul_(_LOGIT_SPREAD)
         embedding[0::2] += _PARITY / math.sqrt(size.hidden)
         embedding[1::2] -= _PARITY / math.sqrt(size.hidden)

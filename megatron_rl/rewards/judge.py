@@ -2,7 +2,6 @@
 
 import asyncio
 import itertools
-import logging
 import os
 import re
 from dataclasses import dataclass
@@ -10,6 +9,7 @@ from typing import Any
 
 import httpx
 
+from megatron_rl.endpoints import is_plain_url
 from megatron_rl.errors import UserError, located
 from megatron_rl.keys import checked, parameter_kinds
 from megatron_rl.rewards.answers import conclusion
@@ -23,10 +23,6 @@ _INSTRUCTIONS = (
 )
 _RESPONSE_CHARACTERS = 4000
 _LONGEST_PAUSE_SECONDS = 60
-
-# They would log every reply's status line, in which a server can echo the key.
-for _library in ("httpx", "httpcore"):
-    logging.getLogger(_library).setLevel(logging.WARNING)
 
 
 @dataclass(frozen=True)
@@ -48,7 +44,7 @@ class Judge:
             if "api_key" in mapping:
                 raise UserError("a key does not belong in a file; export it, and name the variable in api_key_env")
             judge = cls(**checked(mapping, parameter_kinds(cls), required=("urls", "model")))
-            if not judge.urls or not all(map(_is_plain_url, judge.urls)):
+            if not judge.urls or not all(map(is_plain_url, judge.urls)):
                 raise UserError("urls must be like http://127.0.0.1:8000/v1, with no password or query")
             if min(judge.timeout, judge.attempts, judge.concurrency, judge.max_tokens) <= 0 or judge.pause < 0:
                 raise UserError("timeout, attempts, concurrency and max_tokens must be positive, and pause 0 or more")
@@ -137,12 +133,3 @@ def _quoted(name: str, content: str) -> str:
     while f"</{name}>" in content:
         name += "_"
     return f"<{name}>\n{content.strip()}\n</{name}>"
-
-
-def _is_plain_url(text: str) -> bool:
-    try:
-        url = httpx.URL(text)
-    except httpx.InvalidURL:
-        return False
-    is_complete = url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 2**16
-    return is_complete and not (url.userinfo or url.query)

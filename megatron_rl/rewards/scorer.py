@@ -52,15 +52,16 @@ class Scorer:
     async def _score(
         self, rubric: Rubric, prompt: Prompt, rollouts: Sequence[Rollout], own: Sequence[Score | Failure] | None
     ) -> Sequence[Rollout]:
-        table = [{} if score is None else {EPISODE: score} for score in own or [None] * len(rollouts)]
+        table: list[dict[str, Score | Failure]] = [
+            {} if score is None else {EPISODE: score} for score in own or [None] * len(rollouts)
+        ]
         played = [index for index, row in enumerate(table) if not isinstance(row.get(EPISODE), Failure)]
         rewards = rubric.route(prompt.source) if played else []
         columns = await asyncio.gather(*(self._apply(each, prompt, [rollouts[i] for i in played]) for each in rewards))
-        results: list[dict[str, Score | Failure]] = [dict(row) for row in table]
         for reward, column in zip(rewards, columns, strict=True):
             for index, score in zip(played, column, strict=True):
-                results[index][reward.name] = score
-        for rollout, scores in zip(rollouts, results, strict=True):
+                table[index][reward.name] = score
+        for rollout, scores in zip(rollouts, table, strict=True):
             rubric.combine(rollout, scores)
         return rollouts
 

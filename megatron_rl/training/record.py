@@ -13,7 +13,7 @@ from typing import Any
 from megatron.training import get_tensorboard_writer, get_wandb_writer
 
 from megatron_rl.rollout import Group
-from megatron_rl.storage.checkpoints import step_of
+from megatron_rl.storage.checkpoints import iteration_name, step_of
 from megatron_rl.storage.files import write_atomically
 from megatron_rl.training import rollout_files
 from megatron_rl.training.ranks import Ranks
@@ -89,7 +89,7 @@ class Record:
         kept = [line for line in lines if start > 0 and iteration_of(line) <= start]
         rollouts = [file for name in ("rollouts", "eval") for file in (self._folder / name).glob(rollout_files.PATTERN)]
         stale = [file for file in rollouts if file.name > rollout_files.file_name(start)]
-        stale += [export for export in (self._folder / "hf").glob("iter_*") if export.name > f"iter_{start:07d}"]
+        stale += [export for export in (self._folder / "hf").glob("iter_*") if export.name > iteration_name(start)]
         if stale or kept != lines:
             (self._folder / "superseded").mkdir(exist_ok=True)
             self.superseded = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self._folder / "superseded"))

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import json
-import logging
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -18,9 +17,6 @@ from megatron_rl.rollout import Image
 
 ATTEMPTS = 5
 """At one thing, in a row and with no progress."""
-
-for _library in ("httpx", "httpcore"):  # they would log every request
-    logging.getLogger(_library).setLevel(logging.WARNING)
 
 
 class Fault(Exception):
