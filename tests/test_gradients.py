@@ -85,9 +85,10 @@ def test_responses_without_advantage_are_skipped_but_counted(out, model, recorde
 
 
 def forbid_extra_passes():
-    from megatron_rl.training import model_source, trainer
+    from megatron_rl.training import model_source, passes
 
-    trainer.compute_outputs = model_source.ModelSource.build = None
+    assert passes._schedule and model_source.ModelSource.build
+    passes._schedule = model_source.ModelSource.build = None
 
 
 def test_one_batch_and_no_kl_need_no_pass_but_training(out, model, recorded):

@@ -18,6 +18,8 @@ from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.bins import Bin
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.passes import responses_of, whole
+from megatron_rl.training.ranks import Ranks
+from megatron_rl.training.settings import Settings
 from megatron_rl.training.vitals import VITALS
 
 straggler_timer = StragglerDetector()  # Megatron's one instance
@@ -38,6 +40,22 @@ class MicroBatch:
     sums: dict[str, tuple[Tensor, int]]
     """`loss_func` leaves each metric's sum and count here. The count of a scalar is 0."""
     unchecked: list[Tensor] = field(default_factory=list)
+
+
+def micro_batches(batch: Batch, settings: Settings, ranks: Ranks) -> list[MicroBatch]:
+    return [
+        MicroBatch(
+            bin,
+            batch,
+            settings.head,
+            settings.algorithm,
+            is_first_shard=ranks.sharding.shard == 0,
+            counts=index == 0 and ranks.replica == 0,
+            samples=settings.schedule.batch_size,
+            sums={},
+        )
+        for index, bin in enumerate(batch.bins)
+    ]
 
 
 def forward_step(data_iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[..., Any]]:

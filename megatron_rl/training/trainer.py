@@ -6,7 +6,6 @@ from collections.abc import Container
 from typing import Any
 
 import torch
-from megatron.core.num_microbatches_calculator import reconfigure_num_microbatches_calculator
 from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
 from megatron.core.rerun_state_machine import RerunDataIterator
 from megatron.core.utils import unwrap_model
@@ -21,7 +20,7 @@ from megatron_rl.device.optimizer_settings import follow_flags
 from megatron_rl.rollout import Group
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import iteration_name
-from megatron_rl.training import diagnostics
+from megatron_rl.training import diagnostics, steering
 from megatron_rl.training.collector import Collector
 from megatron_rl.training.console import Console
 from megatron_rl.training.course import Course
@@ -35,7 +34,7 @@ from megatron_rl.training.saving import Saving
 from megatron_rl.training.second_model import SecondModel
 from megatron_rl.training.settings import Continuation, Settings
 from megatron_rl.training.sources import Environments, LiveRollouts, Replay
-from megatron_rl.training.step import MicroBatch, check_losses
+from megatron_rl.training.step import check_losses, micro_batches
 from megatron_rl.training.vitals import VITALS
 from megatron_rl.training.workbench import MegatronWorkbench
 
@@ -100,15 +99,7 @@ class Trainer(Callback):
         self._collector = Collector(
             settings, ranks, console, self._record, bench, self.live, self._replay, self._profile
         )
-        if self._record.superseded:
-            console.say(f"what an earlier attempt wrote is now in {self._record.superseded}")
-        if start and config.validation.skip_train:
-            console.say(f"evaluating the checkpoint of step {start}")
-        elif start:
-            left = max(0, settings.schedule.iterations - start)
-            console.say(f"continuing from the checkpoint of step {start}, with {left} steps left")
-        if bank is not None and bank.contents:
-            console.say(f"the rollout bank has {len(bank.contents)} finished groups")
+        self._announce(start, bank)
         VITALS.expect_beats(60 * config.dist.distributed_timeout_minutes)
 
     def on_train_start(self, context: CallbackContext) -> None:
@@ -130,7 +121,6 @@ class Trainer(Callback):
             VITALS.expect_beats(later_timeout)
         self._saving.check(wait=False)
         self._sync_parameters()
-        schedule = self.settings.schedule
         groups = self._course.new_groups(iteration, functools.partial(self._collect, iteration))
         if self.settings.only_collects:
             self._finish_step(
@@ -147,21 +137,8 @@ class Trainer(Callback):
         for chunk in self._model:  # in training mode, filler bins would move the routers' biases
             chunk.train(batch.computed_loss_tokens > 0)
 
-        first_replica, first_shard = self._ranks.replica == 0, self._ranks.sharding.shard == 0
-        self._micro_batches = [
-            MicroBatch(
-                bin,
-                batch,
-                self.settings.head,
-                self.settings.algorithm,
-                is_first_shard=first_shard,
-                counts=index == 0 and first_replica,
-                samples=schedule.batch_size,
-                sums={},
-            )
-            for index, bin in enumerate(batch.bins)
-        ]
-        self._set_batch_size(len(batch.bins) * self._ranks.replicas, micro_batch_size=1)
+        self._micro_batches = micro_batches(batch, self.settings, self._ranks)
+        steering.set_batch_size(len(batch.bins) * self._ranks.replicas, 1, self._ranks)
         set_seqlen_stats_in_iteration(sum(batch.segment_lengths), sum(n * n for n in batch.segment_lengths))
         self._profile.lap(None)
         iterators = [RerunDataIterator(iter(self._micro_batches)) for _ in self._model]
@@ -172,15 +149,13 @@ class Trainer(Callback):
         check_losses(self._micro_batches)
         self._profile.lap("forward_backward")
         # The learning-rate schedule advances by the batch size, which must not be the number of bins.
-        self._set_batch_size(self.settings.schedule.batch_size, self._config.train.micro_batch_size)
-        scheduler, step = self._context.scheduler, self.settings.schedule.batch_size
-        if self.settings.algorithm.warms_up_ahead and scheduler.num_steps < scheduler.lr_warmup_steps:
-            ahead = min(step, scheduler.lr_warmup_steps - scheduler.num_steps)
-            scheduler.step(ahead)  # sets the rate
-            scheduler.num_steps -= ahead
+        batch_size = self.settings.schedule.batch_size
+        steering.set_batch_size(batch_size, self._config.train.micro_batch_size, self._ranks)
+        if self.settings.algorithm.warms_up_ahead:
+            steering.warm_up_ahead(self._context.scheduler, batch_size)
         self._metrics["lr"] = get_canonical_lr_for_logging(optimizer.param_groups) or 0.0
         if self._batch.computed_loss_tokens == 0:
-            _skip_next_update(optimizer)
+            steering.skip_next_update(optimizer)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self._profile.lap("optimizer")
@@ -242,6 +217,18 @@ class Trainer(Callback):
         if self._reference_model is not None:
             self._reference_model.close()
 
+    def _announce(self, start: int, bank: Bank | None) -> None:
+        console = self._console
+        if self._record.superseded:
+            console.say(f"what an earlier attempt wrote is now in {self._record.superseded}")
+        if start and self._config.validation.skip_train:
+            console.say(f"evaluating the checkpoint of step {start}")
+        elif start:
+            left = max(0, self.settings.schedule.iterations - start)
+            console.say(f"continuing from the checkpoint of step {start}, with {left} steps left")
+        if bank is not None and bank.contents:
+            console.say(f"the rollout bank has {len(bank.contents)} finished groups")
+
     def _collect(self, iteration: int, collection: int) -> tuple[list[Group], dict[str, float]]:
         with self._saving.if_sampling_ends_the_run(iteration):
             groups, metrics, self._metrics["time/generate"] = self._collector.collect(collection, iteration)
@@ -267,23 +254,5 @@ class Trainer(Callback):
         if self._optimizer is not None and self._config.optimizer.overlap_param_gather:
             force_param_sync(self._model, self._optimizer)
 
-    def _set_batch_size(self, global_batch_size: int, micro_batch_size: int) -> None:
-        reconfigure_num_microbatches_calculator(
-            self._ranks.rank,
-            global_batch_size=global_batch_size,
-            micro_batch_size=micro_batch_size,
-            data_parallel_size=self._ranks.replicas,
-        )
-
     def _started_ago(self) -> float:
         return time.perf_counter() - self._started
-
-
-def _skip_next_update(optimizer: Any) -> None:
-    """With no gradient, Adam's momentum and weight decay would still move the weights."""
-
-    def step() -> tuple[bool, float, int]:
-        del optimizer.step
-        return True, 0.0, 0
-
-    optimizer.step = step
