@@ -10,6 +10,7 @@ import traceback
 
 import pytest
 import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from tests import oracle, tiny
 from tests.disturb import at, kill, terminate, together, with_variables
@@ -59,6 +60,19 @@ def names(folder):
     return sorted(path.name for path in folder.glob("*iter_*"))
 
 
+def curves(run):
+    """Megatron's own are among them, over steps and over samples."""
+    events = EventAccumulator(str(run.folder / "tensorboard")).Reload()
+    tags = "rl/reward_mean", "eval/toy/pass@1", "lm loss", "lm loss vs samples"
+    return {tag: [(event.step, event.value) for event in events.Scalars(tag)] for tag in tags}
+
+
+def test_a_run_that_starts_again_leaves_tensorboard_one_value_a_step(out, wholes):
+    flags, whole = wholes("grpo")
+    train(out, *flags, check=False, before=at("update", 3))
+    assert curves(train(out, *flags)) == curves(whole)
+
+
 @pytest.mark.parametrize("method", METHODS)
 def test_killed_again_and_again_it_ends_with_the_same_weights(out, wholes, method):
     flags, whole = wholes(method)
@@ -81,6 +95,7 @@ def test_killed_again_and_again_it_ends_with_the_same_weights(out, wholes, metho
     assert f"checkpoint of step {2 * interval}" in run.out
     assert_bit_equal(run, whole)
     assert names(out / "checkpoints") == names(whole.folder / "checkpoints")
+    assert curves(run) == curves(whole)
 
 
 @pytest.mark.parametrize(("method", "more", "ranks"), [("grpo", "", 1), ("grpo", PP2, 2), ("prime", OVERLAP, 2)])

@@ -16,6 +16,7 @@ from megatron_rl.rollout import Group
 from megatron_rl.storage.checkpoints import iteration_name, step_of
 from megatron_rl.storage.files import write_atomically
 from megatron_rl.training import rollout_files
+from megatron_rl.training.event_files import offset_of_step
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.shared_file import write_together
 
@@ -98,6 +99,11 @@ class Record:
                 shutil.copy(path, self.superseded)
             for file in stale:
                 os.renames(file, self.superseded / file.relative_to(self._folder))
+            # Not in a --tensorboard-dir elsewhere, which other runs may share.
+            for events in (self._folder / "tensorboard").glob("events.out.tfevents.*"):
+                if (offset := offset_of_step(events, start and start + 1)) is not None:
+                    shutil.copy(events, self.superseded)
+                    os.truncate(events, offset)
         return MetricsFile(path, kept)
 
 
