@@ -281,11 +281,12 @@ def test_a_dry_run_without_a_gpu_only_warns(out, wide_moe, recorded):
         (f"{FP8_WEIGHTS} {OFFLOAD}", ["--optimizer-cpu-offload cannot update"]),
         ("--attention-backend fused", ["no float32 kernel", "--bf16"]),
         ("--bf16 --attention-backend auto", ["no fused attention", "--attention-backend local"]),
+        ("--bf16 --attention-backend fused", ["no fused attention", "--attention-backend to auto or local"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_refusals(te, out, tmp_path, model, recorded, flags, words):
-    odd = tiny.make_model(tmp_path / "odd", head_dim=4) if "auto" in flags else model
+    odd = tiny.make_model(tmp_path / "odd", head_dim=4) if "--bf16 --attention-backend" in flags else model
     assert_refused(te.train(out, *replaying(odd, recorded), "--train-iters 1 --lr 1", flags, check=False), *words)
 
 

@@ -9,6 +9,11 @@ from megatron_rl.errors import UserError
 from megatron_rl.models.attention import BinCoreAttention
 from megatron_rl.packing.spans import Spans
 
+_NO_KERNEL = (
+    "Transformer Engine has no fused attention for this model's packed sequences on this GPU "
+    "(NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 says why)"
+)
+
 
 class TECoreAttention(BinCoreAttention):
     """Megatron's wrapper would turn on context parallelism, and the keys here are gathered already."""
@@ -33,15 +38,20 @@ class TECoreAttention(BinCoreAttention):
         return query.dtype.itemsize == 2
 
     def attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Tensor:
-        return self._kernel(
-            query.contiguous(),
-            key.contiguous(),
-            value.contiguous(),
-            cu_seqlens_q=spans.query_starts,
-            cu_seqlens_kv=spans.key_starts,
-            max_seqlen_q=_power_of_two(spans.most_queries),
-            max_seqlen_kv=_power_of_two(spans.most_keys),
-        ).view(query.shape)
+        try:
+            return self._kernel(
+                query.contiguous(),
+                key.contiguous(),
+                value.contiguous(),
+                cu_seqlens_q=spans.query_starts,
+                cu_seqlens_kv=spans.key_starts,
+                max_seqlen_q=_power_of_two(spans.most_queries),
+                max_seqlen_kv=_power_of_two(spans.most_keys),
+            ).view(query.shape)
+        except ValueError as error:
+            if str(error).startswith("No dot product attention backend"):  # a named backend has no fallback
+                raise UserError(f"{_NO_KERNEL}; change --attention-backend to auto or local") from error
+            raise
 
 
 def _power_of_two(length: int) -> int:
@@ -51,7 +61,4 @@ def _power_of_two(length: int) -> int:
 
 def _refuse_unfused(*unused: Any) -> NoReturn:
     """That fallback pads every span to the longest, and holds all the scores."""
-    raise UserError(
-        "Transformer Engine has no fused attention for this model's packed sequences on this GPU "
-        "(NVTE_DEBUG=1 NVTE_DEBUG_LEVEL=2 says why); install flash-attn, or pass --attention-backend local"
-    )
+    raise UserError(f"{_NO_KERNEL}; install flash-attn, or pass --attention-backend local")
