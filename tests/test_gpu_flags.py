@@ -56,6 +56,14 @@ def test_refused_on_any_machine(out, flags, more, words):
     refused(out, *flags, more, words=words, before=gpu_on_cpu.graphs)
 
 
+def test_nccl_stops_a_run_on_a_cpu_but_not_its_dry_run(out, flags):
+    refused(out, *flags, "--distributed-backend nccl", words=["--distributed-backend needs a GPU"])
+    servers = "--rl-generator vllm --rl-vllm-url http://127.0.0.1:1 --rl-vllm-push nccl"  # a dry run calls none
+    for more in (f"--distributed-backend nccl {SEPARATE} --refit-method nccl", servers):
+        run = train(out, *flags, more, "--rl-dry-run 8")
+        assert run.err.count("a real run would stop here") == more.count("nccl") and "accepted" in run.out
+
+
 def test_a_dry_run_checks_a_gpu_job_on_a_login_node(out, flags):
     run = train(out, *flags, GRAPHS, "--rl-dry-run 8 --rl-offload-inference-model-weights --cuda-graph-modules attn")
     assert "a real run would stop here: --cuda-graph-impl needs a GPU" in run.err and "accepted" in run.out

@@ -234,6 +234,11 @@ def test_live_with_experts_and_replayed_routes(out, live, hybrid):
     assert_sampler_agrees(live(out, layout, pattern=SPARSE, ranks=2), hybrid(SPARSE))
 
 
+def test_vllm_gets_every_weight_under_its_name_in_the_files(out, live, hybrid, serve):
+    run = live(out, f"--rl-generator vllm --rl-vllm-url {serve(hybrid(SPARSE)).url}", pattern=SPARSE)
+    assert_sampler_agrees(run, hybrid(SPARSE))
+
+
 def test_adapters_on_attention_and_mlp_load_with_peft(out, live, hybrid):
     run = live(out, "--rl-lora-rank 2 --rl-lora-alpha 30")
     policy, start = adapted(hybrid(), out / "hf" / "iter_0000001"), oracle.load(hybrid())

@@ -3,6 +3,7 @@
 import base64
 import functools
 import io
+import itertools
 import json
 import random
 import signal
@@ -199,6 +200,33 @@ def test_requests_that_outlast_a_step_keep_their_own_pictures(out, live, vlm, ca
     lag = "--rl-partial-rollouts --rl-generation-lag 2 --train-iters 3 --lr 1e-12 --eval-iters 0"
     run = live(out, KEEPS_PREFIXES, lag, cache)
     assert any(rollout["policy_versions"][0][1] < step - 1 for step in (2, 3) for rollout in run.rollouts(step))
+    assert_sampled_from(vlm, [rollout for step in (1, 2, 3) for rollout in run.rollouts(step)])
+
+
+def note_cache_keys(path):
+    """At each change of weights, those of the requests that the engine has read, and has no token from yet."""
+
+    def watched(resume):
+        def resuming(engine):
+            resume(engine)
+            requests = map(engine.get_request, engine.requests.keys() - set(engine.waiting_request_ids))
+            with path.open("a") as file:
+                for request in (each for each in requests if not each.generated_tokens):
+                    keys = engine.image_keys[request.request_id], request.precomputed_block_hashes[-1]
+                    print(json.dumps([request.prompt_tokens.tolist(), *keys]), file=file)
+
+        return resuming
+
+    wrap("megatron_rl.generation.engine_parts:Engine.resume", watched)
+
+
+def test_a_request_that_awaits_its_first_token_at_an_update_keeps_its_pictures_in_its_cache_keys(out, live, vlm):
+    lag = "--rl-partial-rollouts --rl-generation-lag 2 --train-iters 3 --lr 1e-12 --eval-iters 0 --rl-max-new-tokens 3"
+    engine = f"{KEEPS_PREFIXES} {ENGINE}-async-sched-mode async --inference-max-requests 18"
+    run = live(out, lag, engine, before=functools.partial(note_cache_keys, path := out.with_name("keys")))
+    pairs = itertools.combinations(read_lines(path), 2)
+    alike = [a[2] == b[2] for a, b in pairs if a[0] == b[0] and a[1] != b[1]]  # but for their pictures
+    assert alike and not any(alike)
     assert_sampled_from(vlm, [rollout for step in (1, 2, 3) for rollout in run.rollouts(step)])
 
 

@@ -5,10 +5,11 @@ import contextlib
 import copy
 import io
 import json
+import re
 import socket
 import sys
 import threading
-from collections import Counter
+from collections import Counter, defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
@@ -43,6 +44,18 @@ def logprobs_of(model, tokens, temperature=1.0, seen=None):
         if seen is not None:
             return (logits_with_images(model, seen, tokens) / temperature).log_softmax(-1)
         return (model(torch.tensor([tokens]), use_cache=False).logits[0] / temperature).log_softmax(-1)
+
+
+def in_memory(tensors):
+    """From the names in a model's files. vLLM too reads Nemotron-H's "backbone" as "model", and stacks its experts."""
+    named, experts = {}, defaultdict(dict)
+    for name, tensor in tensors.items():
+        name = re.sub(r"^backbone\.", "model.", name)
+        if found := re.fullmatch(r"(.*\.mixer\.experts)\.(\d+)\.(\w+)\.weight", name):
+            experts[f"{found[1]}.{found[3]}"][int(found[2])] = tensor
+        else:
+            named[name] = tensor
+    return named | {name: torch.stack([own[number] for number in range(len(own))]) for name, own in experts.items()}
 
 
 class StandIn:
@@ -136,7 +149,7 @@ class StandIn:
     def _take(self, tensors):
         assert self._paused
         model = copy.deepcopy(self.starting)
-        missing, unexpected = model.load_state_dict(tensors, strict=False)
+        missing, unexpected = model.load_state_dict(in_memory(tensors), strict=False)
         if unexpected or set(missing) - {"lm_head.weight"}:
             raise Refusal(500, "the weights do not fit the model")
         self._weights = model
