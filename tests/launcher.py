@@ -73,6 +73,14 @@ def untimed(run):
     return [{name: value for name, value in line.items() if not name.startswith(measured)} for line in run.metrics]
 
 
+def wait_until(holds):
+    """The limit only ends a test that has failed."""
+    deadline = time.monotonic() + _TIMEOUT / 2
+    while not holds():
+        assert time.monotonic() < deadline, "timed out"
+        time.sleep(0.005)
+
+
 def free_port():
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -3,9 +3,9 @@
 import base64
 import functools
 import io
-import itertools
 import json
 import random
+import re
 import signal
 from pathlib import Path
 
@@ -203,17 +203,18 @@ def test_requests_that_outlast_a_step_keep_their_own_pictures(out, live, vlm, ca
     assert_sampled_from(vlm, [rollout for step in (1, 2, 3) for rollout in run.rollouts(step)])
 
 
-def note_cache_keys(path):
-    """At each change of weights, those of the requests that the engine has read, and has no token from yet."""
+def note_new_salts(path):
+    """Of the requests that get one from a change of weights, and that the engine has already begun to read."""
 
     def watched(resume):
         def resuming(engine):
+            running = {n: engine.get_request(n) for n in engine.requests if n not in engine.waiting_request_ids}
+            before = {number: request.block_hash_salt for number, request in running.items()}
             resume(engine)
-            requests = map(engine.get_request, engine.requests.keys() - set(engine.waiting_request_ids))
             with path.open("a") as file:
-                for request in (each for each in requests if not each.generated_tokens):
-                    keys = engine.image_keys[request.request_id], request.precomputed_block_hashes[-1]
-                    print(json.dumps([request.prompt_tokens.tolist(), *keys]), file=file)
+                for number, request in running.items():
+                    if request.block_hash_salt != before[number] and PLACEHOLDER in request.prompt_tokens:
+                        print(json.dumps([before[number], request.block_hash_salt]), file=file)
 
         return resuming
 
@@ -221,12 +222,12 @@ def note_cache_keys(path):
 
 
 def test_a_request_that_awaits_its_first_token_at_an_update_keeps_its_pictures_in_its_cache_keys(out, live, vlm):
-    lag = "--rl-partial-rollouts --rl-generation-lag 2 --train-iters 3 --lr 1e-12 --eval-iters 0 --rl-max-new-tokens 3"
-    engine = f"{KEEPS_PREFIXES} {ENGINE}-async-sched-mode async --inference-max-requests 18"
-    run = live(out, lag, engine, before=functools.partial(note_cache_keys, path := out.with_name("keys")))
-    pairs = itertools.combinations(read_lines(path), 2)
-    alike = [a[2] == b[2] for a, b in pairs if a[0] == b[0] and a[1] != b[1]]  # but for their pictures
-    assert alike and not any(alike)
+    lag = "--rl-partial-rollouts --rl-generation-lag 2 --train-iters 3 --lr 1e-12 --eval-iters 0"
+    engine = f"{ENGINE}-block-size 4 {ENGINE}-async-sched-mode async --inference-max-requests 6"
+    watch = functools.partial(note_new_salts, path := out.with_name("salts"))
+    run = live(out, lag, engine, "--grpo-group-size 1 --rl-max-new-tokens 3", before=watch)
+    pictures = [[re.findall("[0-9a-f]{64}", salt) for salt in pair] for pair in read_lines(path)]
+    assert pictures and all(before and after == before for before, after in pictures)
     assert_sampled_from(vlm, [rollout for step in (1, 2, 3) for rollout in run.rollouts(step)])
 
 

@@ -1,5 +1,7 @@
 """The judge, against real HTTP servers on loopback."""
 
+import asyncio
+import dataclasses
 import json
 import threading
 import time
@@ -8,8 +10,9 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import pytest
 
 from megatron_rl.errors import UserError
-from megatron_rl.rewards.judge import Judge, read_verdict
+from megatron_rl.rewards.judge import Judge, JudgeClient, read_verdict
 from megatron_rl.rewards.rubric import Rubric
+from megatron_rl.rewards.verdict import Failure
 from megatron_rl.rollout import Prompt, Rollout
 from tests.launcher import command, free_port, train, write_lines
 
@@ -18,6 +21,8 @@ KEY = "sk-test-4f9d1c77e2"
 
 class Server(ThreadingHTTPServer):
     """Plays its script, and then repeats the last line: a verdict, a status, or a way to misbehave."""
+
+    request_queue_size = 256  # a connection beyond it is tried again after a second
 
     def __init__(self, script):
         super().__init__(("127.0.0.1", 0), Handler)
@@ -110,8 +115,9 @@ def test_the_rule_comes_first(serve, judged):
 )
 def test_retries_are_bounded_and_no_verdict_is_no_reward(serve, judged, line, cause):
     recovering, broken = serve(line, "A"), serve(line)
-    assert judged(recovering.url, timeout=1)[0].reward == 1 and len(recovering.requests) == 2
-    (rollout,) = judged(broken.url, timeout=1, attempts=2)
+    timeout = 1 if line == "drip" else 60
+    assert judged(recovering.url, timeout=timeout)[0].reward == 1 and len(recovering.requests) == 2
+    (rollout,) = judged(broken.url, timeout=timeout, attempts=2)
     assert (rollout.reward, rollout.correct, len(broken.requests)) == (None, None, 2)
     assert rollout.failure == f"reward math got no verdict from its judge in 2 attempts; last, {broken.url} {cause}"
 
@@ -129,12 +135,19 @@ def test_hosts_take_turns_and_cover_for_one_that_is_down(serve, judged):
     assert [rollout.reward for rollout in rollouts] == [1] * 4
 
 
-def test_an_outage_does_not_time_out_a_long_queue_one_by_one(serve, judged):
+def test_an_outage_does_not_time_out_a_long_queue_one_by_one(serve):
     server = serve("drip")
-    keys = {"attempts": 1, "concurrency": 16, "timeout": 1}
-    assert all(rollout.failure for rollout in judged(server.url, *["four"] * 200, **keys)) and len(server.requests) < 99
-    server.script[:] = ["A"]
-    assert [rollout.reward for rollout in judged(server.url, *["four"] * 40, **keys)] == [1] * 40
+    judge = Judge([server.url], "m", attempts=1, concurrency=16, timeout=0.3)
+
+    async def ask_in_and_after_it():
+        client = JudgeClient(judge)
+        verdicts = await asyncio.gather(*(client.agrees("2 + 2?", "4", "four") for _ in range(200)))
+        assert all(isinstance(verdict, Failure) for verdict in verdicts) and len(server.requests) < 99
+        server.script[:], client._judge = ["A"], dataclasses.replace(judge, timeout=60)
+        assert await asyncio.gather(*(client.agrees("2 + 2?", "4", "four") for _ in range(40))) == [True] * 40
+        await client.close()
+
+    asyncio.run(ask_in_and_after_it())
 
 
 @pytest.mark.parametrize(

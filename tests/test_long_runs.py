@@ -4,7 +4,6 @@ import ctypes
 import functools
 import gc
 import os
-import re
 import shutil
 import threading
 import time
@@ -12,9 +11,10 @@ import time
 import pytest
 import torch
 
+from megatron_rl.training.saving import Saving
 from tests import tiny
 from tests.disturb import at, terminate_with_descendants, together, with_variables
-from tests.launcher import read_lines, train
+from tests.launcher import read_lines, train, wait_until
 from tests.test_resume import LIVE, names
 from tests.test_run import wandb_offline
 
@@ -33,10 +33,38 @@ def slow_in_the_second_step():
     time.sleep(get_train_state().iteration * TIMEOUT / 4)
 
 
+class WatchdogsClock:
+    """It moves only when it is told to, so nothing else in a run can be too slow."""
+
+    now = readings = 0
+
+    def install(self):
+        from megatron_rl.cli import failures, watchdog
+
+        watchdog.time, failures._POLL_SECONDS = self, 0.005
+
+    def monotonic(self):
+        self.readings += 1
+        return self.now
+
+    def let_a_second_pass(self):
+        """For twice the timeout in all."""
+        if self.now < 2 * TIMEOUT:
+            self._wait_for_a_look()  # at the beat that went before
+            self.now += 1
+            self._wait_for_a_look()
+            print(f"the clock shows {self.now}")
+
+    def _wait_for_a_look(self):
+        readings = self.readings
+        wait_until(lambda: self.readings > readings + 4)
+
+
 def test_a_save_that_makes_progress_may_outlast_the_timeout(out, flags):
-    slow = at("tensor's write", None, functools.partial(time.sleep, 0.04))
-    run = train(out, *flags, "--distributed-timeout-seconds-after-init 4", before=slow)
-    assert float(re.search(r"save-checkpoint \.+: \(([\d.]+)", run.log)[1]) > 4000
+    clock = WatchdogsClock()
+    slow = together(clock.install, at("tensor's write", None, clock.let_a_second_pass))
+    run = train(out, *flags, f"--distributed-timeout-seconds-after-init {TIMEOUT}", before=slow)
+    assert f"the clock shows {2 * TIMEOUT}" in run.log
 
 
 def test_a_replica_may_generate_for_longer_than_the_timeout(out, flags):
@@ -132,6 +160,8 @@ def take_stock(path):
     from megatron.training.global_vars import get_train_state
 
     if get_train_state().iteration + 1 in (40, 200):
+        next(each for each in gc.get_objects() if type(each) is Saving).check(wait=True)
+        wait_until(lambda: all(thread.name != "prune" for thread in threading.enumerate()))
         gc.collect()
         objects = gc.get_objects()
         tensors = len({each.untyped_storage().data_ptr() for each in objects if issubclass(type(each), torch.Tensor)})
@@ -144,6 +174,7 @@ def test_nothing_piles_up_in_200_steps(out, tmp_path, coin_env):
     model = tiny.make_model(tmp_path / "model", num_hidden_layers=1)
     flags = "--hf-model", model, "--langrl-env-config", coin_env, LIVE, "--rl-max-new-tokens 2 --train-iters 200"
     flags += ("--save-interval 20 --eval-interval 20 --async-save --rl-durable-rollout-bank --rl-keep-checkpoints 1",)
+    flags += ("--rl-reward-workers 1",)  # a second one starts when two groups happen to be scored at once
     run = train(out, *flags, before=at("end of a step", None, functools.partial(take_stock, tmp_path / "stock")))
     early, late = read_lines(tmp_path / "stock")
     print(early, late)

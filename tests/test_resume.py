@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 from tests import oracle, tiny
 from tests.disturb import at, kill, terminate, together, with_variables
-from tests.launcher import command, train, untimed
+from tests.launcher import command, train, untimed, wait_until
 from tests.test_layouts import CP2, EP2, OVERLAP, PP2, TP2, assert_same_record, exported, weights
 from tests.test_methods import saved_tensors
 from tests.test_mistakes import assert_refused
@@ -148,7 +148,9 @@ def test_a_time_limit_saves_and_stops(out, wholes):
 
 
 def after_training_has_moved_on():
-    time.sleep(0.5)
+    from megatron.training.global_vars import get_train_state
+
+    wait_until(lambda: get_train_state().iteration > 2)
 
 
 def kill_once_the_save_is_handed_over():

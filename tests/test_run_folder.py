@@ -101,13 +101,14 @@ def test_where_locks_do_not_reach_other_nodes_the_holders_beat_does(tmp_path, mo
 
     monkeypatch.setattr(fcntl, "lockf", unsupported)
     monkeypatch.setattr(lock, "_BEAT_SECONDS", 0.05)
-    monkeypatch.setattr(lock, "_BEATS_TO_WAIT", 20)
+    monkeypatch.setattr(lock, "_BEATS_TO_WAIT", 1200)  # the first sign of life ends the wait
     held = lock.FolderLock(tmp_path)
     with pytest.raises(UserError, match="another run"):
         lock.FolderLock(tmp_path)
     last_words = (tmp_path / ".lock").read_text()
     held.release()
     (tmp_path / ".lock").write_text(last_words)  # as a kill leaves it
+    monkeypatch.setattr(lock, "_BEATS_TO_WAIT", 3)
     lock.FolderLock(tmp_path).release()
     assert not any(thread.name == "folder-lock" for thread in threading.enumerate())
 

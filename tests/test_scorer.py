@@ -5,7 +5,6 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
@@ -13,6 +12,7 @@ import pytest
 from megatron_rl.rewards.rubric import Rubric
 from megatron_rl.rewards.scorer import Scorer, failure_report
 from megatron_rl.rollout import Prompt, Rollout
+from tests.launcher import wait_until
 
 REWARDS = """
 import asyncio, json, os, pathlib, signal, subprocess, time
@@ -78,13 +78,6 @@ def is_alive(pid):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(") ")[2][0] != "Z"
     except OSError:
         return False
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_rewards_get_trls_arguments(scorer, rubric, tmp_path):
@@ -162,12 +155,12 @@ def test_one_worker_survives_an_endless_job_and_a_crash(rubric, tmp_path):
         assert hung.failure == "reward endless did not finish within its timeout of 2 s"
         assert crashed.failure == "reward crash ended its process, with status -9"
         assert os.getpid() != first.reward == again.reward != last.reward > 0
-        eventually(lambda: not any(map(is_alive, (tmp_path / "pids").read_text().split())))
+        wait_until(lambda: not any(map(is_alive, (tmp_path / "pids").read_text().split())))
     assert not is_alive(int(last.reward))
 
 
 def test_an_endless_answer_costs_its_group_nothing(scorer, rubric):
-    texts = r"\boxed{9^{9^{9^{9^9}}} + 0.5}", r"\boxed{\frac82}"
+    texts = r"\boxed{9^{9^{9^{9^9}}} + 0.5}", r"\boxed{4}"  # as the gold is written, so it takes no time
     endless, right = scored(scorer, rubric({"function": "math", "timeout": 3}), texts=texts)
     assert (endless.reward, right.reward) == (None, 1) and "timeout" in endless.failure
 
@@ -178,11 +171,11 @@ def test_a_hung_worker_does_not_outlive_a_killed_run(rubric, tmp_path):
         f"scored(Scorer(1), Rubric.of([{{'function': 'r.py:endless', 'timeout': 2}}], Path({str(tmp_path)!r})))"
     )
     with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parent.parent) as run:
-        eventually((tmp_path / "pids").exists)
+        wait_until((tmp_path / "pids").exists)
         run.kill()
     worker, child = map(int, (tmp_path / "pids").read_text().split())
     os.kill(child, signal.SIGKILL)
-    eventually(lambda: not is_alive(worker))
+    wait_until(lambda: not is_alive(worker))
 
 
 def test_the_report_names_the_commonest_cause():

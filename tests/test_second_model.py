@@ -95,10 +95,9 @@ def env(coin_env):
     return coin_env
 
 
-@pytest.mark.parametrize(
-    ("method", "ranks", "more"), [("oreal", 1, "--bf16"), ("prime", 1, ""), ("oreal", 2, OVERLAP), ("dapo", 2, "")]
-)
+@pytest.mark.parametrize(("method", "ranks", "more"), [("oreal", 1, "--bf16"), ("oreal", 2, OVERLAP), ("dapo", 2, "")])
 def test_a_continued_run_equals_an_uninterrupted_one(tmp_path, model, env, method, ranks, more):
+    """PRIME's is in test_resume.py."""
     flags = "--hf-model", model, "--langrl-env-config", env, LIVE, LIVE_METHODS[method], more, "--train-iters 4"
     whole = train(tmp_path / "whole", *flags, ranks=ranks)
     train(tmp_path / "parts", *flags, "--exit-interval 2", ranks=ranks)

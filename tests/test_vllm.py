@@ -10,12 +10,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from megatron_rl.device.patching import wrap
 from megatron_rl.training import reference
 from tests import oracle, tiny
-from tests.launcher import train, untimed
+from tests.launcher import train, untimed, wait_until
 from tests.test_gradients import DESCENT, LR, assert_matches, scored
 from tests.test_mistakes import assert_refused, refused
-from tests.test_vllm_generator import wait_until
 
 SMALL = "--grpo-prompts-per-step 2 --grpo-group-size 3 --grpo-iterations 1 --rl-max-new-tokens 6 --seq-length 128"
 NOWHERE = "http://127.0.0.1:1"  # only in commands that are refused before they call anything
@@ -47,9 +47,29 @@ def test_a_sharded_trainer_and_its_servers_agree_at_every_step_and_after_a_resta
     assert not (run.folder / "vllm_weights").exists()
 
 
+def push_once_every_request_has_a_token():
+    """Or a slow server's responses would be fresher than they need be."""
+    waiting = set()
+
+    def before(name, action):
+        def wrapper(original):
+            def method(generator, first, *rest, **named):
+                action(first)
+                return original(generator, first, *rest, **named)
+
+            return method
+
+        wrap(f"megatron_rl.generation.vllm.generator:VllmGenerator.{name}", wrapper)
+
+    before("submit", lambda request: waiting.add(request.id))
+    before("_append", lambda response: waiting.discard(response.request.id))
+    before("_push", lambda version: wait_until(lambda: not waiting))
+
+
 def test_a_lag_and_a_push_interval_stay_within_the_stated_bound(serve, through):
     flags = "--train-iters 4 --rl-partial-rollouts --rl-generation-lag 1 --rl-vllm-push-interval 2 --eval-iters 0"
-    run = through([serve()], flags, "--rl-inference-logprobs-is-correction", ranks=2)
+    flags += " --rl-inference-logprobs-is-correction"
+    run = through([serve()], flags, ranks=2, before=push_once_every_request_has_a_token)
     assert "tokens are at most 2 steps old" in run.out
     assert [line["rl/staleness_max"] for line in run.steps] == [0, 1, 2, 1]
     rows = Counter(rollout["row"] for step in range(1, 5) for rollout in run.rollouts(step))
@@ -83,9 +103,9 @@ def test_the_first_rank_broadcasts_every_stages_weights(serve, through, tmp_path
 
 
 def test_an_outage_ends_the_run_in_one_line_and_it_continues_on_another_server(serve, through):
-    first, flags = serve(), "--train-iters 4 --save-interval 1 --rl-vllm-push-interval 2 --rl-vllm-timeout 4"
+    first, flags = serve(), "--train-iters 4 --save-interval 1 --rl-vllm-push-interval 2"
     first.at("/pause", 2, first.stop)
-    failed = through([first], flags, check=False)
+    failed = through([first], flags, "--rl-vllm-timeout 4", check=False)
     assert failed.statuses == [1] and "Traceback" not in failed.err
     assert failed.err.splitlines()[-1].startswith("error: no vLLM server has been usable for 4 s")
     run = through([second := serve()], flags)

@@ -1,6 +1,7 @@
 """The vLLM generator by itself, against loopback stand-ins: versions, balance, and every kind of fault."""
 
 import copy
+import dataclasses
 import queue
 import sys
 import threading
@@ -17,10 +18,12 @@ from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.vllm.folder import FolderTransfer
 from megatron_rl.generation.vllm.generator import VllmGenerator
 from megatron_rl.generation.vllm.nccl import NcclTransfer
+from megatron_rl.generation.vllm.server import Server
 from megatron_rl.generation.vllm.settings import PROCESSED, RAW, VllmSettings, fitting_modes
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.tokenizer import PromptTokenizer
 from tests import tiny
+from tests.launcher import wait_until
 from tests.vllm_stand_in import Refusal, logprobs_of
 
 SAMPLING = Sampling(temperature=0.8)
@@ -59,6 +62,14 @@ class Client:
         with self.generator.serving(version, exactly):
             return self
 
+    def set_timeout(self, seconds, server=None):
+        """Of one server, or of the wait for any. A short one from the start would have a slow machine miss it."""
+        fleet = self.generator._fleet
+        if server is None:
+            fleet._settings = dataclasses.replace(fleet._settings, timeout=seconds)
+        else:
+            next(each for each in fleet.members if each.server.url == server.url).server = Server(server.url, seconds)
+
     def submit(self, count, length, prompts=None, stop=()):
         for number in range(len(self.requests), len(self.requests) + count):
             prompt = [1, 10 + number % (prompts or 80), 7]
@@ -95,13 +106,6 @@ def connect(model, versions, tmp_path):
     yield connect
     for client in clients:
         client.generator.close()
-
-
-def wait_until(holds):
-    deadline = time.monotonic() + 30
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 def hold_tokens(server, after):
@@ -176,11 +180,10 @@ def test_a_restarted_server_gets_the_weights_again_and_nothing_is_lost(serve, co
 
 
 def test_tokens_from_a_server_that_restarted_unnoticed_are_dropped(serve, connect):
-    client = connect(server := serve(), timeout=100).enter(1)
-    time.sleep(0.1)  # the next look at the server is a second away
-    server.restart()
-    client.submit(2, 4).finish()
-    assert server.counts["token"] > 8 and len(server.loaded) == 2
+    client = connect(server := serve()).enter(1)
+    server.at("token", 1, server.forget)
+    client.submit(1, 4).finish()
+    assert server.counts["token"] > 4 and len(server.loaded) == 2
 
 
 def test_a_dead_server_holds_up_neither_responses_nor_pushes_and_joins_again(serve, connect):
@@ -201,11 +204,17 @@ def test_a_dead_server_holds_up_neither_responses_nor_pushes_and_joins_again(ser
 @pytest.mark.parametrize("frozen", [["token", "/weight_info"], ["token"]])
 def test_requests_leave_a_server_that_has_gone_silent(serve, connect, frozen):
     slow, other, thaw = serve(), serve(), threading.Event()
-    client = connect(slow, other, timeout=2).enter(0)
-    slow.before |= dict.fromkeys(frozen, lambda _: thaw.wait(30))
+    client = connect(slow, other).enter(0)
+    slow.before["token"] = lambda _: thaw.wait()
     try:
-        client.submit(4, 3).finish()
-        client.generator.statistics.take()
+        client.submit(4, 3)
+        wait_until(lambda: slow.requests)
+        client.set_timeout(1, slow)
+        slow.before |= dict.fromkeys(frozen, lambda _: thaw.wait())
+        client.finish()
+        if frozen == ["token"]:  # it will still take weights
+            client.set_timeout(20, slow)
+        wait_until(lambda: client.generator.statistics.take()["vllm/servers_ready"] == 3 - len(frozen))
         assert client.enter(1).generator.statistics.take()["vllm/servers_ready"] == 3 - len(frozen)
     finally:
         thaw.set()
@@ -232,14 +241,15 @@ def test_a_server_on_a_cpu_gets_no_seeds(serve, connect):
 
 
 def test_with_every_server_down_the_wait_is_bounded(serve, connect):
-    client = connect(server := serve(), timeout=1.5).enter(0)
+    client = connect(server := serve()).enter(0)
+    client.set_timeout(1.5)
     server.stop()
     with pytest.raises(Outage, match=rf"no vLLM server has been usable for 1.5 s .*{server.url} could not be reached"):
         client.submit(1, 2).finish()
 
 
 def test_a_failing_request_is_tried_five_times(serve, connect):
-    client = connect(server := serve(), timeout=5).enter(0)
+    client = connect(server := serve()).enter(0)
     server.before["/v1/completions"] = refuse(500)
     with pytest.raises(Outage, match=r"failed 5 times in a row; last, .* 500 \(out of order\)"):
         client.submit(1, 2).finish()
@@ -254,7 +264,7 @@ def test_a_server_that_is_set_up_wrongly_is_named_with_what_to_change(serve, con
         (serve(logprobs_mode=RAW), {}, "start it with --logprobs-mode processed_logprobs"),
         (serve(max_length=64), {}, "raise its --max-model-len"),
         (plain, {}, "VLLM_SERVER_DEV_MODE=1"),
-        (serve(other_model), {"timeout": 5}, "5 pushes in a row failed.*serves the architecture of"),
+        (serve(other_model), {}, "5 pushes in a row failed.*serves the architecture of"),
         (serve(), {"folder": None}, "--weight-transfer-config"),
         (absent, {"timeout": 0.3}, "could not be reached.*correct --rl-vllm-url"),
     ]

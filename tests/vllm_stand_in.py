@@ -74,10 +74,13 @@ class StandIn:
         self.start()
         self.url = f"http://127.0.0.1:{self._port}"
 
-    def start(self):
+    def forget(self):
         """As a new process, with the starting weights."""
         self.model = self._weights = self.starting
         self.label, self._paused = "default", False
+
+    def start(self):
+        self.forget()
         self._http = _Http(("127.0.0.1", self._port), _Handler)
         self._http.stand_in, self._port = self, self._http.server_port
         threading.Thread(target=self._http.serve_forever, args=(0.01,), daemon=True).start()

@@ -127,9 +127,9 @@ class Fleet:
 
     async def watch(self, member: Member) -> None:
         """For as long as the run lasts."""
-        timeout = self._settings.timeout
         while True:
             member.wake.clear()
+            timeout = member.server.timeout
             label, version, load = await member.fresh_label(), self.version, self._load
             if member.streams and time.monotonic() - member.heard_at > timeout:
                 member.withdraw(f"{member.server.url} sent no token for {timeout:g} s")
