@@ -86,9 +86,17 @@ def live(model, coin_env):
     return "--hf-model", model, "--langrl-env-config", coin_env, LIVE, steps, LORA
 
 
-@pytest.mark.parametrize("generator", ["shared weights", "a separate layout", "graphs", "vllm"])
+def assert_sampled_with_the_adapters(run, model):
+    policy, start = adapted(model, step_folder(run, 2)).requires_grad_(False), oracle.load(model).requires_grad_(False)
+    for rollout in run.rollouts(3):
+        assert rollout["logprobs"] == pytest.approx(oracle.logprobs(policy, rollout).tolist(), abs=1e-4)
+        assert rollout["logprobs"] != pytest.approx(oracle.logprobs(start, rollout).tolist(), abs=1e-3)
+    assert run.steps[2]["rl/logprob_mismatch_max"] < 1e-4
+
+
+@pytest.mark.parametrize("generator", ["a separate layout", "graphs", "vllm"])
 def test_the_generator_samples_from_the_adapted_policy(out, live, model, serve, generator):
-    more, options = "", {}
+    options = {}
     if generator == "a separate layout":
         more, options = (
             f"{PP2} --rl-inference-tensor-model-parallel-size 2 --rl-inference-pipeline-model-parallel-size 1",
@@ -96,14 +104,10 @@ def test_the_generator_samples_from_the_adapted_policy(out, live, model, serve, 
         )
     elif generator == "graphs":
         more, options = GRAPHS, {"before": gpu_on_cpu.graphs}
-    elif generator == "vllm":
+    else:
         more = f"--rl-generator vllm --rl-vllm-url {serve().url}"
     run = train(out, *live, more, **options)
-    policy, start = adapted(model, step_folder(run, 2)).requires_grad_(False), oracle.load(model).requires_grad_(False)
-    for rollout in run.rollouts(3):
-        assert rollout["logprobs"] == pytest.approx(oracle.logprobs(policy, rollout).tolist(), abs=1e-4)
-        assert rollout["logprobs"] != pytest.approx(oracle.logprobs(start, rollout).tolist(), abs=1e-3)
-    assert run.steps[2]["rl/logprob_mismatch_max"] < 1e-4
+    assert_sampled_with_the_adapters(run, model)
 
 
 def test_with_replayed_routes_the_reference_chooses_its_own(out, tmp_path, live, moe_model):
@@ -125,8 +129,9 @@ def test_a_killed_run_continues_exactly_from_adapters_alone(out, tmp_path, live,
     assert len(tensors) >= 3 * 4 * 7 * 2 and all("lora_" in name for name in tensors)  # each with Adam's two moments
 
 
-def test_dropout_changes_training_and_not_sampling(out, tmp_path, live):
+def test_shared_weights_sample_with_the_adapters_and_dropout_changes_only_training(out, tmp_path, live, model):
     plain, run = train(tmp_path / "plain", *live), train(out, *live, "--rl-lora-dropout 0.5")
+    assert_sampled_with_the_adapters(plain, model)
     assert run.rollouts(1) == plain.rollouts(1) and run.steps[0]["grad_norm"] != plain.steps[0]["grad_norm"]
     assert json.loads((step_folder(run, 3) / "adapter_config.json").read_text())["lora_dropout"] == 0.5
 

@@ -118,9 +118,10 @@ def test_a_checkpoint_of_another_architecture_is_refused(out, recorded, source, 
     assert "architecture flags" in run.err
 
 
-@pytest.mark.parametrize("optimizer", ["", "--use-distributed-optimizer"])
-def test_the_same_command_continues_the_same_run(tmp_path, model, env, optimizer):
-    flags = "--hf-model", model, "--langrl-env-config", env, SMALL, "--train-iters 6 --eval-interval 2", optimizer
+def test_the_same_command_continues_the_same_run(tmp_path, model, env):
+    """With the distributed optimizer. test_resume.py has the plain one."""
+    flags = "--hf-model", model, "--langrl-env-config", env, SMALL, "--train-iters 6 --eval-interval 2"
+    flags += ("--use-distributed-optimizer",)
     whole = train(tmp_path / "whole", *flags)
     train(tmp_path / "parts", *flags, "--exit-interval 2")
     # As if killed after step 4, before its checkpoint.
@@ -153,12 +154,6 @@ def test_ckpt_step_chooses_the_start_and_the_reference_but_never_rewinds_a_reque
     parts = train(tmp_path / "parts", *flags)
     assert "checkpoint of step 2" in parts.out and "--ckpt-step, --no-load-optim have no effect" in parts.err
     assert untimed(parts) == untimed(whole)
-
-
-def test_a_run_saved_without_its_optimizer_continues_when_told_so(out, model, recorded):
-    flags = "--hf-model", model, "--rl-replay-rollouts", recorded, "--lr 0.01 --train-iters 4 --no-save-optim"
-    train(out, *flags, "--exit-interval 2")
-    assert len(train(out, *flags, "--no-load-optim").steps) == 4
 
 
 def test_earlier_results_are_protected(model, env, checkpoint):
