@@ -8,7 +8,7 @@ GSM8K ?= $(wildcard ../shared/data/gsm8k_train_first2000.jsonl)
 CHECKS ?= gradients,sampler,learning,graphs,fp8,offload,training-graphs
 GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight graphs kernels gpu_flags handover)
 
-.PHONY: setup quickstart test test-gpu-code test-slurm test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
+.PHONY: setup quickstart test test-gpu-code test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
 
 setup: .venv/ready
 
@@ -26,6 +26,10 @@ test: setup
 # The GPU's code, as far as a CPU can check it.
 test-gpu-code: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(GPU_CODE)
+
+# Every command in the README and the docs, on tiny models.
+test-docs: setup
+	$(BIN)/pytest tests/in_docs.py
 
 # The file's name keeps it out of `make test`.
 test-slurm: setup
