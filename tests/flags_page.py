@@ -24,7 +24,7 @@ _DEFAULTS = {
 _MEANINGS = {
     "--rl-kl-estimator": "how the KL term is estimated",
     "--dtype": "of the exported weights",
-    "--no-dist-ckpt-optim-fully-reshardable": "save the distributed optimizer without gathering it, which fixes the layout",
+    "--no-dist-ckpt-optim-fully-reshardable": "save the distributed optimizer ungathered, for one layout",
 }
 
 

@@ -21,8 +21,8 @@ README, FIRST_RUN = ROOT / "README.md", ROOT / "docs" / "first-run.md"
 PAGES = [README, *sorted(ROOT.glob("docs/*.md")), *sorted(ROOT.glob("examples/**/README.md"))]
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
-# A shell block with a line that begins like one of these is only checked: by shellcheck, and by running it with a dry run
-# in place of training, and `make --dry-run` in place of make. Any other block runs.
+# A shell block with a line that begins like one of these is only checked: by shellcheck, and by running it with a dry
+# run in place of training, and `make --dry-run` in place of make. Any other block runs.
 NOT_RUN = {
     "pip install .": "it would change this environment; tests/test_install.py installs the package",
     "make test ": "it is the rest of the tests",

@@ -36,6 +36,7 @@ _LARGEST = {
     "--rl-eval-samples": 2,
     "--train-iters": 12,  # pages name the folder of the twelfth step
 }
+_TINY_TOWER = {"--rl-image-size": 16, "--rl-image-tile-size": 16}
 _RELAY = f"""#!{sys.executable} -S
 import json, os, socket, sys
 with socket.socket(socket.AF_UNIX) as line:
@@ -73,11 +74,11 @@ def _enter(env):
     os.environ.update(env)
 
 
-def _tiny(words):
+def _capped(words, largest):
     words = list(words)
     for index, flag in enumerate(words[:-1]):
-        if flag in _LARGEST and int(words[index + 1]) > _LARGEST[flag]:
-            words[index + 1] = str(_LARGEST[flag])
+        if flag in largest and int(words[index + 1]) > largest[flag]:
+            words[index + 1] = str(largest[flag])
     return words
 
 
@@ -88,7 +89,7 @@ class Commands:
         self.only_checks, self._numbers = only_checks, itertools.count()
 
     def megatron_rl(self, words, cwd, env):
-        ranks = int(env.get("MANUAL_RANKS", 1))
+        words, ranks = _capped(words, _TINY_TOWER), int(env.get("MANUAL_RANKS", 1))
         if words[:1] == ["preflight"] and self.only_checks:
             words = self._preflights_run(words[1:])
         if words[:1] not in (["train"], ["eval"]) or {"--help", "--help-all", "--rl-dry-run"} & set(words):
@@ -96,7 +97,7 @@ class Commands:
         # First at the page's own sizes, which must fit together, and with no flag that does nothing.
         shown = self._run([*words, "--rl-dry-run", str(ranks)], cwd, env)
         assert "no effect" not in shown, shown
-        return shown if self.only_checks else self._run(_tiny(words), cwd, env, ranks)
+        return shown if self.only_checks else self._run(_capped(words, _LARGEST), cwd, env, ranks)
 
     def torchrun(self, words, cwd, env):
         from torch.distributed.run import parse_args
