@@ -28,6 +28,7 @@ test-gpu-code: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(GPU_CODE)
 
 # Every command in the README and the docs, on tiny models.
+.PHONY: test-docs
 test-docs: setup
 	$(BIN)/pytest tests/in_docs.py
 

@@ -133,6 +133,11 @@ class Commands:
         options = ["--dry-run", "--directory", str(ROOT)] if self.only_checks else ["--old-file", "setup"]
         return shlex.join([*real, *options, *words])
 
+    def python(self, words, cwd, env):
+        if self.only_checks or any(word.startswith("benchmarks") for word in words):
+            return self._elsewhere(words, cwd, env)
+        return shlex.join([sys.executable, *words])
+
     def _elsewhere(self, words, cwd, env):
         """All that can be checked is that the checkout's files which it names are there."""
         self._needs_a_reason()
@@ -172,9 +177,8 @@ class _Handler(socketserver.StreamRequestHandler):
 def install_commands(folder):
     """Into the scratch checkout's own `.venv`."""
     (binaries := folder / ".venv" / "bin").mkdir(parents=True)
-    scripts = {name.replace("_", "-"): _RELAY for name in vars(Commands) if not name.startswith("_")}
-    for name, text in (scripts | {"python": f'#!/bin/sh\nexec {shlex.quote(sys.executable)} "$@"\n'}).items():
-        (binaries / name).write_text(text)
+    for name in (name.replace("_", "-") for name in vars(Commands) if not name.startswith("_")):
+        (binaries / name).write_text(_RELAY)
         (binaries / name).chmod(0o755)
 
 

@@ -68,7 +68,7 @@ class Bench:
                     seconds, step = time_to_score([*command, str(seed)], Path(folder), "eval/sums/pass@1", GOAL)
                 print(f"  {name}: {seconds:.1f} s, step {step}", file=sys.stderr)
                 results[name].seconds.append(seconds)
-                results[name].facts.append({"step": step or "never"})
+                results[name].facts.append({"step": "never" if step is None else step})
         yield "", "Time", "At step, by seed", "Ours is sooner by"
         for name, result in results.items():
             steps = ", ".join(str(facts["step"]) for facts in result.facts)

@@ -39,7 +39,7 @@ def thin_product(rows: Tensor, weight: Tensor) -> Tensor:
     if len(weight) % threads:
         return rows @ weight.T
     # MKL would leave so small a product to one thread, which cannot read the weights at the memory's full speed.
-    return (rows @ weight.unflatten(0, (threads, -1)).mT).transpose(0, 1).flatten(1)
+    return torch.bmm(rows.expand(threads, -1, -1), weight.unflatten(0, (threads, -1)).mT).transpose(0, 1).flatten(1)
 
 
 def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
