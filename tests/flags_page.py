@@ -24,6 +24,7 @@ _DEFAULTS = {
 _MEANINGS = {
     "--rl-kl-estimator": "how the KL term is estimated",
     "--dtype": "of the exported weights",
+    "--output": "the page to write",
     "--no-dist-ckpt-optim-fully-reshardable": "save the distributed optimizer ungathered, for one layout",
 }
 
@@ -93,7 +94,7 @@ def _action_row(action):
     default = _algorithms_default(action.dest) if action.dest in FIELDS else _shown(action.default)
     text = action.help or ""
     if not _STATED_DEFAULT.sub("", text):
-        text = f"{_MEANINGS[name]} {text}".strip()
+        text = f"{_MEANINGS.get(name, '')} {text}".strip()
     return _row(usage, text, "off" if action.const is False else _DEFAULTS.get(name, default))
 
 
