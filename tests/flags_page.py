@@ -18,6 +18,7 @@ MARK = "<!-- The rest is written by: python -m tests.flags_page -->\n"
 _STATED_DEFAULT = re.compile(r" ?\(default(?:: (.*))?\)(?:$|(?=[,; ]))")
 # What neither the parser nor an algorithm's field says.
 _DEFAULTS = {
+    "--steps": "all",
     "--rl-reward-model": "the starting policy",
     "--rl-reward-model-min-lr": "OREAL a fifth of the peak; PRIME the peak",
 }
