@@ -59,7 +59,7 @@ lint: setup
 
 bench: setup
 	scripts/with_trl.sh scripts/with_vllm.sh $(BIN)/python -m benchmarks.speed \
-		$(if $(GSM8K),--gsm8k $(GSM8K)) $(if $(PARTS),--parts $(PARTS))
+		$(if $(GSM8K),--gsm8k $(GSM8K)) $(if $(PARTS),--parts $(PARTS)) $(if $(RUNS),--runs $(RUNS))
 	$(if $(PARTS),,$(BIN)/python benchmarks/many_ranks.py)
 
 bench-algorithms: setup

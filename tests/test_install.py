@@ -52,6 +52,8 @@ def test_installed_command_trains(tmp_path, model, env, source):
     )
     assert [line["iteration"] for line in read_lines(tmp_path / "run" / "metrics.jsonl")] == [0, 1]
     assert result.stderr == "" and len(result.stdout.splitlines()) == 9, "import warnings belong in the log"
+    sh(venv / "bin" / "megatron-rl", "report", "run", cwd=tmp_path)
+    assert "function chart(" in (tmp_path / "report.html").read_text("utf-8")
 
 
 def test_importing_changes_nothing_and_a_lost_patch_target_is_loud():

@@ -211,9 +211,9 @@ def test_an_episode_keeps_its_turns_and_its_time_across_updates(out, tmp_path, f
     )
     arguments = f"dataset: {env.parent / 'train.jsonl'}, rewards: ['{env.parent}/reward.py:digits']"
     (tmp_path / "env.yaml").write_text(
-        f"- {{agent_type: 'agent.py:Talk', agent_args: {{{arguments}, max_turns: 3, episode_timeout: 1}}}}"
+        f"- {{agent_type: 'agent.py:Talk', agent_args: {{{arguments}, max_turns: 3, episode_timeout: 3}}}}"
     )
     more = "--rl-generation-lag 1 --inference-max-requests 6 --train-iters 3 --langrl-env-config", tmp_path / "env.yaml"
-    run = train(out, *flags, PARTIAL, *more, before=at("update", None, functools.partial(time.sleep, 1.2)))
+    run = train(out, *flags, PARTIAL, *more, before=at("update", None, functools.partial(time.sleep, 3.2)))
     assert all(line["rl/turns_mean"] == 3 and line["rl/failed_share"] == 0 for line in run.steps)
     assert any(len(set(versions(r))) > 1 for rollouts in collections(run).values() for r in rollouts)

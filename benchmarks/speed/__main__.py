@@ -10,6 +10,7 @@ import sys
 import tempfile
 from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from benchmarks.speed import work
 from benchmarks.speed.contest import ROOT, THREADS, Entry, Result, contest, time_to_score
@@ -31,16 +32,17 @@ class Bench:
 
     def step(self) -> Iterator[Sequence[str]]:
         """A GRPO step: 4 GSM8K prompts × 8 × 64 tokens, β = 0.04"""
-        peers = {"TRL": TRL_AT_ITS_FASTEST, "TRL, recomputing": {}}
-        yield from self._step(Job(self._model, self._questions[:4], 64), peers)
+        yield from self._step(Job(self._model, self._questions[:4], 64), TRL_AT_ITS_FASTEST)
+
+    def defaults(self) -> Iterator[Sequence[str]]:
+        """The same against TRL's default of recomputing activations"""
+        yield from self._step(Job(self._model, self._questions[:4], 64), {})
 
     def long(self) -> Iterator[Sequence[str]]:
-        """The same with 512-token prompts"""
+        """A GRPO step with 512-token prompts"""
         prompts = work.lengthened(self._model, self._questions, 4, 512)
         # Two of these sequences have as many tokens as eight short ones.
-        yield from self._step(
-            Job(self._model, prompts, 64), {"TRL": TRL_AT_ITS_FASTEST | {"per_device_train_batch_size": 2}}
-        )
+        yield from self._step(Job(self._model, prompts, 64), TRL_AT_ITS_FASTEST | {"per_device_train_batch_size": 2})
 
     def sampling(self) -> Iterator[Sequence[str]]:
         """Sampling with log-probs: 8 GSM8K prompts × 8 × 32 tokens"""
@@ -100,10 +102,9 @@ class Bench:
                 added, ratio = f"{result.peak_gb - whole.peak_gb:+.1f} GB", f"{result.median / whole.median:.2f}×"
                 yield name, str(result), ratio, added, _gradient_gap(result, whole)
 
-    def _step(self, job: Job, peers: dict[str, dict[str, object]]) -> Iterator[Sequence[str]]:
-        entries = {name: Entry("trl_step", _with(job, **options), _python("TRL")) for name, options in peers.items()}
-        rate = work.MatrixRate()
-        results = self._contest(job, {OURS: Entry("ours", job), **entries}, rate)
+    def _step(self, job: Job, settings: dict[str, Any]) -> Iterator[Sequence[str]]:
+        entries = {OURS: Entry("ours", job), "TRL": Entry("trl_step", _with(job, **settings), _python("TRL"))}
+        results = self._contest(job, entries, rate := work.MatrixRate())
         ours = results[OURS]
         assert not any(facts["rl/constant_group_share"] for facts in ours.facts)
         # Sampling, the reference, and training's forward pass, with a backward pass that costs two.

@@ -43,12 +43,13 @@ def main() -> None:
     # As text: given messages, it would stop at the template's end of turn, whatever the model's stop token.
     tokenizer = AutoTokenizer.from_pretrained(job.model)
     prompts = tokenizer.apply_chat_template(job.chats, add_generation_prompt=True, tokenize=False)
-    settings = {"beta": job.beta, "max_completion_length": job.new_tokens, "max_steps": 1000} | job.options
+    warm_up = [prompt[-200:] for prompt in prompts]  # eager PyTorch has nothing to learn from the lengths
+    settings = {"beta": job.beta, "max_completion_length": job.new_tokens, "max_steps": 100} | job.options
     GRPOTrainer(
         job.model,
         reward_funcs=reward,
-        args=config(len(job.prompts), job.group, **settings),
-        train_dataset=Dataset.from_dict({"prompt": prompts}),
+        args=config(len(job.prompts), job.group, shuffle_dataset=False, **settings),
+        train_dataset=Dataset.from_dict({"prompt": warm_up + prompts * 100}),
         callbacks=[Pause()],
     ).train()
 

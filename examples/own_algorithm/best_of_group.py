@@ -1,6 +1,6 @@
 """An algorithm in one file: fine-tune on each group's best responses.
 
-megatron-rl train --rl-algorithm examples/own_algorithm/best_of_group.py:BestOfGroup ...
+Select it with --rl-algorithm examples/own_algorithm/best_of_group.py:BestOfGroup
 """
 
 from megatron_rl.algorithms import Algorithm, TokenLoss

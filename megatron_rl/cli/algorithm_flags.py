@@ -34,7 +34,7 @@ GENERAL: dict[str, tuple[str, dict[str, Any], str]] = {
     ),
     "--rl-loss-aggregation": ("aggregation", _choice("token sequence constant"), "the loss's denominator"),
     "--rl-dual-clip": ("dual_clip", _number("C"), "bound the ratio at C where the advantage is negative; 0 is off"),
-    "--rl-kl-estimator": ("kl_estimator", _choice("k1 k2 k3"), "(default: k3)"),
+    "--rl-kl-estimator": ("kl_estimator", _choice("k1 k2 k3"), "of the KL term (default: k3)"),
     "--rl-entropy": ("entropy", _choice("sampled true"), "the sampled token's summand (default), or the whole entropy"),
     "--rl-ratio-against": (
         "ratio_against",
@@ -45,7 +45,7 @@ GENERAL: dict[str, tuple[str, dict[str, Any], str]] = {
     "--rl-importance-sampling-mask": ("importance_mask", _SWITCH, "drop the tokens above the truncation coefficient"),
     "--rl-overlong-penalty": ("overlong_penalty", _number("A"), "taken off the reward of a response at the limit"),
     "--rl-overlong-buffer": ("overlong_buffer", _number("N", int), "tokens over which it grows (default: a fifth)"),
-    "--rl-mask-cut-off": ("mask_cut_off", _SWITCH, "cut-off responses carry no policy loss"),
+    "--rl-mask-cut-off": ("mask_cut_off", _SWITCH, "cut-off responses carry no loss"),
     "--rl-filter-groups": ("filter.constant", _choice("none reward accuracy"), "replace groups where this is constant"),
     "--rl-filter-rounds": ("filter.rounds", _number("N", int), "rounds of sampling to replace them in (default: 10)"),
     "--rl-oversample-factor": (

@@ -1,5 +1,6 @@
 """`megatron-rl train`: everything around the call to `pretrain`."""
 
+import atexit
 import contextlib
 import gc
 import os
@@ -84,3 +85,4 @@ def _never_collected() -> Iterator[None]:
     finally:
         gc.freeze()
         gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton would list its objects as leaks
