@@ -23,7 +23,6 @@ _DEFAULTS = {
     "--rl-reward-model-min-lr": "OREAL a fifth of the peak; PRIME the peak",
 }
 _MEANINGS = {
-    "--rl-kl-estimator": "how the KL term is estimated",
     "--dtype": "of the exported weights",
     "--output": "the page to write",
     "--no-dist-ckpt-optim-fully-reshardable": "save the distributed optimizer ungathered, for one layout",

@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import json
+import math
 import os
 import statistics
 import subprocess
@@ -31,15 +32,15 @@ class Bench:
         self._model, self._questions, self._runs = model, questions, runs
 
     def step(self) -> Iterator[Sequence[str]]:
-        """A GRPO step: 4 GSM8K prompts × 8 × 64 tokens, β = 0.04"""
+        """A GRPO step: 4 GSM8K prompts × 8 × 64 tokens, β = 0.04; TRL without recomputation"""
         yield from self._step(Job(self._model, self._questions[:4], 64), TRL_AT_ITS_FASTEST)
 
     def defaults(self) -> Iterator[Sequence[str]]:
-        """The same against TRL's default of recomputing activations"""
+        """The step of 4 × 8 × 64 tokens; TRL recomputing activations, as by default"""
         yield from self._step(Job(self._model, self._questions[:4], 64), {})
 
     def long(self) -> Iterator[Sequence[str]]:
-        """A GRPO step with 512-token prompts"""
+        """A GRPO step with 512-token prompts; TRL without recomputation, on micro-batches of 2"""
         prompts = work.lengthened(self._model, self._questions, 4, 512)
         # Two of these sequences have as many tokens as eight short ones.
         yield from self._step(Job(self._model, prompts, 64), TRL_AT_ITS_FASTEST | {"per_device_train_batch_size": 2})
@@ -49,7 +50,7 @@ class Bench:
         job = Job(self._model, self._questions[:8], 32, beta=0)
         entries = {
             OURS: Entry("ours", _with(job, flags="--rl-rollout-only")),
-            "vLLM": Entry("vllm_sampling", _with(job, enforce_eager=True), _python("VLLM")),
+            "vLLM, eager": Entry("vllm_sampling", _with(job, enforce_eager=True), _python("VLLM")),
             "transformers": Entry("transformers_sampling", job, _python("TRL")),
         }
         results, tokens = self._contest(job, entries), len(job.prompts) * job.group * job.new_tokens
@@ -58,7 +59,7 @@ class Bench:
             yield name, str(result), f"{tokens / result.median:.0f}", _times(result.median, results[OURS].median)
 
     def quickstart(self) -> Iterator[Sequence[str]]:
-        """From the command's start to a held-out score of 0.7 on the quickstart"""
+        """From the command's start to a held-out score of 0.7 on the quickstart; TRL without recomputation"""
         example = ROOT / "examples" / "quickstart"
         subprocess.run([sys.executable, example / "make_sums.py"], check=True)
         trl = [_python("TRL"), "-m", "benchmarks.speed.trl_quickstart", work.MODEL, json.dumps(TRL_AT_ITS_FASTEST)]
@@ -69,7 +70,7 @@ class Bench:
                 with tempfile.TemporaryDirectory() as folder:
                     seconds, step = time_to_score([*command, str(seed)], Path(folder), "eval/sums/pass@1", GOAL)
                 print(f"  {name}: {seconds:.1f} s, step {step}", file=sys.stderr)
-                results[name].seconds.append(seconds)
+                results[name].seconds.append(math.inf if step is None else seconds)
                 results[name].facts.append({"step": "never" if step is None else step})
         yield "", "Time", "At step, by seed", "Ours is sooner by"
         for name, result in results.items():

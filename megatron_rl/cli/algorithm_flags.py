@@ -34,7 +34,7 @@ GENERAL: dict[str, tuple[str, dict[str, Any], str]] = {
     ),
     "--rl-loss-aggregation": ("aggregation", _choice("token sequence constant"), "the loss's denominator"),
     "--rl-dual-clip": ("dual_clip", _number("C"), "bound the ratio at C where the advantage is negative; 0 is off"),
-    "--rl-kl-estimator": ("kl_estimator", _choice("k1 k2 k3"), "of the KL term (default: k3)"),
+    "--rl-kl-estimator": ("kl_estimator", _choice("k1 k2 k3"), "how the KL term is estimated (default: k3)"),
     "--rl-entropy": ("entropy", _choice("sampled true"), "the sampled token's summand (default), or the whole entropy"),
     "--rl-ratio-against": (
         "ratio_against",

@@ -43,8 +43,9 @@ def _choose_layers(flags: Flags) -> None:
     uses_te = args.transformer_impl == "transformer_engine"
     if askers and not uses_te:
         raise UserError(f"{flags.given[askers[0]]} needs Transformer Engine's layers; remove --transformer-impl local")
-    # For either kind of layer. Megatron's fused form takes no offset, and no bias in an expert.
-    flags.supply(bias_swiglu_fusion=not (args.glu_linear_offset or (args.num_experts and args.add_bias_linear)))
+    # For either kind of layer. Megatron's fused form takes no offset, no bias in an expert, and no other activation.
+    is_plain = not (args.glu_linear_offset or (args.num_experts and args.add_bias_linear))
+    flags.supply(bias_swiglu_fusion=is_plain and not args.use_te_activation_func)
     if uses_te:
         flags.require(next(iter(askers), "transformer_impl"), lack)
         flags.supply(moe_grouped_gemm=bool(args.num_experts), gradient_accumulation_fusion=True)
