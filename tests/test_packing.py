@@ -71,6 +71,15 @@ def test_a_tree_is_not_cut_if_whole_ones_need_no_more_bins():
     assert sorted(bin.length for bin in Packer(1000, 50).plan(shapes)[0]) == [960, 960]
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_groups_that_span_several_bins_leave_hardly_any_room(seed):
+    rng = random.Random(seed)
+    shapes = shapes_of(*[(20, [rng.randint(1, 4076) for _ in range(16)]) for _ in range(256)])
+    (bins,) = Packer(8192, 50).plan(shapes)
+    needed = 256 * 20 + sum(shape.branch_length for shape in shapes)  # so that a repeated prompt counts as waste
+    assert needed / (len(bins) * 8192) > 0.993
+
+
 def test_one_group_still_keeps_every_rank_busy():
     plan = Packer(1000, 50, ranks=2).plan(shapes_of((10, [11] * 4)))
     assert [[bin.length for bin in bins] for bins in plan] == [[30], [30]]

@@ -1,13 +1,14 @@
 """Trees into bins. Every choice follows from lengths and from the order given, so all ranks make the same."""
 
 import heapq
+import itertools
 from typing import NamedTuple
 
 import numpy as np
 
 from megatron_rl.packing.shapes import Forest
 
-_SMALL_GAP = 0.01  # of a bin: not worth a repeated prompt
+_SMALL_GAP = 0.002  # of a bin: worth neither a repeated prompt nor a longer search
 
 
 class Capacity(NamedTuple):
@@ -38,22 +39,19 @@ def fill_evenly(forest: Forest, capacity: Capacity, count: int, more: int) -> Fi
 
 
 def fill_tightly(forest: Forest, capacity: Capacity, cuts: bool) -> Filling:
-    """A bin starts with the tree of the longest response left, which is the hardest to place, and then takes the
-    longest trees that fit. With `cuts`, a gap that no tree fits takes part of one, and so repeats its prompt."""
-    trees, count, small_gap = _Unplaced(forest, cuts), 0, _SMALL_GAP * capacity.tokens
-    bin_of, lengths, sizes = trees.bin_of, trees.lengths, trees.sizes
-    for tree in trees.hardest_first:
-        if bin_of[tree] >= 0:
+    """A bin starts with the longest response left, which is the hardest to place, and then takes the longest trees
+    that fit. With `cuts`, a tree may be of any size: a bin takes a part of it, and each part repeats the prompt."""
+    unplaced, bin_of, count = _Unplaced(forest, capacity.tokens, cuts), list[int](), 0
+    for response in unplaced.hardest_first:
+        if unplaced.part_of[response] >= 0:
             continue
         tokens, sequences = capacity
-        while tree >= 0:
-            bin_of[tree] = count
-            tokens, sequences = tokens - lengths[tree], sequences - sizes[tree]
-            tree = trees.longest_within(tokens, sequences)
-            if tree < 0 and sequences and tokens > small_gap:
-                tree = trees.cut_off(tokens, sequences)
+        while response >= 0:
+            tokens, sequences = unplaced.take(response, len(bin_of), tokens, sequences)
+            bin_of.append(count)
+            response = unplaced.longest_within(tokens, sequences) if sequences else -1
         count += 1
-    return Filling(Forest(forest.shapes, trees.tree_of()), np.array(bin_of), count)
+    return Filling(Forest(forest.shapes, np.array(unplaced.part_of)), np.array(bin_of), count)
 
 
 def spread(filling: Filling, capacity: Capacity, count: int) -> Filling:
@@ -72,57 +70,76 @@ def spread(filling: Filling, capacity: Capacity, count: int) -> Filling:
 
 
 class _Unplaced:
-    """The trees while `fill_tightly` places and cuts them. -1 stands for no tree, and for no bin.
+    """What is left of each tree while `fill_tightly` takes parts. -1 stands for no response, and for no part.
 
-    Responses are numbered tree by tree, longest first. An index keeps entries that are out of date until it meets them.
+    An index keeps entries that are out of date until it meets them.
     """
 
-    def __init__(self, forest: Forest, cuts: bool) -> None:
-        self._order = np.lexsort((-forest.branches, forest.tree_of))
-        tree_of, branches = forest.tree_of[self._order], forest.branches[self._order]
-        starts, prompts = np.append(0, forest.sizes.cumsum()), forest.prompts[tree_of]
-        self.hardest_first: list[int] = np.argsort(-(prompts + branches)[starts[:-1]], kind="stable").tolist()
-        self.lengths, self.sizes, self.bin_of = forest.lengths.tolist(), forest.sizes.tolist(), [-1] * len(forest.sizes)
-        self._tree_of, self._branches, self._starts = tree_of.tolist(), branches.tolist(), starts.tolist()
+    def __init__(self, forest: Forest, bin_tokens: int, cuts: bool) -> None:
+        prompts, ends = forest.prompts[forest.tree_of], forest.sizes.cumsum().tolist()
+        alone = prompts + forest.branches
+        self.hardest_first: list[int] = np.argsort(-alone, kind="stable").tolist()
+        self.part_of = [-1] * len(alone)
+        order = np.lexsort((-alone, forest.tree_of)).tolist()
+        self._left = [order[start:end] for start, end in itertools.pairwise([0, *ends])]  # longest first
+        self._tree_of, self._branches = forest.tree_of.tolist(), forest.branches.tolist()
+        self._prompts, self._lengths = forest.prompts.tolist(), forest.lengths.tolist()
+        self._bin_tokens, self._small_gap = bin_tokens, int(_SMALL_GAP * bin_tokens)
+        self._usual_prompt = int(prompts.mean())
 
-        may_leave = (branches >= prompts) & cuts  # or a gap would hold mostly a repeated prompt
-        may_leave[starts[:-1]] = False
-        self._wholes = _ByLength(np.arange(len(forest.sizes)), forest.lengths)
-        self._responses = _ByLength(may_leave.nonzero()[0], (prompts + branches)[may_leave])
+        may_leave = (forest.branches >= prompts) & cuts  # or a gap would hold mostly a repeated prompt
+        self._wholes = _ByLength(np.arange(len(ends)), forest.lengths.clip(max=bin_tokens + 1))
+        self._responses = _ByLength(may_leave.nonzero()[0], alone[may_leave])
 
     def longest_within(self, tokens: int, sequences: int) -> int:
+        """The first response of the longest tree that fits, or else the longest response that does."""
         while found := self._wholes.pop(tokens):
             tree, length = found
-            if self.bin_of[tree] < 0 and self.lengths[tree] == length:
-                if self.sizes[tree] <= sequences:
-                    return tree
+            if self._left[tree] and self._lengths[tree] == length:
+                if len(self._left[tree]) <= sequences:
+                    return self._left[tree][0]
                 self._wholes.add(tree, length)
                 break
+        while tokens > self._small_gap and (found := self._responses.pop(tokens)):
+            if self.part_of[found[0]] < 0:
+                return found[0]
         return -1
 
-    def cut_off(self, tokens: int, sequences: int) -> int:
-        """A new tree: the longest response that fits, and those of its shorter siblings that do too."""
-        tree_of, branches, part = self._tree_of, self._branches, len(self.bin_of)
-        while found := self._responses.pop(tokens):
-            first, length = found
-            if self.bin_of[tree := tree_of[first]] >= 0:
-                continue
-            prompt = length = length - branches[first]
-            size = 0
-            for response in range(first, self._starts[tree + 1]):
-                if tree_of[response] == tree and length + branches[response] <= tokens and size < sequences:
-                    tree_of[response], length, size = part, length + branches[response], size + 1
-            self.lengths[tree] -= length - prompt
-            self.sizes[tree] -= size
-            self._wholes.add(tree, self.lengths[tree])
-            self.lengths.append(length)
-            self.sizes.append(size)
-            self.bin_of.append(-1)
-            return part
-        return -1
+    def take(self, first: int, part: int, tokens: int, sequences: int) -> tuple[int, int]:
+        """Make a part of this response and the siblings that best fill the room. Returns the room that is left."""
+        tree, branches = self._tree_of[first], self._branches
+        left, room = self._left[tree], tokens - self._prompts[tree]
+        left.remove(first)
+        self.part_of[first], length = part, branches[first]
+        siblings = (left if self._lengths[tree] <= tokens else self._best_fit(left, room - length))[: sequences - 1]
+        for response in siblings:
+            left.remove(response)
+            self.part_of[response], length = part, length + branches[response]
+        self._lengths[tree] -= length
+        if left and self._lengths[tree] <= self._bin_tokens:
+            self._wholes.add(tree, self._lengths[tree])
+        return room - length, sequences - 1 - len(siblings)
 
-    def tree_of(self) -> np.ndarray:
-        return np.array(self._tree_of)[self._order.argsort()]
+    def _best_fit(self, responses: list[int], tokens: int) -> list[int]:
+        """Subset sum, which stops at a small gap so that the short responses remain for later bins."""
+        branches = self._branches
+        responses = [response for response in responses if branches[response] <= tokens]
+        if len(responses) < 2:
+            return responses
+        gaps, small = [1 << tokens], (2 << self._small_gap) - 1  # bit g of gaps[n]: some of the first n leave g tokens
+        for response in responses:
+            gaps.append(gaps[-1] | gaps[-1] >> branches[response])
+            if gaps[-1] & small:
+                break
+        best = gaps[-1] & small or gaps[-1]
+        gap = least = (best & -best).bit_length() - 1
+        chosen = list[int]()
+        for n in reversed(range(len(gaps) - 1)):
+            if not gaps[n] >> gap & 1:
+                chosen.insert(0, responses[n])
+                gap += branches[responses[n]]
+        # Few responses are short enough for a narrow gap. A wider one is filled exactly, at the price of a prompt.
+        return chosen[:-1] if least > max(self._small_gap, self._usual_prompt) else chosen
 
 
 class _ByLength:

@@ -14,7 +14,6 @@ from megatron_rl.packing.shapes import SHAPE, Forest, PlannedBin, Shape, Tree
 type Distribution = Literal["balanced", "fifo", "round-robin"]
 
 _MOST_REPEATED = 0.03  # of the tokens: what cutting trees may add, in return for fewer bins on every rank
-_SURELY_SAVES = 4  # parts that would fill so many bins on every rank have saved it at least one
 
 
 @dataclass(frozen=True)
@@ -95,12 +94,15 @@ class Packer:
         even = fill_evenly(forest, capacity, fewest, unit)
         if even.bins == fewest:
             return even
-        cut = fill_tightly(forest, capacity, cuts=True)
-        is_cheap = int(cut.forest.lengths.sum()) - tokens <= _MOST_REPEATED * tokens
-        choices, parts = [even], cut.forest.lengths[len(forest.lengths) :]
-        if not is_cheap or 0 < parts.sum() < _SURELY_SAVES * unit * capacity.tokens:
-            choices.append(fill_tightly(forest, capacity, cuts=False))
-        best = min(choices + [cut] * is_cheap, key=lambda filling: rounded(filling.bins))
+        choices = [even]
+        if self.share_prompts:
+            prompts = forest.shapes["group"].astype(np.int64) << 32 | forest.shapes["prompt"]
+            cut = fill_tightly(Forest(forest.shapes, np.unique(prompts, return_inverse=True)[1]), capacity, cuts=True)
+            choices += [cut] * (int(cut.forest.lengths.sum()) - tokens <= _MOST_REPEATED * tokens)
+        over_half = (2 * forest.lengths > capacity.tokens).sum()  # no two of these share a bin
+        if over_half <= min(rounded(filling.bins) for filling in choices):
+            choices.insert(1, fill_tightly(forest, capacity, cuts=False))
+        best = min(choices, key=lambda filling: rounded(filling.bins))
         return spread(best, capacity, rounded(best.bins))
 
     def _deal(self, filling: Filling) -> np.ndarray:
