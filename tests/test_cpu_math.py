@@ -23,16 +23,6 @@ def assert_same_with_gradients(actual, expected, *inputs):
     torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
-@pytest.mark.parametrize("threads", [1, 2, 3])
-@pytest.mark.parametrize("count", [1, 12, 13, 32, 44])
-def test_a_thin_product(monkeypatch, count, threads):
-    monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-    rows, weight = torch.randn(count, 24), torch.randn(40, 24)
-    product = cpu_math.thin_product(rows, weight)
-    torch.testing.assert_close(product, (rows.double() @ weight.double().T).float())
-    assert product.is_contiguous()
-
-
 @pytest.mark.parametrize("shape", [(7, 1, 32), (5, 1, 3, 8), (0, 1, 8)])
 def test_the_norm(shape):
     x, weight = torch.randn(shape) + 1, torch.randn(shape[-1])

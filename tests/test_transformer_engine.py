@@ -211,11 +211,11 @@ def test_checkpoints_go_between_the_two_kinds_of_layers(te, tmp_path, wide_moe, 
 
 def as_on_a_gpu():
     """Torch's Adam is fused, and Megatron's offloading tells host copies by `is_cuda` and makes each by pinning."""
-    from megatron_rl.device import torch_adam, transformer_engine
+    from megatron_rl.device import transformer_engine
     from megatron_rl.device.install import install
 
     install()
-    torch_adam.fuses_adam = transformer_engine.has_gpu = lambda: True
+    transformer_engine.has_gpu = lambda: True
     torch.Tensor.is_cuda = property(te_on_cpu.is_cuda)
     torch.Tensor.pin_memory = lambda tensor: setattr(tensor, "is_offloaded", True) or tensor
 

@@ -43,9 +43,8 @@ def _take_old_logprobs() -> None:
 
 def _leave_the_cpu_untuned() -> None:
     os.environ["THP_MEM_ALLOC_ENABLE"] = "0"
-    for name in ("cpu_math:tune_operators", "cpu_math:tune_decoding", "cpu_memory:keep_freed_memory"):
-        replace(f"megatron_rl.device.{name}", nothing)
-    replace("megatron_rl.models.attention:BinSelfAttention._fuses_rotation", lambda self: False)
+    os.environ["MEGATRON_RL_CPU_KERNELS"] = "0"
+    replace("megatron_rl.device.cpu_memory:keep_freed_memory", nothing)
 
 
 def _compute_every_response() -> None:
@@ -64,5 +63,5 @@ SAVINGS = {
     "the vocabulary only where there is a loss, in tiles": Saving(patch=_project_every_row),
     "no pass for old log-probs": Saving(patch=_take_old_logprobs),
     "no reference at β = 0": Saving(patch=_ask_for_the_reference),
-    "the CPU's own operators and allocator": Saving("--no-bias-swiglu-fusion", _leave_the_cpu_untuned),
+    "the CPU's own kernels and allocator": Saving(patch=_leave_the_cpu_untuned),
 }

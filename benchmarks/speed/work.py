@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks.gpu import training_flops
 from benchmarks.speed.contest import THREADS
 from benchmarks.speed.job import Job
+from megatron_rl.device.cpu_products import add_product
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEVER_SAMPLED = "<jupyter_script>"
@@ -76,7 +77,10 @@ def forward_flops(job: Job) -> float:
 
 
 class MatrixRate:
-    """The best float32 rate of a large product, in FLOP/s. Sample it between turns, as the machine's speed drifts."""
+    """The best float32 rate of a large product, PyTorch's or this package's, in FLOP/s.
+
+    Sample it between turns, as the machine's speed drifts.
+    """
 
     def __init__(self) -> None:
         torch.set_num_threads(THREADS)
@@ -85,8 +89,8 @@ class MatrixRate:
     def sample(self) -> None:
         left, right, out = torch.randn(3, 2048, 2048)
         seconds = []
-        for _ in range(8):
+        for multiply in (torch.Tensor.addmm_, add_product) * 8:
             started = time.perf_counter()
-            torch.mm(left, right, out=out)
+            multiply(out, left, right.T)
             seconds.append(time.perf_counter() - started)
         self.samples.append(2 * 2048**3 / min(seconds))

@@ -51,6 +51,8 @@ def _choose_layers(flags: Flags) -> None:
         flags.supply(moe_grouped_gemm=bool(args.num_experts), gradient_accumulation_fusion=True)
     elif transformer_engine.has_gpu() and "transformer_impl" not in flags.given and transformer_engine.is_installed():
         flags.warnings.append(f"the run uses local layers, as --transformer-impl transformer_engine {lack}")
+    if not (uses_te or machine.has_gpu() or args.bf16 or args.fp16):
+        flags.supply(gradient_accumulation_fusion=True)
     for name in filter(flags.changed, _NEEDS_THE_PACKAGE.split()):
         flags.require(name, lack)
     if args.moe_router_fusion and args.moe_enable_routing_replay:

@@ -1,8 +1,11 @@
-"""Fewer page faults for tensors in host memory."""
+"""Fewer page faults for tensors in host memory, and no pages for those that are idle."""
 
 import ctypes
+import mmap
 import os
 import platform
+import sys
+from typing import Any
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT = 32 * 2**20  # glibc's limit
@@ -22,3 +25,11 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_MMAP_THRESHOLD, _LARGEST_KEPT)
         mallopt(_M_TRIM_THRESHOLD, _MOST_IDLE)
+
+
+def give_back_pages(tensor: Any) -> None:
+    """A host tensor loses its contents, and takes no memory until it is written again."""
+    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
+    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
+    if tensor.is_cpu and tensor.is_contiguous() and size > 0 and sys.platform == "linux":
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -14,7 +14,7 @@ from megatron.core.fp8_utils import is_float8tensor
 from megatron.core.safe_globals import safe_load_from_bytes
 from megatron.training.global_vars import get_run_config
 
-from megatron_rl.device import cpu, cpu_math, cpu_memory, gloo, gpu
+from megatron_rl.device import cpu, cpu_math, cpu_memory, cpu_products, gloo, gpu
 from megatron_rl.device.machine import has_gpu
 from megatron_rl.device.optimizer_settings import with_free_settings
 from megatron_rl.device.patching import nothing, replace, wrap
@@ -30,7 +30,7 @@ def install() -> None:
         cpu.adapt_megatron()
         gloo.adapt_collectives()
         cpu_math.tune_operators()
-        cpu_math.tune_decoding()
+        cpu_products.adapt_layers()
         cpu_memory.keep_freed_memory()
 
     # Megatron runs `make` to build its pretraining dataset helpers. The wheel has no Makefile, and RL no use.

@@ -13,11 +13,6 @@ _MOMENTS = ("exp_avg", "exp_avg_sq")
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 
 
-def fuses_adam() -> bool:
-    """Whether torch's Adam updates in one kernel, which needs no temporary copy of the weights."""
-    return has_gpu()
-
-
 def with_resumable_state(build_optimizer: Callable[..., Any]) -> Callable[..., Any]:
     """Adam would wait for its first step, but Megatron needs the state to load, and to save before an update."""
 
@@ -49,8 +44,8 @@ def _create_state(adam: torch.optim.Optimizer) -> None:
                 adam.state[parameter] = {name: torch.zeros_like(parameter) for name in _MOMENTS}
             if isinstance(adam, torch.optim.Adam):
                 adam.state[parameter]["step"] = torch.zeros((), device=parameter.device)
-        if isinstance(adam, torch.optim.Adam) and fuses_adam():
-            group["fused"] = True
+        if isinstance(adam, torch.optim.Adam):
+            group["fused"] = True  # one kernel, which needs no temporary copy of the weights
 
 
 def _create_hybrid_state(adam: Any) -> None:

@@ -49,7 +49,7 @@ def adam_name() -> str:
     """Megatron takes the first of these that it can import, whichever layers are in use."""
     package = importlib.import_module("megatron.core.optimizer").Adam.__module__.partition(".")[0]
     fused = {"transformer_engine": "Transformer Engine's FusedAdam", "apex": "Apex's FusedAdam"}
-    return fused.get(package, "torch's fused AdamW" if has_gpu() else "torch's AdamW")
+    return fused.get(package, "torch's fused AdamW")
 
 
 def hide_if_broken() -> None:

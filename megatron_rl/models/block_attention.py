@@ -1,5 +1,6 @@
 """Attention as a list of blocks, merged by their log-sum-exps: no mask is built and no key is copied."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.device.attention_kernels import Kernel, kernel_for
+from megatron_rl.device.native import attention as native
 from megatron_rl.packing.bins import Block
 
 
@@ -19,7 +21,16 @@ def block_attention(
     kernel: Kernel | None = None,
 ) -> Tensor:
     """`query` and the result are [rows, heads, width]; `key` and `value` are [keys, groups, width]."""
+    if kernel is None and native.takes(query, key, value):
+        return native.Attention.apply(query, key, value, _reads(tuple(blocks)), scale)
     return _BlockAttention.apply(query, key, value, blocks, scale, kernel or kernel_for(query.device))
+
+
+@functools.lru_cache(maxsize=1)  # every layer asks for the same
+def _reads(blocks: tuple[Block, ...]) -> native.Reads:
+    return native.Reads(
+        native.Read(range(rows.start, rows.stop), (0,), keys.start, keys.stop, causal) for rows, keys, causal in blocks
+    )
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:

@@ -8,6 +8,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from megatron_rl.device import cpu_products
+from megatron_rl.device.native import library as native
+from megatron_rl.device.native.rows import logit_gradient, logit_statistics
+
 _MIN_TILE_COLUMNS = 1024
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
 _TILE_MULTIPLE = {"cpu": 1, "cuda": 128}
@@ -33,7 +37,7 @@ def _product(left: Tensor, right: Tensor) -> Tensor:
     """In float32. A GPU hands over its sums unrounded: near 30, bfloat16 logits are 0.125 apart."""
     if left.is_cuda and left.dtype != torch.float32:
         return torch.mm(left, right, out_dtype=torch.float32)
-    return (left @ right).float()
+    return cpu_products.product(left, right).float()
 
 
 def _logit_tiles(
@@ -76,7 +80,7 @@ def _gradient(
 def _passes(fused: bool) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """A tile's statistics and its gradient. Either may overwrite the tile."""
     if not fused:
-        return _statistics, _gradient
+        return (_statistics, _gradient) if native.lack() else (logit_statistics, logit_gradient)
     from megatron_rl.device.kernels import logit_tiles
 
     return logit_tiles.statistics, logit_tiles.gradient
@@ -116,6 +120,7 @@ class _TargetLogProbs(torch.autograd.Function):
             chosens, lses, means = torch.stack(parts, dim=1)
             chosen, lse, mean = chosens.sum(dim=0), lses.logsumexp(dim=0), (lses.softmax(dim=0) * means).sum(dim=0)
         ctx.save_for_backward(hidden, weight, targets, lse, mean)
+        ctx.buffer = cpu_products.gradient_buffer(weight) if ctx.needs_input_grad[1] else None
         ctx.real_rows, ctx.temperature, ctx.with_entropy = real_rows, temperature, with_entropy
         return (torch.stack([chosen - lse, lse - mean]) if with_entropy else chosen - lse).float()
 
@@ -129,13 +134,17 @@ class _TargetLogProbs(torch.autograd.Function):
         # ∂ℓ/∂z = one-hot − softmax, and ∂H/∂z = −softmax·(z − mean)
         terms = torch.stack([grad, shift, -grad * rounding, mean.float(), -grad_entropy * rounding])
         grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if weight.requires_grad else None
+        grad_weight = torch.empty_like(weight) if weight.requires_grad and ctx.buffer is None else None
         if grad_weight is not None:
             grad_weight[ctx.real_rows :] = 0
         _, gradient = _passes(hidden.is_cuda)
         for rows, logits, columns in _logit_tiles(hidden, weight, targets, ctx.real_rows):
             grad_logits = gradient(logits, columns, ctx.temperature, ctx.with_entropy, terms, hidden.dtype)
             grad_hidden += _product(grad_logits, weight[rows])
-            if grad_weight is not None:
+            if ctx.buffer is not None:
+                cpu_products.add_product(ctx.buffer[rows], grad_logits.T, hidden)
+            elif grad_weight is not None:
                 torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
+        if ctx.buffer is not None:
+            grad_weight = cpu_products.no_gradient(weight)
         return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None, None

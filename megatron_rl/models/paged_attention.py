@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from megatron_rl.device.attention_kernels import masked_forward
+from megatron_rl.device.native import attention as native
+from megatron_rl.device.native.attention import Read
 from megatron_rl.models.block_attention import block_attention
 from megatron_rl.packing.bins import Block
 
 _MAX_GATHERED_KEYS = 2**13
+type _Numbers = tuple[int, ...]
 
 
 class _Sizes(NamedTuple):
@@ -22,15 +25,6 @@ class _Sizes(NamedTuple):
     heads: int
     groups: int
     block: int
-
-
-class _Read(NamedTuple):
-    """Query rows that read positions `start` to `stop` of these blocks."""
-
-    rows: list[int]
-    blocks: tuple[int, ...]
-    start: int
-    stop: int
 
 
 class _Batch(NamedTuple):
@@ -69,11 +63,16 @@ def paged_attention(
     """
     (rows, heads, width), (_, size, groups, _), lengths = query.shape, key_cache.shape, tuple(key_lengths.tolist())
     table = tuple(map(tuple, block_table[:, : -(-max(lengths) // size)].tolist()))
-    plan = _plan(tuple(query_starts.tolist()), lengths, table, _Sizes(rows, heads, groups, size))
-    queries = query.reshape(-1, width)
+    requests, caches = (
+        (tuple(query_starts.tolist()), lengths, table),
+        (key_cache.flatten(0, 1), value_cache.flatten(0, 1)),
+    )
+    if native.takes(query, *caches):
+        return native.attend(query, *caches, _native_plan(*requests, size), scale)[0]
+    plan, queries = _plan(*requests, _Sizes(rows, heads, groups, size)), query.reshape(-1, width)
 
     def gather(slots: Tensor) -> list[Tensor]:
-        return [_take(cache.flatten(0, 1), slots) for cache in (key_cache, value_cache)]
+        return [_take(cache, slots) for cache in caches]
 
     def attend(batch: _Batch) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (each.transpose(1, 2) for each in (_take(queries, batch.heads), *gather(batch.slots)))
@@ -103,36 +102,42 @@ def _take(tensor: Tensor, indices: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1)  # every layer of a step asks for the same
-def _plan(
-    starts: tuple[int, ...], lengths: tuple[int, ...], table: tuple[tuple[int, ...], ...], sizes: _Sizes
-) -> _Plan:
-    decoding, prompts = [], []
-    for (first, last), length, blocks in zip(itertools.pairwise(starts), lengths, table, strict=True):
-        if last - first == 1:
-            decoding.append(_Read([first], blocks, 0, length))
-        elif last > first:
-            prompts.append((slice(first, last), _batch([_Read([first], blocks, 0, length)], sizes).slots[0]))
-    own, shared = _split_off_shared(decoding, sizes.block)
-    return _Plan([*_batches(own, sizes)], [*_batches(shared, sizes)], prompts)
+def _plan(starts: _Numbers, lengths: _Numbers, table: tuple[_Numbers, ...], sizes: _Sizes) -> _Plan:
+    own, shared, prompts = _reads(starts, lengths, table, sizes.block)
+    slots = [(slice(read.rows[0], read.rows[-1] + 1), _batch([read], sizes).slots[0]) for read in prompts]
+    return _Plan([*_batches(own, sizes)], [*_batches(shared, sizes)], slots)
 
 
-def _split_off_shared(reads: list[_Read], size: int) -> tuple[list[_Read], list[_Read]]:
+@functools.lru_cache(maxsize=1)
+def _native_plan(starts: _Numbers, lengths: _Numbers, table: tuple[_Numbers, ...], size: int) -> native.Reads:
+    return native.Reads(itertools.chain(*_reads(starts, lengths, table, size)), size)
+
+
+def _reads(starts: _Numbers, lengths: _Numbers, table: tuple[_Numbers, ...], size: int) -> tuple[list[Read], ...]:
+    """What decoding requests read alone, what they share, and what requests with several queries read."""
+    requests = zip(itertools.pairwise(starts), lengths, table, strict=True)
+    reads = [Read(range(*rows), blocks, 0, length, causal=True) for rows, length, blocks in requests]
+    own, shared = _split_off_shared([read for read in reads if len(read.rows) == 1], size)
+    return own, shared, [read for read in reads if len(read.rows) > 1]
+
+
+def _split_off_shared(reads: list[Read], size: int) -> tuple[list[Read], list[Read]]:
     """Each read joins those with which it has the most leading blocks in common. Its last key stays its own."""
-    reads = sorted(reads, key=lambda read: read.blocks)
-    leading = [read.blocks[: (read.stop - 1) // size] for read in reads]
+    reads = sorted(reads, key=lambda read: read.pages)
+    leading = [read.pages[: (read.stop - 1) // size] for read in reads]
     common = [0, *itertools.starmap(_equal_at_first, itertools.pairwise(leading)), 0]
     own, readers = [], defaultdict[tuple[int, ...], list[int]](list)
     for read, neighbours in zip(reads, itertools.pairwise(common), strict=False):
         own.append(read._replace(start=max(neighbours) * size))
-        readers[read.blocks[: max(neighbours)]] += read.rows
-    return own, [_Read(rows, blocks, 0, len(blocks) * size) for blocks, rows in readers.items() if blocks]
+        readers[read.pages[: max(neighbours)]] += read.rows
+    return own, [Read(rows, blocks, 0, len(blocks) * size, causal=False) for blocks, rows in readers.items() if blocks]
 
 
 def _equal_at_first(one: tuple[int, ...], other: tuple[int, ...]) -> int:
     return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
 
 
-def _batches(reads: list[_Read], sizes: _Sizes) -> Iterator[_Batch]:
+def _batches(reads: list[Read], sizes: _Sizes) -> Iterator[_Batch]:
     """Reads of like lengths go together, so that little is padding."""
     reads = sorted(reads, key=lambda read: read.start - read.stop)
     while reads:
@@ -141,10 +146,10 @@ def _batches(reads: list[_Read], sizes: _Sizes) -> Iterator[_Batch]:
         del reads[:count]
 
 
-def _batch(reads: list[_Read], sizes: _Sizes) -> _Batch:
-    most_rows, most_blocks = max(len(read.rows) for read in reads), max(len(read.blocks) for read in reads)
-    rows = torch.tensor([read.rows + [sizes.rows] * (most_rows - len(read.rows)) for read in reads])
-    table = torch.tensor([read.blocks + (0,) * (most_blocks - len(read.blocks)) for read in reads])
+def _batch(reads: list[Read], sizes: _Sizes) -> _Batch:
+    most_rows, most_blocks = max(len(read.rows) for read in reads), max(len(read.pages) for read in reads)
+    rows = torch.tensor([[*read.rows, *[sizes.rows] * (most_rows - len(read.rows))] for read in reads])
+    table = torch.tensor([read.pages + (0,) * (most_blocks - len(read.pages)) for read in reads])
     start, stop = torch.tensor([(read.start, read.stop) for read in reads]).T[..., None]
     positions = start + torch.arange(int((stop - start).max()))
     # Past its end a read takes its last key again: unwritten cache may hold NaN, which no mask hides.

@@ -1,0 +1,105 @@
+"""Matrix products on a CPU, and weights' gradients that go straight into Megatron's buffer."""
+
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core.tensor_parallel import layers
+from torch import Tensor
+
+from megatron_rl.device.native import library
+from megatron_rl.device.patching import replace, wrap
+
+_LAYERS = "megatron.core.tensor_parallel.layers"
+_FEW_ROWS = 96
+
+
+def adapt_layers() -> None:
+    wrap(f"{_LAYERS}:_linear_forward", _with_own_product)
+    for layer in ("ColumnParallelLinear", "RowParallelLinear"):
+        wrap(f"{_LAYERS}:{layer}._forward_impl", _without_autograd)
+    # Megatron's backward passes call this method, where other code writes `@` or calls the function.
+    wrap("torch:Tensor.matmul", _with_own_product_of_rows)
+    # Apex's kernel, for gradient accumulation fusion.
+    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+        wgrad_gemm_accum_fp32=lambda rows, grad, total: add_product(total, grad.T, rows)
+    )
+    # A dense gradient of the embedding is as large as the embedding, and nearly all zeros.
+    replace(f"{_LAYERS}:VocabParallelEmbedding._fuse_wgrad_accumulation", lambda *args: False)
+    wrap("torch.nn.functional:embedding", _with_sparse_gradient)
+
+
+def product(left: Tensor, right: Tensor) -> Tensor:
+    """Of two matrices."""
+    if not _is_faster(left, right):
+        return left @ right
+    result = left.new_empty(left.shape[0], right.shape[1])
+    library.call("product", result, left, right, *result.shape, right.shape[0], False)
+    return result
+
+
+def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if _is_faster(left, right) and library.replaces(total) and total.shape == (left.shape[0], right.shape[1]):
+        library.call("product", total, left, right, *total.shape, right.shape[0], True)
+    else:
+        total.addmm_(left, right)
+
+
+def gradient_buffer(weight: Tensor) -> Tensor | None:
+    """Where Megatron sums this weight's gradient, if a backward pass may add to that. It then returns `no_gradient`."""
+    return getattr(weight, "main_grad", None) if weight.is_cpu and weight.dtype == torch.float32 else None
+
+
+def no_gradient(weight: Tensor) -> Tensor:
+    """Zeros that take no memory. Megatron starts a bucket's reduction only when each weight has had a gradient."""
+    indices, values = weight.new_empty(1, 0, dtype=torch.long), weight.new_empty(0, *weight.shape[1:])
+    return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
+
+
+def _is_faster(left: Tensor, right: Tensor) -> bool:
+    """With AVX-512, PyTorch's products have twice the width, which pays unless reading the weights takes the time."""
+    suits = left.shape[0] <= _FEW_ROWS or torch.backends.cpu.get_cpu_capability() == "AVX2"
+    return suits and left.shape[1] == right.shape[0] and library.replaces(left, right)
+
+
+def _product_of_rows(rows: Tensor, matrix: Tensor) -> Tensor:
+    return product(rows.flatten(0, -2), matrix).view(*rows.shape[:-1], matrix.shape[1])
+
+
+def _with_own_product(linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+        if rows.dim() < 2 or dtype not in (None, rows.dtype) or not library.replaces(rows, weight):
+            return linear(rows, weight, bias, dtype)
+        output = _product_of_rows(rows, weight.T)
+        return output if bias is None else output + bias
+
+    return forward
+
+
+def _without_autograd(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """In decoding, the way through an autograd function takes a tenth as long as the product."""
+
+    def direct(layer: Any, input: Tensor, weight: Tensor, **given: Any) -> Tensor:
+        if torch.is_grad_enabled() or given["sequence_parallel"] or given["gtp_remat_size"] > 1:
+            return forward(layer, input, weight, **given)
+        return layers._linear_forward(input, weight, given["bias"], given.get("output_dtype"))
+
+    return direct
+
+
+def _with_own_product_of_rows(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def multiply(rows: Tensor, other: Tensor) -> Tensor:
+        is_own = rows.dim() >= other.dim() == 2 and library.replaces(rows, other)
+        return _product_of_rows(rows, other) if is_own else matmul(rows, other)
+
+    return multiply
+
+
+def _with_sparse_gradient(embedding: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def look_up(ids: Tensor, weight: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        if args or kwargs or gradient_buffer(weight) is None:
+            return embedding(ids, weight, *args, **kwargs)
+        return embedding(ids, weight, sparse=True)
+
+    return look_up

@@ -1,0 +1,1 @@
+"""Float32 kernels for x86 processors with AVX2, in C++. Without a compiler, PyTorch's operators do their work."""

@@ -1,0 +1,116 @@
+// Matrix products. Each number is summed in the same order, whatever the number of rows or threads.
+#include <atomic>
+#include <memory>
+#include <vector>
+
+#include "tile.h"
+
+namespace {
+struct alignas(64) Count : std::atomic<long> {};
+constexpr long MOST_DEPTH = 768, FEW_ROWS = 96;
+constexpr long PACKED = 1 << 16;  // half of a core's second cache
+
+// out[rows, columns] = in, where out is adjacent across. It is quick if `in` is adjacent down.
+void transpose(Matrix out, Matrix in, long rows, long columns) {
+  long whole_rows = in.down == 1 ? rows / 4 * 4 : 0, whole_columns = columns / 8 * 8;
+  for (long column = 0; column < whole_columns; column += 8)
+    for (long row = 0; row < whole_rows; row += 4) {
+      __m256 x[4];
+#pragma GCC unroll 4
+      for (long i = 0; i < 4; i++) x[i] = _mm256_loadu2_m128(&in(row, column + i + 4), &in(row, column + i));
+      for (long i = 0; i < 2; i++) __builtin_prefetch(&in(row / 16 * 16, column + 8 + row % 16 / 2 + i));
+      __m256 low[] = {_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpacklo_ps(x[2], x[3])};
+      __m256 high[] = {_mm256_unpackhi_ps(x[0], x[1]), _mm256_unpackhi_ps(x[2], x[3])};
+      eight(out(row, column)) = _mm256_shuffle_ps(low[0], low[1], 0x44);
+      eight(out(row + 1, column)) = _mm256_shuffle_ps(low[0], low[1], 0xEE);
+      eight(out(row + 2, column)) = _mm256_shuffle_ps(high[0], high[1], 0x44);
+      eight(out(row + 3, column)) = _mm256_shuffle_ps(high[0], high[1], 0xEE);
+    }
+  for (long row = whole_columns < columns ? 0 : whole_rows; row < rows; row++)
+    for (long column = row < whole_rows ? whole_columns : 0; column < columns; column++)
+      out(row, column) = in(row, column);
+}
+
+// b[depth, columns] as panels of [depth, LANES], the last filled up with zeros.
+void pack(float *panels, Matrix b, long depth, long columns) {
+  long copied = b.across == 1 ? columns / LANES * LANES : 0;
+  for (long k = 0; k < depth; k++)
+    for (long column = 0; column < copied; column += LANES) {
+      float *out = panels + column * depth + k * LANES, *in = &b(k) + column;
+      __builtin_prefetch(in + 16 * b.down, 0, 2);
+      eight(out[0]) = eight(in[0]), eight(out[8]) = eight(in[8]);
+    }
+  for (long column = copied; column < columns; column += LANES) {
+    if (columns - column < LANES) std::fill_n(panels + column * depth, LANES * depth, 0.f);
+    transpose({panels + column * depth, LANES, 1}, b.from(0, column), depth, min(LANES, columns - column));
+  }
+}
+
+// A few rows of a, times all the panels. Each panel asks for its share of a's next rows.
+void strip(Matrix c, Matrix a, float *panels, long rows, long columns, long depth, bool adds) {
+  long share = parts(ROWS, parts(columns, LANES));
+  for (long first = 0, asked = 0; first < columns; first += LANES, asked += share) {
+    float edge[ROWS * LANES];
+    Matrix out = c.from(0, first);
+    long lanes = min(LANES, columns - first);
+    bool is_direct = lanes == LANES && c.across == 1;
+    for (long row = 0; is_direct && row < rows; row++) __builtin_prefetch(&out(row, LANES - 1));
+    tile(is_direct ? out : Matrix{edge, LANES, 1}, {a.data, a.down, 1}, {panels + first * depth, LANES, 1}, rows, depth,
+         adds && is_direct, &a(ROWS + asked), min(share, ROWS - asked));
+    for (long lane = 0; !is_direct && lane < lanes; lane++)
+      for (long row = 0; row < rows; row++) out(row, lane) = edge[row * LANES + lane] + (adds ? out(row, lane) : 0);
+  }
+}
+
+// Threads start at different blocks of b's columns, and help with the others' once they are done. A packed block
+// stays in the cache while the rows of a stream past it. `taken` counts each block's rows.
+void multiply(Matrix c, Matrix a, Matrix b, long rows, long columns, long depth, bool adds, long width, Count *taken) {
+  alignas(64) float panels[PACKED];
+  long blocks = parts(columns, width), threads = omp_get_num_threads();
+  for (long turn = 0; turn < blocks; turn++) {
+    long block = (omp_get_thread_num() * blocks / threads + turn) % blocks;
+    long left = block * width, count = min(width, columns - left);
+    for (bool is_packed = false; taken[block] < rows; is_packed = true) {
+      long share = rounded_up(max(1L, (rows - taken[block]) / (2 * threads)), 8 * ROWS);
+      long top = taken[block].fetch_add(share), stop = min(rows, top + share);
+      if (top < stop && !is_packed) pack(panels, b.from(0, left), depth, count);
+      for (; top < stop; top += ROWS)
+        strip(c.from(top, left), a.from(top, 0), panels, min(ROWS, stop - top), count, depth, adds);
+    }
+  }
+}
+}  // namespace
+
+// c = or += a · b
+struct Product {
+  Matrix c, a, b;
+  long rows, columns, depth, adds;
+};
+
+extern "C" void product(const Product &given, int threads) {
+  Product p = given;
+  // With few rows, packing the weights would take as long as multiplying. As the left factor they need none.
+  if (p.rows <= FEW_ROWS && p.b.down == 1)
+    p = {p.c.transposed(), p.b.transposed(), p.a.transposed(), p.columns, p.rows, p.depth, p.adds};
+  long steps = parts(p.depth, MOST_DEPTH), step = parts(p.depth, steps);
+  long blocks = parts(p.columns, PACKED / step / LANES * LANES);
+  if (p.columns > FEW_ROWS) blocks = rounded_up(blocks, threads);
+  long width = rounded_up(parts(p.columns, blocks), LANES);
+  std::vector<Count> taken(steps * blocks);
+  long stride = rounded_up(step, LANES) | LANES;  // an odd number of cache lines spreads rows over the cache's sets
+  std::unique_ptr<float[]> copy(p.a.across == 1 ? nullptr : new float[p.rows * stride]);
+#pragma omp parallel num_threads(threads)
+  for (long start = 0; start < p.depth; start += step) {
+    long depth = min(step, p.depth - start);
+    Matrix a = copy ? Matrix{copy.get(), stride, 1} : p.a.from(0, start);
+    if (start) {
+#pragma omp barrier
+    }
+    if (copy) {
+#pragma omp for
+      for (long top = 0; top < p.rows; top += 96)
+        transpose(a.from(top, 0), p.a.from(top, start), min(96L, p.rows - top), depth);
+    }
+    multiply(p.c, a, p.b.from(start, 0), p.rows, p.columns, depth, p.adds || start, width, &taken[start / step * blocks]);
+  }
+}

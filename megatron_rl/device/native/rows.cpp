@@ -1,0 +1,162 @@
+// Operators that work on each row by itself, in one pass over memory. Numbers in a row are adjacent.
+#include "tile.h"
+
+namespace {
+template <class Work>
+void for_each_row(long rows, long width, int threads, Work work) {
+#pragma omp parallel for schedule(static) num_threads(threads) if (rows * width > 1 << 14)
+  for (long row = 0; row < rows; row++) work(row);
+}
+
+// Eight columns of a row, or the fewer that are left.
+struct Columns {
+  long first, count;
+  __m256i mask() const { return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)); }
+  __m256 read(float &row, float padding = 0) const {
+    if (count == 8) return eight((&row)[first]);
+    return _mm256_blendv_ps(all(padding), _mm256_maskload_ps(&row + first, mask()), _mm256_castsi256_ps(mask()));
+  }
+  void write(float &row, __m256 values) const {
+    if (count == 8) eight((&row)[first]) = values;
+    else _mm256_maskstore_ps(&row + first, mask(), values);
+  }
+};
+
+template <class Work>
+[[gnu::flatten]] void along(long width, Work work) {
+  for (long first = 0; first + 8 <= width; first += 8) work(Columns{first, 8});
+  if (width % 8) work(Columns{width / 8 * 8, width % 8});
+}
+
+float sum(__m256 x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
+
+__m256 sigmoid(__m256 x) { return 1 / (1 + exponential(_mm256_min_ps(all(88), -x))); }
+}  // namespace
+
+struct Norm {
+  Matrix x, weight, out, scale;
+  long rows, width;
+  double eps;
+};
+
+extern "C" void rms_norm(const Norm &p, int threads) {
+  for_each_row(p.rows, p.width, threads, [=](long row) {
+    __m256 squares = {};
+    along(p.width, [&](Columns c) { squares += c.read(p.x(row)) * c.read(p.x(row)); });
+    float scale = p.scale(row) = 1 / std::sqrt(sum(squares) / p.width + float(p.eps));
+    along(p.width, [&](Columns c) { c.write(p.out(row), c.read(p.x(row)) * scale * c.read(p.weight(0))); });
+  });
+}
+
+struct NormGradient {
+  Matrix x, weight, scale, of_out, of_x, of_weight;  // the last has a row for each thread
+  long rows, width;
+};
+
+// With y = x · scale and g = weight · ∂/∂out, ∂/∂x = scale · (g − y · mean(g · y)).
+extern "C" void rms_norm_gradient(const NormGradient &p, int threads) {
+  for_each_row(p.rows, p.width, threads, [=](long row) {
+    float scale = p.scale(row), &of_weight = p.of_weight(omp_get_thread_num());
+    __m256 products = {};
+    along(p.width, [&](Columns c) {
+      __m256 own = c.read(p.of_out(row)) * c.read(p.x(row)) * scale;
+      c.write(of_weight, c.read(of_weight) + own);
+      products += own * c.read(p.weight(0));
+    });
+    float pull = sum(products) / p.width * scale;
+    along(p.width, [&](Columns c) {
+      c.write(p.of_x(row), (c.read(p.of_out(row)) * c.read(p.weight(0)) - c.read(p.x(row)) * pull) * scale);
+    });
+  });
+}
+
+struct Swiglu {
+  Matrix gate, linear, out;
+  long rows, width;
+};
+
+extern "C" void swiglu(const Swiglu &p, int threads) {
+  for_each_row(p.rows, p.width, threads, [=](long row) {
+    along(p.width, [&](Columns c) {
+      __m256 gate = c.read(p.gate(row));
+      c.write(p.out(row), gate * sigmoid(gate) * c.read(p.linear(row)));
+    });
+  });
+}
+
+struct SwigluGradient {
+  Matrix gate, linear, of_out, of_gate, of_linear;
+  long rows, width;
+};
+
+extern "C" void swiglu_gradient(const SwigluGradient &p, int threads) {
+  for_each_row(p.rows, p.width, threads, [=](long row) {
+    along(p.width, [&](Columns c) {
+      __m256 gate = c.read(p.gate(row)), share = sigmoid(gate), grad = c.read(p.of_out(row)) * share;
+      c.write(p.of_gate(row), grad * c.read(p.linear(row)) * (1 + gate * (1 - share)));
+      c.write(p.of_linear(row), grad * gate);
+    });
+  });
+}
+
+struct Rotation {
+  Matrix x, cos, sin, out;
+  long rows, heads, width, is_transposed;
+};
+
+// Column i is paired with column i + width / 2.
+extern "C" void rotation(const Rotation &p, int threads) {
+  for_each_row(p.rows, p.heads * p.width, threads, [=](long row) {
+    long half = p.width / 2;
+    for (long head = 0; head < p.heads; head++)
+      along(half, [&](Columns c) {
+        float *x = &p.x(row, head), *out = &p.out(row, head);
+        __m256 low = c.read(p.sin(row)), high = c.read(p.sin(row, half));
+        c.write(out[0], c.read(x[0]) * c.read(p.cos(row)) + c.read(x[half]) * (p.is_transposed ? high : -low));
+        c.write(out[half], c.read(x[half]) * c.read(p.cos(row, half)) + c.read(x[0]) * (p.is_transposed ? -low : high));
+      });
+  });
+}
+
+// models/logprobs.py defines what these two compute.
+struct Logits {
+  Matrix logits;
+  Strided<long> targets;
+  Matrix terms;
+  long rows, width;
+  double temperature;
+};
+
+extern "C" void logit_statistics(const Logits &p, int threads) {
+  for_each_row(p.rows, p.width, threads, [=](long row) {
+    float coldness = 1 / p.temperature, &logits = p.logits(row), top = -INFINITY;
+    __m256 tops = all(top), total = {}, moment = {};
+    along(p.width, [&](Columns c) { tops = _mm256_max_ps(tops, c.read(logits, -INFINITY)); });
+    for (long lane = 0; lane < 8; lane++) top = max(top, tops[lane] * coldness);
+    double totals = 0, moments = 0;  // a long sum in float32 would stop noticing the rarest tokens
+    for (long first = 0; first < p.width; first += 256, total = moment = all(0)) {
+      along(min(256L, p.width - first), [&](Columns c) {
+        __m256 below = _mm256_max_ps(all(-100), c.read((&logits)[first], -INFINITY) * coldness - top);
+        __m256 weight = exponential(below);
+        total += weight, moment += weight * below;
+      });
+      totals += sum(total), moments += sum(moment);
+    }
+    long target = p.targets(row);
+    p.terms(0, row) = 0 <= target && target < p.width ? p.logits(row, target) * coldness : 0;
+    p.terms(1, row) = top, p.terms(2, row) = totals, p.terms(3, row) = moments;
+  });
+}
+
+extern "C" void logit_gradient(const Logits &p, int threads) {
+  for_each_row(p.rows, p.width, threads, [=](long row) {
+    float coldness = 1 / p.temperature, shift = p.terms(1, row), scale = p.terms(2, row);
+    float mean = p.terms(3, row), slope = p.terms(4, row);
+    along(p.width, [&](Columns c) {
+      __m256 z = c.read(p.logits(row)) * coldness;
+      c.write(p.logits(row), exponential(z - shift) * (scale + (z - mean) * slope));
+    });
+    long target = p.targets(row);
+    if (0 <= target && target < p.width) p.logits(row, target) += p.terms(0, row);
+  });
+}

@@ -1,0 +1,64 @@
+// What the kernels share: eight floats at a time, and the product of a few rows with sixteen columns.
+#pragma once
+#include <immintrin.h>
+#include <omp.h>
+
+#include <algorithm>
+#include <cmath>
+
+using std::max, std::min;
+// Twelve sums, two columns and one factor fill AVX2's registers.
+constexpr long ROWS = 6, LANES = 16;
+
+// A tensor's address and its first two strides. Along a third dimension, numbers are adjacent.
+template <class Number>
+struct Strided {
+  Number *data;
+  long down, across;
+  Number &operator()(long row, long column = 0) const { return data[row * down + column * across]; }
+  Strided from(long row, long column) const { return {&(*this)(row, column), down, across}; }
+  Strided transposed() const { return {data, across, down}; }
+};
+using Matrix = Strided<float>;
+
+inline __m256_u &eight(float &first) { return *(__m256_u *)&first; }
+inline __m256 all(float value) { return _mm256_set1_ps(value); }
+inline long parts(long count, long size) { return (count + size - 1) / size; }
+inline long rounded_up(long count, long size) { return parts(count, size) * size; }
+
+// e^x = 2^n · e^r with |r| ≤ ln 2 / 2, by Taylor's series. It is 0 below −87, keeps NaN, and is wrong above 88.
+inline __m256 exponential(__m256 x) {
+  __m256 n = _mm256_round_ps(x * 1.44269504f, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+  __m256 r = _mm256_fmadd_ps(n, all(2.12194440e-4f), _mm256_fmadd_ps(n, all(-0.693359375f), x));
+  __m256 series = all(1.f / 5040);
+#pragma GCC unroll 7
+  for (float factorial : {720, 120, 24, 6, 2, 1, 1}) series = _mm256_fmadd_ps(series, r, all(1 / factorial));
+  __m256 power = _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtps_epi32(n + 127), 23));
+  return _mm256_andnot_ps(_mm256_cmp_ps(x, all(-87), _CMP_LT_OQ), series * power);
+}
+
+// c[rows, LANES] = or += a[rows, depth] · b[depth, LANES], for at most R rows and with b and c adjacent across.
+// Meanwhile it asks memory for `fetched` rows that lie like a's, from `next` on.
+template <long R = ROWS>
+inline void tile(Matrix c, Matrix a, Matrix b, long rows, long depth, bool adds, float *next = 0, long fetched = 0) {
+  if constexpr (R > 1)
+    if (rows < R) return tile<R - 1>(c, a, b, rows, depth, adds, next, fetched);
+  __m256 left[R] = {}, right[R] = {};
+  for (long start = 0; start < depth; start += 16) {
+    for (long row = 0; row < fetched; row++) __builtin_prefetch(next + row * a.down + start, 0, 2);
+    for (long k = start, stop = min(depth, start + 16); k < stop; k++) {
+      __m256 first = eight(b.data[k * b.down]), second = eight(b.data[k * b.down + 8]);
+#pragma GCC unroll 6
+      for (long row = 0; row < R; row++) {
+        left[row] = _mm256_fmadd_ps(all(a(row, k)), first, left[row]);
+        right[row] = _mm256_fmadd_ps(all(a(row, k)), second, right[row]);
+      }
+    }
+  }
+#pragma GCC unroll 6
+  for (long row = 0; row < R; row++) {
+    float *place = &c(row);
+    eight(place[0]) = adds ? eight(place[0]) + left[row] : left[row];
+    eight(place[8]) = adds ? eight(place[8]) + right[row] : right[row];
+  }
+}
