@@ -40,8 +40,11 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
                 store = launch.connect()
                 failures.watch(store, launch.rank, launch.world_size)
 
-                from megatron_rl.cli.assemble import assemble
-                from megatron_rl.cli.folders import Claim
+                from megatron_rl.device.eager import without_a_compiler
+
+                with without_a_compiler():
+                    from megatron_rl.cli.assemble import assemble
+                    from megatron_rl.cli.folders import Claim
 
             if "--help-all" in sys.argv:
                 print(flags.full_help(), file=log.out)

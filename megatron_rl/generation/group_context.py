@@ -34,7 +34,9 @@ class GroupContext(DynamicInferenceContext):
         super().reinitialize_inference_state_buffers()
         # Dummy requests read this block, and Megatron's Triton kernel never writes it. NaN would reach the routers.
         with torch.inference_mode():
-            self.memory_buffer[:, :, self.kv_block_allocator.dummy_block_idx].zero_()
+            dummy = self.memory_buffer[:, :, self.kv_block_allocator.dummy_block_idx]
+            if dummy.is_cuda or dummy.any():  # on a host, pages that are only read take no memory
+                dummy.zero_()
             if self.kv_cache_management_mode.value == "recompute" and self.mamba_slot_allocator is not None:
                 self.mamba_slot_allocator.reset()  # at fixed addresses it would outlive the blocks that it refers to
 

@@ -22,7 +22,8 @@ def block_attention(
 ) -> Tensor:
     """`query` and the result are [rows, heads, width]; `key` and `value` are [keys, groups, width]."""
     if kernel is None and native.takes(query, key, value):
-        return native.Attention.apply(query, key, value, _reads(tuple(blocks)), scale)
+        # As a view, the values would keep the unrotated queries and keys until the backward pass.
+        return native.Attention.apply(query, key, value.contiguous(), _reads(tuple(blocks)), scale)
     return _BlockAttention.apply(query, key, value, blocks, scale, kernel or kernel_for(query.device))
 
 
