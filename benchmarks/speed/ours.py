@@ -24,8 +24,11 @@ def train(arguments: list[str], before_each_step: Callable[[], None], patch: Cal
 
     def with_patches(connect: Callable[..., Any]) -> Callable[..., Any]:
         def connecting(*args: Any) -> Any:  # they import torch and Megatron, which any earlier would change the start
-            patch()
-            wrap("megatron_rl.training.trainer:Trainer.next_train_iterator", paused)
+            from megatron_rl.device.eager import without_a_compiler
+
+            with without_a_compiler():
+                patch()
+                wrap("megatron_rl.training.trainer:Trainer.next_train_iterator", paused)
             return connect(*args)
 
         return connecting
