@@ -7,6 +7,7 @@ import pytest
 import torch
 import transformers
 
+from megatron_rl.device.native import library
 from megatron_rl.rewards.scorer import Scorer
 from tests import tiny
 from tests.vllm_stand_in import StandIn
@@ -58,6 +59,28 @@ def coin_env(tmp_path_factory):
 @pytest.fixture(scope="session")
 def recorded(tmp_path_factory):
     return tiny.record(tmp_path_factory.mktemp("recorded"), *(tiny.awkward_rollouts(seed) for seed in range(4)))
+
+
+@pytest.fixture
+def native():
+    """Where the kernels should work, a failure to compile them fails the test."""
+    if not (library.suits_this_machine() and shutil.which("c++")):
+        pytest.skip("the C++ kernels need Linux, AVX2 and a compiler")
+    assert library.lack() is None
+
+
+@pytest.fixture(params=["C++", "PyTorch"])
+def cpu_kernels(request, monkeypatch):
+    if request.param == "C++":
+        request.getfixturevalue("native")
+    else:
+        monkeypatch.setattr(library, "lack", lambda: "switched off")
+
+
+@pytest.fixture(params=[1, 3])
+def threads(request, monkeypatch):
+    """Of the C++ kernels."""
+    monkeypatch.setattr(torch, "get_num_threads", lambda: request.param)
 
 
 @pytest.fixture

@@ -5,6 +5,7 @@ import random
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
@@ -45,7 +46,7 @@ def by_spans(query, key, value, spans):
     return over_spans(functools.partial(torch_attention, scale=SCALE), query, key, value, spans)
 
 
-@pytest.mark.parametrize("kernel", [*KERNELS, None], ids=["fused", "tiled", "spans"])
+@pytest.mark.parametrize("kernel", [*KERNELS, None, "spans"], ids=["fused", "tiled", "chosen", "spans"])
 @pytest.mark.parametrize("shards", [1, 2, 4])
 @pytest.mark.parametrize("seed", range(4))
 def test_trees_attend_like_separate_sequences(monkeypatch, kernel, shards, seed):
@@ -67,7 +68,7 @@ def test_trees_attend_like_separate_sequences(monkeypatch, kernel, shards, seed)
     keys = gathered if shards == 1 else gathered[bins[0].key_order]
     actual = {}
     for bin in bins:
-        if kernel is None:
+        if kernel == "spans":
             output = by_spans(q[bin.tokens], k[gathered], v[gathered], bin.spans)
         else:
             output = block_attention(q[bin.tokens], k[keys], v[keys], bin.blocks, SCALE, kernel)
@@ -76,6 +77,26 @@ def test_trees_attend_like_separate_sequences(monkeypatch, kernel, shards, seed)
     torch.testing.assert_close(actual, expected)
     gradients = [torch.autograd.grad(sum((out[r] * probe[r]).sum() for r in out), inputs) for out in (actual, expected)]
     torch.testing.assert_close(*gradients)
+
+
+@pytest.mark.parametrize(("heads", "groups", "width"), [(9, 3, 64), (2, 2, 20), (17, 1, 256), (2, 1, 260)])
+def test_long_trees_with_any_heads_match_float64_and_repeat_exactly(native, threads, heads, groups, width):
+    torch.manual_seed(0)
+    bin = build_bin([[Rollout([1] * 101, [2] * count) for count in (1, 2, 200, 18)]], Sharding())
+    owner = torch.tensor([0] * 101 + [1] + [2] * 199 + [3] * 17)
+    visible = ((owner[:, None] == owner) | (owner == 0)).tril()
+    fused = torch.randn(len(owner), heads + 2 * groups, width + 1, requires_grad=True)
+    q, k, v = fused[..., 1:].split([heads, groups, groups], dim=1)
+    probe = torch.randn(q.shape)
+
+    def with_gradient(output):
+        return output, *torch.autograd.grad(output, fused, probe, retain_graph=True)
+
+    exact = (each.double().transpose(0, 1) for each in (q, k, v))
+    expected = F.scaled_dot_product_attention(*exact, visible, scale=0.1, enable_gqa=True).transpose(0, 1).float()
+    actual, again = (with_gradient(block_attention(q, k, v, bin.blocks, 0.1)) for _ in range(2))
+    torch.testing.assert_close(actual, with_gradient(expected), rtol=1e-5, atol=2e-5)
+    torch.testing.assert_close(actual, again, rtol=0, atol=0)
 
 
 def test_spans_keep_no_copy_of_a_prompt_and_sum_its_gradient_exactly():
@@ -102,7 +123,7 @@ def test_fixed_bins_have_one_shape(lengths):
     assert starts.diff()[: len(lengths)].tolist() == lengths and starts.diff().min() >= 0
 
 
-@pytest.mark.parametrize("kernel", KERNELS, ids=["fused", "tiled"])
+@pytest.mark.parametrize("kernel", [*KERNELS, None], ids=["fused", "tiled", "chosen"])
 def test_memory_is_linear_in_the_bin(monkeypatch, kernel):
     monkeypatch.setattr(attention_kernels, "_TILE_SCORES", 2**16)
     prompt = [1] * 1000
@@ -119,7 +140,7 @@ def test_memory_is_linear_in_the_bin(monkeypatch, kernel):
 
 
 @pytest.mark.parametrize("seed", range(12))
-def test_paged_attention_of_requests_that_share_blocks(monkeypatch, seed):
+def test_paged_attention_of_requests_that_share_blocks(monkeypatch, cpu_kernels, threads, seed):
     """Each request goes on from some whole blocks of an earlier one, so the sharing is a tree of any shape."""
     monkeypatch.setattr("megatron_rl.models.paged_attention._MAX_GATHERED_KEYS", (2**13, 20)[seed % 2])
     rng, block, free = random.Random(seed), 4, torch.randperm(200).tolist()
@@ -143,7 +164,7 @@ def test_paged_attention_of_requests_that_share_blocks(monkeypatch, seed):
     torch.testing.assert_close(paged_attention(query, *caches, starts, lengths, table, SCALE), expected)
 
 
-def test_paged_attention_reads_only_what_was_written():
+def test_paged_attention_reads_only_what_was_written(cpu_kernels):
     torch.manual_seed(0)
     counts, lengths, block = [1, 1, 5, 3, 1, 0], [9, 2, 5, 11, 1, 0], 4
     table = torch.randperm(18).view(6, 3).int()

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from megatron_rl.device.native import library
 from tests import gpu_on_cpu
 from tests.disturb import at
 from tests.launcher import command, train
@@ -95,7 +96,7 @@ def rows(run):
 def test_doctor_on_this_machine(out):
     found = rows(command(out, "doctor"))
     assert found["torch"] == torch.__version__.partition("+")[0] and found["megatron-core"].startswith("0.21")
-    assert found["generation attention"] == "PyTorch" and "FP8" in found["need a GPU"]
+    assert found["generation attention"] == ("PyTorch" if library.lack() else "C++") and "FP8" in found["need a GPU"]
 
 
 def as_on_an_h100_with_pip_packages():

@@ -83,6 +83,8 @@ def judged(folder, lines):
         ({"constant_group_share": 1, "unscored_share": 1}, "Unscored responses", "megatron-rl score"),
         ({"failed_share": 0.2, "unscored_share": 0.2}, "Unscored responses", "--rl-max-failed-share"),
         ({"cut_off_share": 0.55}, "Mostly cut off", "--rl-max-new-tokens"),
+        ({"cut_off_share": 0.55, "turns_mean": 1.5}, "Mostly cut off", "max_turns"),
+        ({"kept_share": 0}, "Nothing to train on", "some of the time"),
         ({"logprob_mismatch_mean": 0.03}, "Growing mismatch", "preflight"),
         ({"logprob_mismatch_mean": 0.03, "staleness_max": 2}, "Growing mismatch", "--rl-generation-lag"),
         ({"entropy": 0.02}, "Entropy collapse", "--grpo-kl-beta"),
@@ -106,11 +108,26 @@ def test_each_failure_is_flagged_alone_with_real_flags(out, late, title, remedy)
         lambda n: {"logprob_mismatch_mean": 0.04 if n % 4 != 1 else 1e-5},  # a lag, which evaluations empty
         lambda n: {"logprob_mismatch_mean": 5} if n == 30 else {},
         lambda n: {"entropy": 0.01, "correct_share": 0.97} if n > 20 else {},  # solved
+        lambda n: {"kept_share": 0.06},  # OREAL's pairs
         lambda n: {"entropy": 0.01},  # a low temperature
     ],
 )
 def test_healthy_runs_are_not_flagged(out, changes):
     assert judged(out, [step(n, **changes(n)) for n in range(1, 31)]) == []
+
+
+def test_a_trend_starts_where_its_metric_does(out):
+    lines = [step(n, logprob_mismatch_mean=0.003 if n < 40 else 0.15) for n in range(1, 61)]
+    for line in lines[:25]:  # a frozen policy
+        del line["rl/logprob_mismatch_mean"]
+    assert [finding.title for finding in judged(out, lines)] == ["Growing mismatch"]
+
+
+@pytest.mark.parametrize("words", [(), ("--steps", 4)])
+def test_a_run_that_died_before_its_metrics_is_not_called_healthy(out, shown, words):
+    write_run(out, [step(n) for n in (1, 2, 3)], rollouts_4=[rollout(0, None, failure="KeyError")])
+    (page,) = shown(out, *words)
+    assert [finding["title"] for finding in page["findings"]] == ["Unfinished step"] and page["files"][0]["step"] == 4
 
 
 def test_findings_count_collections_and_look_into_each_environment(out):

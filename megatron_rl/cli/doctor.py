@@ -16,6 +16,7 @@ import megatron_rl
 from megatron_rl.cli.command import Parser, mistakes_exit_2
 from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.device import kernel_choice, kernels, machine, transformer_engine
+from megatron_rl.device.native import library as native
 from megatron_rl.errors import UserError
 
 _PACKAGES = "megatron-core torch triton transformers transformer-engine flash-attn mamba-ssm torch-memory-saver vllm"
@@ -74,7 +75,13 @@ def _kernels() -> Iterator[tuple[str, str]]:
     yield "layers", "Transformer Engine's" if has_engine else "Megatron's local ones"
     yield "training attention", kernel_choice.training_kernel(has_engine, dtype, _HEAD_WIDTH)
     yield "generation attention", kernel_choice.generation_kernel(dtype, _HEAD_WIDTH, kernel_choice.FLASH_BLOCK_SIZE)
-    yield "rotation, log-probs", "Triton" if has_gpu else "PyTorch"
+    if has_gpu:
+        yield "rotation, log-probs", "Triton"
+    else:
+        yield (
+            "products, norms, head",
+            f"PyTorch; the C++ kernels are off, as {lack}" if (lack := native.lack()) else "C++",
+        )
     yield "optimizer", transformer_engine.adam_name()
     yield "collectives", "NCCL" if has_gpu else "gloo"
 

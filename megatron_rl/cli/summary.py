@@ -5,6 +5,7 @@ import argparse
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.cli.start import Start
 from megatron_rl.device import kernel_choice, machine
+from megatron_rl.device.native import library as native
 from megatron_rl.training.settings import Settings
 from megatron_rl.training.sources import Environments
 
@@ -17,6 +18,8 @@ def summarise(
     lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
     if machine.has_gpu():
         lines.append(f"kernels   {_kernels(args, settings, envs)}")
+    elif dtype == "float32" and native.suits_this_machine() and native.lack():
+        lines[0] += ", without the C++ kernels (see megatron-rl doctor)"
     for env_id, agent in envs.mix.agents.items() if envs else ():
         if facts := [text for name, text in agent.facts().items() if name != "columns"]:
             lines.append(f"env       {env_id}: {'; '.join(facts)}")

@@ -28,8 +28,10 @@ def keep_freed_memory() -> None:
 
 
 def give_back_pages(tensor: Any) -> None:
-    """A host tensor loses its contents, and takes no memory until it is written again."""
-    start = tensor.data_ptr() + -tensor.data_ptr() % mmap.PAGESIZE
-    size = (tensor.data_ptr() + tensor.nbytes - start) // mmap.PAGESIZE * mmap.PAGESIZE
-    if tensor.is_cpu and tensor.is_contiguous() and size > 0 and sys.platform == "linux":
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+    """A host tensor's whole storage loses its contents, and takes no memory until it is written again."""
+    if tensor.is_cpu and sys.platform == "linux":
+        storage = tensor.untyped_storage()  # an offloaded tensor has its shape, but no bytes
+        start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
+        size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
+        if size > 0:
+            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)

@@ -31,11 +31,12 @@ def adapt_layers() -> None:
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
-    """Of two matrices."""
-    if not _is_faster(left, right):
+    """`left @ right`, where `right` is a matrix."""
+    if left.dim() < 2 or not _is_faster(rows := left.flatten(0, -2), right):
         return left @ right
-    result = left.new_empty(left.shape[0], right.shape[1])
-    library.call("product", result, left, right, *result.shape, right.shape[0], False)
+    # No view of it is returned, which autograd would not let Megatron add a bias to.
+    result = left.new_empty(*left.shape[:-1], width := right.shape[1])
+    library.call("product", result.data_ptr(), width, 1, rows, right, rows.shape[0], width, rows.shape[1], False)
     return result
 
 
@@ -63,15 +64,11 @@ def _is_faster(left: Tensor, right: Tensor) -> bool:
     return suits and left.shape[1] == right.shape[0] and library.replaces(left, right)
 
 
-def _product_of_rows(rows: Tensor, matrix: Tensor) -> Tensor:
-    return product(rows.flatten(0, -2), matrix).view(*rows.shape[:-1], matrix.shape[1])
-
-
 def _with_own_product(linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def forward(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-        if rows.dim() < 2 or dtype not in (None, rows.dtype) or not library.replaces(rows, weight):
+        if dtype not in (None, rows.dtype):
             return linear(rows, weight, bias, dtype)
-        output = _product_of_rows(rows, weight.T)
+        output = product(rows, weight.T)
         return output if bias is None else output + bias
 
     return forward
@@ -89,11 +86,7 @@ def _without_autograd(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 def _with_own_product_of_rows(matmul: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def multiply(rows: Tensor, other: Tensor) -> Tensor:
-        is_own = rows.dim() >= other.dim() == 2 and library.replaces(rows, other)
-        return _product_of_rows(rows, other) if is_own else matmul(rows, other)
-
-    return multiply
+    return lambda rows, other: product(rows, other) if other.dim() == 2 else matmul(rows, other)
 
 
 def _with_sparse_gradient(embedding: Callable[..., Tensor]) -> Callable[..., Tensor]:

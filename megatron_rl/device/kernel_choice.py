@@ -6,6 +6,7 @@ from typing import Literal
 import torch
 
 from megatron_rl.device import machine
+from megatron_rl.device.native import attention as native
 
 _HALF = (torch.bfloat16, torch.float16)
 FLASH_BLOCK_SIZE = 256
@@ -20,14 +21,16 @@ def has_fused_spans(dtype: torch.dtype, head_width: int) -> bool:
 def training_kernel(has_transformer_engine: bool, dtype: torch.dtype, head_width: int) -> str:
     if has_fused_spans(dtype, head_width):
         return "Transformer Engine" if has_transformer_engine else "PyTorch's fused variable-length kernel"
-    return "plain PyTorch, which is slow" if machine.has_gpu() else "PyTorch's fused CPU kernel"
+    if machine.has_gpu():
+        return "plain PyTorch, which is slow"
+    return "C++" if native.fits(dtype, head_width) else "PyTorch's fused CPU kernel"
 
 
 def generation_kernel(
     dtype: torch.dtype, head_width: int, block_size: int
-) -> Literal["flash-attn", "Triton", "PyTorch"]:
+) -> Literal["flash-attn", "Triton", "C++", "PyTorch"]:
     if not machine.has_gpu():
-        return "PyTorch"
+        return "C++" if native.fits(dtype, head_width) else "PyTorch"
     is_usable = _fits_flash(dtype, head_width) and block_size % FLASH_BLOCK_SIZE == 0
     return "flash-attn" if is_usable and flash_versions() else "Triton"
 

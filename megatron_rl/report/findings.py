@@ -25,7 +25,7 @@ class Finding:
         return f"{self.title}{self.where and f' ({self.where})'}: {self.evidence} {self.remedy}"
 
 
-def findings(history: History) -> list[Finding]:
+def findings(history: History, last_collected: int = 0) -> list[Finding]:
     overall = list(_outcomes(history, "rl/"))
     # One broken environment can hide in the mean of several.
     hidden = [
@@ -34,7 +34,8 @@ def findings(history: History) -> list[Finding]:
         for finding in _outcomes(history, f"env/{env_id}/", env_id)
         if finding.title not in {each.title for each in overall}
     ]
-    return [*_not_finite(history), *overall, *hidden, *_mismatch(history), *_entropy(history)]
+    ending = [*_not_finite(history), *_untrained(history, last_collected)]
+    return [*ending, *overall, *hidden, *_mismatch(history), *_entropy(history)]
 
 
 def _lately(history: History) -> str:
@@ -50,6 +51,16 @@ def _not_finite(history: History) -> Iterator[Finding]:
             f"NaN or infinity at step {first:,}" + (f", and at {count - 1:,} more." if count > 1 else "."),
             "Branch from an earlier checkpoint with --load and --ckpt-step, at a lower --lr.",
             ", ".join([name for name, step in broken.items() if step == first][:3]),
+        )
+
+
+def _untrained(history: History, last_collected: int) -> Iterator[Finding]:
+    """Failing rewards and a loss of NaN end a run before it writes that step's metrics."""
+    if last_collected > max(history.steps, default=0):
+        yield Finding(
+            "Unfinished step",
+            f"Step {last_collected:,} has responses but no metrics, and their advantages may not be computed.",
+            "If the run is not still going, the end of logs/rank_0.log says why it stopped.",
         )
 
 
@@ -71,9 +82,15 @@ def _outcomes(history: History, prefix: str, where: str = "") -> Iterator[Findin
         elif correct <= 1 - _SOLVED:
             remedy = "Try the rewards with megatron-rl check; then use easier prompts, or raise --grpo-group-size."
         yield Finding("Constant groups", evidence, remedy, where)
+    elif unscored <= _UNSCORED and (kept := history.late(f"{prefix}kept_share")) and not any(kept):
+        evidence = f"The filter kept no response {lately}; {correct:.0%} were right."
+        yield Finding("Nothing to train on", evidence, "Use prompts that it solves some of the time.", where)
     if cut_off > _CUT_OFF:
         evidence = f"{cut_off:.0%} of responses hit the length limit {lately}."
         remedy = "Raise --rl-max-new-tokens and --inference-max-seq-length, or add --rl-overlong-penalty."
+        if max(history.late(f"{prefix}turns_mean"), default=1) > 1:
+            evidence = f"{cut_off:.0%} of episodes ran out of tokens or turns {lately}."
+            remedy += " For more turns, raise the environment's max_turns."
         yield Finding("Mostly cut off", evidence, remedy, where)
 
 

@@ -1,7 +1,7 @@
 """A run's metrics and profile, read in one pass, into memory that does not grow with the run."""
 
 import itertools
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -78,7 +78,7 @@ class History:
         """The first and the last."""
         self.seconds = Counter[str]()
         self.not_finite_steps = self.collections = 0
-        self._first, self._last = list[Metrics](), deque[Metrics](maxlen=_LARGEST_WINDOW)
+        self._first, self._last = defaultdict[str, list[float]](list), deque[Metrics](maxlen=_LARGEST_WINDOW)
         clock = 0.0
         for line, step, record in _by_step(path, note):
             with located(f"{path} line {line}"):
@@ -102,8 +102,9 @@ class History:
         if generating or not self.collections:  # a collection's later steps repeat its figures
             self.collections += 1
             self._last.append(metrics)
-            if len(self._first) < _LARGEST_WINDOW:
-                self._first.append(metrics)
+            for name, value in metrics.items():  # one may start late, as while OREAL's policy is frozen
+                if value is not None and len(self._first[name]) < _LARGEST_WINDOW:
+                    self._first[name].append(value)
 
     @property
     def window(self) -> int:
@@ -111,7 +112,7 @@ class History:
         return min(max(self.collections // 5, 3), _LARGEST_WINDOW, max(self.collections // 2, 1))
 
     def early(self, name: str) -> list[float]:
-        return [value for metrics in self._first[: self.window] if (value := metrics.get(name)) is not None]
+        return self._first[name][: self.window]
 
     def late(self, name: str) -> list[float]:
         return [value for metrics in list(self._last)[-self.window :] if (value := metrics.get(name)) is not None]

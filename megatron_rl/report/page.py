@@ -43,13 +43,13 @@ def run_names(folders: list[Path]) -> list[str]:
 def describe_run(folder: Path, name: str, limits: Limits) -> dict[str, Any]:
     notes: list[str] = []
     history = History(folder / "metrics.jsonl", limits.steps, limits.points, notes.append)
-    if limits.steps != ALL_STEPS:
-        if not history.steps:
-            raise UserError(f"{folder} has no step within --steps; widen it")
+    if limits.steps != ALL_STEPS and history.steps:
         notes.append(f"Only steps {history.steps[0]:,} to {history.steps[-1]:,} are shown and judged (--steps).")
     if (width := max((curve.width for curve in history.curves.values()), default=1)) > 1:
         notes.append(f"A point is the mean of up to {width:,} steps, with their range shaded (--points, --steps).")
     files = [file for kind in ("rollouts", "eval") for file in sample_files(folder, kind, limits, notes.append)]
+    if limits.steps != ALL_STEPS and not (history.steps or files):
+        raise UserError(f"{folder} has no step within --steps; widen it")
     notes += _left_out(files, history, limits)
     early, late = history.early("rl/reward_mean"), history.late("rl/reward_mean")
     rewards = [early, late] if late and history.collections > 1 else [late]
@@ -63,7 +63,7 @@ def describe_run(folder: Path, name: str, limits: Limits) -> dict[str, Any]:
         "curves": [[metric, curve.shown()] for metric, curve in history.curves.items()],
         "seconds": list(history.seconds.items()),
         "profile": profiled_seconds(folder, limits.steps, notes.append).most_common(),
-        "findings": findings(history),
+        "findings": findings(history, max((file["step"] for file in files if file["kind"] == "rollouts"), default=0)),
         "files": files,
         "notes": notes,
     }
@@ -82,7 +82,9 @@ def _left_out(files: list[dict[str, Any]], history: History, limits: Limits) -> 
         notes.append(f"{len(groups):,} of {total:,} groups read are shown: each environment's first (--groups).")
     if any(group["size"] > limits.responses for group in groups):
         notes.append(f"{limits.responses:,} responses of a group are shown, evenly spaced by reward (--responses).")
-    if '"omitted": ' in json.dumps(groups):  # within a text, the quotes are escaped
+    if any(
+        mark in json.dumps(groups) for mark in ('"omitted": ', ' left out (--characters)"')
+    ):  # within a text, the quotes are escaped
         notes.append(f"Texts of over {limits.characters:,} characters have lost their middle (--characters).")
     return notes
 

@@ -37,6 +37,10 @@ class Reads:
         self.fields: tuple[Tensor | int, ...] = *tables, len(blocks), page_size
 
 
+def fits(dtype: torch.dtype, width: int) -> bool:
+    return dtype == torch.float32 and width <= _MOST_WIDTH and library.lack() is None
+
+
 def takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
     is_adjacent = query.stride(2) == key.stride(2) == value.stride(2) == 1
     return is_adjacent and query.shape[2] == value.shape[2] <= _MOST_WIDTH and library.takes(query, key, value)

@@ -43,12 +43,16 @@ def call(name: str, *fields: Tensor | int | float, threads: int | None = None) -
     getattr(_load(), name)(struct.pack(layout, *values), threads or torch.get_num_threads())
 
 
+def suits_this_machine() -> bool:
+    return sys.platform == "linux" and torch.backends.cpu.get_cpu_capability() in ("AVX2", "AVX512")
+
+
 @functools.cache
 def lack() -> str | None:
     """Why the kernels are not in use, if they are not."""
     if os.environ.get(SWITCH) == "0":
         return f"{SWITCH} is 0"
-    if sys.platform != "linux" or torch.backends.cpu.get_cpu_capability() not in ("AVX2", "AVX512"):
+    if not suits_this_machine():
         return "they need Linux and AVX2"
     try:
         _load()
@@ -56,7 +60,7 @@ def lack() -> str | None:
         causes = [line for line in error.stderr.splitlines() if "error" in line] or [f"status {error.returncode}"]
         return f"{error.cmd[0]} failed: {causes[0]}"
     except (OSError, ValueError) as error:
-        return f"they need a C++ compiler: {error}"
+        return f"they cannot be built or loaded: {error}"
     return None
 
 
@@ -64,21 +68,28 @@ def lack() -> str | None:
 def _load() -> ctypes.CDLL:
     text = b"".join(path.read_bytes() for path in sorted([*_SOURCES.glob("*.h"), *_SOURCES.glob("*.cpp")]))
     name = f"cpu-{hashlib.sha256(text + str(_FLAGS).encode()).hexdigest()[:16]}.so"
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "megatron_rl")
-    with contextlib.suppress(OSError):
-        return ctypes.CDLL(cache / name)
-    try:
-        cache.mkdir(parents=True, exist_ok=True)
-        scratch = tempfile.TemporaryDirectory(dir=cache)
-    except OSError:  # a container's home may be read-only
-        scratch = tempfile.TemporaryDirectory()
-    with scratch as folder:
+    kept = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "megatron_rl", name)
+    if kept.is_absolute():  # a container's user may have no home
+        with contextlib.suppress(OSError):
+            return ctypes.CDLL(kept)
+    with tempfile.TemporaryDirectory() as folder:
         built = Path(folder, name)
         source = "".join(f'#include "{path.name}"\n' for path in sorted(_SOURCES.glob("*.cpp")))
         compiler = shlex.split(os.environ.get("CXX") or "c++")
         command = [*compiler, *_FLAGS, f"-I{_SOURCES}", "-x", "c++", "-", "-o", str(built)]
         subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=True)
-        library = ctypes.CDLL(built)
-        with contextlib.suppress(OSError):
-            built.replace(cache / name)  # whole or not at all, since other ranks may be doing the same
-        return library
+        if kept.is_absolute():
+            with contextlib.suppress(OSError):  # the home may be read-only, or allow no programs
+                _keep(built.read_bytes(), kept)
+                return ctypes.CDLL(kept)
+        return ctypes.CDLL(built)
+
+
+def _keep(data: bytes, path: Path) -> None:
+    """Whole or not at all, since other ranks may be loading it."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder, open(Path(folder, path.name), "wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+        os.replace(file.name, path)

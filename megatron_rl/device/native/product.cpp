@@ -17,7 +17,8 @@ void transpose(Matrix out, Matrix in, long rows, long columns) {
     for (long row = 0; row < whole_rows; row += 4) {
       __m256 x[4];
 #pragma GCC unroll 4
-      for (long i = 0; i < 4; i++) x[i] = _mm256_loadu2_m128(&in(row, column + i + 4), &in(row, column + i));
+      for (long i = 0; i < 4; i++)
+        x[i] = _mm256_set_m128(_mm_loadu_ps(&in(row, column + i + 4)), _mm_loadu_ps(&in(row, column + i)));
       for (long i = 0; i < 2; i++) __builtin_prefetch(&in(row / 16 * 16, column + 8 + row % 16 / 2 + i));
       __m256 low[] = {_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpacklo_ps(x[2], x[3])};
       __m256 high[] = {_mm256_unpackhi_ps(x[0], x[1]), _mm256_unpackhi_ps(x[2], x[3])};

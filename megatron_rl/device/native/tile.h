@@ -21,7 +21,8 @@ struct Strided {
 };
 using Matrix = Strided<float>;
 
-inline __m256_u &eight(float &first) { return *(__m256_u *)&first; }
+// Not a function: clang would take the reference that it returns for an aligned one.
+#define eight(first) (*(__m256_u *)&(first))
 inline __m256 all(float value) { return _mm256_set1_ps(value); }
 inline long parts(long count, long size) { return (count + size - 1) / size; }
 inline long rounded_up(long count, long size) { return parts(count, size) * size; }
