@@ -1,14 +1,13 @@
 """A layer's operators on a CPU, with and without the C++ kernels, against torch's and Megatron's in float64."""
 
 import random
-import sys
 
 import pytest
 import torch
 import torch.nn.functional as F
 from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 
-from megatron_rl.device import cpu_math, cpu_memory, cpu_products
+from megatron_rl.device import cpu_math, cpu_products
 from megatron_rl.device.native import rows
 
 
@@ -99,7 +98,7 @@ def test_the_norm_of_a_strided_input_with_a_frozen_weight(native, columns):
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize("width", [42, 32, 6])
 def test_the_rotation(cpu_kernels, threads, interleaved, width):
-    angles = 10 * torch.randn(150, width)
+    angles = torch.randn(150, width) * torch.logspace(-3, 5.5, 150)[:, None]  # the last for a million positions
     assert_same_with_gradients(
         lambda x: cpu_math.rotate(x[..., 5:], angles, interleaved),
         lambda x: _apply_rotary_pos_emb_bshd(x[:, None, :, 5:], angles.double()[:, None, None], interleaved)[:, 0],
@@ -131,14 +130,3 @@ def test_no_kernel_hides_a_nan(native, column):
     )
     for result in results:
         assert result.isnan().any(dim=1).tolist() == [True, False]
-
-
-@pytest.mark.skipif(sys.platform != "linux", reason="only Linux takes them")
-def test_pages_go_back_without_harm_to_their_neighbours(monkeypatch):
-    whole = torch.ones(10**6)
-    for part in (slice(1001, -1001), slice(5)):
-        cpu_memory.give_back_pages(torch.from_numpy(whole.numpy()[part]))
-    assert whole[:1001].all() and whole[-1001:].all() and whole.mean() < 0.1
-    (offloaded := torch.ones(10**6)).untyped_storage().resize_(0)
-    monkeypatch.setattr(cpu_memory.ctypes, "CDLL", lambda name: pytest.fail("it would drop pages from address 0 on"))
-    cpu_memory.give_back_pages(offloaded)

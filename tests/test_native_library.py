@@ -74,7 +74,7 @@ def without_a_compiler(folder):
 
 def test_a_run_says_when_it_has_no_kernels_and_doctor_says_why(native, tmp_path, model, env):
     flags, before = (
-        ("--hf-model", model, "--langrl-env-config", env, "--rl-dry-run"),
+        ("--hf-model", model, "--langrl-env-config", env, "--rl-dry-run 1"),
         functools.partial(without_a_compiler, tmp_path),
     )
     flags += ("--train-iters 1 --lr 1e-3",)

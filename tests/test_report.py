@@ -1,5 +1,6 @@
 """What `megatron-rl report` reads, judges and writes. tests/in_browser.py checks what a reader then sees."""
 
+import gc
 import json
 import math
 import re
@@ -159,6 +160,7 @@ def test_page_and_memory_do_not_grow_with_the_run(tmp_path):
         lines = [{"iteration": n, "time/step": 1.5, "rl/reward_mean": n % 7} for n in range(1, 256 * scale + 1)]
         rollouts = [rollout(g, r, response="word " * 40 * scale) for g in range(2 * scale) for r in range(3)]
         run = write_run(tmp_path / str(scale), lines, **{f"rollouts_{n}": rollouts for n in range(1, 2 * scale)})
+        gc.collect()  # so that each report meets the collector at the same points
         tracemalloc.start()
         page = report(tmp_path / "page.html", run, "--points", 32, "--files", 2, "--groups", 2, "--characters", 100)
         peak = tracemalloc.get_traced_memory()[1]

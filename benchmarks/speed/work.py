@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
+from torch import Tensor
 from transformers import AutoConfig, AutoTokenizer
 
 from benchmarks.gpu import training_flops
@@ -87,10 +88,11 @@ class MatrixRate:
         self.samples: list[float] = []
 
     def sample(self) -> None:
-        left, right, out = torch.randn(3, 2048, 2048)
-        seconds = []
-        for multiply in (torch.Tensor.addmm_, add_product) * 8:
-            started = time.perf_counter()
-            multiply(out, left, right.T)
-            seconds.append(time.perf_counter() - started)
-        self.samples.append(2 * 2048**3 / min(seconds))
+        rates = []
+        for rows, depth, columns in ((2048, 2048, 2048), (2048, 576, 3072)):  # a square, and a layer's largest
+            left, right, out = torch.randn(rows, depth), torch.randn(columns, depth).T, torch.zeros(rows, columns)
+            for multiply in (Tensor.addmm_, add_product) * 8:
+                started = time.perf_counter()
+                multiply(out, left, right)
+                rates.append(2 * rows * depth * columns / (time.perf_counter() - started))
+        self.samples.append(max(rates))

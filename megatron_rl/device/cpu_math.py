@@ -25,12 +25,11 @@ def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
     width = angles.shape[1]
     if width < x.shape[2]:
         return torch.cat([rotate(x[..., :width], angles, interleaved), x[..., width:]], dim=2)
-    cos, sin = angles.cos(), angles.sin()
     if not interleaved and angles.shape == x.shape[::2] and library.takes(x, angles):
-        return rows.rotate(x, cos, sin)
+        return rows.rotate(x, angles)
     first, second = x.unflatten(2, (-1, 2)).unbind(3) if interleaved else x.chunk(2, 2)
     partners = torch.stack([-second, first], dim=3 if interleaved else 2).flatten(2)
-    return torch.addcmul(x * cos[:, None], partners, sin[:, None]).to(x.dtype)
+    return torch.addcmul(x * angles.cos()[:, None], partners, angles.sin()[:, None]).to(x.dtype)
 
 
 def _scale(chunk_size: int, flag: Tensor, tensors: list[list[Tensor]], factor: float) -> None:

@@ -1,4 +1,4 @@
-"""Fewer page faults for tensors in host memory, and no pages for those that are idle."""
+"""Fewer page faults for tensors in host memory."""
 
 import ctypes
 import mmap
@@ -27,11 +27,8 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, _MOST_IDLE)
 
 
-def give_back_pages(tensor: Any) -> None:
-    """A host tensor's whole storage loses its contents, and takes no memory until it is written again."""
-    if tensor.is_cpu and sys.platform == "linux":
-        storage = tensor.untyped_storage()  # an offloaded tensor has its shape, but no bytes
-        start = storage.data_ptr() + -storage.data_ptr() % mmap.PAGESIZE
-        size = (storage.data_ptr() + storage.nbytes() - start) // mmap.PAGESIZE * mmap.PAGESIZE
-        if size > 0:
-            ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
+def use_small_pages(tensor: Any) -> None:
+    """For a tensor that is written in many scattered places, each of which would take a whole huge page."""
+    if tensor.is_cpu and tensor.untyped_storage().nbytes() and sys.platform == "linux":
+        start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE
+        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(tensor.nbytes), mmap.MADV_NOHUGEPAGE)

@@ -1,11 +1,11 @@
 """Matrix products on a CPU, and weights' gradients that go straight into Megatron's buffer."""
 
+import importlib
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
 
 import torch
-from megatron.core.tensor_parallel import layers
 from torch import Tensor
 
 from megatron_rl.device.native import library
@@ -13,6 +13,8 @@ from megatron_rl.device.patching import replace, wrap
 
 _LAYERS = "megatron.core.tensor_parallel.layers"
 _FEW_ROWS = 96
+_SLACK = 2048
+"""glibc needs room to align a block, so a freed result of the exact size could not hold another of its shape."""
 
 
 def adapt_layers() -> None:
@@ -22,7 +24,7 @@ def adapt_layers() -> None:
     # Megatron's backward passes call this method, where other code writes `@` or calls the function.
     wrap("torch:Tensor.matmul", _with_own_product_of_rows)
     # Apex's kernel, for gradient accumulation fusion.
-    layers.fused_weight_gradient_mlp_cuda = SimpleNamespace(
+    vars(importlib.import_module(_LAYERS))["fused_weight_gradient_mlp_cuda"] = SimpleNamespace(
         wgrad_gemm_accum_fp32=lambda rows, grad, total: add_product(total, grad.T, rows)
     )
     # A dense gradient of the embedding is as large as the embedding, and nearly all zeros.
@@ -35,8 +37,9 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     if left.dim() < 2 or not _is_faster(rows := left.flatten(0, -2), right):
         return left @ right
     # No view of it is returned, which autograd would not let Megatron add a bias to.
-    result = left.new_empty(*left.shape[:-1], width := right.shape[1])
-    library.call("product", result.data_ptr(), width, 1, rows, right, rows.shape[0], width, rows.shape[1], False)
+    count, width = rows.shape[0], right.shape[1]
+    result = left.new_empty(count * width + _SLACK).resize_(*left.shape[:-1], width)
+    library.call("product", result.data_ptr(), width, 1, rows, right, count, width, rows.shape[1], False)
     return result
 
 
@@ -64,12 +67,14 @@ def _is_faster(left: Tensor, right: Tensor) -> bool:
     return suits and left.shape[1] == right.shape[0] and library.replaces(left, right)
 
 
+def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    output = product(rows, weight.T)
+    return output if bias is None else output + bias
+
+
 def _with_own_product(linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def forward(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-        if dtype not in (None, rows.dtype):
-            return linear(rows, weight, bias, dtype)
-        output = product(rows, weight.T)
-        return output if bias is None else output + bias
+        return _linear(rows, weight, bias) if dtype in (None, rows.dtype) else linear(rows, weight, bias, dtype)
 
     return forward
 
@@ -78,9 +83,10 @@ def _without_autograd(forward: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """In decoding, the way through an autograd function takes a tenth as long as the product."""
 
     def direct(layer: Any, input: Tensor, weight: Tensor, **given: Any) -> Tensor:
-        if torch.is_grad_enabled() or given["sequence_parallel"] or given["gtp_remat_size"] > 1:
+        is_plain = given["gtp_remat_size"] == 1 and given.get("output_dtype") in (None, input.dtype)
+        if torch.is_grad_enabled() or given["sequence_parallel"] or not is_plain:
             return forward(layer, input, weight, **given)
-        return layers._linear_forward(input, weight, given["bias"], given.get("output_dtype"))
+        return _linear(input, weight, given["bias"])
 
     return direct
 

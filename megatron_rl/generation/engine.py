@@ -19,7 +19,6 @@ from megatron.core.transformer.cuda_graphs import delete_cuda_graphs
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
 
-from megatron_rl.device.cpu_memory import give_back_pages
 from megatron_rl.device.machine import current_device
 from megatron_rl.device.offload import unified_pool
 from megatron_rl.envs.images import required
@@ -92,8 +91,6 @@ class EngineGenerator:
                     self._engine.controller.dummy_forward()
             self._engine.keep_routes()
             self._engine.suspend()
-            if not self._engine.requests and hasattr(self._context, "memory_buffer"):
-                give_back_pages(self._context.memory_buffer)
             self._model.train(was_training)
 
     def close(self) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
 
+from megatron_rl.device.cpu_memory import use_small_pages
+
 
 class GroupContext(DynamicInferenceContext):
     """Megatron's prefix cache shares whole blocks only. Here the last, part-filled block is copied from a
@@ -32,11 +34,10 @@ class GroupContext(DynamicInferenceContext):
 
     def reinitialize_inference_state_buffers(self) -> None:
         super().reinitialize_inference_state_buffers()
+        use_small_pages(self.memory_buffer)
         # Dummy requests read this block, and Megatron's Triton kernel never writes it. NaN would reach the routers.
         with torch.inference_mode():
-            dummy = self.memory_buffer[:, :, self.kv_block_allocator.dummy_block_idx]
-            if dummy.is_cuda or dummy.any():  # on a host, pages that are only read take no memory
-                dummy.zero_()
+            self.memory_buffer[:, :, self.kv_block_allocator.dummy_block_idx].zero_()
             if self.kv_cache_management_mode.value == "recompute" and self.mamba_slot_allocator is not None:
                 self.mamba_slot_allocator.reset()  # at fixed addresses it would outlive the blocks that it refers to
 

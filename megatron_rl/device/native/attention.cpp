@@ -49,10 +49,18 @@ struct Queries {
 
   float *of(Matrix tensor, long lane) const { return &tensor(row[lane], head[lane]); }
 
-  void read(Lanes *columns, Matrix tensor, float factor) const {
-    std::fill(*columns, *columns + p.width * LANES, 0.f);
-    for (long lane = 0; lane < count; lane++)
-      for (long i = 0; i < p.width; i++) columns[i][lane] = of(tensor, lane)[i] * factor;
+  void read(Lanes *columns, Matrix tensor, float factor = 1) const {
+    if (count < LANES) std::fill_n(*columns, p.width * LANES, 0.f);
+    transpose([=](long i) { return columns[i]; }, [&](long lane) { return of(tensor, lane); }, p.width, count);
+    if (factor != 1) multiply(columns, all(factor), all(factor));
+  }
+
+  void write(Matrix tensor, Lanes *columns) const {
+    transpose([&](long lane) { return of(tensor, lane); }, [=](long i) { return columns[i]; }, count, p.width);
+  }
+
+  void multiply(Lanes *columns, __m256 left, __m256 right) const {
+    for (long i = 0, width = p.width; i < width; i++) eight(columns[i][0]) *= left, eight(columns[i][8]) *= right;
   }
 
   long slot_at(long position) const {
@@ -77,7 +85,7 @@ struct Queries {
         tile(as_matrix(scores + top), keys.from(top, 0), as_matrix(query), size - top, p.width, false,
              &p.key(next + top, group), min(ROWS, coming - top));
       }
-      for (long lane = 0; lane < LANES; lane++)
+      for (long lane = 0; lane < count; lane++)
         for (long key = max(0L, stop[lane] - start); key < size; key++) scores[key][lane] = -INFINITY;
       visit(slot, size, keys, values, scores);
     }
@@ -106,8 +114,8 @@ void attend(const Attention &p, const Queries &q) {
   // The result is sums / total, and its log-sum-exp is top + log(total).
   alignas(64) Lanes query[MOST_WIDTH], sums[MOST_WIDTH], top, total;
   q.read(query, p.query, p.scale);
-  if (q.block.causal) std::fill(*sums, *sums + p.width * LANES, 0.f);
-  else q.read(sums, p.out, 1);
+  if (q.block.causal) std::fill_n(*sums, p.width * LANES, 0.f);
+  else q.read(sums, p.out);
   for (long lane = 0; lane < LANES; lane++)
     top[lane] = q.block.causal ? -INFINITY : *q.of(p.lse, lane), total[lane] = !q.block.causal;
   q.for_each_run(query, [&](long, long size, Matrix, Matrix values, Lanes *scores) {
@@ -122,24 +130,24 @@ void attend(const Attention &p, const Queries &q) {
     }
     tiles(as_matrix(sums), values.transposed(), as_matrix(scores), p.width, size, true);
   });
-  for (long lane = 0; lane < q.count; lane++) {
-    float *out = q.of(p.out, lane), share = 1 / total[lane];
-    for (long i = 0; i < p.width; i++) out[i] = sums[i][lane] * share;
-    *q.of(p.lse, lane) = top[lane] + std::log(total[lane]);
-  }
+  q.multiply(sums, 1 / eight(total[0]), 1 / eight(total[8]));
+  q.write(p.out, sums);
+  for (long lane = 0; lane < q.count; lane++) *q.of(p.lse, lane) = top[lane] + std::log(total[lane]);
 }
 
 // With weights w = exp(score − lse), ∂/∂score = w · (∂/∂w − Σ out · ∂/∂out).
 void differentiate(const AttentionGradient &p, const Queries &q) {
-  alignas(64) Lanes query[MOST_WIDTH], of_out[MOST_WIDTH], of_query[MOST_WIDTH], of_scores[MOST_KEYS], lse = {}, mean = {};
+  alignas(64) Lanes query[MOST_WIDTH], of_out[MOST_WIDTH], of_query[MOST_WIDTH], of_scores[MOST_KEYS];
+  alignas(64) Lanes lse = {}, mean = {};
   alignas(64) float query_rows[LANES][MOST_WIDTH], of_out_rows[LANES][MOST_WIDTH];
-  q.read(query, p.query, p.scale), q.read(of_out, p.of_out, 1);
-  std::fill(*of_query, *of_query + p.width * LANES, 0.f);
+  float scale = p.scale;
+  q.read(query, p.query, scale), q.read(of_out, p.of_out);
+  q.read(of_query, p.of_query);
   for (long lane = 0; lane < q.count; lane++) {
-    float *own = q.of(p.query, lane), *out = q.of(p.out, lane), *grad = q.of(p.of_out, lane), sum = 0, scale = p.scale;
+    float *own = q.of(p.query, lane), *out = q.of(p.out, lane), *grad = q.of(p.of_out, lane), sum = 0;
 #pragma omp simd reduction(+ : sum)
     for (long i = 0; i < p.width; i++)
-      query_rows[lane][i] = own[i] * scale, of_out_rows[lane][i] = grad[i], sum += out[i] * grad[i];
+      query_rows[lane][i] = own[i], of_out_rows[lane][i] = grad[i], sum += out[i] * grad[i];
     for (long i = p.width; i % LANES; i++) query_rows[lane][i] = of_out_rows[lane][i] = 0;
     lse[lane] = *q.of(p.lse, lane), mean[lane] = sum;
   }
@@ -148,20 +156,19 @@ void differentiate(const AttentionGradient &p, const Queries &q) {
     for (long key = 0; key < size; key++)
       for (long half = 0; half < q.count; half += 8) {
         eight(weights[key][half]) = exponential(eight(weights[key][half]) - eight(lse[half]));
-        eight(of_scores[key][half]) = eight(weights[key][half]) * (eight(of_scores[key][half]) - eight(mean[half]));
+        __m256 centred = eight(of_scores[key][half]) - eight(mean[half]);
+        eight(of_scores[key][half]) = eight(weights[key][half]) * centred * scale;
       }
     tiles(as_matrix(of_query), keys.transposed(), as_matrix(of_scores), p.width, size, true);
     auto add = [&](Matrix totals, Lanes *factors, float *rows) {
       float *first = &totals(omp_get_thread_num(), slot * p.groups + q.group);
+      long down = totals.across * p.groups;
       for (long i = 0; i < p.width; i += LANES)
-        tiles({first + i, totals.across * p.groups, 1}, as_matrix(factors), {rows + i, MOST_WIDTH, 1}, size, q.count, true);
+        tiles({first + i, down, 1}, as_matrix(factors), {rows + i, MOST_WIDTH, 1}, size, q.count, true);
     };
     add(p.of_keys, of_scores, *query_rows), add(p.of_values, weights, *of_out_rows);
   });
-  for (long lane = 0; lane < q.count; lane++) {
-    float *out = q.of(p.of_query, lane), scale = p.scale;
-    for (long i = 0; i < p.width; i++) out[i] = of_query[i][lane] * scale + (q.block.causal ? 0 : out[i]);
-  }
+  q.write(p.of_query, of_query);
 }
 }  // namespace
 

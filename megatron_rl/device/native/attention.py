@@ -65,10 +65,11 @@ class Attention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         query, key, value, output, lse = ctx.saved_tensors
         (slots, groups, width), threads = key.shape, min(torch.get_num_threads(), _MOST_COPIES)
-        of_query, copies = torch.zeros_like(output), key.new_zeros(2, threads, slots * groups, width + -width % _LANES)
+        of_query = torch.zeros_like(output)
+        copies = [key.new_zeros(threads, slots * groups, width + -width % _LANES) for _ in range(2)]
         inputs = _fields(query, key, value, output, lse, ctx.reads, ctx.scale)
         library.call("attention_gradient", *inputs, grad.contiguous(), of_query, *copies, threads=threads)
-        return of_query, *copies[..., :width].sum(dim=1).unflatten(1, (slots, groups)), None, None
+        return of_query, *(each[..., :width].sum(dim=0).view(key.shape) for each in copies), None, None
 
 
 def _fields(

@@ -8,28 +8,17 @@
 namespace {
 struct alignas(64) Count : std::atomic<long> {};
 constexpr long MOST_DEPTH = 768, FEW_ROWS = 96;
-constexpr long PACKED = 1 << 16;  // half of a core's second cache
+constexpr long PACKED = 6 * LANES * MOST_DEPTH;  // about half of a core's second cache
 
 // out[rows, columns] = in, where out is adjacent across. It is quick if `in` is adjacent down.
-void transpose(Matrix out, Matrix in, long rows, long columns) {
-  long whole_rows = in.down == 1 ? rows / 4 * 4 : 0, whole_columns = columns / 8 * 8;
-  for (long column = 0; column < whole_columns; column += 8)
-    for (long row = 0; row < whole_rows; row += 4) {
-      __m256 x[4];
-#pragma GCC unroll 4
-      for (long i = 0; i < 4; i++)
-        x[i] = _mm256_set_m128(_mm_loadu_ps(&in(row, column + i + 4)), _mm_loadu_ps(&in(row, column + i)));
-      for (long i = 0; i < 2; i++) __builtin_prefetch(&in(row / 16 * 16, column + 8 + row % 16 / 2 + i));
-      __m256 low[] = {_mm256_unpacklo_ps(x[0], x[1]), _mm256_unpacklo_ps(x[2], x[3])};
-      __m256 high[] = {_mm256_unpackhi_ps(x[0], x[1]), _mm256_unpackhi_ps(x[2], x[3])};
-      eight(out(row, column)) = _mm256_shuffle_ps(low[0], low[1], 0x44);
-      eight(out(row + 1, column)) = _mm256_shuffle_ps(low[0], low[1], 0xEE);
-      eight(out(row + 2, column)) = _mm256_shuffle_ps(high[0], high[1], 0x44);
-      eight(out(row + 3, column)) = _mm256_shuffle_ps(high[0], high[1], 0xEE);
-    }
-  for (long row = whole_columns < columns ? 0 : whole_rows; row < rows; row++)
-    for (long column = row < whole_rows ? whole_columns : 0; column < columns; column++)
-      out(row, column) = in(row, column);
+void rearrange(Matrix out, Matrix in, long rows, long columns) {
+  auto fetch = [=](long row, long column) {
+    for (long i = 0; i < 2; i++) __builtin_prefetch(&in(row / 16 * 16, column + 8 + row % 16 / 2 + i));
+  };
+  auto source = [=](long column) { return &in(0, column); };
+  if (in.down == 1) return transpose([=](long row) { return &out(row); }, source, rows, columns, fetch);
+  for (long row = 0; row < rows; row++)
+    for (long column = 0; column < columns; column++) out(row, column) = in(row, column);
 }
 
 // b[depth, columns] as panels of [depth, LANES], the last filled up with zeros.
@@ -43,7 +32,7 @@ void pack(float *panels, Matrix b, long depth, long columns) {
     }
   for (long column = copied; column < columns; column += LANES) {
     if (columns - column < LANES) std::fill_n(panels + column * depth, LANES * depth, 0.f);
-    transpose({panels + column * depth, LANES, 1}, b.from(0, column), depth, min(LANES, columns - column));
+    rearrange({panels + column * depth, LANES, 1}, b.from(0, column), depth, min(LANES, columns - column));
   }
 }
 
@@ -110,8 +99,9 @@ extern "C" void product(const Product &given, int threads) {
     if (copy) {
 #pragma omp for
       for (long top = 0; top < p.rows; top += 96)
-        transpose(a.from(top, 0), p.a.from(top, start), min(96L, p.rows - top), depth);
+        rearrange(a.from(top, 0), p.a.from(top, start), min(96L, p.rows - top), depth);
     }
-    multiply(p.c, a, p.b.from(start, 0), p.rows, p.columns, depth, p.adds || start, width, &taken[start / step * blocks]);
+    Count *counts = &taken[start / step * blocks];
+    multiply(p.c, a, p.b.from(start, 0), p.rows, p.columns, depth, p.adds || start, width, counts);
   }
 }

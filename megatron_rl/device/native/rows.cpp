@@ -11,7 +11,9 @@ void for_each_row(long rows, long width, int threads, Work work) {
 // Eight columns of a row, or the fewer that are left.
 struct Columns {
   long first, count;
-  __m256i mask() const { return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7)); }
+  __m256i mask() const {
+    return _mm256_cmpgt_epi32(_mm256_set1_epi32(count), _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7));
+  }
   __m256 read(float &row, float padding = 0) const {
     if (count == 8) return eight((&row)[first]);
     return _mm256_blendv_ps(all(padding), _mm256_maskload_ps(&row + first, mask()), _mm256_castsi256_ps(mask()));
@@ -31,6 +33,25 @@ template <class Work>
 float sum(__m256 x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
 
 __m256 sigmoid(__m256 x) { return 1 / (1 + exponential(_mm256_min_ps(all(88), -x))); }
+
+struct Turn {
+  __m256 cos, sin;
+};
+
+// x = n · π/2 + r, with π/2 in three parts so that large angles stay exact, and Taylor's series in r.
+Turn turn(__m256 x) {
+  __m256 n = nearest(x * 0.636619772f), r = x;
+  for (float part : {1.57079637f, -4.37113883e-8f, -1.71512451e-15f}) r = _mm256_fnmadd_ps(n, all(part), r);
+  __m256 cos = all(1), sin = all(1);
+#pragma GCC unroll 5
+  for (float k : {10, 8, 6, 4, 2})
+    cos = 1 - cos * (r * r * (1 / (k * (k - 1)))), sin = 1 - sin * (r * r * (1 / (k * (k + 1))));
+  auto bit = [](__m256 n, int place) {  // as the sign, by which a blend chooses
+    return _mm256_castsi256_ps(_mm256_slli_epi32(_mm256_cvtps_epi32(n), 31 - place));
+  };
+  __m256 across = _mm256_blendv_ps(cos, sin * r, bit(n, 0)), up = _mm256_blendv_ps(sin * r, cos, bit(n, 0));
+  return {_mm256_blendv_ps(across, -across, bit(n + 1, 1)), _mm256_blendv_ps(up, -up, bit(n, 1))};
+}
 }  // namespace
 
 struct Norm {
@@ -100,7 +121,7 @@ extern "C" void swiglu_gradient(const SwigluGradient &p, int threads) {
 }
 
 struct Rotation {
-  Matrix x, cos, sin, out;
+  Matrix x, angles, out;
   long rows, heads, width, is_transposed;
 };
 
@@ -108,13 +129,15 @@ struct Rotation {
 extern "C" void rotation(const Rotation &p, int threads) {
   for_each_row(p.rows, p.heads * p.width, threads, [=](long row) {
     long half = p.width / 2;
-    for (long head = 0; head < p.heads; head++)
-      along(half, [&](Columns c) {
+    along(half, [&](Columns c) {
+      Turn low = turn(c.read(p.angles(row))), high = turn(c.read(p.angles(row, half)));
+      __m256 down = p.is_transposed ? high.sin : -low.sin, up = p.is_transposed ? -low.sin : high.sin;
+      for (long head = 0; head < p.heads; head++) {
         float *x = &p.x(row, head), *out = &p.out(row, head);
-        __m256 low = c.read(p.sin(row)), high = c.read(p.sin(row, half));
-        c.write(out[0], c.read(x[0]) * c.read(p.cos(row)) + c.read(x[half]) * (p.is_transposed ? high : -low));
-        c.write(out[half], c.read(x[half]) * c.read(p.cos(row, half)) + c.read(x[0]) * (p.is_transposed ? -low : high));
-      });
+        c.write(out[0], c.read(x[0]) * low.cos + c.read(x[half]) * down);
+        c.write(out[half], c.read(x[half]) * high.cos + c.read(x[0]) * up);
+      }
+    });
   });
 }
 

@@ -12,9 +12,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _RMSNorm.apply(x, weight, eps) if torch.is_grad_enabled() else _normalise(x, weight, eps)[0]
 
 
-def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    """`x` is [rows, heads, width], and `cos` and `sin` [rows, width]. Pairs are half a width apart."""
-    return _Rotation.apply(x, cos, sin) if torch.is_grad_enabled() else _rotate(x, cos, sin, is_transposed=False)
+def rotate(x: Tensor, angles: Tensor) -> Tensor:
+    """`x` is [rows, heads, width], and `angles` [rows, width]. Pairs are half a width apart."""
+    return _Rotation.apply(x, angles) if torch.is_grad_enabled() else _rotate(x, angles, is_transposed=False)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -34,14 +34,14 @@ class _RMSNorm(torch.autograd.Function):
 
 class _Rotation(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        ctx.save_for_backward(cos, sin)
-        return _rotate(x, cos, sin, is_transposed=False)
+    def forward(ctx: Any, x: Tensor, angles: Tensor) -> Tensor:
+        ctx.save_for_backward(angles)
+        return _rotate(x, angles, is_transposed=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        cos, sin = ctx.saved_tensors
-        return _rotate(grad, cos, sin, is_transposed=True), None, None
+        (angles,) = ctx.saved_tensors
+        return _rotate(grad, angles, is_transposed=True), None
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -78,9 +78,9 @@ def _normalise(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, T
     return output, rows, scale
 
 
-def _rotate(x: Tensor, cos: Tensor, sin: Tensor, is_transposed: bool) -> Tensor:
+def _rotate(x: Tensor, angles: Tensor, is_transposed: bool) -> Tensor:
     output = x.new_empty(x.shape)
-    call("rotation", *map(_adjacent, (x, cos, sin)), output, *x.shape, is_transposed)
+    call("rotation", *map(_adjacent, (x, angles)), output, *x.shape, is_transposed)
     return output
 
 
