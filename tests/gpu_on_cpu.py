@@ -93,8 +93,10 @@ def kernels(interpreted=False):
     from megatron_rl.device import kernel_choice
     from megatron_rl.device.kernels import paged_attention as in_triton
     from megatron_rl.device.kernels import rope
+    from megatron_rl.device.native import library
     from megatron_rl.models import attention
 
+    library.lack = lambda: "this stands for a GPU"  # a graph records only torch's operators
     fused_spans()
     attention.machine = kernel_choice.machine = types.SimpleNamespace(has_gpu=lambda: True, capability=lambda: (9, 0))
     kernel_choice._HALF += (torch.float32,)

@@ -174,14 +174,15 @@ def test_recorded_graphs_follow_the_weights(te, out, wide, env, flags):
     assert new < 0.06 < old / 2
 
 
-def test_keeping_weights_in_fp8_changes_no_gradient(te, tmp_path, wide_moe, recorded):
+@pytest.mark.parametrize("fusion", ["", "--no-gradient-accumulation-fusion"])
+def test_keeping_weights_in_fp8_changes_no_gradient(te, tmp_path, wide_moe, recorded, fusion):
     """Either way a layer computes with the cast of its master weights, so the runs agree far closer than FP8 rounds."""
-    words = (*replaying(wide_moe, recorded), ADAM, "--use-distributed-optimizer --seq-length 48")
+    words = (*replaying(wide_moe, recorded), ADAM, "--use-distributed-optimizer --seq-length 48", fusion)
     cast = te.train(tmp_path / "cast", *words, FP8)
-    kept = te.train(tmp_path / "kept", *words, FP8_WEIGHTS, "--no-gradient-accumulation-fusion")
+    kept = te.train(tmp_path / "kept", *words, FP8_WEIGHTS)
     norms = [[line["grad_norm"] for line in run.steps] for run in (cast, kept)]
     print(norms)
-    assert norms[1] == pytest.approx(norms[0], rel=1e-2)
+    assert norms[1] == pytest.approx(norms[0], rel=1e-5)
 
 
 def test_fp8_weights_leave_and_enter_unrounded(te, tmp_path, wide, recorded):
@@ -210,7 +211,7 @@ def test_checkpoints_go_between_the_two_kinds_of_layers(te, tmp_path, wide_moe, 
 
 
 def as_on_a_gpu():
-    """Torch's Adam is fused, and Megatron's offloading tells host copies by `is_cuda` and makes each by pinning."""
+    """Megatron's offloading tells host copies by `is_cuda` and makes each by pinning."""
     from megatron_rl.device import transformer_engine
     from megatron_rl.device.install import install
 

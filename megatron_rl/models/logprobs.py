@@ -120,7 +120,7 @@ class _TargetLogProbs(torch.autograd.Function):
             chosens, lses, means = torch.stack(parts, dim=1)
             chosen, lse, mean = chosens.sum(dim=0), lses.logsumexp(dim=0), (lses.softmax(dim=0) * means).sum(dim=0)
         ctx.save_for_backward(hidden, weight, targets, lse, mean)
-        ctx.buffer = cpu_products.gradient_buffer(weight) if ctx.needs_input_grad[1] else None
+        ctx.buffer = cpu_products.gradient_buffer(weight) if weight.requires_grad else None
         ctx.real_rows, ctx.temperature, ctx.with_entropy = real_rows, temperature, with_entropy
         return (torch.stack([chosen - lse, lse - mean]) if with_entropy else chosen - lse).float()
 

@@ -26,7 +26,7 @@ using Lanes = float[LANES];
 Matrix as_matrix(Lanes *rows) { return {*rows, LANES, 1}; }
 
 // `tile`, for any number of rows.
-void tiles(Matrix c, Matrix a, Matrix b, long rows, long depth, bool adds) {
+[[gnu::noinline]] void tiles(Matrix c, Matrix a, Matrix b, long rows, long depth, bool adds) {
   for (long top = 0; top < rows; top += ROWS) tile(c.from(top, 0), a.from(top, 0), b, rows - top, depth, adds);
 }
 

@@ -7,7 +7,7 @@
 
 namespace {
 struct alignas(64) Count : std::atomic<long> {};
-constexpr long MOST_DEPTH = 768, FEW_ROWS = 96;
+constexpr long MOST_DEPTH = 4 * STRETCH, FEW_ROWS = 96;
 constexpr long PACKED = 6 * LANES * MOST_DEPTH;  // about half of a core's second cache
 
 // out[rows, columns] = in, where out is adjacent across. It is quick if `in` is adjacent down.
@@ -38,17 +38,24 @@ void pack(float *panels, Matrix b, long depth, long columns) {
 
 // A few rows of a, times all the panels. Each panel asks for its share of a's next rows.
 void strip(Matrix c, Matrix a, float *panels, long rows, long columns, long depth, bool adds) {
+  float edge[ROWS * LANES] = {};
   long share = parts(ROWS, parts(columns, LANES));
   for (long first = 0, asked = 0; first < columns; first += LANES, asked += share) {
-    float edge[ROWS * LANES];
     Matrix out = c.from(0, first);
     long lanes = min(LANES, columns - first);
     bool is_direct = lanes == LANES && c.across == 1;
+    Matrix sums = is_direct ? out : Matrix{edge, LANES, 1};
+    auto copy = [=](Matrix to, Matrix from) {
+      for (long lane = 0; lane < lanes; lane++)
+#pragma GCC unroll 6
+        for (long row = 0; row < ROWS; row++)
+          if (row < rows) to(row, lane) = from(row, lane);
+    };
     for (long row = 0; is_direct && row < rows; row++) __builtin_prefetch(&out(row, LANES - 1));
-    tile(is_direct ? out : Matrix{edge, LANES, 1}, {a.data, a.down, 1}, {panels + first * depth, LANES, 1}, rows, depth,
-         adds && is_direct, &a(ROWS + asked), min(share, ROWS - asked));
-    for (long lane = 0; !is_direct && lane < lanes; lane++)
-      for (long row = 0; row < rows; row++) out(row, lane) = edge[row * LANES + lane] + (adds ? out(row, lane) : 0);
+    if (adds && !is_direct) copy(sums, out);
+    tile(sums, {a.data, a.down, 1}, {panels + first * depth, LANES, 1}, rows, depth, adds, &a(ROWS + asked),
+         min(share, ROWS - asked));
+    if (!is_direct) copy(out, sums);
   }
 }
 
@@ -82,7 +89,7 @@ extern "C" void product(const Product &given, int threads) {
   // With few rows, packing the weights would take as long as multiplying. As the left factor they need none.
   if (p.rows <= FEW_ROWS && p.b.down == 1)
     p = {p.c.transposed(), p.b.transposed(), p.a.transposed(), p.columns, p.rows, p.depth, p.adds};
-  long steps = parts(p.depth, MOST_DEPTH), step = parts(p.depth, steps);
+  long steps = parts(p.depth, MOST_DEPTH), step = min(p.depth, rounded_up(parts(p.depth, steps), STRETCH));
   long blocks = parts(p.columns, PACKED / step / LANES * LANES);
   if (p.columns > FEW_ROWS) blocks = rounded_up(blocks, threads);
   long width = rounded_up(parts(p.columns, blocks), LANES);

@@ -9,6 +9,8 @@
 using std::max, std::min;
 // Twelve sums, two columns and one factor fill AVX2's registers.
 constexpr long ROWS = 6, LANES = 16;
+// A sum starts afresh after each stretch. With one of 768, a real model's logits are five times as far from float64's.
+constexpr long STRETCH = 192;
 
 // A tensor's address and its first two strides. Along a third dimension, numbers are adjacent.
 template <class Number>
@@ -65,25 +67,34 @@ inline void transpose(Out out, In in, long rows, long columns, Ahead ahead = [](
 // c[rows, LANES] = or += a[rows, depth] · b[depth, LANES], for at most R rows and with b and c adjacent across.
 // Meanwhile it asks memory for `fetched` rows that lie like a's, from `next` on.
 template <long R = ROWS>
-inline void tile(Matrix c, Matrix a, Matrix b, long rows, long depth, bool adds, float *next = 0, long fetched = 0) {
+[[gnu::always_inline]] inline void tile(Matrix c, Matrix a, Matrix b, long rows, long depth, bool adds,
+                                        float *next = 0, long fetched = 0) {
   if constexpr (R > 1)
     if (rows < R) return tile<R - 1>(c, a, b, rows, depth, adds, next, fetched);
-  __m256 left[R] = {}, right[R] = {};
-  for (long start = 0; start < depth; start += 16) {
-    for (long row = 0; row < fetched; row++) __builtin_prefetch(next + row * a.down + start, 0, 2);
-    for (long k = start, stop = min(depth, start + 16); k < stop; k++) {
+  for (long begin = 0; begin < depth; begin += STRETCH, adds = true) {
+    __m256 left[R], right[R];
+#pragma GCC unroll 6
+    for (long row = 0; row < R; row++) left[row] = right[row] = all(0);
+    auto step = [&](long k) __attribute__((always_inline)) {
       __m256 first = eight(b.data[k * b.down]), second = eight(b.data[k * b.down + 8]);
 #pragma GCC unroll 6
       for (long row = 0; row < R; row++) {
         left[row] = _mm256_fmadd_ps(all(a(row, k)), first, left[row]);
         right[row] = _mm256_fmadd_ps(all(a(row, k)), second, right[row]);
       }
+    };
+    long k = begin, end = min(depth, begin + STRETCH);
+    for (; k + 16 <= end; k += 16) {
+      for (long row = 0; row < fetched; row++) __builtin_prefetch(next + row * a.down + k, 0, 2);
+#pragma GCC unroll 4
+      for (long i = 0; i < 16; i++) step(k + i);
     }
-  }
+    for (; k < end; k++) step(k);
 #pragma GCC unroll 6
-  for (long row = 0; row < R; row++) {
-    float *place = &c(row);
-    eight(place[0]) = adds ? eight(place[0]) + left[row] : left[row];
-    eight(place[8]) = adds ? eight(place[8]) + right[row] : right[row];
+    for (long row = 0; row < R; row++) {
+      float *place = &c(row);
+      eight(place[0]) = adds ? eight(place[0]) + left[row] : left[row];
+      eight(place[8]) = adds ? eight(place[8]) + right[row] : right[row];
+    }
   }
 }
