@@ -113,7 +113,7 @@ class Bench:
         yield "", "Step", "Ours is faster by", "Of the limit", "Peak memory"
         for name, result in results.items():
             share = f"{flops / speed / result.median:.0%}"
-            yield name, str(result), _times(result.median, ours.median), share, f"{result.peak_gb:.1f} GB"
+            yield name, str(result), _times(result.median, ours.median), share, f"{result.peak_gb:.2f} GB"
         yield "ours, generating alone", f"{ours.fact('time/generate'):.1f} s", "", "", ""
         yield f"limit: {flops / 1e12:.2f} TFLOP at {speed / 1e9:.0f} GFLOP/s", f"{flops / speed:.1f} s", "", "", ""
 
