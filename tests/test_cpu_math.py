@@ -63,6 +63,15 @@ def test_a_product_that_autograd_records_has_its_gradient(cpu_kernels):
     assert left.grad.tolist() == [[5] * 3] * 2
 
 
+def test_a_bias_may_be_added_in_place_as_megatrons_experts_do(cpu_kernels):
+    class Linear(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: cpu_products.product(x, torch.ones(3, 4)))
+
+    output = Linear.apply(torch.ones(2, 1, 3, requires_grad=True))
+    output += 1
+    assert output.tolist() == [[[4] * 4]] * 2
+
+
 def test_a_row_is_rounded_alike_in_any_batch_and_on_any_threads(native, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     inputs, weight = torch.randn(150, 1000), torch.randn(333, 1000)
