@@ -78,10 +78,8 @@ def _kernels() -> Iterator[tuple[str, str]]:
     if has_gpu:
         yield "rotation, log-probs", "Triton"
     else:
-        yield (
-            "products, norms, head",
-            f"PyTorch; the C++ kernels are off, as {lack}" if (lack := native.lack()) else "C++",
-        )
+        lack = native.lack()
+        yield "products, norms, head", f"PyTorch; the C++ kernels are off, as {lack}" if lack else "C++"
     yield "optimizer", transformer_engine.adam_name()
     yield "collectives", "NCCL" if has_gpu else "gloo"
 

@@ -63,10 +63,8 @@ def paged_attention(
     """
     (rows, heads, width), (_, size, groups, _), lengths = query.shape, key_cache.shape, tuple(key_lengths.tolist())
     table = tuple(map(tuple, block_table[:, : -(-max(lengths) // size)].tolist()))
-    requests, caches = (
-        (tuple(query_starts.tolist()), lengths, table),
-        (key_cache.flatten(0, 1), value_cache.flatten(0, 1)),
-    )
+    requests = tuple(query_starts.tolist()), lengths, table
+    caches = key_cache.flatten(0, 1), value_cache.flatten(0, 1)
     if native.takes(query, *caches):
         return native.attend(query, *caches, _native_plan(*requests, size), scale)[0]
     plan, queries = _plan(*requests, _Sizes(rows, heads, groups, size)), query.reshape(-1, width)

@@ -82,9 +82,8 @@ def _left_out(files: list[dict[str, Any]], history: History, limits: Limits) -> 
         notes.append(f"{len(groups):,} of {total:,} groups read are shown: each environment's first (--groups).")
     if any(group["size"] > limits.responses for group in groups):
         notes.append(f"{limits.responses:,} responses of a group are shown, evenly spaced by reward (--responses).")
-    if any(
-        mark in json.dumps(groups) for mark in ('"omitted": ', ' left out (--characters)"')
-    ):  # within a text, the quotes are escaped
+    shown = json.dumps(groups)  # a text cannot pass for either mark, since its quotes are escaped
+    if '"omitted": ' in shown or ' left out (--characters)"' in shown:
         notes.append(f"Texts of over {limits.characters:,} characters have lost their middle (--characters).")
     return notes
 
