@@ -125,8 +125,10 @@ def test_the_export_does_not_need_its_source_any_more(out, tmp_path):
 
 def test_flags_that_do_nothing_say_so_and_verbose_shows_megatron(out, model, recorded):
     flags = "--train-iters 1 --lr 1e-3 --mock-data --rl-importance-sampling-truncation-coef 2 --rl-verbose"
-    run = train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, flags)
+    unread = "--apply-residual-connection-post-layernorm --openai-gelu"
+    run = train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, flags, unread)
     assert "warning: --mock-data has no effect" in run.err
+    assert "warning: --apply-residual-connection-post-layernorm, --openai-gelu have no effect" in run.err
     assert "warning: --rl-importance-sampling-truncation-coef has no effect without" in run.err
     assert "end of arguments" in run.out
 

@@ -43,6 +43,7 @@ _IDLE = {
         inference_dynamic_batching_allow_stale_multimodal_embeddings""",
     "on this package's attention, which gathers every shard's keys": "cp_comm_type",
     "in Megatron's core layers; --attention-backend chooses the kernel": "use_flash_attn",
+    "in Megatron's core layers": "apply_residual_connection_post_layernorm openai_gelu onnx_safe",
     "in Transformer Engine 2": "fp8_interval fp8_wgrad",
     "without FSDP": "keep_fp8_transpose_cache",
 }
