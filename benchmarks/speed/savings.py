@@ -47,6 +47,10 @@ def _leave_the_cpu_untuned() -> None:
     replace("megatron_rl.device.cpu_memory:keep_freed_memory", nothing)
 
 
+def _decode_through_megatron() -> None:
+    replace("megatron_rl.models.dense_layer:suits", lambda config: False)
+
+
 def _compute_every_response() -> None:
     replace("megatron_rl.algorithms.clipped:Clipped.has_gradient", lambda *args: True)
 
@@ -63,5 +67,6 @@ SAVINGS = {
     "the vocabulary only where there is a loss, in tiles": Saving(patch=_project_every_row),
     "no pass for old log-probs": Saving(patch=_take_old_logprobs),
     "no reference at β = 0": Saving(patch=_ask_for_the_reference),
+    "a layer's decoding in one call, on a CPU": Saving(patch=_decode_through_megatron),
     "the CPU's own kernels and allocator": Saving(patch=_leave_the_cpu_untuned),
 }

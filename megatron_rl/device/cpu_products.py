@@ -61,10 +61,13 @@ def no_gradient(weight: Tensor) -> Tensor:
     return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
 
 
-def _is_faster(left: Tensor, right: Tensor) -> bool:
+def suits_rows(count: int) -> bool:
     """With AVX-512, PyTorch's products have twice the width, which pays unless reading the weights takes the time."""
-    suits = left.shape[0] <= _FEW_ROWS or torch.backends.cpu.get_cpu_capability() == "AVX2"
-    return suits and left.shape[1] == right.shape[0] and library.replaces(left, right)
+    return count <= _FEW_ROWS or torch.backends.cpu.get_cpu_capability() == "AVX2"
+
+
+def _is_faster(left: Tensor, right: Tensor) -> bool:
+    return suits_rows(left.shape[0]) and left.shape[1] == right.shape[0] and library.replaces(left, right)
 
 
 def _linear(rows: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:

@@ -47,7 +47,7 @@ class BinSelfAttention(SelfAttention):
         if angles is not None and params is not None:
             # Megatron would count positions from each segment's start; a response continues its prompt's.
             kwargs["rotary_pos_emb"] = angles = angles.index_select(0, params.bin.positions)
-        if angles is not None and self._fuses_rotation():
+        if angles is not None and self.fuses_rotation():
             if context is not None:
                 angles = angles.index_select(0, context.gpu_view.token_to_pos_ids[: context.padded_active_token_count])
             self._angles, kwargs["rotary_pos_emb"] = angles.flatten(1), None
@@ -89,7 +89,7 @@ class BinSelfAttention(SelfAttention):
             return in_triton(*inputs, max_seqlen_q).unsqueeze(1)
         return paged_attention(*inputs).unsqueeze(1)
 
-    def _fuses_rotation(self) -> bool:
+    def fuses_rotation(self) -> bool:
         skips_rotation = self.config.no_rope_freq and self.config.no_rope_freq[self.layer_number - 1]
         return self._yarn_concentration_factor == 1 and not skips_rotation
 

@@ -61,13 +61,12 @@ def paged_attention(
     `query` and the result are [rows, heads, width]; the caches are [blocks, block size, groups, width];
     `query_starts` is [requests + 1], `key_lengths` [requests] and `block_table` [requests, blocks].
     """
-    (rows, heads, width), (_, size, groups, _), lengths = query.shape, key_cache.shape, tuple(key_lengths.tolist())
-    table = tuple(map(tuple, block_table[:, : -(-max(lengths) // size)].tolist()))
-    requests = tuple(query_starts.tolist()), lengths, table
+    (rows, heads, width), (_, size, groups, _) = query.shape, key_cache.shape
+    requests = query_starts, key_lengths, block_table, size
     caches = key_cache.flatten(0, 1), value_cache.flatten(0, 1)
     if native.takes(query, *caches):
-        return native.attend(query, *caches, _native_plan(*requests, size), scale)[0]
-    plan, queries = _plan(*requests, _Sizes(rows, heads, groups, size)), query.reshape(-1, width)
+        return native.attend(query, *caches, native_reads(*requests), scale)[0]
+    plan, queries = _plan(*_as_numbers(*requests), _Sizes(rows, heads, groups, size)), query.reshape(-1, width)
 
     def gather(slots: Tensor) -> list[Tensor]:
         return [_take(cache, slots) for cache in caches]
@@ -92,6 +91,17 @@ def paged_attention(
             blocks.append(Block(slice(0, count), slice(0, cached), causal=False))
         output[new] = block_attention(query[new], keys, values, blocks, scale)
     return output.to(query.dtype)
+
+
+def native_reads(starts: Tensor, lengths: Tensor, table: Tensor, size: int) -> native.Reads:
+    return _native_plan(*_as_numbers(starts, lengths, table, size), size)
+
+
+def _as_numbers(
+    starts: Tensor, lengths: Tensor, table: Tensor, size: int
+) -> tuple[_Numbers, _Numbers, tuple[_Numbers, ...]]:
+    counts = tuple(lengths.tolist())
+    return tuple(starts.tolist()), counts, tuple(map(tuple, table[:, : -(-max(counts) // size)].tolist()))
 
 
 def _take(tensor: Tensor, indices: Tensor) -> Tensor:

@@ -9,6 +9,7 @@ from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
+from megatron_rl.models import dense_layer
 from megatron_rl.models.attention import BinCoreAttention, BinSelfAttention
 from megatron_rl.models.experts import BinMoELayer
 from megatron_rl.models.te_attention import TECoreAttention
@@ -31,6 +32,8 @@ def layer_spec(
         block.layer_norm = Norm
     for spec in block.layer_specs:
         adapt_layer(spec.submodules, config)
+        if not uses_te and dense_layer.suits(config):
+            spec.module = dense_layer.DenseLayer
     return block
 
 

@@ -1,5 +1,6 @@
 // Attention over blocks of keys, which may lie in pages. Sixteen queries of one key head go side by side, so the
 // softmax needs no sum across a vector.
+#pragma once
 #include "tile.h"
 
 constexpr long MOST_WIDTH = 256, MOST_KEYS = 16 * ROWS;

@@ -30,13 +30,18 @@ def replaces(*tensors: Tensor) -> bool:
     return takes(*tensors) and not (torch.is_grad_enabled() and any(each.requires_grad for each in tensors))
 
 
-def call(name: str, *fields: Tensor | int | float, threads: int | None = None) -> None:
-    """The kernel gets `fields` as one struct, in which a tensor is its address and its first two strides."""
+def call(name: str, *fields: Tensor | int | float | None, threads: int | None = None) -> None:
+    """The kernel gets `fields` as one struct, in which a tensor is its address and its first two strides.
+
+    None stands for a tensor that is left out.
+    """
     layout, values = "", list[int | float]()
     for field in fields:
         if isinstance(field, Tensor):
             layout += "3q"
             values += (field.data_ptr(), *field.stride(), 0, 0)[:3]
+        elif field is None:
+            layout += "24x"
         else:
             layout += "d" if isinstance(field, float) else "q"
             values.append(field)

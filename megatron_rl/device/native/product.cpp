@@ -1,4 +1,5 @@
 // Matrix products. Each number is summed in the same order, whatever the number of rows or threads.
+#pragma once
 #include <atomic>
 #include <memory>
 #include <vector>

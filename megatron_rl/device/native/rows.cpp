@@ -1,4 +1,5 @@
 // Operators that work on each row by itself, in one pass over memory. Numbers in a row are adjacent.
+#pragma once
 #include "tile.h"
 
 namespace {
