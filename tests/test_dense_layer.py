@@ -62,6 +62,7 @@ def test_it_is_used_and_changes_nothing(tmp_path, env, family, sizes, flags, ran
     [
         ({}, "--rl-lora-rank 2", 1),  # its change is zero at first, so the trial would pass
         ({"attention_bias": True, "mlp_bias": True}, "", 1),
+        ({}, "--no-bias-swiglu-fusion", 1),
         ({}, TP2, 2),
     ],
 )
@@ -70,9 +71,16 @@ def test_other_layers_go_through_megatron(tmp_path, env, sizes, flags, ranks):
     assert calls_after_the_trial(tmp_path, *start, flags, ranks=ranks) == 0
 
 
-def test_the_trial_finds_a_setting_that_the_kernel_does_not_know(tmp_path, model, env):
-    layers = "--num-layers 2 --hidden-size 32 --num-attention-heads 4 --seq-length 64 --init-method-std 0.2"
-    kind = "--swiglu --normalization RMSNorm --position-embedding-type rope --disable-bias-linear"
-    start = layers, kind, "--tokenizer-type HuggingFaceTokenizer --tokenizer-model", model, "--langrl-env-config", env
-    assert calls_after_the_trial(tmp_path, *start, "--no-bias-swiglu-fusion --glu-linear-offset 1") == 0
-    assert (tmp_path / "notes").read_text().split() == ["None", "None"]
+def halve_the_mlp_and_note_verdicts(path):
+    from megatron.core.transformer.mlp import MLP
+
+    forward = MLP.forward
+    MLP.forward = lambda *args, **kwargs: (forward(*args, **kwargs)[0] / 2, None)
+    note_verdicts(path, threads=1)
+
+
+def test_the_trial_finds_a_change_that_the_kernel_does_not_know(out, tmp_path, model, env):
+    before = functools.partial(halve_the_mlp_and_note_verdicts, tmp_path / "notes")
+    run = train(out, "--hf-model", model, "--langrl-env-config", env, SMALL, "--train-iters 1", before=before)
+    assert run.steps[0]["rl/logprob_mismatch_max"] < 1e-4
+    assert (tmp_path / "notes").read_text().split() == ["None"] * 4

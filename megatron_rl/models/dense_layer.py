@@ -20,8 +20,9 @@ _OPTIONAL = {"self_attention.linear_qkv.bias", "self_attention.q_layernorm.weigh
 
 def suits(config: Any) -> bool:
     """Rules out the settings whose effect the weights or the rows of one step could hide."""
-    is_swiglu = config.gated_linear_unit and config.activation_func is F.silu and not config.activation_func_clamp_value
-    is_unusual = config.num_moe_experts or config.qk_l2_norm or config.rotary_interleaved
+    is_swiglu = config.gated_linear_unit and config.activation_func is F.silu and config.bias_activation_fusion
+    is_clamped = {config.activation_func_clamp_value, config.activation_func_tanh_clamp_scale} != {None}
+    is_unusual = is_clamped or config.num_moe_experts or config.qk_l2_norm or config.rotary_interleaved
     is_native = not machine.has_gpu() and native.fits(config.params_dtype, config.kv_channels)
     return is_swiglu and is_native and not is_unusual
 
