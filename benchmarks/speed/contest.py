@@ -29,6 +29,8 @@ class Entry:
     module: str
     job: Job
     python: str = sys.executable
+    package: Path = ROOT
+    """The folder whose `megatron_rl` it imports."""
 
 
 @dataclass
@@ -50,12 +52,14 @@ class Result:
 
 
 @contextlib.contextmanager
-def running(command: Sequence[Any], log: Path, **options: Any) -> Iterator[subprocess.Popen[bytes]]:
+def running(
+    command: Sequence[Any], log: Path, package: Path = ROOT, **options: Any
+) -> Iterator[subprocess.Popen[bytes]]:
     """Ends the process and its children afterwards. A failure shows the end of its log."""
     env = os.environ | {
         "OMP_NUM_THREADS": str(THREADS),
         "CUDA_VISIBLE_DEVICES": "",
-        "PYTHONPATH": str(ROOT),
+        "PYTHONPATH": f"{package}{os.pathsep}{ROOT}",
         "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
     }
     with log.open("wb") as file:
@@ -81,7 +85,7 @@ class _Contestant:
             self._channel = stack.enter_context(ours.makefile("rwb"))
             command = [entry.python, "-m", f"benchmarks.speed.{entry.module}", "job.json", str(theirs.fileno())]
             self._process = stack.enter_context(
-                running(command, folder / "log", cwd=folder, pass_fds=[theirs.fileno()])
+                running(command, folder / "log", entry.package, cwd=folder, pass_fds=[theirs.fileno()])
             )
         self._report()
 

@@ -1,4 +1,7 @@
-"""The real `train` command, paused before each step. Options: more `flags`, a `reward`, a saving to do `without`."""
+"""The real `train` command, paused before each step.
+
+Options: more `flags`, a `reward`, `stop` words, a saving to do `without`.
+"""
 
 import json
 import sys
@@ -41,8 +44,10 @@ def train(arguments: list[str], before_each_step: Callable[[], None], patch: Cal
 def arguments(job: Job) -> list[str]:
     Path("prompts.jsonl").write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in job.prompts))
     reward = f"{Path(__file__).with_name('job.py')}:{job.options.get('reward', 'scatter')}"
-    entry = {"agent_type": "DatasetAgent", "agent_args": {"dataset": "prompts.jsonl", "rewards": [reward]}}
-    Path("env.yaml").write_text(json.dumps([entry]))
+    settings = {"dataset": "prompts.jsonl", "rewards": [reward]}
+    if "stop" in job.options:
+        settings["stop"] = job.options["stop"]
+    Path("env.yaml").write_text(json.dumps([{"agent_type": "DatasetAgent", "agent_args": settings}]))
     flags = f"""
         --langrl-env-config env.yaml --grpo-prompts-per-step {len(job.prompts)} --grpo-group-size {job.group}
         --rl-max-new-tokens {job.new_tokens} --grpo-kl-beta {job.beta} --seq-length {BIN_TOKENS} --lr 1e-6

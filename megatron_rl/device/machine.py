@@ -28,6 +28,11 @@ def current_device() -> torch.device:
     return torch.device("cuda", torch.cuda.current_device()) if has_gpu() else torch.device("cpu")
 
 
+def upload(tensor: torch.Tensor) -> torch.Tensor:
+    """A copy on the device, for which the host does not wait. torch keeps the pinned memory until it is done."""
+    return tensor.pin_memory().to(current_device(), non_blocking=True)
+
+
 def synchronise() -> None:
     if has_gpu():
         torch.cuda.synchronize()

@@ -1,37 +1,52 @@
-"""Megatron's engine and its controller, with this package's sampler, stop words and cache keys."""
+"""Megatron's engine, with this package's cache keys, and without its work on each token for features not in use."""
 
-from types import SimpleNamespace
+import copy
 from typing import Any
 
+import torch
+from megatron.core.inference.engines.dynamic.requests import _weight_scoped_salt
 from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
-from megatron.core.inference.text_generation_controllers.text_generation_controller import (
-    TextGenerationController,
-)
+from megatron.core.inference.inference_request import DynamicInferenceRequest, Status
+from megatron.core.inference.sampling_params import SamplingParams
 from megatron.core.parallel_state import get_global_memory_buffer
+from torch import Tensor
 
-from megatron_rl.envs.prompting import Tokenizer, stop_word_in, stop_word_reach
-from megatron_rl.generation.engine_settings import EngineSettings
-from megatron_rl.generation.sampler import Sampler
+from megatron_rl.generation.protocol import Request
 
 
-class Controller(TextGenerationController):
-    def __init__(self, wrapped_model: Any, settings: EngineSettings) -> None:
-        # The engine sees no text. All it asks of a tokenizer is which tokens end a response.
-        stops = sorted(settings.tokenizer.stop_tokens)
-        tokenizer = SimpleNamespace(eod=stops[0] if stops else -1, generation_config={"eos_token_id": stops})
-        super().__init__(wrapped_model, tokenizer)
-        self._sampling = Sampler(settings.vocab_size, settings.has_raw_logprobs)
+class _Params(SamplingParams):
+    """Megatron copies these deeply for each request, though they hold only numbers."""
+
+    def __deepcopy__(self, memo: Any) -> "_Params":
+        return copy.copy(self)
 
 
 class Engine(DynamicInferenceEngine):
-    """Megatron looks for one tokenisation of each stop word, and misses it in "</answer>\\n". This reads the text."""
-
-    def __init__(self, controller: Any, context: Any, tokenizer: Tokenizer) -> None:
+    def __init__(self, controller: Any, context: Any) -> None:
         self.image_keys: dict[int, str] = {}
         super().__init__(controller=controller, context=context)
-        self.stop_words: dict[int, tuple[str, ...]] = {}
-        self._tokenizer = tokenizer
         self.captures = 0
+
+    def add(self, requests: list[Request]) -> None:
+        """They have one prompt. `add_request` would hash it for each, and send it to the device and back."""
+        prompt, hashes = torch.tensor(requests[0].prompt_tokens, dtype=torch.int64), []
+        salt = _weight_scoped_salt(self._weight_epoch, None)
+        for request in requests:
+            self.image_keys[request.id] = " ".join(image.digest for image in request.images)
+            added = DynamicInferenceRequest(
+                request_id=request.id,
+                uid=str(request.id),
+                prompt_tokens=prompt,
+                sampling_params=_Params(
+                    **vars(request.sampling), seed=request.seed, num_tokens_to_generate=request.max_new_tokens
+                ),
+                block_size_tokens=self.context.block_size_tokens,
+                enable_prefix_caching=self.context.enable_prefix_caching,
+                precomputed_block_hashes=hashes,
+                block_hash_salt=salt,
+            )
+            self._admit_request(added)
+            hashes, salt = added.precomputed_block_hashes, added.block_hash_salt
 
     def create_cuda_graphs(self, reset_context: bool = True) -> None:
         super().create_cuda_graphs(reset_context)
@@ -66,11 +81,23 @@ class Engine(DynamicInferenceEngine):
         # An overlapped step renumbers the cache's rows without that of a half-read prompt, which waits for room.
         return self.context.chunked_prefill_request_id == -1 and super()._should_run_async_sched_overlap()
 
-    def _check_stop_words_for_request_post_append(
-        self, request: Any, *, record: Any, num_new_tokens: int
-    ) -> tuple[bool, int, int]:
-        if not num_new_tokens or not (words := self.stop_words[request.request_id]):
-            return False, 0, 0
-        count = stop_word_reach(words)
-        tail = [token for part in record.requests for token in part.generated_tokens[-count:]][-count:]
-        return stop_word_in(tail, words, self._tokenizer) is not None, 0, 0
+    def _process_request_outputs(
+        self, request_ids: Tensor, finished_request_ids: Tensor, sample: Tensor, *args: Any, **kwargs: Any
+    ) -> tuple[list[int], list[Any], dict[int, Any]]:
+        """A step calls this for the requests that have finished, and then for the others, which only gain a token."""
+        chosen, finished = kwargs["process_request_ids"], set(finished_request_ids.tolist())
+        if chosen == finished or self.track_generated_token_events:
+            return super()._process_request_outputs(request_ids, finished_request_ids, sample, *args, **kwargs)
+        _, _, half_read, *_ = args
+        ids, entries = request_ids.tolist(), self.requests
+        for request_id, token in zip(ids, sample.tolist(), strict=True):
+            if request_id not in finished and request_id != half_read:
+                entries[request_id].record.requests[-1].generated_tokens.append(token)
+        return [request_id for request_id in ids if request_id not in finished] if finished else ids, [], {}
+
+    def _finalize_request(self, entry: Any) -> Any:
+        """Megatron builds a new request from the parts that evictions left, even if there is only one."""
+        if len(entry.record.requests) > 1 or entry.record[0].status != Status.COMPLETED:
+            return super()._finalize_request(entry)
+        self.finished_request_count += 1
+        return entry.record[0]

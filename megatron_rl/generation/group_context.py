@@ -3,15 +3,28 @@
 import dataclasses
 from typing import Any
 
+import numpy as np
 import torch
 from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
+from torch import Tensor
 
 from megatron_rl.device.cpu_memory import use_small_pages
+from megatron_rl.device.kernel_choice import generation_kernel
+from megatron_rl.device.machine import upload
+
+
+@dataclasses.dataclass
+class Siblings:
+    """Requests with one prompt."""
+
+    prompt_length: int
+    donors: list[int] = dataclasses.field(default_factory=list)
+    """The ids of those that today's weights have begun to read."""
 
 
 class GroupContext(DynamicInferenceContext):
-    """Megatron's prefix cache shares whole blocks only. Here the last, part-filled block is copied from a
-    sibling that is already decoding, which leaves just the final token, for its logits, to compute.
+    """Megatron's prefix cache shares whole blocks only. Here a request shares those of a sibling that is already
+    decoding and copies the last one, which leaves just the final token, for its logits, to compute.
 
     A sibling's Mamba state has moved on by then. So hybrids skip only to a block whose state Megatron has kept.
     """
@@ -22,8 +35,12 @@ class GroupContext(DynamicInferenceContext):
     def __init__(self, model_config: Any, config: Any) -> None:
         self._tensor_ranks = model_config.tensor_model_parallel_size
         super().__init__(model_config, config)
-        self.siblings: dict[int, tuple[int, set[int]]] = {}
-        """By request id: its prompt's length, and the ids of the requests with that prompt."""
+        self.siblings: dict[int, Siblings] = {}
+        """By request id."""
+        self.tokens_read_again = 0
+        """After an eviction, or after the cache was freed for training."""
+        kernel = generation_kernel(model_config.params_dtype, model_config.kv_channels, self.block_size_tokens)
+        self._uses_flash_attn = kernel == "flash-attn"
 
     def round_up_tokens(self, value: int, tp_size: int | None = None) -> int:
         """Megatron would round for training's tensor-parallel size, and this model may have another."""
@@ -41,18 +58,46 @@ class GroupContext(DynamicInferenceContext):
             if self.kv_cache_management_mode.value == "recompute" and self.mamba_slot_allocator is not None:
                 self.mamba_slot_allocator.reset()  # at fixed addresses it would outlive the blocks that it refers to
 
+    def check_availability(self, req: Any, prefill_chunk_length: int | None = None) -> tuple[bool, bool, bool]:
+        """Whether there is a row for the request, room in the step for its tokens, and cache for them."""
+        if self._donor_row(req, prefill_chunk_length) is None:
+            return super().check_availability(req, prefill_chunk_length)
+        has_row = self.total_request_count < self.max_requests and not self.paused_request_count
+        return has_row, self.active_token_count < self.max_tokens, self.kv_block_allocator.is_memory_available(1)
+
     def add_request(self, req: Any, prefill_chunk_length: int | None = None) -> None:
-        length = prefill_chunk_length or req.remaining_prompt_length
-        donor = self._donor_row(req, length, super()._compute_prefix_match(req, length))
-        super().add_request(req, prefill_chunk_length)
-        if donor is not None:
-            last_blocks = self.request_to_kv_block_ids[:, length // self.block_size_tokens]
-            source, target = int(last_blocks[donor]), int(last_blocks[self.total_request_count - 1])
-            self.memory_buffer[:, :, target] = self.memory_buffer[:, :, source]
-            if self.moe_enable_routing_replay:
-                routes = self.kv_block_allocator.routing_replay.block_routing
-                if source in routes:  # a pipeline stage may have no experts
-                    routes[target] = routes[source].copy()
+        if (donor := self._donor_row(req, prefill_chunk_length)) is not None:
+            self._add_sibling(req, donor)
+        else:
+            before = self.active_token_count
+            super().add_request(req, prefill_chunk_length)
+            if len(req.prompt_tokens) > self.siblings[req.request_id].prompt_length:  # it had left the cache
+                ends_with_a_new_token = prefill_chunk_length in (None, req.remaining_prompt_length)
+                self.tokens_read_again += self.active_token_count - before - ends_with_a_new_token
+                return
+        if not req.finished_chunk_token_count:
+            self.siblings[req.request_id].donors.append(req.request_id)
+
+    def update_requests(self, active_requests_mask: Tensor, new_tokens: Tensor, *speculative: None) -> Any:
+        """Megatron pauses every request that needs a block, and resumes it. While blocks last, the simpler update
+        of its asynchronous scheduling does the same."""
+        is_simple = not self.paused_request_count and self.chunked_prefill_request_id == -1
+        most_blocks = int(self._next_decode_block_counts(slice(0, self.total_request_count)).sum())
+        if not (is_simple and self.kv_block_allocator.is_memory_available(most_blocks)):
+            return super().update_requests(active_requests_mask, new_tokens, *speculative)
+        _, survivors = self.resolve_requests(active_requests_mask)
+        self.prepare_requests()
+        self.commit_sampled_tokens(new_tokens[survivors])
+        return None
+
+    def capture_prompt_logprob_writes(self) -> list[Any]:
+        """No request asks for its prompt's log-probs, which Megatron would find out anew at each step."""
+        return []
+
+    def _initialize_mha_value_pages(self, block_ids: Tensor) -> None:
+        """flash-attn reads past a request's end, where a NaN would survive its weight of 0. Megatron's way waits."""
+        if self._uses_flash_attn:
+            self.memory_buffer[1].index_fill_(1, upload(block_ids.long()), 0)
 
     def _execute_pending_mamba_ops(self) -> None:
         # Megatron would go on from a state of zeros.
@@ -62,22 +107,68 @@ class GroupContext(DynamicInferenceContext):
 
     def _compute_prefix_match(self, req: Any, prefill_chunk_length: int, record_mamba_match: bool = False) -> Any:
         match = super()._compute_prefix_match(req, prefill_chunk_length, record_mamba_match)
-        if self._donor_row(req, prefill_chunk_length, match) is None:
+        if self._donor_row(req, prefill_chunk_length) is None:
             return match
         return dataclasses.replace(match, prefix_skip_tokens=prefill_chunk_length - 1, effective_prefill_chunk_length=1)
 
-    def _donor_row(self, req: Any, length: int, match: Any) -> int | None:
-        if self.pipeline_has_recurrent_layers:
+    def _donor_row(self, req: Any, chunk_length: int | None) -> int | None:
+        """The row of a sibling that has the request's whole prompt in the cache."""
+        siblings = self.siblings[req.request_id]
+        length = siblings.prompt_length
+        if not siblings.donors or self.pipeline_has_recurrent_layers or chunk_length not in (None, length):
             return None
-        prompt_length, siblings = self.siblings[req.request_id]
-        whole_blocks, rest = divmod(length, self.block_size_tokens)
-        # An evicted request comes back with its sampled tokens added to its prompt, and a chunk is a part.
-        is_whole_prompt = length == prompt_length == len(req.prompt_tokens)
-        if not is_whole_prompt or rest < 2 or match.prefix_skip_tokens != whole_blocks * self.block_size_tokens:
+        # An evicted request comes back with its sampled tokens added to its prompt.
+        if req.prompt_tokens.shape[0] != length or req.finished_chunk_token_count:
+            return None
+        if length > self.block_size_tokens and not self.enable_prefix_caching:  # blocks then have one owner each
             return None
         count = self.total_request_count
-        cached = self.request_kv_length_offsets[:count].tolist()
-        for row, request_id in enumerate(self.request_ids[:count].tolist()):
-            if request_id in siblings and cached[row] >= length:
-                return row
+        ids, cached = self.request_ids.numpy()[:count], self.request_kv_length_offsets.numpy()
+        for donor in siblings.donors:
+            for row in np.flatnonzero(ids == donor):
+                if cached[row] >= length:
+                    return int(row)
         return None
+
+    def _add_sibling(self, req: Any, donor: int) -> None:
+        """What `add_request` writes for a prompt's last token, after blocks that are all the donor's but the last."""
+        row, token, position = self.total_request_count, self.active_token_count, req.prompt_tokens.shape[0] - 1
+        shared, slot = divmod(position, self.block_size_tokens)
+        allocator, table = self.kv_block_allocator, self.request_to_kv_block_ids.numpy()
+        if shared:
+            allocator.retain_memory_blocks(table[donor, :shared].tolist())
+        source, block = int(table[donor, shared]), int(allocator.allocate_memory_blocks(1))
+        table[row, :shared], table[row, shared] = table[donor, :shared], block
+        self.memory_buffer.select(2, block).copy_(self.memory_buffer.select(2, source))
+        routes = allocator.routing_replay.block_routing
+        if source in routes:  # a pipeline stage may have no experts
+            routes[block] = routes[source].copy()
+
+        of_request = [
+            (self.request_ids, req.request_id),
+            (self.request_query_lengths, 1),
+            (self.request_in_prefill_status_tensor, 1),
+            (self.request_output_lengths, position + 1 + req.sampling_params.num_tokens_to_generate),
+            (self.request_kv_length_offsets, position),
+            (self.request_kv_block_counts, shared + 1),
+            (self.request_last_kv_block_id, block),
+            (self.request_last_kv_block_offset, slot),
+            *zip(self.request_metadata.values(), req.tracked_metadata, strict=True),
+        ]
+        of_token = [
+            (self.token_to_input_ids, req.prompt_tokens.numpy()[-1]),
+            (self.token_to_pos_ids, position),
+            (self.token_to_position_in_request, position),
+            (self.token_to_request_idx, row),
+            (self.token_to_block_idx, block),
+            (self.token_to_local_position_within_kv_block, slot),
+        ]
+        for place, values in ((row, of_request), (token, of_token)):
+            for tensor, value in values:
+                tensor.numpy()[place] = value
+        req.num_cached_tokens, req.num_matched_prefix_blocks = position, shared
+        self.total_request_count += 1
+        self.num_prefill_requests += 1
+        self.active_token_count += 1
+        self.prefix_cache_prefill_computed_tokens += 1
+        self.prefix_cache_prefill_skipped_tokens += position

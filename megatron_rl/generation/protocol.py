@@ -42,8 +42,9 @@ class Statistics(Protocol):
 
 
 class Generator(Protocol):
-    tokens_sampled: int
-    """A running total, unfinished responses included."""
+    @property
+    def tokens_sampled(self) -> int:
+        """A running total, unfinished responses included."""
 
     @property
     def statistics(self) -> Statistics: ...

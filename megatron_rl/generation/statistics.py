@@ -1,10 +1,13 @@
-"""How full the engine is, and what its tracking and logging flags measure, as means over a collection."""
+"""How full the engine is, and what its tracking and logging flags measure, over a collection."""
 
 import itertools
 from collections import defaultdict
 from typing import Any
 
 from megatron.core.inference.inference_request import DynamicInferenceEventType as Event
+
+TOTALS = ("inference/evictions", "inference/tokens_read_again")
+"""These are sums over a collection and its replicas. All others are means."""
 
 
 class EngineStatistics:
@@ -13,9 +16,11 @@ class EngineStatistics:
     def __init__(self, setup: Any) -> None:
         self._setup = setup
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        self._totals = self._taken = (0, 0)
 
     def after_step(self, engine: Any, sampled: int) -> None:
         self._add("engine_utilisation", sampled / engine.context.max_requests, "throughput")
+        self._totals = engine.evicted_request_count, engine.context.tokens_read_again
         if engine.captures:
             self._add("graph_step_share", engine.context.using_cuda_graph_this_step())
             self._sums["inference/graph_captures"] = [engine.captures, 1]
@@ -39,8 +44,10 @@ class EngineStatistics:
         means = {name: total / count for name, (total, count) in self._sums.items()}
         if utilisation := self._sums.get("throughput/engine_utilisation"):
             means["throughput/engine_steps"] = utilisation[1]
+        totals = {name: now - then for name, now, then in zip(TOTALS, self._totals, self._taken, strict=True)}
         self._sums.clear()
-        return means
+        self._taken = self._totals
+        return means | totals
 
     def _add(self, name: str, value: float, section: str = "inference") -> None:
         self._sums[f"{section}/{name}"][0] += value

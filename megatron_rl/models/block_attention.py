@@ -29,7 +29,7 @@ def block_attention(
 
 @functools.lru_cache(maxsize=1)  # every layer asks for the same
 def _reads(blocks: tuple[Block, ...]) -> native.Reads:
-    return native.Reads(
+    return native.Reads.of(
         native.Read(range(rows.start, rows.stop), (0,), keys.start, keys.stop, causal) for rows, keys, causal in blocks
     )
 

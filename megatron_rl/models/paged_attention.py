@@ -1,12 +1,10 @@
 """Attention over the inference engine's paged KV cache, on a CPU. Requests that share blocks read them once."""
 
 import functools
-import itertools
-import operator
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +15,26 @@ from megatron_rl.models.block_attention import block_attention
 from megatron_rl.packing.bins import Block
 
 _MAX_GATHERED_KEYS = 2**13
-type _Numbers = tuple[int, ...]
+
+
+class _Requests(NamedTuple):
+    """A step's requests as bytes, so that a plan can be looked up by them."""
+
+    starts: bytes
+    lengths: bytes
+    table: bytes
+    block: int
+
+    @classmethod
+    def of(cls, starts: Tensor, lengths: Tensor, table: Tensor, block: int) -> "_Requests":
+        in_use = table.numpy()[:, : -(-int(lengths.numpy().max()) // block)]
+        arrays = starts.numpy(), lengths.numpy(), in_use
+        first, second, third = (each.astype(np.int32, copy=False).tobytes() for each in arrays)
+        return cls(first, second, third, block)
+
+    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        starts, lengths, table = (np.frombuffer(each, np.int32).astype(np.int64) for each in self[:3])
+        return starts, lengths, table.reshape(len(lengths), -1)
 
 
 class _Sizes(NamedTuple):
@@ -66,7 +83,7 @@ def paged_attention(
     caches = key_cache.flatten(0, 1), value_cache.flatten(0, 1)
     if native.takes(query, *caches):
         return native.attend(query, *caches, native_reads(*requests), scale)[0]
-    plan, queries = _plan(*_as_numbers(*requests), _Sizes(rows, heads, groups, size)), query.reshape(-1, width)
+    plan, queries = _plan(_Requests.of(*requests), _Sizes(rows, heads, groups, size)), query.reshape(-1, width)
 
     def gather(slots: Tensor) -> list[Tensor]:
         return [_take(cache, slots) for cache in caches]
@@ -94,14 +111,7 @@ def paged_attention(
 
 
 def native_reads(starts: Tensor, lengths: Tensor, table: Tensor, size: int) -> native.Reads:
-    return _native_plan(*_as_numbers(starts, lengths, table, size), size)
-
-
-def _as_numbers(
-    starts: Tensor, lengths: Tensor, table: Tensor, size: int
-) -> tuple[_Numbers, _Numbers, tuple[_Numbers, ...]]:
-    counts = tuple(lengths.tolist())
-    return tuple(starts.tolist()), counts, tuple(map(tuple, table[:, : -(-max(counts) // size)].tolist()))
+    return _native_plan(_Requests.of(starts, lengths, table, size))
 
 
 def _take(tensor: Tensor, indices: Tensor) -> Tensor:
@@ -110,39 +120,44 @@ def _take(tensor: Tensor, indices: Tensor) -> Tensor:
 
 
 @functools.lru_cache(maxsize=1)  # every layer of a step asks for the same
-def _plan(starts: _Numbers, lengths: _Numbers, table: tuple[_Numbers, ...], sizes: _Sizes) -> _Plan:
-    own, shared, prompts = _reads(starts, lengths, table, sizes.block)
+def _plan(requests: _Requests, sizes: _Sizes) -> _Plan:
+    blocks, rows, pages = (each.tolist() for each in _reads(requests))
+    reads = [
+        Read(rows[row : row + count], tuple(pages[page : page + -(-stop // sizes.block)]), start, stop, bool(causal))
+        for row, count, page, start, stop, causal in blocks
+    ]
+    own = [read for read in reads if read.causal and len(read.rows) == 1]
+    shared = [read for read in reads if not read.causal]
+    prompts = [read for read in reads if read.causal and len(read.rows) > 1]
     slots = [(slice(read.rows[0], read.rows[-1] + 1), _batch([read], sizes).slots[0]) for read in prompts]
     return _Plan([*_batches(own, sizes)], [*_batches(shared, sizes)], slots)
 
 
 @functools.lru_cache(maxsize=1)
-def _native_plan(starts: _Numbers, lengths: _Numbers, table: tuple[_Numbers, ...], size: int) -> native.Reads:
-    return native.Reads(itertools.chain(*_reads(starts, lengths, table, size)), size)
+def _native_plan(requests: _Requests) -> native.Reads:
+    return native.Reads(*map(torch.from_numpy, _reads(requests)), requests.block)
 
 
-def _reads(starts: _Numbers, lengths: _Numbers, table: tuple[_Numbers, ...], size: int) -> tuple[list[Read], ...]:
-    """What decoding requests read alone, what they share, and what requests with several queries read."""
-    requests = zip(itertools.pairwise(starts), lengths, table, strict=True)
-    reads = [Read(range(*rows), blocks, 0, length, causal=True) for rows, length, blocks in requests]
-    own, shared = _split_off_shared([read for read in reads if len(read.rows) == 1], size)
-    return own, shared, [read for read in reads if len(read.rows) > 1]
+def _reads(requests: _Requests) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The tables of `native.Reads`: what each request reads alone, and then what decoding requests share."""
+    starts, lengths, table = requests.arrays()
+    counts, size = np.diff(starts), requests.block
+    first_pages = np.arange(len(table)) * table.shape[1]
+    # A request joins those with which it has the most leading blocks in common. Its last key stays its own.
+    leading = np.arange(table.shape[1]) < np.where(counts == 1, (lengths - 1) // size, 0)[:, None]
+    is_shared = np.zeros_like(leading)
+    is_shared[leading] = np.bincount(table[leading])[table[leading]] > 1
+    shared_blocks = np.logical_and.accumulate(is_shared, axis=1).sum(axis=1)
+    own = np.stack([starts[:-1], counts, first_pages, shared_blocks * size, lengths, np.ones_like(counts)], axis=1)
 
-
-def _split_off_shared(reads: list[Read], size: int) -> tuple[list[Read], list[Read]]:
-    """Each read joins those with which it has the most leading blocks in common. Its last key stays its own."""
-    reads = sorted(reads, key=lambda read: read.pages)
-    leading = [read.pages[: (read.stop - 1) // size] for read in reads]
-    common = [0, *itertools.starmap(_equal_at_first, itertools.pairwise(leading)), 0]
-    own, readers = [], defaultdict[tuple[int, ...], list[int]](list)
-    for read, neighbours in zip(reads, itertools.pairwise(common), strict=False):
-        own.append(read._replace(start=max(neighbours) * size))
-        readers[read.pages[: max(neighbours)]] += read.rows
-    return own, [Read(rows, blocks, 0, len(blocks) * size, causal=False) for blocks, rows in readers.items() if blocks]
-
-
-def _equal_at_first(one: tuple[int, ...], other: tuple[int, ...]) -> int:
-    return sum(itertools.takewhile(bool, map(operator.eq, one, other)))
+    readers = np.flatnonzero(shared_blocks)
+    last_shared = table[readers, shared_blocks[readers] - 1]
+    readers = readers[np.argsort(last_shared, kind="stable")]
+    _, places, sizes = np.unique(np.sort(last_shared), return_index=True, return_counts=True)
+    firsts, zeros = readers[places], np.zeros_like(places)
+    shared = np.stack([starts[-1] + places, sizes, first_pages[firsts], zeros, shared_blocks[firsts] * size, zeros], 1)
+    rows = np.concatenate([np.arange(starts[-1]), starts[readers]])
+    return np.concatenate([own[counts > 0], shared]), rows, table.ravel()
 
 
 def _batches(reads: list[Read], sizes: _Sizes) -> Iterator[_Batch]:

@@ -17,6 +17,7 @@ from megatron_rl.generation.engine_settings import EngineSettings
 from megatron_rl.generation.inference_model import InferenceLayout, InferenceModel
 from megatron_rl.generation.protocol import Generator
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
+from megatron_rl.generation.statistics import TOTALS
 from megatron_rl.generation.vllm.settings import VllmSettings
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Group, Prompt
@@ -125,7 +126,8 @@ class LiveRollouts:
     def take_metrics(self) -> dict[str, float]:
         """Of the collection that has just been sampled."""
         engines = self._ranks.gather(self._generator.statistics.take() if self._leads else {})
-        metrics = {name: fmean(own[name] for own in engines if name in own) for name in set().union(*engines)}
+        values = {name: [own[name] for own in engines if name in own] for name in set().union(*engines)}
+        metrics = {name: sum(each) if name in TOTALS else fmean(each) for name, each in values.items()}
         metrics = dict(sorted(metrics.items())) | {"rl/overlong_prompts_skipped": self._skipped_prompts}
         if self._bank is not None:
             metrics["bank/restored_groups"] = self._restored_groups

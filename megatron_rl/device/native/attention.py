@@ -27,14 +27,21 @@ class Read(NamedTuple):
 
 
 class Reads:
-    def __init__(self, reads: Iterable[Read], page_size: int = _ONE_PAGE) -> None:
+    def __init__(self, blocks: Tensor, rows: Tensor, pages: Tensor, page_size: int) -> None:
+        """A line of `blocks` is a read: its first place in `rows`, its number of rows, its first place in `pages`,
+        and its start, stop and causal. The causal ones come first."""
+        self.fields: tuple[Tensor | int, ...] = blocks, rows, pages, len(blocks), page_size
+
+    @classmethod
+    def of(cls, reads: Iterable[Read]) -> "Reads":
+        """Of keys that lie in one page."""
         blocks, rows, pages = [], list[int](), list[int]()
         for read in sorted(reads, key=lambda read: not read.causal):
             blocks.append((len(rows), len(read.rows), len(pages), read.start, read.stop, read.causal))
             rows += read.rows
             pages += read.pages
-        tables = (torch.tensor(each, dtype=torch.long) for each in (blocks, rows, pages))
-        self.fields: tuple[Tensor | int, ...] = *tables, len(blocks), page_size
+        first, second, third = (torch.tensor(each, dtype=torch.long) for each in (blocks, rows, pages))
+        return cls(first, second, third, _ONE_PAGE)
 
 
 def fits(dtype: torch.dtype, width: int) -> bool:

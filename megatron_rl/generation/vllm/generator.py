@@ -13,9 +13,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from megatron_rl.envs.prompting import stop_word_in, stop_word_reach
 from megatron_rl.errors import Outage
 from megatron_rl.generation.protocol import Request
+from megatron_rl.generation.stop_words import Pieces, StopWords
 from megatron_rl.generation.vllm.background import Background
 from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Load, Member
 from megatron_rl.generation.vllm.server import ATTEMPTS, Fault, pause_after
@@ -45,6 +45,7 @@ class Everyone(Protocol):
 @dataclass
 class _Response:
     request: Request
+    stop_words: StopWords | None
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     versions: list[tuple[int, int]] = field(default_factory=list)
@@ -87,6 +88,7 @@ class VllmGenerator:
         self._connections = asyncio.Semaphore(_allow_open_files() // 2)
         self._background = Background(beat)
         self._is_watching = False
+        self._pieces = Pieces(settings.tokenizer)
 
     @contextlib.contextmanager
     def serving(self, policy_version: int, exactly: bool = False) -> Iterator[None]:
@@ -125,7 +127,7 @@ class VllmGenerator:
         """On the first rank: the address, dtype and response of each server that begins one within `seconds`."""
 
         async def ask(member: Member) -> list[tuple[str, str, Rollout]]:
-            response = _Response(request)
+            response = _Response(request, self._pieces.watch(request.stop))
             with contextlib.suppress(TimeoutError):
                 async with asyncio.timeout(seconds):
                     if member.label is not None:
@@ -185,7 +187,7 @@ class VllmGenerator:
 
     async def _complete(self, request: Request) -> Completion:
         """However often its stream is cut, by a push or by a fault, a response goes on from its tokens so far."""
-        response, fleet, failed_on = _Response(request), self._fleet, list[Member]()
+        response, fleet, failed_on = _Response(request, self._pieces.watch(request.stop)), self._fleet, list[Member]()
         while response.finish_reason is None:
             member = await fleet.choose((request.prompt_tokens, request.images), failed_on)
             had, version = len(response.tokens), fleet.version
@@ -249,9 +251,8 @@ class VllmGenerator:
         response.tokens.append(token)
         response.logprobs.append(logprob)
         self.tokens_sampled += 1
-        words, tokenizer = response.request.stop, self._settings.tokenizer
-        count = stop_word_reach(words)
-        if token in tokenizer.stop_tokens or (words and stop_word_in(response.tokens[-count:], words, tokenizer)):
+        words = response.stop_words
+        if token in self._settings.tokenizer.stop_tokens or (words is not None and words.end(response.tokens)):
             response.finish_reason = "stop"
         elif len(response.tokens) == response.request.max_new_tokens:
             response.finish_reason = "length"

@@ -1,0 +1,113 @@
+"""Megatron's controller of an engine step, with this package's sampler and one wait for the device a step."""
+
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from megatron.core.inference.text_generation_controllers.text_generation_controller import (
+    TextGenerationController,
+)
+from torch import Tensor
+
+from megatron_rl.device.machine import upload
+from megatron_rl.generation.engine_settings import EngineSettings
+from megatron_rl.generation.responses import Responses
+from megatron_rl.generation.sampler import Sampler
+
+
+class Controller(TextGenerationController):
+    """Megatron is asked for no log-probs, for which it would keep the whole vocabulary's. They go from the sampler to
+    `responses`. It is written for a step of one token a request, so not for speculative decoding."""
+
+    def __init__(self, wrapped_model: Any, settings: EngineSettings) -> None:
+        # The engine sees no text. All it asks of a tokenizer is which tokens end a response.
+        stops = sorted(settings.tokenizer.stop_tokens)
+        tokenizer = SimpleNamespace(eod=stops[0] if stops else -1, generation_config={"eos_token_id": stops})
+        super().__init__(wrapped_model, tokenizer)
+        self.responses = Responses(settings.tokenizer)
+        self.tokens_sampled = 0
+        self._context = context = wrapped_model.inference_context
+        self._sampler = Sampler(settings.vocab_size, settings.has_raw_logprobs)
+        self._host_tokens = torch.empty(context.max_requests, dtype=torch.int64, device="cpu", pin_memory=True)
+        self._host_logprobs = torch.empty(context.max_requests, dtype=torch.float32, device="cpu", pin_memory=True)
+        self._is_on_host = torch.cuda.Event()
+        self._is_uploaded: Any = None
+
+    def requests_ahead(self) -> set[int]:
+        """Those whose next logits are computed already, as they are between two asynchronous steps."""
+        if not (self.responses and self._async_sched_forward.is_valid):
+            return set()
+        return set(self._context.request_ids[self._active_rows()].tolist()) - {self._context.chunked_prefill_request_id}
+
+    def _active_rows(self) -> slice:
+        return slice(self._context.paused_request_count, self._context.total_request_count)
+
+    def _dynamic_step_context_init(
+        self,
+        construct_graph_dimensions: Any = None,
+        is_dummy_forward: bool = False,
+        transfer_bookkeeping_to_gpu: bool = True,
+        record_bookkeeping_done_event: bool = False,
+    ) -> Any:
+        """Megatron's upload of a step's layout blocks, unless it records an event. After a dummy pass it must, since
+        the host's copy is cleared at once."""
+        is_real = construct_graph_dimensions is None and not is_dummy_forward
+        *inputs, self._is_uploaded = super()._dynamic_step_context_init(
+            construct_graph_dimensions, is_dummy_forward, transfer_bookkeeping_to_gpu, is_real
+        )
+        return *inputs, None
+
+    def _run_async_sched_prepare(self) -> Any:
+        # This overwrites the host's copy. A step that admitted requests has not waited since it began that upload,
+        # on an idle device, so this wait is all but never needed.
+        if self._is_uploaded is not None and not self._is_uploaded.query():
+            self._is_uploaded.synchronize()
+        return super()._run_async_sched_prepare()
+
+    def _dynamic_step_sample_logits(self, sequence_lengths: Tensor | None = None) -> None:
+        rows, context = self._active_rows(), self._context
+        count = rows.stop - rows.start
+        # With asynchronous scheduling the context is a step ahead, and Megatron passes this step's lengths.
+        positions = context.get_active_sequence_lengths() if sequence_lengths is None else sequence_lengths
+        settings = (context.request_metadata[name][rows] for name in ("temperature", "top_k", "top_p", "seed"))
+        tokens, logprobs = self._sampler(self._all_logits_cuda[0, :count], *settings, positions)
+        self._sampled_tokens_cuda[:count].copy_(tokens)
+        self._host_logprobs[:count].copy_(logprobs, non_blocking=True)
+
+    def _copy_async_sched_sample_to_cpu(self, tokens: Tensor) -> tuple[Tensor, None, None, Any]:
+        """On the model's stream, so that one event covers the tokens, their log-probs and the next upload."""
+        on_host = self._host_tokens[: len(tokens)].copy_(tokens, non_blocking=True)
+        self._is_on_host.record()
+        return on_host, None, None, self._is_on_host
+
+    def _run_async_sched_publish_bookkeeping(self) -> None:
+        super()._run_async_sched_publish_bookkeeping()
+        self._is_on_host.record()
+
+    def _transfer_samples_to_cpu(self, count: int) -> tuple[Tensor, None]:
+        tokens, _, _, is_on_host = self._copy_async_sched_sample_to_cpu(self._sampled_tokens_cuda[:count])
+        is_on_host.synchronize()
+        return tokens, None
+
+    def _apply_stop_word_finished_ids(self, request_ids: Tensor, goes_on: Tensor) -> None:
+        """Every step calls this once, when its tokens are on the host."""
+        ids = request_ids.tolist()
+        if ids[-1] == self._context.chunked_prefill_request_id:  # its prompt is still being read
+            ids.pop()
+        self.tokens_sampled += len(ids)
+        sampled = self._host_tokens[: len(ids)].tolist(), self._host_logprobs[: len(ids)].tolist()
+        if stopped := self.responses.extend(ids, *sampled):
+            goes_on[stopped] = 0
+
+    def _compact_async_sched_forward(self, survivors: Tensor) -> None:
+        """The last rows have taken the places of finished ones. Megatron would copy every row's logits twice, and
+        wait for the forward pass in order to upload the indices."""
+        pending = self._async_sched_forward
+        if not len(survivors):
+            pending.clear()
+            return
+        if pending.routing_record is not None:
+            pending.routing_record.select_rows(survivors)
+        if len(places := torch.nonzero(survivors != torch.arange(len(survivors))).squeeze(1)):
+            targets, sources = upload(torch.stack([places, survivors[places]]))
+            self._all_logits_cuda.index_copy_(1, targets, self._all_logits_cuda.index_select(1, sources))
