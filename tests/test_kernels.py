@@ -5,11 +5,8 @@ shows that a kernel builds and fits. Fake tensors show shapes, devices and host 
 """
 
 import contextlib
-import importlib.util
-import multiprocessing
 import re
 import sysconfig
-from concurrent.futures import ProcessPoolExecutor
 from types import SimpleNamespace
 from unittest import mock
 
@@ -20,50 +17,22 @@ from torch._subclasses import FakeTensorMode
 from megatron_rl.device import kernels
 from megatron_rl.models import logprobs
 from megatron_rl.models.paged_attention import paged_attention as plain_paged_attention
+from tests import kernel_runs
+from tests.kernel_runs import (
+    DEVICE,
+    GPU,
+    HALF,
+    SHARED_MEMORY,
+    TOLERANCE,
+    assert_close,
+    compiling_for,
+    needs_gpu,
+    on_gpu,
+)
 
-pytestmark = pytest.mark.skipif(importlib.util.find_spec("triton") is None, reason="Triton is not installed")
-
-GPU = torch.cuda.is_available()
-DEVICE = "cuda" if GPU else "cpu"
-HALF = torch.bfloat16 if GPU else torch.float16
-# TF32 would miss the first by a factor of a hundred. The others are two steps of the type.
-TOLERANCE = {torch.float32: 1e-5, torch.float16: 2**-9, torch.bfloat16: 2**-6}
-SHARED_MEMORY = {90: 227 * 1024, 80: 163 * 1024, 89: 99 * 1024}
-needs_gpu = pytest.mark.skipif(not GPU, reason="needs a GPU")
-
-
-def on_gpu(*case):
-    """Cases too large for the interpreter."""
-    return [case] if GPU else []
-
-
-@contextlib.contextmanager
-def own_process(**environment):
-    """Triton decides between interpreting and compiling when it is imported."""
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        with mock.patch.dict("os.environ", OMP_NUM_THREADS="1", **environment):
-            pool.submit(int)
-        yield lambda function, *args: pool.submit(function, *args).result()
-
-
-@pytest.fixture(scope="module")
-def run():
-    if GPU:
-        yield lambda function, *args: function(*args)
-    else:
-        with own_process(TRITON_INTERPRET="1") as run:
-            yield run
-
-
-@pytest.fixture(scope="module")
-def compiler():
-    with own_process(TRITON_INTERPRET="0") as run:
-        yield run
-
-
-def assert_close(actual, expected, dtype):
-    assert actual.dtype == dtype
-    torch.testing.assert_close(actual.cpu().double(), expected.double(), atol=TOLERANCE[dtype], rtol=TOLERANCE[dtype])
+pytestmark = kernel_runs.needs_triton
+run = pytest.fixture(kernel_runs.running, scope="module", name="run")
+compiler = pytest.fixture(kernel_runs.compiling, scope="module", name="compiler")
 
 
 def paged_step(counts, lengths, heads, groups, width, block, dtype, device=DEVICE):
@@ -300,34 +269,6 @@ def check_append(width):
 @pytest.mark.parametrize("width", [8, 80])
 def test_megatrons_append_writes_what_indexing_would(run, width):
     run(check_append, width)
-
-
-@contextlib.contextmanager
-def compiling_for(architecture):
-    """Triton's own launch, stopped after `triton.compile`: the same constants, options and specialisations."""
-    import triton
-    from triton.backends.compiler import GPUTarget
-
-    built, launch = {}, triton.JITFunction.run
-
-    def build(kernel, *args, grid, warmup, **options):
-        compiled = launch(kernel, *args, grid=grid, warmup=True, **options)
-        built[compiled.hash] = SimpleNamespace(
-            name=compiled.name, shared=compiled.metadata.shared, ptx=compiled.asm["ptx"]
-        )
-
-    triton.runtime.driver.set_active(
-        SimpleNamespace(
-            get_current_device=lambda: architecture,  # Triton keeps one target for each device
-            get_current_stream=lambda device: 0,
-            get_current_target=lambda: GPUTarget("cuda", architecture, 32),
-        )
-    )
-    try:
-        with mock.patch.object(triton.JITFunction, "run", build):
-            yield built
-    finally:
-        triton.runtime.driver.set_active(None)
 
 
 def compile_attention(architecture, shape, dtype):
