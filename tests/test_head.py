@@ -51,6 +51,61 @@ def test_wide_tiles_of_large_logits_add_their_gradient_to_megatrons_buffer(cpu_k
     assert weight.grad.is_sparse
 
 
+@pytest.fixture
+def wide_products(monkeypatch):
+    """A GPU's products of bfloat16 into float32. A CPU gets kernels for them, under PyTorch's own schemas."""
+    if torch.cuda.is_available():
+        yield "cuda"
+        return
+
+    def add(total, left, right, out_dtype, *, out):
+        assert out is total and total.dtype == out_dtype == torch.float32 and left.dtype == right.dtype
+        return out.addmm_(left.float(), right.float())
+
+    monkeypatch.setattr(head, "_has_wide_products", lambda operand: operand.dtype != torch.float32)
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        library.impl("mm.dtype", lambda left, right, out_dtype: left.to(out_dtype) @ right.to(out_dtype), "CPU")
+        library.impl("addmm.dtype_out", add, "CPU")
+        yield "cpu"
+
+
+@pytest.mark.parametrize("is_tied", [False, True])
+@pytest.mark.parametrize("buffer_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_bfloat16_adds_its_gradient_to_megatrons_buffer(monkeypatch, wide_products, buffer_dtype, is_tied):
+    monkeypatch.setitem(head._TILE_LOGITS, wide_products, 1)
+    torch.manual_seed(0)
+    with torch.device(wide_products):
+        inputs = hidden, weight = [torch.randn(rows, 16).bfloat16().requires_grad_() for rows in (9, 3072)]
+        ids, targets, probe = torch.randint(3001, (9,)), torch.randint(3001, (9,)), torch.randn(9)
+    exact = [each.detach().double().requires_grad_() for each in inputs]
+    weight.main_grad, arrivals = torch.zeros_like(weight, dtype=buffer_dtype), []
+
+    def as_megatron(weight):
+        arrivals.append(weight.grad.is_sparse)
+        weight.main_grad.add_(weight.grad.data)
+        weight.grad = None
+
+    weight.register_post_accumulate_grad_hook(as_megatron)
+    for _ in range(2):
+        rows, exact_rows = (weight[ids] * hidden, exact[1][ids] * exact[0]) if is_tied else (hidden, exact[0])
+        (head.target_logprobs(rows, weight, targets, 3001, 0.7) @ probe).backward()
+        exact_rows = exact_rows + (rows - exact_rows).detach()  # the same rounding
+        table = (exact_rows @ exact[1][:3001].T / 0.7).log_softmax(-1)
+        (table.gather(1, targets[:, None])[:, 0] @ probe.double()).backward()
+    # The hook must run once a pass, since it starts the reduction. Only the embedding makes a whole gradient.
+    assert arrivals == [not is_tied] * 2
+    for actual, expected in zip((hidden.grad, weight.main_grad), exact, strict=True):
+        assert (actual - expected.grad).norm() <= 2**-7 * expected.grad.norm()
+    assert not weight.main_grad[3001:].any()
+
+
+def test_a_frozen_weight_leaves_its_buffer_alone():
+    hidden, weight = torch.randn(9, 16, requires_grad=True), torch.randn(100, 16)
+    weight.main_grad = torch.zeros_like(weight)
+    head.target_logprobs(hidden, weight, torch.randint(100, (9,)), 100, 1.0).sum().backward()
+    assert hidden.grad.any() and not weight.main_grad.any()
+
+
 def test_no_tensor_is_tokens_by_vocabulary():
     hidden, weight = torch.randn(2000, 8, requires_grad=True), torch.randn(30000, 8, requires_grad=True)
     with LargestTensor() as largest:

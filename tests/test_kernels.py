@@ -13,6 +13,8 @@ from unittest import mock
 import pytest
 import torch
 from torch._subclasses import FakeTensorMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
 
 from megatron_rl.device import kernels
 from megatron_rl.models import logprobs
@@ -350,6 +352,45 @@ def use_fake_tensors():
 
 def test_operators_take_fake_cuda_tensors(compiler):
     compiler(use_fake_tensors)
+
+
+class Traffic(TorchDispatchMode):
+    """The bytes of each operator's dense arguments and results. One that is changed in place counts as both."""
+
+    moved = 0
+
+    def __torch_dispatch__(self, operator, kinds, args=(), kwargs=None):
+        result = operator(*args, **(kwargs or {}))
+        name = operator._schema.name
+        if not (operator.is_view or "empty" in name or name.startswith("prim::")):
+            read = () if "zeros" in name else args
+            written = args[0] if result is None else result
+            tensors = [each for each in tree_leaves((read, written)) if torch.is_tensor(each) and not each.is_sparse]
+            self.moved += sum(each.numel() * each.element_size() for each in tensors)
+        return result
+
+
+def backward_traffic(rows, width, vocab_size):
+    """Of the head's backward pass on a GPU, until the weight's gradient is in Megatron's buffer."""
+    with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
+        hidden, weight = (torch.empty(n, width, dtype=torch.bfloat16, requires_grad=True) for n in (rows, vocab_size))
+        weight.main_grad, targets = torch.empty(weight.shape), torch.empty(rows, dtype=torch.long)
+        context = SimpleNamespace(save_for_backward=lambda *saved: setattr(context, "saved_tensors", saved))
+        result = logprobs._TargetLogProbs.forward(context, hidden, weight, targets, vocab_size, 1.0, None, False)
+        with Traffic() as traffic:
+            grad = logprobs._TargetLogProbs.backward(context, result)[1]
+            if not grad.is_sparse:
+                weight.main_grad.add_(grad)
+    return traffic.moved
+
+
+def test_the_heads_backward_pass_adds_straight_into_both_gradients(compiler):
+    rows, width, vocab_size = 16384, 1024, 151936
+    tiles = -(-rows * vocab_size // logprobs._TILE_LOGITS["cuda"])
+    # Logits are written and read in float32; their gradient is written, and read by two products. A tile reads the
+    # hidden states twice and updates their gradient. The weight is read twice, and its gradient is updated.
+    least = rows * vocab_size * (8 + 6) + tiles * rows * width * (4 + 8) + vocab_size * width * (4 + 8)
+    assert least <= compiler(backward_traffic, rows, width, vocab_size) <= 1.01 * least
 
 
 def test_what_the_machine_lacks_is_named(monkeypatch, tmp_path):

@@ -33,11 +33,43 @@ def target_logprobs(
     return _TargetLogProbs.apply(hidden, weight, targets - first, real_rows, temperature, group, with_entropy)
 
 
+def _has_wide_products(operand: Tensor) -> bool:
+    """Whether a product of 16-bit operands can hand over its float32 sums unrounded."""
+    return operand.is_cuda and operand.dtype != torch.float32
+
+
 def _product(left: Tensor, right: Tensor) -> Tensor:
-    """In float32. A GPU hands over its sums unrounded: near 30, bfloat16 logits are 0.125 apart."""
-    if left.is_cuda and left.dtype != torch.float32:
+    """In float32: near 30, bfloat16 logits are 0.125 apart."""
+    if _has_wide_products(left):
         return torch.mm(left, right, out_dtype=torch.float32)
     return cpu_products.product(left, right).float()
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`total += left @ right`, where `total` has the operands' type or is float32."""
+    if total.dtype == left.dtype:
+        cpu_products.add_product(total, left, right)  # on a GPU, this is `addmm_`
+    elif _has_wide_products(left):
+        _add_wide_product(total, left, right)
+    else:
+        total += _product(left, right)
+
+
+@torch.library.custom_op("megatron_rl::add_wide_product", mutates_args=("total",))
+def _add_wide_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+    """`addmm_` takes no `out_dtype`. An operator of its own, as torch 2.11 fails at this form on fake tensors."""
+    torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+def _gradient_buffer(weight: Tensor) -> Tensor | None:
+    """Megatron's sum of this weight's gradients, if a product can add straight to it.
+
+    Megatron still adds what autograd brings, such as a tied embedding's part, as `grad_added_to_main_grad` stays unset.
+    """
+    buffer = getattr(weight, "main_grad", None) if weight.requires_grad else None
+    if buffer is None or not (weight.dtype == torch.float32 or _has_wide_products(weight)):
+        return None
+    return buffer if buffer.dtype in (torch.float32, weight.dtype) else None
 
 
 def _logit_tiles(
@@ -120,7 +152,7 @@ class _TargetLogProbs(torch.autograd.Function):
             chosens, lses, means = torch.stack(parts, dim=1)
             chosen, lse, mean = chosens.sum(dim=0), lses.logsumexp(dim=0), (lses.softmax(dim=0) * means).sum(dim=0)
         ctx.save_for_backward(hidden, weight, targets, lse, mean)
-        ctx.buffer = cpu_products.gradient_buffer(weight) if weight.requires_grad else None
+        ctx.buffer = _gradient_buffer(weight)
         ctx.real_rows, ctx.temperature, ctx.with_entropy = real_rows, temperature, with_entropy
         return (torch.stack([chosen - lse, lse - mean]) if with_entropy else chosen - lse).float()
 
@@ -133,16 +165,16 @@ class _TargetLogProbs(torch.autograd.Function):
         rounding = (shift - lse).exp().float()  # what making `lse` a float32 left out
         # ∂ℓ/∂z = one-hot − softmax, and ∂H/∂z = −softmax·(z − mean)
         terms = torch.stack([grad, shift, -grad * rounding, mean.float(), -grad_entropy * rounding])
-        grad_hidden = torch.zeros_like(hidden, dtype=torch.float32)
+        grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
         grad_weight = torch.empty_like(weight) if weight.requires_grad and ctx.buffer is None else None
         if grad_weight is not None:
             grad_weight[ctx.real_rows :] = 0
         _, gradient = _passes(hidden.is_cuda)
         for rows, logits, columns in _logit_tiles(hidden, weight, targets, ctx.real_rows):
             grad_logits = gradient(logits, columns, ctx.temperature, ctx.with_entropy, terms, hidden.dtype)
-            grad_hidden += _product(grad_logits, weight[rows])
+            _add_product(grad_hidden, grad_logits, weight[rows])
             if ctx.buffer is not None:
-                cpu_products.add_product(ctx.buffer[rows], grad_logits.T, hidden)
+                _add_product(ctx.buffer[rows], grad_logits.T, hidden)
             elif grad_weight is not None:
                 torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
         if ctx.buffer is not None:
