@@ -16,21 +16,21 @@ from benchmarks.speed.contest import ROOT, Entry, Result, contest
 from benchmarks.speed.job import Job
 
 GROUP, PROMPT_BYTES, STOP_WORD = 8, 64, "</answer>"
+ONE_LAYER = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 1}
+ONE_LAYER |= {"model_type": "llama", "hidden_size": 32, "intermediate_size": 64}
 ASYNC = "--inference-dynamic-batching-async-sched-mode async"
 
 
-def make_model(folder: Path) -> str:
-    """One layer, and a token for each byte. It has no stop token, so every response has the same length."""
+def make_model(folder: Path, dtype: torch.dtype = torch.float32, **config: object) -> str:
+    """It has a token for each byte and no stop token, so every response has the same length."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     backend = Tokenizer(models.BPE({piece: index for index, piece in enumerate(alphabet)}, []))
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(folder)
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.LlamaConfig(
-        vocab_size=len(alphabet), num_hidden_layers=1, bos_token_id=None, eos_token_id=None, **sizes
-    )
+    config |= {"vocab_size": len(alphabet), "bos_token_id": None, "eos_token_id": None}
+    settings = transformers.AutoConfig.for_model(**config)
     torch.manual_seed(0)
-    transformers.LlamaForCausalLM(config).save_pretrained(folder)
+    transformers.AutoModelForCausalLM.from_config(settings).to(dtype).save_pretrained(folder)
     return str(folder)
 
 
@@ -61,7 +61,7 @@ def main() -> None:
     parser.add_argument("--runs", type=int, default=3, help="timed turns, after one to warm up")
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        model = make_model(Path(folder, "model"))
+        model = make_model(Path(folder, "model"), **ONE_LAYER)
         older = unpack(args.against, Path(folder, "older")) if args.against else None
         print(f"\n## Microseconds a sampled token, with responses of {args.new_tokens}\n")
         for number, requests in enumerate(args.requests):

@@ -6,11 +6,8 @@ set -euo pipefail
 exec megatron-rl train \
   --hf-model Qwen/Qwen3-8B --bf16 \
   --langrl-env-config "$(dirname "$0")/gsm8k/env.yaml" --rl-output-dir runs/qwen3-8b \
-  --tensor-model-parallel-size 2 --sequence-parallel \
-  --use-distributed-optimizer --overlap-grad-reduce \
-  --recompute-granularity full --recompute-method uniform --recompute-num-layers 1 \
-  --cuda-graph-impl local \
-  --seq-length 16384 --inference-max-seq-length 5120 --rl-max-new-tokens 4096 \
+  --tensor-model-parallel-size 2 --sequence-parallel --use-distributed-optimizer \
+  --inference-max-seq-length 5120 --rl-max-new-tokens 4096 \
   --grpo-prompts-per-step 64 --grpo-group-size 16 --grpo-iterations 1 --grpo-kl-beta 0 \
   --grpo-clamp-eps-lower 0.2 --grpo-clamp-eps-upper 0.2 \
   --rl-inference-logprobs-is-correction --rl-importance-sampling-truncation-coef 2 \

@@ -5,6 +5,7 @@ graph that reads stale weights, inputs or lengths gives wrong numbers here too, 
 """
 
 import contextlib
+import functools
 import itertools
 import sys
 import types
@@ -16,6 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from megatron_rl.generation.sampler import sample
 from megatron_rl.models.paged_attention import paged_attention
 
 
@@ -66,42 +68,58 @@ def fused_spans():
     _LIBRARIES[0].impl("_flash_attention_backward", backward, "CPU")
 
 
-@torch.library.custom_op("tests::paged_attention", mutates_args=())
-def _paged(
-    query: torch.Tensor,
-    keys: torch.Tensor,
-    values: torch.Tensor,
-    starts: torch.Tensor,
-    lengths: torch.Tensor,
-    table: torch.Tensor,
-    scale: float,
-    most_queries: int,
-) -> torch.Tensor:
+def _paged(query, keys, values, starts, lengths, table, scale, most_queries):
     assert starts.diff().max() <= most_queries
     return paged_attention(query, keys, values, starts, lengths, table, scale)
 
 
-def _rotate(x, angles, interleaved):
+def _rotate(x, angles, interleaved, transposed=False):
     from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 
     assert angles.shape[:-1] == x.shape[:1] and angles.dtype == torch.float32
-    return _apply_rotary_pos_emb_bshd(x, angles[:, None], interleaved)
+    return _apply_rotary_pos_emb_bshd(x, -angles[:, None] if transposed else angles[:, None], interleaved).contiguous()
+
+
+def _norm_rotate_append(mixed, query_weight, key_weight, eps, angles, positions, keys, values, blocks, slots, *more):
+    interleaved, dummy_block = more
+    rows = len(mixed)
+    query, key, value = mixed[:, :, :-2].flatten(1, 2), mixed[:, :, -2], mixed[:, :, -1]
+    if query_weight is not None:
+        query = torch.nn.functional.rms_norm(query, query_weight.shape, query_weight, eps)
+        key = torch.nn.functional.rms_norm(key, key_weight.shape, key_weight, eps)
+    query, key = (_rotate(each.float(), angles[positions[:rows]], interleaved).to(mixed.dtype) for each in (query, key))
+    real = blocks[:rows] != dummy_block
+    places = blocks[:rows][real], slots[:rows][real]
+    keys[places], values[places] = key[real], value[real]
+    return query
+
+
+def _sample(logits, temperature, top_k, top_p, draws, raw_logprobs, truncates):
+    assert truncates == bool(top_k.any() or top_p.any())
+    tokens, logprobs = sample(logits, temperature, top_k, top_p, draws)
+    return tokens, (logits.log_softmax(1) if raw_logprobs else logprobs).gather(1, tokens[:, None]).squeeze(1)
 
 
 def kernels(interpreted=False):
     """The layers choose as on an H100, in float32 too. Triton's kernels are interpreted, or replaced by PyTorch's."""
-    from megatron_rl.device import kernel_choice
+    from megatron_rl.device import kernel_choice, machine
     from megatron_rl.device.kernels import paged_attention as in_triton
-    from megatron_rl.device.kernels import rope
+    from megatron_rl.device.kernels import qkv, rope
+    from megatron_rl.device.kernels import sampler as sampling
     from megatron_rl.device.native import library
+    from megatron_rl.generation import sampler
     from megatron_rl.models import attention
 
     library.lack = lambda: "this stands for a GPU"  # a graph records only torch's operators
     fused_spans()
-    attention.machine = kernel_choice.machine = types.SimpleNamespace(has_gpu=lambda: True, capability=lambda: (9, 0))
+    h100 = types.SimpleNamespace(has_gpu=lambda: True, capability=lambda: (9, 0), upload=lambda x: machine.upload(x))
+    attention.machine = kernel_choice.machine = sampler.machine = h100
     kernel_choice._HALF += (torch.float32,)
     if not interpreted:
-        in_triton.paged_attention, rope.rotate = _paged, _rotate
+        in_triton.paged_attention.register_kernel("cpu", _paged)
+        rope._rotate.register_kernel("cpu", _rotate)
+        qkv.norm_rotate_append.register_kernel("cpu", _norm_rotate_append)
+        sampling.sample.register_kernel("cpu", _sample)
 
 
 def flash_attn():
@@ -250,3 +268,6 @@ def graphs(interpreted=False):
             cpu._device_generator.set_state(state if torch.is_tensor(state) else state.get_state())
 
     random._get_cuda_rng_state, random._set_cuda_rng_state = get_state, set_state
+    if distributed := sys.modules.get("transformer_engine.pytorch.distributed"):
+        distributed._get_cuda_rng_state = functools.partial(get_state, graph_safe=True)
+        distributed._set_cuda_rng_state = set_state

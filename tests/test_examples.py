@@ -1,7 +1,6 @@
 """The recipes in examples/, at the sizes they are written for."""
 
 import json
-import os
 import shutil
 import subprocess
 import sys
@@ -10,6 +9,7 @@ from pathlib import Path
 import datasets
 import pytest
 
+from benchmarks.budget.miniatures import recipe_flags
 from megatron_rl.loading import load_object
 from tests import tiny
 from tests.launcher import command, read_lines, write_lines
@@ -43,14 +43,6 @@ def architecture_only(folder, config):
     return folder
 
 
-def flags_of(script, folder):
-    """What the script passes to the command, caught by a stand-in that only prints its arguments."""
-    (folder / "megatron-rl").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (folder / "megatron-rl").chmod(0o755)
-    env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
-    return [Path(word) for word in subprocess.check_output([script], env=env, text=True).splitlines()]
-
-
 @pytest.mark.parametrize(
     ("recipe", "ranks", "config"),
     [
@@ -63,14 +55,11 @@ def test_megatron_accepts_the_recipe(out, tmp_path, recipe, ranks, config):
     for name in ("train.jsonl", "test.jsonl"):
         write_lines(examples / "gsm8k" / name, [{"question": "1 + 1?", "answer": "#### 2"}])
     model = architecture_only(tmp_path / "model", config)
-    flags = *flags_of(examples / recipe, tmp_path), "--hf-model", model
+    flags = *recipe_flags(examples / recipe, tmp_path), "--hf-model", model
 
     run = command(out, *flags, f"--rl-dry-run {ranks}")
-    no_gpu = (
-        "warning: a real run would stop here: --cuda-graph-impl needs a GPU, and this machine has none; remove it\n"
-    )
     assert f"{ranks} ranks" in run.out and "accepted" in run.out
-    assert run.err == no_gpu * (Path("--cuda-graph-impl") in flags)
+    assert run.err == ""
     assert not (tmp_path / "runs").exists()
     assert command(out, *flags, f"--rl-dry-run {ranks + 1}", check=False).statuses == [2]
 
@@ -86,7 +75,7 @@ def test_the_published_recipes_are_accepted(out, tmp_path, recipe, ranks):
     )
     datasets.Dataset.from_list(read_lines(rows)).to_parquet(examples / "prime" / "math.parquet")
     model = architecture_only(tmp_path / "model", QWEN2_7B)
-    run = command(out, *flags_of(examples / recipe, tmp_path), "--hf-model", model, f"--rl-dry-run {ranks}")
+    run = command(out, *recipe_flags(examples / recipe, tmp_path), "--hf-model", model, f"--rl-dry-run {ranks}")
     assert "accepted" in run.out and run.err == ""
 
 
@@ -94,7 +83,7 @@ def test_the_published_recipes_are_accepted(out, tmp_path, recipe, ranks):
 def test_the_small_recipes_run_with_a_tiny_model(out, tmp_path, model, method):
     examples = shutil.copytree(EXAMPLES, tmp_path / "examples")
     subprocess.run([sys.executable, examples / "quickstart" / "make_sums.py"], check=True)
-    flags = flags_of(examples / method / "sums.sh", tmp_path)
+    flags = recipe_flags(examples / method / "sums.sh", tmp_path)
     assert len(command(out, *flags, "--hf-model", model, "--train-iters 1 --rl-output-dir", out).steps) == 1
 
 
@@ -105,7 +94,7 @@ def test_the_quickstart_runs_with_a_tiny_model(out, tmp_path, model):
         {row["prompt"] for row in read_lines(folder / name)} for name in ("sums.jsonl", "sums_eval.jsonl")
     )
     assert len(held_out) == 64 and not seen & held_out
-    flags = flags_of(folder / "train.sh", tmp_path)
+    flags = recipe_flags(folder / "train.sh", tmp_path)
     run = command(out, *flags, "--hf-model", model, "--train-iters 1 --rl-output-dir", out)
     assert "eval/sums/pass@1" in run.metrics[1]
     reward = load_object("reward.py:right_and_finished", folder)

@@ -1,7 +1,6 @@
 """The command on Transformer Engine's layers. `tests/te_on_cpu` says what that can and cannot show."""
 
 import contextlib
-import functools
 
 import pytest
 import torch
@@ -145,15 +144,6 @@ def test_the_sampler_has_the_updated_weights(te, out, request, env, name, ranks,
     assert run.steps[0]["rl/kl_term"] < 1e-2
 
 
-def recorded_graphs():
-    from megatron.core.tensor_parallel import random
-    from transformer_engine.pytorch import distributed
-
-    gpu_on_cpu.graphs()
-    distributed._get_cuda_rng_state = functools.partial(random._get_cuda_rng_state, graph_safe=True)
-    distributed._set_cuda_rng_state = random._set_cuda_rng_state
-
-
 @pytest.mark.parametrize("flags", [FP8, f"{FP8_WEIGHTS} --rl-training-cuda-graphs"])
 def test_recorded_graphs_follow_the_weights(te, out, wide, env, flags):
     words = (
@@ -166,7 +156,7 @@ def test_recorded_graphs_follow_the_weights(te, out, wide, env, flags):
         GRAPHS,
         flags,
     )
-    run = te.train(out, *words, before=recorded_graphs)
+    run = te.train(out, *words, before=gpu_on_cpu.graphs)
     assert all(line["inference/graph_captures"] == 1 and line["inference/graph_step_share"] > 0.4 for line in run.steps)
     new, old = (sampler_error(run, 3, out / "hf" / f"iter_{step:07d}") for step in (2, 1))
     print(f"{flags}: mean gaps {new:.3f} and {old:.3f}")
@@ -298,7 +288,7 @@ def test_adapters_see_the_norm_inside_a_layer(te, out, model, recorded):
 
 def test_the_preflight_passes_fp8_and_graphs_on_the_stand_ins(te, tmp_path):
     def launch(words, logs):
-        run = te.command(logs / "rank", *words, check=False, before=recorded_graphs)
+        run = te.command(logs / "rank", *words, check=False, before=gpu_on_cpu.graphs)
         (logs / "0.txt").write_text(run.out + run.err)
         return run.statuses[0]
 

@@ -9,11 +9,10 @@ exec megatron-rl train \
   --langrl-env-config "$(dirname "$0")/env.yaml" --rl-output-dir runs/prime-7b \
   --rl-algorithm prime --grpo-prompts-per-step 64 --grpo-group-size 4 \
   --rl-oversample-factor 4 --rl-accuracy-bounds 0.2 0.8 --rl-filter-cut-off \
-  --rl-max-new-tokens 3072 --inference-max-seq-length 4096 --seq-length 8192 \
+  --rl-max-new-tokens 3072 --inference-max-seq-length 4096 \
   --train-iters 240 --lr 5e-7 --lr-decay-style constant --clip-grad 1 \
   --prime-beta 0.05 --prime-loss ce --prime-update before --prime-batch-size 64 \
   --rl-reward-model-lr 1e-6 --rl-reward-model-weight-decay 0 --rl-reward-model-clip-grad 10 \
   --tensor-model-parallel-size 4 --sequence-parallel --use-distributed-optimizer \
-  --recompute-granularity full --recompute-method uniform --recompute-num-layers 1 \
   --save-interval 16 --eval-interval 16 --rl-prompts-per-eval 512 \
   "$@"

@@ -15,23 +15,27 @@ from megatron_rl.cli.algorithm import adopt_preset, build_algorithm
 from megatron_rl.cli.checkpointing import resolve_checkpointing
 from megatron_rl.cli.environments import resolve_environments
 from megatron_rl.cli.folders import Claim, resolve_output_dir
+from megatron_rl.cli.footprint import Models
 from megatron_rl.cli.graphs import resolve_graphs
 from megatron_rl.cli.hybrid import resolve_hybrid
 from megatron_rl.cli.identity import describe_run
 from megatron_rl.cli.images import check_image_flags
+from megatron_rl.cli.inference_layers import resolve_inference_layers
 from megatron_rl.cli.kernels import resolve_kernels
 from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.layers import resolve_layers
 from megatron_rl.cli.lora import lora_of, resolve_lora
 from megatron_rl.cli.memory import resolve_memory
+from megatron_rl.cli.memory_defaults import fit_to_memory
 from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags, validate
 from megatron_rl.cli.sampling import logprob_temperature, sampling_of
 from megatron_rl.cli.start import Start, resolve_start
 from megatron_rl.cli.summary import summarise
 from megatron_rl.cli.support import check_flags
-from megatron_rl.cli.vllm import check_vllm_flags, place_reference
+from megatron_rl.cli.vllm import check_vllm_flags, keeps_reference_on_the_gpu, place_reference
 from megatron_rl.device.adapter_checkpoints import checkpoint_only
 from megatron_rl.device.install import install
+from megatron_rl.device.machine import describe
 from megatron_rl.errors import UserError
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
@@ -41,6 +45,7 @@ from megatron_rl.packing.plan import Packer
 from megatron_rl.storage.state import Identity, Position
 from megatron_rl.training import rollout_files
 from megatron_rl.training.console import Console
+from megatron_rl.training.flops import peak_tflops
 from megatron_rl.training.settings import Checkpointing, Evaluation, Export, Schedule, Settings
 from megatron_rl.training.sources import Replay
 from megatron_rl.training.trainer import Trainer
@@ -82,7 +87,13 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     sizes.resolve_lengths(flags)
     algorithm = build_algorithm(kind, flags, schedule)
     tokenizer = models.load_tokenizer(flags, start)
-    memory = resolve_memory(flags, graphs)
+    second = None if args.rl_rollout_only else algorithm.reward_model
+    trains = not (args.skip_train or args.rl_rollout_only)
+    needs_reference = bool((algorithm.needs_reference and trains) or (second and second.needs_reference))
+    resident = Models(trains, needs_reference and keeps_reference_on_the_gpu(args), second is not None)
+    resolve_inference_layers(flags, resident, sees_images=vision is not None)
+    frees_gradients = fit_to_memory(flags, layout.generation_sizes(args), resident, graphs)
+    memory = resolve_memory(flags, graphs, frees_gradients)
     inference_args = layout.inference_layout(flags)
     with megatron_checks():
         validate(args)
@@ -96,10 +107,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         set_run_config(config)
         settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm, checkpointing)
         settings = dataclasses.replace(settings, graphs=graphs, vision=vision)
-        second = None if args.rl_rollout_only else algorithm.reward_model
-        trains = not (args.skip_train or args.rl_rollout_only)
-        needs_reference = (algorithm.needs_reference and trains) or (second and second.needs_reference)
-        reference = place_reference(flags, start, settings, bool(needs_reference))
+        reference = place_reference(flags, start, settings, needs_reference)
         reward_model = models.resolve_reward_model(args, start, second) if second else None
 
     if settings.export is not None:
@@ -124,7 +132,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     config.logger.wandb_run_id = args.wandb_run_id or run.get("wandb_run_id")
     for warning in flags.warnings:
         console.warn(warning)
-    for line in summarise(args, start, settings, environments, continuation.describe_changes(changes)):
+    for line in summarise(flags, start, settings, environments, continuation.describe_changes(changes)):
         console.say(line)
     if args.rl_dry_run:
         console.say("dry run: the flags and the data are accepted")
@@ -190,6 +198,7 @@ def _settings(
         keep_exports=args.rl_keep_exports,
         profile_dir=Path(args.rl_profile_dir or Path(args.save) / "profiles") if args.rl_profile else None,
         only_collects=args.rl_rollout_only,
+        peak_tflops=args.rl_peak_tflops or peak_tflops(describe()),
     )
 
 

@@ -74,7 +74,8 @@ def _kernels() -> Iterator[tuple[str, str]]:
     yield "precision", str(dtype).removeprefix("torch.")
     yield "layers", "Transformer Engine's" if has_engine else "Megatron's local ones"
     yield "training attention", kernel_choice.training_kernel(has_engine, dtype, _HEAD_WIDTH)
-    yield "generation attention", kernel_choice.generation_kernel(dtype, _HEAD_WIDTH, kernel_choice.FLASH_BLOCK_SIZE)
+    block_size = kernel_choice.FLASH_BLOCK_SIZE if kernel_choice.best_flash_version() else 16
+    yield "generation attention", kernel_choice.generation_kernel(dtype, _HEAD_WIDTH, block_size)
     if has_gpu:
         yield "rotation, log-probs", "Triton"
     else:
@@ -91,7 +92,7 @@ def _features() -> Iterator[tuple[str, str]]:
     from megatron_rl.device import mamba  # it imports Megatron
 
     flash = ", ".join(map(str, kernel_choice.flash_versions()))
-    saver = "KV-cache and weight offloading under CUDA graphs need it; run: pip install torch_memory_saver"
+    saver = "keeps CUDA graphs while the KV cache or weights are away; run: pip install torch_memory_saver"
     yield "CUDA graphs", "ready"
     yield "Transformer Engine", transformer_engine.lack() or "ready"
     for recipe in _RECIPES if transformer_engine.lack() is None else ():

@@ -76,6 +76,17 @@ _ADDED: dict[str, dict[str, Any]] = {
         "default": True,
         "help": "compute a group's prompt once in training (default: on)",
     },
+    "--rl-inference-layers": {
+        "choices": ["auto", "optimized", "training"],
+        "default": "auto",
+        "help": "generate with Megatron's inference-optimised layers, or with training's (default: the first, on GPUs "
+        "where they help)",
+    },
+    "--rl-peak-tflops": {
+        "metavar": "T",
+        "type": float,
+        "help": "one GPU's dense bf16 peak, for throughput/mfu (default: by the GPU's name)",
+    },
     "--rl-verbose": {
         "action": "store_true",
         "help": "print Megatron's output instead of logging it to a file",
@@ -170,9 +181,8 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("megatron_rl")
     for flag, parsing in (_ADDED | _LORA | SERVERS | IMAGES | options(GENERAL) | _REWARD_MODEL).items():
         group.add_argument(flag, **parsing)
-    group.add_argument(
-        "--no-dist-ckpt-optim-fully-reshardable", action="store_false", dest="dist_ckpt_optim_fully_reshardable"
-    )
+    for name in ("dist_ckpt_optim_fully_reshardable", "moe_permute_fusion"):  # Megatron has these off by default
+        group.add_argument(f"--no-{name.replace('_', '-')}", action="store_false", dest=name)
 
 
 _FOR_EVALUATION = """

@@ -6,7 +6,8 @@ from megatron.core.transformer.enums import InferenceCudaGraphScope as Scope
 
 from megatron_rl.cli.kernels import attention_shape
 from megatron_rl.cli.layout import uses_engine
-from megatron_rl.cli.parsing import Flags
+from megatron_rl.cli.memory import has_memory_saver, saver_conflicts
+from megatron_rl.cli.parsing import Flags, first_obstacle
 from megatron_rl.device import kernel_choice, machine
 from megatron_rl.errors import UserError
 from megatron_rl.generation.graphs import Graphs
@@ -30,6 +31,11 @@ def resolve_graphs(flags: Flags, sees_images: bool) -> Graphs | None:
         scope = Scope.block
     else:
         flags.no_effect(_PARTS, "here, where a graph always holds whole layers")
+    if asked not in flags.given and uses_engine(args) and not machine.gpu_lack():
+        if obstacle := _against_the_default(args, scope, in_training, sees_images):
+            flags.step_aside("generation runs without CUDA graphs", obstacle)
+        else:
+            impl = "local"
     for name in ("enable_cuda_graph", "cuda_graph_impl", "inference_cuda_graph_scope", "rl_training_cuda_graphs"):
         setattr(args, name, flags.defaults[name])
     args.cuda_graph_modules, args.cuda_graph_scope_deprecated = [], None
@@ -57,16 +63,45 @@ def resolve_graphs(flags: Flags, sees_images: bool) -> Graphs | None:
     return Graphs(_scope(args, scope, in_training, sees_images), in_training)
 
 
+def _against_the_default(
+    args: argparse.Namespace, scope: Scope | None, in_training: bool, sees_images: bool
+) -> str | None:
+    """What would be refused beside `--cuda-graph-impl local`."""
+    offloads_weights = args.rl_offload_inference_model_weights
+    moves = offloads_weights or args.kv_cache_management_mode != "persist"
+    is_saver_needed = args.kv_cache_management_mode == "offload" or (
+        offloads_weights and not args.rl_inference_model_unified_memory_level
+    )
+    is_scope_refused = scope == Scope.none or (scope == Scope.block and _needs_layers(args, in_training, sees_images))
+    return first_obstacle(
+        {
+            "a hybrid model": args.hybrid_layer_pattern,
+            "--fp8-recipe delayed": args.fp8 and args.fp8_recipe == "delayed",
+            "--moe-token-dispatcher-type": args.num_experts and args.moe_token_dispatcher_type != "alltoall",
+            "offloading without torch_memory_saver": is_saver_needed and not has_memory_saver(),
+            "expandable_segments:True beside torch_memory_saver": moves and saver_conflicts(),
+            "--inference-cuda-graph-scope": is_scope_refused,
+            "--inference-dynamic-batching-num-cuda-graphs 0": args.inference_dynamic_batching_num_cuda_graphs == 0,
+        }
+    )
+
+
+def _needs_layers(args: argparse.Namespace, in_training: bool, sees_images: bool) -> str | None:
+    """What keeps the whole model out of one graph, which would leave Python nothing to do between layers."""
+    # A stage's input arrives in a new tensor at each step, which is no argument of that graph.
+    stages = args.rl_inference_pipeline_model_parallel_size or args.pipeline_model_parallel_size
+    return first_obstacle(
+        {
+            "FP8": args.fp8,
+            "a model that sees images": sees_images,  # they replace embeddings, outside any graph
+            "--rl-training-cuda-graphs": in_training,
+            "pipeline stages": stages > 1,
+        }
+    )
+
+
 def _scope(args: argparse.Namespace, asked: Scope | None, in_training: bool, sees_images: bool) -> Scope:
-    """One graph for the whole model where that works: it leaves Python nothing to do between layers."""
-    obstacles = {
-        "FP8": args.fp8,
-        "a model that sees images": sees_images,  # they replace embeddings, outside any graph
-        "--rl-training-cuda-graphs": in_training,
-        # A stage's input arrives in a new tensor at each step, which is no argument of that graph.
-        "pipeline stages": (args.rl_inference_pipeline_model_parallel_size or args.pipeline_model_parallel_size) > 1,
-    }
-    obstacle = next(filter(obstacles.get, obstacles), None)
+    obstacle = _needs_layers(args, in_training, sees_images)
     if asked == Scope.none or (asked == Scope.block and obstacle):
         raise UserError(f"--inference-cuda-graph-scope {asked.name} does not go with {obstacle or 'graphs'}; remove it")
     return asked or (Scope.layer if obstacle else Scope.block)
@@ -84,7 +119,7 @@ def _check_training(flags: Flags) -> None:
             args.kv_cache_management_mode != "persist" and not args.static_kv_memory_pointers
         ),
     }
-    if obstacle := next(filter(obstacles.get, obstacles), None):
+    if obstacle := first_obstacle(obstacles):
         raise UserError(f"--rl-training-cuda-graphs does not go with {obstacle}; remove one of the two")
     if not kernel_choice.has_fused_spans(*attention_shape(args)):
         flags.require("rl_training_cuda_graphs", "needs fused attention: bf16 or fp16, on an A100 or later; remove it")

@@ -25,11 +25,12 @@ _ARCHITECTURE = f"""
     untie_embeddings_and_output_weights moe_router_topk moe_router_score_function moe_router_pre_softmax
     mamba_state_dim mamba_head_dim mamba_num_groups mamba_num_heads
     moe_router_topk_scaling_factor rl_lora_rank rl_lora_alpha rl_lora_targets {ARCHITECTURE_MEGATRON_OMITS}"""
-# What these name is known by its content, or is where the run lives.
+# What these name is known by its content, or is where and on what the run lives.
 _PLACES = """
     hf_model tokenizer_model pretrained_checkpoint load save langrl_env_config rl_output_dir rl_replay_rollouts
     rl_reference_model rl_reward_model rl_dry_run dataset eval_dataset
-    rl_vllm_url rl_vllm_push rl_vllm_weights_dir rl_vllm_timeout rl_reference_url rl_offload_reference"""
+    rl_vllm_url rl_vllm_push rl_vllm_weights_dir rl_vllm_timeout rl_reference_url rl_offload_reference
+    rl_inference_layers rl_peak_tflops"""
 _TEXT_FOR_A_TOKENIZER = "What is 76 + 1?\n\n  Ça dépend: $\\frac{x_1}{2}$ 答案"
 _FILES_FOR_A_CHECKPOINT, _BYTES_FROM_A_FILE = 16, 2**16
 

@@ -22,9 +22,11 @@ def resolve_kernels(flags: Flags) -> None:
             raise UserError(f"the GPU kernels cannot be built: {lack}")
         flags.no_effect(["apply_rope_fusion"], "on this package's own rotation kernel")
     dtype, width = attention_shape(args)
-    if kernel_choice.generation_kernel(dtype, width, kernel_choice.FLASH_BLOCK_SIZE) == "flash-attn":
+    pinned = args.flash_attention_version
+    has_flash = kernel_choice.generation_kernel(dtype, width, kernel_choice.FLASH_BLOCK_SIZE) == "flash-attn"
+    if has_flash and (pinned or kernel_choice.best_flash_version()):
         flags.supply(inference_dynamic_batching_block_size=kernel_choice.FLASH_BLOCK_SIZE)
-    if (pinned := args.flash_attention_version) is None:
+    if pinned is None:
         return
     if pinned not in kernel_choice.flash_versions():
         flags.require("flash_attention_version", f"{pinned} is not installed; install it, or remove the flag")

@@ -24,6 +24,7 @@ def resolve_layers(flags: Flags) -> None:
         raise UserError("--recompute-modules mlp hangs in Megatron on a model with biases; use core_attn, or full")
     _choose_layers(flags)
     _choose_attention(flags)
+    _tune_experts(flags)
     _resolve_fp8(flags)
     _resolve_optimizer(flags)
     if transformer_engine.lack() is not None:
@@ -35,7 +36,11 @@ def resolve_layers(flags: Flags) -> None:
 def _choose_layers(flags: Flags) -> None:
     args, lack = flags.args, transformer_engine.lack()
     if args.transformer_impl == "inference_optimized":
-        raise UserError("--transformer-impl inference_optimized has layers that cannot train; use transformer_engine")
+        if args.rl_inference_layers == "training":
+            raise UserError("--rl-inference-layers training contradicts --transformer-impl; remove one of the two")
+        # Those layers are Transformer Engine's, with other code for generation.
+        args.transformer_impl, args.rl_inference_layers = "transformer_engine", "optimized"
+        flags.given.setdefault("rl_inference_layers", flags.given["transformer_impl"])
     if "moe_grouped_gemm" in flags.given:  # --use-checkpoint-args overwrites it
         args.moe_grouped_gemm = flags.typed["moe_grouped_gemm"]
     askers = [name for name in _NEEDS_ITS_LAYERS.split() if name in flags.given and getattr(args, name)]
@@ -57,6 +62,19 @@ def _choose_layers(flags: Flags) -> None:
         flags.require(name, lack)
     if args.moe_router_fusion and args.moe_enable_routing_replay:
         raise UserError("--moe-router-fusion chooses experts anew, and cannot replay routes; remove it")
+
+
+def _tune_experts(flags: Flags) -> None:
+    args = flags.args
+    if not args.num_experts or (machine.gpu_lack() and args.rl_inference_layers != "optimized"):
+        return
+    if args.moe_router_dtype is None and (args.bf16 or args.fp16):
+        args.moe_router_dtype = "fp32"  # or rounding would choose other experts in generation than in training
+    if transformer_engine.lack() is None:
+        # Without it, experts' results are summed by atomic additions in bf16, and a run does not repeat.
+        flags.supply(moe_permute_fusion=machine.gpu_lack() is None)
+    elif "moe_permute_fusion" not in flags.given:
+        flags.step_aside("tokens reach their experts without --moe-permute-fusion", "the lack of Transformer Engine")
 
 
 def _choose_attention(flags: Flags) -> None:

@@ -69,6 +69,7 @@ def _marked_stages(args: argparse.Namespace) -> int:
 def has_inference_model(args: argparse.Namespace) -> bool:
     """The engine takes neither context parallelism nor a model in several virtual stages."""
     is_asked = any(getattr(args, own) is not None for own in _INFERENCE.values())
+    is_asked |= args.rl_inference_layers == "optimized"
     return uses_engine(args) and (is_asked or _is_virtual(args) or args.context_parallel_size > 1)
 
 
@@ -76,16 +77,27 @@ def uses_engine(args: argparse.Namespace) -> bool:
     return args.langrl_env_config is not None and args.rl_generator == "megatron"
 
 
+def generation_sizes(args: argparse.Namespace) -> argparse.Namespace | None:
+    """The arguments with the parallel sizes and the layers of the separate model for generation, if there is one."""
+    if not has_inference_model(args):
+        return None
+    inference = copy.deepcopy(args)
+    vars(inference).update({name: getattr(args, own) or getattr(args, name) for name, own in _INFERENCE.items()})
+    inference.context_parallel_size = 1
+    if args.rl_inference_layers == "optimized":
+        _use_optimised_layers(inference)
+    return inference
+
+
 def inference_layout(flags: Flags) -> argparse.Namespace | None:
     """The arguments of a separate model for generation, or None if the training weights themselves serve."""
     args = flags.args
-    if not has_inference_model(args):
+    if (inference := generation_sizes(args)) is None:
         flags.no_effect([*_INFERENCE.values(), *_REFIT], "without a separate model for generation")
         return None
-    asked = {name: own for name, own in _INFERENCE.items() if getattr(args, own) is not None}
-    inference = copy.deepcopy(args)
-    vars(inference).update({name: getattr(args, own) for name, own in asked.items()})
-    dropped = [_CONTEXT, *_VIRTUAL, "microbatch_group_size_per_vp_stage", "overlap_param_gather_with_optimizer_step"]
+    if args.distributed_backend == "nccl" and "refit_method" not in flags.given:
+        inference.refit_method = "nccl"  # over gloo, every weight would pass through host memory and TCP
+    dropped = [*_VIRTUAL, "microbatch_group_size_per_vp_stage", "overlap_param_gather_with_optimizer_step"]
     if getattr(inference, _PIPELINE) != getattr(args, _PIPELINE):
         dropped += _UNEVEN
     elif _is_virtual(args):
@@ -101,6 +113,13 @@ def inference_layout(flags: Flags) -> argparse.Namespace | None:
     inference.grpo_prompts_per_step, inference.grpo_iterations = args.micro_batch_size * count_replicas(inference), 1
     inference.global_batch_size = inference.grpo_prompts_per_step * args.grpo_group_size
     return inference
+
+
+def _use_optimised_layers(args: argparse.Namespace) -> None:
+    args.transformer_impl, args.sequence_parallel = "inference_optimized", getattr(args, _TENSOR) > 1
+    args.moe_token_dispatcher_type, args.moe_shared_expert_overlap = "alltoall", False
+    # They are other kernels than training's, so the first refit is checked, unless rounding may choose other experts.
+    args.rl_verify_model_weights_swap |= not args.num_experts or args.moe_enable_routing_replay
 
 
 def _is_virtual(args: argparse.Namespace) -> bool:

@@ -16,7 +16,16 @@ _WEIGHTS = ["rl_offload_inference_model_weights", "rl_inference_model_unified_me
 _SAVER = "under CUDA graphs needs fixed addresses; run pip install torch_memory_saver, or "
 
 
-def resolve_memory(flags: Flags, graphs: Graphs | None) -> Memory:
+def has_memory_saver() -> bool:
+    return importlib.util.find_spec("torch_memory_saver") is not None
+
+
+def saver_conflicts() -> bool:
+    allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+    return has_memory_saver() and "expandable_segments:true" in allocator.lower()
+
+
+def resolve_memory(flags: Flags, graphs: Graphs | None, frees_gradients: bool) -> Memory:
     """Takes out of the arguments what Megatron would refuse without torch_memory_saver, which only graphs need."""
     args = flags.args
     offloads_weights, args.rl_offload_inference_model_weights = args.rl_offload_inference_model_weights, False
@@ -27,10 +36,9 @@ def resolve_memory(flags: Flags, graphs: Graphs | None) -> Memory:
         return Memory()
     for name in filter(flags.changed, _UNIFIED):
         flags.require(name, machine.gpu_lack())
-    has_saver = importlib.util.find_spec("torch_memory_saver") is not None
-    allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
+    has_saver = has_memory_saver()
     moves = args.kv_cache_management_mode != "persist" or (offloads_weights and has_inference_model(args))
-    if has_saver and graphs and moves and "expandable_segments:true" in allocator.lower():
+    if graphs and moves and saver_conflicts():
         raise UserError("torch_memory_saver does not work with expandable_segments:True; unset PYTORCH_CUDA_ALLOC_CONF")
     mode = args.kv_cache_management_mode
     if graphs is None:
@@ -64,4 +72,5 @@ def resolve_memory(flags: Flags, graphs: Graphs | None) -> Memory:
     offloads = args.rl_offload_optimizer_during_inference
     # Training's graphs hold the gradients' addresses, and MXFP8 may keep parameters in their buffer.
     keeps_gradients = (graphs is not None and graphs.in_training) or args.reuse_grad_buf_for_mxfp8_param_ag
-    return Memory(offloads, offloads and not keeps_gradients, store, offloads_weights, mode != "persist")
+    frees_gradients = (frees_gradients or offloads) and not keeps_gradients
+    return Memory(offloads, frees_gradients, store, offloads_weights, mode != "persist")

@@ -12,7 +12,7 @@ from megatron.core.transformer.enums import AttnBackend
 from megatron.training.arguments import parse_args, validate_args
 
 from megatron_rl.cli.flags import add_flags
-from megatron_rl.device.machine import has_gpu
+from megatron_rl.device import machine
 from megatron_rl.errors import UserError
 
 _DEFAULTS = {
@@ -42,7 +42,7 @@ _DEFAULTS = {
     "moe_grouped_gemm": False,
     # Bins differ in length, which the all-gather dispatcher can only meet by padding.
     "moe_token_dispatcher_type": "alltoall",
-    "inference_moe_token_dispatcher_type": "nccl",  # "nvls" would allocate for layers that are not in use
+    "inference_moe_token_dispatcher_type": "nccl",  # "nvls" would allocate for any layers; `InferenceModel` chooses it
     # Prefix caching is what shares a group's prompt. Blocks are freed with their last request.
     "inference_dynamic_batching": True,
     "inference_dynamic_batching_enable_prefix_caching": True,
@@ -72,6 +72,10 @@ class Flags:
     warnings: list[str] = field(default_factory=list)
     typed: dict[str, Any] = field(default_factory=dict)
     """The values of those given, before anything was changed to fit."""
+    chosen: list[str] = field(default_factory=list)
+    """What the defaults that depend on a GPU's memory came to."""
+    asides: list[str] = field(default_factory=list)
+    """The defaults that could not apply, and why."""
 
     def changed(self, name: str) -> bool:
         return name in self.given and getattr(self.args, name) != self.defaults[name]
@@ -98,9 +102,17 @@ class Flags:
             if name not in self.given:
                 setattr(self.args, name, value)
 
+    def step_aside(self, instead: str, obstacle: str) -> None:
+        self.asides.append(f"{instead}, because of {obstacle}")
+
     def no_effect(self, names: list[str], reason: str) -> None:
         if unused := [self.given[name] for name in names if name in self.given]:
             self.warnings.append(f"{', '.join(unused)} {'has' if len(unused) == 1 else 'have'} no effect {reason}")
+
+
+def first_obstacle(obstacles: dict[str, Any]) -> str | None:
+    """The first name whose value is true."""
+    return next(filter(obstacles.get, obstacles), None)
 
 
 @contextlib.contextmanager
@@ -136,7 +148,7 @@ def parse_flags() -> Flags:
 
         add_flags(parser)
         parser._option_string_actions["--rl-sequence-packing-algo"].choices = ["balanced", "fifo", "round-robin"]
-        parser.set_defaults(**_DEFAULTS, **({} if has_gpu() else _CPU_DEFAULTS))
+        parser.set_defaults(**_DEFAULTS, **({} if machine.has_gpu() else _CPU_DEFAULTS))
         parser.error = refuse  # type: ignore[method-assign]
         parsers.append(parser)
         return parser
@@ -156,5 +168,7 @@ def parse_flags() -> Flags:
     flags.typed = {name: getattr(args, name) for name in flags.given}
     if args.rl_dry_run is not None:
         args.rank, args.world_size = 0, args.rl_dry_run
-    flags.supply(bf16=has_gpu() and not args.fp16)
+    flags.supply(bf16=machine.has_gpu() and not args.fp16)
+    if machine.gpu_lack() is None:  # on a CPU nothing overlaps, and a request would compute a token past its end
+        flags.supply(inference_dynamic_batching_async_sched_mode="async")
     return flags

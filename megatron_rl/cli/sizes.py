@@ -115,6 +115,13 @@ def resolve_lengths(flags: Flags) -> None:
         )
 
 
+def count_slots(flags: Flags, requests: int) -> int:
+    """How many of a replica's `requests` its engine runs at once."""
+    args = flags.args
+    asked = args.inference_max_requests if "inference_max_requests" in flags.given else None
+    return args.inference_dynamic_batching_max_requests or asked or min(requests, _MAX_DEFAULT_REQUESTS)
+
+
 def resolve_engine_capacity(flags: Flags, layout: argparse.Namespace, requests: int) -> float | None:
     """Room for `requests` full-length sequences at once. Unless a size is given, returns the least that will do."""
     args = flags.args
@@ -123,11 +130,13 @@ def resolve_engine_capacity(flags: Flags, layout: argparse.Namespace, requests: 
         if args.inference_dynamic_batching_max_requests != args.inference_max_requests:
             flags.no_effect(["inference_max_requests"], "beside --inference-dynamic-batching-max-requests")
     tensor_ranks, block = layout.tensor_model_parallel_size, args.inference_dynamic_batching_block_size
-    requests = args.inference_dynamic_batching_max_requests or min(requests, _MAX_DEFAULT_REQUESTS)
+    requests = count_slots(flags, requests)
     requests = args.inference_dynamic_batching_max_requests = -(-requests // tensor_ranks) * tensor_ranks
 
     longest = args.inference_max_seq_length
-    step_tokens = -(-max(args.seq_length, requests) // tensor_ranks) * tensor_ranks
+    # Inference-optimised experts keep buffers for a whole step of every rank that shares them.
+    keeps_buffers = args.num_experts and args.rl_inference_layers == "optimized"
+    step_tokens = -(-max(longest if keeps_buffers else args.seq_length, requests) // tensor_ranks) * tensor_ranks
     flags.supply(inference_dynamic_batching_max_tokens=step_tokens)
     needed = requests if args.enable_chunked_prefill else max(requests, longest)
     if args.inference_dynamic_batching_max_tokens < needed:

@@ -3,6 +3,7 @@
 import argparse
 
 from megatron_rl.algorithms import Algorithm
+from megatron_rl.cli.parsing import Flags
 from megatron_rl.cli.start import Start
 from megatron_rl.device import kernel_choice, machine
 from megatron_rl.device.native import library as native
@@ -11,15 +12,19 @@ from megatron_rl.training.sources import Environments
 
 
 def summarise(
-    args: argparse.Namespace, start: Start, settings: Settings, envs: Environments | None, changes: list[str]
+    flags: Flags, start: Start, settings: Settings, envs: Environments | None, changes: list[str]
 ) -> list[str]:
+    args = flags.args
     schedule, dtype = settings.schedule, str(args.params_dtype).removeprefix("torch.")
     ranks = f"{args.world_size} ranks on " if args.world_size > 1 else ""
     lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
-    if machine.has_gpu():
+    if not machine.gpu_lack():
         lines.append(f"kernels   {_kernels(args, settings, envs)}")
     elif dtype == "float32" and native.suits_this_machine() and native.lack():
         lines[0] += ", without the C++ kernels (see megatron-rl doctor)"
+    if flags.chosen:
+        lines.append(f"memory    {'; '.join(flags.chosen)}")
+    lines += [f"default   {aside}" for aside in flags.asides]
     for env_id, agent in envs.mix.agents.items() if envs else ():
         if facts := [text for name, text in agent.facts().items() if name != "columns"]:
             lines.append(f"env       {env_id}: {'; '.join(facts)}")
@@ -55,5 +60,6 @@ def _kernels(args: argparse.Namespace, settings: Settings, envs: Environments | 
     parts.append(f"attention by {kernel_choice.training_kernel(has_engine, *shape)}")
     if envs is not None and args.rl_generator == "megatron":
         kernel = kernel_choice.generation_kernel(*shape, args.inference_dynamic_batching_block_size)
-        parts.append(f"generation by {kernel}" + (" in CUDA graphs" if settings.graphs else ""))
+        layers = " with inference-optimised layers" if args.rl_inference_layers == "optimized" else ""
+        parts.append(f"generation by {kernel}{layers}" + (" in CUDA graphs" if settings.graphs else ""))
     return "; ".join(parts + ["training in CUDA graphs"] * bool(settings.graphs and settings.graphs.in_training))

@@ -143,7 +143,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers
         rl_ratio_clamp rl_overlong_buffer rl_filter_rounds prime_beta prime_batch_size max_tokens_to_oom
         rl_keep_checkpoints rl_keep_rollouts rl_keep_exports save_retain_interval ckpt_step exit_interval
-        distributed_timeout_minutes distributed_timeout_seconds_after_init""",
+        distributed_timeout_minutes distributed_timeout_seconds_after_init rl_peak_tflops""",
     ),
     "positive, or -1 for all": (lambda value: value > 0 or value == -1, "rl_prompts_per_eval"),
     "0 or more": (

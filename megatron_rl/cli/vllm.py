@@ -65,6 +65,11 @@ def resolve_vllm(flags: Flags, tokenizer: PromptTokenizer, start: Start, setting
     )
 
 
+def keeps_reference_on_the_gpu(args: argparse.Namespace) -> bool:
+    is_the_policy = args.rl_lora_rank and not args.rl_reference_model
+    return not (args.rl_reference_url or args.rl_offload_reference or is_the_policy)
+
+
 def place_reference(flags: Flags, start: Start, settings: Settings, is_needed: bool) -> ReferenceSource | None:
     args = flags.args
     if not is_needed:

@@ -45,5 +45,12 @@ def flash_versions() -> tuple[int, ...]:
     return tuple(number for number, has in ((2, has_second), (3, attention.HAVE_FA3), (4, attention.HAVE_FA4)) if has)
 
 
+def best_flash_version() -> int | None:
+    """For generation. Before Blackwell, version 4 does not split a request's keys among blocks of threads, so the last
+    few long responses would leave most of the GPU idle. Version 3 is for Hopper and older."""
+    order = (4, 2) if machine.capability() >= (10, 0) else (3, 2)
+    return next((version for version in order if version in flash_versions()), None)
+
+
 def _fits_flash(dtype: torch.dtype, head_width: int) -> bool:
     return machine.capability() >= (8, 0) and dtype in _HALF and head_width % 8 == 0 and head_width <= 256

@@ -42,6 +42,22 @@ def describe() -> str:
     return torch.cuda.get_device_name() if has_gpu() else f"CPU, {torch.get_num_threads()} threads"
 
 
+def gpu_memory_bytes() -> int | None:
+    """Of the first GPU, so that all ranks get one answer, and before any has chosen its own."""
+    return torch.cuda.get_device_properties(0).total_memory if has_gpu() else None
+
+
+def host_memory_bytes() -> int:
+    """All of the machine's, or what SLURM grants of it."""
+    whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min(whole, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or whole)
+
+
+def local_ranks(world_size: int) -> int:
+    """At most: a rank may see only its own GPU of the eight that a node can have."""
+    return min(world_size, max(8, torch.cuda.device_count()))
+
+
 def free_memory_bytes() -> int:
     """What tensors could still take. On a CPU, half of all memory: a figure that a restart finds again."""
     if has_gpu():

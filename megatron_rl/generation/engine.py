@@ -25,6 +25,7 @@ from megatron_rl.generation.host_groups import Lockstep, StepSizes, on_host
 from megatron_rl.generation.image_wrapper import ImageWrapper
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.statistics import EngineStatistics
+from megatron_rl.generation.whole_sequences import WholeSequences
 from megatron_rl.models.quantised import prepare_for_generation
 from megatron_rl.rollout import Completion, Image
 
@@ -49,8 +50,8 @@ class EngineGenerator:
             config.kv_cache_management_mode = KVCacheManagementMode.OFFLOAD
         if config.unified_memory_level:
             unified_pool()
-        self._graphs = settings.graphs
-        with self._with_graphs():
+        self._graphs, self._whole_sequences = settings.graphs, WholeSequences(model)
+        with self._set_for_generation():
             self._context = GroupContext(model.config, config)
             self._wrapper = ImageWrapper(model, self._context)
             self._controller = Controller(self._wrapper, settings)
@@ -73,7 +74,7 @@ class EngineGenerator:
         self._note_version(policy_version)
         was_training = self._model.training
         RouterReplay.clear_global_router_replay_action()  # training leaves it on, and a dummy pass has no routes
-        with self._with_graphs():
+        with self._set_for_generation():
             self._model.eval()
             # Resuming also salts the prefix cache's keys, so no new request reuses what older weights computed.
             self._engine.resume()
@@ -96,8 +97,11 @@ class EngineGenerator:
         if self._graphs is not None and not isinstance(sys.exception(), Exception):  # after a failure this may hang
             delete_cuda_graphs()
 
-    def _with_graphs(self) -> contextlib.AbstractContextManager[None]:
-        return self._graphs.generating(self._model) if self._graphs else contextlib.nullcontext()
+    @contextlib.contextmanager
+    def _set_for_generation(self) -> Iterator[None]:
+        with_graphs = self._graphs.generating(self._model) if self._graphs else contextlib.nullcontext()
+        with self._whole_sequences.generating(), with_graphs:
+            yield
 
     def prepare(self, image: Image) -> Image:
         return required(self._vision).encode(image)

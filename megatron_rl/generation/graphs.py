@@ -24,7 +24,9 @@ class Graphs:
         adapt_graphs()
         config = model_config.transformer
         config.cuda_graph_impl, config.inference_cuda_graph_scope = "local", self.scope
-        config.moe_pad_experts_for_cuda_graph_inference = bool(config.num_moe_experts)
+        # Training's expert layers fit in a graph only if every expert has room for every token.
+        pads = bool(config.num_moe_experts) and config.transformer_impl != "inference_optimized"
+        config.moe_pad_experts_for_cuda_graph_inference = pads
 
     def rest(self, model: Any) -> None:
         """Ready a model for training."""
@@ -42,6 +44,6 @@ class Graphs:
     def generating(self, model: Any) -> Iterator[None]:
         toggle_cuda_graphs(unwrap_model(model), "local")
         yield
-        if model.config.num_moe_experts:  # a graph gives every expert room for every token
+        if model.config.moe_pad_experts_for_cuda_graph_inference:
             set_decode_expert_padding(unwrap_model(model), False)
         self.rest(model)

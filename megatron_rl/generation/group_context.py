@@ -135,8 +135,8 @@ class GroupContext(DynamicInferenceContext):
         row, token, position = self.total_request_count, self.active_token_count, req.prompt_tokens.shape[0] - 1
         shared, slot = divmod(position, self.block_size_tokens)
         allocator, table = self.kv_block_allocator, self.request_to_kv_block_ids.numpy()
-        if shared:
-            allocator.retain_memory_blocks(table[donor, :shared].tolist())
+        if shared:  # the donor is using them, so their age is of no concern
+            allocator.pc_state.block_ref_counts.numpy()[table[donor, :shared]] += 1
         source, block = int(table[donor, shared]), int(allocator.allocate_memory_blocks(1))
         table[row, :shared], table[row, shared] = table[donor, :shared], block
         self.memory_buffer.select(2, block).copy_(self.memory_buffer.select(2, source))

@@ -8,9 +8,12 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core.inference.shards import build_inference_pg_collection
+from megatron.core.inference.utils import InferenceMode
 from megatron.core.resharding.refit import swap_model_weights
+from megatron.core.transformer.moe.experts import InferenceGroupedMLP
 from megatron.core.utils import unwrap_model
 
+from megatron_rl.device import multicast
 from megatron_rl.device.machine import current_device
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.weights import whole_model_name
@@ -47,6 +50,32 @@ class _Refittable(torch.nn.ModuleList):
                     yield pattern.format(*numbers), module, chunk.pg_collection
 
 
+def _choose_collectives(config: Any, groups: Any) -> bool:
+    """Megatron's own kernels over NVLink's switch, where that joins the ranks. Returns whether it joins them all."""
+    for_tensors = multicast.reaches(groups.tp)
+    config.inference_disable_triton_nvls_kernels = not for_tensors
+    # One kernel reduces, adds the residual, norms and gathers. Off that path the layer would lose its residual.
+    config.inference_fuse_tp_communication = for_tensors and config.bf16 and not config.num_moe_experts
+    has_all = for_tensors or groups.tp.size() == 1
+    if config.num_moe_experts and groups.tp_ep.size() > 1:
+        # Its gather takes rows of whole 8-byte words, and a token has a float32 for each of its experts.
+        for_experts = config.moe_router_topk % 2 == 0 and multicast.reaches(groups.tp_ep)
+        config.inference_moe_token_dispatcher_type = "nvls" if for_experts else "nccl"
+        has_all &= for_experts
+    return has_all
+
+
+def _settle_weights(model: Any) -> None:
+    """Megatron stacks the experts' weights at their first use, which is too late for a store that offloads them. And
+    its fused layers hold on to the next norm's weight, which may have moved to the device since."""
+    with InferenceMode.active():
+        for module in model.modules():
+            if isinstance(module, InferenceGroupedMLP):
+                module.build_inference_weights()
+    if model.config.inference_fuse_tp_communication:
+        model.decoder._setup_fused_tp_communication()
+
+
 class InferenceModel:
     def __init__(self, layout: InferenceLayout, policy: list[Any]) -> None:
         self.layout = layout
@@ -62,9 +91,14 @@ class InferenceModel:
             use_tp_pp_dp_mapping=layout.pipeline_before_data,
         )
         config.transformer_layer_spec = functools.partial(layer_spec, pp_rank=groups.pp.rank())
+        is_optimised = config.transformer_impl == "inference_optimized"
+        self.lacks_multicast = is_optimised and not _choose_collectives(config.transformer, groups)
+        """Whether inference-optimised layers have to fall back on NCCL."""
         builder = config.get_builder_cls()(config)
         (self.model,) = builder.build_distributed_models(groups, wrap_with_ddp=False, device=current_device())
         self.model.requires_grad_(False).eval()
+        if is_optimised:
+            _settle_weights(unwrap_model(self.model))
         self._target = _Refittable([unwrap_model(self.model)])
         for parameter in self._target.parameters():
             parameter.fill_(torch.nan)  # a weight that the refit misses must not pass for a trained one

@@ -9,6 +9,7 @@ import torch
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer.attention import SelfAttention
+from megatron.core.utils import is_using_quantization_scales
 from torch import Tensor
 
 from megatron_rl.device import cpu_math, kernel_choice, machine
@@ -42,8 +43,15 @@ class FixedBinParams(PackedSeqParams):
 class BinSelfAttention(SelfAttention):
     _angles: Tensor | None = None  # for the fused rotation, during one call
 
-    def forward_pre_attn_and_core_attn(self, *args: Any, **kwargs: Any) -> Tensor:
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        # Only generation reads this. In the config it would bind Transformer Engine's choice for training too.
+        self.flash_attention_version = self.config.flash_attention_version or kernel_choice.best_flash_version()
+
+    def forward_pre_attn_and_core_attn(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Tensor:
         params, context, angles = map(kwargs.get, ("packed_seq_params", "inference_context", "rotary_pos_emb"))
+        if context is not None and angles is not None and self._fuses_qkv():
+            return self._generate(hidden_states, context, angles.flatten(1))
         if angles is not None and params is not None:
             # Megatron would count positions from each segment's start; a response continues its prompt's.
             kwargs["rotary_pos_emb"] = angles = angles.index_select(0, params.bin.positions)
@@ -51,7 +59,7 @@ class BinSelfAttention(SelfAttention):
             if context is not None:
                 angles = angles.index_select(0, context.gpu_view.token_to_pos_ids[: context.padded_active_token_count])
             self._angles, kwargs["rotary_pos_emb"] = angles.flatten(1), None
-        return super().forward_pre_attn_and_core_attn(*args, **kwargs)
+        return super().forward_pre_attn_and_core_attn(hidden_states, *args, **kwargs)
 
     def get_query_key_value_tensors(self, *args: Any, **kwargs: Any) -> Any:
         query, key, *rest = super().get_query_key_value_tensors(*args, **kwargs)
@@ -92,6 +100,35 @@ class BinSelfAttention(SelfAttention):
     def fuses_rotation(self) -> bool:
         skips_rotation = self.config.no_rope_freq and self.config.no_rope_freq[self.layer_number - 1]
         return self._yarn_concentration_factor == 1 and not skips_rotation
+
+    def _fuses_qkv(self) -> bool:
+        config = self.config
+        has_other_norm = config.qk_l2_norm or (config.qk_layernorm and config.normalization != "RMSNorm")
+        # With fewer key-value heads than ranks, Megatron gathers the projection first.
+        is_unusual = has_other_norm or config.attention_output_gate or config.num_query_groups < self.world_size
+        return machine.has_gpu() and self.fuses_rotation() and not is_unusual
+
+    def _generate(self, hidden_states: Tensor, context: Any, angles: Tensor) -> Tensor:
+        """One kernel splits the projection, norms and rotates queries and keys, and appends to the KV cache."""
+        from megatron_rl.device.kernels import qkv
+
+        config, view = self.config, context.gpu_view
+        mixed, _ = self.linear_qkv(hidden_states)
+        keys, values, table = context.key_value_cache(self.layer_number - self._get_pp_layer_offset_for_inference())
+        query = qkv.norm_rotate_append(
+            mixed.view(len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head),
+            *(getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm)),
+            *(config.layernorm_epsilon, angles, view.token_to_pos_ids, keys, values),
+            *(view.token_to_block_idx, view.token_to_local_position_within_kv_block, config.rotary_interleaved),
+            context.kv_block_allocator.dummy_block_idx,
+        )
+        query_starts, most_queries = context.cu_query_lengths()
+        key_starts, lengths, most_keys = context.cu_kv_lengths()
+        layout = most_queries, most_keys, query_starts, key_starts, lengths, table, context.is_decode_only()
+        output = self.flash_decode_and_prefill(query.unsqueeze(1), keys, values, *layout).flatten(2)
+        if is_using_quantization_scales(config):  # padding rows would enter the next layer's scale
+            context.zero_padding_tokens(output)
+        return output
 
 
 def _rotation() -> Callable[[Tensor, Tensor, bool], Tensor]:

@@ -1,4 +1,4 @@
-"""Megatron's local layers or Transformer Engine's, with this package's attention and expert layer."""
+"""Megatron's local, Transformer Engine or inference-optimised layers, with this package's attention and experts."""
 
 import functools
 from typing import Any
@@ -19,10 +19,10 @@ def layer_spec(
     model_config: Any, vp_stage: int | None = None, pp_rank: int | None = None
 ) -> TransformerBlockSubmodules:
     config = model_config.transformer
-    uses_te = config.transformer_impl == "transformer_engine"
+    uses_te = config.transformer_impl != "local"
     block = get_gpt_decoder_block_spec(
         config,
-        use_transformer_engine=uses_te,
+        use_transformer_engine=config.transformer_impl == "transformer_engine",
         normalization=config.normalization,
         qk_l2_norm=config.qk_l2_norm,
         vp_stage=vp_stage,
@@ -38,7 +38,7 @@ def layer_spec(
 
 
 def adapt_layer(layer: Any, config: Any) -> None:
-    uses_te = config.transformer_impl == "transformer_engine"
+    uses_te = config.transformer_impl != "local"
     if not uses_te:
         layer.input_layernorm = layer.pre_mlp_layernorm = Norm
         if config.qk_layernorm and not config.qk_l2_norm:

@@ -33,6 +33,7 @@ class Batch:
     computed_loss_tokens: int
     segment_lengths: list[int]
     """Of every prompt and response that goes through the model."""
+    attended_pairs: float
 
 
 def make_batches(
@@ -86,6 +87,7 @@ def _batch(step: np.ndarray, plan: Plan, rollouts: dict[Shape, Rollout], setting
         ),
         computed_loss_tokens=int(forest.shapes["loss_tokens"].sum()),
         segment_lengths=forest.prompts.tolist() + forest.branches.tolist(),
+        attended_pairs=float(forest.attention_pairs.sum()),
     )
 
 

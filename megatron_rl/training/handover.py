@@ -10,8 +10,10 @@ import torch
 from megatron_rl.device.machine import free_memory_bytes
 from megatron_rl.device.offload import HostCopies, WeightStore, storages_of
 
-# Of what is free. A cache that stays leaves the rest to training's activations; one that goes, to the engine's own.
-_CACHE_SHARE = {"stays": 0.5, "goes": 0.8}
+STAYING_CACHE_SHARE = 0.5
+"""Of what is free. The rest is for training's activations."""
+# A cache that goes leaves only this much, for the engine's own tensors and for what libraries allocate later.
+_SPARE_SHARE, _MOST_SPARE_BYTES = 0.2, 8 * 2**30
 
 
 @dataclass(frozen=True)
@@ -60,7 +62,7 @@ class Handover:
         free = free_memory_bytes() - self._lent_bytes * stays
         if stays or not self._memory.offloads_optimizer:  # fused optimizers make their moments at the first step
             free -= sum(8 * tensor.numel() for own, tensor in self._masters() if not own.state.get(tensor))
-        return free * _CACHE_SHARE["stays" if stays else "goes"] / 2**30
+        return (free * STAYING_CACHE_SHARE if stays else free - min(free * _SPARE_SHARE, _MOST_SPARE_BYTES)) / 2**30
 
     def _release(self) -> None:
         """Empty torch's allocator. torch_memory_saver cannot take what it holds, and a small tensor that training
@@ -70,12 +72,12 @@ class Handover:
 
     def _lend(self) -> None:
         """Megatron's `offload_to_cpu` would take float32 weights from the model too, and bring host state back."""
-        if not self._memory.offloads_optimizer:
-            return
-        states = (value for own in self._optimizers for state in own.state.values() for value in state.values())
-        owned = storages_of([*filter(lambda value: hasattr(value, "device"), states), *(t for _, t in self._masters())])
-        in_use = storages_of(parameter for chunk in self._policy for parameter in chunk.parameters())
-        self._copies.take(storage for address, storage in owned.items() if address not in in_use)
+        if self._memory.offloads_optimizer:
+            states = (value for own in self._optimizers for state in own.state.values() for value in state.values())
+            masters = (tensor for _, tensor in self._masters())
+            owned = storages_of([*filter(lambda value: hasattr(value, "device"), states), *masters])
+            in_use = storages_of(parameter for chunk in self._policy for parameter in chunk.parameters())
+            self._copies.take(storage for address, storage in owned.items() if address not in in_use)
         self._lent_bytes = self._copies.bytes
         for chunk in self._policy if self._memory.frees_gradients else ():
             self._lent_bytes += sum(each.grad_data.nbytes for each in chunk.buffers + chunk.expert_parallel_buffers)
@@ -84,8 +86,8 @@ class Handover:
     def _take_back(self) -> None:
         if self._memory.offloads_optimizer:
             self._copies.give_back()
-            for chunk in self._policy if self._memory.frees_gradients else ():
-                chunk.restore_grad_buffers()
+        for chunk in self._policy if self._memory.frees_gradients else ():
+            chunk.restore_grad_buffers()
 
     def _masters(self) -> Iterator[tuple[Any, Any]]:
         return ((own, tensor) for own in self._optimizers for group in own.param_groups for tensor in group["params"])

@@ -143,6 +143,8 @@ class Settings:
     only_collects: bool = False
     """`--rl-rollout-only`"""
     graphs: Graphs | None = None
+    peak_tflops: float | None = None
+    """Of one GPU, if it is known."""
     vision: Vision | None = None
 
     @property

@@ -84,6 +84,8 @@ class LiveRollouts:
         with handover.generating():
             with handover.allocating_weights():
                 self._separate = InferenceModel(envs.layout, policy) if envs.layout else None
+            if self._separate and self._separate.lacks_multicast:
+                console.say("default   generation's collectives go over NCCL, as NVLink's multicast cannot carry them")
             handover.inference_model = self._separate.model if self._separate else None
             model = self._separate.model if self._separate else unwrap_model(policy[0], (DistributedDataParallel,))
             self._groups = groups = unwrap_model(model).pg_collection

@@ -25,6 +25,7 @@ from megatron_rl.training.collector import Collector
 from megatron_rl.training.console import Console
 from megatron_rl.training.course import Course
 from megatron_rl.training.exporting import export_policy
+from megatron_rl.training.flops import Flops
 from megatron_rl.training.model_source import ModelSource
 from megatron_rl.training.profile import TIMERS, Profile
 from megatron_rl.training.ranks import Ranks
@@ -79,6 +80,7 @@ class Trainer(Callback):
         if get_wandb_writer():
             outlast_wandb(console.warn_from_any_rank)
         self._ranks = ranks = Ranks(config.model.transformer, settings.fixed_bins)
+        self._flops = Flops.of_model(self._model, settings.head.vocab_size, ranks)
         self._reference_model = self._reference.build(self._model, settings, ranks) if self._reference else None
         bank = Bank(self._continuation.bank, console.warn) if self._continuation.bank else None
         if bank is not None:
@@ -172,6 +174,7 @@ class Trainer(Callback):
         losses |= own
         slowest = {name: max(own[name] for own in timings) for name in self._metrics}
         training = max(seconds) - slowest["time/generate"]
+        tflops, peak = self._flops.of_step(batch) / training / ranks.size / 1e12, self.settings.peak_tflops
         metrics = {
             **losses,
             **({} if context.grad_norm is None else {"grad_norm": float(context.grad_norm)}),
@@ -183,6 +186,8 @@ class Trainer(Callback):
             "time/step": max(seconds),
             "time/train": training,
             "throughput/trained_tokens_per_s": sum(batch.segment_lengths) / training,
+            "throughput/tflops_per_gpu": tflops,
+            **({"throughput/mfu": tflops / peak} if peak else {}),
             "throughput/trainer_idle_share": slowest["time/generate"] / max(seconds),
             "memory/peak_gb": max(memory) / 1e9,
         }

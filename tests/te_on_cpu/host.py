@@ -8,6 +8,7 @@ from unittest import mock
 
 import torch
 import transformer_engine.common
+import triton
 
 from megatron_rl.device import transformer_engine as offer
 from tests.te_on_cpu import caller_sees_a_gpu, extension, is_cuda
@@ -33,6 +34,8 @@ def adapt():
         if gather := getattr(torch.distributed.ProcessGroup, name, None):
             setattr(torch.distributed.ProcessGroup, name, functools.partialmethod(_gather_one_by_one, gather))
     offer.has_gpu = lambda: True
+    autotune = triton.autotune  # timing the choices needs a GPU
+    triton.autotune = lambda configs, *args, **options: autotune(configs[:1], *args, **options)
 
 
 def _gather_one_by_one(group, gather, outputs, inputs, *options):

@@ -14,5 +14,6 @@ class _BeforeThePyTorchPart:
 
 
 os.environ["NVTE_PROJECT_BUILDING"] = "1"  # with this, the package loads none of NVIDIA's libraries
+os.environ["TRITON_INTERPRET"] = "1"  # for its kernels that permute tokens for the experts
 sys.path.append(os.path.join(sys.prefix, "transformer-engine"))  # where scripts/setup.sh puts it
 sys.meta_path.insert(0, _BeforeThePyTorchPart())

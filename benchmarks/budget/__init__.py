@@ -1,0 +1,1 @@
+"""What decoding and training ask of a GPU, counted on a CPU."""
