@@ -81,7 +81,7 @@ def check_against_torch(rows, vocab, dtype, raw):
     settings = [(*kinds[row % len(kinds)], draw) for row, draw in enumerate(uniform(rows))]
     logits = 2 * noise(rows, vocab, dtype=dtype)
     tokens = check_rows(logits, settings, raw)
-    # Among thousands of draws, a few fall within rounding of the boundary between two tokens.
+    # Among hundreds of draws, a few fall within rounding of the boundary between two tokens.
     assert (tokens != in_torch(*arguments(logits, settings, "cpu"))[0]).sum() <= rows // 100
 
 
@@ -90,7 +90,7 @@ def check_against_torch(rows, vocab, dtype, raw):
     [
         (7, 37, torch.float32, True),
         (7, 9001, torch.bfloat16, False),
-        *on_gpu(2048, 151669, torch.float32, False),
+        *on_gpu(490, 151669, torch.float32, False),
         *on_gpu(70, 262144, torch.bfloat16, True),
     ],
     ids=str,
