@@ -12,6 +12,7 @@ import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
+from torch.overrides import TorchFunctionMode
 
 from tests import oracle, tiny
 from tests.launcher import command, train
@@ -59,16 +60,40 @@ def save_logits(tokens, path):
     Trainer.on_train_start = on_train_start
 
 
+class InFloat64(TorchFunctionMode):
+    """Transformers takes its norms, RoPE and softmax in float32, whatever the model's dtype."""
+
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        def widened(value):
+            return torch.float64 if value is torch.float32 else value
+
+        function = torch.Tensor.double if function is torch.Tensor.float else function
+        return function(*map(widened, args), **{name: widened(value) for name, value in (kwargs or {}).items()})
+
+
+@torch.no_grad()
+def reference_logits(model, tokens):
+    """Transformers' logits in float32, and in float64."""
+    reference, tokens = oracle.load(model), torch.tensor([tokens])
+    rounded = reference(tokens).logits
+    reference.set_experts_implementation("eager")  # the grouped matmul has no float64
+    with InFloat64():
+        return rounded, reference.double()(tokens).logits
+
+
 def import_and_compare_logits(out, model, files, *flags):
+    """Rounding grows with the model and depends on the order of each sum, and so on the CPU. The bound is therefore
+    what float32 costs transformers on this model and CPU, times the most that another order changes that: on SmolLM2,
+    transformers' own error runs from 4.0e-6 (AVX2, eager attention) to 1.1e-5 (AVX-512, fused attention)."""
     tokens = list(range(3, 100, 2))
     watch = functools.partial(save_logits, tokens, out.with_suffix(".pt"))
     run = train(out, "--hf-model", model, "--rl-replay-rollouts", files, UNCHANGED, *flags, before=watch)
-    with torch.no_grad():
-        expected = oracle.load(model)(torch.tensor([tokens])).logits
-    actual = torch.load(out.with_suffix(".pt"))[..., : expected.shape[-1]]
-    error = (actual - expected).abs().max() / expected.abs().max()
-    print(f"largest logit error, relative to the largest logit: {error:.1e}")
-    assert error < 1e-5
+    rounded, exact = reference_logits(model, tokens)
+    actual = torch.load(out.with_suffix(".pt"))[..., : exact.shape[-1]]
+    ours, theirs = ((logits - exact).abs().max() / exact.abs().max() for logits in (actual, rounded))
+    print(f"largest error against float64, relative to the largest logit: ours {ours:.1e}, transformers' {theirs:.1e}")
+    # A tiny model has about 64 roundings in a row, which add up to 8 at random. An error below that is luck.
+    assert ours < 3 * max(theirs, 8 * torch.finfo(torch.float32).eps)
     return run
 
 
