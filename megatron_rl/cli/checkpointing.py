@@ -17,6 +17,11 @@ def resolve_checkpointing(flags: Flags) -> Checkpointing:
     if args.save_retain_interval and (not args.save_interval or args.save_retain_interval % args.save_interval):
         raise UserError("--save-retain-interval must be a multiple of --save-interval; change one of them")
     flags.no_effect(_FOR_MEGATRONS_WORKER.split(), "as --async-save writes from a thread here")
+    if args.distrib_optim_fully_reshardable_mem_efficient and args.dist_ckpt_optim_fully_reshardable:
+        flags.warnings.append(
+            "--distrib-optim-fully-reshardable-mem-efficient gathers the optimizer's state on one replica; "
+            "without it nothing is gathered, and a save needs less memory"
+        )
     settings = Checkpointing(args.async_save, args.rl_keep_checkpoints, args.save_retain_interval)
     args.async_save, args.save_retain_interval = False, None
     flags.supply(exit_signal_handler=not args.skip_train)
