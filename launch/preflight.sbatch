@@ -3,6 +3,8 @@
 #   sbatch --nodes 2 --ntasks-per-node 8 --gpus-per-node 8 launch/preflight.sbatch [--checks A,B] [layout and precision]
 # docs/preflight.md describes the checks. One that is skipped fails the job.
 #SBATCH --job-name=megatron-rl-preflight
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=448G
 #SBATCH --no-requeue
 #SBATCH --time=30
 set -euo pipefail

@@ -2,7 +2,10 @@
 # Run a recipe, or any `megatron-rl train ...`, as a SLURM job that requeues itself until the run is finished:
 #   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 --time 4:00:00 launch/train.sbatch RECIPE [flags]
 # docs/cluster.md describes MAX_ATTEMPTS, the CONTAINER_ variables, and those that give some nodes to vLLM servers.
+# The CPUs and memory below suit a node of eight GPUs. Options on the sbatch line override them.
 #SBATCH --job-name=megatron-rl
+#SBATCH --cpus-per-task=8
+#SBATCH --mem=448G
 #SBATCH --requeue
 #SBATCH --open-mode=append
 #SBATCH --signal=B:USR1@600
@@ -122,7 +125,8 @@ serve() {
     address=$(address_of "${nodes[index]}") port=$((MASTER_PORT + index))
     urls+=("http://$address:$port")
     say "$role at ${urls[-1]}, logging to slurm-$job-$role-$index.out"
-    env -u SLURM_CPUS_PER_TASK -u MASTER_ADDR -u MASTER_PORT \
+    # The one task takes all of the job's CPUs there. Each PER_TASK variable would hold it to one rank's.
+    env -u SLURM_CPUS_PER_TASK -u SRUN_CPUS_PER_TASK -u SLURM_TRES_PER_TASK -u MASTER_ADDR -u MASTER_PORT \
       srun --job-name="$role" --nodes=1 --ntasks=1 --ntasks-per-node=1 --nodelist="${nodes[index]}" --export=ALL \
       --output="slurm-$job-$role-$index.out" --open-mode=append ${container[@]+"${container[@]}"} \
       bash -c "while true; do $command --host $address --port $port; sleep 5; done" &

@@ -78,11 +78,13 @@ MpiDefault=none
 MailProg=/bin/true
 KillWait=15
 SelectType=select/cons_tres
-SelectTypeParameters=CR_CPU
+SelectTypeParameters=CR_CPU_Memory
 SchedulerParameters=sched_interval=1,batch_sched_delay=0
+# The nodes claim the size of a GPU node, so that the batch scripts' requests fit. Nothing enforces those.
+DefMemPerCPU=1024
 SlurmdParameters=config_overrides
-NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=$first CPUs=8
-NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=$second CPUs=8
+NodeName=node1 NodeHostname=localhost NodeAddr=127.0.0.1 Port=$first CPUs=64 RealMemory=524288
+NodeName=node2 NodeHostname=localhost NodeAddr=127.0.0.1 Port=$second CPUs=64 RealMemory=524288
 PartitionName=main Nodes=node[1-2] Default=YES
 CONF
 

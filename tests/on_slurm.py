@@ -160,6 +160,31 @@ def test_a_reference_node_is_named_to_the_run(tmp_path, submit):
     assert not (tmp_path / "arguments.1").exists()
 
 
+@pytest.mark.parametrize("script", [SBATCH, PREFLIGHT], ids=["train", "preflight"])
+@pytest.mark.parametrize(
+    ("options", "cpus", "megabytes"), [("", 8, 448 * 1024), ("--cpus-per-task 3 --mem 10G", 3, 10 * 1024)]
+)
+def test_ranks_get_cpus_and_memory_unless_the_command_says_otherwise(
+    tmp_path, submit, script, options, cpus, megabytes
+):
+    write_script(tmp_path / "bin" / "megatron-rl", 'echo "granted $SLURM_CPUS_ON_NODE $SLURM_MEM_PER_NODE"')
+    words = ["megatron-rl"] if script == SBATCH else []
+    job = submit(*words, options=["--ntasks-per-node", "2", *options.split()], script=script)
+    assert job.outcome() == ("COMPLETED", 0)
+    assert re.findall("granted .*", job.log) == [f"granted {2 * cpus} {megabytes}"] * 4
+
+
+def test_a_server_gets_all_that_the_job_has_on_its_node(tmp_path, submit):
+    """From 23.11 sbatch itself sets SLURM_TRES_PER_TASK, and srun reads it."""
+    recipe = write_script(tmp_path / "run.sh", "until [[ -s served ]]; do sleep 0.1; done")
+    granted = "$SLURM_CPUS_ON_NODE $SLURM_MEM_PER_NODE ${SLURM_TRES_PER_TASK:-unset}"
+    server = write_script(tmp_path / "serve.sh", f'echo "{granted}" >served; sleep 600')
+    variables = {"SLURM_TRES_PER_TASK": "cpu=8", "SRUN_CPUS_PER_TASK": 8}
+    job = submit(recipe, options=["--ntasks-per-node", "4"], GENERATOR_NODES=1, GENERATOR_COMMAND=server, **variables)
+    assert job.outcome() == ("COMPLETED", 0)
+    assert (tmp_path / "served").read_text().split() == ["32", str(448 * 1024), "unset"]
+
+
 @pytest.mark.parametrize(
     ("variables", "words"),
     [
