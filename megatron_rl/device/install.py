@@ -15,6 +15,7 @@ from megatron.core.safe_globals import safe_load_from_bytes
 from megatron.training.global_vars import get_run_config
 
 from megatron_rl.device import cpu, cpu_math, cpu_memory, cpu_products, gloo, gpu, optimizer_shards
+from megatron_rl.device.expert_optimizer import from_any_number_of_optimizers
 from megatron_rl.device.machine import has_gpu
 from megatron_rl.device.optimizer_settings import with_free_settings
 from megatron_rl.device.patching import nothing, replace, wrap
@@ -41,6 +42,7 @@ def install() -> None:
     wrap("megatron.training.training:get_megatron_optimizer", with_resumable_state)
     wrap("megatron.training.training:get_megatron_optimizer", with_free_settings)
     optimizer_shards.adapt_megatron()
+    wrap("megatron.core.optimizer.optimizer:ChainedOptimizer.load_state_dict", from_any_number_of_optimizers)
     # Megatron reads its trackers even when told the step. A run that is saving, or was killed, has torn ones.
     wrap("megatron.training.checkpointing:_resolve_load_iteration", _without_trackers)
     # With --no-save-optim or --no-save-rng, Megatron does not ask a checkpoint for them either, and then needs them.
