@@ -25,7 +25,7 @@ _DEFAULTS = {
 _MEANINGS = {
     "--dtype": "of the exported weights",
     "--output": "the page to write",
-    "--no-dist-ckpt-optim-fully-reshardable": "save the distributed optimizer ungathered, for one layout",
+    "--no-dist-ckpt-optim-fully-reshardable": "save the distributed optimizer as flat buffers, for one layout",
 }
 
 
