@@ -26,6 +26,7 @@ _MEANINGS = {
     "--dtype": "of the exported weights",
     "--output": "the page to write",
     "--no-dist-ckpt-optim-fully-reshardable": "save the distributed optimizer as flat buffers, for one layout",
+    "--no-moe-permute-fusion": "send tokens to their experts without Transformer Engine's kernels",
 }
 
 

@@ -1,4 +1,4 @@
-"""The kernels that fuse a decoding layer's small steps, against those steps in PyTorch and Megatron."""
+"""The kernel that fuses a decoding layer's small steps, against those steps in PyTorch and Megatron."""
 
 import contextlib
 import re
@@ -133,54 +133,19 @@ def test_the_append_reaches_past_two_billion_elements(run):
     run(check_far_append)
 
 
-def check_norm(shape, dtype):
-    from megatron_rl.device.kernels.norm import add_rms_norm
-
-    torch.manual_seed(0)
-    x, residual = torch.randn(*shape, 2).to(DEVICE, dtype).unbind(-1)
-    weight = torch.randn(shape[-1]).to(DEVICE, dtype)
-    for added, total in ((residual, x + residual), (None, x)):
-        normed, summed = add_rms_norm(x, added, weight, EPS)
-        expected = rms_norm(total, weight)
-        assert torch.equal(summed, total)
-        assert_close(normed, expected.cpu(), dtype)
-        assert dtype == torch.float32 or (normed != expected).sum() <= normed.numel() / 100
-
-
-def check_swiglu(shape, dtype):
-    from megatron_rl.device.kernels.norm import swiglu
-
-    torch.manual_seed(0)
-    gate, up = (3 * torch.randn(2, *shape)).to(dtype)
-    gate[..., :2] = torch.tensor([-200, 200])  # exp overflows
-    assert_close(swiglu(torch.cat([gate, up], dim=-1).to(DEVICE)), F.silu(gate.double()) * up.double(), dtype)
-
-
-@pytest.mark.parametrize("check", [check_norm, check_swiglu])
-@pytest.mark.parametrize(
-    ("shape", "dtype"),
-    [((3, 1, 64), torch.float32), ((2, 2560), HALF), ((0, 1, 24), HALF), *on_gpu((4099, 1, 12288), HALF)],
-    ids=str,
-)
-def test_norm_and_activation(run, check, shape, dtype):
-    run(check, shape, dtype)
-
-
-def fused_steps(step, x):
-    from megatron_rl.device.kernels.norm import add_rms_norm, swiglu
+def fused_steps(step):
     from megatron_rl.device.kernels.qkv import norm_rotate_append
 
-    return norm_rotate_append(*step), *add_rms_norm(x, x, x[0], EPS), add_rms_norm(x, None, x[0], EPS)[0], swiglu(x)
+    return norm_rotate_append(*step)
 
 
 def check_traffic():
-    from megatron_rl.device.kernels.norm import add_rms_norm, swiglu
+    from megatron_rl.device.kernels.rope import rotate
 
-    x = torch.ones(3, 200, device=DEVICE)
+    x, angles = torch.ones(3, 5, 24, device=DEVICE), torch.ones(3, 24, device=DEVICE)
     with contextlib.nullcontext() if GPU else kernel_traffic() as traffic:
-        add_rms_norm(x, x, x[0], EPS)
-        swiglu(x)
-    assert GPU or (traffic.loaded, traffic.stored, traffic.launches) == (4 * x.nbytes, 2.5 * x.nbytes, 2)
+        rotate(x, angles, False)
+    assert GPU or (traffic.loaded, traffic.stored, traffic.launches) == (x.nbytes + angles.nbytes, x.nbytes, 1)
 
 
 def test_the_traffic_counter_gives_what_a_count_by_hand_does(run):
@@ -189,22 +154,22 @@ def test_the_traffic_counter_gives_what_a_count_by_hand_does(run):
 
 @needs_gpu
 def test_captured_steps_follow_new_inputs():
-    step, x = qkv_step(5, 8, 2, 128, 128, True, False, HALF), torch.randn(5, 1024).to(DEVICE, HALF)
-    fused_steps(step, x)
+    step = qkv_step(5, 8, 2, 128, 128, True, False, HALF)
+    fused_steps(step)
     with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        captured = fused_steps(step, x)
-    for changing in (x, step[0], step[5], step[8], step[9]):
+        captured = fused_steps(step)
+    for changing in (step[0], step[5], step[8], step[9]):
         changing.copy_(changing.roll(1, 0))
     step[6].fill_(7), step[7].fill_(7)
     graph.replay()
-    check_qkv_result(step, captured[0])
-    assert all(map(torch.equal, captured, fused_steps(step, x)))
+    check_qkv_result(step, captured)
+    assert torch.equal(captured, fused_steps(step))
 
 
 def compile_steps(architecture, shape):
     with compiling_for(architecture) as built:
         for rows in (1, 3, 16):
-            fused_steps(qkv_step(rows, *shape, torch.bfloat16, "cpu"), torch.zeros(rows, 5120, dtype=torch.bfloat16))
+            fused_steps(qkv_step(rows, *shape, torch.bfloat16, "cpu"))
     return [(kernel, resources(kernel)) for kernel in built.values()]
 
 
@@ -215,28 +180,25 @@ def compile_steps(architecture, shape):
 )
 def test_the_kernels_compile_once_for_steps_of_any_size(compiler, architecture, shape):
     built = compiler(compile_steps, architecture, shape)
-    assert [kernel.name for kernel, _ in built] == ["_norm_rotate_append", *["_add_and_normalise"] * 2, "_gate"]
+    assert [kernel.name for kernel, _ in built] == ["_norm_rotate_append"]
     for kernel, used in built:
         assert kernel.shared <= SHARED_MEMORY[architecture]
         # The hardware's sine is good only for small angles. The library's keeps a small table on the stack.
         assert not re.search(r"(sin|cos)\.approx", kernel.ptx)
-        assert used["STACK"] <= (32 if kernel.name == "_norm_rotate_append" else 0), (kernel.name, used)
+        assert used["STACK"] <= 32, used
 
 
 def use_fake_tensors():
-    from megatron_rl.device.kernels.norm import add_rms_norm, swiglu
     from megatron_rl.device.kernels.qkv import norm_rotate_append
 
     with FakeTensorMode(), torch.device("cuda"):
-        shapes = (5, 2, 6, 16), (9, BLOCK, 2, 16), (5, 1, 64), (64,)
-        mixed, cache, x, weight = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
+        shapes = (5, 2, 6, 16), (9, BLOCK, 2, 16)
+        mixed, cache = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
         index = torch.empty(8, dtype=torch.long)
         query = norm_rotate_append(
             mixed, None, None, EPS, torch.empty(50, 16), index, cache, cache, index, index, False, 8
         )
-        results = query, *add_rms_norm(x, x, weight, EPS), *add_rms_norm(x, None, weight, EPS), swiglu(x)
-    assert all(result.is_cuda and result.dtype == torch.bfloat16 for result in results)
-    assert [result.shape for result in results] == [(5, 8, 16), *[(5, 1, 64)] * 4, (5, 1, 32)]
+    assert query.is_cuda and query.dtype == torch.bfloat16 and query.shape == (5, 8, 16)
 
 
 def test_operators_take_fake_cuda_tensors(compiler):

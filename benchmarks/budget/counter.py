@@ -59,7 +59,6 @@ class Counter(TorchDispatchMode):
     def add(self, counts: dict[str, int]) -> None:
         if self._counts is not None:
             self._counts.update(counts)
-            if counts.get("waits"): import traceback; print("WAIT", [f"{f.name}:{f.lineno}" for f in traceback.extract_stack()[-9:-1]], flush=True)  # DEBUG
 
     def launch(self, size: int, kernels: int = 1, **others: int) -> None:
         self.add({"launches": kernels, "kernels": kernels, "bytes": size, **others})
@@ -159,6 +158,7 @@ def count_run(path: Path) -> None:
 
     wrap("megatron_rl.generation.engine:EngineGenerator.step", stepping)
     wrap("megatron.training.training:get_forward_backward_func", training)
+    wrap("torch.distributed:Work.wait", uncounted)  # gloo copies its result from a buffer of its own
     wrap("megatron.training.training:finalize_model_grads", uncounted)  # once a step, however many bins there are
 
 

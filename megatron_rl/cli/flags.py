@@ -136,7 +136,7 @@ MEGATRON_RL = {
     "--rl-inference-pipeline-model-parallel-size N": "likewise",
     "--rl-inference-expert-model-parallel-size N": "likewise",
     "--rl-inference-expert-tensor-model-parallel-size N": "likewise",
-    "--refit-method M": "how weights reach that model: gloo (default), nccl, nvshmem or nixl",
+    "--refit-method M": "how weights reach that model: nccl, gloo, nvshmem or nixl (default: nccl; gloo on CPUs)",
     "--refit-execution-batch-bytes N": "limit on the memory that a refit stages at once",
     "--rl-verify-model-weights-swap": "compare the two models' log-probs after the first refit",
     "--rl-partial-rollouts": "let responses go on across weight updates",

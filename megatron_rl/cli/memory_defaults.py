@@ -97,7 +97,7 @@ def _offload_optimizer(flags: Flags, needs: footprint.Footprint) -> None:
         return
     # torch rounds each pinned allocation up to a power of two, and the ranks need host memory of their own.
     if 3 * needs.optimizer * machine.local_ranks(args.world_size) > machine.host_memory_bytes():
-        flags.step_aside("the optimizer stays on the GPU during generation", "this little host memory")
+        flags.step_aside("the optimizer stays on the GPU during generation", "too little host memory")
         return
     args.rl_offload_optimizer_during_inference = True
     flags.chosen.append("the optimizer is offloaded during generation")

@@ -8,7 +8,7 @@ import torch
 from megatron.core.inference import unified_memory
 from torch import Tensor, UntypedStorage
 
-from megatron_rl.device.machine import current_device, synchronise
+from megatron_rl.device.machine import current_device, has_gpu, synchronise
 from megatron_rl.errors import UserError
 
 
@@ -48,6 +48,12 @@ class HostCopies:
             storage.copy_(host.untyped_storage(), non_blocking=True)
         synchronise()
         self._away.clear()
+
+
+def release_pinned_memory() -> None:
+    """torch keeps the host copies' memory for the next phase. A save or an export needs that room more."""
+    if has_gpu():
+        torch._C._host_emptyCache()
 
 
 class WeightStore(Protocol):

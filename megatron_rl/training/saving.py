@@ -12,6 +12,7 @@ from megatron.training.global_vars import get_run_config
 
 from megatron_rl.device.background_writes import BackgroundWrites
 from megatron_rl.device.install import around_saving
+from megatron_rl.device.offload import release_pinned_memory
 from megatron_rl.errors import UserError
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import CheckpointFolder
@@ -71,6 +72,7 @@ class Saving:
 
     def _save(self, iteration: int, save_policy: Callable[[], Any]) -> None:
         self.check(wait=True)  # two copies of the state may not fit in host memory
+        release_pinned_memory()
         self._write_state(self._folder.staging(iteration), iteration)
         with self._background.deferring() if self._background else contextlib.nullcontext():
             if self._second is not None:

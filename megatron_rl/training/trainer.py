@@ -16,6 +16,7 @@ from megatron.training.training import force_param_sync, set_seqlen_stats_in_ite
 
 from megatron_rl.device.install import outlast_wandb
 from megatron_rl.device.machine import current_device, peak_memory_bytes
+from megatron_rl.device.offload import release_pinned_memory
 from megatron_rl.device.optimizer_settings import follow_flags
 from megatron_rl.rollout import Group
 from megatron_rl.storage.bank import Bank
@@ -250,6 +251,7 @@ class Trainer(Callback):
         if export is not None and (iteration % export.interval == 0 or iteration == self.settings.schedule.iterations):
             self._sync_parameters()
             with self._profile.phase("export"):
+                release_pinned_memory()
                 folder = self.settings.output_dir / "hf" / iteration_name(iteration)
                 export_policy(export, unwrap_model(self._model), folder, self._ranks)
             self._record.keep_last("hf", self.settings.keep_exports)

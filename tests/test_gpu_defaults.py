@@ -1,0 +1,155 @@
+"""What a run chooses on a GPU when it is not told, from dry runs of the recipes' real sizes on the stand-ins."""
+
+import contextlib
+import functools
+import json
+import shutil
+
+import pytest
+import torch
+import transformers
+
+from benchmarks.budget.miniatures import recipe_flags
+from megatron_rl.device import kernel_choice
+from megatron_rl.device.patching import wrap
+from tests import gpu_on_cpu, optimised_on_cpu, te_on_cpu
+from tests.launcher import train, write_lines
+from tests.test_examples import EXAMPLES, EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B, architecture_only
+from tests.test_graphs import GRAPHS, LIVE, assert_same_run
+
+CONFIGS = {
+    "qwen3-8b.sh": {"model_type": "qwen3", **QWEN3, **QWEN3_8B},
+    "qwen3-30b-a3b.sh": {"model_type": "qwen3_moe", **QWEN3, **QWEN3_30B, **EXPERTS},
+    "oreal/oreal-7b.sh": QWEN2_7B,
+}
+RANKS = {"qwen3-8b.sh": 8, "qwen3-30b-a3b.sh": 32, "oreal/oreal-7b.sh": 32}
+
+
+@pytest.fixture(scope="module")
+def te():
+    with contextlib.closing(te_on_cpu.Launcher()) as under_the_stand_in:
+        yield under_the_stand_in
+
+
+def node(path, gpu_gb, host_gb):
+    """Writes what the flags came to."""
+    from megatron_rl.cli import footprint
+    from megatron_rl.device import machine
+
+    def noting(resolve):
+        def resolving(flags, inference_args, tokenizer, start, settings, memory):
+            envs = resolve(flags, inference_args, tokenizer, start, settings, memory)
+            chosen = vars(flags.args) | vars(memory) | {"refit": envs.layout and envs.layout.refit_method}
+            chosen |= {"graphs": bool(settings.graphs), "parameters": sum(footprint._parameters(flags.args))}
+            path.write_text(json.dumps(chosen, default=str))
+            return envs
+
+        return resolving
+
+    optimised_on_cpu.h100(memory_gb=gpu_gb)
+    machine.host_memory_bytes = lambda: host_gb * 1e9
+    wrap("megatron_rl.cli.assemble:resolve_environments", noting)
+
+
+@pytest.fixture
+def dry_run(te, out, tmp_path):
+    examples = shutil.copytree(EXAMPLES, tmp_path / "examples")
+    for name in ("train.jsonl", "test.jsonl"):
+        write_lines(examples / "gsm8k" / name, [{"question": "1 + 1?", "answer": "#### 2"}])
+
+    def run(recipe, more="", gpu_gb=85, host_gb=480):
+        model = architecture_only(tmp_path / "model", CONFIGS[recipe])
+        data = "--hf-model", model, "--langrl-env-config", examples / "gsm8k" / "env.yaml"
+        words = *recipe_flags(examples / recipe, tmp_path), *data, f"--rl-dry-run {RANKS[recipe]}"
+        before = functools.partial(node, tmp_path / "chosen.json", gpu_gb, host_gb)
+        done = te.command(out, *words, f"--distributed-backend nccl {more}", before=before)
+        return done.out, json.loads((tmp_path / "chosen.json").read_text())
+
+    return run
+
+
+TUNED = {"graphs": True, "inference_dynamic_batching_async_sched_mode": "async", "recompute_granularity": None}
+TUNED |= {"rl_inference_layers": "optimized", "refit": "nccl"}
+ROOMY = {"kv_cache_management_mode": "recompute", "frees_gradients": True, "offloads_optimizer": True}
+
+
+@pytest.mark.parametrize(
+    ("recipe", "expected"),
+    [
+        ("qwen3-8b.sh", TUNED | ROOMY | {"seq_length": 8192}),
+        (
+            "qwen3-30b-a3b.sh",
+            TUNED
+            | {"seq_length": 6144, "kv_cache_management_mode": "recompute", "offloads_optimizer": False}
+            | {"moe_permute_fusion": True, "moe_router_dtype": "fp32"},
+        ),
+        ("oreal/oreal-7b.sh", {"graphs": True, "recompute_granularity": "full", "rl_inference_layers": "training"}),
+    ],
+)
+def test_the_recipes_get_the_fast_settings(dry_run, recipe, expected):
+    out, chosen = dry_run(recipe)
+    assert {name: chosen[name] for name in expected} == expected
+    assert out.count("\ndefault ") == ("oreal" in recipe) and f"bins of {chosen['seq_length']} tokens" in out
+
+
+@pytest.mark.parametrize("recipe", ["qwen3-8b.sh", "qwen3-30b-a3b.sh"])
+def test_the_estimate_counts_the_parameters_that_transformers_builds(dry_run, recipe):
+    whole = " ".join(f"--{kind}-model-parallel-size 1" for kind in ("tensor", "pipeline", "expert"))
+    _, chosen = dry_run(recipe, whole)
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIGS[recipe]))
+    assert chosen["parameters"] == pytest.approx(model.num_parameters(), rel=1e-3)  # without norms and routers
+
+
+def test_a_flag_that_was_given_stands(dry_run):
+    flags = (
+        "--cuda-graph-impl none --inference-dynamic-batching-async-sched-mode legacy --refit-method gloo "
+        "--rl-kv-cache-management-mode persist --seq-length 16384 --recompute-granularity selective "
+        "--rl-inference-layers training --no-moe-permute-fusion --moe-router-dtype fp64"
+    )
+    out, chosen = dry_run("qwen3-30b-a3b.sh", flags)
+    expected = {"graphs": False, "inference_dynamic_batching_async_sched_mode": "legacy", "refit": "gloo"}
+    expected |= {"kv_cache_management_mode": "persist", "seq_length": 16384, "recompute_granularity": "selective"}
+    expected |= {"rl_inference_layers": "training", "moe_permute_fusion": False, "moe_router_dtype": "fp64"}
+    assert {name: chosen[name] for name in expected} == expected and "\ndefault " not in out
+
+
+@pytest.mark.parametrize(
+    ("more", "machine", "words", "expected"),
+    [
+        ("--fp8-format hybrid --fp8-recipe delayed", {}, "CUDA graphs, because of --fp8-recipe", {"graphs": False}),
+        ("--rl-kv-cache-management-mode offload", {}, "because of offloading without", {"graphs": False}),
+        ("--rl-training-cuda-graphs", {}, "the KV cache stays", {"seq_length": 5120, "moves_cache": False}),
+        ("", {"host_gb": 128}, "because of too little host memory", {"offloads_optimizer": False}),
+        ("", {"gpu_gb": 51}, "second copy of the weights", {"refit": None, "recompute_granularity": "full"}),
+    ],
+)
+def test_a_default_that_cannot_apply_says_so(dry_run, more, machine, words, expected):
+    out, chosen = dry_run("qwen3-8b.sh", more, **machine)
+    assert any(line.startswith("default ") and words in line for line in out.splitlines())
+    assert {name: chosen[name] for name in expected} == expected
+
+
+def small_gpu():
+    from megatron_rl.cli import footprint
+    from megatron_rl.device import machine
+
+    gpu_on_cpu.graphs()
+    machine.gpu_memory_bytes, footprint._FIXED_BYTES = lambda: 1_000_000, 0
+
+
+def test_a_run_with_every_default_for_a_full_gpu_is_the_plain_run(tmp_path, model, coin_env):
+    flags = "--hf-model", model, "--langrl-env-config", coin_env, LIVE
+    run = train(tmp_path / "run", *flags, GRAPHS.removeprefix("--cuda-graph-impl local"), before=small_gpu)
+    assert all(word in run.out for word in ("are recomputed", "cache is freed", "is offloaded", "in CUDA graphs"))
+    assert_same_run(run, train(tmp_path / "plain", *flags))
+
+
+@pytest.mark.parametrize(
+    ("capability", "installed", "best"),
+    [((9, 0), (2, 3, 4), 3), ((9, 0), (2, 4), 2), ((9, 0), (4,), None), ((10, 0), (2, 3, 4), 4), ((8, 0), (), None)],
+)
+def test_generation_takes_a_flash_attn_that_splits_long_contexts(monkeypatch, capability, installed, best):
+    monkeypatch.setattr(kernel_choice.machine, "capability", lambda: capability)
+    monkeypatch.setattr(kernel_choice, "flash_versions", lambda: installed)
+    assert kernel_choice.best_flash_version() == best
