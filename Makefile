@@ -61,6 +61,14 @@ bench: setup
 	scripts/with_trl.sh scripts/with_vllm.sh $(BIN)/python -m benchmarks.speed \
 		$(if $(GSM8K),--gsm8k $(GSM8K)) $(if $(PARTS),--parts $(PARTS)) $(if $(RUNS),--runs $(RUNS))
 	$(if $(PARTS),,$(BIN)/python benchmarks/many_ranks.py)
+	$(if $(PARTS),,$(MAKE) bench-host bench-budget)
+
+.PHONY: bench-host bench-budget
+bench-host: setup
+	$(BIN)/python -m benchmarks.host_time $(if $(AGAINST),--against $(AGAINST))
+
+bench-budget: setup
+	$(BIN)/python -W ignore -m benchmarks.budget
 
 bench-algorithms: setup
 	$(BIN)/python benchmarks/algorithms.py --seed $(SEED)

@@ -3,6 +3,7 @@
 import functools
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 import transformers
@@ -144,6 +145,21 @@ def test_one_prefill_per_group_and_continuous_batching(out, tmp_path, live):
     most = sum(len(r["prompt_tokens"]) - 1 for r in rollouts[::4]) + sum(len(r["response_tokens"]) for r in rollouts)
     assert steps[:, 0].sum() <= most
     assert ((steps[2:, 1] > 0) & (steps[2:, 2] > 0)).any(), "new requests join those that are decoding"
+
+
+@pytest.mark.parametrize("cache_gb", [0.00005, 0.01])
+def test_evictions_and_the_tokens_that_they_cost_are_reported(out, tmp_path, live, cache_gb):
+    """Without the prefix cache, and with blocks shorter than any prompt, nothing is shared."""
+    flags = (
+        "--train-iters 1 --eval-iters 0 --seq-length 64 --no-inference-dynamic-batching-prefix-caching "
+        f"--inference-dynamic-batching-block-size 4 --inference-dynamic-batching-buffer-size-gb {cache_gb}"
+    )
+    run = live(out, flags, before=functools.partial(count_engine_work, tmp_path / "steps"))
+    computed, prefills, _ = torch.tensor(np.loadtxt(tmp_path / "steps", dtype=int)).sum(0).tolist()
+    once = sum(len(r["prompt_tokens"]) + len(r["response_tokens"]) - 1 for r in run.rollouts(1))
+    (line,) = run.steps
+    assert line["inference/tokens_read_again"] == computed - once
+    assert line["inference/evictions"] == prefills - 16 and (prefills > 16) == (cache_gb < 0.01)
 
 
 def test_a_response_ends_where_the_sequence_limit_is(out, live):

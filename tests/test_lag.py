@@ -10,10 +10,11 @@ import numpy as np
 import pytest
 import torch
 
+from megatron_rl.device.patching import wrap
 from megatron_rl.storage.groups import decode_group
 from tests import oracle, tiny
 from tests.disturb import at, terminate
-from tests.launcher import train, untimed, write_lines
+from tests.launcher import read_lines, train, untimed, write_lines
 from tests.test_layouts import CP2, EP2, PP2, TP2
 
 STEPS, PROMPTS = 6, 4
@@ -23,6 +24,7 @@ LIVE = (
 )
 PARTIAL = "--rl-partial-rollouts --rl-inference-logprobs-is-correction"
 AS_THEY_FINISH = "--rl-submission-granularity G --rl-consumption-granularity G"
+ASYNC = "--inference-dynamic-batching-async-sched-mode async"
 RECOMPUTE = "--rl-kv-cache-management-mode recompute"
 
 
@@ -88,7 +90,8 @@ def assert_sampled_by_the_named_weights(run, model, has_fresh_caches):
     ("more", "ranks", "bound"),
     [
         (f"--rl-generation-lag 1 {RECOMPUTE}", 1, 1),
-        ("--rl-generation-lag 2 --inference-dynamic-batching-async-sched-mode async", 1, 2),
+        (f"--rl-generation-lag 2 {ASYNC}", 1, 2),
+        (f"--rl-generation-lag 1 {ASYNC} {RECOMPUTE}", 1, 1),
         (f"--rl-max-inflight-requests 12 --rl-submission-granularity R {RECOMPUTE}", 1, 1),
         (f"--rl-generation-lag 1 {AS_THEY_FINISH} {RECOMPUTE} --eval-iters 1 --eval-interval 2", 2, 2),
         (f"--rl-generation-lag 2 {TP2} {RECOMPUTE}", 2, 2),
@@ -106,9 +109,66 @@ def test_each_token_has_the_version_and_log_prob_that_sampled_it(out, flags, mod
     assert_sampled_by_the_named_weights(run, model, RECOMPUTE in more)
 
 
-def test_replicas_that_share_experts(out, tmp_path, flags):
+def note_each_pass(path):
+    """Writes each response's tokens with the versions whose forward passes gave their logits."""
+    passes, sampled = {}, {}
+
+    def forward(run):
+        def running(controller, *inputs):
+            context = controller._context
+            passes.update(dict.fromkeys(context.request_ids[: context.total_request_count].tolist(), passes["now"]))
+            run(controller, *inputs)
+
+        return running
+
+    def entering(note):
+        def noting(generator, version):
+            passes["now"] = version
+            if generator._context.chunked_prefill_request_id != -1:
+                path.with_name("half-read").touch()
+            note(generator, version)
+
+        return noting
+
+    def sampling(draw):
+        def drawing(controller, *args, **kwargs):
+            context = controller._context
+            for each in set(context.request_ids[: context.total_request_count].tolist()):
+                if each != context.chunked_prefill_request_id:
+                    sampled.setdefault(each, []).append(passes[each])
+            draw(controller, *args, **kwargs)
+
+        return drawing
+
+    def ending(complete):
+        def completing(responses, request_id, *args):
+            completion = complete(responses, request_id, *args)
+            with path.open("a") as file:
+                print(json.dumps([completion.tokens, completion.logprobs, sampled[request_id]]), file=file)
+            return completion
+
+        return completing
+
+    wrap("megatron_rl.generation.controller:Controller._run_async_sched_forward", forward)
+    wrap("megatron_rl.generation.controller:Controller._dynamic_step_sample_logits", sampling)
+    wrap("megatron_rl.generation.engine:EngineGenerator._note_version", entering)
+    wrap("megatron_rl.generation.responses:Responses.complete", ending)
+
+
+def test_a_prompt_that_is_half_read_at_an_update_samples_from_the_new_weights(out, tmp_path, flags):
+    more = f"--rl-generation-lag 2 {ASYNC} --enable-chunked-prefill --inference-dynamic-batching-max-tokens 6"
+    before = functools.partial(note_each_pass, tmp_path / "passes")
+    run = train(out, *flags, PARTIAL, AS_THEY_FINISH, more, "--inference-max-requests 4", before=before)
+    noted = {(tuple(tokens), tuple(logprobs)): own for tokens, logprobs, own in read_lines(tmp_path / "passes")}
+    assert (tmp_path / "half-read").exists()
+    for rollout in (r for rollouts in collections(run).values() for r in rollouts):
+        assert versions(rollout) == noted[tuple(rollout["response_tokens"]), tuple(rollout["logprobs"])]
+
+
+@pytest.mark.parametrize("scheduling", ["", ASYNC])
+def test_replicas_that_share_experts(out, tmp_path, flags, scheduling):
     experts = with_many_stops(tmp_path / "model", "qwen3_moe", **tiny.EXPERTS)
-    more = f"--rl-generation-lag 1 {EP2} --moe-enable-routing-replay --lr 1e-5"
+    more = f"--rl-generation-lag 1 {EP2} --moe-enable-routing-replay --lr 1e-5 {scheduling}"
     run = train(out, *flags, PARTIAL, more, "--hf-model", experts, ranks=2)
     assert_each_prompt_once_and_fresh(run, 1)
     assert_sampled_by_the_named_weights(run, experts, False)

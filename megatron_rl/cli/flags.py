@@ -160,7 +160,7 @@ MEGATRON_COMMON = {
     "--train-iters N": "optimizer steps",
     "--lr LR": "peak learning rate; see also --lr-decay-style and --lr-warmup-iters",
     "--global-batch-size N": "rollouts in an optimizer step (default: prompts x group size)",
-    "--seq-length N": "tokens in a bin, which sets training memory",
+    "--seq-length N": "tokens in a bin, which sets training memory (default: the longest sequence; more on GPUs)",
     "--inference-max-seq-length N": "limit on prompt and response together (default: --seq-length)",
     "--eval-interval N": "evaluate every N steps, as well as first and last",
     "--save-interval N": "checkpoint every N steps, as well as last",
