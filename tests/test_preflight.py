@@ -5,6 +5,7 @@ test_transformer_engine.py runs them on the stand-ins.
 """
 
 import math
+import os
 import runpy
 import shutil
 import subprocess
@@ -19,15 +20,18 @@ from torch.utils.flop_counter import FlopCounterMode
 from megatron_rl.errors import UserError
 from megatron_rl.preflight import reference, workload
 from megatron_rl.preflight.checks import CHECKS, STEPS
+from megatron_rl.preflight.launching import Processes
 from megatron_rl.preflight.layout import Layout
 from megatron_rl.preflight.machine import Machine
 from megatron_rl.preflight.report import Plan, make_checks, report
+from megatron_rl.preflight.runs import RunFailed, Runs
 from tests.launcher import command, read_lines, write_lines
 
 ROOT = Path(__file__).parent.parent
 CPU = Machine(False, "needs a GPU", "needs a GPU", lambda recipe: "needs a GPU")
 LACKS_NOTHING = Machine(False, None, None, lambda recipe: None)
 TINY = workload.SIZES["tiny"]
+RUN_ON_A_CPU = ("defaults", "gradients", "sampler", "learning", "refit", "resume", "offload")
 
 
 def forked(ranks=1, before=None):
@@ -120,12 +124,12 @@ ON_GRAPHS = [metric("inference/graph_step_share", 0.9), metric("inference/graph_
 def test_a_cpu_passes_what_it_can_and_a_skip_fails_unless_allowed(sound, capsys):
     results, copies, folder = sound
     passed = [(result.check, result.layers) for result in results if result.outcome == "passed"]
-    assert passed == [(name, "local") for name in ("gradients", "sampler", "learning", "refit", "resume", "offload")]
+    assert passed == [(name, "local") for name in RUN_ON_A_CPU]
     assert report(iter(results), allows_skips=True) == 0
-    assert capsys.readouterr().out.endswith("6 passed, 0 failed, 7 skipped\n")
+    assert capsys.readouterr().out.endswith("7 passed, 0 failed, 7 skipped\n")
     assert all("needs a GPU" in result.reason for result in results if result.outcome == "skipped")
     assert report(iter(results), allows_skips=False) == 1
-    assert len(list(copies.iterdir())) == 6, "sampler and learning share a run"
+    assert len(list(copies.iterdir())) == 7, "sampler and learning share a run"
     assert not [*folder.glob("*/hf"), *folder.glob("*/checkpoints")]
 
 
@@ -243,6 +247,30 @@ def test_the_users_fp8_and_graph_flags_reach_only_the_runs_that_are_about_them(t
     assert runs_with("--bf16") == runs_with("--transformer-impl transformer_engine") == [*launch.commands]
     assert runs_with("fp8-format") == runs_with("--fp8-format e4m3 --fp8-recipe blockwise") == ["fp8-gradients", "fp8"]
     assert runs_with("--cuda-graph-impl local") == runs_with("-num-cuda-graphs 3") == ["graphs", "fp8"]
+
+
+def test_only_the_defaults_run_leaves_graphs_to_train(tmp_path, doctored):
+    launch = doctored()
+    assert_pass(check(tmp_path, "defaults sampler refit offload", launch))
+    assert "cuda-graph" not in launch.commands.pop("defaults")
+    assert all("--cuda-graph-impl none" in line for line in launch.commands.values())
+
+
+def test_a_check_that_raises_does_not_hide_the_next(tmp_path, doctored):
+    launch = doctored(gradients=[lambda folder: (folder / "hf/iter_0000001/model.safetensors").write_text("torn")])
+    results = check(tmp_path, "gradients learning", launch)
+    assert_fails(results[:1], "SafetensorError")
+    assert_pass(results[1:])
+
+
+def test_a_hung_run_is_killed_at_its_limit_and_leaves_its_stacks(tmp_path, monkeypatch):
+    (tmp_path / "megatron_rl").mkdir()  # Python looks in the working folder first
+    (tmp_path / "megatron_rl" / "__init__.py").write_text("import time\ndef stuck(): time.sleep(600)\nstuck()")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", dict(os.environ))
+    with pytest.raises(RunFailed, match="killed, as the run took too long"):
+        Runs(tmp_path, Processes(run_seconds=3).launch).train("hung")
+    assert "Fatal Python error: Aborted" in (tmp_path / "1-hung/output/0.txt").read_text()
 
 
 def test_a_refused_run_fails_with_its_reason_and_the_rest_go_on(tmp_path):

@@ -19,6 +19,7 @@ _EPS, _STEP = 1e6, 1e7
 _COMMON = "--lr-decay-style constant --weight-decay 0 --grpo-iterations 1 --distributed-timeout-minutes 5"
 _FP8 = Layout.of("--fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather --use-distributed-optimizer")
 _GRAPHS = Layout.of("--cuda-graph-impl local")
+_EAGER = Layout.of("--cuda-graph-impl none")
 _OFFLOAD = Layout.of(
     "--rl-kv-cache-management-mode offload --rl-offload-optimizer-during-inference --rl-offload-inference-model-weights"
 )
@@ -58,6 +59,12 @@ class Checks:
     layout: Layout
     """With `--transformer-impl`."""
     fp8_with_graphs: bool
+
+    def defaults(self) -> Iterator[Measure]:
+        """The one run that says nothing about graphs, so that `train` chooses as it would for a user."""
+        run = self._live("defaults", self._plain.without(GRAPHS))
+        yield from self._agreement(run, self._tolerance())
+        yield _learned(run)
 
     def gradients(self) -> Iterator[Measure]:
         run = self._descent("gradients", self._plain)
@@ -125,7 +132,7 @@ class Checks:
     def _plain(self) -> Layout:
         if self._has_transformer_engine and (lack := self.machine.transformer_engine_lack):
             raise Skipped(f"Transformer Engine {lack}")
-        return self.layout.without(FP8, GRAPHS)
+        return self.layout.without(FP8, GRAPHS) | _EAGER
 
     @property
     def _has_transformer_engine(self) -> bool:
@@ -235,6 +242,7 @@ def _learned(run: Run) -> Measure:
 
 
 CHECKS: dict[str, Callable[[Checks], Iterator[Measure]]] = {
+    "defaults": Checks.defaults,
     "gradients": Checks.gradients,
     "sampler": Checks.sampler,
     "learning": Checks.learning,

@@ -7,10 +7,11 @@ import sys
 import time
 from pathlib import Path
 
-from megatron_rl.cli.command import Parser, mistakes_exit_2
+from megatron_rl.cli.command import Parser, mistakes_exit_2, positive
 from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.errors import UserError
-from megatron_rl.preflight.launching import Processes
+from megatron_rl.preflight.launching import RUN_SECONDS, Processes
+from megatron_rl.preflight.limited import interrupt_on_signals
 
 _CHECKS = "gradients,sampler,learning,refit,graphs,fp8,resume"
 # The toy task needs none of the packages for maths or for the Hub's datasets.
@@ -39,12 +40,15 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
         "--checks",
         default=_CHECKS,
         metavar="A,B",
-        help=f"default: {_CHECKS}; there are also offload and training-graphs",
+        help=f"default: {_CHECKS}; there are also defaults, offload and training-graphs",
     )
     parser.add_argument("--allow-skips", action="store_true", help="what the machine lacks is no failure")
     parser.add_argument("--both-layers", action="store_true", help="check Transformer Engine's and the local layers")
     parser.add_argument("--size", choices=["0.6b", "narrow", "tiny"], default="0.6b", help="the last two suit a CPU")
     parser.add_argument("--output-dir", type=Path, metavar="DIR", help="shared by all nodes (default: new, in runs/)")
+    parser.add_argument(
+        "--run-seconds", type=positive, default=RUN_SECONDS, metavar="N", help="a run that takes longer is killed"
+    )
     return parser.parse_known_args()
 
 
@@ -52,7 +56,8 @@ def main() -> None:
     with mistakes_exit_2():
         args, flags = _parse()
         check_packages()
-        processes = Processes()
+        interrupt_on_signals()
+        processes = Processes(args.run_seconds)
         if processes.rank > 0:
             sys.exit(processes.follow())
     status = 1

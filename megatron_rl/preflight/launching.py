@@ -2,21 +2,22 @@
 
 import os
 import socket
-import subprocess
 import sys
 import time
 from pathlib import Path
 
 from megatron_rl.cli.launch import FirstRank, Launch
+from megatron_rl.preflight.limited import killed, running
 
-_LIMIT_SECONDS = 1200
+RUN_SECONDS = 1200
 _SECONDS_AFTER_A_FAILURE = 30
 # With the first, a run would meet in torchrun's store among the last run's keys. The second is the batch script's.
 _NOT_INHERITED = ("TORCHELASTIC_USE_AGENT_STORE", "MEGATRON_RL_STATUS_FILE")
 
 
 class Processes:
-    def __init__(self) -> None:
+    def __init__(self, run_seconds: float = RUN_SECONDS) -> None:
+        self._run_seconds = run_seconds
         launch = Launch.from_environment()
         self.rank, self.ranks, self._store = launch.rank, launch.world_size, launch.connect()
         self._from_the_leader = FirstRank(self._store, self.rank)
@@ -44,20 +45,17 @@ class Processes:
     def _run(self, words: list[str], logs: Path, port: int) -> int:
         env = {name: value for name, value in os.environ.items() if name not in _NOT_INHERITED}
         env |= {"MASTER_PORT": str(port), "HF_HUB_OFFLINE": "1"}
-        failure, ended, deadline = f"{logs}/failure", f"{logs}/ended", time.monotonic() + _LIMIT_SECONDS
-        with (logs / f"{self.rank}.txt").open("w") as log:
-            command = [sys.executable, "-m", "megatron_rl", *words]
-            process = subprocess.Popen(command, env=env, stdin=subprocess.DEVNULL, stdout=log, stderr=log)
-            try:
-                while process.poll() is None and time.monotonic() < deadline:
-                    if self._store.check([failure]):  # the rest may be waiting for a rank that has gone
-                        deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
-                    time.sleep(0.1)
-                if process.returncode is None:
-                    print("error: killed, as the run took too long or another rank had failed", file=log)
-            finally:
-                process.kill()
-        if status := process.wait():
+        failure, ended, deadline = f"{logs}/failure", f"{logs}/ended", time.monotonic() + self._run_seconds
+        log = logs / f"{self.rank}.txt"
+        with running([sys.executable, "-m", "megatron_rl", *words], log, env) as process:
+            while process.poll() is None and time.monotonic() < deadline:
+                if self._store.check([failure]):  # the rest may be waiting for a rank that has gone
+                    deadline = min(deadline, time.monotonic() + _SECONDS_AFTER_A_FAILURE)
+                time.sleep(0.1)
+            status = process.returncode
+        if status is None:
+            status = killed(log, "the run took too long or another rank had failed")
+        if status:
             self._store.compare_set(failure, "", str(status))
         self._store.add(ended, 1)
         while self._store.add(ended, 0) < self.ranks:

@@ -16,7 +16,7 @@ GENERATION = r"^--(rl-)?inference-|^--refit-|^--rl-(offload|kv)-|routing-replay|
 _NOT_THE_USERS = re.compile(
     r"^--(hf-model|langrl-|grpo-|oreal-|prime-|train-|(min-)?lr|adam-|optimizer$|weight-decay|clip-grad|seq-length"
     r"|global-batch-size|inference-max-seq-length|(no-)?save|(no-)?load|pretrained-|finetune|exit-|eval-|skip-train)"
-    r"|^--rl-(?!inference-.*-parallel-size|offload-|kv-|.*cuda-graph|.*sequence-packing|prefix-sharing)"
+    r"|^--rl-(?!inference-.*-parallel-size|inference-layers|offload-|kv-|.*cuda-graph|.*sequence-packing|prefix-sharing)"
 )
 _FEWEST_EXPERTS = 8
 

@@ -1,6 +1,7 @@
 """Making the chosen checks one after another, and saying how each went."""
 
 import time
+import traceback
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -67,6 +68,11 @@ def make_checks(plan: Plan, machine: Machine, launch: Launcher, ranks: int = 1) 
                 continue
             except RunFailed as failure:
                 reason = str(failure)
+            except UserError:
+                raise
+            except Exception as error:  # such as the reference's running out of memory
+                traceback.print_exc()
+                reason = f"{type(error).__name__}: {error}"
             has_passed = reason is None and all(measure.holds for measure in measures)
             yield Result(name, layers, "passed" if has_passed else "FAILED", measures, reason)
     finally:

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from megatron_rl.jsonl import read_jsonl
+from megatron_rl.preflight.limited import last_error
 from megatron_rl.storage.checkpoints import iteration_name
 
 type Launcher = Callable[[list[str], Path], int]
@@ -23,6 +24,12 @@ class RunFailed(Exception):
 @dataclass(frozen=True)
 class Run:
     folder: Path
+    status: int
+
+    def check(self) -> None:
+        if self.status:
+            ending = f"the run in {self.folder} ended with status {self.status}"
+            raise RunFailed(": ".join(filter(None, [ending, last_error(self.output)])))
 
     @property
     def output(self) -> str:
@@ -45,34 +52,33 @@ class Run:
 class Runs:
     def __init__(self, folder: Path, launch: Launcher) -> None:
         self.folder, self._launch = folder, launch
-        self._ended: dict[tuple[str, ...], tuple[Run, int]] = {}
+        self._ended: dict[tuple[str, ...], Run] = {}
 
     def train(self, name: str, *flags: str | Path | list[str]) -> Run:
+        run = self.attempt(name, *flags)
+        run.check()
+        return run
+
+    def attempt(self, name: str, *flags: str | Path | list[str]) -> Run:
         """A string holds any number of words. Flags that were run before are not run again."""
         parts = (
             part.split() if isinstance(part, str) else part if isinstance(part, list) else [part] for part in flags
         )
         words = tuple(str(word) for part in parts for word in part)
         if words not in self._ended:
-            run = Run(self.folder / f"{len(self._ended) + 1}-{name}")
-            (run.folder / "output").mkdir(parents=True)
-            command = ["train", *words, "--rl-output-dir", str(run.folder)]
-            (run.folder / "output" / "command").write_text(f"megatron-rl {shlex.join(command)}\n")
+            folder = self.folder / f"{len(self._ended) + 1}-{name}"
+            (folder / "output").mkdir(parents=True)
+            command = ["train", *words, "--rl-output-dir", str(folder)]
+            (folder / "output" / "command").write_text(f"megatron-rl {shlex.join(command)}\n")
             if torch.cuda.is_initialized():  # the reference shares rank 0's GPU
                 torch.cuda.empty_cache()
-            self._ended[words] = run, self._launch(command, run.folder / "output")
+            self._ended[words] = Run(folder, self._launch(command, folder / "output"))
             if "--no-save-optim" in words:  # then nothing will continue from it
-                shutil.rmtree(run.folder / "checkpoints", ignore_errors=True)
-        run, status = self._ended[words]
-        if status:
-            lines = [line for line in run.output.splitlines() if line.startswith("error:") or "Error: " in line]
-            raise RunFailed(
-                f"the run in {run.folder} ended with status {status}" + "".join(f": {x}" for x in lines[-1:])
-            )
-        return run
+                shutil.rmtree(folder / "checkpoints", ignore_errors=True)
+        return self._ended[words]
 
     def remove_weights(self) -> None:
         """Gigabytes. The logs, metrics and rollouts stay, and so does the model, to run a command again."""
-        for run, _ in self._ended.values():
+        for run in self._ended.values():
             for name in ("hf", "checkpoints"):
                 shutil.rmtree(run.folder / name, ignore_errors=True)

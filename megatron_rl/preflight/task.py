@@ -9,11 +9,18 @@ from megatron_rl.rollout import Prompt
 class RandomPrompts(Agent):
     vocabulary: int
     longest: int
+    shortest: int = 1
+    rows: int | None = None
+    """The prompts repeat after so many."""
 
     def train_prompt(self, position: int, seed: int) -> Prompt:
-        rng = random.Random(position)
-        tokens = rng.choices(range(self.vocabulary), k=rng.randint(1, self.longest))
-        return self.prompt(" ".join(f"t{token}" for token in tokens), row=position)
+        row = position % self.rows if self.rows else position
+        return self.prompt(random_text(row, self.vocabulary, self.shortest, self.longest), row=row)
+
+
+def random_text(row: int, vocabulary: int, shortest: int, longest: int) -> str:
+    rng = random.Random(row)
+    return " ".join(f"t{token}" for token in rng.choices(range(vocabulary), k=rng.randint(shortest, longest)))
 
 
 def even_share(completion_ids: list[list[int]]) -> list[float]:

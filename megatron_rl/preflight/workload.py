@@ -42,7 +42,10 @@ SIZES = {
 
 @torch.no_grad()
 def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
-    """With `stops_early`, many tokens end a response, so that the engine's batch shrinks as it does in real runs."""
+    """With `stops_early`, many tokens end a response, so that the engine's batch shrinks as it does in real runs.
+
+    Without, none does, so that every response has the same length.
+    """
     experts = {"num_experts": size.experts, "num_experts_per_tok": 4, "moe_intermediate_size": size.hidden // 2}
     config = transformers.AutoConfig.for_model(
         "qwen3_moe" if size.experts else "qwen3",
@@ -80,7 +83,7 @@ def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
             for name, parameter in layer.named_parameters():
                 if "o_proj" in name or "down_proj" in name:
                     parameter.sub_(parameter.mean(dim=-2, keepdim=True)).div_(depth)
-    stops = size.vocabulary // _TOKENS_FOR_A_STOP if stops_early else 1
+    stops = size.vocabulary // _TOKENS_FOR_A_STOP if stops_early else 0
     model.generation_config.eos_token_id = list(range(1, 1 + stops))
     model.to(torch.bfloat16).save_pretrained(folder)
 
@@ -92,8 +95,8 @@ def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
     return folder
 
 
-def write_task(folder: Path, size: Size) -> Path:
-    keys = {"vocabulary": size.vocabulary, "longest": size.longest, "rewards": [f"{_TASK}:even_share"]}
+def write_task(folder: Path, size: Size, **own_keys: object) -> Path:
+    keys = {"vocabulary": size.vocabulary, "longest": size.longest, "rewards": [f"{_TASK}:even_share"], **own_keys}
     folder.mkdir(parents=True, exist_ok=True)
     (folder / "env.yaml").write_text(json.dumps([{"agent_type": f"{_TASK}:RandomPrompts", "agent_args": keys}]))
     return folder / "env.yaml"
