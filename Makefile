@@ -5,8 +5,8 @@ OUT ?= runs/quickstart
 PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 IN_CHECKOUT := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 $(PYTHON)
 GSM8K ?= $(wildcard ../shared/data/gsm8k_train_first2000.jsonl)
-CHECKS ?= gradients,sampler,learning,graphs,fp8,offload,training-graphs
-GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight graphs kernels gpu_flags handover)
+CHECKS ?= defaults,gradients,sampler,learning,graphs,fp8,offload,training-graphs
+GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages graphs kernels gpu_flags handover)
 
 .PHONY: setup quickstart test test-gpu-code test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
 
@@ -47,8 +47,18 @@ test-vllm: setup
 test-gpu:
 	@$(IN_CHECKOUT) -m megatron_rl preflight --allow-skips --both-layers --checks $(CHECKS) $(FLAGS); status=$$?; \
 	if [ $$status = 2 ]; then exit 2; \
-	elif $(PYTHON) -c 'import pytest' 2>/dev/null; then $(IN_CHECKOUT) -m pytest -q tests/test_kernels.py; \
-	else echo "skipped tests/test_kernels.py: pytest is missing"; fi && exit $$status
+	elif $(PYTHON) -c 'import pytest' 2>/dev/null; then $(IN_CHECKOUT) -m pytest -q tests/test_*kernel*.py; \
+	else echo "skipped the kernels' tests: pytest is missing"; fi && exit $$status
+
+# What `python -m benchmarks.stages` needs on a GPU machine with no network.
+.PHONY: gpu-wheels
+gpu-wheels:
+	scripts/pack_wheels.sh
+
+# Those stages on the CPU, with that machine's versions.
+.PHONY: test-gpu-rehearsal
+test-gpu-rehearsal: setup
+	scripts/rehearse.sh $(FLAGS)
 
 lint: setup
 	$(BIN)/ruff check .

@@ -9,30 +9,16 @@ import sys
 from pathlib import Path
 from statistics import median
 
+from benchmarks.gpu_work import COMMON, GROUP, TARGET_MFU, WARM_UP, FullBins
+from benchmarks.roofline import FORMULA, datasheet, training_flops
 from megatron_rl.cli.command import mistakes_exit_2
 from megatron_rl.preflight.command import check_packages, new_folder
 from megatron_rl.preflight.launching import Processes
+from megatron_rl.preflight.limited import interrupt_on_signals
 
-# Dense bf16 TFLOP/s. The first that is part of the device's name counts.
-PEAKS = {"H100 PCIe": 756, "H100 NVL": 835, "H200 NVL": 835, "H100": 989, "H200": 989, "A100": 312}
-FORMULA = (
-    "FLOPs = 6 × layer weights × computed tokens + 6 × head weights × loss tokens "
-    "+ 12 × layers × query width × attended pairs"
-)
-TARGET_MFU, TARGET_SPEED_UP = 0.35, 2
-WARM_UP, GROUP = 2, 8
-COMMON = "--lr 1e-6 --grpo-kl-beta 0 --grpo-iterations 1 --no-save-optim --rl-export-hf-interval 0"
+TARGET_SPEED_UP = 2
+EAGER, GRAPHS = "--cuda-graph-impl none", "--cuda-graph-impl local"
 FP8 = "--fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather --use-distributed-optimizer"
-
-
-def training_flops(size, prompt, responses):
-    """For one group. The backward pass counts as twice the forward pass, and nothing that is computed again counts."""
-    branches = [length - 1 for length in responses]  # a response's last token is never read
-    pairs = prompt * (prompt + 1) // 2 + sum(prompt * n + n * (n + 1) // 2 for n in branches)
-    queries, keys = size.heads * size.head_width, size.kv_heads * size.head_width
-    weights = size.layers * size.hidden * (2 * queries + 2 * keys + 3 * size.mlp)
-    head = size.vocabulary * size.hidden * sum(responses)
-    return 6 * (weights * (prompt + sum(branches)) + head) + 12 * size.layers * queries * pairs
 
 
 def benchmark(folder, size, machine, launch, peak_tflops, bin_tokens=16384, bins=8, prompts=16, new_tokens=128):
@@ -43,13 +29,9 @@ def benchmark(folder, size, machine, launch, peak_tflops, bin_tokens=16384, bins
     from megatron_rl.preflight.runs import RunFailed, Runs
 
     transformers.logging.disable_progress_bar()
-    prompt = bin_tokens // 32
-    group = prompt, [(bin_tokens - prompt) // GROUP + 1] * GROUP
     model, task = workload.write_model(folder / "model", size, stops_early=False), workload.write_task(folder, size)
-    rollouts, runs = (
-        workload.write_rollouts(folder / "rollouts", size, [group] * bins, WARM_UP + 3),
-        Runs(folder, launch),
-    )
+    work, runs = FullBins(bin_tokens, bins), Runs(folder, launch)
+    replay = work.write(folder / "rollouts", size, WARM_UP + 3)
     eager_rates = {}
 
     def steady(run, name):
@@ -59,12 +41,10 @@ def benchmark(folder, size, machine, launch, peak_tflops, bin_tokens=16384, bins
         return f"peak memory {max(run.metric('memory/peak_gb')):.1f} GB"
 
     def train(layers, flags):
-        replay = f"--train-iters {WARM_UP + 3} --seq-length {bin_tokens} --rl-replay-rollouts", rollouts
-        run = runs.train("training", "--hf-model", model, "--transformer-impl", layers, COMMON, flags, *replay)
-        if {*run.metric("rl/bins")} != {bins} or {*run.metric("rl/computed_tokens")} != {bins * bin_tokens}:
-            raise RunFailed(f"the run in {run.folder} did not compute {bins} bins of {bin_tokens} tokens")
+        run = runs.train("training", "--hf-model", model, "--transformer-impl", layers, COMMON, flags, replay)
+        work.check(run)
         seconds = steady(run, "time/train")
-        tflops = bins * training_flops(size, *group) / seconds / 1e12
+        tflops = bins * training_flops(size, *work.group) / seconds / 1e12
         mfu = f"MFU {tflops / peak_tflops:.1%} of {peak_tflops:g}" if peak_tflops else "no MFU without --peak-tflops"
         rate = bins * bin_tokens / seconds
         return f"{rate:,.0f} tokens/s, {tflops:.3g} TFLOP/s, {mfu} (target {TARGET_MFU:.0%}), {memory(run)}"
@@ -75,7 +55,7 @@ def benchmark(folder, size, machine, launch, peak_tflops, bin_tokens=16384, bins
         run = runs.train("generation", "--hf-model", model, "--transformer-impl", layers, COMMON, flags, sizes, *live)
         rate = steady(run, "throughput/generated_tokens_per_s")
         figures = [f"{rate:,.0f} tokens/s"]
-        if not flags:
+        if flags == EAGER:
             eager_rates[layers] = rate
         else:
             figures.append(f"{steady(run, 'inference/graph_step_share'):.0%} of steps on graphs")
@@ -87,8 +67,8 @@ def benchmark(folder, size, machine, launch, peak_tflops, bin_tokens=16384, bins
     for layers, lack in (("local", None), ("transformer_engine", machine.transformer_engine_lack)):
         cases += [
             ("training", train, layers, "", lack),
-            ("eager generation", generate, layers, "", lack),
-            ("generation with graphs", generate, layers, "--cuda-graph-impl local", lack or machine.graphs_lack),
+            ("eager generation", generate, layers, EAGER, lack),
+            ("generation with graphs", generate, layers, GRAPHS, lack or machine.graphs_lack),
         ]
     cases.append(("FP8 training, against the bf16 peak", train, layers, FP8, machine.fp8_lack("tensorwise")))
     try:
@@ -114,7 +94,9 @@ def main():
     if not (machine := Machine.here()).has_gpu:
         print("skipped: the benchmark needs a GPU, and this machine has none")
         return
-    peak = args.peak_tflops or next((peak for name, peak in PEAKS.items() if name in describe()), None)
+    interrupt_on_signals()
+    card = datasheet(describe())
+    peak = args.peak_tflops or (card and card.tflops)
     folder, failed = Path.cwd() / new_folder("bench-gpu"), False
     print(f"{describe()}; medians after {WARM_UP} warm-up steps; the runs are in {folder}")
     print(FORMULA)

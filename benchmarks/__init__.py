@@ -1,0 +1,1 @@
+"""Benchmarks. As a regular package it cannot be hidden by an installed one of the same name."""
