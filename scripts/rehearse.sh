@@ -17,8 +17,11 @@ if ! cmp --silent scripts/gpu_machine.txt "$folder/gpu_machine.txt"; then
   .venv/bin/uv pip install --quiet --python "$folder/bin/python" --requirements scripts/gpu_machine.txt
   cp scripts/gpu_machine.txt "$folder"
 fi
+# Triton 3.6's interpreter, which no GPU uses, fails at every loop under this NumPy. This is its later releases' line.
+sed -i 's/lambda self: int(self.handle.data))/lambda self: int(self.handle.data.squeeze()))/' \
+  "$folder"/lib/python*/site-packages/triton/runtime/interpreter.py
 [[ -d .wheels ]] || PYTHON=$folder/bin/python scripts/pack_wheels.sh
 
-# A CPU interprets the kernels, so it gets more time.
-exec env -u PYTHONPATH "$folder/bin/python" -m benchmarks.stages --rehearse \
+# A CPU interprets the kernels, so it gets more time. The processes share its cores, where waiting threads would spin.
+exec env -u PYTHONPATH OMP_NUM_THREADS=1 "$folder/bin/python" -m benchmarks.stages --rehearse \
   --output-dir runs/rehearsal --stage-seconds 3600 --run-seconds 900 "$@"

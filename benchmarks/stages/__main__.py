@@ -4,10 +4,10 @@ import argparse
 import dataclasses
 import json
 import os
-import subprocess
 import sys
 import tempfile
 import time
+import zipfile
 from pathlib import Path
 
 from benchmarks.stages.plan import ROOT, STAGES, Plan
@@ -19,7 +19,6 @@ from megatron_rl.preflight.limited import interrupt_on_signals
 
 WHEELS = ROOT / ".wheels"
 _CHECKS = "defaults,gradients,sampler,learning,graphs,offload,training-graphs,fp8"
-_SECONDS_TO_INSTALL = 120
 
 
 def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
@@ -44,15 +43,13 @@ def parse(words: list[str]) -> tuple[argparse.Namespace, list[str]]:
 
 
 def install(wheels: Path, target: Path) -> None:
-    """Without packed wheels, this Python must have everything already."""
-    if not (files := sorted(wheels.glob("*.whl"))):
-        return
-    options = "install --quiet --no-index --no-deps --no-compile --no-cache-dir --target"
-    command = [sys.executable, "-m", "pip", *options.split(), target, *files]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=_SECONDS_TO_INSTALL)
-    if done.returncode:
-        reason = done.stderr.strip().rpartition("\n")[2]
-        raise UserError(f"cannot install the wheels in {wheels} ({reason}); pack them again, or remove the folder")
+    """Unpacking is all that these need, and takes no pip. Without any, this Python must have everything already."""
+    for wheel in sorted(wheels.glob("*.whl")):
+        try:
+            with zipfile.ZipFile(wheel) as archive:
+                archive.extractall(target)
+        except zipfile.BadZipFile as error:
+            raise UserError(f"cannot unpack {wheel} ({error}); run scripts/pack_wheels.sh again") from None
 
 
 def _environment(packages: str, rehearses: bool) -> dict[str, str]:

@@ -59,8 +59,9 @@ def _groups_in(session: int) -> set[int]:
 
 def _add_the_runs_logs(scratch: Path, log: Path) -> None:
     runs = sorted(each.parent for each in scratch.rglob("output"))
+    paths = (path for run in runs for pattern in _EVIDENCE for path in sorted(run.glob(pattern)))
     with log.open("ab") as file:
-        for path in (path for run in runs for pattern in _EVIDENCE for path in sorted(run.glob(pattern))):
+        for path in filter(Path.is_file, paths):
             text = path.read_bytes()
             if len(text) > 2 * _BYTES_FROM_EACH_END:
                 text = text[:_BYTES_FROM_EACH_END] + b"\n[...]\n" + text[-_BYTES_FROM_EACH_END:]
