@@ -272,6 +272,8 @@ def test_the_profile_measures_real_runs_and_keeps_the_times_if_the_profiler_cras
         return lambda words, logs: command(logs / "rank", *map(Path, words), check=False, before=before).statuses[0]
 
     monkeypatch.setattr(stage, "launcher", launcher)
+    monkeypatch.setattr(profiles, "WARM_UP", 0)
+    monkeypatch.setattr(profiles, "_TRACED_STEP", 2)
     stage.flags += ["--inference-dynamic-batching-num-cuda-graphs", "1", "--cuda-graph-impl", "local"]
     profiles.perform(stage)
     _, decoding, training = read(out)["profile"]["parts"].values()
