@@ -6,7 +6,8 @@ PYTHON ?= $(firstword $(wildcard $(BIN)/python) python3)
 IN_CHECKOUT := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 $(PYTHON)
 GSM8K ?= $(wildcard ../shared/data/gsm8k_train_first2000.jsonl)
 CHECKS ?= defaults,gradients,sampler,learning,graphs,fp8,offload,training-graphs
-GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages graphs kernels gpu_flags handover)
+GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages graphs kernels sampler_kernel decoding_kernels \
+	gpu_flags gpu_defaults inference_layers budget handover)
 
 .PHONY: setup quickstart test test-gpu-code test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
 

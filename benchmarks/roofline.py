@@ -1,35 +1,12 @@
-"""The least work that a step needs, and the most that a GPU can do. A `size` is a dense model's `workload.Size`."""
+"""The least work that a step needs. A `size` is a dense model's `workload.Size`."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 FORMULA = (
     "FLOPs = 6 × layer weights × computed tokens + 6 × head weights × loss tokens "
     "+ 12 × layers × query width × attended pairs"
 )
 _BF16_BYTES = 2
-
-
-class Peak(NamedTuple):
-    tflops: float
-    """Dense, in bf16."""
-    memory_gb_per_s: float
-
-
-# The first that is part of the device's name counts.
-_PEAKS = {
-    "H100 PCIe": Peak(756, 2000),
-    "H100 NVL": Peak(835, 3900),
-    "H200 NVL": Peak(835, 4800),
-    "H100": Peak(989, 3350),
-    "H200": Peak(989, 4800),
-    "A100-SXM4-80GB": Peak(312, 2039),
-    "A100 80GB PCIe": Peak(312, 1935),
-    "A100": Peak(312, 1555),
-}
-
-
-def datasheet(device: str) -> Peak | None:
-    return next((peak for name, peak in _PEAKS.items() if name in device), None)
 
 
 def training_flops(size: Any, prompt: int, responses: list[int]) -> int:

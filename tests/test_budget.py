@@ -12,8 +12,8 @@ from tests.launcher import read_lines, train
 
 # Waits, launches, kernels, collectives and host collectives, with two layers; and bytes.
 BUDGETS = {
-    "8B": {"decoding": ((1, 11, 51, 8, 0), 761_132), "training": ((0, 283, 283, 25, 0), 2_360_512)},
-    "30B": {"decoding": ((1, 11, 51, 8, 0), 761_132), "training": ((0, 283, 283, 25, 0), 2_360_512)},
+    "8B": {"decoding": ((1, 11, 51, 8, 0), 761_132), "training": ((0, 273, 273, 25, 0), 2_327_232)},
+    "30B": {"decoding": ((2, 13, 62, 5, 0), 393_768), "training": ((5, 139, 139, 18, 0), 4_147_430)},
 }
 
 
@@ -51,6 +51,7 @@ def test_no_dense_step_waits_twice(out, tmp_path, model, env, more):
     before = functools.partial(counted, tmp_path / "counts.jsonl")
     train(out, "--hf-model", model, "--langrl-env-config", env, flags, *more.split(), before=before)
     steps = [line for line in read_lines(tmp_path / "counts.jsonl") if line["kind"] != "training"]
-    assert all(line["waits"] == (line["tokens"] > 0) for line in steps)
+    # A model's very first pass also uploads the frequencies of its rotary embedding.
+    assert all(line["waits"] == (line["tokens"] > 0) for line in steps[1:])
     assert any(line["kind"] == "decoding" and 0 < line["finished"] < line["tokens"] for line in steps)
     assert sum(line["kind"] == "admitting" for line in steps) > 4

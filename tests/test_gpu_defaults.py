@@ -119,6 +119,7 @@ def test_a_flag_that_was_given_stands(dry_run):
     [
         ("--fp8-format hybrid --fp8-recipe delayed", {}, "CUDA graphs, because of --fp8-recipe", {"graphs": False}),
         ("--rl-kv-cache-management-mode offload", {}, "because of offloading without", {"graphs": False}),
+        ("--rl-kv-cache-management-mode recompute --rl-persist-cuda-graphs", {}, "offloading", {"graphs": False}),
         ("--rl-training-cuda-graphs", {}, "the KV cache stays", {"seq_length": 5120, "moves_cache": False}),
         ("", {"host_gb": 128}, "because of too little host memory", {"offloads_optimizer": False}),
         ("", {"gpu_gb": 51}, "second copy of the weights", {"refit": None, "recompute_granularity": "full"}),
@@ -128,6 +129,13 @@ def test_a_default_that_cannot_apply_says_so(dry_run, more, machine, words, expe
     out, chosen = dry_run("qwen3-8b.sh", more, **machine)
     assert any(line.startswith("default ") and words in line for line in out.splitlines())
     assert {name: chosen[name] for name in expected} == expected
+
+
+def test_a_cache_that_stays_leaves_room_for_a_bin_however_large_the_evaluation(dry_run):
+    _, chosen = dry_run("qwen3-8b.sh", "--grpo-prompts-per-step 4 --grpo-group-size 4")
+    assert not chosen["moves_cache"] and chosen["seq_length"] == 8192
+    # Weights twice, gradients and a quarter of the optimizer, of 4.1 billion parameters; and 2.6 MB a token.
+    assert 0 < chosen["most_cache_bytes"] < 85e9 - 4.1e9 * (2 + 2 + 4 + 3) - 8192 * 2.6e6
 
 
 def small_gpu():

@@ -17,6 +17,7 @@ LIVE = (
     "--grpo-kl-beta 0 --rl-reward-workers 1 --inference-dynamic-batching-num-cuda-graphs 2 --cuda-graph-warmup-steps 1"
 )
 WHOLE_EXPERTS = "--expert-tensor-parallel-size 1"
+RECOMPUTE_MLP = "--recompute-granularity selective --recompute-modules mlp"
 NO_SWITCH = functools.partial(optimised_on_cpu.h100, has_switch=False)
 
 
@@ -44,7 +45,7 @@ def gap(run, step, folder):
 
 
 CASES = {
-    "dense, fused over the switch": ("qwen3", f"--bf16 {TP2}", optimised_on_cpu.h100),
+    "dense, fused over the switch": ("qwen3", f"--bf16 {TP2} {RECOMPUTE_MLP}", optimised_on_cpu.h100),
     "dense, over NCCL": ("qwen3", f"--bf16 {SP}", NO_SWITCH),
     "dense, asked for in float32": ("qwen3", f"{PP2} --transformer-impl inference_optimized", NO_SWITCH),
     "experts over the switch": ("qwen3_moe", f"--bf16 {SP} {EP2} {WHOLE_EXPERTS}", optimised_on_cpu.h100),

@@ -12,11 +12,12 @@ from typing import Any
 import torch
 
 from benchmarks.gpu_work import COMMON, TARGET_BANDWIDTH_SHARE, TARGET_MFU, WARM_UP, EvenBatch, FullBins
-from benchmarks.roofline import Peak, datasheet, decoding_bytes, training_flops
+from benchmarks.roofline import decoding_bytes, training_flops
 from benchmarks.stages.results import against
 from benchmarks.stages.stage import Stage
 from benchmarks.stages.watched import WINDOWS
 from megatron_rl.device import machine
+from megatron_rl.device.datasheets import Peak, datasheet
 from megatron_rl.jsonl import read_jsonl
 from megatron_rl.preflight import workload
 from megatron_rl.preflight.runs import Run, RunFailed, Runs

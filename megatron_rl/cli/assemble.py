@@ -34,6 +34,7 @@ from megatron_rl.cli.summary import summarise
 from megatron_rl.cli.support import check_flags
 from megatron_rl.cli.vllm import check_vllm_flags, keeps_reference_on_the_gpu, place_reference
 from megatron_rl.device.adapter_checkpoints import checkpoint_only
+from megatron_rl.device.datasheets import datasheet
 from megatron_rl.device.install import install
 from megatron_rl.device.machine import describe
 from megatron_rl.errors import UserError
@@ -45,7 +46,6 @@ from megatron_rl.packing.plan import Packer
 from megatron_rl.storage.state import Identity, Position
 from megatron_rl.training import rollout_files
 from megatron_rl.training.console import Console
-from megatron_rl.training.flops import peak_tflops
 from megatron_rl.training.settings import Checkpointing, Evaluation, Export, Schedule, Settings
 from megatron_rl.training.sources import Replay
 from megatron_rl.training.trainer import Trainer
@@ -92,8 +92,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     needs_reference = bool((algorithm.needs_reference and trains) or (second and second.needs_reference))
     resident = Models(trains, needs_reference and keeps_reference_on_the_gpu(args), second is not None)
     resolve_inference_layers(flags, resident, sees_images=vision is not None)
-    frees_gradients = fit_to_memory(flags, layout.generation_sizes(args), resident, graphs)
-    memory = resolve_memory(flags, graphs, frees_gradients)
+    memory = resolve_memory(flags, graphs, fit_to_memory(flags, layout.generation_sizes(args), resident, graphs))
     inference_args = layout.inference_layout(flags)
     with megatron_checks():
         validate(args)
@@ -198,7 +197,7 @@ def _settings(
         keep_exports=args.rl_keep_exports,
         profile_dir=Path(args.rl_profile_dir or Path(args.save) / "profiles") if args.rl_profile else None,
         only_collects=args.rl_rollout_only,
-        peak_tflops=args.rl_peak_tflops or peak_tflops(describe()),
+        peak_tflops=args.rl_peak_tflops or (peak.tflops if (peak := datasheet(describe())) else None),
     )
 
 

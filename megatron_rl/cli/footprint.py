@@ -51,7 +51,7 @@ def estimate(args: argparse.Namespace, generation: argparse.Namespace | None, mo
         optimizer = 0 if args.optimizer_cpu_offload else (12 if _itemsize(args) == 2 else 8) * (dense + experts)
     others = weights * models.has_reference + (weights + gradients + optimizer) * models.has_reward_model
     if generation is not None:
-        others += _itemsize(args) * sum(_parameters(generation)) + _dispatch_bytes(generation)
+        others += _itemsize(args) * sum(_parameters(generation)) + dispatch_bytes(generation)
     token = _activations(args) if models.trains else 0.0
     return Footprint(total * _USABLE_SHARE - _FIXED_BYTES, weights + others, gradients, optimizer, token)
 
@@ -89,7 +89,7 @@ def _activations(args: argparse.Namespace) -> float:
     return _itemsize(args) * (args.num_layers * (around + attention) + mlps) / ranks / args.context_parallel_size
 
 
-def _dispatch_bytes(args: argparse.Namespace) -> float:
+def dispatch_bytes(args: argparse.Namespace) -> float:
     """Megatron's inference-optimised experts keep buffers for the most tokens that a step can bring them."""
     if not (args.num_experts and args.transformer_impl == "inference_optimized"):
         return 0

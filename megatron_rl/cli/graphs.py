@@ -69,8 +69,11 @@ def _against_the_default(
     """What would be refused beside `--cuda-graph-impl local`."""
     offloads_weights = args.rl_offload_inference_model_weights
     moves = offloads_weights or args.kv_cache_management_mode != "persist"
-    is_saver_needed = args.kv_cache_management_mode == "offload" or (
-        offloads_weights and not args.rl_inference_model_unified_memory_level
+    keeps_addresses = args.static_kv_memory_pointers and not args.inference_dynamic_batching_unified_memory_level
+    is_saver_needed = (
+        args.kv_cache_management_mode == "offload"
+        or (args.kv_cache_management_mode == "recompute" and keeps_addresses)
+        or (offloads_weights and not args.rl_inference_model_unified_memory_level)
     )
     is_scope_refused = scope == Scope.none or (scope == Scope.block and _needs_layers(args, in_training, sees_images))
     return first_obstacle(

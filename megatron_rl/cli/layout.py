@@ -118,6 +118,9 @@ def inference_layout(flags: Flags) -> argparse.Namespace | None:
 def _use_optimised_layers(args: argparse.Namespace) -> None:
     args.transformer_impl, args.sequence_parallel = "inference_optimized", getattr(args, _TENSOR) > 1
     args.moe_token_dispatcher_type, args.moe_shared_expert_overlap = "alltoall", False
+    # Megatron's layer takes the branch for recomputation in generation too, and that skips the fused residual.
+    args.recompute_granularity = args.recompute_method = args.recompute_num_layers = args.recompute_modules = None
+    args.recompute_activations = args.distribute_saved_activations = False
     # They are other kernels than training's, so the first refit is checked, unless rounding may choose other experts.
     args.rl_verify_model_weights_swap |= not args.num_experts or args.moe_enable_routing_replay
 

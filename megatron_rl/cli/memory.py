@@ -1,5 +1,6 @@
 """From the flags that move memory between the phases to `Memory`."""
 
+import dataclasses
 import importlib.util
 import os
 
@@ -25,7 +26,7 @@ def saver_conflicts() -> bool:
     return has_memory_saver() and "expandable_segments:true" in allocator.lower()
 
 
-def resolve_memory(flags: Flags, graphs: Graphs | None, frees_gradients: bool) -> Memory:
+def resolve_memory(flags: Flags, graphs: Graphs | None, planned: Memory) -> Memory:
     """Takes out of the arguments what Megatron would refuse without torch_memory_saver, which only graphs need."""
     args = flags.args
     offloads_weights, args.rl_offload_inference_model_weights = args.rl_offload_inference_model_weights, False
@@ -72,5 +73,11 @@ def resolve_memory(flags: Flags, graphs: Graphs | None, frees_gradients: bool) -
     offloads = args.rl_offload_optimizer_during_inference
     # Training's graphs hold the gradients' addresses, and MXFP8 may keep parameters in their buffer.
     keeps_gradients = (graphs is not None and graphs.in_training) or args.reuse_grad_buf_for_mxfp8_param_ag
-    frees_gradients = (frees_gradients or offloads) and not keeps_gradients
-    return Memory(offloads, frees_gradients, store, offloads_weights, mode != "persist")
+    return dataclasses.replace(
+        planned,
+        offloads_optimizer=offloads,
+        frees_gradients=(planned.frees_gradients or offloads) and not keeps_gradients,
+        weight_store=store,
+        offloads_weights=offloads_weights,
+        moves_cache=mode != "persist",
+    )

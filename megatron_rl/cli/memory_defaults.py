@@ -1,13 +1,14 @@
 """The defaults that depend on a GPU's memory: the size of a bin, recomputation, and what moves between the phases."""
 
 import argparse
+import math
 
 from megatron_rl.cli import footprint, layout, sizes
 from megatron_rl.cli.memory import has_memory_saver, saver_conflicts
 from megatron_rl.cli.parsing import Flags, first_obstacle
 from megatron_rl.device import machine
 from megatron_rl.generation.graphs import Graphs
-from megatron_rl.training.handover import STAYING_CACHE_SHARE
+from megatron_rl.training.handover import STAYING_CACHE_SHARE, Memory
 
 _BIN_TOKENS, _BIN_MULTIPLE = 8192, 1024
 """For each context-parallel rank. Larger bins hardly raise a GPU's throughput."""
@@ -18,52 +19,56 @@ _LEAST_GAIN = 0.05
 
 def fit_to_memory(
     flags: Flags, generation: argparse.Namespace | None, models: footprint.Models, graphs: Graphs | None
-) -> bool:
-    """Sets the flags that the user did not. Returns whether the gradients should be freed during generation."""
+) -> Memory:
+    """Sets the flags that the user did not, and returns the part of the plan for which there are no flags."""
     args = flags.args
     if (total := machine.gpu_memory_bytes()) is None:
-        return False
+        return Memory()
     if args.hybrid_layer_pattern:
         flags.step_aside("bins and the KV cache are not fitted to the GPU's memory", "a hybrid model")
-        return False
+        return Memory()
+    engine_bytes = footprint.dispatch_bytes(generation or args)
+    if not models.trains:
+        return Memory(engine_bytes=engine_bytes)
     needs = footprint.estimate(args, generation, models, total)
     wanted = _wanted_cache(flags, generation or args) if layout.uses_engine(args) else 0
-    obstacle = _why_the_cache_stays(flags, graphs)
     staying = min(wanted, needs.room * STAYING_CACHE_SHARE)
-    moves = args.kv_cache_management_mode != "persist"
-    if models.trains:
-        _fit_bins(flags, needs, needs.room - (staying if obstacle and not moves else 0), graphs)
+    obstacle, moves = _why_the_cache_stays(flags, graphs), args.kv_cache_management_mode != "persist"
+    _fit_bins(flags, needs, needs.room - (staying if obstacle and not moves else 0), graphs)
     activations = 0 if args.recompute_granularity == "full" else needs.token * args.seq_length * args.micro_batch_size
-    if not (models.trains and wanted) or (wanted == staying and wanted + activations <= needs.room):
-        return False
-    if not moves:
-        if obstacle:
-            if "kv_cache_management_mode" not in flags.given:
-                flags.step_aside("the KV cache stays during training, in half of the free memory", obstacle)
-            return False
-        args.kv_cache_management_mode = "recompute"
+
+    is_tight = wanted > 0 and (wanted > staying or wanted + activations > needs.room)
+    if is_tight and not (moves or obstacle):
+        args.kv_cache_management_mode, moves = "recompute", True
         flags.chosen.append("the KV cache is freed during training")
+    elif is_tight and not moves and "kv_cache_management_mode" not in flags.given:
+        flags.step_aside("the KV cache stays during training, in half of the free memory", str(obstacle))
+    if not moves:  # an evaluation may want more than training's requests do
+        most = max(staying, needs.room - activations) if needs.room > 0 else math.inf
+        return Memory(most_cache_bytes=most, engine_bytes=engine_bytes)
     if wanted > needs.room + needs.gradients:
         _offload_optimizer(flags, needs)
-    return wanted > needs.room
+    return Memory(frees_gradients=wanted > needs.room, engine_bytes=engine_bytes)
 
 
 def _wanted_cache(flags: Flags, generation: argparse.Namespace) -> float:
     args = flags.args
     if "inference_dynamic_batching_buffer_size_gb" in flags.given:
         return args.inference_dynamic_batching_buffer_size_gb * 2**30
-    prompts = -(-args.grpo_prompts_per_step * (args.rl_oversample_factor or 1) // layout.count_replicas(generation))
-    return footprint.cache_bytes(generation, sizes.count_slots(flags, int(prompts) * args.grpo_group_size))
+    replicas = max(1, layout.count_replicas(generation))  # a layout that has too few ranks is refused later
+    prompts = math.ceil(args.grpo_prompts_per_step * (args.rl_oversample_factor or 1) / replicas)
+    return footprint.cache_bytes(generation, sizes.count_slots(flags, prompts * args.grpo_group_size))
 
 
 def _why_the_cache_stays(flags: Flags, graphs: Graphs | None) -> str | None:
     args = flags.args
     keeps_graphs = (graphs is not None and graphs.in_training) or args.static_kv_memory_pointers
+    can_keep = has_memory_saver() and (args.static_kv_memory_pointers or "static_kv_memory_pointers" not in flags.given)
     named = ("kv_cache_management_mode", "inference_dynamic_batching_unified_memory_level")
     return first_obstacle(
         {flags.given[name]: True for name in named if name in flags.given}
         | {
-            "graphs that must be kept, without torch_memory_saver": graphs and keeps_graphs and not has_memory_saver(),
+            "graphs that only torch_memory_saver could keep": graphs and keeps_graphs and not can_keep,
             "expandable_segments:True beside torch_memory_saver": graphs and saver_conflicts(),
         }
     )

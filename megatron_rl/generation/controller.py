@@ -69,8 +69,8 @@ class Controller(TextGenerationController):
         count = rows.stop - rows.start
         # With asynchronous scheduling the context is a step ahead, and Megatron passes this step's lengths.
         positions = context.get_active_sequence_lengths() if sequence_lengths is None else sequence_lengths
-        settings = (context.request_metadata[name][rows] for name in ("temperature", "top_k", "top_p", "seed"))
-        tokens, logprobs = self._sampler(self._all_logits_cuda[0, :count], *settings, positions)
+        settings = {name: context.request_metadata[name][rows] for name in ("temperature", "top_k", "top_p", "seed")}
+        tokens, logprobs = self._sampler(self._all_logits_cuda[0, :count], positions, **settings)
         self._sampled_tokens_cuda[:count].copy_(tokens)
         self._host_logprobs[:count].copy_(logprobs, non_blocking=True)
 

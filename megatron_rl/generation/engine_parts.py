@@ -29,7 +29,7 @@ class Engine(DynamicInferenceEngine):
 
     def add(self, requests: list[Request]) -> None:
         """They have one prompt. `add_request` would hash it for each, and send it to the device and back."""
-        prompt, hashes = torch.tensor(requests[0].prompt_tokens, dtype=torch.int64), []
+        prompt, hashes = torch.tensor(requests[0].prompt_tokens, dtype=torch.int64), list[int]()
         salt = _weight_scoped_salt(self._weight_epoch, None)
         for request in requests:
             self.image_keys[request.id] = " ".join(image.digest for image in request.images)

@@ -13,10 +13,10 @@ class Sampler:
         self._vocab_size, self._has_raw_logprobs = vocab_size, has_raw_logprobs
 
     def __call__(
-        self, logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, seeds: Tensor, positions: Tensor
+        self, logits: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, seed: Tensor
     ) -> tuple[Tensor, Tensor]:
         """A token for each row, and its log-prob. All but the logits are host tensors."""
-        logits, draws = logits[:, : self._vocab_size], uniform(seeds, positions)
+        logits, draws = logits[:, : self._vocab_size], uniform(seed, positions)
         if machine.has_gpu():
             from megatron_rl.device.kernels import sampler as in_triton
 

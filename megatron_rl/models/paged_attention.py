@@ -135,7 +135,8 @@ def _plan(requests: _Requests, sizes: _Sizes) -> _Plan:
 
 @functools.lru_cache(maxsize=1)
 def _native_plan(requests: _Requests) -> native.Reads:
-    return native.Reads(*map(torch.from_numpy, _reads(requests)), requests.block)
+    blocks, rows, pages = map(torch.from_numpy, _reads(requests))
+    return native.Reads(blocks, rows, pages, requests.block)
 
 
 def _reads(requests: _Requests) -> tuple[np.ndarray, np.ndarray, np.ndarray]:

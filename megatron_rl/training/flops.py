@@ -1,4 +1,4 @@
-"""The arithmetic that a training step needs, and its share of what the GPUs could do (MFU)."""
+"""The arithmetic that a training step needs, from which a run reports its MFU."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -8,25 +8,6 @@ from megatron.core.utils import unwrap_model
 
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.ranks import Ranks
-
-_PEAK_TFLOPS = {
-    "H100 PCIe": 756,
-    "H100 NVL": 835,
-    "H200 NVL": 835,
-    "H100": 989,
-    "H200": 989,
-    "H800": 989,
-    "GB200": 2500,
-    "B200": 2250,
-    "A100": 312,
-    "A800": 312,
-    "L40S": 362,
-}
-"""Dense bf16, from NVIDIA's data sheets. The first name that a GPU's own contains counts."""
-
-
-def peak_tflops(gpu: str) -> float | None:
-    return next((peak for name, peak in _PEAK_TFLOPS.items() if name in gpu), None)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Handing device memory from training to generation, and back."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -24,6 +25,10 @@ class Memory:
     """For the separate inference model."""
     offloads_weights: bool = False
     moves_cache: bool = False
+    most_cache_bytes: float = math.inf
+    """What a bin's activations leave to a cache that stays."""
+    engine_bytes: float = 0
+    """What the engine will allocate beside its cache."""
 
 
 class Handover:
@@ -59,10 +64,12 @@ class Handover:
 
     def room_for_cache_gb(self, stays: bool) -> float:
         """Ask while generating."""
-        free = free_memory_bytes() - self._lent_bytes * stays
+        free = free_memory_bytes() - self._lent_bytes * stays - self._memory.engine_bytes
         if stays or not self._memory.offloads_optimizer:  # fused optimizers make their moments at the first step
             free -= sum(8 * tensor.numel() for own, tensor in self._masters() if not own.state.get(tensor))
-        return (free * STAYING_CACHE_SHARE if stays else free - min(free * _SPARE_SHARE, _MOST_SPARE_BYTES)) / 2**30
+        if stays:
+            return min(free * STAYING_CACHE_SHARE, self._memory.most_cache_bytes) / 2**30
+        return (free - min(free * _SPARE_SHARE, _MOST_SPARE_BYTES)) / 2**30
 
     def _release(self) -> None:
         """Empty torch's allocator. torch_memory_saver cannot take what it holds, and a small tensor that training
