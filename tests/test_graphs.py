@@ -67,7 +67,9 @@ def test_graphs_are_captured_once_and_follow_the_weights(out, cases, name):
 
 
 def test_a_cache_that_moves_has_its_graphs_captured_again(out, cases):
-    flags, plain = cases("qwen3", "--rl-partial-rollouts --rl-generation-lag 1 --rl-kv-cache-management-mode recompute")
+    # Where an update cuts an unfinished response depends on the scheduling, so the plain run takes a GPU's.
+    lagged = "--rl-partial-rollouts --rl-generation-lag 1 --inference-dynamic-batching-async-sched-mode async"
+    flags, plain = cases("qwen3", f"{lagged} --rl-kv-cache-management-mode recompute")
     run = train(out, *flags, GRAPHS, before=gpu_on_cpu.graphs)
     assert_same_run(run, plain)
     assert [line["inference/graph_captures"] for line in run.steps] == [2, 3, 4] and "captured again" in run.err
