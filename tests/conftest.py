@@ -1,3 +1,4 @@
+import contextlib
 import os
 import shutil
 import tempfile
@@ -9,7 +10,7 @@ import transformers
 
 from megatron_rl.device.native import library
 from megatron_rl.rewards.scorer import Scorer
-from tests import tiny
+from tests import te_on_cpu, tiny
 from tests.vllm_stand_in import StandIn
 
 DATA = Path(__file__).parents[2] / "shared" / "data"
@@ -33,6 +34,13 @@ def data():
 def scorer():
     with Scorer(2) as scorer:
         yield scorer
+
+
+@pytest.fixture(scope="session")
+def te():
+    """The launcher, under the stand-in for Transformer Engine."""
+    with contextlib.closing(te_on_cpu.Launcher()) as under_the_stand_in:
+        yield under_the_stand_in
 
 
 @pytest.fixture(scope="session")

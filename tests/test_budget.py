@@ -1,13 +1,12 @@
 """What the recipes' miniatures ask of a GPU, on the stand-ins. A change that adds to a count must say so here."""
 
-import contextlib
 import functools
 
 import pytest
 
 from benchmarks.budget import miniatures
 from benchmarks.budget.counter import count_run
-from tests import gpu_on_cpu, te_on_cpu
+from tests import gpu_on_cpu
 from tests.launcher import read_lines, train
 
 # Waits, launches, kernels, collectives and host collectives, with two layers; and bytes.
@@ -15,12 +14,6 @@ BUDGETS = {
     "8B": {"decoding": ((1, 11, 51, 8, 0), 761_132), "training": ((0, 273, 273, 25, 0), 2_327_232)},
     "30B": {"decoding": ((2, 13, 62, 5, 0), 393_768), "training": ((5, 139, 139, 18, 0), 4_147_430)},
 }
-
-
-@pytest.fixture(scope="module")
-def te():
-    with contextlib.closing(te_on_cpu.Launcher()) as under_the_stand_in:
-        yield under_the_stand_in
 
 
 @pytest.mark.parametrize("name", BUDGETS)

@@ -1,6 +1,5 @@
 """What a run chooses on a GPU when it is not told, from dry runs of the recipes' real sizes on the stand-ins."""
 
-import contextlib
 import functools
 import json
 import shutil
@@ -12,7 +11,7 @@ import transformers
 from benchmarks.budget.miniatures import recipe_flags
 from megatron_rl.device import kernel_choice
 from megatron_rl.device.patching import wrap
-from tests import gpu_on_cpu, optimised_on_cpu, te_on_cpu
+from tests import gpu_on_cpu, optimised_on_cpu
 from tests.launcher import train, write_lines
 from tests.test_examples import EXAMPLES, EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B, architecture_only
 from tests.test_graphs import GRAPHS, LIVE, assert_same_run
@@ -23,12 +22,6 @@ CONFIGS = {
     "oreal/oreal-7b.sh": QWEN2_7B,
 }
 RANKS = {"qwen3-8b.sh": 8, "qwen3-30b-a3b.sh": 32, "oreal/oreal-7b.sh": 32}
-
-
-@pytest.fixture(scope="module")
-def te():
-    with contextlib.closing(te_on_cpu.Launcher()) as under_the_stand_in:
-        yield under_the_stand_in
 
 
 def node(path, gpu_gb, host_gb):

@@ -1,12 +1,11 @@
 """Generation on Megatron's inference-optimised layers, with the stand-ins of optimised_on_cpu.py."""
 
-import contextlib
 import functools
 
 import pytest
 import torch
 
-from tests import optimised_on_cpu, oracle, te_on_cpu, tiny
+from tests import optimised_on_cpu, oracle, tiny
 from tests.test_layouts import EP2, PP2, SP, TP2
 from tests.test_mistakes import assert_refused
 
@@ -19,12 +18,6 @@ LIVE = (
 WHOLE_EXPERTS = "--expert-tensor-parallel-size 1"
 RECOMPUTE_MLP = "--recompute-granularity selective --recompute-modules mlp"
 NO_SWITCH = functools.partial(optimised_on_cpu.h100, has_switch=False)
-
-
-@pytest.fixture(scope="module")
-def te():
-    with contextlib.closing(te_on_cpu.Launcher()) as under_the_stand_in:
-        yield under_the_stand_in
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,5 @@
 """The command on Transformer Engine's layers. `tests/te_on_cpu` says what that can and cannot show."""
 
-import contextlib
-
 import pytest
 import torch
 
@@ -22,12 +20,6 @@ LIVE = (
     "--train-iters 2 --grpo-prompts-per-step 2 --grpo-group-size 3 --grpo-iterations 1 --rl-max-new-tokens 6 "
     "--eval-iters 0 --lr 0.02 --lr-decay-style constant --rl-export-hf-interval 1"
 )
-
-
-@pytest.fixture(scope="module")
-def te():
-    with contextlib.closing(te_on_cpu.Launcher()) as under_the_stand_in:
-        yield under_the_stand_in
 
 
 @pytest.fixture(scope="module")
