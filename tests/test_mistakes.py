@@ -60,7 +60,7 @@ def refused(out, *flags, words, before=forbid_weights):
         ("--fp8-format e4m3", ["--fp8-format needs a GPU"]),
         ("--fp8-param-gather", ["--fp8-param-gather", "add --fp8-format"]),
         ("--transformer-impl transformer_engine", ["--transformer-impl needs a GPU"]),
-        ("--transformer-impl inference_optimized", ["cannot train"]),
+        ("--transformer-impl inference_optimized", ["--transformer-impl needs a GPU"]),
         ("--moe-grouped-gemm", ["--moe-grouped-gemm needs a GPU"]),
         ("--te-rng-tracker", ["--te-rng-tracker needs a GPU"]),
         ("--te-precision-config-file x", ["--te-precision-config-file is not supported"]),

@@ -209,7 +209,8 @@ class Checks:
         yield Measure("least share of engine steps on graphs", share, at_least=0.5)
         first, *_, last = run.metric("inference/graph_captures")
         yield Measure("captures in the first step", first, at_least=1)
-        if self.layout.only("kv-cache-management-mode").words()[1:] in ([], ["persist"]):  # a moved cache ends them
+        stays = self.layout.only("kv-cache-management-mode").words()[1:] in ([], ["persist"])
+        if stays and "the KV cache is freed" not in run.output:  # a small GPU's default; a moved cache ends them
             yield Measure("captures after it", last - first, at_most=0)
 
     def _agreement(self, run: Run, tolerance: Tolerance) -> Iterator[Measure]:
