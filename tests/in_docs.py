@@ -34,7 +34,8 @@ NOT_RUN = {
     "docker build": "it needs NVIDIA's image",
 }
 OTHER_PROGRAMS_FLAGS = {
-    "SLURM": "--nodes --ntasks-per-node --gpus-per-node --time --signal --batch",
+    "SLURM": """--nodes --ntasks-per-node --gpus-per-node --time --signal --batch --cpus-per-task --mem --mem-per-cpu
+        --mem-per-gpu""",
     "torchrun": "--nproc-per-node --no-python",
     "vLLM": """--host --port --logprobs-mode --api-key --max-model-len --weight-transfer-config --data-parallel-size
         --enable-scale-out --mm-processor-kwargs""",
