@@ -10,15 +10,34 @@ from megatron_rl.envs.prompting import stop_word_in, stop_word_reach
 from megatron_rl.generation.stop_words import Pieces
 from megatron_rl.models.tokenizer import PromptTokenizer
 
-WORDS = ["</answer>", "\n\n", "\nQuestion:", " so ", "  ", "a .", "答案", "é!", "🙂", "<|end|>", "end"]
-FILLERS = ["</", "answer", ">", "\n", "Question", ":", " ", "so", "a", ".", "答", "案", "é", "!", "e", "nd", "<|end|>"]
+WORDS = ["</answer>", "\n\n", "\nQuestion:", " so ", "  ", "a .", "答案", "é!", "🙂", "<|end|>", "end", "###"]
+FILLERS = [
+    "#",
+    "</",
+    "answer",
+    ">",
+    "\n",
+    "Question",
+    ":",
+    " ",
+    "so",
+    "a",
+    ".",
+    "答",
+    "案",
+    "é",
+    "!",
+    "e",
+    "nd",
+    "<|end|>",
+]
 
 
 def byte_level():
     backend = Tokenizer(models.BPE())
     backend.pre_tokenizer, backend.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
     trainer = trainers.BpeTrainer(vocab_size=280, initial_alphabet=pre_tokenizers.ByteLevel.alphabet())
-    backend.train_from_iterator(["</answer> so a .\n\nQuestion: the end"] * 3, trainer)
+    backend.train_from_iterator(["</answer> so a .\n\nQuestion: the end ## ##"] * 3, trainer)
     return backend
 
 
@@ -62,6 +81,13 @@ def test_a_response_ends_at_the_same_token(backend):
                 ended.add(word)
                 break
     assert ended == set(WORDS)
+
+
+def test_a_word_is_found_across_wordpieces_marks():
+    backend = Tokenizer(models.WordPiece({"the": 0, "Ques": 1, "##tion": 2}))
+    backend.decoder = decoders.WordPiece()
+    watch = Pieces(tokenizer_of(backend)).watch(["Question"])
+    assert [watch.end(tokens) for tokens in ([0], [0, 1], [0, 1, 2])] == [False, False, True]
 
 
 def test_text_without_a_stop_word_is_not_decoded_again():

@@ -16,7 +16,10 @@ class Pieces(dict[int, str]):
         self.special = functools.cache(lambda token: tokenizer.decode([token], special=True))
 
     def __missing__(self, token: int) -> str:
-        self[token] = piece = self.tokenizer.decode([token]).replace(" ", "")
+        piece = self.tokenizer.decode([token]).replace(" ", "")
+        if piece.startswith("##"):  # WordPiece drops this mark from all tokens but the first
+            piece = self.tokenizer.decode([token, token]).replace(" ", "")[len(piece) :]
+        self[token] = piece
         return piece
 
     def watch(self, words: Sequence[str]) -> "StopWords | None":
