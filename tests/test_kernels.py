@@ -300,13 +300,13 @@ def test_attention_compiles_once_for_steps_of_any_size(compiler, architecture, s
         assert uses_tensor_cores == (kernel.name == "_attend" and dtype != torch.float32)
 
 
-def compile_others():
+def compile_others(architecture):
     import megatron.core.inference.contexts  # noqa: F401  (on a GPU, what it imports may ask for the real driver)
 
     from megatron_rl.device.kernels import logit_tiles
     from megatron_rl.device.kernels.rope import rotate
 
-    with compiling_for(90) as built:
+    with compiling_for(architecture) as built:
         for rows in (1, 7, 32):
             x = torch.zeros(rows, 16, 128, dtype=torch.bfloat16, requires_grad=True)
             rotate(x, torch.zeros(rows, 128), False).backward(x)
@@ -319,8 +319,9 @@ def compile_others():
     return list(built.values())
 
 
-def test_the_other_kernels_compile_once_for_bins_of_any_size(compiler):
-    built = compiler(compile_others)
+@pytest.mark.parametrize("architecture", [80, 89, 90])
+def test_the_other_kernels_compile_once_for_bins_of_any_size(compiler, architecture):
+    built = compiler(compile_others, architecture)
     names = sorted(kernel.name for kernel in built)
     assert names == sorted(["_append_kv_cache_kernel", *["_gradient", "_statistics", "_turn"] * 2])
     assert all(kernel.shared <= min(SHARED_MEMORY.values()) for kernel in built)

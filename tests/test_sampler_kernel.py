@@ -1,6 +1,7 @@
 """The sampler's kernels against the torch sampler and transformers' filters, and the bytes that they move."""
 
 import contextlib
+import itertools
 
 import pytest
 import torch
@@ -210,8 +211,8 @@ def compile_sampler(architecture, dtype, raw):
     from megatron_rl.device.kernels.sampler import sample
 
     with compiling_for(architecture) as built:
-        for rows in (1, 3, 16):
-            sample(*arguments(torch.zeros(151669, dtype=dtype), [(1, 0, 0, 0)] * rows, "cpu"), raw, True)
+        for truncates, rows in itertools.product((True, False), (1, 3, 16)):
+            sample(*arguments(torch.zeros(151669, dtype=dtype), [(1, 0, 0, 0)] * rows, "cpu"), raw, truncates)
     return [(kernel.name, kernel.shared, resources(kernel)) for kernel in built.values()]
 
 
@@ -221,7 +222,7 @@ def compile_sampler(architecture, dtype, raw):
 )
 def test_the_sampler_compiles_once_for_any_number_of_rows(compiler, architecture, dtype, raw):
     built = compiler(compile_sampler, architecture, dtype, raw)
-    assert [name for name, *_ in built] == ["_summarise", "_bracket", "_collect", "_draw", "_finish"]
+    assert [name for name, *_ in built] == ["_summarise", "_bracket", "_collect", "_draw", "_finish", "_finish"]
     for name, shared, used in built:
         assert shared <= SHARED_MEMORY[architecture] and used["STACK"] == 0, (name, used)
 
