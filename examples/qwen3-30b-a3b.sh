@@ -10,9 +10,10 @@ exec megatron-rl train \
   --tensor-model-parallel-size 2 --pipeline-model-parallel-size 2 --use-distributed-optimizer \
   --expert-model-parallel-size 8 --expert-tensor-parallel-size 1 \
   --rl-inference-tensor-model-parallel-size 1 --rl-inference-pipeline-model-parallel-size 1 \
+  --moe-enable-routing-replay --rl-verify-model-weights-swap \
   --inference-max-seq-length 5120 --rl-max-new-tokens 4096 \
   --grpo-prompts-per-step 128 --grpo-group-size 16 --grpo-iterations 1 --grpo-kl-beta 0 \
-  --grpo-clamp-eps-lower 0.2 --grpo-clamp-eps-upper 0.2 --moe-enable-routing-replay \
+  --grpo-clamp-eps-lower 0.2 --grpo-clamp-eps-upper 0.2 \
   --rl-inference-logprobs-is-correction --rl-importance-sampling-truncation-coef 2 \
   --train-iters 100 --lr 1e-6 --lr-decay-style constant \
   --eval-interval 20 --rl-prompts-per-eval 256 --rl-eval-temperature 0.6 --save-interval 20 \

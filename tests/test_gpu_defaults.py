@@ -10,8 +10,10 @@ import transformers
 
 from benchmarks.budget.miniatures import recipe_flags
 from megatron_rl.device import kernel_choice
-from megatron_rl.device.patching import wrap
-from tests import gpu_on_cpu, optimised_on_cpu
+from megatron_rl.device.patching import nothing, wrap
+from megatron_rl.storage.checkpoints import STATE
+from megatron_rl.storage.state import RunState
+from tests import gpu_on_cpu, optimised_on_cpu, tiny
 from tests.launcher import train, write_lines
 from tests.test_examples import EXAMPLES, EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B, architecture_only
 from tests.test_graphs import GRAPHS, LIVE, assert_same_run
@@ -26,6 +28,8 @@ RANKS = {"qwen3-8b.sh": 8, "qwen3-30b-a3b.sh": 32, "oreal/oreal-7b.sh": 32}
 
 def node(path, gpu_gb, host_gb):
     """Writes what the flags came to."""
+    from megatron.training.global_vars import get_run_config
+
     from megatron_rl.cli import footprint
     from megatron_rl.device import machine
 
@@ -34,6 +38,8 @@ def node(path, gpu_gb, host_gb):
             envs = resolve(flags, inference_args, tokenizer, start, settings, memory)
             chosen = vars(flags.args) | vars(memory) | {"refit": envs.layout and envs.layout.refit_method}
             chosen |= {"graphs": bool(settings.graphs), "parameters": sum(footprint._parameters(flags.args))}
+            chosen |= {"verifies": envs.layout and envs.layout.verifies}
+            chosen |= {"has_gradient_pool": get_run_config().ddp.grad_buffer_offload}
             path.write_text(json.dumps(chosen, default=str))
             return envs
 
@@ -56,13 +62,14 @@ def dry_run(te, out, tmp_path):
         words = *recipe_flags(examples / recipe, tmp_path), *data, f"--rl-dry-run {RANKS[recipe]}"
         before = functools.partial(node, tmp_path / "chosen.json", gpu_gb, host_gb)
         done = te.command(out, *words, f"--distributed-backend nccl {more}", before=before)
-        return done.out, json.loads((tmp_path / "chosen.json").read_text())
+        return done.out + done.err, json.loads((tmp_path / "chosen.json").read_text())
 
     return run
 
 
 TUNED = {"graphs": True, "inference_dynamic_batching_async_sched_mode": "async", "recompute_granularity": None}
 TUNED |= {"rl_inference_layers": "optimized", "refit": "nccl"}
+MXFP8 = "--fp8-format hybrid --fp8-recipe mxfp8 --fp8-param-gather"
 ROOMY = {"kv_cache_management_mode": "recompute", "frees_gradients": True, "offloads_optimizer": True}
 
 
@@ -114,6 +121,8 @@ def test_a_flag_that_was_given_stands(dry_run):
         ("--rl-kv-cache-management-mode offload", {}, "because of offloading without", {"graphs": False}),
         ("--rl-kv-cache-management-mode recompute --rl-persist-cuda-graphs", {}, "offloading", {"graphs": False}),
         ("--rl-training-cuda-graphs", {}, "the KV cache stays", {"seq_length": 5120, "moves_cache": False}),
+        (MXFP8, {}, "because of MXFP8", {"offloads_optimizer": False, "frees_gradients": False}),
+        ("--cuda-graph-impl local --rl-offload-inference-model-weights", {}, "a usable torch_memory", {"refit": None}),
         ("", {"host_gb": 128}, "because of too little host memory", {"offloads_optimizer": False}),
         ("", {"gpu_gb": 51}, "second copy of the weights", {"refit": None, "recompute_granularity": "full"}),
     ],
@@ -122,6 +131,26 @@ def test_a_default_that_cannot_apply_says_so(dry_run, more, machine, words, expe
     out, chosen = dry_run("qwen3-8b.sh", more, **machine)
     assert any(line.startswith("default ") and words in line for line in out.splitlines())
     assert {name: chosen[name] for name in expected} == expected
+
+
+@pytest.mark.parametrize(
+    ("recipe", "more", "expected"),
+    [
+        ("8b", "--use-nccl-ub --grpo-prompts-per-step 24", {"offloads_optimizer": False, "has_gradient_pool": True}),
+        ("8b", "--no-rl-verify-model-weights-swap", {"rl_inference_layers": "optimized", "verifies": False}),
+        ("8b", "--recompute-granularity full", {"recompute_method": "uniform", "recompute_num_layers": 1}),
+        ("30b-a3b", "--moe-layer-recompute --seq-length 16384", {"recompute_method": None, "refit": "nccl"}),
+        ("30b-a3b", "--inference-grouped-gemm-backend flashinfer", {"rl_inference_layers": "training"}),
+    ],
+)
+def test_the_defaults_fit_themselves_to_a_flag(dry_run, recipe, more, expected):
+    _, chosen = dry_run(f"qwen3-{recipe}.sh", more)
+    assert {name: chosen[name] for name in expected} == expected
+
+
+def test_padding_that_the_layers_do_not_need_is_said_to_have_no_effect(dry_run):
+    out, _ = dry_run("qwen3-30b-a3b.sh", "--moe-pad-experts-for-cuda-graph-inference")
+    assert "--moe-pad-experts-for-cuda-graph-inference has no effect" in out
 
 
 def test_a_cache_that_stays_leaves_room_for_a_bin_however_large_the_evaluation(dry_run):
@@ -144,6 +173,54 @@ def test_a_run_with_every_default_for_a_full_gpu_is_the_plain_run(tmp_path, mode
     run = train(tmp_path / "run", *flags, GRAPHS.removeprefix("--cuda-graph-impl local"), before=small_gpu)
     assert all(word in run.out for word in ("are recomputed", "cache is freed", "is offloaded", "in CUDA graphs"))
     assert_same_run(run, train(tmp_path / "plain", *flags))
+
+
+def large_gpu():
+    from megatron_rl.device import machine
+
+    gpu_on_cpu.graphs()
+    machine.gpu_memory_bytes = lambda: 80e9
+
+
+SHORT = (
+    "--grpo-prompts-per-step 2 --grpo-group-size 2 --grpo-iterations 1 --grpo-kl-beta 0 --rl-max-new-tokens 4 "
+    "--lr 1e-3 --eval-iters 0 --rl-reward-workers 1 --cuda-graph-impl none --train-iters 2 --exit-interval 1"
+)
+
+
+def test_a_larger_bin_in_the_checkpoint_does_not_become_the_limit_on_a_sequence(tmp_path, coin_env):
+    model = tiny.make_model(tmp_path / "model", max_position_embeddings=2048)
+    flags = "--langrl-env-config", coin_env, SHORT
+    first = train(tmp_path / "first", "--hf-model", model, *flags, "--inference-max-seq-length 64", before=large_gpu)
+    flags += ("--use-checkpoint-args --pretrained-checkpoint", first.folder / "checkpoints")
+    for _ in range(2):  # the second start continues the first
+        run = train(tmp_path / "second", *flags, before=large_gpu)
+        assert "bins of 2048 tokens" in run.out and "changed from" not in run.out
+    state = RunState.read(run.folder / "checkpoints" / "iter_0000002" / STATE)
+    assert state.identity.settings["inference_max_seq_length"] == 64
+
+
+def noting_routers(machine):
+    machine()
+
+    def noting(resolve):
+        def resolving(flags, start):
+            resolve(flags, start)
+            flags.warnings.append(f"routers in {flags.args.moe_router_dtype}")
+
+        return resolving
+
+    wrap("megatron_rl.cli.assemble:resolve_layers", noting)
+
+
+@pytest.mark.parametrize(("machines", "dtype"), [((nothing, large_gpu), None), ((large_gpu, nothing), "fp32")])
+def test_a_run_keeps_its_routers_precision_on_another_machine(out, moe_model, coin_env, machines, dtype):
+    flags = "--hf-model", moe_model, "--langrl-env-config", coin_env, SHORT, "--bf16 --seq-length 64"
+    for machine in machines:
+        run = train(out, *flags, before=functools.partial(noting_routers, machine))
+        assert f"routers in {dtype}" in run.err and "changed from" not in run.out
+    assert ("routers are not in fp32" in run.out) == (dtype is None)
+    assert [line["iteration"] for line in run.steps] == [1, 2]
 
 
 @pytest.mark.parametrize(

@@ -67,7 +67,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     VITALS.checkpoint = start.iteration if start.is_own else 0
     kind = adopt_preset(flags)
     resolve_hybrid(flags)
-    resolve_layers(flags)
+    resolve_layers(flags, start)
     check_flags(flags)
     check_vllm_flags(flags)
     lora = resolve_lora(flags, start)
@@ -91,13 +91,14 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     trains = not (args.skip_train or args.rl_rollout_only)
     needs_reference = bool((algorithm.needs_reference and trains) or (second and second.needs_reference))
     resident = Models(trains, needs_reference and keeps_reference_on_the_gpu(args), second is not None)
-    resolve_inference_layers(flags, resident, sees_images=vision is not None)
+    resolve_inference_layers(flags, resident, graphs, sees_images=vision is not None)
     memory = resolve_memory(flags, graphs, fit_to_memory(flags, layout.generation_sizes(args), resident, graphs))
     inference_args = layout.inference_layout(flags)
     with megatron_checks():
         validate(args)
         set_args(args)
         config = pretrain_cfg_container_from_args(args, models.policy_config(args, start))
+        config.ddp.grad_buffer_offload |= memory.frees_gradients  # --use-nccl-ub then gives them a pool of their own
         config.validate()
         if graphs is not None:
             graphs.enable(config.model)

@@ -69,7 +69,8 @@ def describe_run(
     data = {entry.agent.env_id: entry.agent.fingerprint() for entry in trained_on}
     data |= {REPLAY: _sampled_bytes(recorded[:1])} if recorded else {}
     presets = {name: value for name, value in vars(args).items() if name.startswith(("rl_", "grpo_", "oreal", "prime"))}
-    settings = {name: value for name, value in (presets | flags.typed).items() if name in flags.defaults}
+    settings = presets | flags.typed | flags.recorded
+    settings = {name: value for name, value in settings.items() if name in flags.defaults}
     settings = {name: value for name, value in settings.items() if name not in _PLACES.split()}
     settings["inference_max_seq_length"] = args.inference_max_seq_length  # it follows --seq-length, unless given
     for entry in trained_on:

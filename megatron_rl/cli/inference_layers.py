@@ -3,15 +3,17 @@
 import argparse
 
 from megatron_rl.cli import footprint, layout
+from megatron_rl.cli.memory import has_memory_saver, saver_conflicts
 from megatron_rl.cli.parsing import Flags, first_obstacle
 from megatron_rl.device import machine, transformer_engine
 from megatron_rl.errors import UserError
+from megatron_rl.generation.graphs import Graphs
 
 _LEAST_ROOM = 0.25
 """Of a GPU's memory, which the second copy of the weights must leave for activations and the KV cache."""
 
 
-def resolve_inference_layers(flags: Flags, models: footprint.Models, sees_images: bool) -> None:
+def resolve_inference_layers(flags: Flags, models: footprint.Models, graphs: Graphs | None, sees_images: bool) -> None:
     """Turns `--rl-inference-layers auto` into one of the other two."""
     args, asked = flags.args, flags.args.rl_inference_layers
     args.rl_inference_layers = "training"
@@ -28,10 +30,12 @@ def resolve_inference_layers(flags: Flags, models: footprint.Models, sees_images
         if obstacle:
             named = flags.given["rl_inference_layers"]
             raise UserError(f"{named} asks for inference-optimised layers, which do not go with {obstacle}; remove it")
-    elif obstacle := obstacle or _too_little_memory(flags, models):
+    elif obstacle := obstacle or _cannot_be_offloaded(args, graphs) or _too_little_memory(flags, models):
         flags.step_aside("generation does not use Megatron's inference-optimised layers", obstacle)
         return
     args.rl_inference_layers = "optimized"
+    if graphs is not None:
+        flags.no_effect(["moe_pad_experts_for_cuda_graph_inference"], "on inference-optimised layers, which need none")
 
 
 def _would_gain(args: argparse.Namespace) -> bool:
@@ -73,8 +77,18 @@ def _obstacle(args: argparse.Namespace, sees_images: bool) -> str | None:
             "this router's score function": args.moe_router_score_function not in ("softmax", "sigmoid"),
             "--moe-apply-probs-on-input": args.moe_apply_probs_on_input,
             "--moe-latent-size": args.moe_latent_size,
+            "--inference-grouped-gemm-backend flashinfer": args.inference_grouped_gemm_backend == "flashinfer",
+            "--inference-moe-nvfp4-recipe": args.inference_moe_nvfp4_recipe,
         }
     return first_obstacle(obstacles)
+
+
+def _cannot_be_offloaded(args: argparse.Namespace, graphs: Graphs | None) -> str | None:
+    """Graphs need the copy to come back to the same addresses."""
+    if graphs is None or not args.rl_offload_inference_model_weights:
+        return None
+    is_saver_missing = not (has_memory_saver() or args.rl_inference_model_unified_memory_level)
+    return "offloading without a usable torch_memory_saver" if is_saver_missing or saver_conflicts() else None
 
 
 def _too_little_memory(flags: Flags, models: footprint.Models) -> str | None:

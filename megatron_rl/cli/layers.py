@@ -3,6 +3,7 @@
 from megatron.core.transformer.enums import AttnBackend
 
 from megatron_rl.cli.parsing import Flags
+from megatron_rl.cli.start import Start
 from megatron_rl.device import machine, transformer_engine
 from megatron_rl.device.kernel_choice import flash_versions
 from megatron_rl.errors import UserError
@@ -17,14 +18,16 @@ _OF_OFFLOADING = """
     pin_cpu_params"""
 
 
-def resolve_layers(flags: Flags) -> None:
+def resolve_layers(flags: Flags, start: Start) -> None:
     """Called once the architecture is known, and before the other checks."""
     args = flags.args
     if args.add_bias_linear and args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ()):
         raise UserError("--recompute-modules mlp hangs in Megatron on a model with biases; use core_attn, or full")
+    if args.recompute_granularity == "full" and args.recompute_method != "block":
+        flags.supply(recompute_method="uniform", recompute_num_layers=1)
     _choose_layers(flags)
     _choose_attention(flags)
-    _tune_experts(flags)
+    _tune_experts(flags, start)
     _resolve_fp8(flags)
     _resolve_optimizer(flags)
     if transformer_engine.lack() is not None:
@@ -64,12 +67,19 @@ def _choose_layers(flags: Flags) -> None:
         raise UserError("--moe-router-fusion chooses experts anew, and cannot replay routes; remove it")
 
 
-def _tune_experts(flags: Flags) -> None:
+def _tune_experts(flags: Flags, start: Start) -> None:
     args = flags.args
-    if not args.num_experts or (machine.gpu_lack() and args.rl_inference_layers != "optimized"):
+    if not args.num_experts:
         return
+    is_tuned = machine.gpu_lack() is None or args.rl_inference_layers == "optimized"
     if args.moe_router_dtype is None and (args.bf16 or args.fp16):
-        args.moe_router_dtype = "fp32"  # or rounding would choose other experts in generation than in training
+        # Without fp32, rounding chooses other experts in generation than in training. A run keeps what it began with.
+        if start.state.identity.settings.get("moe_router_dtype") == "fp32" if start.state else is_tuned:
+            args.moe_router_dtype = flags.recorded["moe_router_dtype"] = "fp32"
+        elif is_tuned:
+            flags.step_aside("routers are not in fp32", "a checkpoint whose run had no --moe-router-dtype fp32")
+    if not is_tuned:
+        return
     if transformer_engine.lack() is None:
         # Without it, experts' results are summed by atomic additions in bf16, and a run does not repeat.
         flags.supply(moe_permute_fusion=machine.gpu_lack() is None)

@@ -97,6 +97,9 @@ def inference_layout(flags: Flags) -> argparse.Namespace | None:
         return None
     if args.distributed_backend == "nccl" and "refit_method" not in flags.given:
         inference.refit_method = "nccl"  # over gloo, every weight would pass through host memory and TCP
+    if args.rl_inference_layers == "optimized" and "rl_verify_model_weights_swap" not in flags.given:
+        # Its kernels are not training's, so the first refit is checked, unless rounding may choose other experts.
+        inference.rl_verify_model_weights_swap = not args.num_experts or args.moe_enable_routing_replay
     dropped = [*_VIRTUAL, "microbatch_group_size_per_vp_stage", "overlap_param_gather_with_optimizer_step"]
     if getattr(inference, _PIPELINE) != getattr(args, _PIPELINE):
         dropped += _UNEVEN
@@ -120,9 +123,7 @@ def _use_optimised_layers(args: argparse.Namespace) -> None:
     args.moe_token_dispatcher_type, args.moe_shared_expert_overlap = "alltoall", False
     # Megatron's layer takes the branch for recomputation in generation too, and that skips the fused residual.
     args.recompute_granularity = args.recompute_method = args.recompute_num_layers = args.recompute_modules = None
-    args.recompute_activations = args.distribute_saved_activations = False
-    # They are other kernels than training's, so the first refit is checked, unless rounding may choose other experts.
-    args.rl_verify_model_weights_swap |= not args.num_experts or args.moe_enable_routing_replay
+    args.recompute_activations = args.distribute_saved_activations = args.moe_layer_recompute = False
 
 
 def _is_virtual(args: argparse.Namespace) -> bool:

@@ -1,5 +1,6 @@
 """From the flags that move memory between the phases to `Memory`."""
 
+import argparse
 import dataclasses
 import importlib.util
 import os
@@ -24,6 +25,11 @@ def has_memory_saver() -> bool:
 def saver_conflicts() -> bool:
     allocator = os.environ.get("PYTORCH_CUDA_ALLOC_CONF", "") + os.environ.get("PYTORCH_ALLOC_CONF", "")
     return has_memory_saver() and "expandable_segments:true" in allocator.lower()
+
+
+def gathers_in_gradients(args: argparse.Namespace) -> bool:
+    """Whether Megatron gathers the parameters in the gradients' buffer, which then cannot be freed."""
+    return bool(args.fp8_param_gather and args.fp8_recipe == "mxfp8")
 
 
 def resolve_memory(flags: Flags, graphs: Graphs | None, planned: Memory) -> Memory:
@@ -71,8 +77,8 @@ def resolve_memory(flags: Flags, graphs: Graphs | None, planned: Memory) -> Memo
             raise UserError(f"--rl-offload-inference-model-weights {_SAVER}add --{_WEIGHTS[1].replace('_', '-')} 1")
         store = PausedWeights if graphs else MovingWeights
     offloads = args.rl_offload_optimizer_during_inference
-    # Training's graphs hold the gradients' addresses, and MXFP8 may keep parameters in their buffer.
-    keeps_gradients = (graphs is not None and graphs.in_training) or args.reuse_grad_buf_for_mxfp8_param_ag
+    # Training's graphs hold the gradients' addresses.
+    keeps_gradients = (graphs is not None and graphs.in_training) or gathers_in_gradients(args)
     return dataclasses.replace(
         planned,
         offloads_optimizer=offloads,

@@ -4,7 +4,7 @@ import argparse
 import math
 
 from megatron_rl.cli import footprint, layout, sizes
-from megatron_rl.cli.memory import has_memory_saver, saver_conflicts
+from megatron_rl.cli.memory import gathers_in_gradients, has_memory_saver, saver_conflicts
 from megatron_rl.cli.parsing import Flags, first_obstacle
 from megatron_rl.device import machine
 from megatron_rl.generation.graphs import Graphs
@@ -12,7 +12,9 @@ from megatron_rl.training.handover import STAYING_CACHE_SHARE, Memory
 
 _BIN_TOKENS, _BIN_MULTIPLE = 8192, 1024
 """For each context-parallel rank. Larger bins hardly raise a GPU's throughput."""
-_RECOMPUTE = "recompute_granularity recompute_activations recompute_method recompute_num_layers recompute_modules"
+_RECOMPUTE = """
+    recompute_granularity recompute_activations recompute_method recompute_num_layers recompute_modules
+    moe_layer_recompute"""
 _LEAST_GAIN = 0.05
 """Offloading the optimizer takes about a second a step, so it must add this share to the cache."""
 
@@ -90,6 +92,7 @@ def _fit_bins(flags: Flags, needs: footprint.Footprint, room: float, graphs: Gra
     most = min(_BIN_TOKENS * args.context_parallel_size, args.max_position_embeddings)
     if args.recompute_granularity != "full":
         most = min(most, fitting)
+    args.seq_length_before_fitting = args.seq_length  # checkpoints keep it, for --use-checkpoint-args
     args.seq_length = max(args.seq_length, most // multiple * multiple)
     flags.chosen.append(f"bins of {args.seq_length} tokens")
 
@@ -101,8 +104,11 @@ def _offload_optimizer(flags: Flags, needs: footprint.Footprint) -> None:
     if needs.optimizer < _LEAST_GAIN * (needs.room + needs.gradients):
         return
     # torch rounds each pinned allocation up to a power of two, and the ranks need host memory of their own.
-    if 3 * needs.optimizer * machine.local_ranks(args.world_size) > machine.host_memory_bytes():
-        flags.step_aside("the optimizer stays on the GPU during generation", "too little host memory")
+    has_no_room = 3 * needs.optimizer * machine.local_ranks(args.world_size) > machine.host_memory_bytes()
+    if obstacle := first_obstacle(
+        {"MXFP8 parameters": gathers_in_gradients(args), "too little host memory": has_no_room}
+    ):
+        flags.step_aside("the optimizer stays on the GPU during generation", obstacle)
         return
     args.rl_offload_optimizer_during_inference = True
     flags.chosen.append("the optimizer is offloaded during generation")

@@ -72,6 +72,8 @@ class Flags:
     warnings: list[str] = field(default_factory=list)
     typed: dict[str, Any] = field(default_factory=dict)
     """The values of those given, before anything was changed to fit."""
+    recorded: dict[str, Any] = field(default_factory=dict)
+    """Defaults that depend on the machine and change the results. A checkpoint keeps them as if they were typed."""
     chosen: list[str] = field(default_factory=list)
     """What the defaults that depend on a GPU's memory came to."""
     asides: list[str] = field(default_factory=list)

@@ -188,9 +188,12 @@ def _read_checkpoint_args(flags: Flags, start: Start) -> None:
         args.ckpt_step = start.iteration if is_resumed else start.checkpoint_step
         if source == "pretrained_checkpoint" and args.pretrained_checkpoint != start.checkpoint:
             continue
+        has_length = args.seq_length is not None
         if isinstance(loaded := load_args_from_checkpoint(args, load_arg=source), tuple):
             saved = vars(loaded[1])
             flags.supply(**{name: saved[name] for name in ARCHITECTURE_MEGATRON_OMITS.split() if name in saved})
+            if not has_length:  # the limit on a sequence follows this, so it may not depend on that run's GPU
+                args.seq_length = saved.get("seq_length_before_fitting", args.seq_length)
     vars(args).update(own, moe_grouped_gemm=False)
 
 
