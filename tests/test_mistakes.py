@@ -73,7 +73,7 @@ def refused(out, *flags, words, before=forbid_weights):
         ("--rl-reference-model ./gone", ["./gone not found"]),
         ("--rl-replay-rollouts gone", ["gone has no iter_*.jsonl"]),
         ("--inference-dynamic-batching-buffer-size-gb 1e-6", ["cannot hold one sequence"]),
-        ("--recompute-granularity full", ["Megatron refuses", "recompute_method"]),
+        ("--recompute-granularity full --recompute-method block", ["Megatron refuses", "recompute_num_layers"]),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
