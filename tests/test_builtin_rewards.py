@@ -7,7 +7,7 @@ from fractions import Fraction
 import pytest
 
 from megatron_rl.rewards import arithmetic, builtin
-from megatron_rl.rewards.answers import gold_in
+from megatron_rl.rewards.answers import final_answer, gold_in
 from megatron_rl.rewards.math_answers import marked_math, math
 from megatron_rl.rewards.verdict import Verdict
 from tests.launcher import read_lines
@@ -24,7 +24,7 @@ def test_math_agrees_with_gsm8ks_labels(data):
     ]
     agreed = sum(accepts(gold, each["solution"]) == each["is_correct"] for gold, each in solutions)
     print(f"{agreed} of {len(solutions)} labels")
-    assert len(solutions) == 5276 and agreed >= 0.995 * 5276
+    assert len(solutions) == 5276 and agreed == 5276
 
 
 def test_math_accepts_math500s_solutions_and_not_their_neighbours(data):
@@ -35,7 +35,7 @@ def test_math_accepts_math500s_solutions_and_not_their_neighbours(data):
     ]
     fooled = [(a["answer"], b["answer"]) for a, b in pairs if accepts(a["answer"], b["solution"])]
     print(f"{accepted} of 500 solutions; {len(fooled)} of {len(pairs)} neighbours' solutions")
-    assert accepted >= 495 and not fooled
+    assert accepted == 500 and not fooled
 
 
 @pytest.mark.parametrize(
@@ -94,6 +94,43 @@ def test_math_accepts_math500s_solutions_and_not_their_neighbours(data):
         (r"(1, \frac{1}{2})", r"\boxed{\left(1, 0.5\right)}"),
         (r"\{1, 2\}", r"\boxed{\{2, 1\}}"),
         (r"\text{Evelyn}", r"\boxed{Evelyn}"),
+        ("C", r"\boxed{C: the mitochondria}"),
+        ("C", r"\boxed{\text{C. A cell has 2 of them}}"),
+        ("B", r"\boxed{B) 14}"),
+        ("14", r"\boxed{B) 14}"),
+        ("(J)", r"\boxed{\text{(J) } 3}"),
+        ("I", r"\boxed{\text{I}}"),
+        ("C", "The correct answer is C."),
+        ("C", "Of 4 options, the answer is (C) 12 apples."),
+        ("D", "<answer>D. Neptune, the 8th planet</answer>"),
+        ("2, 7", r"The roots are $\boxed{2}$ and $\boxed{7}$."),
+        ("2, 7", r"$x = \boxed{7}$ or $x = \boxed{2}$"),
+        ("2, 7", "The roots are 2 and 7."),
+        ("7", r"\boxed{7}, \boxed{7}"),
+        ("7", "First \\boxed{5}.\n\nIt is \\boxed{7}"),
+        ("7", r"\boxed{5}, or rather \boxed{7}"),
+        ("0.5", r"\boxed{\frac{1}{2}} or \boxed{0.5}"),
+        ("0.5", r"\boxed{\frac{1}{2}} or 50%"),
+        ("60", "One crate holds \\boxed{12}. There are five.\nFinal Answer: 60"),
+        ("D", "We need \\boxed{x \\ll y}.\n\n**Answer: D**"),
+        ("12", r"\boxed{12}. The answer is correct."),
+        ("12", r"\boxed{12}. The answer is 12 apples in 3 bags."),
+        ("12", "\\boxed{12}\n\n#### 2. Checking"),
+        (r"\frac{\sqrt3}{2}", r"\boxed{\frac{\sqrt3}{2}}. The answer is approximately 0.87."),
+        ("2020-01-02", r"\boxed{\text{2020-01-02}}"),
+        ("2020-01-02", "It was on 2020-01-02."),
+        ("3:15", r"\boxed{03:15 \text{ pm}}"),
+        ("3:15", "They meet at 3:15."),
+        ("1:5", r"\boxed{3:15}"),
+        ("1e5", "100000"),
+        ("100000", "It is 1e5"),
+        ("(7, 6)", "The point is $(7, 6)$."),
+        ("(7, 6)", "The point is (7, 6)."),
+        ("1000", "It costs 1 000 euros."),
+        ("1000", "It costs 1\u202f000"),
+        ("18", r"\boxed{18 \textbf{ dollars}}"),
+        ("18", "In 2020, 18 of them left"),
+        ("18", r"[THINK]\boxed{5}[/THINK] It is 18."),
     ],
 )
 def test_right_answers(gold, response):
@@ -138,10 +175,72 @@ def test_right_answers(gold, response):
         ("(3, 1)", r"\boxed{(1, 3)}"),
         ("1", r"\boxed{\frac{1}{0}}"),
         ("1", r"\boxed{\infty}"),
+        ("A", r"\boxed{B) 14}"),
+        ("C", r"\boxed{\text{(C) } 1 \text{ or (D) } 2}"),
+        ("12", "One crate holds \\boxed{12}. There are five.\nFinal Answer: 60"),
+        ("2020-01-02", r"\boxed{2020-02-01}"),
+        ("2020-01-02", r"\boxed{2017}"),
+        ("3-5", r"\boxed{4-6}"),
+        ("3:15", r"\boxed{4:20}"),
+        ("3:15", r"\boxed{\frac{1}{5}}"),
+        ("3:15 am", r"\boxed{3:15 pm}"),
+        ("6", "The point is $(7, 6)$."),
+        ("0", "It costs 1 000"),
+        ("18", r"<think>so **Final Answer** \boxed{18}"),
+        ("18", r"<seed:think>so \boxed{18}"),
     ],
 )
 def test_wrong_answers(gold, response):
     assert not accepts(gold, response)
+
+
+HEDGES = [
+    *(
+        r"\boxed{%s} or \boxed{%s}",
+        r"$\boxed{%s}$ and $\boxed{%s}$",
+        r"\boxed{%s}, \boxed{%s}",
+        r"\boxed{%s} \boxed{%s}",
+    ),
+    *(
+        "\\[\\boxed{%s}\\]\n\\[\\boxed{%s}\\]",
+        r"\boxed{%s} \text{ or } \boxed{%s}",
+        r"\boxed{%s}. Or maybe \boxed{%s}.",
+    ),
+    *(r"\boxed{%s} dollars, or with luck \boxed{%s}", r"\boxed{%s} or %s", r"\boxed{%s} (or perhaps %s)"),
+    *(r"\boxed{%s or %s}", r"\boxed{%s, %s}", r"\boxed{%s \text{ or } %s}"),
+    *(
+        "<answer>%s</answer> or <answer>%s</answer>",
+        "<answer>%s</answer>\n<answer>%s</answer>",
+        "<answer>%s or %s</answer>",
+    ),
+    *("The answer is %s or %s.", "The answer is %s, or maybe %s.", "Answer: %s. Or %s.", "It could be %s or %s"),
+    *("It is either $%s$ or $%s$.", r"\boxed{%s} or <answer>%s</answer>", "The answer is %s and %s"),
+]
+
+
+@pytest.mark.parametrize("form", HEDGES)
+def test_a_hedge_pays_for_neither_answer(form):
+    for pair in (("17", "18"), ("B", "C")):
+        for gold in pair:
+            response = form % pair
+            assert not accepts(gold, response) and not marked_math([response], [gold], ["stop"])[0].correct, response
+            assert builtin.exact_match([response], [gold], ["stop"]) == [0]
+
+
+def test_a_marked_answer_that_is_taken_back_is_not_correct():
+    response = "One crate holds \\boxed{12}.\nFinal Answer: 60"
+    assert not marked_math([response], ["12"], ["stop"])[0].correct
+    assert builtin.exact_match([response] * 2, ["12", "60"], ["stop"] * 2) == [0, 1]
+
+
+def test_gold_answers_in_tags_and_in_several_boxes():
+    texts = ["<answer>B</answer>", "<think>3</think><answer> 12 </answer>", r"so $\boxed{2}$ and $\boxed{7}$"]
+    assert list(map(gold_in, texts)) == ["B", "12", "2, 7"]
+
+
+def test_a_long_run_of_one_sign_has_no_answer():
+    """benchmarks/answer_time.py shows that the time is linear."""
+    assert final_answer("#" * 30_000 + "x") is None
 
 
 def test_cut_off_responses_missing_gold_and_other_threads():

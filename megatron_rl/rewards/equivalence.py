@@ -1,6 +1,7 @@
 """Whether two mathematical answers are equal, by math-verify. A call may never return: run it in a worker."""
 
 import logging
+import math
 import re
 from typing import Any
 
@@ -17,14 +18,26 @@ _LATEX = [
 _RELATIVE_TOLERANCE = 1e-4
 _NO_UNIT = r"(?![\s~]*(?:pi|e|i|or|and|[ap]\.?m|hundred|thousand|[mb]illion|trillion|squared|cubed|factorial)s?\b)"
 _UNIT = re.compile(
-    rf"(?<=[\w}})])(?:(?:\s|~|\\[ ,;])*\\(?:text|mbox|mathrm)\{{{_NO_UNIT}[^{{}}\d]*\}}(?:\^\{{?\d\}}?)?)+$"
+    rf"(?<=[\w}})])(?:(?:\s|~|\\[ ,;])*\\(?:text(?:bf|it|rm|normal)?|mbox|mathrm)"
+    rf"\{{{_NO_UNIT}[^{{}}\d]*\}}(?:\^\{{?\d\}}?)?)+$"
 )
 _NUMBER_AND_UNIT = re.compile(rf"(-?[\d.,/]*\d)\s{_NO_UNIT}(?:[A-Za-z]{{2}}[A-Za-z\s'/-]*|[mgsL](?:/\w+)?)(?:\^\d)?")
 _PERCENT = re.compile(r"(?<=[\d}])\s*(?:\\?%|percent|\\text\{\s*(?:\\?%|percent)\})$")
 _THOUSANDS = re.compile(r"(?:^|(?<==)) ?-?[1-9]\d{0,2}((, ?|\\,)0\d\d|(,|\\,| )\d{3})+(\.\d+)?$")
-_CHOICE = re.compile(r"\\(?:text|textbf|mathrm)\{\(([A-E])\) ?\}[\\ ~]*(.+)")
+_TEXT_COMMAND = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox)\{([^{}]*)\}")
+_CHOICE = re.compile(
+    r"(?:(?i:option|choice) )?(?:\(([A-J])\)|([A-J])(?:[):]|\.(?!\w)| [-–] (?=[A-Za-z]{2})|$))[.:\\ ~]*(.*)"
+)
+_FURTHER_CHOICE = re.compile(
+    r"(?<![\w\\(])\(([A-J])\)|(?<![\w(,] )(?<![\w(])([A-J])[):]"
+    r"|(?:\b(?i:or|and|maybe|perhaps)|[,;/]) ?\(?([A-J])\b(?! [a-z])"
+)
+# As formulas, these would be worked out: 2020-01-02 would equal 2020-02-01.
+_DATE_OR_SCORE = re.compile(r"\d+(?:-\d+)+|\d+([./])\d+\1\d+")
+_TIME = re.compile(r"0?(\d{1,2})((?::[0-5]\d){1,2}) ?(?:([ap])\.?m\.?)?", re.I)
+_LONGEST_ANSWER = 10_000
 _SPELLINGS = [
-    (r"^(-?[\d.]+)[eE]\+?(-?)0*(\d{2,}|(?<=[-+0])\d)$", r"\1 \\times 10^{\2\3}"),
+    (r"^(-?[\d.]+)[eE]\+?(-?)0*(\d+)$", r"\1 \\times 10^{\2\3}"),
     (r"^(-?\d+) (\d+)/(\d+)$", r"\1\\frac{\2}{\3}"),
     (r"√(\d+|\w)|√\(([^()]*)\)", r"\\sqrt{\1\2}"),
     (r"π|(?<![\\A-Za-z])pi\b", r"\\pi "),
@@ -37,8 +50,55 @@ logging.getLogger("math_verify").setLevel(logging.ERROR)
 
 
 def equivalent(gold: str, answer: str) -> bool:
-    if choice := _CHOICE.fullmatch(answer.strip()):  # "(C) 12" gives both
-        return gold.strip(" ()") == choice[1] or equivalent(gold, choice[2]) or gold == answer
+    if len(answer) > _LONGEST_ANSWER:
+        return False
+    if gold == answer:
+        return True
+    if (choice := _choice(answer)) is not None:  # "(C) 12" gives both
+        letters, value = choice
+        if len(letters) > 1:
+            return not _choice(gold) and _values_agree(gold, answer)
+        if (wanted := _choice(gold)) is not None and len(wanted[0]) == 1:
+            return wanted[0] == letters
+        if value:
+            return _values_agree(gold, value)
+    # The same value twice, as in "1/2 or 0.5", is no hedge.
+    forms = re.split(r", | or ", answer)
+    return _values_agree(gold, answer) or (1 < len(forms) < 4 and all(_values_agree(gold, form) for form in forms))
+
+
+def _choice(text: str) -> tuple[set[str], str] | None:
+    """If it starts with a choice's letter: every choice that it names, and what follows the first."""
+    if not (found := _CHOICE.fullmatch(_plain(text))):
+        return None
+    return {found[1] or found[2], *map("".join, _FURTHER_CHOICE.findall(f" {found[3]}"))}, found[3]
+
+
+def _plain(text: str) -> str:
+    return " ".join(_TEXT_COMMAND.sub(r"\1", text).replace("$", "").replace("\\!", "").split()).strip("* ")
+
+
+def _times_agree(gold: re.Match[str], answer: str) -> bool | None:
+    """None if the gold one may well be a ratio, being in lowest terms, and the answer is no time."""
+    if (given := _TIME.fullmatch(answer)) is None:
+        is_ratio = (
+            not gold[3] and len(gold[2]) == 3 and gold[2][1] != "0" and math.gcd(int(gold[1]), int(gold[2][1:])) == 1
+        )
+        return None if is_ratio else False
+    halves = {half.lower() for half in (gold[3], given[3]) if half}
+    return gold.group(1, 2) == given.group(1, 2) and len(halves) < 2
+
+
+def _values_agree(gold: str, answer: str) -> bool:
+    plain_gold, plain_answer = (
+        _plain(text).replace("\\ ", " ").replace("–", "-").removesuffix(".") for text in (gold, answer)
+    )
+    if _DATE_OR_SCORE.fullmatch(plain_gold):
+        return re.findall(r"[1-9]\d*|0(?!\d)|[^\d ]", plain_gold) == re.findall(
+            r"[1-9]\d*|0(?!\d)|[^\d ]", plain_answer
+        )
+    if (time := _TIME.fullmatch(plain_gold)) and (verdict := _times_agree(time, plain_answer)) is not None:
+        return verdict
     (gold, gold_is_percent), (answer, answer_is_percent) = _bare(gold), _bare(answer)
     if not gold or not answer:
         return False

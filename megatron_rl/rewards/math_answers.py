@@ -34,7 +34,8 @@ def marked_math(
         marked = answers.marked_answer(text, answer_line)
         if marked is None:
             return Verdict(negative_reward, False)
-        if reason != "stop" or not equivalent(gold, answers.value_in(marked.answer)):
+        given = filter(None, [answers.value_in(marked.answer), answers.stated_after(marked)])
+        if reason != "stop" or not marked.answer or not all(equivalent(gold, each) for each in given):
             return Verdict(format_reward, False)
         # Closing the formula or the sentence around a box is no trailing text.
         return Verdict(partial_end_reward if marked.rest.strip("$\\])}.* \t\n") else 1.0, True)

@@ -1,0 +1,34 @@
+"""The tags that reasoning models think between."""
+
+import re
+
+_TAG = re.compile(r"<(/?)(?:(?:seed:)?think|thought)>|\[(/?)THINK\]")
+
+
+def _closes(tag: re.Match[str]) -> bool:
+    return bool(tag[1] or tag[2])
+
+
+def _after_the_last_close(text: str) -> str:
+    return text[max((tag.end() for tag in _TAG.finditer(text) if _closes(tag)), default=0) :]
+
+
+def before_reasoning(text: str) -> str:
+    return text[: tag.start()] if (tag := _TAG.search(text)) else text
+
+
+def without_reasoning(text: str) -> str:
+    """What follows the last reasoning. Reasoning that never closed has concluded nothing."""
+    return before_reasoning(_after_the_last_close(text))
+
+
+def unfinished_reasoning(text: str) -> str:
+    """From the tag that opened it to the end of the text; empty if the text ends outside reasoning."""
+    rest = _after_the_last_close(text)
+    return rest[len(before_reasoning(rest)) :]
+
+
+def opening_tag(text: str) -> str:
+    """The tag, if the text starts by opening reasoning."""
+    tag = _TAG.match(text.lstrip())
+    return tag[0] if tag and not _closes(tag) else ""
