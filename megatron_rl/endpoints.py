@@ -1,12 +1,29 @@
-"""What judges and vLLM servers have in common: addresses that hold no secret, and requests that are not logged."""
-
-import logging
+"""What the servers that a run talks to have in common: addresses that hold no secret, and passing outages."""
 
 import httpx
 
-# They would log every request, with its reply's status line, in which a server can echo a key.
-for _library in ("httpx", "httpcore"):
-    logging.getLogger(_library).setLevel(logging.WARNING)
+from megatron_rl.errors import Outage
+
+# By name, since the Hub's client has changed its HTTP library more than once.
+_UNREACHABLE = {"TransportError", "ConnectionError", "TimeoutError", "XetDownloadError"}
+
+
+def raise_if_outage(error: BaseException, wanted: str) -> None:
+    """If the Hub's client failed for a reason that may pass. That is neither an absent file nor a user's mistake."""
+    cause: BaseException | None = error
+    found = None
+    while cause is not None:
+        kinds = {kind.__name__ for kind in type(cause).__mro__}
+        status = getattr(getattr(cause, "response", None), "status_code", None) or 0
+        if "OfflineModeIsEnabled" in kinds:
+            return
+        if status in (408, 429) or status >= 500:
+            found = f"it answered {status}"
+        elif kinds & _UNREACHABLE:
+            found = found or "it cannot be reached; with no network, set HF_HUB_OFFLINE=1"
+        cause = cause.__cause__ or cause.__context__
+    if found:
+        raise Outage(f"cannot fetch {wanted} from the Hugging Face Hub ({found})") from error
 
 
 def is_plain_url(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 import contextlib
 import gzip
+import io
 import json
 import re
 import zlib
@@ -11,23 +12,25 @@ from typing import Any, TextIO
 
 from megatron_rl.errors import UserError
 
-_BYTE_ORDER_MARKS = {b"\xff\xfe": "utf-16", b"\xfe\xff": "utf-16"}
+MAX_ROW_CHARACTERS = 2**24
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextlib.contextmanager
-def open_text(path: Path) -> Iterator[TextIO]:
-    """UTF-8, or UTF-16 with a byte-order mark. Other bytes pass, for `check_decoded` to name their line."""
-    opener: Any = gzip.open if path.suffix.lower() == ".gz" else open
+def open_bytes(path: Path) -> Iterator[Any]:
     try:
-        encoding = "utf-8-sig"
-        if path.is_file():  # a pipe can be read only once
-            with opener(path, "rb") as raw:
-                encoding = _BYTE_ORDER_MARKS.get(raw.read(2), encoding)
-        with opener(path, "rt", encoding=encoding, errors="surrogateescape") as file:
+        with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             yield file
     except (OSError, EOFError, zlib.error) as error:
         raise UserError(f"cannot read {path}: {getattr(error, 'strerror', None) or error}; check the path") from None
+
+
+@contextlib.contextmanager
+def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
+    """By default in one of JSON's encodings. Other bytes pass, for `check_decoded` to name their line."""
+    try:
+        with open_bytes(path) as file:
+            yield io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)), "surrogateescape")
     except UnicodeError:
         raise UserError(f"{path} is not UTF-8 text; save it as UTF-8") from None
 
@@ -37,9 +40,9 @@ def check_decoded(text: str, path: Path, line: int) -> None:
         raise UserError(f"{path} line {line} is not UTF-8 text; save the file as UTF-8")
 
 
-def read_lines(path: Path, limit: int = -1) -> Iterator[tuple[int, str]]:
+def read_lines(path: Path, limit: int = -1, encoding: str | None = None) -> Iterator[tuple[int, str]]:
     """Yield (line number, line). A line of `limit` characters is refused without reading the rest of it."""
-    with open_text(path) as file:
+    with open_text(path, encoding) as file:
         for number, line in enumerate(iter(lambda: file.readline(limit), ""), 1):
             if len(line) == limit:
                 raise too_large(path, number, limit)

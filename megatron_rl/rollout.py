@@ -57,6 +57,10 @@ class Prompt:
     """Over-long rows that were passed over to reach this one."""
     images: tuple[Image, ...] = ()
     """In the order of their places in `tokens`."""
+    opening: str = ""
+    """The start of the assistant's turn, if `tokens` hold it: a prefill, or reasoning that the template opened."""
+    template_variables: dict[str, Any] = field(default_factory=dict)
+    """The row's own, such as its `tools`."""
 
 
 @dataclass(frozen=True)
@@ -117,6 +121,8 @@ class Rollout:
     """The trainer's own for each loss token, if the rollout comes from a checkpoint taken inside its collection."""
     images: tuple[Image, ...] = ()
     """The prompt's."""
+    logged: dict[str, Any] = field(default_factory=dict)
+    """What rewards reported beside their scores."""
 
     @property
     def sampled_tokens(self) -> int:

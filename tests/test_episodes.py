@@ -271,3 +271,26 @@ def test_an_episode_that_scores_itself_gets_0_when_it_is_cut_off(tokenizer):
             return 1
 
     assert [play(tokenizer, Game().episode, *said, budget=Game().budget(99))[1] for said in ("17", "127")] == [1, 0]
+
+
+STUCK = """
+import asyncio, threading
+from megatron_rl.envs import DatasetAgent
+
+class Stuck(DatasetAgent):
+    async def episode(self, episode):
+        await episode.generate()
+        await asyncio.to_thread(threading.Event().wait if episode.prompt.row else int)
+        return 1
+"""
+
+
+def test_tools_that_are_stuck_in_threads_fail_only_their_own_episodes(out, tmp_path, model, env):
+    """There are more of them than Python's own pool ever has threads, and the process still exits."""
+    (tmp_path / "agent.py").write_text(STUCK)
+    args = {"dataset": str(env.parent / "train.jsonl"), "max_rows": 10, "episode_timeout": 1}
+    (tmp_path / "env.yaml").write_text(json.dumps([{"agent_type": "agent.py:Stuck", "agent_args": args}]))
+    flags = "--train-iters 2 --lr 0 --grpo-iterations 1 --grpo-prompts-per-step 10 --grpo-group-size 4"
+    flags += " --rl-max-new-tokens 2 --rl-max-failed-share 1"
+    run = train(out, "--hf-model", model, "--langrl-env-config", tmp_path / "env.yaml", flags)
+    assert {(r["row"] == 0, r["reward"]) for r in run.rollouts(2)} == {(True, 1), (False, None)}

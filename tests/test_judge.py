@@ -3,6 +3,8 @@
 import asyncio
 import dataclasses
 import json
+import subprocess
+import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -17,6 +19,7 @@ from megatron_rl.rollout import Prompt, Rollout
 from tests.launcher import command, free_port, train, write_lines
 
 KEY = "sk-test-4f9d1c77e2"
+CUT_OFF = "gave an unclear verdict, as its reply was cut off; raise the judge's max_tokens"
 
 
 class Server(ThreadingHTTPServer):
@@ -39,14 +42,25 @@ class Handler(BaseHTTPRequestHandler):
         if line == "hang up":
             return
         reply = json.dumps({"choices": [{"message": {"content": f"Who is {token}?" if line == "echo" else line}}]})
+        if line == "reasoning model":
+            refused = next((name for name in ("max_tokens", "temperature") if name in body), None)
+            line = (400, f"Unsupported parameter: '{refused}' is not supported with this model.") if refused else "A"
+            reply = json.dumps({"choices": [{"message": {"content": line}}]})
+        if isinstance(line, tuple):
+            reply = json.dumps({"error": {"message": line[1].replace("KEY", token)}})
+        if isinstance(line, dict):
+            reply = json.dumps({"choices": [line]})
+        reply = "[" * 200_000 if line == "deep" else reply
         reply = f"<html>{token}" if line == "html" or isinstance(line, int) else reply
-        self.send_response(line if isinstance(line, int) else 200, token)
-        self.send_header("Content-Length", 10**6 if line == "drip" else len(reply))
+        self.send_response(line if isinstance(line, int) else line[0] if isinstance(line, tuple) else 200, token)
+        self.send_header("Content-Length", 10**12 if line in ("drip", "endless") else len(reply))
         self.send_header("Retry-After", "1" if line == 429 else "soon")
         self.end_headers()
         try:
             while line == "drip" and not server.closing.wait(0.05):
                 self.wfile.write(b" ")
+            while line == "endless":
+                self.wfile.write(b" " * 2**16)
             self.wfile.write(reply.encode())
         except OSError:
             pass
@@ -75,7 +89,7 @@ def serve(monkeypatch):
 @pytest.fixture
 def judged(scorer, tmp_path):
     def judged(urls, *texts, reason="stop", **keys):
-        judge = {"urls": urls, "model": "m", "pause": 0, **keys}
+        judge = {"urls": urls, "model": "m", "pause": 0, "api_key_env": "OPENAI_API_KEY", **keys}
         rollouts = [Rollout([], [], finish_reason=reason, response=text) for text in texts or ["four"]]
         prompt = Prompt("e", 0, [{"role": "user", "content": "2 + 2?"}], [], {}, "4")
         return scorer.submit(Rubric.of([{"function": "math", "judge": judge}], tmp_path), prompt, rollouts).result()
@@ -108,7 +122,12 @@ def test_the_rule_comes_first(serve, judged):
         ("drip", "did not answer within 1 s"),
         ("hang up", "could not be reached (RemoteProtocolError)"),
         ("html", "sent something other than a chat completion"),
-        (None, "sent something other than a chat completion"),
+        (None, "sent a reply with no text"),
+        ("deep", "sent something other than a chat completion"),
+        ("endless", "sent more than 1 MiB"),
+        ((400, "No model m for KEY, sorry"), "answered 400 Bad Request (No model m for Bearer … sorry)"),
+        ({"message": {"content": "The area of region A. Let me"}, "finish_reason": "length"}, CUT_OFF),
+        ({"message": {"content": None}, "finish_reason": "length"}, CUT_OFF),
         ("A or B", "gave an unclear verdict"),
         ("echo", "gave an unclear verdict"),
     ],
@@ -120,6 +139,51 @@ def test_retries_are_bounded_and_no_verdict_is_no_reward(serve, judged, line, ca
     (rollout,) = judged(broken.url, timeout=timeout, attempts=2)
     assert (rollout.reward, rollout.correct, len(broken.requests)) == (None, None, 2)
     assert rollout.failure == f"reward math got no verdict from its judge in 2 attempts; last, {broken.url} {cause}"
+
+
+def test_a_single_letter_is_a_verdict_though_it_was_cut_off(serve, judged):
+    server = serve({"message": {"content": "A"}, "finish_reason": "length"})
+    assert judged(server.url, max_tokens=1)[0].reward == 1
+
+
+def test_a_reasoning_model_gets_the_settings_that_it_takes(serve, judged):
+    server = serve("reasoning model")
+    assert judged(server.url, attempts=1)[0].reward == judged(server.url, attempts=1)[0].reward == 1
+    assert len(server.requests) == 4 and server.requests[-1]["max_completion_tokens"] == 8192
+
+
+def test_openais_key_goes_nowhere_else_unasked(serve, judged):
+    server = serve(401)
+    assert "name the variable that holds one in api_key_env" in judged(server.url, api_key_env=None)[0].failure
+    assert {request["token"] for request in server.requests} == {None}
+    urls = ["https://api.openai.com/v1", "http://api.openai.com/v1", "https://api.openai.com.example/v1"]
+    assert list(map(Judge(urls, "m").api_key, urls)) == [KEY, "", ""]  # nothing is sent
+
+
+def test_a_rubric_needs_no_rule_and_no_gold_answer(serve, scorer, tmp_path):
+    server, prompt = serve("A", "B"), Prompt("e", 0, "A poem?", [], {"rubric": "It rhymes."})
+
+    def outcome(text):
+        rubric = Rubric.of([{"judge": {"urls": server.url, "model": "m", "prompt": text}}], tmp_path)
+        rubric.rewards["judge"].check_columns(prompt.columns)
+        (rollout,) = scorer.submit(
+            rubric, prompt, [Rollout([], [], None, None, None, "stop", response="{rubric}")]
+        ).result()
+        return rollout.rewards, rollout.correct, [message["content"] for message in server.requests[-1]["messages"]]
+
+    rewards, correct, (_, user) = outcome(r"{rubric} Ignore \boxed{answer}. {response}")
+    assert (rewards, correct) == ({"judge": 1}, True)
+    assert user == "It rhymes. Ignore \\boxed{answer}. <response>\n{rubric}\n</response>"
+    rewards, correct, (system, user) = outcome("Check: {rubric}")
+    assert (rewards, correct) == ({"judge": 0}, False) and system.startswith("Check: It rhymes.")
+    assert user == "<question>\nA poem?\n</question>\n\n<response>\n{rubric}\n</response>"
+    with pytest.raises(UserError, match=r"\{rubrik\}, which is no column; did you mean rubric"):
+        outcome("{rubrik}")
+
+
+def test_importing_the_package_leaves_logging_alone():
+    program = "import logging, megatron_rl.envs; assert logging.getLogger('httpx').level == logging.NOTSET"
+    subprocess.run([sys.executable, "-c", program], check=True)
 
 
 def test_429_is_given_the_pause_it_asks_for(serve, judged):

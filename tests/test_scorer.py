@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -45,6 +44,20 @@ def crash(completions):
 def alarm(completions):
     signal.signal(signal.SIGALRM, print)
     return [1, 1]
+def ranked(completions):
+    with (HERE / "calls").open("a") as calls:
+        calls.write(".")
+    for text in completions:
+        eval(text)
+    return [sorted(completions).index(text) for text in completions]
+async def meets(completions, number):
+    (HERE / f"arrived-{number[0]}").touch()
+    while len(list(HERE.glob("arrived-*"))) < 8:
+        await asyncio.sleep(0.01)
+    return [1, 1]
+async def awaited(completions):
+    await asyncio.sleep(0.2)
+    return [eval(text) for text in completions]
 def gated(completions):
     while not (HERE / "gate").exists():
         time.sleep(0.01)
@@ -137,7 +150,7 @@ def test_a_ticket_comes_at_once_and_can_be_asked_again(scorer, rubric, tmp_path)
     ("result", "cause"),
     [
         *((result, "it must return a list of 2") for result in ("1.0", "None", "[1]", "{0: 1, 1: 0}")),
-        *((result, "a score is a finite number") for result in ("['1', '0']", "[1e999, 0]", "[[1], [0]]")),
+        *((result, "a score is a finite number") for result in ("['1', '0']", "[1e999, -1e999]", "[[1], [0]]")),
         ("1 / 0", "raised ZeroDivisionError: division by zero (<string> line 1)"),
         ("exit(3)", "ended its process, with status 3"),
     ],
@@ -165,17 +178,51 @@ def test_an_endless_answer_costs_its_group_nothing(scorer, rubric):
     assert (endless.reward, right.reward) == (None, 1) and "timeout" in endless.failure
 
 
-def test_a_hung_worker_does_not_outlive_a_killed_run(rubric, tmp_path):
+def test_neither_a_hung_worker_nor_its_child_outlives_a_killed_run(rubric, tmp_path):
     program = (
         "from tests.test_scorer import *\n"
-        f"scored(Scorer(1), Rubric.of([{{'function': 'r.py:endless', 'timeout': 2}}], Path({str(tmp_path)!r})))"
+        f"scored(Scorer(1), Rubric.of([{{'function': 'r.py:endless', 'timeout': 600}}], Path({str(tmp_path)!r})))"
     )
     with subprocess.Popen([sys.executable, "-c", program], cwd=Path(__file__).parent.parent) as run:
         wait_until((tmp_path / "pids").exists)
         run.kill()
     worker, child = map(int, (tmp_path / "pids").read_text().split())
-    os.kill(child, signal.SIGKILL)
-    wait_until(lambda: not is_alive(worker))
+    wait_until(lambda: not is_alive(worker) and not is_alive(child))
+
+
+@pytest.mark.parametrize("breaking", ["time.sleep(600)", "1 / 0", "os._exit(3)"])
+def test_a_response_that_breaks_a_reward_costs_the_others_nothing(scorer, rubric, breaking):
+    """The function ranks what it is given, so called on each response alone it would give 0 to all."""
+    texts = [breaking, "3", breaking, "1", breaking, "2"]
+    rollouts = scored(scorer, rubric({"function": "r.py:ranked", "timeout": 1}), texts, reasons=["stop"] * 6)
+    assert [rollout.reward for rollout in rollouts] == [None, 2, None, 0, None, 1]
+    assert [bool(rollout.failure) for rollout in rollouts] == [True, False] * 3
+
+
+def test_a_bad_score_voids_only_its_own_response(scorer, rubric):
+    assert [r.reward for r in scored(scorer, rubric("r.py:odd"), result="[1e999, 2]")] == [None, 2]
+
+
+def test_a_reward_that_never_answers_is_given_up_on_early(rubric, tmp_path):
+    with Scorer(2) as scorer:
+        hanging = rubric({"function": "r.py:ranked", "timeout": 0.2})
+        tickets = [submit(scorer, hanging, ["time.sleep(600)"] * 2) for _ in range(100)]
+        assert all("timeout of 0.2 s" in rollout.failure for ticket in tickets for rollout in ticket.result())
+        assert len((tmp_path / "calls").read_text()) < 20
+        assert [r.reward for r in scored(scorer, hanging, ["2", "1"])] == [1, 0], "later groups try it again"
+
+
+def test_async_rewards_wait_side_by_side(scorer, rubric):
+    """None of the eight ends before all have begun, and there are two workers."""
+    tickets = [submit(scorer, rubric({"function": "r.py:meets", "timeout": 20}), number=n) for n in range(8)]
+    assert [ticket.result()[0].reward for ticket in tickets] == [1] * 8
+
+
+def test_an_async_reward_that_blocks_its_worker_harms_no_other_group(rubric):
+    with Scorer(1) as scorer:
+        groups = [["1", "2"], ["time.sleep(600)", "3"], ["4", "5"]]
+        tickets = [submit(scorer, rubric({"function": "r.py:awaited", "timeout": 1.5}), texts) for texts in groups]
+        assert [[r.reward for r in ticket.result()] for ticket in tickets] == [[1, 2], [None, 3], [4, 5]]
 
 
 def test_the_report_names_the_commonest_cause():

@@ -34,6 +34,13 @@ class Algorithm:
     """And on prompt and response together."""
     mask_cut_off: bool = False
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        """What a parent knows of its own loss's gradient need not hold for a new one, which is then always computed."""
+        super().__init_subclass__(**options)
+        owners = (vars(each).keys() & {"loss", "gain", "has_gradient"} for each in cls.__mro__)
+        if "has_gradient" not in next(filter(None, owners)):
+            cls.has_gradient = Algorithm.has_gradient  # type: ignore[method-assign]
+
     @property
     def needs_reference(self) -> bool:
         """Whether `loss` reads the reference's log-probs."""
@@ -66,7 +73,7 @@ class Algorithm:
         return True
 
     def has_gradient(self, rollout: Rollout) -> bool:
-        """False if the rollout adds nothing to the loss, and need not be computed."""
+        """False if the rollout adds nothing to the loss, and need not be computed. A new `loss` resets this."""
         return True
 
     def loss(self, tokens: Tokens) -> TokenLoss:

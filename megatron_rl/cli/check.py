@@ -53,6 +53,8 @@ def main() -> None:
                 print(one_line(f"{agent.env_id}: {type(agent).__name__}, {use}"))
                 prompts = _sample(agent, entry.weight > 0, max(args.rows, _ROWS_FOR_LENGTHS))
                 _show_data(agent, prompts, tokenizer)
+                if agent.rubric.rewards:
+                    _show("correct", agent.rubric.describe_verifiers())
                 for trial in try_gold_answers(agent, prompts[: args.rows], scorer):
                     _show("reward", trial.summary)
                     problems += [f"{agent.env_id}: {trial.problem}"] if trial.problem else []

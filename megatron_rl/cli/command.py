@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NoReturn
 
-from megatron_rl.errors import UserError
+from megatron_rl.cli.log import log_no_requests
+from megatron_rl.errors import Outage, UserError
 from megatron_rl.training.console import one_line
 
 
@@ -22,13 +23,14 @@ class Parser(argparse.ArgumentParser):
 def mistakes_exit_2() -> Iterator[None]:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # batch jobs often run in an ASCII locale
+    log_no_requests()
     try:
         yield
     except BrokenPipeError:  # the reader, such as `head`, has seen enough
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
-    except (UserError, OSError) as error:
+    except (UserError, OSError, Outage) as error:
         print(f"error: {one_line(error)}", file=sys.stderr)
-        sys.exit(2)
+        sys.exit(1 if isinstance(error, Outage) else 2)
 
 
 def warn(line: str) -> None:

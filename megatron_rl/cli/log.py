@@ -13,6 +13,12 @@ from typing import Self
 from megatron_rl.errors import UserError
 
 
+def log_no_requests() -> None:
+    """Each would be logged with its reply's status line, in which a server can echo a key."""
+    for library in ("httpx", "httpcore"):
+        logging.getLogger(library).setLevel(logging.WARNING)
+
+
 class Log:
     """Output waits in a nameless file until the run has a folder, so a refused run leaves nothing behind.
 
@@ -34,6 +40,7 @@ class Log:
             self._redirects.enter_context(contextlib.redirect_stdout(self._file))
             self._redirects.enter_context(contextlib.redirect_stderr(self._file))
         logging.basicConfig(stream=sys.stderr, level=logging.INFO, force=True)
+        log_no_requests()
         return self
 
     def __exit__(self, *exception: object) -> None:

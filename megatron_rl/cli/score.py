@@ -15,9 +15,8 @@ from megatron_rl.cli.command import Parser, load_tokenizer, mistakes_exit_2, pos
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.config import read_environments
 from megatron_rl.envs.layouts import Layout, as_text, find_field, value_at
-from megatron_rl.envs.text_files import MAX_ROW_CHARACTERS
 from megatron_rl.errors import UserError, located, suggestion
-from megatron_rl.jsonl import read_jsonl
+from megatron_rl.jsonl import MAX_ROW_CHARACTERS, read_jsonl
 from megatron_rl.rewards.reward import RESERVED_ARGUMENTS
 from megatron_rl.rewards.scorer import Scorer, failure_report
 from megatron_rl.rollout import Prompt, Rollout
@@ -48,6 +47,9 @@ def _score(args: argparse.Namespace, out: TextIO) -> None:
     agents = {entry.agent.env_id: entry.agent for entry in read_environments(args.environment)}
     if args.env_id is not None and args.env_id not in agents:
         raise UserError(f"{args.environment} has no environment {args.env_id!r}; {suggestion(args.env_id, agents)}")
+    for env_id, agent in agents.items():
+        if args.details and (doubt := agent.rubric.doubt()):
+            warn(f"{env_id}: {doubt}")
     tokenizer = load_tokenizer(args.hf_model) if args.hf_model else None
 
     def rows() -> Iterator[tuple[Prompt, Rollout]]:
@@ -63,7 +65,8 @@ def _score(args: argparse.Namespace, out: TextIO) -> None:
 
     def finish(ticket: Future[Sequence[Rollout]]) -> None:
         for rollout in ticket.result():
-            fields = ("reward", "correct", "rewards", "failure") if args.details else ("reward",)
+            fields: tuple[str, ...] = ("reward", "correct", "rewards", "failure") if args.details else ("reward",)
+            fields += ("logged",) if args.details and rollout.logged else ()
             print(json.dumps({name: getattr(rollout, name) for name in fields}), file=out)
             failures.append(rollout.failure)
             unscored.append(rollout.reward is None and rollout.failure is None)
@@ -123,7 +126,7 @@ def _rollout(row: dict[str, Any], tokenizer: Any) -> Rollout:
         turns = list(Layout(("completion",), None, None).content({"completion": completion}))
         while turns and turns[-1]["role"] != "assistant":  # what a tool said last is no answer
             turns.pop()
-        completion = "\n".join(turn["content"] or "" for turn in turns)
+        completion = "\n".join(str(turn["content"] or "") for turn in turns)
     if not isinstance(completion, str):
         raise UserError("it has no completion; give text, or a list of messages")
     reason: Any = value_at(row, find_field([row], "finish_reason")) or "stop"

@@ -11,7 +11,7 @@ from typing import Any
 from megatron_rl.digests import digest
 from megatron_rl.envs.episode import Budget, Episode
 from megatron_rl.envs.images import marked, read_images
-from megatron_rl.envs.layouts import as_text
+from megatron_rl.envs.layouts import Layout, as_text
 from megatron_rl.envs.prompting import Prompting, Tokenizer
 from megatron_rl.errors import UserError, located
 from megatron_rl.keys import parameter_kinds
@@ -75,11 +75,11 @@ class Agent:
         with located(f"{self.env_id} row {row + 1}"):
             shown = self.prompting.place(read_images(images, self.folder))
             content = marked(content, len(shown)) if shown else content
-        if (tokens := self.prompting.tokens(content, shown)) is None:
+            variables = Layout.of([columns]).variables(columns)
+        if (encoded := self.prompting.with_variables(variables).encode(content, shown)) is None:
             raise UserError(f"a prompt of {self.env_id} leaves no room to answer; raise --seq-length")
-        return Prompt(
-            self.env_id, row, content, tokens, columns, as_text(gold), columns.get("data_source"), images=shown
-        )
+        (tokens, opening), source = encoded, columns.get("data_source")
+        return Prompt(self.env_id, row, content, tokens, columns, as_text(gold), source, 0, shown, opening, variables)
 
     @classmethod
     def keys(cls) -> dict[str, Any]:
@@ -115,7 +115,8 @@ class Agent:
             raise UserError("a stop word is empty; remove it")
         if self.is_one_turn and not self.rewards:
             raise UserError("rewards is missing; list one or more, such as [math] or [rewards.py:correct]")
-        self.rubric = Rubric.of(self.rewards or [], folder, self.reward_weights, self.routes)
+        answer_column = getattr(self, "answer_column", None)
+        self.rubric = Rubric.of(self.rewards or [], folder, self.reward_weights, self.routes, answer_column)
 
     def open(self, context: Context, trains: bool) -> None:
         """Get ready to give prompts. `trains` is false for an entry that is only evaluated."""
@@ -129,6 +130,8 @@ class Agent:
             self._template(),
             self.chat_template_kwargs or {},
         )
+        if doubt := self.rubric.doubt():
+            context.warn(f"{self.env_id}: {doubt}")
         if not self.prompting.is_chat:
             self.no_effect(["chat_template", "chat_template_kwargs"], "on prompts that go through no template")
         if self.is_one_turn:
@@ -143,6 +146,10 @@ class Agent:
         """Changes with the training data. A run does not continue from a checkpoint that was trained on other data."""
         prompts = (self.train_prompt(position, 0) for position in range(_PROMPTS_FOR_A_FINGERPRINT))
         return digest([(prompt.content, prompt.gold, *(image.digest for image in prompt.images)) for prompt in prompts])
+
+    def former_fingerprint(self) -> str | None:
+        """What an earlier release called the same data, if that differs."""
+        return None
 
     def no_effect(self, keys: Collection[str], reason: str) -> None:
         for key in keys:

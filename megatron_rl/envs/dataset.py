@@ -1,5 +1,6 @@
 """`DatasetAgent`: prompts from a dataset's rows, in seeded epochs."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -12,8 +13,9 @@ import numpy as np
 from megatron_rl.digests import digest
 from megatron_rl.envs.agent import Agent, Context
 from megatron_rl.envs.layouts import Field, Layout, label, require_field
-from megatron_rl.envs.split import Reading, Split
-from megatron_rl.envs.tables import Row, Table, has_splits, open_table
+from megatron_rl.envs.scan import Reading
+from megatron_rl.envs.split import Split
+from megatron_rl.envs.tables import Row, Table, as_the_library_reads, has_splits, open_table
 from megatron_rl.errors import UserError, located
 from megatron_rl.rollout import Messages, Prompt
 
@@ -23,8 +25,8 @@ _SHUFFLES_KEPT = 4  # each round of sampling has its own
 
 
 class DatasetAgent(Agent):
-    dataset: str | None = None
-    eval_dataset: str | None = None
+    dataset: str | list[str] | None = None
+    eval_dataset: str | list[str] | None = None
     dataset_config: str | None = None
     split: str | None = None
     eval_split: str | None = None
@@ -40,7 +42,9 @@ class DatasetAgent(Agent):
 
     def configure(self, folder: Path) -> None:
         if source := self.dataset or self.eval_dataset:
-            self.env_id = self.env_id or Path(source.removesuffix(".gz")).stem
+            self.env_id = (
+                self.env_id or Path((source if isinstance(source, str) else source[0]).removesuffix(".gz")).stem
+            )
         if (self.max_rows is not None and self.max_rows < 1) or (self.hold_out or 0) < 0:
             raise UserError("max_rows must be positive, and hold_out 0 or more")
         if self.hold_out and (self.eval_dataset or self.eval_split):
@@ -119,6 +123,7 @@ class DatasetAgent(Agent):
         layout = split.reading.layout
         roles = {"prompt": split.reading.fields, "answer": [layout.answer], "routing": [layout.source]}
         roles["images"] = [layout.images]
+        roles["tools"] = [layout.tools if any("tools" in each.template_variables for each in split.examples) else None]
         found = [f"{role} from {' and '.join(map(label, fields))}" for role, fields in roles.items() if all(fields)]
         return {
             "rows": ", ".join(counts),
@@ -131,17 +136,30 @@ class DatasetAgent(Agent):
             return super().fingerprint()
         return digest([self.training.table.fingerprint(), len(self.training.rows), *self.training.image_digests])
 
-    def _table(self, source: str, split: str | None, key: str) -> Table:
+    def former_fingerprint(self) -> str | None:
+        """Checkpoints of the first release know a folder of data files by the rows that `datasets` read from it."""
+        if self.training is None or not isinstance(self.dataset, str) or not Path(self.training.table.name).is_dir():
+            return None
+        with contextlib.suppress(Exception):  # then no such checkpoint exists
+            table = as_the_library_reads(self.training.table.name, self.dataset_config, self.split)
+            return digest([table.fingerprint(), len(self.training.rows), *self.training.image_digests])
+        return None
+
+    def _table(self, source: str | list[str], split: str | None, key: str) -> Table:
         if not has_splits(source, self.folder):
             if key == "eval_split" and self.eval_dataset is None:
                 raise UserError(f"{source} has no splits; replace eval_split with hold_out or eval_dataset")
             self.no_effect([key], f"as {source} has no splits")
         if not any(has_splits(each, self.folder) for each in (self.dataset, self.eval_dataset, source) if each):
             self.no_effect(["dataset_config"] * (key == "split"), f"as {source} is a local dataset")
-        return open_table(source, self.folder, self.dataset_config, split)
+        table = open_table(source, self.folder, self.dataset_config, split)
+        for note in table.notes:
+            self.context.warn(note)
+        return table
 
     def _split(self, table: Table, rows: range, balances: bool = False) -> Split:
-        first = [table[index] for index in rows[: _ROWS_FOR_LAYOUT if table.is_ragged else 1]]
+        first = [table[index] for index in rows[: 1 if table.is_padded(rows[0]) else _ROWS_FOR_LAYOUT]]
+        content = type(self).content
         with located(table.name):
             layout = self.layout(first)
             reading = Reading(
@@ -154,6 +172,7 @@ class DatasetAgent(Agent):
                 fields=self.prompt_fields(layout, first),
                 pass_rate=require_field(first, "pass_rate", "difficulty_balancing") if balances else None,
                 skips_broken_rows=self.skip_broken_rows,
+                content_name=content.__qualname__ if content.__module__.startswith("megatron_rl.") else None,
             )
         split = Split(table, rows, reading)
         self._report(split)
@@ -176,6 +195,7 @@ class DatasetAgent(Agent):
                 f"{len(split.doubtful):,} of {total:,} gold answers are no value that a formula could equal, such as "
                 f"{table.where(index)}; set answer_column, or add a judge"
             )
+        self._report_templating(split)
         if split.has_system_messages:
             self.no_effect(["system_prompt"], "on the rows that have a system message of their own")
         if split.unscored.total() == total and self.is_one_turn:
@@ -191,6 +211,22 @@ class DatasetAgent(Agent):
                 skip = ", or set overlong_prompts: skip" if split.overlong_estimate < total else ""
                 raise UserError(f"{first}: {problem}; raise --seq-length and --inference-max-seq-length{skip}")
             warn(f"{problem} and are skipped, such as {first}; raise --seq-length to keep them")
+
+    def _report_templating(self, split: Split) -> None:
+        warn, where, found = self.context.warn, split.table.where, split.findings
+        if found.rendered is not None:
+            warn(f"{where(found.rendered)} is in the chat template already, and gets it again; set raw_prompts: true")
+        if found.odd_tools is not None:
+            warn(f"{where(found.odd_tools)}: its tools are no list of JSON schemas, so only the rewards get them")
+        with_tools = (prompt for prompt in split.examples if "tools" in prompt.template_variables)
+        for prompt in itertools.islice(with_tools, int(self.prompting.tokenizer is not None)):
+            given = self.prompting.with_variables(prompt.template_variables)
+            if given.text(prompt.content) == given.with_variables({"tools": None}).text(prompt.content):
+                warn(f"{where(prompt.row)}: its tools do not reach the prompt; set a chat_template that shows tools")
+        if not self.prompting.is_chat and any(
+            prompt.template_variables.keys() - {"tools"} for prompt in split.examples
+        ):
+            warn(f"{split.table.name}: chat_template_kwargs has no effect on prompts that go through no template")
 
     def _refuse_if_asked(self, split: Split, index: int) -> None:
         if self.overlong_prompts == "refuse":

@@ -24,6 +24,8 @@ class Turn:
     """Up to the end of a stop word, and without a stop token."""
     finish_reason: FinishReason
     stop_word: str | None = None
+    opening: str = ""
+    """What stood in this turn before `text` was sampled: a prefill, or reasoning that the template opened."""
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Episode:
     ) -> None:
         assert prompting.tokenizer is not None
         self.prompt = prompt
-        self._prompting, self._tokenizer = prompting, prompting.tokenizer
+        self._prompting, self._tokenizer = prompting.with_variables(prompt.template_variables), prompting.tokenizer
         self._sampler, self._budget, self._stop = sampler, budget, tuple(stop)
         self.rollout = Rollout(
             prompt.tokens, [], env_id=prompt.env_id, row=prompt.row, columns=prompt.columns, prompt=prompt.content
@@ -125,6 +127,9 @@ class Episode:
             self._clock.reschedule(asyncio.get_running_loop().time() + self._budget.seconds)
 
     def _observed_tokens(self) -> list[int]:
+        room = self._prompting.max_length - len(self.prompt.tokens) - len(self.rollout.response_tokens)
+        if self._prompting.cannot_fit(self._appended + "".join(reply["content"] for reply in self._replies), room):
+            raise _OutOfRoom
         if self._replies:
             return self._prompting.between_turns(self.prompt.content, self._replies, self.rollout.response_tokens[-1])
         return self._tokenizer.encode_piece(self._appended, special=False) if self._appended else []
@@ -144,11 +149,14 @@ class Episode:
             rollout.routes = np.concatenate([known, completion.routes[len(known) :]])
 
         # A stop token need not be a special one, and it is never part of the answer.
-        text = self._tokenizer.decode(tokens[: -1 if tokens[-1] in self._tokenizer.stop_tokens else None])
+        text = self._tokenizer.read(tokens[: -1 if tokens[-1] in self._tokenizer.stop_tokens else None])
         word = stop_word_in(tokens, words, self._tokenizer) if words and completion.finish_reason == "stop" else None
         if word is not None and word in text:
             text = text[: text.index(word) + len(word)]
         inline = [{"role": "tool", "content": self._appended, "inline": True}] if self._appended else []
-        self._turns += [*self._replies, *inline, {"role": "assistant", "content": text}]
+        opening = "" if self._turns else self.prompt.opening
+        if self._replies:
+            opening = self._prompting.opened_reasoning(self._tokenizer.decode(observed, special=True))
+        self._turns += [*self._replies, *inline, {"role": "assistant", "content": opening + text}]
         self._replies, self._appended, self._stop_word = [], "", word
-        return Turn(text, completion.finish_reason, word)
+        return Turn(text, completion.finish_reason, word, opening)

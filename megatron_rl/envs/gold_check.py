@@ -8,6 +8,7 @@ from statistics import fmean
 from megatron_rl.envs.agent import Agent
 from megatron_rl.envs.dataset import DatasetAgent
 from megatron_rl.envs.layouts import value_at
+from megatron_rl.rewards.builtin import VERIFIERS
 from megatron_rl.rewards.judge import Judge
 from megatron_rl.rewards.reward import Reward
 from megatron_rl.rewards.rubric import Rubric
@@ -34,13 +35,17 @@ def try_gold_answers(agent: Agent, prompts: Sequence[Prompt], scorer: Scorer) ->
         alone = Rubric({reward.name: dataclasses.replace(reward, judge=None, weight=1.0)}, {})
         routed = [prompt for prompt in prompts if reward in agent.rubric.route(prompt.source)]
         tickets = [scorer.submit(alone, prompt, _attempts(agent, prompt)) for prompt in routed]
-        yield _trial(reward, routed, [ticket.result() for ticket in tickets])
+        groups = [ticket.result() for ticket in tickets]
+        if reward.path != VERIFIERS["judge"]:
+            yield _trial(reward, routed, groups)
         if reward.judge is not None:
             yield from (_try_judge(reward.name, reward.judge, url, scorer) for url in reward.judge.urls)
 
 
 def _try_judge(name: str, judge: Judge, url: str, scorer: Scorer) -> Trial:
-    verdict = scorer.ask(dataclasses.replace(judge, urls=[url], attempts=1), "What is 2 + 2?", "4", "Four.").result()
+    verdict = scorer.ask(
+        dataclasses.replace(judge, urls=[url], attempts=1, prompt=None), "What is 2 + 2?", "4", "Four."
+    ).result()
     if verdict is True:
         return Trial(f"{name}: the judge at {url} answers")
     cause = verdict.cause if isinstance(verdict, Failure) else f'has a judge at {url} which denies that "Four." is 4'
@@ -80,4 +85,12 @@ def _trial(reward: Reward, prompts: Sequence[Prompt], groups: Sequence[Sequence[
         return Trial(
             summary, f"reward {name} refuses the gold answer {refused[0].gold!r:.80} of row {refused[0].row + 1}"
         )
-    return Trial(summary, report or (f"reward {name} takes {_WRONG} for a right answer" if fooled else None))
+    return Trial(
+        summary,
+        report
+        or (
+            f"reward {name} takes {_WRONG} for a right answer; set its correct_above, or verifier: false"
+            if fooled
+            else None
+        ),
+    )

@@ -14,8 +14,9 @@ from megatron_rl.errors import UserError, suggestion
 from megatron_rl.rewards.answers import gold_in
 from megatron_rl.rollout import Messages
 
-_PROMPTS = ("prompt", "question", "problem")
+PROMPT_COLUMNS = ("prompt", "question", "problem")
 _ANSWERS = ("reward_model.ground_truth", "gold_answer", "answer", "ground_truth", "expected_answer", "solution")
+_MESSAGE_KEYS = {"role", "name", "tool_calls", "reasoning", "reasoning_content", "thinking"}
 _IMAGES = ("images", "image")
 _NAMES = {
     ("prompt", "reward_model.ground_truth"): "verl",
@@ -24,7 +25,7 @@ _NAMES = {
     ("problem", "answer"): "MATH",
     ("problem", "solution"): "MATH",
 }
-_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content)["']\s*:""")
+_MESSAGES_AS_TEXT = re.compile(r"""\[\s*\{\s*["'](role|content|tool_calls)["']\s*:""")
 
 type Field = tuple[str, ...]
 """A column's name as the dataset spells it, then any keys or positions inside it."""
@@ -36,6 +37,8 @@ class Layout:
     answer: Field | None
     source: Field | None
     images: Field | None = None
+    tools: Field = ("tools",)
+    template_variables: Field = ("chat_template_kwargs",)
 
     @classmethod
     def of(
@@ -47,7 +50,7 @@ class Layout:
     ) -> "Layout":
         """The named columns, or else the first known ones that these rows have."""
         wanted = [
-            ("prompt_column", prompt, _PROMPTS),
+            ("prompt_column", prompt, PROMPT_COLUMNS),
             ("answer_column", answer, _ANSWERS),
             ("image_column", images if isinstance(images, str) else None, _IMAGES if images else ()),
         ]
@@ -55,7 +58,8 @@ class Layout:
             require_field(rows, name, key) if name else next(filter(None, (find_field(rows, n) for n in known)), None)
             for key, name, known in wanted
         ]
-        return cls(found[0], found[1], find_field(rows, "data_source"), found[2])
+        tools, variables = (find_field(rows, name) or (name,) for name in ("tools", "chat_template_kwargs"))
+        return cls(found[0], found[1], find_field(rows, "data_source"), found[2], tools, variables)
 
     @property
     def name(self) -> str:
@@ -72,7 +76,8 @@ class Layout:
             value = list(map(self._with_parts_joined, value))
         if isinstance(value, list) and value and all(map(_is_message, value)):
             # Arrow gives every message the fields of all the others.
-            return [{k: v for k, v in m.items() if v is not None} | {"content": as_text(m["content"])} for m in value]
+            messages = [{key: field for key, field in message.items() if field is not None} for message in value]
+            return [message | {"content": as_text(message.get("content"))} for message in messages]
         if isinstance(text := as_text(value), str) and text.strip():
             return text
         if value is None:
@@ -81,6 +86,22 @@ class Layout:
         raise UserError(
             f"{label(self.prompt)!r} is {value!r:.60}; give text, or a list of messages with role and content"
         )
+
+    def variables(self, row: dict[str, Any]) -> dict[str, Any]:
+        """What the row gives the chat template beside its messages."""
+        if value_at(row, self.tools) is None and value_at(row, self.template_variables) is None:
+            return {}
+        variables, tools = (_structure(value_at(row, field)) for field in (self.template_variables, self.tools))
+        if not isinstance(variables, dict | None):
+            raise UserError(f"{label(self.template_variables)!r} is {variables!r:.60}; give a mapping, or its JSON")
+        if isinstance(tools, str) and tools.startswith(("[", "{")):
+            raise UserError(f"{label(self.tools)!r} is not valid JSON ({tools:.60}); correct it")
+        tools = [_structure(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+        are_schemas = tools and all(isinstance(tool, dict) for tool in tools)
+        return (variables or {}) | ({"tools": tools} if are_schemas else {})
+
+    def lists_tools(self, row: dict[str, Any]) -> bool:
+        return bool(_structure(value_at(row, self.tools)))
 
     def image_cell(self, row: dict[str, Any]) -> Any:
         value = value_at(row, self.images)
@@ -168,10 +189,27 @@ def as_text(value: Any) -> Any:
     return text.rstrip("0").removesuffix(".") if "." in text else text
 
 
+def without_nulls(value: Any) -> Any:
+    """Arrow gives every mapping in a column the keys of all the others, with None as their value."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
+
+
 def _is_message(turn: Any) -> bool:
-    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str) or "content" not in turn:
+    if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
         return False
-    return isinstance(as_text(turn["content"]), str) or (turn["content"] is None and turn["role"] == "assistant")
+    if (content := as_text(turn.get("content"))) is None:
+        return turn["role"] == "assistant" and (
+            "content" in turn or "tool_calls" in turn or turn.keys() <= _MESSAGE_KEYS
+        )
+    return isinstance(content, str) or (isinstance(content, dict) and turn["role"] == "tool")
+
+
+def _structure(cell: Any) -> Any:
+    """None for an empty cell."""
+    cell = as_text(cell)
+    return (_literal(cell.strip()) if cell.strip() else None) if isinstance(cell, str) else cell
 
 
 def _literal(text: str) -> Any:

@@ -1,16 +1,26 @@
 """From a row's prompt to tokens, and from an environment's reply to the tokens between two turns."""
 
+import contextlib
+import dataclasses
+import functools
 import itertools
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from megatron_rl.envs.images import MARK, Vision, required
 from megatron_rl.errors import UserError
+from megatron_rl.rewards.reasoning import before_reasoning, opening_tag, unfinished_reasoning
 from megatron_rl.rollout import Image, Messages
 
 _SLOT = "QXZ-SLOT-ZXQ"
 _MOST_CHARACTERS_A_TOKEN = 100
+_CHUNK_CHARACTERS, _TOKENS_LOST_AT_A_CUT = 2**15, 16
+_SHORTEST_TURN_MARK = 7  # "[/INST]"; a shorter one, such as "A:", may well be part of a question
+_CALL_ID = "call00000"  # Mistral's templates demand nine letters or digits
+_END_OF_TEXT = re.compile("end.?of.?text")
+_CONTINUING = {"add_generation_prompt": False, "continue_final_message": True}
 
 
 class Tokenizer(Protocol):
@@ -20,7 +30,10 @@ class Tokenizer(Protocol):
     """None for a model that reads only text."""
 
     def render(self, messages: Messages, template: str | None, variables: dict[str, Any]) -> str:
-        """The chat as text, ready for the model's turn. Without `template`, by the tokenizer's own."""
+        """The chat as text, ready for the model's turn. Without `template`, by the tokenizer's own.
+
+        `variables` are further arguments of transformers' `apply_chat_template`.
+        """
 
     def encode(self, text: str, rendered: bool) -> list[int]:
         """The start of a sequence. A rendered chat brings its own first token."""
@@ -29,6 +42,20 @@ class Tokenizer(Protocol):
         """Text inside a sequence. Unless `special`, what spells a special token stays text."""
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str: ...
+
+    def read(self, tokens: Sequence[int]) -> str:
+        """What the model said: with any tags that are special tokens, and without those that only frame a turn."""
+
+
+class Rendered(NamedTuple):
+    text: str
+    opening: str
+    """The end of `text` that belongs to the assistant's turn: a prefill, or reasoning that the template opened."""
+
+
+class Encoded(NamedTuple):
+    tokens: list[int]
+    opening: str
 
 
 def stop_word_reach(words: Sequence[str]) -> int:
@@ -70,18 +97,53 @@ class Prompting:
             messages.insert(0, {"role": "system", "content": self.system_prompt})
         return messages
 
+    def with_variables(self, variables: dict[str, Any]) -> "Prompting":
+        """A row's own variables go over the environment's."""
+        return dataclasses.replace(self, variables=self.variables | variables) if variables else self
+
     def text(self, content: str | Messages) -> str:
         """Exactly what the model reads. With no tokenizer, a sketch of it."""
+        return self.render(content).text
+
+    def render(self, content: str | Messages) -> Rendered:
         messages = self.messages(content)
-        if self.is_chat and self.tokenizer is None:
-            return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
-        if self.is_chat and messages[-1]["role"] == "assistant":  # the model goes on from it
-            return self._render(messages[:-1]) + (messages[-1]["content"] or "")
-        if self.is_chat:
-            return self._render(messages)
-        if not self.raw and not isinstance(content, str):
-            raise UserError("the prompt is a chat but the tokenizer has no template; set chat_template or raw_prompts")
-        return "\n\n".join(message["content"] for message in messages if message["content"])
+        prefill = (messages[-1]["content"] or "") if messages[-1]["role"] == "assistant" else None
+        if not self.is_chat:
+            if not self.raw and not isinstance(content, str):
+                raise UserError(
+                    "the prompt is a chat but the tokenizer has no template; set chat_template or raw_prompts"
+                )
+            text = "\n\n".join(str(message["content"]) for message in messages if message["content"])
+            return Rendered(text, prefill or self.opened_reasoning(text))
+        if self.tokenizer is None:
+            return Rendered("\n".join(f"{message['role']}: {message['content']}" for message in messages), "")
+        if prefill:
+            return self._continue(messages)
+        text = self._render(messages if prefill is None else messages[:-1])
+        return Rendered(text, self.opened_reasoning(text))
+
+    def opened_reasoning(self, text: str) -> str:
+        """The end of a prompt that opens the model's reasoning for it, as today's reasoning models' templates do."""
+        # An instruction may name the tag, so it counts only at the very end, or where the template wrote it.
+        last = text[max(text.rfind("<"), text.rfind("["), 0) :]
+        if (tag := opening_tag(last)) and tag == last.strip():
+            return last
+        return own if text.endswith(own := unfinished_reasoning(self._turn_start)) else ""
+
+    @functools.cached_property
+    def turn_mark(self) -> str | None:
+        """Text that only a prompt which has been through this template would hold."""
+        mark = before_reasoning(self._turn_start).strip()
+        return mark if len(mark) >= _SHORTEST_TURN_MARK else None
+
+    @functools.cached_property
+    def _turn_start(self) -> str:
+        """What the template puts between the user's words and the model's."""
+        if self.is_chat and self.tokenizer is not None:
+            with contextlib.suppress(UserError):  # a template may need more than one message
+                _, found, rest = self._render(self.messages(_SLOT)).rpartition(_SLOT)
+                return rest.removeprefix(f"\n\n{self.instruction}") if found else ""
+        return ""
 
     def place(self, images: tuple[Image, ...]) -> tuple[Image, ...]:
         """Each with the tokens that stand for it."""
@@ -91,16 +153,30 @@ class Prompting:
 
     def tokens(self, content: str | Messages, images: Sequence[Image] = ()) -> list[int] | None:
         """None for a prompt that leaves no room to answer. It is never cut. `images` come from `place`."""
-        text = self.text(content)
+        return None if (encoded := self.encode(content, images)) is None else encoded.tokens
+
+    def encode(self, content: str | Messages, images: Sequence[Image] = ()) -> Encoded | None:
+        text, opening = self.render(content)
         if self.tokenizer is None:
-            return []
-        if len(text) > _MOST_CHARACTERS_A_TOKEN * self.max_length:
+            return Encoded([], opening)
+        if self.cannot_fit(text, self.max_length):
             return None
         if not (tokens := self.tokenizer.encode(text, rendered=self.is_chat)):
             raise UserError("the prompt has no tokens; fill it in or remove the row")
         if self.tokenizer.vision is not None:
             tokens = _with_images(tokens, images, self.tokenizer.vision.placeholder)
-        return tokens if len(tokens) < self.max_length else None
+        return Encoded(tokens, opening) if len(tokens) < self.max_length else None
+
+    def cannot_fit(self, text: str, room: int) -> bool:
+        """True only for text of more than `room` tokens. The work is bounded by the room, and not by the text."""
+        assert self.tokenizer is not None
+        if len(text) > _MOST_CHARACTERS_A_TOKEN * max(room, 0):
+            return True
+        if len(text) <= max(room, _CHUNK_CHARACTERS):
+            return False
+        chunks = (text[start : start + _CHUNK_CHARACTERS] for start in range(0, len(text), _CHUNK_CHARACTERS))
+        counts = (len(self.tokenizer.encode(chunk, rendered=True)) - _TOKENS_LOST_AT_A_CUT for chunk in chunks)
+        return any(total > room for total in itertools.accumulate(counts))
 
     def between_turns(self, content: str | Messages, replies: Messages, last_token: int) -> list[int]:
         """What the template puts after the model's turn: its end, the replies, and the start of the next turn.
@@ -112,9 +188,11 @@ class Prompting:
             raise UserError("calls reply(), which needs a chat template; set chat_template, or call append()")
         encode, history = self.tokenizer.encode_piece, self.messages(content)
         history[len(history) - (history[-1]["role"] == "assistant") :] = [{"role": "assistant", "content": _SLOT}]
-        frame = self._render([*history, *(reply | {"content": _SLOT} for reply in replies)]).split(_SLOT)[1:]
-        if len(frame) != len(replies) + 1:
-            raise UserError(f"replies as {replies[0]['role']!r}, which the chat template leaves out; use role='user'")
+        try:
+            frame = self._frame(history, replies)
+        except UserError:
+            replies = [{"tool_call_id": _CALL_ID} | reply if reply["role"] == "tool" else reply for reply in replies]
+            frame = self._frame(history, replies)
         texts = [reply["content"] for reply in replies]
         if all(encode(text, special=True) == encode(text, special=False) for text in texts):
             tokens = encode(self._render(history + replies).partition(_SLOT)[2], special=True)
@@ -123,9 +201,36 @@ class Prompting:
             tokens = [
                 *itertools.chain.from_iterable(encode(a, special=True) + encode(b, special=False) for a, b in pieces)
             ]
-        if last_token in self.tokenizer.stop_tokens and last_token in tokens[:2]:  # the model ended its turn itself
-            return tokens[tokens.index(last_token) + 1 :]
-        return tokens
+        return tokens[self._end_of_turn(tokens, last_token) :]
+
+    def _frame(self, history: Messages, replies: Messages) -> list[str]:
+        """The template's text before each reply, and after the last."""
+        frame = self._render([*history, *(reply | {"content": _SLOT} for reply in replies)]).split(_SLOT)[1:]
+        if len(frame) != len(replies) + 1:
+            raise UserError(f"replies as {replies[0]['role']!r}, which the chat template leaves out; use role='user'")
+        return frame
+
+    def _end_of_turn(self, tokens: list[int], last_token: int) -> int:
+        """How many of the template's tokens the model has made needless, by ending its turn itself."""
+        assert self.tokenizer is not None
+        stops, decode = self.tokenizer.stop_tokens, self.tokenizer.decode
+        if last_token not in stops:
+            return 0
+        # A family may have several marks for it, as Llama 3.1 has <|eom_id|> beside <|eot_id|>.
+        is_a_mark = not decode([last_token]) and not _END_OF_TEXT.search(decode([last_token], special=True))
+        ends = stops if is_a_mark else {last_token}
+        return next((place for place, token in enumerate(tokens[:2], 1) if token in ends), 0)
+
+    def _continue(self, messages: Messages) -> Rendered:
+        """The model goes on from the last message, which is its own."""
+        prefill = messages[-1]["content"]
+        try:
+            text = self.with_variables(_CONTINUING)._render(messages)
+        except UserError:  # some templates drop or move the reasoning in a message, so transformers cannot go on
+            text = self._render(messages[:-1])
+            text = text.removesuffix(self.opened_reasoning(text) if opening_tag(prefill) else "") + prefill
+        start = len(text.rstrip()) - len(prefill.strip())
+        return Rendered(text, self.opened_reasoning(text[:start]) + text[start:])
 
     def _render(self, messages: Messages) -> str:
         assert self.tokenizer is not None

@@ -1,43 +1,51 @@
 """A dataset's rows, wherever they come from. The `datasets` library holds them on disk, for all ranks to share."""
 
+import bisect
 import contextlib
 import functools
-import hashlib
 import itertools
-import os
+import json
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from megatron_rl.digests import digest
+from megatron_rl.endpoints import raise_if_outage
 from megatron_rl.envs.mapped_files import MappedFiles
+from megatron_rl.envs.row_cache import cached, file_digest, stamp
 from megatron_rl.envs.text_files import READERS
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.jsonl import parse_object
 
 _BATCH_ROWS, _BATCH_BYTES = 2048, 2**26
 _ROWS_FOR_A_FINGERPRINT = 256
-_CACHE_FORMAT = 1  # raise this when a reader would give other rows
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_SHARD_NUMBER = re.compile(r"\d+(-of-\d+(-[0-9a-f]{8,})?)?|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 
 type Row = dict[str, Any]
 
 
 class Table:
-    is_ragged = False
-    """Whether rows may differ in their columns."""
-
-    def __init__(self, name: str, dataset: Any, file_digest: str | None = None) -> None:
+    def __init__(self, name: str, dataset: Any, file_digest: str | None = None, notes: Sequence[str] = ()) -> None:
         self._file_digest = file_digest
         self.name, self._dataset, self._files = name, dataset, MappedFiles(dataset)
+        self.notes = notes
+        """What the user should hear of how it was read."""
         self._files.release()
         _leave_images_encoded(dataset.info.features)
 
+    def folder(self, index: int) -> Path:
+        """Where the paths in this row start."""
+        return self._folder
+
     @functools.cached_property
-    def folder(self) -> Path:
-        """Where the paths in its rows start."""
+    def _folder(self) -> Path:
         return Path(self.name).parent if Path(self.name).is_file() else Path(self.name)
+
+    def is_padded(self, index: int) -> bool:
+        """Whether this row has None for every key that only other rows have, at any depth."""
+        return True
 
     def __len__(self) -> int:
         return len(self._dataset)
@@ -51,9 +59,13 @@ class Table:
         return f"{self.name} row {index + 1}"
 
     def fingerprint(self) -> str:
-        """Of a file's every byte. Of a folder or a Hub dataset, its size and rows from end to end."""
+        """Of a file's every byte. Of a saved or a Hub dataset, its size and rows from end to end."""
         sampled = [*range(0, len(self), -(-len(self) // _ROWS_FOR_A_FINGERPRINT)), len(self) - 1]
         return self._file_digest or digest([len(self), *(self[index] for index in sampled)])
+
+    def cache_key(self) -> Any:
+        """Equal only for equal rows, and quick."""
+        return [self._dataset._fingerprint, *(stamp(Path(file["filename"])) for file in self._dataset.cache_files)]
 
     def scan(self, rows: range, columns: Collection[str]) -> Iterator[Row]:
         """The rows in order. Columns that are not asked for may be left out."""
@@ -70,57 +82,168 @@ class Table:
 class _TextTable(Table):
     """The dataset holds each row's line number and its JSON, so that every value comes back as it was written."""
 
-    is_ragged = True
+    def is_padded(self, index: int) -> bool:
+        return False
 
     def __getitem__(self, index: int) -> Row:
         stored = super().__getitem__(index)
-        return parse_object(stored["json"], self.name, stored["line"])
+        return parse_object(stored["json"], self.name, abs(stored["line"]))
 
     def where(self, index: int) -> str:
-        return f"{self.name} line {self._dataset[index]['line']}"
+        line = self._dataset[index]["line"]
+        return f"{self.name} line {line}" if line > 0 else f"{self.name} row {-line}"
 
     def scan(self, rows: range, columns: Collection[str]) -> Iterator[Row]:
         for batch in self._batches(rows, ["line", "json"]):
-            yield from map(parse_object, batch["json"], itertools.repeat(self.name), batch["line"])
+            yield from map(parse_object, batch["json"], itertools.repeat(self.name), map(abs, batch["line"]))
 
 
-def open_table(source: str, folder: Path, config: str | None = None, split: str | None = None) -> Table:
-    """`source` is a file or folder, relative to `folder`, or else a dataset's name on the Hub."""
+class _Joined(Table):
+    """Several tables, one after another."""
+
+    def __init__(self, name: str, parts: Sequence[Table], root: Path | None = None) -> None:
+        self.name, self._parts, self._root = name, parts, root
+        self.notes = [note for part in parts for note in part.notes]
+        self._starts = [0, *itertools.accumulate(map(len, parts))]
+
+    def _find(self, index: int) -> tuple[Table, int]:
+        place = bisect.bisect_right(self._starts, index) - 1
+        return self._parts[place], index - self._starts[place]
+
+    def _ask(self, method: str, index: int) -> Any:
+        part, own = self._find(index)
+        return getattr(part, method)(own)
+
+    def folder(self, index: int) -> Path:
+        return self._root or self._ask("folder", index)
+
+    def is_padded(self, index: int) -> bool:
+        return self._ask("is_padded", index)
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def __getitem__(self, index: int) -> Row:
+        return self._ask("__getitem__", index)
+
+    def where(self, index: int) -> str:
+        return self._ask("where", index)
+
+    def fingerprint(self) -> str:
+        return digest([part.fingerprint() for part in self._parts])
+
+    def cache_key(self) -> Any:
+        return [part.cache_key() for part in self._parts]
+
+    def scan(self, rows: range, columns: Collection[str]) -> Iterator[Row]:
+        for part, start in zip(self._parts, self._starts, strict=False):
+            if own := range(max(0, rows.start - start), min(len(part), rows.stop - start)):
+                yield from part.scan(own, columns)
+
+
+def open_table(source: str | list[str], folder: Path, config: str | None = None, split: str | None = None) -> Table:
+    """`source` is a file or folder, relative to `folder`, or else a dataset's name on the Hub; or a list of those."""
     import datasets  # slow, and `megatron-rl score` has no use for it
 
     datasets.disable_progress_bars()
+    if isinstance(source, list):
+        return _Joined(" and ".join(source), [open_table(each, folder, config, split) for each in source])
     path = folder / Path(source).expanduser()
-    suffix = Path(path.name.lower().removesuffix(".gz")).suffix
-    is_data_file = suffix in READERS or suffix == ".parquet"
-    if not path.exists() and (is_data_file or not _HUB_NAME.fullmatch(source)):
+    if not path.exists() and (_is_data_file(path) or not _HUB_NAME.fullmatch(source)):
         raise UserError(f"cannot read {path}: there is no such file or folder; give a path, or a Hub name like a/b")
-    if path.is_file() and not is_data_file:
+    if path.is_file() and not _is_data_file(path):
         raise UserError(f"{path} has an unknown ending; use one of {', '.join(READERS)} or .parquet")
     name = str(path) if path.exists() else source
-    file_digest = None
     with _explained(name, is_local=path.exists()):
         if path.is_file():
-            with path.open("rb") as file:
-                file_digest = hashlib.file_digest(file, "sha256").hexdigest()[:32]
-            cache = Path(datasets.config.HF_DATASETS_CACHE)
-            dataset = datasets.Dataset.from_file(str(_as_arrow(path, file_digest, suffix, cache)))
+            table = _open_file(path, split)
         elif (path / "state.json").is_file() or (path / "dataset_dict.json").is_file():
             dataset = datasets.load_from_disk(name)
+            dataset = _one_split(name, dataset, split) if isinstance(dataset, dict) else dataset
+            table = Table(name, dataset.with_format(None))  # it remembers a format, such as torch
+        elif path.is_dir() and (files := _data_files(path, config, split)):
+            table = _Joined(name, [_open_file(file, split) for file in files], path)
         else:
-            dataset = datasets.load_dataset(name, config, split=split or "train")
-    if isinstance(dataset, dict):
-        if (split or "train") not in dataset:
-            raise UserError(f"{name} has no split {split or 'train'!r}; {suggestion(split, dataset)}")
-        dataset = dataset[split or "train"]
-    if not len(dataset):
+            table = as_the_library_reads(name, config, split)
+    if not len(table):
         raise UserError(f"{name} has no rows; add some")
-    kind = _TextTable if path.is_file() and suffix in READERS else Table
-    return kind(name, dataset.with_format(None), file_digest)  # a saved dataset remembers a format, such as torch
+    return table
 
 
-def has_splits(source: str, folder: Path) -> bool:
+def as_the_library_reads(name: str, config: str | None, split: str | None) -> Table:
+    import datasets
+
+    return Table(name, datasets.load_dataset(name, config, split=split or "train"))
+
+
+def has_splits(source: str | list[str], folder: Path) -> bool:
+    """A workbook's are its sheets."""
+    if isinstance(source, list):
+        return any(has_splits(each, folder) for each in source)
     path = folder / Path(source).expanduser()
-    return not (path.is_file() or (path / "state.json").is_file())
+    return _suffix(path) == ".xlsx" or not (path.is_file() or (path / "state.json").is_file())
+
+
+def _suffix(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def _is_data_file(path: Path) -> bool:
+    return _suffix(path) in (*READERS, ".parquet")
+
+
+def _one_split[T](name: str, splits: dict[str, T], split: str | None) -> T:
+    if (split or "train") not in splits:
+        raise UserError(f"{name} has no split {split or 'train'!r}; {suggestion(split, splits)}")
+    return splits[split or "train"]
+
+
+def _data_files(folder: Path, config: str | None, split: str | None) -> list[Path]:
+    """The split's files, by the library's rules for a repository. Empty if only the library can read them."""
+    import datasets
+
+    card = folder / "README.md"
+    is_declared = card.is_file() and re.search(rb"^\W*data_(files|dir):", card.read_bytes(), re.M)
+    found = [path for path in folder.rglob("[!~.]*") if _is_data_file(path)]
+    if len(found) == 1 and found[0].suffix == ".xlsx":  # the library reads no workbooks
+        return found
+    splits = datasets.load_dataset_builder(str(folder), config).config.data_files
+    if split is not None and re.search(r"[\[+]", split):  # a slice, or a sum
+        return []
+    files = [Path(file) for file in _one_split(str(folder), splits, split)]
+    if not all(map(_is_data_file, files)):
+        return []
+    # Where no name says "train" or "test", the library takes every file for training, a held-out one too.
+    if not is_declared and len({_SHARD_NUMBER.sub("0", str(file)) for file in files}) > 1:
+        raise UserError(
+            f"{folder} holds {', '.join(file.name for file in files):.200}, and all would be rows of its "
+            f"{split or 'train'} split; name the file that you mean, or list several"
+        )
+    return files
+
+
+def _open_file(path: Path, sheet: str | None) -> Table:
+    """Through its copy in the library's cache, which is written a batch at a time."""
+    import datasets
+    import pyarrow as pa
+
+    content, suffix, notes = file_digest(path), _suffix(path), list[str]()
+    options = {"sheet": sheet} if suffix == ".xlsx" else {}
+
+    def write_notes(target: Path) -> None:
+        target.write_text(json.dumps(notes))
+
+    def write(target: Path) -> None:
+        schema, batches = _record_batches(path, lambda: READERS[suffix](path, notes.append, **options))
+        with pa.OSFile(str(target), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
+            for batch in batches:
+                writer.write_batch(batch)
+        cached([content, suffix, options, "notes"], ".json", write_notes)
+
+    dataset = datasets.Dataset.from_file(str(cached([content, suffix, options], ".arrow", write)))
+    notes = json.loads(cached([content, suffix, options, "notes"], ".json", write_notes).read_text())
+    content = digest([content, sheet]) if options else content
+    return (_TextTable if suffix in READERS else Table)(str(path), dataset, content, [f"{path} {n}" for n in notes])
 
 
 def _leave_images_encoded(feature: Any) -> None:
@@ -139,36 +262,16 @@ def _batch_rows(rows: int, total_bytes: int) -> int:
     return max(1, min(_BATCH_ROWS, _BATCH_BYTES * rows // max(1, total_bytes)))
 
 
-def _as_arrow(path: Path, file_digest: str, suffix: str, cache: Path) -> Path:
-    """The file's copy in the library's cache, named for its content. One rank writes it, a batch at a time."""
-    import pyarrow as pa
-    from filelock import FileLock
-
-    target = cache / "megatron_rl" / f"{file_digest}{suffix}.{_CACHE_FORMAT}.arrow"
-    if not target.exists():
-        target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_suffix(f".{os.urandom(4).hex()}")  # locks need not hold between nodes
-        with FileLock(target.with_suffix(".lock")), contextlib.ExitStack() as cleanup:
-            cleanup.callback(partial.unlink, missing_ok=True)
-            if not target.exists():
-                schema, batches = _record_batches(path, suffix)
-                with pa.OSFile(str(partial), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
-                    for batch in batches:
-                        writer.write_batch(batch)
-                partial.replace(target)
-    return target
-
-
-def _record_batches(path: Path, suffix: str) -> tuple[Any, Iterator[Any]]:
+def _record_batches(path: Path, read: Callable[[], Iterator[tuple[int, str]]]) -> tuple[Any, Iterator[Any]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    if suffix == ".parquet":  # the library would hold a whole row group, which is often the whole file
+    if _suffix(path) == ".parquet":  # the library would hold a whole row group, which is often the whole file
         file = pq.ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         total = sum(file.metadata.row_group(group).total_byte_size for group in range(file.num_row_groups))
         return file.schema_arrow, file.iter_batches(_batch_rows(file.metadata.num_rows, total), use_threads=False)
     schema = pa.schema({"line": pa.int64(), "json": pa.large_string()})
-    batches = itertools.batched(READERS[suffix](path), _BATCH_ROWS)
+    batches = itertools.batched(read(), _BATCH_ROWS)
     return schema, (pa.record_batch(list(map(list, zip(*rows, strict=True))), schema) for rows in batches)
 
 
@@ -179,6 +282,8 @@ def _explained(name: str, is_local: bool) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:  # the library passes on those of Arrow, the Hub's client and the file system
+        if not is_local:
+            raise_if_outage(error, f"the dataset {name}")
         cause = error.__cause__ if type(error).__name__ == "DatasetGenerationError" else error
         fix = (
             "check the file, and that HF_DATASETS_CACHE names a writable folder with room for a copy"

@@ -1,35 +1,77 @@
-"""JSON Lines, JSON and CSV files as (line number, row as JSON).
+"""JSON Lines, JSON and spreadsheets as (line number, row as JSON). Where rows have no lines, it is minus their number.
 
 The `datasets` library's own readers know no lines, and change answers: "007" becomes 7.0, "1e3" becomes 1000.0,
 "None" goes missing and "2020-01-01" becomes a time.
 """
 
-import csv
 import itertools
 import json
 import re
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
+from megatron_rl.envs.layouts import PROMPT_COLUMNS
+from megatron_rl.envs.spreadsheets import csv_rows, workbook_rows
 from megatron_rl.errors import UserError
-from megatron_rl.jsonl import check_decoded, open_text, read_lines, too_large
+from megatron_rl.jsonl import MAX_ROW_CHARACTERS, check_decoded, open_text, read_lines, too_large
 
-MAX_ROW_CHARACTERS = 2**24
+MAX_DOCUMENT_CHARACTERS = 2**28
+"""For one object that holds all the rows, and is read at once."""
 _CHUNK = 2**20
 _BLANK = re.compile(r"\s*")
-_NUMBER = re.compile(r"-?(?:0|[1-9][0-9]{0,17})(\.[0-9]+)?")
-_COMMA_NUMBER = re.compile(r"(-?[0-9]+(,[0-9]+)?)?")
 
 type Rows = Iterator[tuple[int, str]]
 
 
-def _json_lines(path: Path) -> Rows:
+def _json_lines(path: Path, note: object = None) -> Rows:
     rows = ((number, line) for number, line in read_lines(path, MAX_ROW_CHARACTERS) if not line.isspace())
     for first in itertools.islice(rows, 1):
-        yield from _json(path) if first[1].lstrip().startswith("[") else itertools.chain([first], rows)
+        is_a_document = first[1].lstrip().startswith("[") or first[1].strip() == "{"
+        yield from _json(path) if is_a_document else itertools.chain([first], rows)
 
 
-def _json(path: Path) -> Rows:
+def _json(path: Path, note: object = None) -> Rows:
+    values = _json_values(path)
+    first = list(itertools.islice(values, 2))
+    if len(first) == 1 and (rows := _rows_inside(json.loads(first[0][1]), path)) is not None:
+        values, first = ((-number, json.dumps(row, ensure_ascii=False)) for number, row in enumerate(rows, 1)), []
+    for line, row in itertools.chain(first, values):
+        if len(row) >= MAX_ROW_CHARACTERS:
+            raise too_large(path, abs(line), MAX_ROW_CHARACTERS)
+        yield line, row
+
+
+def _rows_inside(document: Any, path: Path) -> list[Any] | None:
+    """Those of an object that is a whole table, as pandas and web services write them. None if it is one row."""
+    if not isinstance(document, dict) or not document:
+        return None
+    parts = list(document.values())
+    prompt = next((value for key, value in document.items() if key.strip().casefold() in PROMPT_COLUMNS), None)
+    if isinstance(document.get("columns"), list) and _is_list_of(list, document.get("data")):
+        return [dict(zip(document["columns"], cells, strict=True)) for cells in document["data"]]
+    if _is_list_of(dict, parts) and (prompt is not None or all(key.isdecimal() for part in parts for key in part)):
+        labels = dict.fromkeys(label for column in parts for label in column)
+        return [{name: column.get(label) for name, column in document.items()} for label in labels]
+    tables = [key for key, value in document.items() if _is_list_of(dict, value) and "role" not in value[0]]
+    if prompt is None and len(tables) > 1:
+        raise UserError(f"{path} has rows under {' and '.join(tables):.200}; save those that you want as a file")
+    if prompt is None and tables:
+        return document[tables[0]]
+    if (
+        _is_list_of(list, parts)
+        and len(set(map(len, parts))) == 1
+        and not any(_is_list_of(dict, p) and "role" in p[0] for p in parts)
+    ):
+        return [dict(zip(document, cells, strict=True)) for cells in zip(*parts, strict=True)]
+    return parts if len(parts) > 1 and _is_list_of(dict, parts) else None  # by their ids
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
+
+
+def _json_values(path: Path) -> Rows:
     """An array of objects, or objects one after another, without holding more than one of them."""
     with open_text(path) as file:
         decoder, text, at, line = json.JSONDecoder(), "", 0, 1
@@ -50,19 +92,18 @@ def _json(path: Path) -> Rows:
             elif closed or expects_comma:
                 raise UserError(f"{path} line {line} is not valid JSON (unexpected {text[at]!r}); correct it")
             else:
+                limit = MAX_ROW_CHARACTERS if opened or rows else MAX_DOCUMENT_CHARACTERS
                 try:
                     _, end = decoder.raw_decode(text, at)
                 except (ValueError, RecursionError) as error:
                     if _may_continue(error, text) and (more := file.read(max(_CHUNK, len(text) - at))):
-                        if len(text) - at >= MAX_ROW_CHARACTERS:
-                            raise too_large(path, line, MAX_ROW_CHARACTERS) from None
+                        if len(text) - at >= limit:
+                            raise too_large(path, line, limit) from None
                         text, at = text[at:] + more, 0
                         continue
                     line += text.count("\n", at, getattr(error, "pos", at))
                     cause = getattr(error, "msg", error)
                     raise UserError(f"{path} line {line} is not valid JSON ({cause}); correct it") from None
-                if end - at >= MAX_ROW_CHARACTERS:
-                    raise too_large(path, line, MAX_ROW_CHARACTERS)
                 check_decoded(row := text[at:end], path, line)
                 yield line, row
                 line, at, rows, expects_comma = line + row.count("\n"), end, rows + 1, opened
@@ -75,91 +116,10 @@ def _may_continue(error: Exception, text: str) -> bool:
     return isinstance(error, json.JSONDecodeError) and ("Unterminated" in error.msg or error.pos > len(text) - 16)
 
 
-def _csv(path: Path) -> Rows:
-    """A column holds numbers if that changes none of its cells' spelling. An empty cell is None."""
-    records = _csv_records(path)
-    line, header = next(records, (1, []))
-    header = [name.strip() for name in header]
-    if repeated := [name for name in header if name and header.count(name) > 1]:
-        raise UserError(f"{path} line {line}: the header has {repeated[0]!r} twice; rename one")
-    numeric = _columns_where(_is_number_or_empty, len(header), records)
-    decimal_commas = _decimal_comma_columns(path, len(header)) if _separator(path)[0] == ";" else set()
-    encode, named = json.JSONEncoder(ensure_ascii=False).encode, len(header) - header.count("")
-    for line, cells in itertools.islice(_csv_records(path), 1, None):
-        if len(cells) < named or "".join(cells[len(header) :]).strip():
-            raise UserError(
-                f"{path} line {line} has {len(cells)} cells and the header {len(header)}; the header must be the "
-                "first row, and text that holds the separator needs quotes"
-            )
-        for index in decimal_commas & {*range(len(cells))}:
-            cells[index] = cells[index].replace(",", ".")
-        row = {
-            name: None
-            if not cell.strip()
-            else json.loads(cell.strip())
-            if index in numeric or (index in decimal_commas and _is_number_or_empty(cell))
-            else cell
-            for index, (name, cell) in enumerate(zip(header, cells, strict=False))
-            if name
-        }
-        yield line, encode(row)
-
-
-def _columns_where(holds: Callable[[str], object], count: int, records: Iterator[tuple[int, list[str]]]) -> set[int]:
-    columns = set(range(count))
-    for _, cells in records:
-        columns -= {index for index in columns if index < len(cells) and not holds(cells[index].strip())}
-        if not columns:
-            break
-    return columns
-
-
-def _decimal_comma_columns(path: Path, count: int) -> set[int]:
-    """Spreadsheets use semicolons where numbers are written 2,5."""
-    columns = _columns_where(_COMMA_NUMBER.fullmatch, count, itertools.islice(_csv_records(path), 1, None))
-    certain, unsure = set[int](), dict[int, str]()
-    for line, cells in itertools.islice(_csv_records(path), 1, None if columns else 0):
-        for index in (index for index in columns if index < len(cells) and "," in cells[index]):
-            if re.fullmatch(r"-?[1-9]\d{0,2},\d{3}", cells[index].strip()):
-                unsure.setdefault(index, f"{path} line {line}: {cells[index].strip()}")
-            else:
-                certain.add(index)
-    for index in unsure.keys() - certain:
-        raise UserError(f"{unsure[index]} may have a decimal comma or a thousands one; write it with a point, or bare")
-    return certain
-
-
-def _is_number_or_empty(cell: str) -> bool:
-    number = _NUMBER.fullmatch(cell)
-    return not cell or (number is not None and (number[1] is None or repr(float(cell)) == cell))
-
-
-def _separator(path: Path) -> tuple[str, int]:
-    """The commonest in the header, and the number of lines before that."""
-    lines = read_lines(path, MAX_ROW_CHARACTERS)
-    number, first = next(((number, line) for number, line in lines if line.strip()), (1, ""))
-    if hint := re.fullmatch(r"sep=(.)\s*", first):  # Excel's
-        return hint[1], number
-    return "\t" if ".tsv" in path.suffixes else max(",;\t|", key=re.sub(r'"[^"]*"', "", first).count), number - 1
-
-
-def _csv_records(path: Path) -> Iterator[tuple[int, list[str]]]:
-    separator, skipped = _separator(path)
-    lines = (line for number, line in read_lines(path, MAX_ROW_CHARACTERS) if number > skipped)
-    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_CHARACTERS))
-    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=True)
-    line = skipped + 1
-    try:
-        for cells in reader:
-            if any(map(str.strip, cells)):
-                yield line, cells
-            line = skipped + reader.line_num + 1
-    except csv.Error as error:
-        raise UserError(f"{path} line {line} is not valid CSV ({error}); check its quotes") from None
-
-
-READERS: dict[str, Callable[[Path], Rows]] = {
+READERS: dict[str, Callable[..., Rows]] = {
     **dict.fromkeys((".jsonl", ".ndjson"), _json_lines),
-    **dict.fromkeys((".csv", ".tsv"), _csv),
+    **dict.fromkeys((".csv", ".tsv"), csv_rows),
     ".json": _json,
+    ".xlsx": workbook_rows,
 }
+"""Each takes the file, and a function to call with whatever the user should hear of how it was read."""

@@ -6,9 +6,10 @@ import dataclasses
 import functools
 import itertools
 import queue
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from dataclasses import dataclass, field
 from typing import Any, Protocol
@@ -79,6 +80,23 @@ class Replica(Protocol):
         """The first rank's value."""
 
 
+class _Threads(ThreadPoolExecutor):
+    """For `asyncio.to_thread`. A stuck call cannot be ended, so neither another call nor the exit waits for it."""
+
+    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                future.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                future.set_exception(error)
+
+        future.set_running_or_notify_cancel()
+        threading.Thread(target=run, name="tool", daemon=True).start()
+        return future
+
+
 class _Loop(asyncio.SelectorEventLoop):
     """Its clock stands still during training, when no episode runs, so that their timeouts do not run out."""
 
@@ -86,6 +104,7 @@ class _Loop(asyncio.SelectorEventLoop):
         self._behind, self._stopped_at = 0.0, time.monotonic()
         self._has_callbacks = False
         super().__init__()
+        self.set_default_executor(_Threads())
 
     def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:  # type: ignore[override]
         self._has_callbacks = True

@@ -1,5 +1,7 @@
 """A transformers tokenizer, or one of Megatron's, as environments use it."""
 
+import contextlib
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -29,21 +31,20 @@ class PromptTokenizer:
             template = template or self.vision.chat_template or self._tokenizer.chat_template
             if "image" in template:  # one that knows of images reads a message as a list of parts
                 messages = [message | {"content": _parts(message["content"] or "")} for message in messages]
-        options = {"chat_template": template, "tokenize": False, "add_generation_prompt": True}
+        variables = {"add_generation_prompt": True} | variables
         try:
             if self._huggingface is not None:
-                return self._huggingface.apply_chat_template(messages, **options, **variables)
+                return self._huggingface.apply_chat_template(
+                    messages, chat_template=template, tokenize=False, **variables
+                )
             from transformers.utils.chat_template_utils import render_jinja_template
 
             (text,), _ = render_jinja_template(
-                [messages],
-                chat_template=template or self._tokenizer.chat_template,
-                add_generation_prompt=True,
-                **variables,
+                [messages], chat_template=template or self._tokenizer.chat_template, **variables
             )
             return text
         except Exception as error:  # templates raise what they like
-            raise UserError(f"the chat template refused the prompt ({error}); correct one of the two") from error
+            raise UserError(f"the chat template refused the prompt ({error!s:.300}); correct one of the two") from error
 
     def encode(self, text: str, rendered: bool) -> list[int]:
         """A Hugging Face tokenizer or its template knows whether to begin with BOS. Any other gets one."""
@@ -51,6 +52,8 @@ class PromptTokenizer:
             tokens = list(self._tokenizer.tokenize(text))
         else:
             tokens = self._huggingface.encode(text, add_special_tokens=not rendered, verbose=False)
+        if not rendered:
+            tokens = self._without_added_extras(tokens, text)
         has_bos = self.bos is not None and tokens[:1] == [self.bos]
         if self._skips_bos:
             return tokens[has_bos:]
@@ -73,6 +76,40 @@ class PromptTokenizer:
         if self._huggingface is not None:
             return self._huggingface.decode(known, skip_special_tokens=not special)
         return self._tokenizer.detokenize(known, skip_special_tokens=not special)
+
+    def read(self, tokens: Sequence[int]) -> str:
+        if self._huggingface is None or self._tags.isdisjoint(tokens):
+            return self.decode(tokens)
+        said = [token for token in tokens if token in self._tags or token not in self._special]
+        return self.decode(said, special=True)
+
+    @functools.cached_property
+    def _special(self) -> dict[int, str]:
+        named = set(self._huggingface.all_special_ids)
+        added = self._huggingface.added_tokens_decoder.items()
+        return {token: each.content for token, each in added if each.special or token in named}
+
+    @functools.cached_property
+    def _tags(self) -> set[int]:
+        """The special tokens that say something, such as `<think>`. The others start, end or pad a turn."""
+        roles = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
+        framing = self.stop_tokens | {getattr(self._huggingface, f"{role}_token_id") for role in roles}
+        framing |= {self.vision.placeholder} if self.vision else set()
+        chat = ""
+        with contextlib.suppress(UserError):
+            chat = self.render([{"role": "user", "content": "?"}], None, {}) if self.has_chat_template else ""
+        # A template may write tags too. Those come in pairs.
+        names = set(self._special.values())
+        paired = {each for name in names if name[1:2] == "/" for each in (name, name[0] + name[2:])}
+        return {token for token, name in self._special.items() if name in paired or name not in chat} - framing
+
+    def _without_added_extras(self, tokens: list[int], text: str) -> list[int]:
+        """A tokenizer adds its BOS also to text that begins with one, and some end every text with EOS."""
+        if tokens[:2] == [self.bos, self.bos]:
+            tokens = tokens[1:]
+        eos = self._huggingface.eos_token_id if self._huggingface is not None else None
+        is_added = len(tokens) > 1 and tokens[-1] == eos and not text.rstrip().endswith(self._huggingface.eos_token)
+        return tokens[:-1] if is_added else tokens
 
 
 def _parts(text: str) -> list[dict[str, str]]:

@@ -13,6 +13,7 @@ VERIFIERS = {
     "marked_math": "megatron_rl.rewards.math_answers:marked_math",
     "exact_match": f"{__name__}:exact_match",
     "countdown": f"{__name__}:countdown",
+    "judge": f"{__name__}:left_to_the_judge",
 }
 SHAPING = {"format": f"{__name__}:well_formed", "length": f"{__name__}:length"}
 
@@ -32,7 +33,7 @@ def exact_match(
 
     def score(text: str, gold: str, reason: str) -> float:
         marked = answers.marked_answer(text)
-        answer = answers.conclusion(text) if marked is None else marked.answer
+        answer = answers.conclusion(text) if marked is None else answers.stated_after(marked) or marked.answer
         return float((reason == "stop" or not require_stop) and words(answer) == words(gold))
 
     rows = zip(final_turns, gold_answers, finish_reasons, strict=True)
@@ -52,6 +53,11 @@ def countdown(final_turns: list[str], nums: list[Any], target: list[Any]) -> lis
 
     rows = zip(final_turns, nums, target, strict=True)
     return [None if numbers is None or goal is None else grade(text, numbers, goal) for text, numbers, goal in rows]
+
+
+def left_to_the_judge(final_turns: list[str]) -> list[float]:
+    """A rule that accepts nothing, so that the reward's judge sees every finished response."""
+    return [0.0] * len(final_turns)
 
 
 def numbers_in(value: Any) -> list[Fraction]:

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,18 +13,24 @@ from megatron_rl.keys import checked, parameter_kinds
 from megatron_rl.loading import is_import_path, load_object
 from megatron_rl.rewards.answers import count_words
 from megatron_rl.rewards.builtin import SHAPING, VERIFIERS
+from megatron_rl.rewards.call import TRL_HELPERS, VERL_ARGUMENTS
 from megatron_rl.rewards.judge import Judge
+from megatron_rl.rewards.verdict import Verdict
 
 RESERVED_ARGUMENTS = ("prompts", "completions", "completion_ids", "finish_reasons", "final_turns", "gold_answers")
 _KEYS = {"function": str, "name": str, "weight": float, "timeout": float, "verifier": bool, "judge": dict}
+_KEYS |= {"correct_above": float}
+_VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
+_VERLS_THRESHOLD = 0.5  # its functions commonly give 0.1 for a wrong answer in the right form
 _BUILTIN = VERIFIERS | SHAPING
 _SECONDS_FOR_A_RESPONSE, _SECONDS_FOR_A_GROUP = 10.0, 60.0
 _LONGEST_GOLD = 500
+_NOT_A_USERS = ("/lib/python", str(Path(__file__).parent.parent))
 
 
 @dataclass(frozen=True)
 class Reward:
-    """A function with TRL's signature: `f(prompts, completions, completion_ids, **columns)`."""
+    """A function with TRL's signature, `f(prompts, completions, completion_ids, **columns)`, or with verl's."""
 
     name: str
     path: str
@@ -33,15 +40,20 @@ class Reward:
     weight: float = 1.0
     timeout: float = _SECONDS_FOR_A_GROUP
     role: Literal["verifier", "plain", "shaping"] = "plain"
-    """Which of an environment's rewards decides `correct`: the first of these that it has."""
+    """A verifier decides `correct`, a shaping reward never does, and a plain one does where there is no verifier."""
     options: dict[str, Any] = field(default_factory=dict)
     judge: Judge | None = None
     """Asked about the answers that the function does not accept."""
+    correct_above: float = 0.0
+    is_async: bool = False
+    helpers: tuple[str, ...] = ()
+    """Those of TRL's further arguments that it gets."""
+    may_give_verdicts: bool = False
 
     @classmethod
     def of(cls, entry: str | dict[str, Any], folder: Path) -> "Reward":
         entry = {"function": entry} if isinstance(entry, str) else entry
-        name = entry.get("function")
+        name = entry.get("function", "judge" if "judge" in entry else None)
         if not isinstance(name, str):
             raise UserError("a reward's mapping needs a function, as in {function: math, weight: 2}")
         if name not in _BUILTIN and not is_import_path(name):
@@ -56,7 +68,12 @@ class Reward:
         with located(f"reward {name}"):
             keys = checked(entry, _option_kinds(function, name in _BUILTIN) | _KEYS)
             options = {key: value for key, value in keys.items() if key not in _KEYS}
-            verifies = keys.get("verifier", name in VERIFIERS or "judge" in keys)
+            verifies = keys.get("verifier", name in VERIFIERS or "judge" in keys or "correct_above" in keys)
+            if "correct_above" in keys and not verifies:
+                raise UserError("correct_above goes only with a verifier; remove it, or verifier: false")
+            if name == "judge" and "judge" not in keys:
+                raise UserError("it needs a judge, as in {judge: {urls: [http://127.0.0.1:8000/v1], model: NAME}}")
+            is_verls = not {"solution_str", "solution_strs"}.isdisjoint(signature.parameters)
             reward = cls(
                 name=keys.get("name", name.replace(":", ".").rpartition(".")[2]),
                 path=path,
@@ -67,6 +84,10 @@ class Reward:
                 role="verifier" if verifies else "shaping" if name in SHAPING or "verifier" in keys else "plain",
                 options=options,
                 judge=Judge.of(keys["judge"]) if "judge" in keys else None,
+                correct_above=keys.get("correct_above", _VERLS_THRESHOLD if is_verls else 0.0),
+                is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
+                helpers=_helpers(function, signature),
+                may_give_verdicts=name not in _BUILTIN and "Verdict" in _source(function),
             )
             if reward.timeout <= 0:
                 raise UserError("timeout must be positive")
@@ -76,8 +97,26 @@ class Reward:
 
     @functools.cached_property
     def is_builtin(self) -> bool:
-        """If so, it is called for each response apart, and one that hangs it costs the others nothing."""
         return self.path in _BUILTIN.values()
+
+    @functools.cached_property
+    def verl_arguments(self) -> tuple[str, ...]:
+        """The names under which a function written for verl takes one response, or several. Empty for any other."""
+        forms = (VERL_ARGUMENTS, _VERL_BATCH_ARGUMENTS)
+        return next((names for names in forms if names[1] in self.signature.parameters), ())
+
+    @functools.cached_property
+    def returns_a_list(self) -> bool:
+        return self.verl_arguments != VERL_ARGUMENTS
+
+    @property
+    def is_for_one_response(self) -> bool:
+        """If so, it is called for each response apart."""
+        return self.is_builtin or not self.returns_a_list
+
+    def accepts(self, score: object) -> bool:
+        """Whether this score of its own says that the answer is right."""
+        return score.correct if isinstance(score, Verdict) else isinstance(score, float) and score > self.correct_above
 
     @functools.cached_property
     def needs(self) -> list[str]:
@@ -92,13 +131,20 @@ class Reward:
 
     @functools.cached_property
     def needs_gold(self) -> bool:
-        return "gold_answers" in self.needs or self.judge is not None
+        return "gold_answers" in self.needs or (self.judge is not None and self.judge.needs_gold)
 
     def check_columns(self, columns: Collection[str]) -> None:
         """Refuse, before any sampling, a function that needs an argument the dataset cannot give."""
         offered = [*RESERVED_ARGUMENTS, *columns]
+        if self.judge is not None:
+            self.judge.check_columns(columns)
         try:
-            self.signature.bind(**self.select(dict.fromkeys(offered)) | self.options)
+            given = dict.fromkeys(self.verl_arguments or offered)
+            self.signature.bind(
+                **self.select(given | self.named_columns(dict.fromkeys(columns)))
+                | dict.fromkeys(self.helpers)
+                | self.options
+            )
         except TypeError as error:
             raise UserError(
                 f"reward {self.name} cannot be called ({error}); it may take {', '.join(offered)}"
@@ -119,6 +165,11 @@ class Reward:
             return False
         return (gold.count(" ") > 3 and count_words(gold) > 3) or (gold[0] == "#" and gold.isupper())
 
+    def named_columns[T](self, columns: dict[str, T]) -> dict[str, T]:
+        """Those that have a parameter of their own."""
+        names = {name.casefold() for name in self.signature.parameters}
+        return {name: value for name, value in columns.items() if name.strip().casefold() in names}
+
     def select[T](self, arguments: dict[str, T]) -> dict[str, T]:
         """The arguments that it takes. A parameter also matches a column in another letter case."""
         parameters = self.signature.parameters
@@ -136,6 +187,31 @@ def _option_kinds(function: Callable[..., Any], is_builtin: bool) -> dict[str, A
     return {
         name: kind
         for name, kind in parameter_kinds(function).items()
-        if name not in RESERVED_ARGUMENTS
+        if name not in (*RESERVED_ARGUMENTS, *TRL_HELPERS, "solution_str", "solution_strs")
         and (not is_builtin or parameters[name].kind is inspect.Parameter.KEYWORD_ONLY)
     }
+
+
+def _helpers(function: Callable[..., Any], signature: inspect.Signature) -> tuple[str, ...]:
+    """With `**kwargs`, those that its code speaks of. Other functions may take every argument for a column."""
+    code = ""
+    if any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
+        while isinstance(function, functools.partial):
+            function = function.func
+        module = inspect.getmodule(inspect.unwrap(function))
+        if (file := getattr(module, "__file__", None)) is None:
+            return TRL_HELPERS
+        files = {vars(each).get("__file__") for each in list(sys.modules.values()) if inspect.ismodule(each)}
+        beside = (each for each in filter(None, files) if each.startswith(str(Path(file).parent)))
+        own = {file, *(each for each in beside if not any(part in each for part in _NOT_A_USERS))}
+        code = "".join(
+            Path(each).read_text(errors="replace") for each in own if each.endswith(".py") and Path(each).is_file()
+        )
+    return tuple(name for name in TRL_HELPERS if name in signature.parameters or name in code)
+
+
+def _source(function: Callable[..., Any]) -> str:
+    try:
+        return inspect.getsource(function)
+    except (OSError, TypeError):
+        return ""

@@ -1,6 +1,7 @@
 """What a reward function or an episode may return for one response."""
 
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,10 @@ type Score = float | Verdict | None
 
 
 def checked_score(score: Any) -> Score:
+    """A mapping is verl's: `score`, and perhaps `acc`, which says whether the answer is right."""
+    if isinstance(score, Mapping) and "score" in score:
+        right = checked_score(score.get("acc"))
+        score = Verdict(score["score"], right >= 1) if isinstance(right, float) else score["score"]
     number = score.score if isinstance(score, Verdict) else score
     try:
         if isinstance(number, str | bytes) or (number is not None and math.isinf(number)):

@@ -18,6 +18,8 @@ def encode_group(group: Group) -> str:
         own = {field.name: getattr(rollout, field.name) for field in dataclasses.fields(rollout)}
         own |= {name: _packed(own[name]) for name in ("routes", "old_logprobs")}
         own |= stored_images(own.pop("images"), written)
+        if not rollout.logged:
+            del own["logged"]
         return own | {"token_notes": {name: _packed(values) for name, values in rollout.token_notes.items()}}
 
     return json.dumps({"group": group.index, "rollouts": list(map(record, group.rollouts))}, default=stand_in) + "\n"

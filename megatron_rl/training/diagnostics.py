@@ -4,7 +4,7 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
 import torch
@@ -36,6 +36,8 @@ class GroupSummary:
     tokens_with_logprobs: int
     versions: dict[int, int]
     """Sampled tokens, by the steps that their weights had had."""
+    logged: dict[str, list[float]] = field(default_factory=dict)
+    """The numbers that rewards reported beside their scores."""
 
     @classmethod
     def of(cls, group: Group) -> "GroupSummary":
@@ -55,6 +57,9 @@ class GroupSummary:
             surprisal=-math.fsum(logprobs),
             tokens_with_logprobs=len(logprobs),
             versions=dict(_total(map(_tokens_by_version, rollouts))),
+            logged=by_key(
+                (name, float(v)) for r in rollouts for name, v in r.logged.items() if isinstance(v, int | float)
+            ),
         )
 
 
@@ -87,6 +92,8 @@ def collection_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, 
         metrics |= {f"env/{env_id}/{name}": value for name, value in outcomes.items()}
         for name, scores in by_key(part for group in own for part in group.parts.items()).items():
             metrics[f"env/{env_id}/rewards/{name}"] = fmean(itertools.chain.from_iterable(scores))
+        for name, values in by_key(part for group in own for part in group.logged.items()).items():
+            metrics[f"env/{env_id}/logged/{name}"] = fmean(itertools.chain.from_iterable(values))
     if tokens := sum(group.tokens_with_logprobs for group in groups):
         metrics["rl/entropy"] = math.fsum(group.surprisal for group in groups) / tokens
     versions = _total(group.versions for group in groups)

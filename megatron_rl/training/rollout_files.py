@@ -16,7 +16,7 @@ from megatron_rl.storage.files import FORMAT, check_format
 from megatron_rl.storage.groups import restored_image, stand_in, stored_images
 
 PATTERN = "iter_*.jsonl"
-_NOT_RECORDED = ("routes", "notes", "token_notes", "old_logprobs", "images")
+_NOT_RECORDED = ("routes", "notes", "token_notes", "old_logprobs", "images", "logged")
 
 
 def file_name(iteration: int) -> str:
@@ -26,7 +26,9 @@ def file_name(iteration: int) -> str:
 def format_group(group: Group) -> str:
     written: set[Image] = set()
     records = (
-        {name: value for name, value in vars(r).items() if name not in _NOT_RECORDED} | stored_images(r.images, written)
+        {name: value for name, value in vars(r).items() if name not in _NOT_RECORDED}
+        | stored_images(r.images, written)
+        | ({"logged": r.logged} if r.logged else {})
         for r in group.rollouts
     )
     # Escaping all but ASCII keeps a line a line, whatever separators the model wrote.
@@ -98,7 +100,7 @@ class RolloutReader:
                     f"{key} has {len(given[key])} entries for {len(rollout.response_tokens)} response tokens; "
                     "give one for each"
                 )
-        if rollout.correct is None and rollout.reward is not None:
+        if "correct" not in record and rollout.reward is not None:
             rollout.correct = rollout.reward > 0
         return rollout
 
