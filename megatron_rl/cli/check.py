@@ -45,7 +45,7 @@ def main() -> None:
         if not (tokenizer and tokenizer.vision) and any(getattr(args, name) is not None for name in IMAGE_SETTINGS):
             warn("the --rl-image-* flags have no effect without an --hf-model that sees images")
         entries = load_environments(args.environment, Context(tokenizer, args.seq_length or 2560, warn))
-        total, problems = sum(entry.weight for entry in entries), []
+        total, problems = sum(entry.weight for entry in entries), _model_problems(args)
         with Scorer() as scorer:
             for entry in entries:
                 agent = entry.agent
@@ -62,6 +62,21 @@ def main() -> None:
                         warn(f"{agent.env_id}: {trial.doubt}")
         if problems:
             raise UserError(problems[0])
+
+
+def _model_problems(args: argparse.Namespace) -> list[str]:
+    """A folder with a tokenizer alone says nothing of the model."""
+    if not args.hf_model:
+        return []
+    from megatron_rl.models.model_files import CONFIG, ModelFiles
+    from megatron_rl.models.smolvlm import open_config
+
+    try:
+        if ModelFiles(args.hf_model).base.path(CONFIG):
+            open_config(args.hf_model, args)
+    except UserError as error:
+        return [str(error)]
+    return []
 
 
 def _sample(agent: Agent, trains: bool, limit: int) -> list[Prompt]:

@@ -6,7 +6,6 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, NoReturn
 
 from megatron_rl.cli.log import log_no_requests
@@ -45,16 +44,11 @@ def positive(text: str) -> int:
 
 def load_tokenizer(model: str, skips_bos: bool = False, args: argparse.Namespace | None = None) -> Any:
     """`args` may hold the `--rl-image-*` flags."""
-    from transformers import AutoTokenizer
-
     from megatron_rl.models.smolvlm import SmolVLM, is_smolvlm
     from megatron_rl.models.tokenizer import PromptTokenizer
+    from megatron_rl.models.tokenizer_files import explained, from_pretrained
 
-    if not Path(model).is_dir() and (Path(model).is_absolute() or model.startswith(".")):
-        raise UserError(f"model {model} not found: there is no such folder; check --hf-model")
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(model, trust_remote_code=False)
-    except Exception as error:  # each tokenizer library has its own
-        raise UserError(f"cannot load the tokenizer of {model} ({str(error)[:300]}); check --hf-model") from error
+    with explained(model, "check --hf-model"):
+        tokenizer = from_pretrained(model, trust_remote_code=False)
     vision = SmolVLM(model, args).vision if is_smolvlm(model) else None
     return PromptTokenizer(tokenizer, {tokenizer.eos_token_id} - {None}, skips_bos, vision)

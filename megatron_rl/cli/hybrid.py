@@ -28,6 +28,13 @@ _UNSUPPORTED = {
         num_layers_per_virtual_pipeline_stage num_virtual_stages_per_pipeline_rank pipeline_model_parallel_layout
         account_for_embedding_in_pipeline_split account_for_loss_in_pipeline_split""",
 }
+_STANDARD_SPECS = [
+    f"megatron.core.models.{module}.{module}_layer_specs {name}{use}_stack_spec"
+    for module in ("hybrid", "mamba")
+    for name in ("hybrid", "mamba")
+    for use in ("", "_inference")
+]
+"""What Megatron's own scripts pass as `--spec`, and so what their checkpoints hold."""
 _KERNEL_CHUNK = 128
 _CONVOLUTION_WIDTH = 4
 
@@ -35,6 +42,8 @@ _CONVOLUTION_WIDTH = 4
 def resolve_hybrid(flags: Flags) -> None:
     """Called once the architecture is known, and before the other checks."""
     args = flags.args
+    if args.hybrid_layer_pattern is not None and " ".join(args.spec or ()) in _STANDARD_SPECS:
+        args.spec = None  # this package builds the same layers
     if args.hybrid_layer_pattern is None:
         if args.is_hybrid_model:
             raise UserError("--is-hybrid-model does not say which layers the model has; pass --hybrid-layer-pattern")

@@ -28,6 +28,12 @@ def resolve_lora(flags: Flags, start: Start) -> Lora | None:
             "adapters belong to a Hugging Face model's weights; convert the checkpoint with megatron-rl export, "
             "and pass that as --hf-model"
         )
+    if start.huggingface.adapter is not None:
+        flags.supply(rl_lora_export="merged")
+        if args.rl_lora_export != "merged":
+            raise UserError(
+                f"{args.hf_model} has an adapter, and no second one loads on it; pass --rl-lora-export merged"
+            )
     obstacles = {
         "--fp8-param-gather, as no FP8 weight is trained": args.fp8_param_gather,
         "--rl-training-cuda-graphs, whose graphs would keep the adapters on": args.rl_training_cuda_graphs,

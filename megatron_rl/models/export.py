@@ -11,9 +11,11 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_rl.models.as_trained import write_files
 from megatron_rl.models.families import ROUTER_BIAS
-from megatron_rl.models.huggingface import INDEX_FILE, SINGLE_FILE, HuggingFaceModel
+from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.smolvlm import with_tower
+from megatron_rl.models.weight_files import INDEX_FILE, SINGLE_FILE
 
 _FILE_BYTES = 10**9
 
@@ -33,13 +35,21 @@ def write_export(
         written = []
         for number, batch in enumerate(_batches(tensors, dtype)):
             path = partial / f"{rank}-{number}.safetensors"
-            save_file(batch, path, metadata={"format": "pt"})
+            save_tensors(batch, path)
             written.append((path, {name: tensor.nbytes for name, tensor in batch.items()}))
             batch.clear()
         files = [file for own in gather(written) for file in own]
         if rank == 0:
             _name_files(files, partial)
             _copy_configs(model, partial, dtype)
+
+
+def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
+    """With the mode that the umask gives a new file. safetensors makes one that only its owner can read."""
+    path.touch()
+    mode = path.stat().st_mode
+    save_file(tensors, path, metadata={"format": "pt"})
+    path.chmod(mode)
 
 
 @contextlib.contextmanager
@@ -81,8 +91,8 @@ def _name_files(files: list[tuple[Path, dict[str, int]]], folder: Path) -> None:
 
 def _copy_configs(model: HuggingFaceModel, folder: Path, dtype: torch.dtype) -> None:
     """The source's own files, so that whatever could read the source can read the export."""
-    for name, content in model.companion_files.items():
-        (folder / name).write_bytes(content)
+    write_files(model.companion_files, folder)
     dtype_keys = {"dtype", "torch_dtype"} & model.raw_config.keys() or {"dtype"}
     config = model.raw_config | dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch."))
+    config.pop("transformers_weights", None)  # it names a file of the source
     (folder / "config.json").write_text(json.dumps(config, indent=2))

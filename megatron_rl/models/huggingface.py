@@ -5,32 +5,30 @@ import json
 from pathlib import Path
 from typing import Any
 
-from safetensors import SafetensorError, safe_open
+import torch
 from torch import Tensor
 from transformers import AutoConfig
-from transformers.utils import cached_file
 
 from megatron_rl.digests import digest
 from megatron_rl.errors import UserError
 from megatron_rl.models.families import FAMILIES
+from megatron_rl.models.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, ModelFiles
+from megatron_rl.models.starting_adapter import StartingAdapter
+from megatron_rl.models.weight_files import HEAD, IN_TRANSFORMERS_ORDER, INDEX_FILE, SINGLE_FILE, WeightFiles
 
-SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
-_TENSORS_FOR_A_FINGERPRINT = 64
-_COMPANIONS = (
-    *("generation_config.json", "tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json"),
-    *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.jinja"),
-)
+_UNTIED = "untie_embeddings_and_output_weights"
 
 
 class HuggingFaceModel:
-    """Opening one reads its config alone. Each weight file is fetched when a tensor in it is asked for."""
+    """Opening one reads its config alone. Its tensors are those that `from_pretrained` gives, an adapter's included."""
 
     def __init__(self, name: str) -> None:
-        self.name = name
-        self._files: dict[str, Path | None] = {}
-        raw = self._read_json("config.json")
+        self.name, self.files = name, ModelFiles(name)
+        raw = self._read_json(CONFIG)
         if raw is None:
-            raise UserError(f"model {name} has no config.json; give a folder written by save_pretrained")
+            if not self.files.base.is_local:
+                raise UserError(f"model {self.files.base.name} not found, on the Hub or in its cache; check the name")
+            raise UserError(f"model {name} has no {CONFIG}; give a folder written by save_pretrained")
         self.raw_config = raw
         model_type = raw.get("model_type")
         if model_type not in FAMILIES:
@@ -46,17 +44,19 @@ class HuggingFaceModel:
             self.flags = self.family.flags(self.config)
         except Exception as error:  # transformers' config checks share no base class
             raise UserError(f"model {name} has an unsupported config: {error}") from error
+        self._has_tied_config = not self.flags[_UNTIED]
 
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
         """Those of the generation config, or without one those of the model's config."""
-        ids = (self._read_json("generation_config.json") or {}).get("eos_token_id", self.config.eos_token_id)
+        ids = (self._read_json(GENERATION_CONFIG) or {}).get("eos_token_id", self.config.eos_token_id)
         return {ids} if isinstance(ids, int) else set(ids or ())
 
     @functools.cached_property
     def companion_files(self) -> dict[str, bytes]:
-        """The tokenizer and the generation config, which an export carries along."""
-        return {name: path.read_bytes() for name in _COMPANIONS if (path := self.file(name))}
+        """The tokenizer, the generation config and the config's own code, which an export carries along."""
+        generation = {GENERATION_CONFIG: path.read_bytes()} if (path := self.file(GENERATION_CONFIG)) else {}
+        return generation | self.files.tokenizer_contents() | self.files.base.code(CONFIG)
 
     def check_length(self, length: int) -> None:
         """Attention here has no sliding window, which is the same thing for sequences that fit inside it."""
@@ -68,70 +68,88 @@ class HuggingFaceModel:
             )
 
     def check_has_weights(self) -> None:
-        if self._weight_map is None and self.file(SINGLE_FILE) is None:
+        if self._weights.first_file is None:
             raise UserError(f"model {self.name} has no {SINGLE_FILE}; save it again with save_pretrained")
 
-    def tensor(self, name: str) -> Tensor:
-        shard = SINGLE_FILE if self._weight_map is None else self._weight_map.get(name)
-        if shard is None:
-            raise UserError(f"model {self.name} lacks the tensor {name}; its config and weights must match")
-        if (path := self.file(shard)) is None:
-            raise UserError(f"model {self.name} lacks its weight file {shard}; copy or download it again")
-        try:
-            with safe_open(path, framework="pt") as file:
-                return file.get_tensor(name)
-        except SafetensorError as error:
-            raise UserError(f"cannot read {name} from {path} ({error}); copy or download it again") from error
+    def untie_a_head_of_its_own(self) -> None:
+        """Whatever the config says, transformers keeps a head that differs from the embedding."""
+        _ = self.stop_tokens, self.files.of_tokenizer  # a cache that has the weights is taken to have these
+        if self._has_tied_config and self._weights.places:
+            is_adapted = self.adapter and any(map(self.adapter.changes, (HEAD, self._embedding)))
+            if is_adapted or {HEAD, self._embedding} <= self._weights.places.keys():
+                self._tie(torch.equal(self.tensor(HEAD).float(), self.tensor(self._embedding).float()))
 
-    def tensor_names(self) -> dict[str, str]:
-        """Each with its file."""
-        if self._weight_map is not None:
-            return self._weight_map
-        with safe_open(self.file(SINGLE_FILE) or "", framework="pt") as file:
-            return dict.fromkeys(file.keys(), SINGLE_FILE)
+    def read_as_before(self, fingerprint: str | None, was_untied: bool | None) -> str | None:
+        """Go on as a run began that an earlier release started. Says how that differs from transformers' reading."""
+        differences = []
+        if self.adapter or (self._weights.first_file == SINGLE_FILE and self.files.base.path(INDEX_FILE)):
+            plain = self._weight_files(INDEX_FILE, SINGLE_FILE)
+            if self.fingerprint() != fingerprint and plain.fingerprint() == fingerprint:
+                differences.append("without its adapter" if self.adapter else "from the files in its index")
+                self._weights, self.adapter = plain, None
+        if was_untied is False and self._has_tied_config and self.flags[_UNTIED]:
+            differences.append(f"without its own {HEAD}")
+            self._tie(True)
+        return (
+            f"the run began with {self.name} read {' and '.join(differences)}, and goes on so" if differences else None
+        )
+
+    def tensor(self, name: str) -> Tensor:
+        stored, pair = name, {HEAD: self._embedding, self._embedding: HEAD}
+        if (
+            self._has_tied_config
+            and name in pair
+            and name not in self._weights.places
+            and pair[name] in self._weights.places
+        ):
+            stored = pair[name]  # a file may hold a tied tensor under either name
+        tensor = self._weights.tensor(stored)
+        return self.adapter.apply(name, tensor) if self.adapter else tensor
+
+    def tensor_names(self) -> list[str]:
+        names = dict.fromkeys([*self._weights.places, self._embedding, HEAD])
+        return [name for name in names if name != HEAD or self.flags[_UNTIED]]
 
     def fingerprint(self) -> str | None:
-        """Of the first numbers of tensors from all over the model, however its files are cut. None without weights."""
+        """None without weights."""
         try:
-            shards, samples = self.tensor_names(), []
-            for name in sorted(shards)[:: -(-len(shards) // _TENSORS_FOR_A_FINGERPRINT) or 1]:
-                with safe_open(self.file(shards[name]) or "", framework="pt") as file:
-                    part = file.get_slice(name)
-                    samples.append((part[:2] if part.get_shape() else part[...]).flatten()[:1024].float())
-        except (OSError, SafetensorError):
+            own = self._weights.fingerprint() if self._weights.places else None
+        except UserError:
             return None  # whatever needs the weights says what is wrong with them
-        return digest([sample.numpy().tobytes() for sample in samples])
+        return digest([own, self.adapter.fingerprint()]) if self.adapter else own
 
     def file(self, name: str) -> Path | None:
-        if name not in self._files:
-            self._files[name] = self._fetch(name)
-        return self._files[name]
+        return self.files.path(name) or self.files.base.path(name)
 
     @functools.cached_property
-    def _weight_map(self) -> dict[str, str] | None:
-        return (self._read_json(INDEX_FILE) or {}).get("weight_map")
+    def adapter(self) -> StartingAdapter | None:
+        if self.files.path(ADAPTER_CONFIG) is None:
+            return None
+        return StartingAdapter(self.files, self._root, {*self._weights.places, self._embedding, HEAD})
 
-    def _fetch(self, name: str) -> Path | None:
-        folder = Path(self.name)
-        if folder.is_dir():
-            return folder / name if (folder / name).is_file() else None
-        fix = "give a model's folder or its name on the Hugging Face Hub"
-        if folder.exists() or folder.is_absolute() or self.name.startswith(".") or len(folder.parts) > 2:
-            raise UserError(f"model {self.name} not found: there is no such folder; {fix}")
-        try:
-            path = cached_file(self.name, name, _raise_exceptions_for_missing_entries=name == "config.json")
-        except (OSError, ValueError) as error:
-            cause = str(error).strip().splitlines()[0]
-            raise UserError(f"model {self.name} not found ({cause}); {fix}") from error
-        return None if path is None else Path(path)
+    @functools.cached_property
+    def _weights(self) -> WeightFiles:
+        named = self.raw_config.get("transformers_weights")
+        return self._weight_files(*([named] if named else IN_TRANSFORMERS_ORDER))
+
+    def _weight_files(self, *candidates: str) -> WeightFiles:
+        return WeightFiles(self.files.base, candidates, self._root, self.flags.get("num_experts") or 0)
+
+    @property
+    def _embedding(self) -> str:
+        return self.family.tensors["embedding.word_embeddings.weight"].names[0]
+
+    @property
+    def _root(self) -> str:
+        return self._embedding.partition(".")[0] + "."
+
+    def _tie(self, is_tied: bool) -> None:
+        if self.flags[_UNTIED] == is_tied:
+            self.flags[_UNTIED], self.config.tie_word_embeddings = not is_tied, is_tied
+            self.raw_config = self.raw_config | {"tie_word_embeddings": is_tied}
 
     def _read_json(self, name: str) -> dict[str, Any] | None:
-        if (path := self.file(name)) is None:
-            return None
-        try:
-            return dict(json.loads(path.read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise UserError(f"{path} is not a JSON object ({error}); correct it or download it again") from error
+        return (self.files if self.files.path(name) else self.files.base).json(name)
 
 
 def _as_float(value: dict[str, Any]) -> Any:

@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_rl.models.export import appearing_whole
+from megatron_rl.models.as_trained import write_files
+from megatron_rl.models.export import appearing_whole, save_tensors
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.lora import Lora, is_adapter
 
@@ -48,10 +48,9 @@ def write_adapter(
         tensors = {
             f"base_model.model.{name}.weight": tensor.to(dtype).contiguous() for name, tensor in adapters.items()
         }
-        save_file(tensors, partial / "adapter_model.safetensors", metadata={"format": "pt"})
+        save_tensors(tensors, partial / "adapter_model.safetensors")
         (partial / "adapter_config.json").write_text(json.dumps(config, indent=2))
-        for name, content in model.companion_files.items():
-            (partial / name).write_bytes(content)
+        write_files(model.companion_files, partial)
 
 
 def merged(lora: Lora, model: HuggingFaceModel, adapters: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:

@@ -1,22 +1,20 @@
 """The SmolVLM family: a Llama for Megatron, and a frozen vision tower and connector that stay transformers' own."""
 
 import argparse
-import contextlib
 import copy
 import dataclasses
 import functools
 import json
 from collections.abc import Iterable, Iterator
-from pathlib import Path
 from typing import Any
 
 import transformers
 from torch import Tensor
 from transformers import AutoConfig
-from transformers.utils import cached_file
 
 from megatron_rl.errors import UserError
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.model_files import CONFIG, ModelFiles
 from megatron_rl.models.vision import SmolVision
 
 _MODEL_TYPES = ("idefics3", "smolvlm")
@@ -26,13 +24,18 @@ _LARGEST_SIZE = 4096  # the processor's own limit
 
 def open_model(name: str, args: argparse.Namespace | None = None) -> HuggingFaceModel:
     """`args` may hold the `--rl-image-*` flags."""
+    model = open_config(name, args)
+    model.untie_a_head_of_its_own()
+    return model
+
+
+def open_config(name: str, args: argparse.Namespace | None = None) -> HuggingFaceModel:
+    """With no look at the weights."""
     return SmolVLM(name, args) if is_smolvlm(name) else HuggingFaceModel(name)
 
 
 def is_smolvlm(name: str) -> bool:
-    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):  # opening it says what is wrong
-        return json.loads(Path(cached_file(name, "config.json")).read_bytes())["model_type"] in _MODEL_TYPES
-    return False
+    return (ModelFiles(name).base.json(CONFIG) or {}).get("model_type") in _MODEL_TYPES
 
 
 def vision_of(model: HuggingFaceModel | None) -> SmolVision | None:
