@@ -1,7 +1,9 @@
 """The vLLM generator by itself, against loopback stand-ins: versions, balance, and every kind of fault."""
 
+import asyncio
 import copy
 import dataclasses
+import itertools
 import queue
 import sys
 import threading
@@ -18,13 +20,13 @@ from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.vllm.folder import FolderTransfer
 from megatron_rl.generation.vllm.generator import VllmGenerator
 from megatron_rl.generation.vllm.nccl import NcclTransfer
-from megatron_rl.generation.vllm.server import Server
+from megatron_rl.generation.vllm.server import ErrorReply, Fault, Server
 from megatron_rl.generation.vllm.settings import PROCESSED, RAW, VllmSettings, fitting_modes
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.tokenizer import PromptTokenizer
 from tests import tiny
 from tests.launcher import wait_until
-from tests.vllm_stand_in import Refusal, logprobs_of
+from tests.vllm_stand_in import RawReply, Refusal, logprobs_of
 
 SAMPLING = Sampling(temperature=0.8)
 ALONE = SimpleNamespace(rank=0, gather=lambda value: [value])
@@ -114,6 +116,17 @@ def hold_tokens(server, after):
     server.before["token"] = lambda count: count > after and wait_until(lambda: server.counts["/pause"] > pauses)
 
 
+def hold_until_all_have_come(server, requests):
+    server.before["token"] = lambda _: wait_until(lambda: len(server.requests) == requests)
+
+
+def reply(status, pieces):
+    def action(*_):
+        raise RawReply(status, pieces)
+
+    return action
+
+
 def refuse(status):
     def action(*_):
         raise Refusal(status, "out of order")
@@ -165,6 +178,36 @@ def test_servers_share_the_load_and_a_group_stays_on_one(serve, connect):
     client.finish()
     assert [len(server.requests) for server in servers] == [6, 6]
     assert [len({str(request["prompt"]) for request in server.requests}) for server in servers] == [2, 2]
+
+
+@pytest.mark.parametrize(
+    "parallel",
+    [
+        {"data_parallel_size": 4, "data_parallel_size_local": 2},
+        {"data_parallel_size": 8, "data_parallel_size_local": 4, "data_parallel_hybrid_lb": True},
+    ],
+)
+def test_engines_share_the_load_and_a_group_stays_on_one_even_after_a_push(serve, connect, parallel):
+    (server := serve()).parallel = parallel
+    client = connect(server).enter(0)
+    hold_tokens(server, after=0)
+    client.submit(15, 1, prompts=5)  # the groups' requests alternate
+    wait_until(lambda: server.counts["token"] == 15)
+    server.at("/resume", 2, lambda: hold_until_all_have_come(server, 30))
+    client.enter(1).finish()
+    assert [(prompt[1], engine) for prompt, engine in sorted(server.engines_used[:15])] == [
+        place for place in [(10, 0), (11, 1), (12, 2), (13, 3), (14, 0)] for _ in range(3)
+    ]
+    again = {(prompt[1], engine) for prompt, engine in server.engines_used[15:]}
+    assert len(again) == 5 and {engine for _, engine in again} == {0, 1, 2, 3}
+
+
+def test_a_large_group_spills_over_to_another_engine(serve, connect):
+    (server := serve()).parallel = {"data_parallel_size": 2, "data_parallel_size_local": 2}
+    client = connect(server).enter(0)
+    hold_until_all_have_come(server, 20)
+    client.submit(20, 1, prompts=1).finish()
+    assert sorted(engine for _, engine in server.engines_used) == [0] * 16 + [1] * 4
 
 
 @pytest.mark.parametrize(
@@ -273,6 +316,49 @@ def test_a_server_that_is_set_up_wrongly_is_named_with_what_to_change(serve, con
             connect(server, **options).enter(0)
 
 
+@pytest.mark.parametrize(
+    ("version", "warns"),
+    [("0.20.1", True), ("0.9.2", True), ("0.32.0rc1", False), ("1.0.0", False), ("0.1.dev5+g1234", False)],
+)
+def test_an_old_vllm_is_warned_of(serve, connect, version, warns):
+    (server := serve()).version = version
+    warning = f"{server.url} runs vLLM {version}, which is not supported; start 0.32 or later"
+    assert connect(server).enter(0).warnings == [warning] * warns
+
+
+@pytest.mark.parametrize("text", ["\u2028", "\x85"])
+def test_a_line_break_in_a_tokens_text_does_not_cut_the_stream(serve, connect, text):
+    (server := serve()).text = text
+    connect(server).enter(0).submit(1, 2).finish()
+    assert len(server.requests) == 1
+
+
+async def sampled(server):
+    return [each async for each in server.sample([1] * 200, 56, SAMPLING, None, [])]
+
+
+@pytest.mark.parametrize("status", [200, 500])
+@pytest.mark.parametrize(
+    ("route", "ask", "mebibytes"),
+    [
+        ("/weight_info", lambda server: server.label(20), 16),
+        ("/v1/completions", lambda server: server.score([1] * 512, None), 18),
+        ("/v1/completions", sampled, 17),
+    ],
+    ids=["label", "score", "sample"],
+)
+def test_an_endless_reply_is_cut_at_its_size_limit(serve, route, ask, mebibytes, status):
+    (server := serve()).before[route] = reply(status, itertools.repeat(b" " * 2**20))
+    with pytest.raises(ErrorReply, match=f"answered {route} with over {mebibytes} MiB"):
+        asyncio.run(ask(Server(server.url, 20)))
+
+
+def test_a_reply_that_drips_for_ever_is_cut_at_the_timeout(serve):
+    (server := serve()).before["/pause"] = reply(200, (time.sleep(0.01) or b" " for _ in range(3000)))
+    with pytest.raises(Fault, match="did not answer /pause in time"):
+        asyncio.run(Server(server.url, 0.3).call("/pause"))
+
+
 def test_a_run_gives_way_to_a_later_one_on_its_server(serve, connect, tmp_path):
     first = connect(server := serve()).enter(0)
     second = connect(server, folder=tmp_path / "second").enter(1)
@@ -300,8 +386,10 @@ def test_ranks_that_share_a_server_agree_on_versions_through_a_push_and_a_restar
             server.at("token", 16, server.restart)
         return client.enter(1).finish()
 
+    server.parallel = {"data_parallel_size": 8, "data_parallel_size_local": 8}
     with ThreadPoolExecutor(2) as pool:
         _, done = pool.map(rank, range(2))
+    assert {engine for _, engine in server.engines_used} == {4, 5}, "the first rank would begin with 0 and 1"
     assert [len(each.tokens) for each in done] == [12, 12] and any(each.later_versions for each in done)
     assert len(server.loaded) == 3
 

@@ -27,6 +27,10 @@ class Refusal(Exception):
     """With a status and a message."""
 
 
+class RawReply(Exception):
+    """With a status, and the pieces of a body that is not vLLM's."""
+
+
 def logits_with_images(model, seen, tokens):
     """As in `generate`: the prompt with its pixels, and then the rest from the cache, where no token is special."""
     count = seen["input_ids"].shape[1]
@@ -63,8 +67,10 @@ class StandIn:
 
     def __init__(self, folder, logprobs_mode="processed_logprobs", max_length=256, dtype=torch.float32, port=0):
         self.logprobs_mode, self.max_length, self.name = logprobs_mode, max_length, str(folder)
-        self.device = "cuda"
+        self.device, self.version = "cuda", "0.32.0"
+        self.parallel, self.engines_used = {"data_parallel_size": 1, "data_parallel_size_local": 1}, []
         self.before, self.counts, self.requests, self.loaded, self.receive = {}, Counter(), [], [], None
+        self.text = ""  # of every token
         self.scales_out, self.processor_kwargs = True, {}  # --enable-scale-out, --mm-processor-kwargs
         sees = (Path(folder) / "processor_config.json").exists()
         self._processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil") if sees else None
@@ -108,13 +114,14 @@ class StandIn:
             count = self.counts[event]
         self.before.get(event, int)(count)
 
-    def answer(self, route, body):
+    def answer(self, route, body, engine=None):
         match route:
             case "/server_info":
                 dtype, transfer = str(self.model.dtype), {"backend": "nccl"} if self.receive else None
                 model = {"logprobs_mode": self.logprobs_mode, "max_model_len": self.max_length, "dtype": dtype}
                 config = {"model_config": model, "device_config": {"device": self.device}}
-                return {"vllm_config": config | {"weight_transfer_config": transfer}, "vllm_env": {}}
+                config |= {"weight_transfer_config": transfer, "parallel_config": self.parallel}
+                return {"vllm_config": config, "vllm_env": {}, "system_env": {"vllm_version": self.version}}
             case "/weight_info":
                 return {"weight_version": self.label}
             case "/update_weight_version":
@@ -142,12 +149,23 @@ class StandIn:
             case "/finish_weight_update":
                 self._take(self._received)
             case "/v1/completions":
+                self._place(body["prompt"], engine)
                 return self._complete(body)
             case "/inference/v1/generate":
+                self._place(body["token_ids"], engine)
                 return self._generate(body)
             case _:
                 raise Refusal(404, "Not Found")
         return {}
+
+    def _place(self, prompt, engine):
+        """Unless told the engine, vLLM deals a burst of requests round, whatever their prompts."""
+        is_local = self.parallel.get("data_parallel_hybrid_lb") or self.parallel.get("data_parallel_external_lb")
+        count = self.parallel["data_parallel_size_local" if is_local else "data_parallel_size"]
+        if engine is not None and not 0 <= int(engine) < count:
+            raise Refusal(400, f"there is no engine {engine} among {count}")
+        with self._lock:
+            self.engines_used.append((prompt, len(self.engines_used) % count if engine is None else int(engine)))
 
     def _take(self, tensors):
         assert self._paused
@@ -188,6 +206,10 @@ class StandIn:
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
         if len(tokens) + body["max_tokens"] > self.max_length:
             raise Refusal(400, f"This model's maximum context length is {self.max_length} tokens.")
+        if not 0 <= body["temperature"] <= 2:
+            raise Refusal(400, f"a temperature of {body['temperature']} is not from 0 to 2")
+        if body["temperature"]:
+            body = body | {"temperature": max(body["temperature"], 0.01)}  # which vLLM tells only its own log
         if self._paused:
             raise Refusal(503, "Generation is paused.")
         if body.get("stream"):
@@ -212,7 +234,7 @@ class StandIn:
             token = int(scores.softmax(-1).multinomial(1, generator=draws) if body["temperature"] else raw.argmax())
             reported = raw if self.logprobs_mode == "raw_logprobs" else scores.log_softmax(-1)
             tokens.append(token)
-            yield {"token_ids": [token], "logprobs": {"token_logprobs": [float(reported[token])]}}
+            yield {"text": self.text, "token_ids": [token], "logprobs": {"token_logprobs": [float(reported[token])]}}
             if token in body["stop_token_ids"]:
                 return
 
@@ -233,18 +255,24 @@ class _Handler(BaseHTTPRequestHandler):
                 stand_in.happen(route)
                 if self.server is not stand_in._http:
                     raise HangUp
-                status, answer = 200, stand_in.answer(route, body)
+                status, answer = 200, stand_in.answer(route, body, self.headers["X-data-parallel-rank"])
             except Refusal as refusal:
                 status, answer = refusal.args[0], {"error": {"message": refusal.args[1]}}
+            except RawReply as raw:
+                status, answer = raw.args[0], raw
             self.send_response(status)
-            if isinstance(answer, dict):
+            if isinstance(answer, RawReply):
+                self.end_headers()
+                for piece in answer.args[1]:
+                    self.wfile.write(piece)
+            elif isinstance(answer, dict):
                 self.send_header("Content-Length", len(text := json.dumps(answer).encode()))
                 self.end_headers()
                 self.wfile.write(text)
             else:
                 self.end_headers()
                 for chunk in answer:
-                    self.wfile.write(f"data: {json.dumps(chunk)}\n\n".encode())
+                    self.wfile.write(f"data: {json.dumps(chunk, ensure_ascii=False)}\n\n".encode())
                 self.wfile.write(b"data: [DONE]\n\n")
         stand_in._connections.discard(self.connection)
 

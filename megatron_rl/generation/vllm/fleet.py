@@ -6,13 +6,24 @@ and after its first token is the same process with the same weights, and the nex
 
 import asyncio
 import contextlib
+import re
 import time
 import uuid
+from collections import Counter
 from collections.abc import Awaitable, Callable, Container
 from typing import Any
 
 from megatron_rl.errors import Outage, UserError
-from megatron_rl.generation.vllm.server import ATTEMPTS, Description, ErrorReply, Fault, Server, pause_after
+from megatron_rl.generation.protocol import Request
+from megatron_rl.generation.vllm.server import (
+    ATTEMPTS,
+    OLDEST_VERSION,
+    Description,
+    ErrorReply,
+    Fault,
+    Server,
+    pause_after,
+)
 from megatron_rl.generation.vllm.settings import VllmSettings
 
 type Load = Callable[[Server, bool], Awaitable[None]]
@@ -21,7 +32,10 @@ type Load = Callable[[Server, bool], Awaitable[None]]
 _OURS = "megatron_rl"
 UNSEEDED = ":unseeded"
 """A label ends with this to tell every rank that the server must get no seeds."""
-_LEAD_FOR_A_SHARED_PROMPT = 16  # how many more requests a server may have, and still get one whose prompt it knows
+_ENGINES = ":engines="
+"""In a label, this tells every rank how many data-parallel engines the server has."""
+_LEAD_FOR_A_SHARED_PROMPT = 16  # how many more requests an engine may have, and still get one whose prompt it knows
+_GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many ranks have requests
 
 
 class Member:
@@ -36,6 +50,7 @@ class Member:
         """A request has failed on it, and it has not answered since."""
         self.refusals = 0
         self.streams: set[asyncio.Task[Any]] = set()
+        self.streams_by_engine: Counter[int | None] = Counter()
         self.heard_at = time.monotonic()
         self.looked_for: int | None = None
         """The version wanted when it was last found ready, or could not be made so."""
@@ -46,6 +61,11 @@ class Member:
     @property
     def takes_requests(self) -> bool:
         return self.label is not None and not self.is_doubted
+
+    @property
+    def engines(self) -> int:
+        found = re.search(rf"{_ENGINES}(\d+)", self.label or "")
+        return int(found[1]) if found else 1
 
     def doubt(self, fault: str) -> None:
         """A dying server can refuse requests while a question to it hangs. That must not use up their attempts."""
@@ -84,10 +104,13 @@ class Fleet:
         self._settings, self._run, self._warn = settings, run, warn
         self._load: Load | None = None
         self._changed = asyncio.Event()
-        self._last: tuple[object, Member] | None = None
+        self._engine_offset = rank // len(members) * _GOLDEN_RATIO % 1
+        self._homes: dict[int, tuple[Member, int]] = {}
+        """By a prompt's hash, the server and engine that were last sent it."""
 
     async def want(self, version: int, load: Load | None) -> None:
         self.version, self._load = version, load
+        self._homes.clear()  # as the prefix caches will be
         for member in self.members:
             member.withdraw(member.lacks_weights)
         await self.look_again()
@@ -113,17 +136,24 @@ class Fleet:
         if not any(member.label for member in self.members):
             raise self._outage()
 
-    async def choose(self, prompt: object, avoided: Container[Member]) -> Member:
-        """The least busy, except that a group stays together, for the prefix cache."""
+    async def choose(self, request: Request, avoided: Container[Member]) -> tuple[Member, int]:
+        """The least busy engine and its server, except that a group stays together, for the prefix cache."""
         if not await self._until(lambda: any(member.takes_requests for member in self.members)):
             raise self._outage()
         ready = [member for member in self.members if member.takes_requests]
         ready = [member for member in ready if member not in avoided] or ready
-        best = min(ready, key=lambda member: len(member.streams))
-        if self._last is not None and self._last[0] == prompt and (last := self._last[1]) in ready:
-            best = last if len(last.streams) < len(best.streams) + _LEAD_FOR_A_SHARED_PROMPT else best
-        self._last = prompt, best
-        return best
+        streams = {
+            (member, engine): member.streams_by_engine[engine]
+            for member in ready
+            for engine in self._engines_of(member)
+        }
+        best = min(streams, key=lambda place: (streams[place], len(place[0].streams)))
+        prompt = hash((*request.prompt_tokens, *(image.data for image in request.images)))
+        home = self._homes.get(prompt, best)
+        if home not in streams or streams[home] >= streams[best] + _LEAD_FOR_A_SHARED_PROMPT:
+            home = best
+        self._homes[prompt] = home
+        return home
 
     async def watch(self, member: Member) -> None:
         """For as long as the run lasts."""
@@ -151,6 +181,12 @@ class Fleet:
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(member.wake.wait(), pause)
 
+    def _engines_of(self, member: Member) -> list[int]:
+        """In this rank's own order, so that ranks break ties differently."""
+        count = member.engines
+        first = int(self._engine_offset * count)
+        return [*range(first, count), *range(first)]
+
     async def _try_push(self, member: Member, label: str, version: int | None, load: Load) -> bool:
         server, ours = member.server, f"{_OURS}:{self._run}"
         is_new = not label.startswith(ours)
@@ -159,7 +195,7 @@ class Fleet:
         try:
             if is_new:
                 member.description = await server.describe()
-                self._settings.check(server.url, member.description)
+                self._check(member, member.description)
             await server.call("/pause?mode=abort")
             await server.set_label(f"{ours}:loading")
             await load(server, is_new)
@@ -168,7 +204,8 @@ class Fleet:
             await server.call("/resume")
             if await server.label(server.timeout) != f"{ours}:loading":
                 raise Fault(f"{server.url} restarted while it took the weights")
-            ending = "" if member.description and member.description.takes_seeds else UNSEEDED
+            ending = f"{_ENGINES}{member.description.engines}" if member.description else ""
+            ending += "" if member.description and member.description.takes_seeds else UNSEEDED
             await server.set_label(f"{ours}:{version}:{uuid.uuid4().hex}{ending}")
         except Fault as fault:
             member.fault = str(fault)
@@ -180,6 +217,14 @@ class Fleet:
         if is_new and member.has_served:
             self._warn(f"{server.url} was restarted, and has been given the weights of step {version} again")
         return True
+
+    def _check(self, member: Member, description: Description) -> None:
+        url = member.server.url
+        if description.is_too_old and not (member.has_served or member.refusals):
+            self._warn(
+                f"{url} runs vLLM {description.version}, which is not supported; start {OLDEST_VERSION} or later"
+            )
+        self._settings.check(url, description)
 
     async def _until(self, holds: Callable[[], bool]) -> bool:
         with contextlib.suppress(TimeoutError):

@@ -189,9 +189,9 @@ class VllmGenerator:
         """However often its stream is cut, by a push or by a fault, a response goes on from its tokens so far."""
         response, fleet, failed_on = _Response(request, self._pieces.watch(request.stop)), self._fleet, list[Member]()
         while response.finish_reason is None:
-            member = await fleet.choose((request.prompt_tokens, request.images), failed_on)
+            member, engine = await fleet.choose(request, failed_on)
             had, version = len(response.tokens), fleet.version
-            fault = await self._stream(response, member)
+            fault = await self._stream(response, member, engine)
             if len(response.tokens) > had:
                 failed_on.clear()
             if fault is not None and response.finish_reason is None and version == fleet.version:
@@ -205,12 +205,15 @@ class VllmGenerator:
         tokens, logprobs, reason = response.tokens, response.logprobs, response.finish_reason
         return Completion(request.id, tokens, logprobs, reason, first, later_versions=tuple(later))
 
-    async def _stream(self, response: _Response, member: Member) -> str | None:
+    async def _stream(self, response: _Response, member: Member, engine: int | None = None) -> str | None:
         """What went wrong, if anything. The reading is a task of its own, which the fleet may cancel."""
         assert member.label is not None and self._fleet.version is not None
         if not member.streams:
             member.heard_at = time.monotonic()
-        member.streams.add(task := asyncio.create_task(self._read(response, member, member.label, self._fleet.version)))
+        named = engine if member.engines > 1 else None
+        task = asyncio.create_task(self._read(response, member, named, member.label, self._fleet.version))
+        member.streams.add(task)
+        member.streams_by_engine[engine] += 1
         try:
             await asyncio.wait([task])
             return member.fault if task.cancelled() else task.result()
@@ -219,8 +222,11 @@ class VllmGenerator:
         finally:
             task.cancel()
             member.streams.remove(task)
+            member.streams_by_engine[engine] -= 1
 
-    async def _read(self, response: _Response, member: Member, label: str, version: int) -> str | None:
+    async def _read(
+        self, response: _Response, member: Member, engine: int | None, label: str, version: int
+    ) -> str | None:
         request, had = response.request, len(response.tokens)
         prompt = request.prompt_tokens + response.tokens
         # vLLM may begin a seed's draws anew with each request, and a continuation must not repeat them.
@@ -228,7 +234,7 @@ class VllmGenerator:
         stops = sorted(self._settings.tokenizer.stop_tokens)
         count, is_seeded = request.max_new_tokens - had, not label.endswith(UNSEEDED)
         stream = member.server.sample(
-            prompt, count, request.sampling, seed if is_seeded else None, stops, request.images
+            prompt, count, request.sampling, seed if is_seeded else None, stops, request.images, engine
         )
         async with contextlib.aclosing(stream):
             async for sampled in stream:

@@ -1,8 +1,10 @@
 """The HTTP calls to one vLLM server."""
 
+import asyncio
 import contextlib
 import functools
 import json
+import re
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +19,9 @@ from megatron_rl.rollout import Image
 
 ATTEMPTS = 5
 """At one thing, in a row and with no progress."""
+OLDEST_VERSION = "0.32"
+# The limit on one reply. vLLM describes itself in well under a megabyte, and a token in well under a kilobyte.
+_REPLY_BYTES, _BYTES_FOR_A_TOKEN = 16 * 2**20, 4 * 2**10
 
 
 class Fault(Exception):
@@ -35,6 +40,15 @@ class Description:
     transfer_backend: str | None
     takes_seeds: bool
     """On a CPU, vLLM's engine dies when a seeded request's prompt is read in two chunks."""
+    engines: int = 1
+    """The data-parallel ranks behind this address. Each has its own prefix cache."""
+    version: str = ""
+
+    @property
+    def is_too_old(self) -> bool:
+        """A build from source may not know its version."""
+        numbers = re.match(r"(\d+)\.(\d+)\.\d", self.version)
+        return numbers is not None and [*map(int, numbers.groups())] < [*map(int, OLDEST_VERSION.split("."))]
 
 
 @dataclass(frozen=True)
@@ -43,26 +57,34 @@ class Server:
     timeout: float
 
     async def call(self, path: str, body: Any = None, method: str = "POST", timeout: float | None = None) -> Any:
-        async with self._reply(method, path, body, timeout or self.timeout) as reply:
-            return json.loads(await reply.aread() or "null")
+        async with self._answer(method, path, body, timeout or self.timeout) as answer:
+            return answer
 
     async def describe(self) -> Description:
-        async with self._reply("GET", "/server_info?config_format=json", None, self.timeout) as reply:
-            config = (info := json.loads(await reply.aread()))["vllm_config"]
+        async with self._answer("GET", "/server_info?config_format=json", None, self.timeout) as info:
+            config = info["vllm_config"]
             model, transfer = config["model_config"], config.get("weight_transfer_config") or {}
             dtype = model["dtype"].removeprefix("torch.")
             takes_seeds = "cpu" not in (
                 config["device_config"].get("device"),
                 info["vllm_env"].get("VLLM_TARGET_DEVICE"),
             )
+            parallel = config["parallel_config"]
+            serves_own_node = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
             return Description(
-                model["logprobs_mode"], model["max_model_len"], dtype, transfer.get("backend"), takes_seeds
+                logprobs_mode=model["logprobs_mode"],
+                max_length=int(model["max_model_len"]),
+                dtype=dtype,
+                transfer_backend=transfer.get("backend"),
+                takes_seeds=takes_seeds,
+                engines=max(1, int(parallel["data_parallel_size_local" if serves_own_node else "data_parallel_size"])),
+                version=str(info.get("system_env", {}).get("vllm_version", "")),
             )
 
     async def label(self, timeout: float) -> str:
         """What its weights were last called. The engine answers between two steps, so this shows that it lives."""
-        async with self._reply("GET", "/weight_info", None, timeout) as reply:
-            return str(json.loads(await reply.aread())["weight_version"])
+        async with self._answer("GET", "/weight_info", None, timeout) as answer:
+            return str(answer["weight_version"])
 
     async def set_label(self, label: str) -> None:
         await self.call("/update_weight_version", {"new_version": label})
@@ -75,8 +97,12 @@ class Server:
         seed: int | None,
         stop_tokens: list[int],
         images: Sequence[Image] = (),
+        engine: int | None = None,
     ) -> AsyncGenerator[list[tuple[int, float | None]]]:
-        """Tokens and their log-probs, as they come. Closing this aborts the request."""
+        """Tokens and their log-probs, as they come. Closing this aborts the request.
+
+        With no `engine`, a data-parallel server chooses one.
+        """
         params = {
             "max_tokens": count,
             "seed": seed,
@@ -99,8 +125,9 @@ class Server:
             body = {"prompt": prompt, **params, "return_token_ids": True, "return_tokens_as_token_ids": True}
         is_checked = not images
         # No limit on a read: a request may queue behind others for long, and the fleet watches the server.
-        async with self._reply("POST", path, body | {"stream": True}, httpx.Timeout(self.timeout, read=None)) as reply:
-            async for line in reply.aiter_lines():
+        timeout, tokens = httpx.Timeout(self.timeout, read=None), len(prompt) + count
+        async with self._reply("POST", path, body | {"stream": True}, timeout, tokens, engine) as pieces:
+            async for line in _lines(pieces):
                 if not line.startswith("data: {"):
                     continue
                 chunk = json.loads(line.removeprefix("data: "))
@@ -122,34 +149,53 @@ class Server:
             path, body = ROUTE, {**prompt_with_images(tokens, images), "sampling_params": params}
         else:
             path, body = "/v1/completions", {"prompt": tokens, **params}
-        async with self._reply("POST", path, body | {"model": model}, self.timeout) as reply:
-            answer = json.loads(await reply.aread())
+        async with self._answer("POST", path, body | {"model": model}, self.timeout, len(tokens)) as answer:
             if images:
                 check_expansion(self.url, answer["prompt_token_ids"], tokens)
             places = (answer if images else answer["choices"][0])["prompt_logprobs"]
             return [float(at[str(token)]["logprob"]) for token, at in zip(tokens[1:], places[1:], strict=True)]
 
     @contextlib.asynccontextmanager
+    async def _answer(self, method: str, path: str, body: Any, seconds: float, tokens: int = 0) -> AsyncIterator[Any]:
+        """A whole JSON reply. The limit is on all of the call: httpx's own begins anew with each byte."""
+        try:
+            async with asyncio.timeout(seconds), self._reply(method, path, body, seconds, tokens) as pieces:
+                yield json.loads(await _joined(pieces) or "null")
+        except TimeoutError:
+            raise Fault(f"{self.url} did not answer {path} in time") from None
+
+    @contextlib.asynccontextmanager
     async def _reply(
-        self, method: str, path: str, body: Any, timeout: float | httpx.Timeout
-    ) -> AsyncIterator[httpx.Response]:
+        self, method: str, path: str, body: Any, timeout: float | httpx.Timeout, tokens: int, engine: int | None = None
+    ) -> AsyncIterator[AsyncIterator[bytes]]:
+        """The body of a reply about so many tokens. An error in reading it, inside the block, is the server's."""
+        headers = {"Accept-Encoding": "identity"}  # so that the bytes counted are the bytes kept
+        if engine is not None:
+            headers["X-data-parallel-rank"] = str(engine)
         # A client for each call: httpx's pool takes time quadratic in its connections, and there may be thousands.
         try:
             async with (
                 httpx.AsyncClient(timeout=timeout, verify=_certificates(), trust_env=False) as client,
-                client.stream(method, self.url + path, json=body) as reply,
+                client.stream(method, self.url + path, json=body, headers=headers) as reply,
             ):
+                pieces = self._within(_REPLY_BYTES + _BYTES_FOR_A_TOKEN * tokens, reply, path)
                 if not reply.is_success:
-                    raise self._error(path, reply.status_code, (await reply.aread()).decode(errors="replace"))
-                yield reply
+                    raise self._error(path, reply.status_code, (await _joined(pieces)).decode(errors="replace"))
+                yield pieces
         except httpx.TimeoutException:
             raise Fault(f"{self.url} did not answer {path} in time") from None
         except httpx.HTTPError as error:
             raise Fault(f"{self.url} could not be reached, or hung up ({type(error).__name__})") from None
         except UserError:
             raise
-        except (ValueError, LookupError, TypeError, AttributeError) as error:
-            raise ErrorReply(f"{self.url} answered {path} as vLLM does not ({error!r})") from None
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+            raise ErrorReply(f"{self.url} answered {path} as vLLM does not ({repr(error)[:300]})") from None
+
+    async def _within(self, limit: int, reply: httpx.Response, path: str) -> AsyncIterator[bytes]:
+        async for piece in reply.aiter_raw():
+            if reply.num_bytes_downloaded > limit:
+                raise ErrorReply(f"{self.url} answered {path} with over {limit // 2**20} MiB, as vLLM does not")
+            yield piece
 
     def _error(self, path: str, status: int, text: str) -> Exception:
         with contextlib.suppress(ValueError, LookupError, TypeError):
@@ -158,12 +204,27 @@ class Server:
         if status == 403 and path == ROUTE:
             return UserError(f"{answer}; for prompts with images, start it with --enable-scale-out")
         if status == 404 and not path.startswith(("/v1/", ROUTE)):
-            return UserError(f"{answer}; start vLLM 0.32 or later there, with VLLM_SERVER_DEV_MODE=1")
+            return UserError(f"{answer}; start vLLM {OLDEST_VERSION} or later there, with VLLM_SERVER_DEV_MODE=1")
         if status in (401, 403):
             return UserError(f"{answer}; start it without --api-key, on a private network")
         if status in (400, 404, 405, 422):
             return UserError(f"{answer}; change the server's flags or the run's")
         return ErrorReply(answer)
+
+
+async def _joined(pieces: AsyncIterator[bytes]) -> bytes:
+    return b"".join([piece async for piece in pieces])
+
+
+async def _lines(pieces: AsyncIterator[bytes]) -> AsyncIterator[str]:
+    """Only a line feed ends one. A token's text may hold Unicode's other line breaks, which JSON leaves as they are."""
+    unfinished = bytearray()
+    async for piece in pieces:
+        *ends, rest = piece.split(b"\n")
+        for end in ends:
+            yield (unfinished + end).decode()
+            unfinished.clear()
+        unfinished += rest
 
 
 @functools.cache
