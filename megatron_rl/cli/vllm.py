@@ -22,6 +22,7 @@ from megatron_rl.training.reference import LocalSource, ReferenceSource, RemoteS
 from megatron_rl.training.settings import Settings
 
 _FOR_THE_GENERATOR = ["rl_vllm_url", "rl_vllm_push", "rl_vllm_push_interval", "rl_vllm_weights_dir"]
+_COLDEST, _HOTTEST = 0.01, 2.0  # vLLM's range of temperatures, besides 0
 
 
 def check_vllm_flags(flags: Flags) -> None:
@@ -116,6 +117,9 @@ def _check_generator(flags: Flags) -> None:
         raise UserError(
             "--moe-enable-routing-replay needs the routes of Megatron's engine; remove it or --rl-generator"
         )
+    _check_temperature("--rl-default-temperature", args.rl_default_temperature)
+    if args.eval_iters != 0:
+        _check_temperature("--rl-eval-temperature", args.rl_eval_temperature)
     if args.rl_vllm_push == "nccl":
         if not has_gpu():
             flags.require("rl_vllm_push", f"nccl {NO_GPU}; pass --rl-vllm-push folder")
@@ -130,6 +134,15 @@ def _check_generator(flags: Flags) -> None:
             "vLLM reports log-probs before temperature or after top-k and top-p, and the trainer's lie in between, so "
             f"none are recorded{' and the correction by them is switched off' if corrects else ''}; "
             "to have them, sample at temperature 1, or without top-k and top-p"
+        )
+
+
+def _check_temperature(flag: str, temperature: float) -> None:
+    if temperature > _HOTTEST:
+        raise UserError(f"vLLM refuses a temperature above {_HOTTEST:g}; lower {flag} {temperature:g}")
+    if 0 < temperature < _COLDEST:
+        raise UserError(
+            f"vLLM would sample at {_COLDEST:g} in place of {flag} {temperature:g}; pass that, or 0 for greedy sampling"
         )
 
 
