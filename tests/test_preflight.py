@@ -8,16 +8,21 @@ import math
 import os
 import runpy
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
 from torch.utils.flop_counter import FlopCounterMode
 
+from megatron_rl.device.patching import replace
 from megatron_rl.errors import UserError
+from megatron_rl.packing.bins import Sharding
 from megatron_rl.preflight import reference, workload
 from megatron_rl.preflight.checks import CHECKS, STEPS
 from megatron_rl.preflight.launching import Processes
@@ -25,7 +30,9 @@ from megatron_rl.preflight.layout import Layout
 from megatron_rl.preflight.machine import Machine
 from megatron_rl.preflight.report import Plan, make_checks, report
 from megatron_rl.preflight.runs import RunFailed, Runs
-from tests.launcher import command, read_lines, write_lines
+from megatron_rl.rollout import Rollout
+from megatron_rl.training import agreement
+from tests.launcher import command, read_lines, train, wait_until, write_lines
 
 ROOT = Path(__file__).parent.parent
 CPU = Machine(False, "needs a GPU", "needs a GPU", lambda recipe: "needs a GPU")
@@ -182,6 +189,51 @@ def test_stale_weights_fail_even_in_bf16(tmp_path):
     assert_fails(results, "mean log-prob gap", "max log-prob gap", "updated weights", "first weights")
 
 
+def probe_for_nothing():
+    async def episode(agent, episode):
+        raise ValueError("out of order")
+
+    replace("megatron_rl.training.sources:_Probe.episode", episode)
+
+
+def stop_in_the_probe():
+    from megatron_rl.training.vitals import VITALS
+
+    async def episode(agent, episode):
+        os.kill(os.getpid(), signal.SIGTERM)
+        wait_until(lambda: VITALS.stopping)
+        await episode.generate(max_new_tokens=16)
+
+    replace("megatron_rl.training.sources:_Probe.episode", episode)
+
+
+@pytest.mark.parametrize(("before", "fails"), [(probe_for_nothing, True), (stop_in_the_probe, False)])
+def test_a_refit_is_not_verified_without_a_sample(out, model, env, before, fails):
+    flags = "--train-iters 1 --lr 0 --eval-iters 0 --grpo-kl-beta 0 --rl-reward-workers 1"
+    flags += " --rl-inference-tensor-model-parallel-size 1 --rl-verify-model-weights-swap"
+    run = train(out, "--hf-model", model, "--langrl-env-config", env, flags, before=before, check=False)
+    assert "refit verified" not in run.out
+    assert (run.statuses == [1]) == ("the inference model sampled nothing" in run.err) == fails
+
+
+@pytest.mark.parametrize(
+    ("tokens", "logprobs", "outputs", "gap"),
+    [
+        ([5, 6], [-1.0, -2.0], [[-1.25, -1.5]], 0.5),
+        ([5, 6], [-1.0, math.nan], [[-1.0, -2.0]], math.inf),
+        ([5, 6], [-1.0, -2.0], [[-1.0, math.nan]], math.inf),
+        ([5, 6], None, [[-1.0, -2.0]], math.inf),
+        ([5, 6], [-1.0, -2.0], [], math.inf),
+        ([], [], [[]], math.inf),
+    ],
+)
+def test_a_gap_with_nothing_to_compare_is_infinite(monkeypatch, tokens, logprobs, outputs, gap):
+    monkeypatch.setattr(agreement, "compute_outputs", lambda *_: map(torch.tensor, outputs))
+    ranks = SimpleNamespace(sharding=Sharding(), gather=lambda own: [[], own])  # after an earlier pipeline stage
+    settings = SimpleNamespace(packer=SimpleNamespace(bins_multiple=1))
+    assert agreement.largest_gap(Rollout([1], tokens, logprobs=logprobs), [], mock.Mock(), settings, ranks) == gap
+
+
 def test_a_resume_that_loses_the_optimizer_fails_even_in_bf16(tmp_path):
     def launch(words, logs):
         return forked()([*words, *["--no-load-optim"] * ("--load" in words)], logs)
@@ -208,6 +260,7 @@ def test_doctored_results_fail(tmp_path, doctored, name, run, change, cause):
     [
         ([], "did not report inference/graph_step_share"),
         ([*ON_GRAPHS, metric("inference/graph_step_share", 0, step=2)], "share of engine steps"),
+        ([*ON_GRAPHS, metric("inference/graph_step_share", None, step=2)], "share of engine steps"),
         ([*ON_GRAPHS, metric("inference/graph_captures", 2, step=STEPS)], "captures after"),
         ([*ON_GRAPHS, metric("rl/logprob_mismatch_mean", 0.02, step=2)], "over the eager engine's"),
         ([*ON_GRAPHS, exported(STEPS - 1, noise(0.5))], "updated weights"),
@@ -254,6 +307,11 @@ def test_only_the_defaults_run_leaves_graphs_to_train(tmp_path, doctored):
     assert_pass(check(tmp_path, "defaults sampler refit offload", launch))
     assert "cuda-graph" not in launch.commands.pop("defaults")
     assert all("--cuda-graph-impl none" in line for line in launch.commands.values())
+
+
+def test_a_check_that_measures_nothing_fails(tmp_path, monkeypatch):
+    monkeypatch.setitem(CHECKS, "sampler", lambda checks: iter(()))
+    assert_fails(check(tmp_path, "sampler", None), "it measured nothing")
 
 
 def test_a_check_that_raises_does_not_hide_the_next(tmp_path, doctored):

@@ -16,9 +16,11 @@ from tests import oracle, tiny
 from tests.launcher import train, untimed, wait_until
 from tests.test_gradients import DESCENT, LR, assert_matches, scored
 from tests.test_mistakes import assert_refused, refused
+from tests.test_vllm_generator import refuse
 
 SMALL = "--grpo-prompts-per-step 2 --grpo-group-size 3 --grpo-iterations 1 --rl-max-new-tokens 6 --seq-length 128"
 NOWHERE = "http://127.0.0.1:1"  # only in commands that are refused before they call anything
+GENERATES = f"--rl-generator vllm --rl-vllm-url {NOWHERE}"
 
 
 @pytest.fixture
@@ -114,8 +116,11 @@ def test_an_outage_ends_the_run_in_one_line_and_it_continues_on_another_server(s
     assert [folder.name for folder in second.loaded] == ["iter_0000002", "iter_0000004"]
 
 
-def test_a_server_with_other_logprobs_is_refused_at_the_start(serve, through):
-    run = through([server := serve(dtype=torch.bfloat16)], "--train-iters 1", check=False)
+def test_a_server_with_other_logprobs_is_refused_at_the_start_even_if_it_restarts_in_the_check(serve, through):
+    server = serve(dtype=torch.bfloat16)
+    server.at("/v1/completions", 1, server.restart)
+    run = through([server], "--train-iters 1", check=False)
+    run.errs = [line for line in run.err.splitlines(keepends=True) if not line.startswith("warning:")]
     assert_refused(run, server.url, "off the trainer's", "--dtype float32")
 
 
@@ -124,6 +129,24 @@ def test_a_server_that_keeps_its_old_weights_is_found_out_by_a_later_check(serve
     server.before["/resume"] = lambda _: setattr(server, "model", server.starting)
     run = through([server], "--train-iters 2 --eval-iters 0")
     assert f"warning: after a push, log-probs on {server.url} are" in run.err
+
+
+def test_a_run_does_not_begin_on_weights_that_no_sample_has_checked(serve, through):
+    (server := serve()).before["/v1/completions"] = refuse(500)
+    run = through([server], "--train-iters 1 --rl-vllm-timeout 10", check=False)
+    assert run.statuses == [1] and "checked" not in run.out and server.counts["/v1/completions"] == 5
+    (line,) = run.err.splitlines()
+    assert line.startswith(f"error: no vLLM server gave a sample to check its weights by: {server.url} answered")
+
+
+def test_a_server_that_misses_its_checks_is_named_and_checked_once_it_answers(serve, through):
+    sound, wrong = serve(), serve(dtype=torch.bfloat16)
+    wrong.before["/v1/completions"] = lambda _: wrong.counts["/pause"] < 3 and refuse(500)()
+    run = through([sound, wrong], "--train-iters 3 --eval-iters 0", check=False)
+    assert run.statuses == [2] and len(run.steps) == 2
+    warning = f"warning: pushed weights are unchecked until a later push, for lack of a sample: {wrong.url} answered"
+    assert "checked 1 of 2 vLLM servers" in run.out and warning in run.err
+    assert run.err.splitlines()[-1].startswith(f"error: after a push, log-probs on {wrong.url} are")
 
 
 def test_where_no_logprobs_fit_none_are_recorded_and_the_correction_is_off(serve, through):
@@ -170,6 +193,8 @@ def test_an_offloaded_reference_has_its_device_copy_only_while_in_use(monkeypatc
     [
         ("--rl-generator vllm", ["--rl-vllm-url"]),
         (f"--rl-generator vllm --rl-vllm-url {NOWHERE} --rl-vllm-push nccl", ["needs a GPU"]),
+        (f"{GENERATES} --rl-default-temperature 2.5", ["above 2; lower --rl-default-temperature 2.5"]),
+        (f"{GENERATES} --rl-eval-temperature 0.005", ["at 0.01 in place of --rl-eval-temperature 0.005"]),
         (f"--rl-vllm-url {NOWHERE}", ["needs --rl-generator vllm"]),
         ("--rl-generator vllm --rl-vllm-url 127.0.0.1:1", ["must be like http://"]),
         (f"--rl-generator vllm --rl-vllm-url {NOWHERE} --rl-reference-url {NOWHERE}/v1", ["cannot hold both"]),

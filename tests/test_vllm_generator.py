@@ -15,6 +15,7 @@ import pytest
 import torch
 import transformers
 
+from megatron_rl.cli.vllm import _check_temperature
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.vllm.folder import FolderTransfer
@@ -333,8 +334,23 @@ def test_a_line_break_in_a_tokens_text_does_not_cut_the_stream(serve, connect, t
     assert len(server.requests) == 1
 
 
-async def sampled(server):
-    return [each async for each in server.sample([1] * 200, 56, SAMPLING, None, [])]
+async def sampled(server, count=56, sampling=SAMPLING):
+    return [each async for each in server.sample([1] * 200, count, sampling, 1, [])]
+
+
+def test_the_flags_take_exactly_the_temperatures_that_the_server_obeys(serve):
+    server = Server((stand_in := serve()).url, 20)
+    logits = logprobs_of(stand_in.model, [1] * 200)[-1]
+    for temperature in (0, 0.01, 2):
+        _check_temperature("--flag", temperature)
+        [[(token, logprob)]] = asyncio.run(sampled(server, 1, Sampling(temperature)))
+        assert logprob == pytest.approx(float((logits / (temperature or 1)).log_softmax(-1)[token]), abs=1e-4)
+    assert asyncio.run(sampled(server, 4, Sampling(0.001))) == asyncio.run(sampled(server, 4, Sampling(0.01)))
+    with pytest.raises(UserError, match="400"):
+        asyncio.run(sampled(server, 1, Sampling(2.01)))
+    for temperature in (1e-9, 0.0099, 2.01):
+        with pytest.raises(UserError, match="--flag"):
+            _check_temperature("--flag", temperature)
 
 
 @pytest.mark.parametrize("status", [200, 500])

@@ -8,7 +8,7 @@ from pathlib import Path
 from megatron_rl.preflight import reference, workload
 from megatron_rl.preflight.layout import FP8, GENERATION, GRAPHS, SEPARATE_MODEL, Layout
 from megatron_rl.preflight.machine import Machine
-from megatron_rl.preflight.measures import TOLERANCES, TOLERANCES_WITH_EXPERTS, Measure, Tolerance, largest
+from megatron_rl.preflight.measures import TOLERANCES, TOLERANCES_WITH_EXPERTS, Measure, Tolerance, largest, least
 from megatron_rl.preflight.reference import Tensors
 from megatron_rl.preflight.runs import Run, Runs
 
@@ -205,7 +205,7 @@ class Checks:
 
     def _replayed(self, run: Run) -> Iterator[Measure]:
         """Steps that read a prompt may run eagerly."""
-        share = min(run.metric("inference/graph_step_share"))
+        share = least(run.metric("inference/graph_step_share"))
         yield Measure("least share of engine steps on graphs", share, at_least=0.5)
         first, *_, last = run.metric("inference/graph_captures")
         yield Measure("captures in the first step", first, at_least=1)

@@ -48,3 +48,8 @@ class Measure:
 def largest(values: list[float]) -> float:
     """Python's `max` can pass over a NaN."""
     return math.nan if any(map(math.isnan, values)) else max(values)
+
+
+def least(values: list[float]) -> float:
+    """Python's `min` can pass over a NaN."""
+    return math.nan if any(map(math.isnan, values)) else min(values)

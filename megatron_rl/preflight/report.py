@@ -63,6 +63,7 @@ def make_checks(plan: Plan, machine: Machine, launch: Launcher, ranks: int = 1) 
                     raise Skipped(f"a model of this size {NO_GPU}; try --size tiny")
                 for measure in CHECKS[name](Checks(inputs, runs, machine, own, "graphs" in plan.checks)):
                     measures.append(measure)
+                reason = None if measures else "it measured nothing"
             except Skipped as skip:
                 yield Result(name, layers, "skipped", measures, str(skip))
                 continue

@@ -24,10 +24,15 @@ def dtype_name(policy: list[Any]) -> str:
 
 
 def largest_gap(rollout: Rollout, policy: list[Any], head: LogProbHead, settings: Settings, ranks: Ranks) -> float:
-    """Between a rollout's log-probs and the policy's. Every rank calls this, with the same rollout."""
+    """Between a rollout's log-probs and the policy's. Every rank calls this, with the same rollout.
+
+    It is infinite, and so fails every bound, if a log-prob is NaN or there is none to compare.
+    """
+    if not rollout.loss_tokens:
+        return math.inf
     bin = build_bin([[rollout]], ranks.sharding, None if rollout.routes is None else settings.route_shape).to(
         current_device()
     )
     outputs = compute_outputs(policy, [bin] * settings.packer.bins_multiple, head.without_entropy())
     gaps = [float((logprobs - bin.generator_logprobs).abs().nan_to_num(math.inf).max()) for logprobs in outputs]
-    return max(ranks.gather(max(gaps, default=0.0)))
+    return max((gap for own in ranks.gather(gaps) for gap in own), default=math.inf)  # only last stages have any

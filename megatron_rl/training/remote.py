@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +12,16 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from megatron_rl.envs.images import Vision, read_images
-from megatron_rl.errors import UserError
+from megatron_rl.errors import Outage, UserError
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.vllm.folder import FolderTransfer
 from megatron_rl.generation.vllm.generator import Transfer, VllmGenerator
 from megatron_rl.generation.vllm.nccl import NcclTransfer
 from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.smolvlm import with_tower
 from megatron_rl.models.weights import gather_weights
+from megatron_rl.rollout import Rollout
 from megatron_rl.training.agreement import dtype_name, largest_gap, tolerance
 from megatron_rl.training.console import Console
 from megatron_rl.training.ranks import Ranks
@@ -57,7 +59,8 @@ def remote_generator(
 class _Check:
     """Each server samples a few tokens, and the trainer scores them.
 
-    After pushes 1, 2, 4, 8 and so on: at the first, the weights may be those that the server started with.
+    After pushes 1, 2, 4, 8 and so on: at the first, the weights may be those that the server started with. A server
+    that samples nothing is asked again after each later push, until it does.
     """
 
     vllm: VllmSettings
@@ -66,10 +69,14 @@ class _Check:
     ranks: Ranks
     console: Console
     pushes: int = 0
+    due: set[str] = field(default_factory=set)
+    has_passed: set[str] = field(default_factory=set)
 
     def __call__(self, generator: VllmGenerator) -> None:
         self.pushes += 1
-        if self.pushes.bit_count() > 1:
+        if is_scheduled := self.pushes.bit_count() == 1:
+            self.due = set(self.vllm.urls)
+        if not self.due:
             return
         vllm, settings, ranks, is_first = self.vllm, self.settings, self.ranks, self.pushes == 1
         # Where no log-probs fit, plain sampling still shows whether the weights arrived.
@@ -81,17 +88,29 @@ class _Check:
         if settings.vision is not None and ranks.rank == 0:
             request = _with_image(request, settings.vision, vllm.max_length)
         seconds = vllm.timeout if is_first else _LATER_PROBE_SECONDS
-        gaps = []
-        for url, dtype, rollout in ranks.gather(generator.probe(request, seconds) if ranks.rank == 0 else [])[0]:
-            gaps.append(gap := largest_gap(rollout, self.policy, head, settings, ranks))
-            if gap > tolerance(self.policy):
-                fault = f"after a push, log-probs on {url} are {gap:.3g} off the trainer's; {self._advice(dtype)}"
-                if is_first:
-                    raise UserError(fault)
-                self.console.warn(fault)
+        probes = ranks.gather(generator.probe(request, seconds, self.due, is_first) if ranks.rank == 0 else [])[0]
+        gaps = [self._compare(probe.url, probe.dtype, probe.rollout, head) for probe in probes if probe.rollout]
         if is_first and gaps:
             servers = f"{len(gaps)} of {len(vllm.urls)} vLLM servers"
             self.console.say(f"checked {servers}: log-probs differ from the trainer's by at most {max(gaps):.1e}")
+        if self.due and is_scheduled and not any(ranks.gather(VITALS.stopping)):
+            faults = "; ".join(probe.fault for probe in probes if probe.rollout is None)
+            if is_first and not gaps:
+                raise Outage(f"no vLLM server gave a sample to check its weights by: {faults}")
+            self.console.warn(f"pushed weights are unchecked until a later push, for lack of a sample: {faults}")
+
+    def _compare(self, url: str, dtype: str, rollout: Rollout, head: LogProbHead) -> float:
+        """A server that has never agreed with the trainer is set up wrongly. One that has gets a warning."""
+        self.due.remove(url)
+        gap = largest_gap(rollout, self.policy, head, self.settings, self.ranks)
+        if gap <= tolerance(self.policy):
+            self.has_passed.add(url)
+            return gap
+        fault = f"after a push, log-probs on {url} are {gap:.3g} off the trainer's; {self._advice(dtype)}"
+        if url not in self.has_passed:
+            raise UserError(fault)
+        self.console.warn(fault)
+        return gap
 
     def _advice(self, dtype: str) -> str:
         if dtype != (own := dtype_name(self.policy)):

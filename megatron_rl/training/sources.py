@@ -79,6 +79,7 @@ class LiveRollouts:
         self._bank, self.backlog = bank, Backlog()
         self._policy, self.mix, self._settings, self._ranks, self._console = policy, envs.mix, settings, ranks, console
         self._fitted_at: int | None = None
+        self._max_length = envs.limits.max_length
         self._handover = handover = Handover(envs.memory, policy, optimizer)
         self._generator: Generator
         with handover.generating():
@@ -175,16 +176,19 @@ class LiveRollouts:
     def _verify_refit(self, iteration: int) -> None:
         """Sample a few tokens from the inference model, and have the training model score them."""
         head = self._settings.head
-        prompt = Prompt("", 0, "", [token % head.vocab_size for token in range(7, 11)], {})
+        prompt = Prompt("", 0, "", [token % head.vocab_size for token in range(7, 11)][: self._max_length - 1], {})
         probe = _Probe()
         probe.configure(Path())
         probe.open(next(iter(self.mix.agents.values())).context, trains=False)
         job = Job(0, probe, prompt, 1, self._settings.sampling, (self._settings.seed,))
         groups = self._scheduler.run([job] * self._leads, iteration, lambda *_: None)
-        rollouts = filter(None, self._ranks.gather(groups[0].rollouts[0] if groups else None))
-        worst = max(
-            (largest_gap(each, self._policy, head, self._settings, self._ranks) for each in rollouts), default=0
-        )
+        if any(self._ranks.gather(VITALS.stopping)):  # which may have cut the sampling short
+            return
+        sampled = self._ranks.gather(groups[0].rollouts[0] if groups else None)
+        rollouts = [rollout for rollout in sampled if rollout is not None and rollout.loss_tokens]
+        if len(rollouts) < self._groups.dp.size():
+            raise RuntimeError("the refit cannot be verified, as a replica of the inference model sampled nothing")
+        worst = max(largest_gap(each, self._policy, head, self._settings, self._ranks) for each in rollouts)
         if worst > tolerance(self._policy):
             raise RuntimeError(f"after the refit, the two models' log-probs differ by {worst:.3g}")
         self._console.say(f"refit verified: the two models' log-probs differ by at most {worst:.1e}")

@@ -136,10 +136,13 @@ class Fleet:
         if not any(member.label for member in self.members):
             raise self._outage()
 
-    async def choose(self, request: Request, avoided: Container[Member]) -> tuple[Member, int]:
-        """The least busy engine and its server, except that a group stays together, for the prefix cache."""
+    async def until_usable(self) -> None:
         if not await self._until(lambda: any(member.takes_requests for member in self.members)):
             raise self._outage()
+
+    async def choose(self, request: Request, avoided: Container[Member]) -> tuple[Member, int]:
+        """The least busy engine and its server, except that a group stays together, for the prefix cache."""
+        await self.until_usable()
         ready = [member for member in self.members if member.takes_requests]
         ready = [member for member in ready if member not in avoided] or ready
         streams = {

@@ -2,12 +2,13 @@
 
 import asyncio
 import contextlib
+import itertools
 import math
 import queue
 import resource
 import time
 import uuid
-from collections.abc import Callable, Coroutine, Iterator
+from collections.abc import Callable, Container, Coroutine, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -50,6 +51,16 @@ class _Response:
     logprobs: list[float] = field(default_factory=list)
     versions: list[tuple[int, int]] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A few tokens from one server, and its weights' dtype; or else why it gave none."""
+
+    url: str
+    rollout: Rollout | None = None
+    dtype: str = ""
+    fault: str = ""
 
 
 class VllmStatistics:
@@ -123,25 +134,37 @@ class VllmGenerator:
         self._raise_any_error()
         return list(filter(None, finished))
 
-    def probe(self, request: Request, seconds: float) -> list[tuple[str, str, Rollout]]:
-        """On the first rank: the address, dtype and response of each server that begins one within `seconds`."""
+    def probe(self, request: Request, seconds: float, urls: Container[str], insists: bool) -> list[Probe]:
+        """On the first rank: what each of these servers samples within `seconds`. If it `insists`, a round in which
+        none samples anything is repeated, since a server may be restarting."""
+        fleet = self._fleet
 
-        async def ask(member: Member) -> list[tuple[str, str, Rollout]]:
-            response = _Response(request, self._pieces.watch(request.stop))
-            with contextlib.suppress(TimeoutError):
+        async def ask(member: Member) -> Probe:
+            url, response = member.server.url, _Response(request, self._pieces.watch(request.stop))
+            try:
                 async with asyncio.timeout(seconds):
-                    if member.label is not None:
-                        await self._stream(response, member)
+                    fault = member.fault if member.label is None else await self._stream(response, member)
+            except TimeoutError:
+                fault = f"{url} sent no token for {seconds:g} s"
             self.tokens_sampled -= len(response.tokens)
+            if not (response.tokens and member.description):
+                return Probe(url, fault=fault or member.fault)
             rollout = Rollout(request.prompt_tokens, response.tokens, logprobs=response.logprobs, images=request.images)
-            return (
-                [(member.server.url, member.description.dtype, rollout)]
-                if member.description and response.tokens
-                else []
-            )
+            return Probe(url, rollout, member.description.dtype)
 
-        async def ask_all() -> list[tuple[str, str, Rollout]]:
-            return [answer for own in await asyncio.gather(*map(ask, self._fleet.members)) for answer in own]
+        async def ask_all() -> list[Probe]:
+            members = [member for member in fleet.members if member.server.url in urls]
+            deadline = time.monotonic() + seconds
+            for attempt in itertools.count(1):
+                probes = await asyncio.gather(*map(ask, members))
+                is_last = not insists or attempt == ATTEMPTS or time.monotonic() > deadline or self._must_stop()
+                if is_last or any(probe.rollout for probe in probes):
+                    break
+                for member, probe in zip(members, probes, strict=True):
+                    member.doubt(probe.fault)
+                await asyncio.sleep(pause_after(attempt, self._settings.timeout))
+                await fleet.until_usable()
+            return probes
 
         return self._background.run(ask_all())
 
