@@ -113,6 +113,9 @@ if [[ -n ${CONTAINER_IMAGE:-} ]]; then
   done
   container=("--container-workdir=$PWD" "--container-mounts=$mounts${CONTAINER_MOUNTS:+,$CONTAINER_MOUNTS}")
   options+=("--container-image=$CONTAINER_IMAGE" "${container[@]}")
+  if ((generators + references > 0)) && [[ -z ${SERVER_IMAGE:-} ]]; then
+    say "warning: the servers will run in CONTAINER_IMAGE; unless it has vLLM 0.32 or later, set SERVER_IMAGE" >&2
+  fi
   container=("--container-image=${SERVER_IMAGE:-$CONTAINER_IMAGE}" "${container[@]}")
   set -- env "HF_HOME=$HF_HOME" "$@" # under Pyxis, an image's own variables win over exported ones
 fi

@@ -207,6 +207,25 @@ def test_a_container_gets_its_mounts(tmp_path, attempt):
     assert cache.is_dir() and arguments(tmp_path / "arguments.0") == AWKWARD
 
 
+@pytest.mark.parametrize("image", ["vllm.sqsh", ""])
+def test_a_server_gets_its_image_and_no_limit_of_one_tasks_cpus(tmp_path, attempt, image):
+    """From SLURM 23.11, sbatch's --cpus-per-task also sets SLURM_TRES_PER_TASK, which srun reads."""
+    body = r"""
+        [[ $1 == --job-name=generator ]] && role=server || role=trainer
+        printf '%s\n' "$@" "${!SLURM_@}" "${!SRUN_@}" >"$role.part" && mv "$role.part" "$role"
+        for _ in {1..600}; do [[ -e server ]] || sleep 0.05; done"""
+    write_script(tmp_path / "bin" / "srun", body)
+    per_task = {"SLURM_CPUS_PER_TASK": 8, "SRUN_CPUS_PER_TASK": 8, "SLURM_TRES_PER_TASK": "cpu=8"}
+    servers = {"GENERATOR_NODES": 1, "GENERATOR_COMMAND": "vllm serve", "SLURM_NTASKS_PER_NODE": 8}
+    images = {"CONTAINER_IMAGE": "rl.sqsh", "SERVER_IMAGE": image, "HF_HOME": tmp_path / "cache"}
+    result = attempt("true", **per_task, **servers, **images)
+    server, trainer = ((tmp_path / role).read_text().splitlines() for role in ("server", "trainer"))
+    assert result.returncode == 0 and {"--cpus-per-task=8", "--container-image=rl.sqsh"} < set(trainer)
+    assert f"--container-image={image or 'rl.sqsh'}" in server
+    assert not [word for word in server if word in per_task or word.startswith("--cpus")]
+    assert ("unless it has vLLM 0.32 or later, set SERVER_IMAGE" in result.stderr) == (not image)
+
+
 @pytest.mark.parametrize("status", [0, 1, 2])
 def test_preflight_runs_once_in_the_container_and_ends_with_its_status(tmp_path, attempt, status):
     write_script(tmp_path / "bin" / "megatron-rl", f"{PRINT_ARGUMENTS}; exit {status}")
