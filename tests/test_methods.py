@@ -1,13 +1,19 @@
 """Each method through the whole command, against transformers with autograd and the specification's loops."""
 
 import copy
+import math
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
 from torch.distributed import checkpoint
 
+from megatron_rl.algorithms import GRPO, OREAL, PRIME, Responses, Tokens
+from megatron_rl.algorithms.tokens import Totals
+from megatron_rl.packing.bins import Sharding, build_bin
+from megatron_rl.rollout import Group, Rollout
 from tests import oracle, specification, tiny
 from tests.launcher import command, train
 from tests.test_gradients import DESCENT, LR
@@ -142,23 +148,25 @@ def test_the_grpo_family(out, model, collections, flags, baseline, options):
 
 
 @pytest.mark.parametrize(
-    ("flags", "mode", "options"),
+    ("flags", "mode", "temperature", "options"),
     [
-        ("", "threshold", {}),
+        ("--inference-dynamic-batching-logprobs-mode raw_logprobs", "threshold", 1, {}),
         (
             "--oreal-token-weights top-k --oreal-trajectories mixed --no-oreal-pos-mult-adv",
             "top-k",
+            0.8,
             {"scales_positives": False},
         ),
     ],
 )
-def test_oreal(out, model, collections, flags, mode, options):
-    common = "--rl-algorithm oreal --train-iters 3 --seq-length 48 --oreal-freeze-steps 1"
+def test_oreal(out, model, collections, flags, mode, temperature, options):
+    """Sampling had temperature 0.8, and `temperature` is that of the log-probs."""
+    common = "--rl-algorithm oreal --train-iters 3 --seq-length 48 --oreal-freeze-steps 1 --rl-default-temperature 0.8"
     run = train(out, "--hf-model", model, "--rl-replay-rollouts", collections[0], common, DESCENT, SECOND, flags)
     policy, start, second = (oracle.load(model) for _ in range(3))
     head = torch.zeros(32, requires_grad=True)
     for iteration, rollouts in enumerate(collections[1], 1):
-        responses, line = responses_of(rollouts, policy, policy, start), run.steps[iteration - 1]
+        responses, line = responses_of(rollouts, policy, policy, start, temperature), run.steps[iteration - 1]
         for first in range(0, 16, 4):
             signs = [None if r["correct"] is None else 2 * r["correct"] - 1 for r in responses[first : first + 4]]
             for r, advantage in zip(responses[first:], specification.advantages(signs, "rloo"), strict=False):
@@ -246,6 +254,44 @@ def test_prime(out, tmp_path, model, collections, update, kind, flags, options):
         assert_policy_step(run, iteration, policy, loss)
     if update != "none":
         assert_reward_model_moved_alike(run, 2, oracle.load(own_start), second)
+
+
+def test_bon_rm_counts_a_response_in_its_own_rank_even_once_its_score_has_fallen():
+    """Q was (1, 3, −1) before the update, and is now (0, 0.5, −2). Each is above 1, 1 and 0 others as they were, so
+    the ranks are 2/3, 2/3 and 1/3. verl's would be 1/3, 1/3 and 0, and the last response would not be learned from."""
+    rollouts = [Rollout([1], [2], correct=c, notes={"accuracy": float(c)}) for c in (True, False, False)]
+    for rollout in rollouts:
+        rollout.token_notes["reference"] = np.zeros(1)
+    prime = PRIME(beta=1, reward_loss="bon_rm")
+    prime.note_rivals(Group(0, rollouts), [1.0, 3, -1])
+    losses = prime.reward_model_loss(torch.tensor([0, 0.5, -2]), responses_in(rollouts))
+    pairwise = [math.log(1 + math.exp(margin)) for margin in (1 - 0, 0.5 - 1, -2 - 1)]
+    assert losses.tolist() == pytest.approx(np.multiply(pairwise, [4 / 3, 4 / 3, 1 / 3]))
+
+
+def on_paper(algorithm, **fields):
+    """The loss of a right response of one token and a wrong one of three, with no advantage."""
+    rollouts = [Rollout([1], [2] * count, notes={"correct": float(count == 1)}) for count in (1, 3)]
+    logprobs, fields = -torch.ones(4), {"reference_logprobs": None} | fields
+    common = {"advantages": torch.zeros(4), "responses": responses_in(rollouts), "totals": Totals(2, 4, 1)}
+    return float(algorithm.loss(Tokens(logprobs, logprobs, logprobs, **common, **fields)).loss.sum() / 4)
+
+
+def responses_in(rollouts):
+    bin = build_bin([rollouts], Sharding())
+    return Responses(bin.owners, bin.lengths, bin.notes, bin.token_notes)
+
+
+@pytest.mark.parametrize(("aggregation", "entropy"), [("token", 8 / 4), ("sequence", 6 / 2), ("constant", 8 / 20)])
+def test_the_entropy_is_aggregated_as_the_rest_of_the_loss(aggregation, entropy):
+    """TRL takes the token mean, 2, under all three."""
+    algorithm = GRPO(entropy="true", entropy_weight=1, aggregation=aggregation, max_new_tokens=10)
+    assert on_paper(algorithm, entropy=torch.tensor([5.0, 1, 1, 1])) == pytest.approx(-entropy)
+
+
+def test_oreals_k1_is_policy_less_reference_and_a_mean_over_all_kept_tokens():
+    reference = torch.tensor([-2.0, -2, -3, -5])
+    assert on_paper(OREAL(kl_beta=1, kl_estimator="k1"), reference_logprobs=reference) == pytest.approx(8 / 4)
 
 
 def test_a_users_own_algorithm(out, model, collections):

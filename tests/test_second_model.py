@@ -206,6 +206,30 @@ def test_oreals_two_schedules_and_its_variant_without_a_reward_model(tmp_path, m
     assert not (run.folder / "checkpoints" / "reward_model").exists()
 
 
+@pytest.mark.parametrize(("flag", "norms_decay"), [("", False), ("--rmsnorm-weight-decay-mult 1", True)])
+def test_norm_weights_decay_only_if_asked_and_the_reward_model_has_its_own_warm_up(
+    out, model, recorded, flag, norms_decay
+):
+    """With so large an ε, Adam's step is its decay alone: a factor of 1 − rate × weight decay."""
+    flags = "--rl-algorithm oreal --oreal-freeze-steps 0 --train-iters 3 --exit-interval 1 --adam-eps 1e12"
+    flags += " --lr 0.2 --lr-warmup-iters 2 --weight-decay 1 --rl-reward-model-lr 0.4 --rl-reward-model-weight-decay 1"
+    run = train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, flags, flag)
+    assert (run.steps[0]["lr"], run.steps[0]["reward_model/lr"]) == pytest.approx((0.1, 0.4))
+    start = weights(model)
+    for folder, factor in ((out / "checkpoints", 0.9), (out / "checkpoints" / "reward_model", 0.6)):
+        saved = saved_tensors(folder, 1)
+        norms = {
+            "decoder.final_layernorm.weight": start["model.norm.weight"],
+            "decoder.layers.mlp.linear_fc1.layer_norm_weight": torch.stack(
+                [tensor for name, tensor in sorted(start.items()) if "post_attention_layernorm" in name]
+            ),
+        }
+        for name, tensor in norms.items():
+            torch.testing.assert_close(saved[name].float(), tensor.float() * (factor if norms_decay else 1))
+        embedding = saved["embedding.word_embeddings.weight"].float()
+        torch.testing.assert_close(embedding, start["model.embed_tokens.weight"].float() * factor)
+
+
 def test_the_reward_model_starts_from_a_checkpoint_and_is_clipped_on_its_own(tmp_path, model, recorded):
     common = "--hf-model", model, "--rl-replay-rollouts", recorded, "--train-iters 1 --lr 1e-2"
     start = train(tmp_path / "start", *common).folder
