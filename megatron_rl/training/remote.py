@@ -60,7 +60,7 @@ class _Check:
     """Each server samples a few tokens, and the trainer scores them.
 
     After pushes 1, 2, 4, 8 and so on: at the first, the weights may be those that the server started with. A server
-    that samples nothing is asked again after each later push, until it does.
+    that has never passed is asked after every push. Others are not, since a busy one may keep the trainer waiting.
     """
 
     vllm: VllmSettings
@@ -69,14 +69,13 @@ class _Check:
     ranks: Ranks
     console: Console
     pushes: int = 0
-    due: set[str] = field(default_factory=set)
     has_passed: set[str] = field(default_factory=set)
 
     def __call__(self, generator: VllmGenerator) -> None:
         self.pushes += 1
-        if is_scheduled := self.pushes.bit_count() == 1:
-            self.due = set(self.vllm.urls)
-        if not self.due:
+        is_scheduled = self.pushes.bit_count() == 1
+        due = {url for url in self.vllm.urls if is_scheduled or url not in self.has_passed}
+        if not due:
             return
         vllm, settings, ranks, is_first = self.vllm, self.settings, self.ranks, self.pushes == 1
         # Where no log-probs fit, plain sampling still shows whether the weights arrived.
@@ -88,12 +87,12 @@ class _Check:
         if settings.vision is not None and ranks.rank == 0:
             request = _with_image(request, settings.vision, vllm.max_length)
         seconds = vllm.timeout if is_first else _LATER_PROBE_SECONDS
-        probes = ranks.gather(generator.probe(request, seconds, self.due, is_first) if ranks.rank == 0 else [])[0]
+        probes = ranks.gather(generator.probe(request, seconds, due, is_first) if ranks.rank == 0 else [])[0]
         gaps = [self._compare(probe.url, probe.dtype, probe.rollout, head) for probe in probes if probe.rollout]
         if is_first and gaps:
             servers = f"{len(gaps)} of {len(vllm.urls)} vLLM servers"
             self.console.say(f"checked {servers}: log-probs differ from the trainer's by at most {max(gaps):.1e}")
-        if self.due and is_scheduled and not any(ranks.gather(VITALS.stopping)):
+        if len(gaps) < len(probes) and is_scheduled and not any(ranks.gather(VITALS.stopping)):
             faults = "; ".join(probe.fault for probe in probes if probe.rollout is None)
             if is_first and not gaps:
                 raise Outage(f"no vLLM server gave a sample to check its weights by: {faults}")
@@ -101,7 +100,6 @@ class _Check:
 
     def _compare(self, url: str, dtype: str, rollout: Rollout, head: LogProbHead) -> float:
         """A server that has never agreed with the trainer is set up wrongly. One that has gets a warning."""
-        self.due.remove(url)
         gap = largest_gap(rollout, self.policy, head, self.settings, self.ranks)
         if gap <= tolerance(self.policy):
             self.has_passed.add(url)
