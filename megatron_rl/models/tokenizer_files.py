@@ -2,6 +2,7 @@
 
 import contextlib
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
@@ -16,7 +17,10 @@ _SPELLINGS_OF_A_SPACE = ("Ġ", "▁")
 
 def from_pretrained(pretrained_model_name_or_path: str, **options: Any) -> Any:
     """`AutoTokenizer`'s, unless that chooses a class which Megatron cannot use, or which misreads the files."""
-    name = ModelFiles(pretrained_model_name_or_path).of_tokenizer.name
+    files = ModelFiles(pretrained_model_name_or_path).of_tokenizer
+    if (tekken := files.path("tekken.json")) and not (files.path("tokenizer.json") or files.path("tokenizer.model")):
+        return _from_tekken(tekken)
+    name = files.name
     tokenizer = AutoTokenizer.from_pretrained(name, **options)
     # Where mistral-common is installed, Mistral's models get a class with no templates and no added tokens.
     # And older releases of transformers rebuild a byte-level tokenizer that calls itself Llama's as SentencePiece.
@@ -39,6 +43,20 @@ def explained(name: str, fix: str) -> Iterator[None]:
             raise own from None
         raise_if_outage(error, f"the tokenizer of {name}")
         raise UserError(f"cannot load the tokenizer of {name} ({error!s:.300}); {fix}") from error
+
+
+def _from_tekken(path: Path) -> Any:
+    """`AutoTokenizer` would give it no BOS, no EOS and no template."""
+    try:
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        tokenizer = convert_tekken_tokenizer(str(path))
+    except ImportError:
+        raise UserError(
+            f"{path} has no tokenizer.json beside it; run: pip install --upgrade transformers mistral-common"
+        ) from None
+    tokenizer.add_bos_token = True
+    return tokenizer
 
 
 def _round_trip(tokenizer: Any) -> str:

@@ -1,6 +1,7 @@
 """Where rollouts come from: the policy answering an environment's prompts, or recorded files."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Any
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.utils import unwrap_model
 
-from megatron_rl.envs import Agent, Episode
+from megatron_rl.envs import Agent, DatasetAgent, Episode
 from megatron_rl.envs.mix import Mix
 from megatron_rl.generation.engine import EngineGenerator
 from megatron_rl.generation.engine_settings import EngineSettings
@@ -19,6 +20,7 @@ from megatron_rl.generation.protocol import Generator
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
 from megatron_rl.generation.statistics import TOTALS
 from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.rewards.call import TrainerState
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Group, Prompt
 from megatron_rl.storage.bank import Bank
@@ -161,11 +163,20 @@ class LiveRollouts:
         self._scorer.close()
         self._generator.close()
 
+    def _trainer_state(self, iteration: int) -> TrainerState:
+        """An epoch is the rows of all the datasets that are trained on."""
+        schedule, agents = self._settings.schedule, map(self.mix.agents.get, self.mix.shares)
+        rows = sum(len(agent.epoch_rows) for agent in agents if isinstance(agent, DatasetAgent))
+        a_step = self.mix.prompts_per_collection / schedule.steps_per_collection / rows if rows else 0.0
+        steps = max(1, schedule.iterations)
+        return TrainerState(iteration, steps, iteration * a_step, max(1, math.ceil(steps * a_step)))
+
     def _share_of(self, count: int) -> range:
         return range(self._groups.dp.rank(), count if self._leads else 0, self._groups.dp.size())
 
     @contextlib.contextmanager
     def _generating(self, iteration: int) -> Iterator[None]:
+        self._scorer.state = self._trainer_state(iteration)
         separate = self._separate if self._fitted_at != iteration else None
         with self._handover.generating(separate.refit if separate else None):
             if separate and separate.layout.verifies and self._fitted_at is None:
