@@ -43,6 +43,7 @@ from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.lora import is_adapter
 from megatron_rl.models.smolvlm import vision_of
 from megatron_rl.packing.plan import Packer
+from megatron_rl.storage.checkpoints import CheckpointFolder
 from megatron_rl.storage.state import Identity, Position
 from megatron_rl.training import rollout_files
 from megatron_rl.training.console import Console
@@ -58,7 +59,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     install()
     flags = parse_flags()
     args = flags.args
-    on_first_rank = FirstRank(store, args.rank)
+    on_first_rank = FirstRank(store, args.rank, 1 if args.rl_dry_run else args.world_size)
     output_dir = resolve_output_dir(flags, on_first_rank)
     save = None if args.skip_train else Path(args.save)
     if not args.rl_dry_run:
@@ -126,6 +127,8 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
 
     def register() -> dict[str, Any]:
         claim.take(output_dir, save, creates=True)
+        if start.is_own and start.damaged:  # only now, so that a refused command changes nothing
+            CheckpointFolder(Path(args.save)).set_aside(list(start.damaged))
         return continuation.register_run(flags, start, identity, changes) if save else {}
 
     run = {} if args.rl_dry_run else on_first_rank(register)

@@ -14,7 +14,7 @@ from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
 from megatron_rl.storage.bank import BankSettings
 from megatron_rl.storage.checkpoints import RUN_FILE, STATE, iteration_name
-from megatron_rl.storage.files import read_json, write_json
+from megatron_rl.storage.files import Damaged, read_json, write_json
 from megatron_rl.storage.state import Identity, Position
 from megatron_rl.training.settings import Continuation, Schedule
 
@@ -78,7 +78,10 @@ def find_position(flags: Flags, start: Start, changes: Changes, schedule: Schedu
 def register_run(flags: Flags, start: Start, identity: Identity, changes: Changes) -> dict[str, Any]:
     """Rank 0 writes `run.json` when a folder is first used. Returns its content."""
     args, path, settings = flags.args, Path(flags.args.save) / RUN_FILE, _settings_digest(flags, identity)
-    record = read_json(path)
+    try:
+        record = read_json(path)
+    except Damaged as damage:
+        raise UserError(f"{damage}; restore it from a copy, or remove it for new W&B and rollout bank ids") from None
     is_branch = start.resumes is not None and not start.is_own
     origin = digest([weights_digest(start.resumes, start.iteration or None), args.no_load_optim]) if is_branch else None
     # A folder without a checkpoint may start over as another run.

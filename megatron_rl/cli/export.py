@@ -1,14 +1,16 @@
 """`megatron-rl export`: a saved checkpoint as a Hugging Face folder, and onto the Hub."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from megatron_rl.cli.command import Parser, mistakes_exit_2, warn
 from megatron_rl.cli.launch import listen_on_loopback
 from megatron_rl.cli.log import Log
 from megatron_rl.cli.version import check_megatron_version
-from megatron_rl.errors import UserError
+from megatron_rl.errors import Outage, UserError
 from megatron_rl.storage.checkpoints import STATE, CheckpointFolder
+from megatron_rl.storage.integrity import find_damage, refusal
 from megatron_rl.storage.state import RunState
 
 
@@ -31,6 +33,7 @@ def main() -> None:
         folder = _iteration_folder(args.checkpoint, args.ckpt_step)
         if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
             raise UserError(f"{args.output} already exists; name a new or empty folder")
+        _require_sound(folder)
         with Log(verbose=False):
             is_rounded = _convert(folder, args.output.resolve(), args.hf_model, args.dtype, args.merge)
         if is_rounded:
@@ -41,7 +44,7 @@ def main() -> None:
 
 
 def _iteration_folder(path: Path, step: int | None) -> Path:
-    if (path / ".metadata").exists():
+    if (path / ".metadata").exists() or any(path.glob("*.distcp")):
         if step is not None:
             raise UserError(f"{path} is already one iteration; remove --ckpt-step")
         return path
@@ -49,6 +52,15 @@ def _iteration_folder(path: Path, step: int | None) -> Path:
         if folder := CheckpointFolder(root).find(step):
             return folder
     raise UserError(f"{path} holds no Megatron checkpoint; give a run's --rl-output-dir or --save folder")
+
+
+def _require_sound(folder: Path) -> None:
+    try:
+        damage = find_damage(folder, whole_run=False)
+    except Outage as outage:
+        sys.exit(f"error: {outage}; try again")
+    if damage is not None:
+        raise refusal(folder, damage)
 
 
 def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None, merges: bool) -> bool:

@@ -59,14 +59,23 @@ class Launch:
 class FirstRank:
     """Work for rank 0 alone, before there are process groups. Every rank makes the same calls, and gets the result."""
 
-    def __init__(self, store: Any, rank: int) -> None:
-        self._store, self._rank, self._calls = store, rank, itertools.count()
+    def __init__(self, store: Any, rank: int, ranks: int = 1) -> None:
+        self._store, self._rank, self._ranks, self._calls = store, rank, ranks, itertools.count()
 
     def __call__[T](self, work: Callable[[], T]) -> T:
         key = f"first_rank/{next(self._calls)}"
         if self._rank == 0:
             self._store.set(key, pickle.dumps(result := work()))
             return result
+        return self._wait_for(key)
+
+    def first_finding(self, search: Callable[[int, int], str | None]) -> str | None:
+        """Each rank calls `search(rank, ranks)`. All get the finding of the lowest rank that has one."""
+        key = f"findings/{next(self._calls)}"
+        self._store.set(f"{key}/{self._rank}", pickle.dumps(search(self._rank, self._ranks)))
+        return self(lambda: next(filter(None, [self._wait_for(f"{key}/{rank}") for rank in range(self._ranks)]), None))
+
+    def _wait_for(self, key: str) -> Any:
         while not self._store.check([key]):  # with no time limit: rank 0 may be downloading a model
             time.sleep(0.02)
         return pickle.loads(self._store.get(key))

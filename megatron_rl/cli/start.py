@@ -8,13 +8,14 @@ from pathlib import Path
 
 from megatron.training.checkpointing import load_args_from_checkpoint
 
+from megatron_rl.cli.damage import last_sound, require_sound_weights
 from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.models.families import same_setting
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.smolvlm import open_model
-from megatron_rl.storage.checkpoints import RUN_FILE, STATE, CheckpointFolder, step_of
+from megatron_rl.storage.checkpoints import DAMAGED, RUN_FILE, STATE, CheckpointFolder, step_of
 from megatron_rl.storage.state import RunState
 
 _ABOUT_THE_START = [
@@ -48,6 +49,8 @@ class Start:
     """Both are that checkpoint's. One that Megatron wrote alone has no state."""
     is_own: bool = False
     """Whether it is in `--save`. If not, this run branches from it."""
+    damaged: tuple[Path, ...] = ()
+    """The later checkpoints in that folder, which were passed over."""
 
     def __str__(self) -> str:
         return self.checkpoint or (self.huggingface.name if self.huggingface else self.resumes or "random weights")
@@ -56,8 +59,10 @@ class Start:
 def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> Start:
     """A checkpoint in `--save` is always continued, so that a requeued command never starts again."""
     args = flags.args
-    start = on_first_rank(lambda: _find_checkpoints(flags))  # another run may be adding to those folders
+    start = _find_sound_checkpoints(flags, on_first_rank)
     _protect_earlier_results(flags, output_dir, start)
+    others = [(args.rl_reference_model, None), (args.rl_reward_model, None)]
+    require_sound_weights(flags, [(start.checkpoint, start.checkpoint_step), *others], on_first_rank)
     if start.is_own and (start.state or start.checkpoint or args.finetune or _loads_elsewhere(args)):
         _let_starting_flags_lapse(flags, start)
     elif start.state is not None and not args.skip_train:
@@ -94,14 +99,22 @@ def _loads_elsewhere(args: argparse.Namespace) -> bool:
     return args.load is not None and Path(args.load).resolve() != Path(args.save).resolve()
 
 
-def _find_checkpoints(flags: Flags) -> Start:
+def _find_sound_checkpoints(flags: Flags, on_first_rank: FirstRank) -> Start:
+    start, candidates = on_first_rank(lambda: _find_folders(flags))  # another run may be adding to those folders
+    folder, damaged = last_sound(flags, candidates, on_first_rank) if candidates else (None, {})
+    start = dataclasses.replace(start, iteration=step_of(folder) or 0 if folder else 0, damaged=tuple(damaged))
+    for each, damage in damaged.items():
+        moves = f", and moves it to {each.parent / DAMAGED}" if start.is_own and not flags.args.rl_dry_run else ""
+        flags.warnings.append(f"{each.name} is damaged: {damage}; the run goes back to step {start.iteration}{moves}")
+    return on_first_rank(lambda: _read_state(flags, start, folder))
+
+
+def _find_folders(flags: Flags) -> tuple[Start, list[Path]]:
+    """With the checkpoints that the run may continue from, the best first."""
     args = flags.args
 
     def has_any(name: str | None) -> bool:
         return name is not None and CheckpointFolder(Path(name)).latest() is not None
-
-    def find(name: str | None, step: int | None) -> Path | None:
-        return CheckpointFolder(Path(name)).find(step) if name else None
 
     is_own, elsewhere = has_any(args.save), _loads_elsewhere(args)
     needs_load = elsewhere and not args.pretrained_checkpoint and (args.finetune or not is_own)
@@ -114,16 +127,24 @@ def _find_checkpoints(flags: Flags) -> Start:
     other = args.load if elsewhere and has_any(args.load) else None
     checkpoint = other if other and args.finetune else args.pretrained_checkpoint
     resumes = args.save if is_own else None if args.finetune else other
-    folder = find(resumes, None if is_own else args.ckpt_step)
+    start, step = Start(None, checkpoint, None, resumes, is_own=is_own), None if is_own else args.ckpt_step
+    if resumes is None or (folder := CheckpointFolder(Path(resumes)).find(step)) is None:
+        return start, []
+    return start, [folder, *(CheckpointFolder(Path(resumes)).fallbacks(folder) if step is None else [])]
+
+
+def _read_state(flags: Flags, start: Start, folder: Path | None) -> Start:
+    """The state of the run in `folder`, and the step of the checkpoint that it started from."""
+    args, checkpoint = flags.args, start.checkpoint
     state = RunState.read(folder / STATE) if folder else None
-    step = None if other and not args.finetune else args.ckpt_step
-    if state is not None and (is_own or step is None):
+    loads_another_run = _loads_elsewhere(args) and CheckpointFolder(Path(args.load)).latest() is not None
+    step = None if loads_another_run and not args.finetune else args.ckpt_step
+    if state is not None and (start.is_own or step is None):
         # If that step is not there, this is another model, which the comparison of the two runs will say.
         pinned = state.identity.start_step
         step = pinned if checkpoint and pinned in CheckpointFolder(Path(checkpoint)).steps() else None
-    first = find(checkpoint, step)
-    iteration = step_of(folder) or 0 if folder else 0
-    return Start(None, checkpoint, step_of(first) if first else None, resumes, iteration, state, is_own)
+    first = CheckpointFolder(Path(checkpoint)).find(step) if checkpoint else None
+    return dataclasses.replace(start, checkpoint_step=step_of(first) if first else None, state=state)
 
 
 def _let_starting_flags_lapse(flags: Flags, start: Start) -> None:
@@ -155,9 +176,8 @@ def _protect_earlier_results(flags: Flags, output_dir: Path, start: Start) -> No
         )
     if start.resumes and not (start.is_own or args.skip_train):
         _protect_the_original(flags, output_dir, start)
-    if start.is_own and (
-        later := [step for step in CheckpointFolder(Path(args.save)).steps() if step > start.iteration]
-    ):
+    sound = set(CheckpointFolder(Path(args.save)).steps()) - set(map(step_of, start.damaged)) if start.is_own else ()
+    if later := sorted(step for step in sound if step > start.iteration):
         raise UserError(
             f"{args.save} continues from step {start.iteration} but holds step {later[-1]} too, which a requeue would "
             "take up; move the later ones away, or pass it as --load with a new --rl-output-dir and --save"

@@ -6,19 +6,26 @@ it lies outside, `iter_N` is incomplete, whatever Megatron's trackers say: they 
 
 import re
 import shutil
+import tempfile
 import threading
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.errors import UserError
-from megatron_rl.storage.files import sync, write_atomically
+from megatron_rl.storage.files import sync, write_atomically, write_json
+from megatron_rl.storage.manifest import MANIFEST, describe_folder
 
 STATE = "megatron_rl"
 """Inside each `iter_N`."""
 REWARD_MODEL = "reward_model"
 """Beside them, and laid out like the policy's folder."""
 RUN_FILE = "run.json"
-_TRACKER, _TRAIN_STATE = "latest_checkpointed_iteration.txt", "train_state.pt"
+DAMAGED = "damaged"
+"""Beside them too."""
+TRAIN_STATE, RUN_CONFIG = "train_state.pt", "run_config.yaml"
+"""Megatron's, inside each `iter_N`."""
+_TRACKER = "latest_checkpointed_iteration.txt"
 
 
 def iteration_name(step: int) -> str:
@@ -37,7 +44,7 @@ class CheckpointFolder:
 
     def steps(self) -> list[int]:
         """Those that are complete. Of a checkpoint that Megatron wrote alone, its last file tells."""
-        signs, staged = (STATE, _TRAIN_STATE, ".metadata", "mp_rank_*"), self._staged_steps()
+        signs, staged = (STATE, TRAIN_STATE, ".metadata", "mp_rank_*"), self._staged_steps()
         whole = (folder for folder in self.root.glob("iter_*") if any(any(folder.glob(sign)) for sign in signs))
         return sorted({step for folder in whole if (step := step_of(folder)) is not None and step not in staged})
 
@@ -63,6 +70,11 @@ class CheckpointFolder:
             raise UserError(f"{self.root} has no {folder.name}; choose a --ckpt-step among {saved}")
         return folder
 
+    def fallbacks(self, folder: Path) -> list[Path]:
+        """The checkpoints that this package committed before that one, the latest first."""
+        earlier = (self.root / iteration_name(step) for step in reversed(self.steps()) if step < (step_of(folder) or 0))
+        return [each for each in earlier if (each / STATE).is_dir()]
+
     def staging(self, step: int) -> Path:
         return self.root / f".{iteration_name(step)}.partial"
 
@@ -80,6 +92,7 @@ class CheckpointFolder:
         sync(self.root / REWARD_MODEL / iteration_name(step))
         target = self.root / iteration_name(step) / STATE
         shutil.rmtree(target, ignore_errors=True)
+        self._write_manifest(step)
         self.staging(step).rename(target)
         sync(target.parent)
         sync(self.root)
@@ -96,6 +109,18 @@ class CheckpointFolder:
         for step in self._staged_steps():
             shutil.rmtree(self.staging(step))
 
+    def set_aside(self, folders: list[Path]) -> None:
+        """Move damaged checkpoints out of the run's way. Only the holder of the lock may."""
+        (self.root / DAMAGED).mkdir(exist_ok=True)
+        aside = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self.root / DAMAGED))
+        aside.chmod(self.root.stat().st_mode)
+        for folder in folders:
+            for root in reversed(self._roots()):  # the policy last, so that the next start finishes after a kill
+                if (root / folder.name).exists():
+                    (target := aside / root.relative_to(self.root)).mkdir(exist_ok=True)
+                    (root / folder.name).rename(target / folder.name)
+        self.point_trackers_at_the_latest()
+
     def point_trackers_at_the_latest(self) -> None:
         latest = self.latest()
         for root in self._roots():
@@ -103,9 +128,9 @@ class CheckpointFolder:
                 name = state = None
             else:
                 name = latest.name if (step := step_of(latest)) is None else str(step)
-                state = path.read_bytes() if (path := root / latest.name / _TRAIN_STATE).is_file() else None
+                state = path.read_bytes() if (path := root / latest.name / TRAIN_STATE).is_file() else None
             _set(root / _TRACKER, None if name is None else name.encode())
-            _set(root / f"latest_{_TRAIN_STATE}", state)
+            _set(root / f"latest_{TRAIN_STATE}", state)
 
     def prune(self, keep_last: int, keep_every: int | None) -> None:
         """Only what this package committed, and no link. Deleting terabytes takes minutes, so a thread does it."""
@@ -117,6 +142,16 @@ class CheckpointFolder:
                     doomed.append(folder.rename(folder.with_name(f".{folder.name}.deleted")))
         if doomed:
             threading.Thread(target=_remove, args=(doomed,), name="prune", daemon=False).start()
+
+    def _write_manifest(self, step: int) -> None:
+        policy, reward_model = (describe_folder(root / iteration_name(step)) for root in self._roots())
+        # The weights load without Megatron's copy of the tokenizer.
+        policy, reward_model = (
+            {n: own[n] for n in own if not n.startswith("tokenizer/")} for own in (policy, reward_model)
+        )
+        (self.staging(step) / MANIFEST).unlink(missing_ok=True)
+        state = describe_folder(self.staging(step))
+        write_json(self.staging(step) / MANIFEST, {"policy": policy, REWARD_MODEL: reward_model, "state": state})
 
     def _roots(self) -> list[Path]:
         return [self.root, self.root / REWARD_MODEL]

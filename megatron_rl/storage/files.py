@@ -1,15 +1,33 @@
 """Files that are whole or absent after a crash, and the version of their formats."""
 
+import contextlib
 import json
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.errors import UserError
+from megatron_rl.errors import Outage, UserError
 
 FORMAT = 1
 """Of checkpoints, rollout files and the bank. A release that raises it must still read every earlier one."""
+
+
+class Damaged(UserError):
+    """A stored file is missing, or is not what was written."""
+
+
+@contextlib.contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Tell a file that is gone from one that cannot be read just now."""
+    try:
+        yield
+    except (FileNotFoundError, NotADirectoryError, IsADirectoryError):
+        raise Damaged(f"{path} is missing") from None
+    except PermissionError as error:
+        raise UserError(f"cannot read {path} ({error.strerror}); change its permissions") from None
+    except OSError as error:
+        raise Outage(f"the file system cannot read {path} ({error.strerror})") from None
 
 
 def check_format(record: dict[str, Any], name: object) -> None:
@@ -53,11 +71,14 @@ def write_json(path: Path, record: dict[str, Any]) -> None:
 
 def read_json(path: Path) -> dict[str, Any] | None:
     try:
-        record = dict(json.loads(path.read_bytes()))
-    except (FileNotFoundError, NotADirectoryError):
+        with reading(path):
+            content = path.read_bytes()
+    except Damaged:
         return None
-    except (OSError, ValueError, TypeError) as error:
-        raise UserError(f"cannot read {path} ({error}); restore it from a copy") from None
+    try:
+        record = dict(json.loads(content))
+    except (ValueError, TypeError) as error:
+        raise Damaged(f"cannot read {path} ({error})") from None
     check_format(record, path)
     record.pop("format", None)
     return record

@@ -6,8 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.errors import UserError
-from megatron_rl.storage.files import read_json, write_json
+from megatron_rl.storage.files import Damaged, read_json, write_json
 
 
 @dataclass(frozen=True)
@@ -89,5 +88,5 @@ class RunState:
             backlogs = {name: Backlog(**own) for name, own in record["position"].items() if name.endswith("backlog")}
             record.update(position=Position(**record["position"] | backlogs), identity=Identity(**record["identity"]))
             return cls(**record)
-        except (KeyError, TypeError) as error:
-            raise UserError(f"{path} is missing or damaged ({error}); restore it, or remove {folder.parent}") from None
+        except (KeyError, TypeError, AttributeError) as error:
+            raise Damaged(f"{path} is missing or damaged ({error})") from None
