@@ -25,6 +25,7 @@ from megatron_rl.storage.groups import decode_group
 from megatron_rl.storage.manifest import MANIFEST, describe_file
 from megatron_rl.storage.state import RunState
 
+YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 _INDEX = ".metadata"
 _THREADS, _CHUNK_BYTES = 4, 2**20
 _PLAIN_PICKLE = b"\x80\x02"  # how `torch.save` began a file before it used zip archives
@@ -101,7 +102,10 @@ def _check_manifest(folder: Path, manifest: dict[str, Any], whole_run: bool) -> 
 
 def _check_megatrons_files(folder: Path, is_ours: bool) -> None:
     """Without a manifest, each file must at least be there and parse. Older Megatrons wrote fewer of them."""
-    parsers: dict[str, Callable[[Any], Any]] = {RUN_CONFIG: _parse_run_config, TRAIN_STATE: lambda file: None}
+    parsers: dict[str, Callable[[Any], Any]] = {
+        RUN_CONFIG: lambda file: _parse_run_config(file, is_ours),
+        TRAIN_STATE: lambda file: None,
+    }
     if not (legacy := list(folder.glob("mp_rank_*"))):
         parsers["metadata.json"] = json.load
     for name, parse in parsers.items():
@@ -113,9 +117,10 @@ def _check_megatrons_files(folder: Path, is_ours: bool) -> None:
             raise Damaged(f"the weights in {rank} are missing")
 
 
-def _parse_run_config(file: Any) -> None:
-    if not isinstance(yaml.compose(file, getattr(yaml, "CSafeLoader", yaml.SafeLoader)), yaml.MappingNode):
-        raise ValueError("it holds no settings")
+def _parse_run_config(file: Any, is_ours: bool) -> None:
+    """A YAML file that is cut short still parses. Megatron sorts the sections, so that this one is the last."""
+    if "validation" not in (yaml.load(file, YAML_LOADER) or ()) and is_ours:
+        raise ValueError("it is cut short")
 
 
 def _archives(folder: Path) -> list[_Archive]:
