@@ -29,6 +29,7 @@ from megatron_rl.cli.memory import resolve_memory
 from megatron_rl.cli.memory_defaults import fit_to_memory
 from megatron_rl.cli.parsing import Flags, megatron_checks, parse_flags, validate
 from megatron_rl.cli.sampling import logprob_temperature, sampling_of
+from megatron_rl.cli.saved_optimizer import fit_optimizer
 from megatron_rl.cli.start import Start, resolve_start
 from megatron_rl.cli.summary import summarise
 from megatron_rl.cli.support import check_flags
@@ -37,6 +38,7 @@ from megatron_rl.device.adapter_checkpoints import checkpoint_only
 from megatron_rl.device.datasheets import datasheet
 from megatron_rl.device.install import install
 from megatron_rl.device.machine import describe
+from megatron_rl.device.schedule import rescale_saved_schedule
 from megatron_rl.errors import UserError
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
@@ -70,6 +72,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     resolve_hybrid(flags)
     resolve_layers(flags, start)
     check_flags(flags)
+    fit_optimizer(flags, start.optimizer, start.resumes)
     check_vllm_flags(flags)
     lora = resolve_lora(flags, start)
     check_image_flags(flags, start)
@@ -85,6 +88,10 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     recorded = _recorded_files(flags, output_dir)
     layout.check_training_layout(flags)
     schedule = sizes.resolve_schedule(flags, layout.count_replicas(args))
+    if start.optimizer is not None:
+        schedule = sizes.continue_schedule(flags, schedule, start.iteration, start.optimizer.samples)
+        if not schedule.is_in_samples and start.optimizer.batch_size != schedule.batch_size:
+            rescale_saved_schedule(start.optimizer.batch_size, schedule.batch_size)
     sizes.resolve_lengths(flags)
     algorithm = build_algorithm(kind, flags, schedule)
     tokenizer = models.load_tokenizer(flags, start)
@@ -190,6 +197,7 @@ def _settings(
             before_training=not (args.start_eval_at_iter or args.rl_rollout_only),
         ),
         max_failed_share=args.rl_max_failed_share,
+        max_empty_collections=args.rl_max_empty_collections,
         export=(
             Export(start.huggingface, args.rl_export_hf_interval or schedule.iterations, adapter)
             if start.huggingface and args.rl_export_hf_interval != 0 and not args.rl_rollout_only

@@ -22,7 +22,9 @@ def resolve_checkpointing(flags: Flags) -> Checkpointing:
             "--distrib-optim-fully-reshardable-mem-efficient gathers the optimizer's state on one replica; "
             "without it nothing is gathered, and a save needs less memory"
         )
-    settings = Checkpointing(args.async_save, args.rl_keep_checkpoints, args.save_retain_interval)
+    settings = Checkpointing(
+        args.async_save, args.rl_keep_checkpoints, args.save_retain_interval, args.rl_save_interval_minutes
+    )
     args.async_save, args.save_retain_interval = False, None
     flags.supply(exit_signal_handler=not args.skip_train)
     flags.no_effect(

@@ -37,6 +37,12 @@ _ADDED: dict[str, dict[str, Any]] = {
         "type": int,
         "help": "export for transformers every N steps, as well as last; 0 for never",
     },
+    "--rl-save-interval-minutes": {
+        "metavar": "M",
+        "type": float,
+        "default": 30.0,
+        "help": "also save after M minutes without a checkpoint, and keep the last two such; 0 for never (default: 30)",
+    },
     "--rl-keep-checkpoints": {
         "metavar": "N",
         "type": int,
@@ -70,6 +76,12 @@ _ADDED: dict[str, dict[str, Any]] = {
         "type": float,
         "default": 0.5,
         "help": "stop when rewards or episodes fail on more than this share of a collection (default: 0.5)",
+    },
+    "--rl-max-empty-collections": {
+        "metavar": "N",
+        "type": int,
+        "help": "stop when the filters keep nothing of N collections in a row; 0 for never (default: 3, or more if "
+        "they are small)",
     },
     "--rl-prefix-sharing": {
         "action": argparse.BooleanOptionalAction,

@@ -2,6 +2,7 @@
 
 import importlib
 import runpy
+import signal
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -64,4 +65,7 @@ def main() -> None:
     if command not in _COMMANDS:
         print(f"error: unknown command {command!r}; {suggestion(command, _COMMANDS)}", file=sys.stderr)
         sys.exit(2)
-    _COMMANDS[command]()
+    try:
+        _COMMANDS[command]()
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,6 +1,7 @@
 """Batch sizes, lengths and the engine's capacity: their defaults, and the checks that they fit together."""
 
 import argparse
+import dataclasses
 import math
 from collections import Counter
 from pathlib import Path
@@ -66,7 +67,9 @@ def resolve_schedule(flags: Flags, replicas: int) -> Schedule:
             _check_learning_rate(flags, iterations, batch_size)
     if group_size == 1 and not args.skip_train:
         flags.warnings.append("with --grpo-group-size 1 every advantage is 0, so rewards teach nothing")
-    schedule = Schedule(prompts, group_size, batch_size, args.grpo_iterations, iterations)
+    schedule = Schedule(
+        prompts, group_size, batch_size, args.grpo_iterations, iterations, is_in_samples=bool(args.train_samples)
+    )
     for name in ("save_interval", "exit_interval"):
         if (getattr(args, name) or 0) % schedule.steps_per_collection:
             raise UserError(
@@ -74,6 +77,15 @@ def resolve_schedule(flags: Flags, replicas: int) -> Schedule:
                 f"{schedule.steps_per_collection} steps (--grpo-iterations × batches); use a multiple of that"
             )
     return schedule
+
+
+def continue_schedule(flags: Flags, schedule: Schedule, steps_done: int, samples_done: int) -> Schedule:
+    """A run of `--train-samples` has as many steps left as its remaining samples fill, whatever size the others had."""
+    args = flags.args
+    if not schedule.is_in_samples or args.override_ckpt_iteration is not None:
+        return schedule
+    steps_left = max(0, args.train_samples - samples_done) // schedule.batch_size
+    return dataclasses.replace(schedule, iterations=steps_done + steps_left)
 
 
 def _check_learning_rate(flags: Flags, iterations: int, batch_size: int) -> None:

@@ -11,6 +11,7 @@ from megatron.training.checkpointing import load_args_from_checkpoint
 from megatron_rl.cli.damage import last_sound, require_sound_weights
 from megatron_rl.cli.launch import FirstRank
 from megatron_rl.cli.parsing import Flags
+from megatron_rl.cli.saved_optimizer import SavedOptimizer
 from megatron_rl.errors import UserError
 from megatron_rl.models.families import same_setting
 from megatron_rl.models.huggingface import HuggingFaceModel
@@ -51,6 +52,7 @@ class Start:
     """Whether it is in `--save`. If not, this run branches from it."""
     damaged: tuple[Path, ...] = ()
     """The later checkpoints in that folder, which were passed over."""
+    optimizer: SavedOptimizer | None = None
 
     def __str__(self) -> str:
         return self.checkpoint or (self.huggingface.name if self.huggingface else self.resumes or "random weights")
@@ -144,7 +146,8 @@ def _read_state(flags: Flags, start: Start, folder: Path | None) -> Start:
         pinned = state.identity.start_step
         step = pinned if checkpoint and pinned in CheckpointFolder(Path(checkpoint)).steps() else None
     first = CheckpointFolder(Path(checkpoint)).find(step) if checkpoint else None
-    return dataclasses.replace(start, checkpoint_step=step_of(first) if first else None, state=state)
+    saved = SavedOptimizer.read(folder) if folder and start.iteration else None
+    return dataclasses.replace(start, checkpoint_step=step_of(first) if first else None, state=state, optimizer=saved)
 
 
 def _let_starting_flags_lapse(flags: Flags, start: Start) -> None:

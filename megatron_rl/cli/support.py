@@ -153,7 +153,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         rl_eval_temperature rl_export_hf_interval rl_advantage_eps rl_overlong_penalty rl_reward_model_lr
         rl_reward_model_min_lr rl_reward_model_warmup_iters rl_reward_model_weight_decay rl_reward_model_clip_grad
         oreal_freeze_steps oreal_positive_weight oreal_negative_weight prime_outcome_weight prime_process_weight
-        rl_rollout_bank_max_bytes inference_logging_step_interval""",
+        rl_rollout_bank_max_bytes inference_logging_step_interval rl_save_interval_minutes rl_max_empty_collections""",
     ),
     "1 or more": (lambda value: 1 <= value < math.inf, "rl_oversample_factor"),
     "above 1, or 0 for off": (lambda value: value == 0 or 1 < value < math.inf, "rl_dual_clip"),

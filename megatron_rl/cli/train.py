@@ -13,6 +13,7 @@ from megatron_rl.cli import flags
 from megatron_rl.cli.failures import Failures
 from megatron_rl.cli.launch import Launch
 from megatron_rl.cli.log import Log
+from megatron_rl.cli.terminal import outliving_the_reader, quiet_ctrl_c
 from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.training.console import Console
 from megatron_rl.training.vitals import VITALS
@@ -27,7 +28,12 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(flags.short_help())
         sys.exit(0)
-    with Log(verbose="--rl-verbose" in sys.argv) as log, contextlib.ExitStack() as cleanup:
+    with (
+        quiet_ctrl_c(),
+        outliving_the_reader(),
+        Log(verbose="--rl-verbose" in sys.argv) as log,
+        contextlib.ExitStack() as cleanup,
+    ):
         failures = Failures(log.err)
         cleanup.callback(failures.stop_watching)
         try:
@@ -66,7 +72,7 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
             launch.disconnect(failures.stop_watching)
             VITALS.report("finished" if has_finished else "stopped")
             if has_finished:
-                console.say(f"done; results are in {trainer.settings.output_dir}")
+                console.say(trainer.last_words())
             else:
                 since = f"continues from step {VITALS.checkpoint}" if VITALS.checkpoint else "starts again"
                 console.say(f"stopped; the same command {since}")

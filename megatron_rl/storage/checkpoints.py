@@ -25,6 +25,7 @@ DAMAGED = "damaged"
 """Beside them too."""
 TRAIN_STATE, RUN_CONFIG = "train_state.pt", "run_config.yaml"
 """Megatron's, inside each `iter_N`."""
+_TIMED, _TIMED_KEPT = "timed", 2  # one to spare, should the other be damaged
 _TRACKER = "latest_checkpointed_iteration.txt"
 
 
@@ -77,6 +78,9 @@ class CheckpointFolder:
 
     def staging(self, step: int) -> Path:
         return self.root / f".{iteration_name(step)}.partial"
+
+    def mark_as_timed(self, step: int) -> None:
+        (self.staging(step) / _TIMED).touch()
 
     def sync_legacy_files(self, step: int) -> None:
         """Only the node that wrote a file can put it on disk, so every rank calls this."""
@@ -132,10 +136,16 @@ class CheckpointFolder:
             _set(root / _TRACKER, None if name is None else name.encode())
             _set(root / f"latest_{TRAIN_STATE}", state)
 
-    def prune(self, keep_last: int, keep_every: int | None) -> None:
+    def prune(self, keep_last: int | None, keep_every: int | None) -> None:
         """Only what this package committed, and no link. Deleting terabytes takes minutes, so a thread does it."""
-        doomed = []
-        for step in self.steps()[:-keep_last]:
+        steps, doomed = self.steps(), []
+        timed = [step for step in steps if (self.root / iteration_name(step) / STATE / _TIMED).exists()]
+        kept = {step for step in steps if step not in timed}
+        if keep_last is None:
+            kept |= set(timed[-_TIMED_KEPT:])
+        else:  # a timed one takes the place of none that was asked for
+            kept = set(sorted(kept)[-keep_last:]) | (set(timed[-_TIMED_KEPT:]) & set(steps[-keep_last:]))
+        for step in (step for step in steps if step not in kept):
             policy = self.root / iteration_name(step)
             if (policy / STATE).is_dir() and not policy.is_symlink() and not (keep_every and step % keep_every == 0):
                 for folder in filter(Path.is_dir, (root / policy.name for root in self._roots())):
@@ -151,6 +161,7 @@ class CheckpointFolder:
         )
         (self.staging(step) / MANIFEST).unlink(missing_ok=True)
         state = describe_folder(self.staging(step))
+        state.pop(_TIMED, None)  # a user may remove it, to keep the checkpoint
         write_json(self.staging(step) / MANIFEST, {"policy": policy, REWARD_MODEL: reward_model, "state": state})
 
     def _roots(self) -> list[Path]:

@@ -25,8 +25,12 @@ class TooManyFailures(Exception):
     """Raised on every rank at once, so together they can still save the steps that are done."""
 
 
+class NothingToTrainOn(Exception):
+    """Raised on every rank at once, when the filters have emptied too many collections in a row."""
+
+
 class Interrupted(Exception):
-    """Likewise, when a signal has cut sampling short."""
+    """Raised on every rank at once, when a signal has cut sampling short."""
 
 
 class Collector:
@@ -43,6 +47,7 @@ class Collector:
     ) -> None:
         self._settings, self._ranks, self._console, self._record = settings, ranks, console, record
         self._bench, self._live, self._replay, self._profile = bench, live, replay, profile
+        self._warned = set[tuple[str, str | None]]()
 
     def collect(self, collection: int, iteration: int) -> tuple[list[Group], dict[str, float], float]:
         """(This rank's groups, cut to the rollouts to train on; metrics; the seconds spent sampling)."""
@@ -155,3 +160,28 @@ class Collector:
             self._console.warn(report)
         elif not any(summary.rewards for summary in summaries):
             self._console.warn("no reward applied to any response: every score was None")
+            return
+        self._warn_of_missing_scores(summaries)
+
+    def _warn_of_missing_scores(self, summaries: list[GroupSummary]) -> None:
+        """Once for each reward. One that means None or NaN as "wrong" would otherwise look perfect."""
+        for env_id, groups in by_key((group.env_id, group) for group in summaries).items():
+            sound = [(group, group.failures.count(None)) for group in groups]
+            partial = {name for group, count in sound for name, scores in group.parts.items() if len(scores) < count}
+            unscored = sum(count - len(group.rewards) for group, count in sound)
+            total = sum(len(group.lengths) for group in groups)
+            left = f"{unscored} of {total} responses have no reward, and are left out of the mean and the advantages"
+            for name in sorted(partial):
+                effect = left if unscored else "it adds 0 to their rewards"
+                self._warn_once(
+                    (env_id, name),
+                    f"reward {name} of {env_id} gave None or NaN to some responses of a group, and scored others: "
+                    f"{effect}; if they are wrong, return a number",
+                )
+            if unscored and not any(env_id == known for known, _ in self._warned):
+                self._warn_once((env_id, None), f"every reward of {env_id} gave None or NaN for some prompts: {left}")
+
+    def _warn_once(self, key: tuple[str, str | None], line: str) -> None:
+        if key not in self._warned:
+            self._warned.add(key)
+            self._console.warn(line)

@@ -1,6 +1,7 @@
 """What a person watching the run sees."""
 
 import contextlib
+import os
 from collections.abc import Callable, Iterator
 from typing import TextIO
 
@@ -8,6 +9,7 @@ from tqdm import tqdm
 
 _STEP_FIELDS = (
     ("reward", "rl/reward_mean", ".3f"),
+    ("unscored", "rl/unscored_share", ".0%"),
     ("length", "rl/length_mean", ".1f"),
     ("cut off", "rl/cut_off_share", ".0%"),
     ("loss", "lm loss", "+.4f"),
@@ -17,6 +19,7 @@ _STEP_FIELDS = (
     ("grad", "grad_norm", ".3g"),
     ("lr", "lr", ".2e"),
 )
+_NOT_WORTH_SHOWING = (("rl/kept_share", 1), ("rl/unscored_share", 0))
 _LOG_FILE_PROGRESS_SECONDS = 30
 
 
@@ -43,8 +46,14 @@ class Console:
     def warn_from_any_rank(self, line: str) -> None:
         print(f"warning: {one_line(line)}", file=self._err, flush=True)
 
+    def acknowledge_ctrl_c(self) -> None:
+        """Past the stream's buffer, since a signal's handler may run in the middle of a `print`."""
+        if self._speaks:
+            with contextlib.suppress(OSError):
+                os.write(self._out.fileno(), b"\nsaving, then stopping; Ctrl-C again leaves at once, without saving\n")
+
     def step(self, iteration: int, iterations: int, metrics: dict[str, float]) -> None:
-        shown = {key: value for key, value in metrics.items() if (key, value) != ("rl/kept_share", 1)}
+        shown = {key: value for key, value in metrics.items() if (key, value) not in _NOT_WORTH_SHOWING}
         fields = [f"{label} {shown[key]:{form}}" for label, key, form in _STEP_FIELDS if key in shown]
         seconds = f"{metrics['time/step']:.1f} s ({metrics['time/generate']:.1f} generating)"
         self.say("  ".join([f"step {iteration:{len(str(iterations))}}/{iterations}", *fields, seconds]))

@@ -48,4 +48,5 @@ class HeldOut:
             if f"{name}_low" in scores
         ]
         size = f"{self.prompts} prompts" + (f" × {self.samples}" if self.samples > 1 else "")
-        return "  ".join([self.env_id, *passes, f"cut off {scores['cut_off_share']:.0%}", size])
+        unscored = [f"unscored {share:.0%}"] if (share := scores["unscored_share"]) else []
+        return "  ".join([self.env_id, *passes, *unscored, f"cut off {scores['cut_off_share']:.0%}", size])

@@ -1,6 +1,7 @@
 """A whole checkpoint: Megatron's of the policy, the reward model's, the run's own state, and then the commit."""
 
 import contextlib
+import time
 from collections.abc import Callable, Iterator
 from datetime import timedelta
 from pathlib import Path
@@ -16,7 +17,7 @@ from megatron_rl.device.offload import release_pinned_memory
 from megatron_rl.errors import UserError
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import CheckpointFolder
-from megatron_rl.training.collector import Interrupted, TooManyFailures
+from megatron_rl.training.collector import Interrupted, NothingToTrainOn, TooManyFailures
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.second_model import SecondModel
 from megatron_rl.training.settings import Checkpointing
@@ -37,6 +38,7 @@ class Saving:
         self._write_state, config = write_state, get_run_config()
         self._folder = CheckpointFolder(Path(config.checkpoint.save))
         self._started_at = self._saved_at = context.train_state.iteration
+        self._saved_when, self._timed_step = time.monotonic(), -1
         self._background = None
         if settings.in_background:
             self._background = BackgroundWrites(timedelta(minutes=config.dist.distributed_timeout_minutes))
@@ -48,6 +50,17 @@ class Saving:
             flops = context.train_state.num_floating_point_operations_so_far
             training.save_checkpoint(iteration, context.model, context.optimizer, context.scheduler, flops)
 
+    def is_due(self) -> bool:
+        """Whether the interval in minutes has passed. Every rank calls this, and goes by the first one's clock."""
+        if not (minutes := self._settings.interval_minutes):
+            return False
+        return self._ranks.gather(time.monotonic() - self._saved_when >= 60 * minutes)[0]
+
+    def save_timed(self, iteration: int) -> None:
+        """A checkpoint that later timed ones replace."""
+        self._timed_step = iteration
+        self.save_unless_saved(iteration)
+
     def check(self, wait: bool) -> None:
         """Raise the error of a save that went on in the background."""
         if self._background is not None:
@@ -58,7 +71,7 @@ class Saving:
         """The weights are still those of `iteration` steps, so nothing that was learned is lost."""
         try:
             yield
-        except (TooManyFailures, Interrupted) as ending:
+        except (TooManyFailures, NothingToTrainOn, Interrupted) as ending:
             self.save_unless_saved(iteration)
             self.check(wait=True)
             self._ranks.gather(None)  # rank 0 has committed
@@ -74,6 +87,8 @@ class Saving:
         self.check(wait=True)  # two copies of the state may not fit in host memory
         release_pinned_memory()
         self._write_state(self._folder.staging(iteration), iteration)
+        if self._ranks.rank == 0 and iteration == self._timed_step:
+            self._folder.mark_as_timed(iteration)
         with self._background.deferring() if self._background else contextlib.nullcontext():
             if self._second is not None:
                 self._second.save(iteration)
@@ -81,7 +96,7 @@ class Saving:
         if get_run_config().checkpoint.ckpt_format == "torch":
             self._folder.sync_legacy_files(iteration)
         self._ranks.gather(None)
-        self._saved_at = iteration
+        self._saved_at, self._saved_when = iteration, time.monotonic()
         if self._ranks.rank == 0 and self._background is not None:
             self._folder.point_trackers_at_the_latest()  # Megatron takes the save for done
             self._background.afterwards(lambda: self._commit(iteration))
@@ -93,7 +108,7 @@ class Saving:
         self._folder.point_trackers_at_the_latest()
         VITALS.checkpoint = iteration
         VITALS.report("running")
-        if self._settings.keep_last or self._settings.keep_every:
-            self._folder.prune(self._settings.keep_last or 1, self._settings.keep_every)
+        keep_last, keep_every = self._settings.keep_last, self._settings.keep_every
+        self._folder.prune(keep_last or (1 if keep_every else None), keep_every)
         if self._bank is not None:
             self._bank.compact(iteration)

@@ -29,6 +29,8 @@ class Schedule:
     """Rollouts in one optimizer step."""
     passes: int
     iterations: int
+    is_in_samples: bool = False
+    """Whether the run's length and its learning-rate schedule were given in samples, and not in steps."""
 
     @property
     def batches(self) -> int:
@@ -106,6 +108,8 @@ class Checkpointing:
     keep_last: int | None = None
     keep_every: int | None = None
     """With neither, all are kept."""
+    interval_minutes: float = 0.0
+    """After so long without a checkpoint, one is saved. 0 is never."""
 
 
 @dataclass(frozen=True)
@@ -137,6 +141,8 @@ class Settings:
     route_shape: tuple[int, int] | None
     """With router replay, (layers with experts, top-k)."""
     checkpointing: Checkpointing = Checkpointing()
+    max_empty_collections: int | None = None
+    """In a row, with nothing to train on, at which the run stops. 0 is never, and None goes by their size too."""
     keep_rollouts: int | None = None
     keep_exports: int | None = None
     profile_dir: Path | None = None

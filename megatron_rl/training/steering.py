@@ -16,6 +16,12 @@ def set_batch_size(global_batch_size: int, micro_batch_size: int, ranks: Ranks) 
     )
 
 
+def place_schedule(scheduler: Any, samples: int) -> None:
+    """Set the scheduler's clock, and with it the next step's learning rate and weight decay."""
+    scheduler.num_steps = samples
+    scheduler.step(0)
+
+
 def warm_up_ahead(scheduler: Any, batch_size: int) -> None:
     """During the warm-up, give this step the next one's rate."""
     if (ahead := min(batch_size, scheduler.lr_warmup_steps - scheduler.num_steps)) > 0:

@@ -29,6 +29,7 @@ from megatron_rl.training.exporting import export_policy
 from megatron_rl.training.flops import Flops
 from megatron_rl.training.model_source import ModelSource
 from megatron_rl.training.profile import TIMERS, Profile
+from megatron_rl.training.progress import Progress, has_updated
 from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.record import Record
 from megatron_rl.training.reference import Reference, ReferenceSource
@@ -57,12 +58,13 @@ class Trainer(Callback):
         self._reference, self._reward_model = reference, reward_model
         self._continuation = continuation
         self._reference_model: Reference | None = None
+        self._progress: Progress | None = None
         self.live: LiveRollouts | None = None
 
     def on_setup_start(self, context: CallbackContext) -> None:
         self._config = config = get_run_config()
         if config.train.exit_signal_handler:
-            VITALS.stop_on(config.train.exit_signal)
+            VITALS.stop_on(config.train.exit_signal, self._console.acknowledge_ctrl_c)
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The policy is built and its checkpoint loaded."""
@@ -76,8 +78,12 @@ class Trainer(Callback):
                 settings.graphs.rest(chunk)
         if start and self._optimizer is not None:
             follow_flags(self._optimizer, config.scheduler.use_checkpoint_opt_param_scheduler)
-            lost_its_schedule = self._continuation.is_own and not config.checkpoint.load_optim
-            context.scheduler.step(context.train_state.consumed_train_samples * lost_its_schedule)  # sets the rates
+            if settings.schedule.is_in_samples:
+                steering.place_schedule(context.scheduler, context.train_state.consumed_train_samples)
+            else:  # as if every earlier step had had this batch size
+                steering.place_schedule(context.scheduler, start * settings.schedule.batch_size)
+        if start and settings.schedule.is_in_samples:
+            config.train.train_iters = settings.schedule.iterations
         if get_wandb_writer():
             outlast_wandb(console.warn_from_any_rank)
         self._ranks = ranks = Ranks(config.model.transformer, settings.fixed_bins)
@@ -102,6 +108,9 @@ class Trainer(Callback):
         self._collector = Collector(
             settings, ranks, console, self._record, bench, self.live, self._replay, self._profile
         )
+        if not (settings.only_collects or config.validation.skip_train):
+            earlier = ranks.gather(ranks.rank == 0 and has_updated(settings.output_dir / "metrics.jsonl"))
+            self._progress = Progress(settings, console, any(earlier))
         self._announce(start, bank)
         VITALS.expect_beats(60 * config.dist.distributed_timeout_minutes)
 
@@ -117,6 +126,9 @@ class Trainer(Callback):
 
     def next_train_iterator(self, iteration: int, previous: Any) -> Any:
         """This step's bins, from a new collection if the last is used up."""
+        if self._saving.is_due():
+            self._sync_parameters()
+            self._saving.save_timed(iteration)
         self._started = time.perf_counter()
         self._metrics = {"time/generate": 0.0}
         later_timeout = self._config.dist.distributed_timeout_seconds_after_init
@@ -217,6 +229,12 @@ class Trainer(Callback):
             self._saving.check(wait=True)
             self._ranks.gather(None)
 
+    def last_words(self) -> str:
+        """For a run that has reached its last step."""
+        cause = self._progress.finish() if self._progress else None
+        outcome = "done" if cause is None else f"ended without one update: {cause}"
+        return f"{outcome}; results are in {self.settings.output_dir}"
+
     def close(self) -> None:
         if self.live is not None:
             self.live.close()
@@ -238,11 +256,15 @@ class Trainer(Callback):
     def _collect(self, iteration: int, collection: int) -> tuple[list[Group], dict[str, float]]:
         with self._saving.if_sampling_ends_the_run(iteration):
             groups, metrics, self._metrics["time/generate"] = self._collector.collect(collection, iteration)
+            if self._progress is not None:
+                self._progress.after_collection(metrics)
         return groups, metrics
 
     def _finish_step(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
         self._record.metrics(iteration, metrics, logged_by_megatron)
         self._console.step(iteration, self.settings.schedule.iterations, metrics)
+        if self._progress is not None:
+            self._progress.after_step(metrics)
         self._export(iteration)
         self._profile.write(iteration)
 

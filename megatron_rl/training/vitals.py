@@ -2,11 +2,14 @@
 
 import contextlib
 import signal
+import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Literal
 
 from megatron_rl.storage.files import write_atomically
+
+_ECHO_SECONDS = 0.1
 
 
 class Vitals:
@@ -31,16 +34,27 @@ class Vitals:
             self.beat()
             yield item
 
-    def stop_on(self, number: signal.Signals) -> None:
-        """Megatron's handler, which stays, acts at the end of a step. That may be an hour of generation away."""
+    def stop_on(self, number: signal.Signals, on_ctrl_c: Callable[[], None]) -> None:
+        """Save and stop on this signal, on Ctrl-C and on a hang-up. A second Ctrl-C ends the process at once.
+
+        Megatron's handler, which stays, acts at the end of a step. That may be an hour of generation away.
+        """
         megatrons = signal.getsignal(number)
 
-        def handler(*args: Any) -> None:
+        def handler(received: int, frame: Any) -> None:
             self.stopping = True
             if callable(megatrons):
-                megatrons(*args)
+                megatrons(number, frame)
+            if received == signal.SIGINT:
+                signal.signal(signal.SIGINT, signal.SIG_IGN)
+                time.sleep(_ECHO_SECONDS)  # a launcher may pass on the signal that the terminal has sent already
+                signal.signal(signal.SIGINT, signal.SIG_DFL)  # which needs no Python to run
+                on_ctrl_c()
 
         signal.signal(number, handler)
+        for other in (signal.SIGINT, signal.SIGHUP):
+            if signal.getsignal(other) != signal.SIG_IGN:  # as under nohup, or after a script's `&`
+                signal.signal(other, handler)
 
     def report(self, state: Literal["running", "stopped", "finished", "refused", "failed"]) -> None:
         """For a batch script, to which torchrun and srun give no reliable exit status."""
