@@ -164,5 +164,6 @@ def test_the_legacy_format(out, tmp_path, model, recorded):
     expected, folder = untimed(train(out, *flags)), out / "checkpoints" / "iter_0000002"
     assert_each_is_named(folder, [weights := folder / "mp_rank_00" / "model_optim_rng.pt"])
     zero_a_page(weights)
+    assert str(weights) in find_damage(folder, whole_run=False)
     run = train(out, *flags)
     assert str(weights) in run.err and "checkpoint of step 1" in run.out and untimed(run) == expected

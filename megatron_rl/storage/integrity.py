@@ -94,6 +94,8 @@ def _check_manifest(folder: Path, manifest: dict[str, Any], whole_run: bool) -> 
         raise Damaged(f"{folder / STATE / MANIFEST} is not a list of files") from None
     for path, (saved_size, saved_digest) in files.items():
         size, digest = describe_file(path)
+        if not whole_run and path.parent.name.startswith("mp_rank_"):
+            continue  # people edit such weights with `torch.save` to start from, and its checksums cover the whole file
         if size != saved_size:
             raise Damaged(f"{path} has {size} bytes, and was saved with {saved_size}")
         if digest != saved_digest:
