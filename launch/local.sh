@@ -28,7 +28,8 @@ torchrun --nproc-per-node "$ranks" --rdzv-backend c10d --rdzv-endpoint 127.0.0.1
 torchrun=$!
 set +m
 signal_ranks() { pkill "-$1" -P $torchrun || kill "-$1" $torchrun 2>/dev/null || true; }
-trap 'signal_ranks TERM' INT TERM HUP
+trap 'signal_ranks TERM' TERM HUP
+trap 'signal_ranks TERM; trap "signal_ranks KILL" INT' INT # a second Ctrl-C leaves at once
 trap 'signal_ranks KILL' QUIT
 
 while kill -0 $torchrun 2>/dev/null; do wait $torchrun || true; done # a trapped signal interrupts wait

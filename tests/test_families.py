@@ -190,7 +190,15 @@ def test_a_sliding_window_bounds_the_length(out, tmp_path, env):
 
 
 class Hub(BaseHTTPRequestHandler):
-    """The three calls of an upload, with every file sent inside the commit."""
+    """The calls of an upload, with every file sent inside the commit. The repository has an earlier push."""
+
+    def do_GET(self):
+        earlier = ["README.md", "config.json", "model.safetensors", "adapter_config.json"]
+        payload = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in earlier]).encode()
+        self.send_response(200)
+        self.send_header("Content-Length", str(len(payload)))
+        self.end_headers()
+        self.wfile.write(payload)
 
     def do_POST(self):
         body, address = self.rfile.read(int(self.headers["Content-Length"])), f"http://{self.headers['Host']}"
@@ -207,6 +215,8 @@ class Hub(BaseHTTPRequestHandler):
             }
         elif self.path == "/api/models/me/policy/commit/main":
             files = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
+            lines = map(json.loads, body.splitlines())
+            self.server.deleted = {line["value"]["path"] for line in lines if line["key"] == "deletedFile"}
             self.server.files = {file["path"]: base64.b64decode(file["content"]) for file in files}
             reply = {"commitUrl": f"{address}/me/policy/commit/{'0' * 40}", "commitOid": "0" * 40}
         payload = json.dumps(reply).encode()
@@ -241,5 +251,6 @@ def test_push_to_a_hub_on_loopback(tmp_path, trained):
     assert pushed.statuses == [0], pushed.err
     assert server.created["name"] == "policy" and "private" in json.dumps(server.created)
     assert server.files == {path.name: path.read_bytes() for path in pushed.folder.iterdir()}
+    assert server.deleted == {"model.safetensors", "adapter_config.json"} - server.files.keys()
     assert_refused(denied, "could not push", "hf upload")
     assert_bit_equal(denied.folder, pushed.folder)

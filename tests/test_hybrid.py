@@ -274,6 +274,30 @@ def test_the_optimizer_continues_under_another_layout(tmp_path, hybrid, files):
     oracle.assert_same_tensors(exported(branch, 2), exported(whole, 2), 1e-6)
 
 
+def test_a_checkpoint_from_megatrons_own_scripts_which_pass_a_spec(out, baseline, files):
+    flags = (
+        "--use-checkpoint-args --pretrained-checkpoint",
+        baseline.folder / "checkpoints",
+        "--rl-replay-rollouts",
+        files,
+    )
+    standard = functools.partial(as_if_saved_with, "megatron.core.models.mamba.mamba_layer_specs", "mamba_stack_spec")
+    assert train(out, *flags, UNCHANGED, "--seq-length 160", before=standard).steps[0]["grad_norm"] > 0
+    other = functools.partial(as_if_saved_with, "megatron.core.models.hybrid.hybrid_layer_specs", "gdp_stack_spec")
+    assert "the checkpoint's spec" in train(out / "other", *flags, UNCHANGED, before=other, check=False).err
+
+
+def as_if_saved_with(*spec):
+    from megatron_rl.cli import start
+
+    def load(args, load=start.load_args_from_checkpoint, **options):
+        loaded = load(args, **options)
+        args.spec = list(spec)
+        return loaded
+
+    start.load_args_from_checkpoint = load
+
+
 @pytest.mark.parametrize("flags", ["--use-checkpoint-args", f"{ARCHITECTURE} --hybrid-override-pattern {PATTERN}"])
 def test_from_megatrons_flags_and_checkpoint(out, tmp_path, baseline, hybrid, files, flags):
     start = "--pretrained-checkpoint", baseline.folder / "checkpoints", "--rl-replay-rollouts", files

@@ -20,6 +20,7 @@ from megatron_rl.errors import Outage, UserError
 from megatron_rl.models import model_files
 from megatron_rl.models.export import write_export
 from megatron_rl.models.smolvlm import open_model
+from megatron_rl.storage.state import Identity
 from tests import tiny
 from tests.test_prompts import make_tokenizer
 
@@ -133,8 +134,12 @@ def test_a_run_that_an_earlier_release_began_keeps_its_model(tmp_path, model):
     folder, before = shutil.copytree(model, tmp_path / "m"), open_model(str(model))
     add_adapter(folder, folder, ADAPTERS[3])
     now = open_model(str(folder))
-    assert now.fingerprint() != before.fingerprint() and now.read_as_before(now.fingerprint(), True) is None
-    assert "read without its adapter and without its own lm_head" in now.read_as_before(before.fingerprint(), False)
+
+    def run_of(model):
+        return Identity(dict(model.flags), {"starting model": model.fingerprint()}, {}, {}, None)
+
+    assert now.fingerprint() != before.fingerprint() and now.read_as_before(run_of(now)) is None
+    assert "read without its adapter and without its own lm_head" in now.read_as_before(run_of(before))
     assert now.flags == before.flags and torch.equal(now.tensor(EMBEDDING), before.tensor(EMBEDDING))
 
 

@@ -118,12 +118,13 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         reference = place_reference(flags, start, settings, needs_reference)
         reward_model = models.resolve_reward_model(args, start, second) if second else None
 
-    if settings.export is not None:
-        _ = settings.export.model.companion_files  # read now: the source may be gone by the last step
     environments = None
     if args.langrl_env_config and tokenizer:
         environments = resolve_environments(flags, inference_args, tokenizer, start, settings, memory)
     mix, identity = environments.mix if environments else None, Identity({}, {}, {}, {}, None)
+    if start.huggingface is not None:
+        export_files = models.settle_export_files(flags, start.huggingface, tokenizer, mix)
+        settings = dataclasses.replace(settings, export_files=export_files)
     if not args.skip_train:
         identity = on_first_rank(
             lambda: describe_run(flags, start, tokenizer, list(mix.entries if mix else ()), recorded)

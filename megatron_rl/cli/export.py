@@ -1,17 +1,22 @@
 """`megatron-rl export`: a saved checkpoint as a Hugging Face folder, and onto the Hub."""
 
 import argparse
-import sys
 from pathlib import Path
 
 from megatron_rl.cli.command import Parser, mistakes_exit_2, warn
 from megatron_rl.cli.launch import listen_on_loopback
 from megatron_rl.cli.log import Log
 from megatron_rl.cli.version import check_megatron_version
-from megatron_rl.errors import Outage, UserError
-from megatron_rl.storage.checkpoints import STATE, CheckpointFolder
+from megatron_rl.errors import UserError
+from megatron_rl.storage.checkpoints import EXPORT_FILES, STATE, CheckpointFolder
 from megatron_rl.storage.integrity import find_damage, refusal
 from megatron_rl.storage.state import RunState
+
+_STALE = [
+    *("model*.safetensors", "model.safetensors.index.json", "pytorch_model*", "adapter_model.*", "adapter_config.json"),
+    *("config.json", "generation_config.json", "chat_template.*", "additional_chat_templates/*"),
+]
+"""An earlier push's files that transformers would read in place of the new ones, or on top of them."""
 
 
 def _parse() -> argparse.Namespace:
@@ -33,7 +38,8 @@ def main() -> None:
         folder = _iteration_folder(args.checkpoint, args.ckpt_step)
         if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
             raise UserError(f"{args.output} already exists; name a new or empty folder")
-        _require_sound(folder)
+        if (damage := find_damage(folder, whole_run=False)) is not None:
+            raise refusal(folder, damage)
         with Log(verbose=False):
             is_rounded = _convert(folder, args.output.resolve(), args.hf_model, args.dtype, args.merge)
         if is_rounded:
@@ -54,19 +60,11 @@ def _iteration_folder(path: Path, step: int | None) -> Path:
     raise UserError(f"{path} holds no Megatron checkpoint; give a run's --rl-output-dir or --save folder")
 
 
-def _require_sound(folder: Path) -> None:
-    try:
-        damage = find_damage(folder, whole_run=False)
-    except Outage as outage:
-        sys.exit(f"error: {outage}; try again")
-    if damage is not None:
-        raise refusal(folder, damage)
-
-
 def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None, merges: bool) -> bool:
     import torch
 
     from megatron_rl.cli.lora import lora_of
+    from megatron_rl.models.as_trained import read_files
     from megatron_rl.models.export import write_export
     from megatron_rl.models.lora_export import merged, write_adapter
     from megatron_rl.models.saved_checkpoint import SavedCheckpoint
@@ -80,6 +78,11 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
     if name is None:
         raise UserError("the run did not start from a Hugging Face model; pass --hf-model with its architecture")
     model = open_model(name, checkpoint.args)
+    state = RunState.read(folder / STATE)
+    if state is not None:
+        model.read_as_before(state.identity)
+    if files := read_files(folder / STATE / EXPORT_FILES):
+        model.companion_files = files
     checkpoint.check_fits(model)
     kind = getattr(torch, dtype) if dtype else checkpoint.dtype
     if not (checkpoint.has_adapters and (lora := lora_of(checkpoint.args))):
@@ -87,9 +90,10 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
             raise UserError(f"{folder} holds no adapters to merge; remove --merge")
         write_export(model, checkpoint.tensors(model), output, kind)
         return checkpoint.is_rounded
-    state = RunState.read(folder / STATE)
     if state is not None and state.identity.models.get("starting model") != model.fingerprint():
         raise UserError(f"the adapters were trained on other weights than those of {name}; pass those as --hf-model")
+    if model.adapter is not None and not merges:
+        raise UserError(f"{name} has an adapter, and no second one loads on it; pass --merge")
     if merges:
         write_export(model, merged(lora, model, checkpoint.adapters()), output, kind)
     else:
@@ -103,7 +107,9 @@ def _push(folder: Path, repository: str) -> str:
     try:
         api = HfApi()
         url = api.create_repo(repository, private=True, exist_ok=True)
-        api.upload_folder(repo_id=url.repo_id, folder_path=folder, commit_message="Export from megatron_rl")
+        api.upload_folder(
+            repo_id=url.repo_id, folder_path=folder, commit_message="Export from megatron_rl", delete_patterns=_STALE
+        )
     except Exception as error:  # the Hub's client passes on its HTTP library's errors
         raise UserError(
             f"could not push to {repository} ({error}); "

@@ -10,7 +10,7 @@ from typing import Any
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.cli.start import ARCHITECTURE_MEGATRON_OMITS, Start
 from megatron_rl.digests import digest
-from megatron_rl.envs import DatasetAgent
+from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.loading import load_object
 from megatron_rl.models.smolvlm import open_model
@@ -60,13 +60,14 @@ def describe_run(
 ) -> Identity:
     args = flags.args
     models = {
-        "starting model": weights_digest(start.checkpoint, start.checkpoint_step) or weights_digest(args.hf_model),
+        "starting model": weights_digest(start.checkpoint, start.checkpoint_step)
+        or (start.huggingface and start.huggingface.fingerprint()),
         "tokenizer": tokenizer and digest(tokenizer.encode_piece(_TEXT_FOR_A_TOKENIZER, special=False)),
         "reference": weights_digest(args.rl_reference_model) if args.rl_reference_model else "the starting model",
         "reward model": weights_digest(args.rl_reward_model) if args.rl_reward_model else "the starting model",
     }
     trained_on = [] if recorded else [entry for entry in entries if entry.weight > 0]
-    data = {entry.agent.env_id: entry.agent.fingerprint() for entry in trained_on}
+    data = {entry.agent.env_id: _data_digest(entry.agent, start) for entry in trained_on}
     data |= {REPLAY: _sampled_bytes(recorded[:1])} if recorded else {}
     presets = {name: value for name, value in vars(args).items() if name.startswith(("rl_", "grpo_", "oreal", "prime"))}
     settings = presets | flags.typed | flags.recorded
@@ -86,6 +87,12 @@ def as_stored(value: Any) -> Any:
 def _architecture(args: argparse.Namespace) -> dict[str, Any]:
     layers = {"layer pattern": (args.hybrid_layer_pattern or "").replace("|", "") or None}
     return {name: getattr(args, name) for name in _ARCHITECTURE.split() if hasattr(args, name)} | layers
+
+
+def _data_digest(agent: Agent, start: Start) -> str:
+    """Data that has not changed keeps the name that the run's checkpoints have for it."""
+    own, saved = agent.fingerprint(), start.state and start.state.identity.data.get(agent.env_id)
+    return saved if saved and saved != own and saved == agent.former_fingerprint() else own
 
 
 def _environment(entry: Entry) -> dict[str, Any]:

@@ -18,8 +18,11 @@ from megatron_rl.algorithms.reward_model import RewardModel
 from megatron_rl.cli.lora import adapter_hooks
 from megatron_rl.cli.parsing import Flags
 from megatron_rl.cli.start import Start
+from megatron_rl.device.tokenizers import load_tokenizers_with
+from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
 from megatron_rl.generation.inference_model import InferenceLayout
+from megatron_rl.models.as_trained import as_trained
 from megatron_rl.models.checkpoint_names import guard_checkpoint_names
 from megatron_rl.models.families import same_setting
 from megatron_rl.models.huggingface import HuggingFaceModel
@@ -29,6 +32,7 @@ from megatron_rl.models.score_head import has_score_layer, install_score_layer
 from megatron_rl.models.smolvlm import open_model, vision_of
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer
+from megatron_rl.models.tokenizer_files import explained, from_pretrained
 from megatron_rl.models.weights import load_weights, scale_rope
 from megatron_rl.storage.checkpoints import REWARD_MODEL
 from megatron_rl.training.model_source import ModelSource
@@ -40,14 +44,10 @@ def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
     if args.langrl_env_config or args.vocab_size is None:
         if args.tokenizer_type is None:
             raise UserError("no tokenizer is given; pass --tokenizer-type and --tokenizer-model")
-        try:
+        load_tokenizers_with(from_pretrained)
+        with explained(args.tokenizer_model, "check --tokenizer-type and --tokenizer-model"):
             only_tokenizer = argparse.Namespace(model=None, tokenizer=tokenizer_config_from_args(args))
             built = rebuild_tokenizer(only_tokenizer, args)
-        except Exception as error:  # each tokenizer library has its own
-            raise UserError(
-                f"cannot load the tokenizer {args.tokenizer_model} ({str(error)[:300]}); "
-                "check --tokenizer-type and --tokenizer-model"
-            ) from error
         stops = {token for token in model_eos_token_ids(built) if token >= 0}
         stops |= start.huggingface.stop_tokens if start.huggingface else set()
         tokenizer = PromptTokenizer(built, stops, args.rl_skip_bos_token, vision_of(start.huggingface))
@@ -69,6 +69,24 @@ def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
     if args.padded_vocab_size < args.vocab_size:
         raise UserError(f"--padded-vocab-size is below the vocabulary's {args.vocab_size} tokens; raise or remove it")
     return tokenizer
+
+
+def settle_export_files(
+    flags: Flags, model: HuggingFaceModel, tokenizer: PromptTokenizer | None, mix: Mix | None
+) -> dict[str, bytes]:
+    """Give the model's exports this run's tokenizer, template and stop tokens. Returns its files, if any has changed."""
+    args, own = flags.args, model.companion_files  # read now: the source may be gone by the last step
+    if tokenizer is None or mix is None or args.skip_train:
+        return {}
+    promptings = {env_id: mix.agents[env_id].prompting for env_id in mix.shares}
+    templates = {env_id: each.template or args.chat_template for env_id, each in promptings.items() if each.is_chat}
+    if len(set(templates.values())) > 1:
+        flags.warnings.append("the environments' chat templates differ, so an export has each under its env_id")
+    is_another = args.tokenizer_type == "HuggingFaceTokenizer" and args.tokenizer_model != model.name
+    model.companion_files = as_trained(
+        model, args.tokenizer_model if is_another else None, templates, tokenizer.stop_tokens
+    )
+    return {} if model.companion_files == own else model.companion_files
 
 
 def policy_config(args: argparse.Namespace, start: Start) -> Any:

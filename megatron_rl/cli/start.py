@@ -82,6 +82,8 @@ def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> S
     _adopt_layer_pattern(flags)
     huggingface = open_model(args.hf_model, args) if args.hf_model else None
     if huggingface is not None:
+        if start.state and (difference := huggingface.read_as_before(start.state.identity)):
+            flags.warnings.append(difference)
         _adopt_architecture(flags, huggingface)
     elif args.num_layers is None or args.hidden_size is None or args.num_attention_heads is None:
         raise UserError(

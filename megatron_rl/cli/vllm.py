@@ -53,7 +53,6 @@ def resolve_vllm(flags: Flags, tokenizer: PromptTokenizer, start: Start, setting
     folder = settings.output_dir / "vllm_weights"
     if args.rl_vllm_weights_dir:  # other runs may use it too
         folder = Path(args.rl_vllm_weights_dir) / f"vllm_weights_{digest(str(settings.output_dir.resolve()))}"
-    _ = start.huggingface.companion_files  # read now: the source may be gone by a later push
     return VllmSettings(
         urls=_urls(args, "rl_vllm_url"),
         model=start.huggingface,

@@ -7,8 +7,6 @@ from pathlib import Path
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.model_files import GENERATION_CONFIG, MORE_TEMPLATES, TEMPLATE, TOKENIZER_CONFIG, ModelFiles
 
-IN_A_CHECKPOINT = "export"
-"""The folder in which a checkpoint's state keeps them, if they are not the starting model's own."""
 _PROCESSORS_TEMPLATE = "chat_template.json"
 
 

@@ -15,6 +15,7 @@ from megatron_rl.models.families import FAMILIES
 from megatron_rl.models.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, ModelFiles
 from megatron_rl.models.starting_adapter import StartingAdapter
 from megatron_rl.models.weight_files import HEAD, IN_TRANSFORMERS_ORDER, INDEX_FILE, SINGLE_FILE, WeightFiles
+from megatron_rl.storage.state import Identity
 
 _UNTIED = "untie_embeddings_and_output_weights"
 
@@ -79,15 +80,15 @@ class HuggingFaceModel:
             if is_adapted or {HEAD, self._embedding} <= self._weights.places.keys():
                 self._tie(torch.equal(self.tensor(HEAD).float(), self.tensor(self._embedding).float()))
 
-    def read_as_before(self, fingerprint: str | None, was_untied: bool | None) -> str | None:
+    def read_as_before(self, run: Identity) -> str | None:
         """Go on as a run began that an earlier release started. Says how that differs from transformers' reading."""
-        differences = []
+        differences, fingerprint = [], run.models.get("starting model")
         if self.adapter or (self._weights.first_file == SINGLE_FILE and self.files.base.path(INDEX_FILE)):
             plain = self._weight_files(INDEX_FILE, SINGLE_FILE)
             if self.fingerprint() != fingerprint and plain.fingerprint() == fingerprint:
                 differences.append("without its adapter" if self.adapter else "from the files in its index")
                 self._weights, self.adapter = plain, None
-        if was_untied is False and self._has_tied_config and self.flags[_UNTIED]:
+        if run.architecture.get(_UNTIED) is False and self._has_tied_config and self.flags[_UNTIED]:
             differences.append(f"without its own {HEAD}")
             self._tie(True)
         return (

@@ -18,6 +18,8 @@ from megatron_rl.storage.manifest import MANIFEST, describe_folder
 
 STATE = "megatron_rl"
 """Inside each `iter_N`."""
+EXPORT_FILES = "export"
+"""Inside that: the tokenizer and generation config as the run used them, if they are not the starting model's."""
 REWARD_MODEL = "reward_model"
 """Beside them, and laid out like the policy's folder."""
 RUN_FILE = "run.json"

@@ -5,6 +5,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 from megatron_rl.rollout import Group
+from megatron_rl.storage.checkpoints import EXPORT_FILES
+from megatron_rl.storage.files import write_atomically
 from megatron_rl.storage.state import Backlog, RunState
 from megatron_rl.training.collection import Collection, read_groups
 from megatron_rl.training.ranks import Ranks
@@ -58,4 +60,6 @@ class Course:
             drawn = self._live.mix.drawn_before(position.collection) if self._live else {}
             position = dataclasses.replace(position, prompts=drawn)
             RunState(iteration, self._has_optimizer, position, files, self._continuation.identity).write(folder)
+            for name, content in self._settings.export_files.items():
+                write_atomically(folder / EXPORT_FILES / name, content)
         self._ranks.gather(None)  # the folder marks the checkpoint as incomplete, before any of it exists

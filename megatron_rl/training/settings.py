@@ -2,7 +2,7 @@
 
 import enum
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
@@ -143,6 +143,8 @@ class Settings:
     checkpointing: Checkpointing = Checkpointing()
     max_empty_collections: int | None = None
     """In a row, with nothing to train on, at which the run stops. 0 is never, and None goes by their size too."""
+    export_files: dict[str, bytes] = field(default_factory=dict)
+    """Those that go beside exported weights, if they are not the starting model's own. Checkpoints keep them."""
     keep_rollouts: int | None = None
     keep_exports: int | None = None
     profile_dir: Path | None = None
