@@ -9,8 +9,6 @@ CHECKS ?= defaults,gradients,sampler,learning,graphs,fp8,offload,training-graphs
 GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages graphs kernels sampler_kernel decoding_kernels \
 	gpu_flags gpu_defaults inference_layers budget handover)
 WITH_TRANSFORMERS := $(patsubst %,tests/test_%.py,model_folders prompts as_trained families lora formats) tests/with_mistral_common.py
-# With what it imports, and without its bound on NumPy.
-MISTRAL_COMMON := mistral-common==1.13.1 jsonschema jsonschema-specifications referencing rpds-py pycountry pydantic-extra-types
 
 .PHONY: setup quickstart test test-gpu-code test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
 
@@ -31,17 +29,17 @@ test: setup
 test-gpu-code: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(GPU_CODE)
 
-# What depends on transformers' version, with the oldest that pyproject.toml allows. And mistral-common
-# is installed beside it, as it is wherever vLLM is.
+# What depends on transformers' version, with the oldest that pyproject.toml allows. mistral-common is installed
+# beside it, as it is wherever vLLM is.
 .PHONY: test-oldest
 test-oldest: .venv/oldest/ready
-	PYTHONPATH="$(CURDIR)/.venv/oldest" $(BIN)/pytest --numprocesses 2 --dist loadfile $(WITH_TRANSFORMERS)
+	.venv/oldest/bin/pytest --numprocesses 2 --dist loadfile $(WITH_TRANSFORMERS)
 
 .venv/oldest/ready: .venv/ready
-	rm -rf .venv/oldest
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --target .venv/oldest \
-		"$$(grep -o 'transformers>=[0-9.]*' pyproject.toml | tr '>' =)" "$$(grep ^numpy== constraints.txt)"
-	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/oldest $(MISTRAL_COMMON)
+	$(BIN)/uv venv --quiet --clear --python $(BIN)/python .venv/oldest
+	grep -E '^(megatron-core|torch|pytest)' constraints.txt | $(BIN)/uv pip install --quiet --compile-bytecode \
+		--python .venv/oldest/bin/python --constraint - --editable . pytest pytest-xdist peft psutil \
+		mistral-common==1.13.1 "$$(grep -o 'transformers>=[0-9.]*' pyproject.toml | tr '>' =)"
 	@touch $@
 
 # Every command in the README and the docs, on tiny models.

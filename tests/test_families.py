@@ -194,8 +194,9 @@ class Hub(BaseHTTPRequestHandler):
 
     def do_GET(self):
         earlier = ["README.md", "config.json", "model.safetensors", "adapter_config.json"]
-        payload = json.dumps([{"type": "file", "path": name, "size": 1, "oid": "0"} for name in earlier]).encode()
-        self.send_response(200)
+        tree = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in earlier]
+        payload = json.dumps(tree).encode()
+        self.send_response(200 if "/tree/" in self.path else 404)
         self.send_header("Content-Length", str(len(payload)))
         self.end_headers()
         self.wfile.write(payload)

@@ -31,7 +31,6 @@ ADAPTERS = [
     {"target_modules": ["k_proj", "o_proj"], "use_rslora": True, "rank_pattern": {"o_proj": 2}},
     {"target_modules": ["q_proj", "k_proj"], "alpha_pattern": {r"1\.self_attn\.k_proj": 3}},
     {"target_modules": ["embed_tokens", "q_proj"]},
-    {"target_modules": ["q_proj"], "modules_to_save": ["lm_head"]},
 ]
 
 
@@ -105,9 +104,10 @@ def test_a_folder_gives_the_model_that_transformers_loads_from_it(tmp_path, seed
     assert load_tokenizer(str(folder)).encode("hi5", rendered=False) == tiny.make_tokenizer().encode("hi5")
 
 
-def test_dora_is_applied_as_by_peft(tmp_path, model):
-    """transformers by itself leaves the trained magnitudes out."""
-    add_adapter(model, tmp_path, {"target_modules": ["q_proj", "up_proj"], "use_dora": True})
+@pytest.mark.parametrize("options", [{"use_dora": True}, {"modules_to_save": ["lm_head", "norm"]}])
+def test_dora_and_whole_modules_are_applied_as_by_peft(tmp_path, model, options):
+    """transformers by itself leaves DoRA's trained magnitudes out, and its older releases the whole modules."""
+    add_adapter(model, tmp_path, {"target_modules": ["q_proj", "up_proj"], **options})
     merged = peft.PeftModel.from_pretrained(transformers.AutoModelForCausalLM.from_pretrained(model), tmp_path)
     ours, expected = open_model(str(tmp_path)), merged.merge_and_unload().state_dict()
     torch.testing.assert_close({name: ours.tensor(name) for name in expected}, dict(expected))

@@ -13,7 +13,7 @@ from tests.launcher import train
 def test_a_model_with_tekken_json_trains_with_its_tokenizer_json(tmp_path, out, env):
     model = tiny.make_model(tmp_path / "model", "mistral")
     shutil.copy(Path(mistral_common.__file__).parent / "data" / "tekken_240911.json", model / "tekken.json")
-    (model / "tokenizer_config.json").write_text('{"tokenizer_class": "LlamaTokenizerFast", "eos_token": "</s>"}')
+    (model / "tokenizer_config.json").write_text('{"eos_token": "</s>"}')
     assert type(transformers.AutoTokenizer.from_pretrained(model)).__name__ == "MistralCommonBackend"
     run = train(out, "--hf-model", model, "--langrl-env-config", env, "--train-iters 1 --lr 0 --rl-max-new-tokens 4")
     first = run.rollouts(1)[0]

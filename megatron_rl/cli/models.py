@@ -74,7 +74,7 @@ def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
 def settle_export_files(
     flags: Flags, model: HuggingFaceModel, tokenizer: PromptTokenizer | None, mix: Mix | None
 ) -> dict[str, bytes]:
-    """Give the model's exports this run's tokenizer, template and stop tokens. Returns its files, if any has changed."""
+    """Give exports this run's tokenizer, template and stop tokens. Returns their files, if any has changed."""
     args, own = flags.args, model.companion_files  # read now: the source may be gone by the last step
     if tokenizer is None or mix is None or args.skip_train:
         return {}
