@@ -130,6 +130,28 @@ def test_math_accepts_math500s_solutions_and_not_their_neighbours(data):
         ("1000", "It costs 1\u202f000"),
         ("18", r"\boxed{18 \textbf{ dollars}}"),
         ("18", "In 2020, 18 of them left"),
+        ("3.14", "\\boxed{3.14}\n\nNote: the answer is rounded to 2 decimal places."),
+        (r"4\pi", "\\boxed{4\\pi}\n\n**Answer:** The area is 4π square units."),
+        ("18", "\\boxed{18}\n\nThe answer is divisible by 3."),
+        ("60", "\\boxed{12}\n\n**Final answer:** She has 60 apples."),
+        ("12", "\\boxed{12}\n\nSo the answer is (C)."),
+        ("C", "\\boxed{C}\n\n**Answer:** Paris"),
+        ("C", "\\[ \\boxed{12} \\]\n\n\\[ \\boxed{\\text{C}} \\]"),
+        ("A", "Answer: A\n\nB) is wrong, as 2 is even."),
+        (r"\frac{1}{3}", "\\boxed{\\frac{1}{3}}\n\nThe answer is 0.33."),
+        ("5", "\\boxed{5}\n\n#### 4. 验证"),
+        (r"2\sqrt{2}", r"$\boxed{2\sqrt{2}}$ or 2.83"),
+        ("90", r"$\boxed{90}$ (or 1.5 hours)"),
+        ("0.5", "The probability of getting 2 or more heads is 0.5."),
+        ("1 + xy", r"\boxed{xy+1}"),
+        ("(x+y)^2", r"\boxed{x^2 + 2xy + y^2}"),
+        ("2ab", r"\boxed{2ab}"),
+        (r"\frac{ab}{2}", r"\boxed{\frac{ab}{2}}"),
+        ("2xe^{2x}", r"The answer is 2xe^{2x}."),
+        ("y = mx + 3", r"\boxed{y = mx + 3}"),
+        (r"2\sqrt{3}", r"\boxed{AB = 2\sqrt{3}}"),
+        ("18", r"\boxed{18cm}"),
+        ("18", r"<answer>It is 18</answer>"),
         ("18", r"[THINK]\boxed{5}[/THINK] It is 18."),
     ],
 )
@@ -176,6 +198,15 @@ def test_right_answers(gold, response):
         ("1", r"\boxed{\frac{1}{0}}"),
         ("1", r"\boxed{\infty}"),
         ("A", r"\boxed{B) 14}"),
+        ("1", r"\boxed{mn-1}"),
+        ("3", r"\boxed{AB = 2\sqrt{3}}"),
+        ("A", "Final Answer:\nA) 12\nB) 13\nC) 14\nD) 15"),
+        ("A", r"\boxed{A. B. C. D.}"),
+        ("A", r"\boxed{(A) B C D}"),
+        ("A", r"\boxed{A:B = 2:3}"),
+        ("A", "The answer is A. No wait, it is B."),
+        ("B", "\\boxed{B}\nFinal Answer: C) 12"),
+        ("0.333", r"\boxed{0.333} or \boxed{0.33}"),
         ("C", r"\boxed{\text{(C) } 1 \text{ or (D) } 2}"),
         ("12", "One crate holds \\boxed{12}. There are five.\nFinal Answer: 60"),
         ("2020-01-02", r"\boxed{2020-02-01}"),
@@ -195,6 +226,12 @@ def test_wrong_answers(gold, response):
 
 
 HEDGES = [
+    *(
+        r"It is either %s or $\boxed{%s}$",
+        r"$\boxed{%s}$ dollars or %s dollars",
+        r"\boxed{%s}, but could be \boxed{%s}.",
+    ),
+    "The answer is %s.\nOr maybe %s.",
     *(
         r"\boxed{%s} or \boxed{%s}",
         r"$\boxed{%s}$ and $\boxed{%s}$",
@@ -231,11 +268,13 @@ def test_a_marked_answer_that_is_taken_back_is_not_correct():
     response = "One crate holds \\boxed{12}.\nFinal Answer: 60"
     assert not marked_math([response], ["12"], ["stop"])[0].correct
     assert builtin.exact_match([response] * 2, ["12", "60"], ["stop"] * 2) == [0, 1]
+    restated = ["\\boxed{42}\nSo the answer is 42.", "<answer>St. Louis</answer>\nThe answer is St. Louis."]
+    assert builtin.exact_match(restated, ["42", "St. Louis"], ["stop"] * 2) == [1, 1]
 
 
 def test_gold_answers_in_tags_and_in_several_boxes():
     texts = ["<answer>B</answer>", "<think>3</think><answer> 12 </answer>", r"so $\boxed{2}$ and $\boxed{7}$"]
-    assert list(map(gold_in, texts)) == ["B", "12", "2, 7"]
+    assert list(map(gold_in, [*texts, r"$\boxed{90}$ or 1.5"])) == ["B", "12", "2, 7", "90"]
 
 
 def test_a_long_run_of_one_sign_has_no_answer():

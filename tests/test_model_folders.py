@@ -195,6 +195,12 @@ def hub(tmp_path, model, monkeypatch):
     model_files._download.cache_clear()
 
 
+def test_a_repository_with_merged_weights_and_their_adapter(hub, tmp_path, model):
+    hub.folder = tiny.make_model(tmp_path / "merged", seed=1)
+    add_adapter(model, hub.folder, ADAPTERS[0])
+    assert torch.equal(open_model("me/tiny").tensor(EMBEDDING), open_model(str(model)).tensor(EMBEDDING))
+
+
 @pytest.mark.parametrize("file", ["config.json", "generation_config.json", "chat_template.jinja", "model.safetensors"])
 def test_an_outage_of_the_hub_is_neither_an_absent_file_nor_a_mistake(hub, file):
     hub.failing = file

@@ -96,7 +96,7 @@ def test_a_prompt_is_what_transformers_renders_for_its_row(tmp_path, name, form)
         expected = oracle.apply_chat_template(row["prompt"], **options, **row["chat_template_kwargs"] or {})
         assert prompt.tokens == expected["input_ids"], (row, oracle.decode(prompt.tokens))
         assert oracle.decode(prompt.tokens).endswith(prompt.opening)
-    assert not said
+    assert not [line for line in said if "closes the reasoning" not in line]
 
 
 def first_prompt(folder, tokenizer, row, **keys):
@@ -150,6 +150,16 @@ def test_a_prefill_that_the_template_would_drop_gets_one_tag(tmp_path):
     assert prompt.opening == "<think>a</think>b"
 
 
+def test_sentencepiece_keeps_the_space_after_a_prefill(tmp_path):
+    backend = Tokenizer(models.WordLevel({word: n for n, word in enumerate(["?", "▁It", "▁is", "▁9"])}, unk_token="?"))
+    backend.pre_tokenizer, backend.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
+    own = PreTrainedTokenizerFast(
+        tokenizer_object=backend, chat_template="{% for m in messages %} {{ m.content }}{% endfor %}"
+    )
+    agent, prompt = first_prompt(tmp_path, PromptTokenizer(own, set()), {"prompt": chat("It is")})
+    assert play(agent, prompt, " 9").response == "It is 9"
+
+
 def test_reasoning_stays_open_in_later_turns(scorer, tmp_path):
     agent, prompt = first_prompt(tmp_path, make_tokenizer(TEMPLATES["opens its reasoning"])[1], {"prompt": "4 + 5?"})
 
@@ -190,6 +200,7 @@ TOOLS = [{"name": "f"}]
         ({"prompt": "<|turn|>user\nhi<|end|>\n<|turn|>assistant\n"}, {}, "line 1 is in the chat template already"),
         ({"prompt": "hi", "tools": TOOLS}, {"chat_template": "{{ messages[0].content }}"}, "do not reach the prompt"),
         ({"prompt": "hi", "tools": TOOLS}, {"raw_prompts": True}, "do not reach the prompt"),
+        ({"prompt": chat("So")}, {"chat_template": TEMPLATES["thinks on request"]}, "closes the reasoning before"),
         ({"prompt": "hi", "tools": ["hammer"]}, {}, "only the rewards get them"),
         ({"prompt": "hi", "chat_template_kwargs": {"a": 1}}, {"raw_prompts": True}, "has no effect"),
     ],

@@ -48,8 +48,15 @@ def test_excels_code_page(tmp_path):
 
 
 def test_tabs_with_no_quoting(tmp_path):
-    for rows in ([('"Hi" she said', "1"), ("b", "2")], [('"Open', "1"), ("b", "2"), ('It is 5"', "3")]):
+    for rows in ([('"Hi" she said', "1"), ("b", "2")], [('"Open', "1"), ("b", "2")]):
         assert read(tmp_path, "a.tsv", "question\tanswer\n" + "".join(f"{q}\t{a}\n" for q, a in rows)) == rows
+    assert read(tmp_path, "a.tsv", 'question\tanswer\n"a\t1\nb"\t2\n', warnings=(said := [])) == [("a\t1\nb", "2")]
+    assert "quotation marks join some of its 2 lines" in said[0]
+
+
+def test_a_sum_that_is_a_question_is_no_total(tmp_path):
+    text = 'op,question,answer\nsum,12 + 7 = ?,19\naverage,"2, 4, 6",4\n'
+    assert read(tmp_path, "a.csv", text) == [("12 + 7 = ?", "19"), ("2, 4, 6", "4")]
 
 
 @pytest.mark.parametrize(
@@ -60,6 +67,7 @@ def test_tabs_with_no_quoting(tmp_path):
         (";", ["2,5", "1.25"], ["2,5", "1.25"], "read as 2, 5; if they mean 2.5"),
         (",", ['"2,5"', "3"], ["2,5", "3"], "read as 2, 5"),
         (";", ["1.234,5", "3"], ["1234.5", "3"], None),
+        ("\t", ["1,000", "2,3"], ["1,000", "2,3"], "read as 2, 3"),
         ("\t", ["1,250", "3"], ["1,250", "3"], None),
     ],
 )
@@ -123,14 +131,17 @@ def test_a_folder_reads_like_its_files(tmp_path, monkeypatch):
         (tmp_path / name).parent.mkdir(exist_ok=True)
         (tmp_path / name).write_text(HEADER + text)
     assert read(tmp_path, "one") == read(tmp_path, "shards") == CLEAN
+    assert read(tmp_path, "shards", split="train[1:]+train[:50%]") == CLEAN[::-1]
 
     write_lines(tmp_path / "both" / "problems.jsonl", ROWS[:1])
     write_lines(tmp_path / "both" / "heldout.jsonl", ROWS[1:])
     with pytest.raises(UserError, match=r"holds heldout\.jsonl, problems\.jsonl, and all would be rows of its train"):
-        read(tmp_path, "both")
+        read(tmp_path, "both", split="train[:100]")
     assert read(tmp_path, ["both/problems.jsonl", "shards/part-1.csv"]) == CLEAN
     (tmp_path / "both" / "problems.jsonl").rename(tmp_path / "both" / "train.jsonl")
     assert read(tmp_path, "both") == CLEAN[:1]
+    write_lines(tmp_path / "both" / "train_hard.jsonl", ROWS[1:])
+    assert read(tmp_path, "both") == CLEAN
 
 
 def test_a_folder_keeps_the_name_that_earlier_checkpoints_know_it_by(tmp_path, monkeypatch):

@@ -50,6 +50,8 @@ def ranked(completions):
     for text in completions:
         eval(text)
     return [sorted(completions).index(text) for text in completions]
+def verls(solution_str):
+    return eval(solution_str)
 async def meets(completions, number):
     (HERE / f"arrived-{number[0]}").touch()
     while len(list(HERE.glob("arrived-*"))) < 8:
@@ -210,6 +212,13 @@ def test_a_reward_that_never_answers_is_given_up_on_early(rubric, tmp_path):
         assert all("timeout of 0.2 s" in rollout.failure for ticket in tickets for rollout in ticket.result())
         assert len((tmp_path / "calls").read_text()) < 20
         assert [r.reward for r in scored(scorer, hanging, ["2", "1"])] == [1, 0], "later groups try it again"
+
+
+def test_responses_that_hang_at_the_same_time_are_no_outage(rubric):
+    with Scorer(4) as scorer:
+        one_by_one = rubric({"function": "r.py:verls", "timeout": 1})
+        tickets = [submit(scorer, one_by_one, ["1", "time.sleep(600)" if 0 < n < 5 else "1"]) for n in range(40)]
+        assert sum(rollout.reward is None for ticket in tickets for rollout in ticket.result()) == 4
 
 
 def test_async_rewards_wait_side_by_side(scorer, rubric):

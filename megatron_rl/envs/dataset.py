@@ -218,6 +218,13 @@ class DatasetAgent(Agent):
             warn(f"{where(found.rendered)} is in the chat template already, and gets it again; set raw_prompts: true")
         if found.odd_tools is not None:
             warn(f"{where(found.odd_tools)}: its tools are no list of JSON schemas, so only the rewards get them")
+        for prompt in (each for each in split.examples if each.opening and self.prompting.is_chat):
+            if self.prompting.with_variables(prompt.template_variables).closes_reasoning(prompt.content):
+                warn(
+                    f"{where(prompt.row)}: the template closes the reasoning before the prefill; "
+                    "render the prompts yourself, and set raw_prompts"
+                )
+                break
         with_tools = (prompt for prompt in split.examples if "tools" in prompt.template_variables)
         for prompt in itertools.islice(with_tools, int(self.prompting.tokenizer is not None)):
             given = self.prompting.with_variables(prompt.template_variables)

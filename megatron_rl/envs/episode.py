@@ -149,7 +149,13 @@ class Episode:
             rollout.routes = np.concatenate([known, completion.routes[len(known) :]])
 
         # A stop token need not be a special one, and it is never part of the answer.
-        text = self._tokenizer.read(tokens[: -1 if tokens[-1] in self._tokenizer.stop_tokens else None])
+        said = tokens[: -1 if tokens[-1] in self._tokenizer.stop_tokens else None]
+        text = self._tokenizer.read(said)
+        if not self._replies and (self._turns or self.prompt.opening):
+            # SentencePiece drops the space that a text starts with, and this one goes on from another.
+            before = (self.prompt.tokens[-1:] + rollout.response_tokens)[-len(tokens) - 1]
+            if self._tokenizer.read([before, *said]) == f"{self._tokenizer.read([before])} {text}":
+                text = f" {text}"
         word = stop_word_in(tokens, words, self._tokenizer) if words and completion.finish_reason == "stop" else None
         if word is not None and word in text:
             text = text[: text.index(word) + len(word)]

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Protocol
 
 from megatron_rl.envs.images import MARK, Vision, required
 from megatron_rl.errors import UserError
-from megatron_rl.rewards.reasoning import before_reasoning, opening_tag, unfinished_reasoning
+from megatron_rl.rewards.reasoning import before_reasoning, opening_tag, unfinished_reasoning, without_reasoning
 from megatron_rl.rollout import Image, Messages
 
 _SLOT = "QXZ-SLOT-ZXQ"
@@ -121,6 +121,13 @@ class Prompting:
             return self._continue(messages)
         text = self._render(messages if prefill is None else messages[:-1])
         return Rendered(text, self.opened_reasoning(text))
+
+    def closes_reasoning(self, content: str | Messages) -> bool:
+        """Whether a prefill that was meant to be reasoning comes after an empty, closed block, as under Qwen3's."""
+        text, opening = self.render(content)
+        before = text.removesuffix(opening).rstrip()
+        is_meant = opening_tag(opening) or unfinished_reasoning(self._turn_start)
+        return bool(is_meant and before) and not without_reasoning(before) and not unfinished_reasoning(before)
 
     def opened_reasoning(self, text: str) -> str:
         """The end of a prompt that opens the model's reasoning for it, as today's reasoning models' templates do."""

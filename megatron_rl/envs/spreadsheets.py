@@ -29,7 +29,7 @@ _DECIMAL_COMMA = re.compile(r"-?(?:[0-9]+|[1-9][0-9]{0,2}(?:\.[0-9]{3})+),[0-9]+
 _THOUSANDS_COMMA = re.compile(r"-?[1-9][0-9]{0,2},[0-9]{3}")
 _POINT_OR_LIST = re.compile(r"-?[0-9]*\.[0-9]+|-?[0-9]+(?:, ?-?[0-9]+)+")
 _TOTAL = re.compile(r"(?:(?:grand |sub-?)?totals?|sum|summe|gesamt|totale|totaal|average|合计|总计)\W*", re.I)
-_FIGURE = re.compile(r"[\W\d]*|=.*")
+_FIGURE = re.compile(r"[-$€£]{0,2} ?\d+(?:[.,\s]\d+)* ?[%€]?|=[A-Z]+\(.*\)")
 
 type Record = tuple[int, list[str]]
 """A row's number, and its cells."""
@@ -47,7 +47,7 @@ def csv_rows(path: Path, note: Note) -> Iterator[tuple[int, str]]:
         note(f"is not UTF-8, and is read as {encoding}; if {example!r} is not what it says, save it as UTF-8")
     else:  # a sample in ASCII says nothing of the rest
         encoding = encoding if encoding.lower().startswith("utf") else "utf-8"
-    dialect = _Dialect.of(path, encoding)
+    dialect = _Dialect.of(path, encoding, note)
     return _rows(dialect.records, f"{path} line", note, dialect.separator)
 
 
@@ -99,7 +99,7 @@ class _Dialect:
     has_quotes: bool = True
 
     @classmethod
-    def of(cls, path: Path, encoding: str) -> "_Dialect":
+    def of(cls, path: Path, encoding: str, note: Note) -> "_Dialect":
         lines = read_lines(path, MAX_ROW_CHARACTERS, encoding)
         number, first = next(((number, line) for number, line in lines if line.strip()), (1, ""))
         if hint := re.fullmatch(r"sep=(.)\s*", first):  # Excel's
@@ -109,8 +109,13 @@ class _Dialect:
         if best.separator == "\t":
             # Most programs write tabs with no quoting, and a cell may then open with a quotation mark of its own.
             plain = cls(path, encoding, "\t", has_quotes=False)
-            if (rows := plain._even_rows()) and rows != best._even_rows():
-                return plain
+            if (count := plain._even_rows()) and count != (rows := best._even_rows()):
+                if rows is None:
+                    return plain
+                note(
+                    f"has {rows} rows, as quotation marks join some of its {count} lines; "
+                    "if they are text, use JSON Lines"
+                )
         return best
 
     def records(self, strict: bool = True) -> Iterator[Record]:
@@ -253,7 +258,8 @@ class _Column:
                     "write it with a point, or bare"
                 )
             return
-        self.has_decimal_commas = separator in (";", "\t") and not self.has_points_or_lists
+        is_likely = separator == ";" or (separator == "\t" and not self.undecided)
+        self.has_decimal_commas = is_likely and not self.has_points_or_lists
         if not (self.has_decimal_commas and separator == ";" and self.has_only_figures):
             line, cell = self.decimal
             number, values = _with_a_point(cell), cell.replace(",", ", ")

@@ -22,6 +22,10 @@ _BATCH_ROWS, _BATCH_BYTES = 2048, 2**26
 _ROWS_FOR_A_FINGERPRINT = 256
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _SHARD_NUMBER = re.compile(r"\d+(-of-\d+(-[0-9a-f]{8,})?)?|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
+_LISTS_FILES = re.compile(rb"^\W*data_(files|dir):", re.M)
+_SETS_THE_READER = re.compile(
+    rb"^[ -]+(field|sep|delimiter|column_names|header|skiprows|encoding|columns|filters):", re.M
+)
 
 type Row = dict[str, Any]
 
@@ -99,20 +103,21 @@ class _TextTable(Table):
 
 
 class _Joined(Table):
-    """Several tables, one after another."""
+    """Rows of several tables, one after another."""
 
-    def __init__(self, name: str, parts: Sequence[Table], root: Path | None = None) -> None:
+    def __init__(self, name: str, parts: Sequence[tuple[Table, range]], root: Path | None = None) -> None:
         self.name, self._parts, self._root = name, parts, root
-        self.notes = [note for part in parts for note in part.notes]
-        self._starts = [0, *itertools.accumulate(map(len, parts))]
+        self.notes = list(dict.fromkeys(note for part, _ in parts for note in part.notes))
+        self._starts = [0, *itertools.accumulate(len(rows) for _, rows in parts)]
 
-    def _find(self, index: int) -> tuple[Table, int]:
-        place = bisect.bisect_right(self._starts, index) - 1
-        return self._parts[place], index - self._starts[place]
+    @classmethod
+    def of(cls, name: str, tables: Sequence[Table], root: Path | None = None) -> "_Joined":
+        return cls(name, [(table, range(len(table))) for table in tables], root)
 
     def _ask(self, method: str, index: int) -> Any:
-        part, own = self._find(index)
-        return getattr(part, method)(own)
+        place = bisect.bisect_right(self._starts, index) - 1
+        part, rows = self._parts[place]
+        return getattr(part, method)(rows[index - self._starts[place]])
 
     def folder(self, index: int) -> Path:
         return self._root or self._ask("folder", index)
@@ -130,14 +135,14 @@ class _Joined(Table):
         return self._ask("where", index)
 
     def fingerprint(self) -> str:
-        return digest([part.fingerprint() for part in self._parts])
+        return digest([(part.fingerprint(), rows.start, rows.stop) for part, rows in self._parts])
 
     def cache_key(self) -> Any:
-        return [part.cache_key() for part in self._parts]
+        return [(part.cache_key(), rows.start, rows.stop) for part, rows in self._parts]
 
     def scan(self, rows: range, columns: Collection[str]) -> Iterator[Row]:
-        for part, start in zip(self._parts, self._starts, strict=False):
-            if own := range(max(0, rows.start - start), min(len(part), rows.stop - start)):
+        for (part, whole), start in zip(self._parts, self._starts, strict=False):
+            if own := whole[max(0, rows.start - start) : max(0, rows.stop - start)]:
                 yield from part.scan(own, columns)
 
 
@@ -147,7 +152,7 @@ def open_table(source: str | list[str], folder: Path, config: str | None = None,
 
     datasets.disable_progress_bars()
     if isinstance(source, list):
-        return _Joined(" and ".join(source), [open_table(each, folder, config, split) for each in source])
+        return _Joined.of(" and ".join(source), [open_table(each, folder, config, split) for each in source])
     path = folder / Path(source).expanduser()
     if not path.exists() and (_is_data_file(path) or not _HUB_NAME.fullmatch(source)):
         raise UserError(f"cannot read {path}: there is no such file or folder; give a path, or a Hub name like a/b")
@@ -161,8 +166,8 @@ def open_table(source: str | list[str], folder: Path, config: str | None = None,
             dataset = datasets.load_from_disk(name)
             dataset = _one_split(name, dataset, split) if isinstance(dataset, dict) else dataset
             table = Table(name, dataset.with_format(None))  # it remembers a format, such as torch
-        elif path.is_dir() and (files := _data_files(path, config, split)):
-            table = _Joined(name, [_open_file(file, split) for file in files], path)
+        elif path.is_dir():
+            table = _open_folder(path, config, split)
         else:
             table = as_the_library_reads(name, config, split)
     if not len(table):
@@ -198,28 +203,39 @@ def _one_split[T](name: str, splits: dict[str, T], split: str | None) -> T:
     return splits[split or "train"]
 
 
-def _data_files(folder: Path, config: str | None, split: str | None) -> list[Path]:
-    """The split's files, by the library's rules for a repository. Empty if only the library can read them."""
+def _open_folder(folder: Path, config: str | None, split: str | None) -> Table:
+    """The library says which files make a split, and reads those that only it can."""
     import datasets
 
-    card = folder / "README.md"
-    is_declared = card.is_file() and re.search(rb"^\W*data_(files|dir):", card.read_bytes(), re.M)
     found = [path for path in folder.rglob("[!~.]*") if _is_data_file(path)]
     if len(found) == 1 and found[0].suffix == ".xlsx":  # the library reads no workbooks
-        return found
+        return _open_file(found[0], split)
+    card = (folder / "README.md").read_bytes() if (folder / "README.md").is_file() else b""
     splits = datasets.load_dataset_builder(str(folder), config).config.data_files
-    if split is not None and re.search(r"[\[+]", split):  # a slice, or a sum
-        return []
-    files = [Path(file) for file in _one_split(str(folder), splits, split)]
-    if not all(map(_is_data_file, files)):
-        return []
-    # Where no name says "train" or "test", the library takes every file for training, a held-out one too.
-    if not is_declared and len({_SHARD_NUMBER.sub("0", str(file)) for file in files}) > 1:
+    names = [part.strip().partition("[")[0] for part in (split or "train").split("+")]  # such as train[:100]+test
+    files = {name: list(map(Path, _one_split(str(folder), splits, name))) for name in names}
+    if _SETS_THE_READER.search(card) or not all(_is_data_file(file) for own in files.values() for file in own):
+        return as_the_library_reads(str(folder), config, split)
+    if "train" in files and not _LISTS_FILES.search(card):
+        _check_all_are_for_training(folder, files["train"])
+    tables = {
+        name: _Joined.of(str(folder), [_open_file(file, None) for file in own], folder) for name, own in files.items()
+    }
+    pieces = datasets.ReadInstruction.from_spec(split or "train").to_absolute({n: len(t) for n, t in tables.items()})
+    return _Joined(str(folder), [(tables[each.splitname], range(each.from_, each.to)) for each in pieces], folder)
+
+
+def _check_all_are_for_training(folder: Path, files: list[Path]) -> None:
+    """Where no name says "train" or "test", the library takes every file for training, a held-out one too."""
+    names = [
+        str(file).removeprefix(str(folder.absolute())).removeprefix(str(folder.resolve())).lower() for file in files
+    ]
+    are_named = all("train" in name and not re.search("held|holdout", name) for name in names)
+    if not are_named and len({_SHARD_NUMBER.sub("0", name) for name in names}) > 1:
         raise UserError(
-            f"{folder} holds {', '.join(file.name for file in files):.200}, and all would be rows of its "
-            f"{split or 'train'} split; name the file that you mean, or list several"
+            f"{folder} holds {', '.join(file.name for file in files):.200}, and all would be rows of its train split; "
+            "name the file that you mean, or list several"
         )
-    return files
 
 
 def _open_file(path: Path, sheet: str | None) -> Table:

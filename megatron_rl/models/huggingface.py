@@ -84,7 +84,7 @@ class HuggingFaceModel:
         """Go on as a run began that an earlier release started. Says how that differs from transformers' reading."""
         differences, fingerprint = [], run.models.get("starting model")
         if self.adapter or (self._weights.first_file == SINGLE_FILE and self.files.base.path(INDEX_FILE)):
-            plain = self._weight_files(INDEX_FILE, SINGLE_FILE)
+            plain = self._weight_files(self.files, INDEX_FILE, SINGLE_FILE)
             if self.fingerprint() != fingerprint and plain.fingerprint() == fingerprint:
                 differences.append("without its adapter" if self.adapter else "from the files in its index")
                 self._weights, self.adapter = plain, None
@@ -131,10 +131,10 @@ class HuggingFaceModel:
     @functools.cached_property
     def _weights(self) -> WeightFiles:
         named = self.raw_config.get("transformers_weights")
-        return self._weight_files(*([named] if named else IN_TRANSFORMERS_ORDER))
+        return self._weight_files(self.files.base, *([named] if named else IN_TRANSFORMERS_ORDER))
 
-    def _weight_files(self, *candidates: str) -> WeightFiles:
-        return WeightFiles(self.files.base, candidates, self._root, self.flags.get("num_experts") or 0)
+    def _weight_files(self, files: ModelFiles, *candidates: str) -> WeightFiles:
+        return WeightFiles(files, candidates, self._root, self.flags.get("num_experts") or 0)
 
     @property
     def _embedding(self) -> str:
@@ -150,7 +150,7 @@ class HuggingFaceModel:
             self.raw_config = self.raw_config | {"tie_word_embeddings": is_tied}
 
     def _read_json(self, name: str) -> dict[str, Any] | None:
-        return (self.files if self.files.path(name) else self.files.base).json(name)
+        return (self.files if name != CONFIG and self.files.path(name) else self.files.base).json(name)
 
 
 def _as_float(value: dict[str, Any]) -> Any:

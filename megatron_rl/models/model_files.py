@@ -49,8 +49,11 @@ class ModelFiles:
 
     @functools.cached_property
     def base(self) -> "ModelFiles":
-        """Where the config and the whole weights are: here, or for an adapter alone in the model that it names."""
-        if self.path(CONFIG) or (adapter := self.json(ADAPTER_CONFIG)) is None:
+        """Where the config and the whole weights are: here, or in the model that an adapter names.
+
+        As in transformers, a folder's own config outranks its adapter, and that of a repository does not.
+        """
+        if (self.is_local and self.path(CONFIG)) or (adapter := self.json(ADAPTER_CONFIG)) is None:
             return self
         try:
             return ModelFiles(str(adapter.get("base_model_name_or_path") or "."))

@@ -23,20 +23,29 @@ _NUMBER = re.compile(
     r"|\d{4}-\d\d-\d\d|\d{1,2}(?::\d\d){1,2}(?!\d)(?: ?[apAP]\.?[mM]\b)?"
     r"|\d+(?:\.\d+)?[eE][-+]?\d+\b|\d+(?:\.\d+)?|(?<![\w.])\.\d+)(?:/\d+|\^\{?-?\d+\}?)?)(?:\s?\\?%)?"
 )
-_WORD = re.compile(r"(?<![\\A-Za-z])(?!(?:pi|sqrt|sin|cos|tan|log|ln|or|and)\b)[A-Za-z]{2,}")
+_SHORT_UNITS = "cm|mm|km|kg|mg|ml|mph|ft|yd|lbs?|oz|hrs?|min|sec|am|pm|th|st|nd|rd"
+# Two or three letters beside an operator or a digit are a product, as in 2xy + 1.
+_WORD = re.compile(
+    rf"(?<![\\A-Za-z])(?!(?:pi|sqrt|sin|cos|tan|log|ln|or|and)\b)(?:[A-Za-z]{{4,}}|(?:{_SHORT_UNITS})\b"
+    r"|(?<![\d{}^_+/=-])(?<![+/=-] )[A-Za-z]{2,3}(?![A-Za-z}^_/]| ?[+=-]))"
+)
 _BRACED_TEXT = re.compile(r"\\(?:text\w*|mbox|mathrm|operatorname|begin|end)\{[^{}]*\}")
 _VALUE_AND_WORDS = re.compile(
     r"(?:about |approximately |exactly )?(\W{0,2}\d[\d.,/%]* [A-Za-z][^\d=]*|\W{0,2}\d[\d.,/%]*)"
 )
+_CLAUSE_END = re.compile(r"\n|[.!]\s|, (?=[a-z]{2})| because ")
 _TUPLE = re.compile(r"[(\[] ?-?[\d./]+(?:, ?-?[\d./]+){1,9} ?[)\]]\W{0,9}$")
 # Between two values, these make them one answer: a list, or a hedge.
-_HEDGES = "and|or|maybe|perhaps|possibly|probably|alternatively|else|either|also|it|is|could|might|may|can|be|about"
+_HEDGES = "and|or|maybe|perhaps|possibly|probably|alternatively|else|either|also|it|is|could|might|may|can|be|but"
 _JOINER = re.compile(
     rf"(?:[\s,;$*~/&.?]|\\[,; ()\[\]]|\\q?quad\b|\\text\w*\{{|\}}|\b(?:{_HEDGES})\b|\\?[a-z]+(?:_\{{?\d\}}?)? ?=)*+",
     re.I,
 )
-_OR = re.compile(r"\b(?:or|alternatively|maybe|perhaps|possibly)\b", re.I)
+_OR = re.compile(r"\b(?:or|alternatively|maybe|perhaps|possibly|could|might)\b", re.I)
 _CHOICE = re.compile(r"\(?[A-J](?:\)|[.:](?=\s)|$)")
+_LETTER = re.compile(r"(?:\\text\w*\{)?\(?([A-J])\)?\}?\.?")
+_NEXT_WORD = re.compile(r"[ $]*([a-z]+)\b")
+_UNIT_WORD = re.compile(rf"(?!(?:is|as|was|has|unless|perhaps)$)[a-z]+s|feet|{_SHORT_UNITS}")
 _LONGEST_JOINER, _LONGEST_ANSWER = 80, 2000
 
 
@@ -89,31 +98,52 @@ def _last_of(spans: list[_Span], text: str) -> Marked | None:
     """The last one. Those that only commas, "and" or "or" part from it are values of the same answer."""
     if not spans:
         return None
-    values, rest = [spans[-1].answer], text[spans[-1].end :]
-    for earlier, later in zip(spans[-2::-1], spans[:0:-1], strict=True):
-        if not _joins(text[earlier.end : later.start]):
+    values, rest, start = [spans[-1].answer], text[spans[-1].end :], spans[-1].start
+    for earlier in spans[-2::-1]:
+        if not _joins_marks(text[earlier.end : start]):
             break
         values.append(earlier.answer)
-    return Marked(", ".join(dict.fromkeys([*reversed(values), *_alternative(rest)])), rest)
+        start = earlier.start
+    either = re.findall(r"\beither (.{1,40}?),? or\W{0,9}$", text[max(0, start - _LONGEST_JOINER) : start], re.I)
+    values = list(dict.fromkeys([*(each.strip("$ ") for each in either), *reversed(values), *_alternative(rest)]))
+    if len(values) == 2 and are_a_choice_and_its_text(*values):
+        letter, value = values if _LETTER.fullmatch(values[0]) else values[::-1]
+        return Marked(_LETTER.sub(r"(\1) ", letter) + value, rest)
+    return Marked(", ".join(values), rest)
+
+
+def are_a_choice_and_its_text(first: str, second: str) -> bool:
+    """In either order. They are one answer, as "(C) 12" is."""
+    return bool(_LETTER.fullmatch(first)) != bool(_LETTER.fullmatch(second)) and not (
+        _CHOICE.match(first) and _CHOICE.match(second)
+    )
 
 
 def _joins(gap: str) -> bool:
     """A new sentence is a fresh start, unless it offers an alternative."""
-    is_filler = len(gap) <= _LONGEST_JOINER and _JOINER.fullmatch(gap)
-    if not is_filler:  # such as "dollars, or perhaps"
-        return len(gap) <= _LONGEST_JOINER and bool(re.fullmatch(r"[^.\n\d]*\bor\b(?! rather)[^.\n\d]*", gap))
-    return "." not in gap or bool(_OR.search(gap))
+    return len(gap) <= _LONGEST_JOINER and bool(_JOINER.fullmatch(gap)) and ("." not in gap or bool(_OR.search(gap)))
+
+
+def _joins_marks(gap: str) -> bool:
+    """Between two marked answers, any words may stand around an "or"."""
+    has_an_or = len(gap) <= _LONGEST_JOINER and re.fullmatch(r"[^.\n\d]*\bor\b(?! rather)[^.\n\d]*", gap)
+    return bool(has_an_or) or _joins(gap)
 
 
 def _alternative(rest: str) -> list[str]:
-    """An unmarked value that is offered straight after a marked one, as in "or 8"."""
-    gap = _JOINER.match(rest := rest[: 2 * _LONGEST_JOINER].replace("(", " ").replace(")", " "))
-    value = (
-        gap
-        and _OR.search(gap[0])
-        and (_NUMBER.match(rest, gap.end()) or re.compile(r"[A-J]\b(?! \w)").match(rest, gap.end()))
-    )
-    return [value[0]] if value else []
+    """An unmarked value that is offered straight after an answer, as in "or 8". One in another unit restates it."""
+    rest = rest[: 2 * _LONGEST_JOINER].replace("\\)", "$").replace("(", " ").replace(")", " ")
+    unit = _unit_at(rest, 0)
+    gap = _JOINER.match(rest, rest.find(unit) + len(unit))
+    if not (gap and _OR.search(gap[0])):
+        return []
+    value = _NUMBER.match(rest, gap.end()) or re.compile(r"[B-HJ]\b|[AI]\b(?! \w)").match(rest, gap.end())
+    return [value[0]] if value and _unit_at(rest, value.end()) in ("", unit) else []
+
+
+def _unit_at(text: str, position: int) -> str:
+    word = _NEXT_WORD.match(text, position)
+    return word[1] if word and _UNIT_WORD.fullmatch(word[1]) else ""
 
 
 def last_answer_line(text: str) -> Marked | None:
@@ -132,7 +162,7 @@ def marked_answer(response: str, answer_line: bool = False) -> Marked | None:
         return Marked(inner.answer, outer.rest)
     last, earlier = sorted((outer, box), key=lambda marked: len(marked.rest))
     gap = re.split(r"<answer>|\\boxed", earlier.rest, maxsplit=1)[0]
-    return Marked(f"{earlier.answer}, {last.answer}", last.rest) if _joins(gap) and _OR.search(gap) else last
+    return Marked(f"{earlier.answer}, {last.answer}", last.rest) if _joins_marks(gap) and _OR.search(gap) else last
 
 
 def final_answer(response: str) -> str | None:
@@ -144,12 +174,20 @@ def final_answer(response: str) -> str | None:
 
 
 def stated_after(marked: Marked) -> str | None:
-    """A value that the response goes on to call its answer. Prose, or a rounding, takes nothing back."""
-    if (stated := _stated(marked.rest, only_values=True)) is None or not re.search(r"\w", stated):
+    """A value that the response goes on to call its answer. A remark about the answer takes nothing back."""
+    if not (statements := list(_STATEMENT.finditer(marked.rest))):
         return None
-    return (
-        stated if not count_words(stated) or re.search(r"\d", stated) or re.fullmatch(r"[A-Z]\w*\W?", stated) else None
-    )
+    label, rest = statements[-1][0].lower(), marked.rest[statements[-1].end() :].replace("**", "").strip()
+    clause = _CLAUSE_END.split(rest, maxsplit=1)[0][:_LONGEST_ANSWER]
+    is_a_heading = "answer" not in label and re.match(r"\d+\. ", rest)
+    if is_a_heading or not re.search(r"\w", clause) or re.search(r"\b(not|about|approx\w*|around|roughly)\b", clause):
+        return None
+    is_a_value = not count_words(clause) or _VALUE_AND_WORDS.fullmatch(clause) or _CHOICE.match(rest)
+    is_a_name = re.fullmatch(r"[A-Z]\w*\W?", clause)
+    holds_one_number = ":" in label and len(_NUMBER.findall(clause)) == 1 and not re.search(r"[π√\\^]", clause)
+    if is_a_value:
+        return (_stated(marked.rest) or clause).rstrip(".! ")
+    return clause.rstrip(".! ") if is_a_name else _last_number(clause) if holds_one_number else None
 
 
 def value_in(answer: str) -> str:
@@ -168,7 +206,7 @@ def gold_in(text: str) -> str:
     if line := _GOLD_LINE.match(last, max(0, last.rfind("####"))):
         text = line[1]
     if "\\" in text and (box := last_box(text)):
-        return box.answer
+        return (last_box(text.removesuffix(box.rest)) or box).answer  # "or about 0.33" is no part of it
     return (_stated(text) or text) if "nswer" in text or "####" in text else text
 
 
@@ -177,7 +215,7 @@ def count_words(text: str) -> int:
     return len(_WORD.findall(_BRACED_TEXT.sub("", text)))
 
 
-def _stated(text: str, only_values: bool = False) -> str | None:
+def _stated(text: str) -> str | None:
     """The value straight after the last "the answer is", or else the last number of the prose there."""
     if not (statements := list(_STATEMENT.finditer(text))):
         return None
@@ -190,17 +228,15 @@ def _stated(text: str, only_values: bool = False) -> str | None:
     ):
         return _formula(span)
     if _CHOICE.match(rest):
-        return rest.partition("\n")[0]
-    clause, *later = re.split(r"\n|[.!]\s|, (?=[a-z]{2})| because ", rest, maxsplit=1)
+        line, _, below = rest.partition("\n")
+        lists_more = _CHOICE.match(below) or _alternative(below)
+        return f"{line} or {below[:_LONGEST_JOINER].replace('\n', ' ')}" if lists_more else line
+    clause, *later = _CLAUSE_END.split(rest, maxsplit=1)
     if alternative := _alternative(rest[len(clause) :]):
         return f"{clause} or {alternative[0]}"
     opens_a_derivation = later and ("=" in clause or ("\n" in statements[-1][0] and re.match(r"1\. \w", rest)))
     if re.search(r"\b(not|or)\b", clause) or not (count_words(clause) or opens_a_derivation):
-        return None if only_values and re.search(r"\bnot\b", clause) else clause
-    if only_values:
-        numbers = [number[0] for number in _NUMBER.finditer(clause)]
-        is_vague = opens_a_derivation or len(numbers) > 1 or re.search(r"about|approx|around|roughly", clause)
-        return None if is_vague else _last_number(clause) or clause
+        return clause
     if not opens_a_derivation and (value := _VALUE_AND_WORDS.fullmatch(clause[:_LONGEST_ANSWER])):
         return value[1]
     return _last_number(rest) or clause

@@ -33,8 +33,12 @@ def exact_match(
 
     def score(text: str, gold: str, reason: str) -> float:
         marked = answers.marked_answer(text)
-        answer = answers.conclusion(text) if marked is None else answers.stated_after(marked) or marked.answer
-        return float((reason == "stop" or not require_stop) and words(answer) == words(gold))
+        given = [answers.conclusion(text) if marked is None else marked.answer]
+        if marked and (stated := answers.stated_after(marked)):
+            is_its_first_clause = re.match(rf"{re.escape(stated)}[.!,](\s|$)", marked.answer)
+            is_the_same = is_its_first_clause or answers.are_a_choice_and_its_text(marked.answer, stated)
+            given = [*given, stated] if is_the_same else [stated]
+        return float((reason == "stop" or not require_stop) and words(gold) in map(words, given))
 
     rows = zip(final_turns, gold_answers, finish_reasons, strict=True)
     return [None if gold is None else score(text, gold, reason) for text, gold, reason in rows]

@@ -26,11 +26,11 @@ _PERCENT = re.compile(r"(?<=[\d}])\s*(?:\\?%|percent|\\text\{\s*(?:\\?%|percent)
 _THOUSANDS = re.compile(r"(?:^|(?<==)) ?-?[1-9]\d{0,2}((, ?|\\,)0\d\d|(,|\\,| )\d{3})+(\.\d+)?$")
 _TEXT_COMMAND = re.compile(r"\\(?:text\w*|math(?:rm|bf)|mbox)\{([^{}]*)\}")
 _CHOICE = re.compile(
-    r"(?:(?i:option|choice) )?(?:\(([A-J])\)|([A-J])(?:[):]|\.(?!\w)| [-–] (?=[A-Za-z]{2})|$))[.:\\ ~]*(.*)"
+    r"(?:(?i:option|choice) )?(?:\(([A-J])\)|([A-J])(?:\)|:(?![A-Z]\b)|\.(?!\w)| [-–] (?=[A-Za-z]{2})|$))[.:\\ ~]*(.*)"
 )
 _FURTHER_CHOICE = re.compile(
     r"(?<![\w\\(])\(([A-J])\)|(?<![\w(,] )(?<![\w(])([A-J])[):]"
-    r"|(?:\b(?i:or|and|maybe|perhaps)|[,;/]) ?\(?([A-J])\b(?! [a-z])"
+    r"|(?:\b(?i:or|and|maybe|perhaps|it is|it's)|[,;/]) ?\(?([A-J])\b(?! [a-z])"
 )
 # As formulas, these would be worked out: 2020-01-02 would equal 2020-02-01.
 _DATE_OR_SCORE = re.compile(r"\d+(?:-\d+)+|\d+([./])\d+\1\d+")
@@ -64,13 +64,31 @@ def equivalent(gold: str, answer: str) -> bool:
             return _values_agree(gold, value)
     # The same value twice, as in "1/2 or 0.5", is no hedge.
     forms = re.split(r", | or ", answer)
-    return _values_agree(gold, answer) or (1 < len(forms) < 4 and all(_values_agree(gold, form) for form in forms))
+    if _values_agree(gold, answer):
+        return True
+    others = [form for form in forms if not _values_agree(gold, form)] if 1 < len(forms) < 4 else forms
+    return len(others) < len(forms) and all(is_rounding(gold, form) for form in others)
+
+
+def is_rounding(gold: str, text: str) -> bool:
+    """Whether it is a decimal that gives the gold fraction or root to two digits or more."""
+    decimal = re.fullmatch(r"-?\d*\.(\d+)", text := text.strip("$ ."))
+    if (
+        not decimal
+        or len(text.lstrip("-0.").replace(".", "")) < 2
+        or re.fullmatch(r"-?[\d.,]+", gold := _bare(gold)[0])
+    ):
+        return False
+    exact = _real_number(parse(f"$${gold}$$", _LATEX, parsing_timeout=None))
+    return exact is not None and bool(abs(exact.evalf() - float(text)) <= 10 ** -len(decimal[1]))
 
 
 def _choice(text: str) -> tuple[set[str], str] | None:
     """If it starts with a choice's letter: every choice that it names, and what follows the first."""
     if not (found := _CHOICE.fullmatch(_plain(text))):
         return None
+    if re.fullmatch(r"(?:[A-J]\W+)+[A-J]\W*", found[3]):  # nothing but letters
+        return {found[1] or found[2], *re.findall("[A-J]", found[3])}, found[3]
     return {found[1] or found[2], *map("".join, _FURTHER_CHOICE.findall(f" {found[3]}"))}, found[3]
 
 

@@ -10,7 +10,7 @@ from megatron_rl.rewards.reward import Reward
 from megatron_rl.rewards.verdict import Failure
 
 AWAITING_CALLS_A_WORKER = 16
-_GROUPS_TO_GIVE_UP, _GROUPS_TO_GIVE_UP_AT_FIRST = 8, 4
+_GROUPS_TO_GIVE_UP = 4
 
 type CallFor = Callable[[Sequence[int]], Call]
 """The call about some of a group's responses."""
@@ -22,7 +22,8 @@ class Isolation:
         # The rest wait here, and not in the pool, where no news of an outage would reach them.
         self._turns = asyncio.Semaphore(pool.size * (AWAITING_CALLS_A_WORKER if reward.is_async else 2))
         self._probes = itertools.count()
-        self._has_answered = False
+        self._last_answered: Call | None = None
+        self._is_checking = False
         self._lost_groups: set[CallFor] = set()
         """Since it last answered: those in which it hung or died on a single response."""
         self._outage: Failure | None = None
@@ -59,14 +60,22 @@ class Isolation:
     ) -> list[Result] | Failure:
         if self._outage is not None and self._outage is not known_outage:
             return self._outage  # found while this one queued: a long queue must not time out one by one
-        reply = await self._pool.call(call_for(indices), self._reward.timeout, self._reward.is_async)
-        if not isinstance(reply, Lost):
-            self._has_answered, self._outage = True, None
-            self._lost_groups.clear()
-        elif len(indices) == 1 and not self._reward.is_builtin:  # only a response can hang a built-in
+        reply = await self._ask(call_for(indices))
+        if isinstance(reply, Lost) and len(indices) == 1 and not self._reward.is_builtin:  # only a response hangs those
             self._lost_groups.add(call_for)
-            if len(self._lost_groups) >= (_GROUPS_TO_GIVE_UP if self._has_answered else _GROUPS_TO_GIVE_UP_AT_FIRST):
-                self._outage = reply
+            if len(self._lost_groups) >= _GROUPS_TO_GIVE_UP and not self._is_checking:
+                # Responses that hang gather in the workers, and time out together. That alone is no outage.
+                self._is_checking = True
+                if self._last_answered is None or isinstance(await self._ask(self._last_answered), Lost):
+                    self._outage = reply
+                self._is_checking = False
+        return reply
+
+    async def _ask(self, call: Call) -> list[Result] | Failure:
+        reply = await self._pool.call(call, self._reward.timeout, self._reward.is_async)
+        if not isinstance(reply, Lost):
+            self._last_answered, self._outage = call, None
+            self._lost_groups.clear()
         return reply
 
 

@@ -1,7 +1,7 @@
 """The built-in rewards for mathematics. They are apart from the rest because sympy is slow to import."""
 
 from megatron_rl.rewards import answers
-from megatron_rl.rewards.equivalence import equivalent
+from megatron_rl.rewards.equivalence import equivalent, is_rounding
 from megatron_rl.rewards.verdict import Verdict
 
 
@@ -11,8 +11,13 @@ def math(
     """1 if the response ended by itself and its final answer equals the gold one, else 0."""
 
     def score(text: str, gold: str, reason: str) -> float:
-        answer = answers.final_answer(text) if reason == "stop" or not require_stop else None
-        return float(answer is not None and equivalent(gold, answer))
+        if (reason != "stop" and require_stop) or (answer := answers.final_answer(text)) is None:
+            return 0.0
+        if equivalent(gold, answer):
+            return 1.0
+        marked = answers.marked_answer(text)
+        boxed = answers.value_in(marked.answer) if marked else answer
+        return float(boxed != answer and _restates(gold, boxed, answer) and equivalent(gold, boxed))
 
     rows = zip(final_turns, gold_answers, finish_reasons, strict=True)
     return [None if gold is None else score(text, gold, reason) for text, gold, reason in rows]
@@ -34,11 +39,17 @@ def marked_math(
         marked = answers.marked_answer(text, answer_line)
         if marked is None:
             return Verdict(negative_reward, False)
-        given = filter(None, [answers.value_in(marked.answer), answers.stated_after(marked)])
-        if reason != "stop" or not marked.answer or not all(equivalent(gold, each) for each in given):
+        answer, stated = answers.value_in(marked.answer), answers.stated_after(marked)
+        is_kept = stated is None or _restates(gold, answer, stated) or equivalent(gold, stated)
+        if reason != "stop" or not (is_kept and equivalent(gold, answer)):
             return Verdict(format_reward, False)
         # Closing the formula or the sentence around a box is no trailing text.
         return Verdict(partial_end_reward if marked.rest.strip("$\\])}.* \t\n") else 1.0, True)
 
     rows = zip(final_turns, gold_answers, finish_reasons, strict=True)
     return [None if gold is None else grade(text, gold, reason) for text, gold, reason in rows]
+
+
+def _restates(gold: str, marked: str, stated: str) -> bool:
+    """Whether a later statement leaves a right marked answer standing, though it is not equal to it."""
+    return answers.are_a_choice_and_its_text(marked, stated) or is_rounding(gold, stated)
