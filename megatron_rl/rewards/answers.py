@@ -10,7 +10,7 @@ _BOX = re.compile(r"\\(?:boxed|fbox)\s*\{")
 _BRACE = re.compile(r"\\.|[{}]", re.DOTALL)
 _ANSWER_LINE = re.compile(r"^[ \t*#]*(?:final )?answer[ \t*]*:[\s*]*(\S.*)", re.I | re.M)
 _STATEMENT = re.compile(
-    r"(?:\bthe (?:final |correct |right )?answer is\b|^[ \t*#]*(?:final )?answer[ \t*]*:"
+    r"(?:\bthe (?:final |correct |right |best )?answer is\b|^[ \t*#]*(?:final )?answer[ \t*]*:"
     r"|(?<!#)#{4,}+(?=[^a-z\n]{1,200}$))[\s:*]*",
     re.I | re.M,
 )
@@ -42,6 +42,10 @@ _JOINER = re.compile(
     re.I,
 )
 _OR = re.compile(r"\b(?:or|alternatively|maybe|perhaps|possibly|could|might)\b", re.I)
+_AROUND_AN_OR = (
+    r"(?:[^.\n\w]*[a-z]+\b){0,3}?[^.\n\w]*\b(?:or(?! rather)|otherwise)\b(?:[^.\n\w]*[a-z]+\b){0,4}[^.\n\w]*"
+)
+_BOUND = re.compile(r"\b(?:(?:less|fewer|more|greater) than|at (?:least|most)|no)\b", re.I)
 _CHOICE = re.compile(r"\(?[A-J](?:\)|[.:](?=\s)|$)")
 _LETTER = re.compile(r"(?:\\text\w*\{)?\(?([A-J])\)?\}?\.?")
 _NEXT_WORD = re.compile(r"[ $]*([a-z]+)\b")
@@ -125,8 +129,8 @@ def _joins(gap: str) -> bool:
 
 
 def _joins_marks(gap: str) -> bool:
-    """Between two marked answers, any words may stand around an "or"."""
-    has_an_or = len(gap) <= _LONGEST_JOINER and re.fullmatch(r"[^.\n\d]*\bor\b(?! rather)[^.\n\d]*", gap)
+    """Between two marked answers, a few words may stand around an "or"."""
+    has_an_or = len(gap) <= _LONGEST_JOINER and re.fullmatch(_AROUND_AN_OR, gap)
     return bool(has_an_or) or _joins(gap)
 
 
@@ -194,6 +198,10 @@ def value_in(answer: str) -> str:
     """A marked answer, without the sentence that may be around it."""
     if len(answer) > _LONGEST_ANSWER or not count_words(answer) or _CHOICE.match(answer):
         return answer
+    if _BOUND.search(answer):  # "less than 8" is not 8
+        return answer
+    if "\\" in answer and not count_words(formula := re.sub(rf" (?:{_SHORT_UNITS})(?:\^\d)?$", "", answer)):
+        return formula
     return _stated(answer) or _stated(f"Answer: {answer}") or answer
 
 
@@ -263,7 +271,7 @@ def _offered_before(numbers: list[re.Match[str]], start: int, text: str) -> list
     values, gaps = list[str](), ""
     for number in reversed([each for each in numbers if each.end() <= start][-_LONGEST_JOINER:]):
         gap = text[number.end() : start]
-        if not _joins(gap) or not re.search(r",|\band\b|" + _OR.pattern, gap, re.I):
+        if not (_joins(gap) and (_OR.search(gap) or re.fullmatch(r"[^\w,]*(?:,|,? and)\W*", gap))):
             break
         values.insert(0, number[0])
         start, gaps = number.start(), gaps + gap

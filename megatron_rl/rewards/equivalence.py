@@ -30,7 +30,7 @@ _CHOICE = re.compile(
 )
 _FURTHER_CHOICE = re.compile(
     r"(?<![\w\\(])\(([A-J])\)|(?<![\w(,] )(?<![\w(])([A-J])[):]"
-    r"|(?:\b(?i:or|and|maybe|perhaps|it is|it's)|[,;/]) ?\(?([A-J])\b(?! [a-z])"
+    r"|(?:\b(?i:or|maybe|perhaps|it is|it's)|^ (?:and|[,;/])) ?\(?([A-J])\b(?! [a-z])"
 )
 # As formulas, these would be worked out: 2020-01-02 would equal 2020-02-01.
 _DATE_OR_SCORE = re.compile(r"\d+(?:-\d+)+|\d+([./])\d+\1\d+")
@@ -89,7 +89,8 @@ def _choice(text: str) -> tuple[set[str], str] | None:
         return None
     if re.fullmatch(r"(?:[A-J]\W+)+[A-J]\W*", found[3]):  # nothing but letters
         return {found[1] or found[2], *re.findall("[A-J]", found[3])}, found[3]
-    return {found[1] or found[2], *map("".join, _FURTHER_CHOICE.findall(f" {found[3]}"))}, found[3]
+    further = [] if re.search(r"\bare (wrong|incorrect)", found[3]) else _FURTHER_CHOICE.findall(f" {found[3]}")
+    return {found[1] or found[2], *map("".join, further)}, found[3]
 
 
 def _plain(text: str) -> str:

@@ -16,6 +16,8 @@ def math(
         if equivalent(gold, answer):
             return 1.0
         marked = answers.marked_answer(text)
+        if marked and marked.answer == gold and answers.stated_after(marked) is None:  # such as "March 3"
+            return 1.0
         boxed = answers.value_in(marked.answer) if marked else answer
         return float(boxed != answer and _restates(gold, boxed, answer) and equivalent(gold, boxed))
 
@@ -41,7 +43,7 @@ def marked_math(
             return Verdict(negative_reward, False)
         answer, stated = answers.value_in(marked.answer), answers.stated_after(marked)
         is_kept = stated is None or _restates(gold, answer, stated) or equivalent(gold, stated)
-        if reason != "stop" or not (is_kept and equivalent(gold, answer)):
+        if reason != "stop" or not (is_kept and (marked.answer == gold or equivalent(gold, answer))):
             return Verdict(format_reward, False)
         # Closing the formula or the sentence around a box is no trailing text.
         return Verdict(partial_end_reward if marked.rest.strip("$\\])}.* \t\n") else 1.0, True)
