@@ -97,7 +97,9 @@ class Commands:
         # First at the page's own sizes, which must fit together, and with no flag that does nothing.
         shown = self._run([*words, "--rl-dry-run", str(ranks)], cwd, env)
         assert "no effect" not in shown, shown
-        return shown if self.only_checks else self._run(_capped(words, _LARGEST), cwd, env, ranks)
+        # The tiny model gets no sum right, so filters keep nothing, for which a real run would rightly stop.
+        small = [*_capped(words, _LARGEST), *["--rl-max-empty-collections", "0"] * (words[0] == "train")]
+        return shown if self.only_checks else self._run(small, cwd, env, ranks)
 
     def torchrun(self, words, cwd, env):
         from torch.distributed.run import parse_args
