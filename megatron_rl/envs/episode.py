@@ -13,6 +13,7 @@ from megatron_rl.rewards.verdict import Failure, Score, checked_score
 from megatron_rl.rollout import Completion, FinishReason, Messages, Prompt, Rollout
 
 _CLOSER = re.compile(r"\s*(</|[})\]$`])")
+_TOKENS_AT_A_SEAM = 8
 
 type Sampler = Callable[[list[int], int, tuple[str, ...]], Awaitable[Completion]]
 """(tokens so far, most new tokens, stop words) → what the policy sampled."""
@@ -153,8 +154,9 @@ class Episode:
         text = self._tokenizer.read(said)
         if not self._replies and (self._turns or self.prompt.opening):
             # SentencePiece drops the space that a text starts with, and this one goes on from another.
-            before = (self.prompt.tokens[-1:] + rollout.response_tokens)[-len(tokens) - 1]
-            if self._tokenizer.read([before, *said]) == f"{self._tokenizer.read([before])} {text}":
+            before = (rollout.response_tokens[-len(tokens) - 1 : -len(tokens)] or self.prompt.tokens)[-1:]
+            read, start = self._tokenizer.read, said[:_TOKENS_AT_A_SEAM]
+            if read(before + start) == f"{read(before)} {read(start)}":
                 text = f" {text}"
         word = stop_word_in(tokens, words, self._tokenizer) if words and completion.finish_reason == "stop" else None
         if word is not None and word in text:
