@@ -18,9 +18,17 @@ from megatron_rl.rewards.judge import Judge
 from megatron_rl.rewards.verdict import Verdict
 
 RESERVED_ARGUMENTS = ("prompts", "completions", "completion_ids", "finish_reasons", "final_turns", "gold_answers")
-_KEYS = {"function": str, "name": str, "weight": float, "timeout": float, "verifier": bool, "judge": dict}
-_KEYS |= {"correct_above": float}
-_VERL_BATCH_ARGUMENTS = tuple(f"{name}s" for name in VERL_ARGUMENTS)
+_KEYS = {
+    "function": str,
+    "name": str,
+    "weight": float,
+    "timeout": float,
+    "verifier": bool,
+    "correct_above": float,
+    "judge": dict,
+}
+_VERL_FORMS = {"solution_str": VERL_ARGUMENTS, "solution_strs": tuple(f"{name}s" for name in VERL_ARGUMENTS)}
+"""By the parameter that tells them apart: the arguments for one response, and for several."""
 _VERLS_THRESHOLD = 0.5  # its functions commonly give 0.1 for a wrong answer in the right form
 _BUILTIN = VERIFIERS | SHAPING
 _SECONDS_FOR_A_RESPONSE, _SECONDS_FOR_A_GROUP = 10.0, 60.0
@@ -73,7 +81,7 @@ class Reward:
                 raise UserError("correct_above goes only with a verifier; remove it, or verifier: false")
             if name == "judge" and "judge" not in keys:
                 raise UserError("it needs a judge, as in {judge: {urls: [http://127.0.0.1:8000/v1], model: NAME}}")
-            is_verls = not {"solution_str", "solution_strs"}.isdisjoint(signature.parameters)
+            is_verls = not _VERL_FORMS.keys().isdisjoint(signature.parameters)
             reward = cls(
                 name=keys.get("name", name.replace(":", ".").rpartition(".")[2]),
                 path=path,
@@ -102,8 +110,7 @@ class Reward:
     @functools.cached_property
     def verl_arguments(self) -> tuple[str, ...]:
         """The names under which a function written for verl takes one response, or several. Empty for any other."""
-        forms = (VERL_ARGUMENTS, _VERL_BATCH_ARGUMENTS)
-        return next((names for names in forms if names[1] in self.signature.parameters), ())
+        return next((names for sign, names in _VERL_FORMS.items() if sign in self.signature.parameters), ())
 
     @functools.cached_property
     def returns_a_list(self) -> bool:
@@ -187,7 +194,7 @@ def _option_kinds(function: Callable[..., Any], is_builtin: bool) -> dict[str, A
     return {
         name: kind
         for name, kind in parameter_kinds(function).items()
-        if name not in (*RESERVED_ARGUMENTS, *TRL_HELPERS, "solution_str", "solution_strs")
+        if name not in (*RESERVED_ARGUMENTS, *TRL_HELPERS, *_VERL_FORMS)
         and (not is_builtin or parameters[name].kind is inspect.Parameter.KEYWORD_ONLY)
     }
 
