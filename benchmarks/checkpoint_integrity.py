@@ -16,7 +16,7 @@ from typing import Any
 TIMED = {
     "save": "megatron_rl.training.saving:Saving._save",
     "manifest": "megatron_rl.storage.checkpoints:CheckpointFolder._write_manifest",
-    "check": "megatron_rl.cli.damage:find_damage",
+    "check": "megatron_rl.config.damage:find_damage",
     "load": "megatron.training.training:load_checkpoint",
 }
 

@@ -26,16 +26,16 @@ from megatron_rl.envs.mix import Entry, Mix
 from megatron_rl.envs.prompting import Prompting
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.scheduler import Limits, Scheduler
+from megatron_rl.metrics.record import Record
 from megatron_rl.packing.bins import Sharding
 from megatron_rl.packing.plan import Packer, Shape
 from megatron_rl.rollout import Completion, Group, Prompt, Rollout
+from megatron_rl.rollouts.buffer import Lookahead
+from megatron_rl.rollouts.collector import Collector
+from megatron_rl.runtime.ranks import Ranks, Team
 from megatron_rl.training.collection import Collection
-from megatron_rl.training.collector import Collector
-from megatron_rl.training.lookahead import Lookahead
-from megatron_rl.training.ranks import Ranks, Team
-from megatron_rl.training.record import Record
+from megatron_rl.training.model_runner import MegatronWorkbench
 from megatron_rl.training.settings import Lag, Schedule, Settings
-from megatron_rl.training.workbench import MegatronWorkbench
 
 PAIR_COST = 2 * 4096 / (4096 * 3 * (4096 + 12288))  # Qwen3-8B's
 

@@ -39,5 +39,5 @@ echo "installing into .venv ($(.venv/bin/python --version))"
 
 # Cache the bytecode of what training imports. Where Python may not write it, every start compiles it again.
 PYTHONDONTWRITEBYTECODE='' .venv/bin/python -W ignore -c '
-import datasets, megatron_rl.cli.assemble, megatron_rl.rewards.math_answers, torch.utils.tensorboard
+import datasets, megatron_rl.config.assemble, megatron_rl.rewards.math_answers, torch.utils.tensorboard
 from transformers import AutoTokenizer, LlamaForCausalLM' 2>.venv/first-import.log || { cat .venv/first-import.log >&2; exit 1; }

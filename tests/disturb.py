@@ -12,8 +12,8 @@ from megatron_rl.device.patching import wrap
 PLACES = {
     "engine step": "megatron_rl.generation.engine:EngineGenerator.step",
     "deposit": "megatron_rl.storage.bank:Bank.add",
-    "evaluation": "megatron_rl.training.sources:LiveRollouts.evaluate",
-    "reward model's step": "megatron_rl.training.second_model:SecondModel.step",
+    "evaluation": "megatron_rl.rollouts.sources:LiveRollouts.evaluate",
+    "reward model's step": "megatron_rl.training.auxiliary:SecondModel.step",
     "backward": "megatron_rl.training.step:loss_func",
     "update": "megatron_rl.training.trainer:Trainer.before_optimizer_step",
     "end of a step": "megatron_rl.training.trainer:Trainer._export",

@@ -9,9 +9,9 @@ from pathlib import Path
 from unittest import mock
 
 from megatron_rl import algorithms
-from megatron_rl.cli import flags
-from megatron_rl.cli.algorithm_flags import FIELDS, PRESETS
 from megatron_rl.cli.main import main
+from megatron_rl.config import flags
+from megatron_rl.config.algorithm_flags import FIELDS, PRESETS
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
 MARK = "<!-- The rest is written by: python -m tests.flags_page -->\n"

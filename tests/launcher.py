@@ -14,9 +14,9 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "datasets",
-        "megatron_rl.cli.assemble",
+        "megatron_rl.config.assemble",
         "megatron_rl.rewards.math_answers",
-        "megatron_rl.cli.folders",
+        "megatron_rl.config.folders",
         "tests.warm",
         "torch.utils.tensorboard",
         "transformers.models.auto.tokenization_auto",

@@ -33,7 +33,7 @@ def as_on_a_gpu(has_kernels=True):
     """Takes the GPU's branches in training. It shows the layout that the kernel is given, and nothing of the kernel."""
     from megatron.core.ssm import mamba_mixer
 
-    from megatron_rl.cli import hybrid as flags
+    from megatron_rl.config import hybrid as flags
     from megatron_rl.models import hybrid as layers
 
     flags.machine = layers.machine = types.SimpleNamespace(has_gpu=lambda: True)

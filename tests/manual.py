@@ -98,7 +98,7 @@ class Commands:
         shown = self._run([*words, "--rl-dry-run", str(ranks)], cwd, env)
         assert "no effect" not in shown, shown
         # The tiny model gets no sum right, so filters keep nothing, for which a real run would rightly stop.
-        small = [*_capped(words, _LARGEST), *["--rl-max-empty-collections", "0"] * (words[0] == "train")]
+        small = [*_capped(words, _LARGEST), *["--rl-max-empty-batches", "0"] * (words[0] == "train")]
         return shown if self.only_checks else self._run(small, cwd, env, ranks)
 
     def torchrun(self, words, cwd, env):

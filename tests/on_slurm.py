@@ -230,7 +230,7 @@ def test_flags_reach_both_nodes_intact(tmp_path, submit):
 @pytest.mark.usefixtures("submit")
 def test_plain_srun_finds_the_first_nodes_address(tmp_path):
     """This cluster's node names, like those of many, mean nothing to the network."""
-    code = """from megatron_rl.cli.launch import Launch; import os
+    code = """from megatron_rl.runtime.launch import Launch; import os
 print(Launch.from_environment(), os.environ["MASTER_ADDR"])"""
     result = run(tmp_path, "srun", "--nodes", "2", sys.executable, "-c", code)
     assert sorted(result.stdout.splitlines()) == [f"Launch(rank={rank}, world_size=2) 127.0.0.1" for rank in range(2)]

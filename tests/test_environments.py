@@ -57,7 +57,7 @@ def prompt_at(mix, collection, index):
 
 
 def test_each_epoch_is_a_seeded_shuffle_of_every_row(load):
-    mix = Mix(load(), prompts_per_collection=4, seed=1)
+    mix = Mix(load(), prompts_per_rollout_batch=4, seed=1)
     order = [prompt_at(mix, collection, index).row for collection in range(3) for index in range(4)]
     assert sorted(order[:6]) == sorted(order[6:]) == list(range(6)) and order[:6] != order[6:]
     assert [prompt_at(Mix(load(), 4, seed=1), 2, index).row for index in range(4)] == order[8:]

@@ -30,7 +30,7 @@ def node(path, gpu_gb, host_gb):
     """Writes what the flags came to."""
     from megatron.training.global_vars import get_run_config
 
-    from megatron_rl.cli import footprint
+    from megatron_rl.config import footprint
     from megatron_rl.device import machine
 
     def noting(resolve):
@@ -47,7 +47,7 @@ def node(path, gpu_gb, host_gb):
 
     optimised_on_cpu.h100(memory_gb=gpu_gb)
     machine.host_memory_bytes = lambda: host_gb * 1e9
-    wrap("megatron_rl.cli.assemble:resolve_environments", noting)
+    wrap("megatron_rl.config.assemble:resolve_environments", noting)
 
 
 @pytest.fixture
@@ -161,7 +161,7 @@ def test_a_cache_that_stays_leaves_room_for_a_bin_however_large_the_evaluation(d
 
 
 def small_gpu():
-    from megatron_rl.cli import footprint
+    from megatron_rl.config import footprint
     from megatron_rl.device import machine
 
     gpu_on_cpu.graphs()
@@ -210,7 +210,7 @@ def noting_routers(machine):
 
         return resolving
 
-    wrap("megatron_rl.cli.assemble:resolve_layers", noting)
+    wrap("megatron_rl.config.assemble:resolve_layers", noting)
 
 
 @pytest.mark.parametrize(("machines", "dtype"), [((nothing, large_gpu), None), ((large_gpu, nothing), "fp32")])

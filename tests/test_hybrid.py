@@ -288,7 +288,7 @@ def test_a_checkpoint_from_megatrons_own_scripts_which_pass_a_spec(out, baseline
 
 
 def as_if_saved_with(*spec):
-    from megatron_rl.cli import start
+    from megatron_rl.config import start
 
     def load(args, load=start.load_args_from_checkpoint, **options):
         loaded = load(args, **options)

@@ -21,7 +21,7 @@ from megatron_rl.envs import images
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
 from megatron_rl.errors import UserError
-from megatron_rl.training.rollout_files import RolloutReader
+from megatron_rl.rollouts.rollout_files import RolloutReader
 from tests import gpu_on_cpu, oracle, tiny, tiny_vlm
 from tests.disturb import at, kill, terminate
 from tests.launcher import command, read_lines, train, write_lines

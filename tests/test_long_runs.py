@@ -39,7 +39,7 @@ class WatchdogsClock:
     now = readings = 0
 
     def install(self):
-        from megatron_rl.cli import failures, watchdog
+        from megatron_rl.runtime import failures, watchdog
 
         watchdog.time, failures._POLL_SECONDS = self, 0.005
 

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_rl.cli import support
-from megatron_rl.cli.parsing import parse_flags
+from megatron_rl.config import support
+from megatron_rl.config.parsing import parse_flags
 from megatron_rl.errors import UserError
 from tests import oracle
 from tests.disturb import at, terminate, together
@@ -53,7 +53,7 @@ def test_each_field_of_megatrons_settings_is_read_warned_of_or_refused_by_name(m
     actions = {action.dest: action for action in add_megatron_arguments(argparse.ArgumentParser())._actions}
     fields = {field.name for kind in (RLConfig, InferenceSetupConfig) for field in dataclasses.fields(kind)}
     assert fields - actions.keys() == set(WITHOUT_A_FLAG.split())
-    package = support.__file__.removesuffix("cli/support.py")
+    package = support.__file__.removesuffix("config/support.py")
     sources = [path.read_text() for path in Path(package).rglob("*.py") if path.name not in ("support.py", "flags.py")]
     engine = inspect.getsource(InferenceSetupConfig.to_inference_config)
     refused = set()

@@ -31,7 +31,7 @@ from megatron_rl.preflight.machine import Machine
 from megatron_rl.preflight.report import Plan, make_checks, report
 from megatron_rl.preflight.runs import RunFailed, Runs
 from megatron_rl.rollout import Rollout
-from megatron_rl.training import agreement
+from megatron_rl.rollouts import agreement
 from tests.launcher import command, read_lines, train, wait_until, write_lines
 
 ROOT = Path(__file__).parent.parent
@@ -193,18 +193,18 @@ def probe_for_nothing():
     async def episode(agent, episode):
         raise ValueError("out of order")
 
-    replace("megatron_rl.training.sources:_Probe.episode", episode)
+    replace("megatron_rl.rollouts.sources:_Probe.episode", episode)
 
 
 def stop_in_the_probe():
-    from megatron_rl.training.vitals import VITALS
+    from megatron_rl.runtime.heartbeat import HEARTBEAT
 
     async def episode(agent, episode):
         os.kill(os.getpid(), signal.SIGTERM)
-        wait_until(lambda: VITALS.stopping)
+        wait_until(lambda: HEARTBEAT.stopping)
         await episode.generate(max_new_tokens=16)
 
-    replace("megatron_rl.training.sources:_Probe.episode", episode)
+    replace("megatron_rl.rollouts.sources:_Probe.episode", episode)
 
 
 @pytest.mark.parametrize(("before", "fails"), [(probe_for_nothing, True), (stop_in_the_probe, False)])

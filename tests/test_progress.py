@@ -5,9 +5,9 @@ import types
 
 import pytest
 
-from megatron_rl.training.collector import NothingToTrainOn
-from megatron_rl.training.console import Console
-from megatron_rl.training.progress import Progress
+from megatron_rl.metrics.progress import Progress
+from megatron_rl.rollouts.collector import NothingToTrainOn
+from megatron_rl.runtime.console import Console
 from tests import tiny
 from tests.launcher import read_lines, train
 from tests.test_resume import names
@@ -60,7 +60,7 @@ def test_constant_rewards_are_warned_of_and_the_run_is_not_just_done(out, scorin
 
 def collections_until_it_stops(tmp_path, history, prompts, limit=None):
     schedule = types.SimpleNamespace(prompts=prompts, group_size=4)
-    settings = types.SimpleNamespace(schedule=schedule, max_empty_collections=limit, output_dir=tmp_path)
+    settings = types.SimpleNamespace(schedule=schedule, max_empty_batches=limit, output_dir=tmp_path)
     progress = Progress(settings, Console(io.StringIO(), io.StringIO(), speaks=True), has_updated=False)
     for count, metrics in enumerate([*history, *[EMPTY] * 100], 1):
         try:

@@ -13,7 +13,7 @@ from statistics import fmean
 
 import pytest
 
-from megatron_rl.cli import flags
+from megatron_rl.config import flags
 from megatron_rl.report import findings, groups
 from megatron_rl.report.history import Curve, History
 from megatron_rl.report.limits import ALL_STEPS

@@ -6,8 +6,8 @@ import pytest
 
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group, Rollout
+from megatron_rl.rollouts import rollout_files
 from megatron_rl.storage.files import write_atomically
-from megatron_rl.training import rollout_files
 from tests.launcher import write_lines
 
 READER = rollout_files.RolloutReader(vocab_size=50, max_length=6)

@@ -12,7 +12,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from megatron_rl.training import console
+from megatron_rl.runtime import console
 from tests import oracle, tiny
 from tests.launcher import command, read_lines, train
 
@@ -187,7 +187,7 @@ def test_help_needs_no_heavy_import_and_lists_rl_flags_first():
 
 
 def test_help_agrees_with_megatrons_parser(out):
-    from megatron_rl.cli import flags
+    from megatron_rl.config import flags
 
     text = command(out, "train --help-all").out.partition("All of Megatron's flags")[2]
     for flag in (flags.MEGATRON_RL | flags.MEGATRON_COMMON).keys() - {"--help-all"}:

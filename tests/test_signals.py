@@ -55,7 +55,7 @@ def under_nohup():
 
 
 def ctrl_c_while_starting():
-    wrap("megatron_rl.cli.assemble:resolve_start", lambda _: lambda *args: ctrl_c())
+    wrap("megatron_rl.config.assemble:resolve_start", lambda _: lambda *args: ctrl_c())
 
 
 def test_ctrl_c_and_a_hang_up_save_and_stop(out, whole):

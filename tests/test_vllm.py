@@ -80,7 +80,7 @@ def test_a_lag_and_a_push_interval_stay_within_the_stated_bound(serve, through):
 
 def broadcast_into_files(folder):
     """In place of a GPU, the vllm package and NCCL."""
-    from megatron_rl.cli import vllm
+    from megatron_rl.config import vllm
 
     def broadcast(tensor, src, stream):
         torch.save(tensor, folder / "partial")

@@ -15,7 +15,7 @@ import pytest
 import torch
 import transformers
 
-from megatron_rl.cli.vllm import _check_temperature
+from megatron_rl.config.vllm import _check_temperature
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.vllm.folder import FolderTransfer

@@ -36,7 +36,7 @@ def train(arguments: list[str], before_each_step: Callable[[], None], patch: Cal
 
         return connecting
 
-    wrap("megatron_rl.cli.launch:Launch.connect", with_patches)
+    wrap("megatron_rl.runtime.launch:Launch.connect", with_patches)
     sys.argv = ["train_rl.py", "--rl-output-dir", "run", "--grpo-iterations", "1", *arguments]
     train_rl.main()
 

@@ -16,7 +16,7 @@ from megatron_rl.rollout import Group, Rollout
 
 @dataclass(frozen=True, kw_only=True)
 class Algorithm:
-    """Flags fill the fields; cli/algorithm_flags.py says which. A subclass needs only `advantages` and `loss`."""
+    """Flags fill the fields; config/algorithm_flags.py says which. A subclass needs only `advantages` and `loss`."""
 
     flag_defaults: ClassVar[Mapping[str, Any]] = MappingProxyType({})
     """By argument name, such as {"grpo_kl_beta": 0}. Flags that the user gives win."""

@@ -8,9 +8,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any, NoReturn
 
-from megatron_rl.cli.log import log_no_requests
 from megatron_rl.errors import Outage, UserError
-from megatron_rl.training.console import one_line
+from megatron_rl.runtime.console import one_line
+from megatron_rl.runtime.log import log_no_requests
 
 
 class Parser(argparse.ArgumentParser):

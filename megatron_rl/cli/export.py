@@ -4,10 +4,10 @@ import argparse
 from pathlib import Path
 
 from megatron_rl.cli.command import Parser, mistakes_exit_2, warn
-from megatron_rl.cli.launch import listen_on_loopback
-from megatron_rl.cli.log import Log
-from megatron_rl.cli.version import check_megatron_version
 from megatron_rl.errors import UserError
+from megatron_rl.runtime.launch import listen_on_loopback
+from megatron_rl.runtime.log import Log
+from megatron_rl.runtime.version import check_megatron_version
 from megatron_rl.storage.checkpoints import EXPORT_FILES, STATE, CheckpointFolder
 from megatron_rl.storage.integrity import find_damage, refusal
 from megatron_rl.storage.state import RunState
@@ -63,7 +63,7 @@ def _iteration_folder(path: Path, step: int | None) -> Path:
 def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None, merges: bool) -> bool:
     import torch
 
-    from megatron_rl.cli.lora import lora_of
+    from megatron_rl.config.lora import lora_of
     from megatron_rl.models.as_trained import read_files
     from megatron_rl.models.export import write_export
     from megatron_rl.models.lora_export import merged, write_adapter

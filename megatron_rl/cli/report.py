@@ -8,8 +8,8 @@ from megatron_rl.cli.command import Parser, mistakes_exit_2, positive
 from megatron_rl.errors import UserError
 from megatron_rl.report.limits import ALL_STEPS, Limits
 from megatron_rl.report.page import describe_run, render, run_names
+from megatron_rl.runtime.console import one_line
 from megatron_rl.storage.files import write_atomically
-from megatron_rl.training.console import one_line
 
 _LIMITS = {
     "points": "points on a curve; beyond that, neighbouring steps merge",

@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_rl.cli import flags
-from megatron_rl.cli.failures import Failures
-from megatron_rl.cli.launch import Launch
-from megatron_rl.cli.log import Log
-from megatron_rl.cli.terminal import outliving_the_reader, quiet_ctrl_c
-from megatron_rl.cli.version import check_megatron_version
-from megatron_rl.training.console import Console
-from megatron_rl.training.vitals import VITALS
+from megatron_rl.config import flags
+from megatron_rl.runtime.console import Console
+from megatron_rl.runtime.failures import Failures
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.launch import Launch
+from megatron_rl.runtime.log import Log
+from megatron_rl.runtime.terminal import outliving_the_reader, quiet_ctrl_c
+from megatron_rl.runtime.version import check_megatron_version
 
 if TYPE_CHECKING:
     from megatron_rl.training.trainer import Trainer
@@ -39,7 +39,7 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
         try:
             launch = Launch.from_environment()
             if launch.rank == 0 and (status_file := os.environ.get("MEGATRON_RL_STATUS_FILE")):
-                VITALS.status_file = Path(status_file)
+                HEARTBEAT.status_file = Path(status_file)
             check_megatron_version()
             console = Console(log.out, log.err, speaks=launch.rank == 0)
             with _never_collected():
@@ -49,8 +49,8 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
                 from megatron_rl.device.eager import without_a_compiler
 
                 with without_a_compiler():
-                    from megatron_rl.cli.assemble import assemble
-                    from megatron_rl.cli.folders import Claim
+                    from megatron_rl.config.assemble import assemble
+                    from megatron_rl.config.folders import Claim
 
             if "--help-all" in sys.argv:
                 print(flags.full_help(), file=log.out)
@@ -58,7 +58,7 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
             cleanup.callback((claim := Claim()).release)
             config, trainer = assemble(store, console, claim)
             log.move_to(trainer.settings.output_dir / "logs" / f"rank_{launch.rank}.log")
-            VITALS.report("running")
+            HEARTBEAT.report("running")
             has_finished = False
             try:
                 yield config, trainer, store
@@ -70,14 +70,14 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
                 trainer.close()
             trainer.finish_saving()
             launch.disconnect(failures.stop_watching)
-            VITALS.report("finished" if has_finished else "stopped")
+            HEARTBEAT.report("finished" if has_finished else "stopped")
             if has_finished:
                 console.say(trainer.last_words())
             else:
-                since = f"continues from step {VITALS.checkpoint}" if VITALS.checkpoint else "starts again"
+                since = f"continues from step {HEARTBEAT.checkpoint}" if HEARTBEAT.checkpoint else "starts again"
                 console.say(f"stopped; the same command {since}")
         except SystemExit:  # after the help, or a dry run
-            VITALS.report("finished")
+            HEARTBEAT.report("finished")
             raise
         except KeyboardInterrupt:
             raise

@@ -21,18 +21,18 @@ class Entry:
 class Mix:
     """Prompts depend on the seed and on how many were drawn before, and on nothing else."""
 
-    def __init__(self, entries: Sequence[Entry], prompts_per_collection: int, seed: int) -> None:
+    def __init__(self, entries: Sequence[Entry], prompts_per_rollout_batch: int, seed: int) -> None:
         self.entries = entries
         self._offsets: dict[str, int] = {}
         self.agents = {entry.agent.env_id: entry.agent for entry in entries}
-        self.prompts_per_collection, self._seed = prompts_per_collection, seed
+        self.prompts_per_rollout_batch, self._seed = prompts_per_rollout_batch, seed
         training = [entry for entry in entries if entry.weight > 0]
-        shares = largest_remainder([entry.weight for entry in training], prompts_per_collection)
+        shares = largest_remainder([entry.weight for entry in training], prompts_per_rollout_batch)
         self.shares = {entry.agent.env_id: share for entry, share in zip(training, shares, strict=True)}
         for env_id, share in self.shares.items():
             if share == 0:
                 raise UserError(
-                    f"environment {env_id} would get none of the {prompts_per_collection} prompts of a step; "
+                    f"environment {env_id} would get none of the {prompts_per_rollout_batch} prompts of a step; "
                     "raise its weight or --grpo-prompts-per-step"
                 )
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from megatron_rl.packing.dealing import deal_evenly
+from megatron_rl.packing.balancing import deal_evenly
 from megatron_rl.packing.layout import Block, Layout
 from megatron_rl.packing.spans import Spans
 from megatron_rl.rollout import Rollout, image_places

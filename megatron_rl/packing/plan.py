@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from megatron_rl.packing.dealing import deal_evenly, level
+from megatron_rl.packing.balancing import deal_evenly, level
 from megatron_rl.packing.filling import Capacity, Filling, fill_evenly, fill_tightly, spread
 from megatron_rl.packing.shapes import SHAPE, Forest, PlannedBin, Shape, Tree
 

@@ -6,8 +6,8 @@ import sys
 import time
 from pathlib import Path
 
-from megatron_rl.cli.launch import FirstRank, Launch
 from megatron_rl.preflight.limited import killed, running
+from megatron_rl.runtime.launch import FirstRank, Launch
 
 RUN_SECONDS = 1200
 _SECONDS_AFTER_A_FAILURE = 30

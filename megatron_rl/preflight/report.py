@@ -17,7 +17,7 @@ from megatron_rl.preflight.machine import Machine
 from megatron_rl.preflight.measures import Measure
 from megatron_rl.preflight.runs import Launcher, RunFailed, Runs
 from megatron_rl.preflight.workload import SIZES
-from megatron_rl.training.console import one_line
+from megatron_rl.runtime.console import one_line
 
 _FOR_BOTH_KINDS_OF_LAYER = ("gradients", "sampler", "learning", "graphs")
 

@@ -60,8 +60,8 @@ class Position:
     next_backlog: Backlog = Backlog()
     """Before that collection, and after it."""
 
-    def at(self, iteration: int, steps_per_collection: int) -> "Position":
-        if self.began_at is not None and iteration - self.began_at >= steps_per_collection:
+    def at(self, iteration: int, steps_per_rollout_batch: int) -> "Position":
+        if self.began_at is not None and iteration - self.began_at >= steps_per_rollout_batch:
             return Position(self.collection + 1, backlog=self.next_backlog)
         return Position(self.collection, backlog=self.backlog) if self.began_at in (None, iteration) else self
 

@@ -15,9 +15,9 @@ from megatron_rl.packing.bins import Bin, build_bin
 from megatron_rl.packing.plan import Plan
 from megatron_rl.packing.shapes import SHAPE, Shape
 from megatron_rl.rollout import Group, Image, Rollout
-from megatron_rl.training.ranks import Ranks
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.settings import Settings
-from megatron_rl.training.vitals import VITALS
 
 
 @dataclass(frozen=True)
@@ -127,7 +127,7 @@ def _shapes(group: Group, holder: int, has_gradient: Callable[[Rollout], bool], 
 def _encoded(image: Image, known: dict[Image, Image], vision: Vision | None) -> Image:
     """One from Megatron's engine has its features already. Equal images become one object, which travels once."""
     if image not in known:
-        VITALS.beat()
+        HEARTBEAT.beat()
         known[image] = required(vision).encode(image)
     return known[image]
 

@@ -7,11 +7,11 @@ import numpy as np
 
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.files import write_atomically
 from megatron_rl.storage.groups import decode_group, encode_group
 from megatron_rl.training.batches import Batch, make_batches, return_to_groups
 from megatron_rl.training.passes import compute_outputs
-from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.reference import Reference
 from megatron_rl.training.settings import Settings
 
@@ -37,7 +37,7 @@ class Collection:
         """For the steps from `iteration` on, those that their own training pass cannot give."""
         schedule, algorithm, head = self._settings.schedule, self._settings.algorithm, self._settings.head
         head, restored = head.without_entropy(), self._have_old_logprobs()
-        end = min(self._began_at + schedule.steps_per_collection, schedule.iterations, iteration + schedule.batches)
+        end = min(self._began_at + schedule.steps_per_rollout_batch, schedule.iterations, iteration + schedule.batches)
         batches = {later: self.batch(later) for later in range(iteration, end)}
         batches = {later: batch for later, batch in batches.items() if batch.computed_loss_tokens}
         if algorithm.needs_reference and reference is not None and batches:

@@ -13,8 +13,8 @@ from megatron_rl.algorithms.reward_model import ResponseLoss
 from megatron_rl.algorithms.tokens import Responses
 from megatron_rl.models.head import Head
 from megatron_rl.packing.bins import Bin
+from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.training.batches import Batch
-from megatron_rl.training.vitals import VITALS
 
 
 def whole(values: Tensor, bin: Bin) -> Tensor:
@@ -67,7 +67,7 @@ def descend_response_loss(model: list[Any], batch: Batch, head: Head, loss: Resp
 
 def _schedule(model: list[Any], bins: list[Bin], head: Head, finish: Callable[..., Any], trains: bool) -> list[Any]:
     def step(data_iterator: Iterator[Bin], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
-        VITALS.beat()
+        HEARTBEAT.beat()
         bin = next(data_iterator)
         return head(chunk, bin), lambda *args, **kwargs: finish(bin, *args, **kwargs)
 

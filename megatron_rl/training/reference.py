@@ -15,13 +15,13 @@ from megatron_rl.generation.vllm.scoring import RemoteScorer
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.lora import adapters_off
 from megatron_rl.rollout import Rollout
-from megatron_rl.training.agreement import dtype_name, largest_gap, tolerance
+from megatron_rl.rollouts.agreement import dtype_name, largest_gap, tolerance
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.model_source import ModelSource
 from megatron_rl.training.passes import compute_outputs
-from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.settings import Settings
-from megatron_rl.training.vitals import VITALS
 
 
 class Reference(Protocol):
@@ -51,7 +51,7 @@ class RemoteSource:
     """Whether it should equal the policy now, as the starting policy does before the first step."""
 
     def build(self, policy: list[Any], settings: Settings, ranks: Ranks) -> Reference:
-        reference = RemoteReference(RemoteScorer(self.urls, self.name, self.timeout, VITALS.beat), ranks)
+        reference = RemoteReference(RemoteScorer(self.urls, self.name, self.timeout, HEARTBEAT.beat), ranks)
         tokens = [token % settings.head.vocab_size for token in range(7, 7 + self.max_length)]
         for server in reference.scorer.servers:
             # At full length, so that a server with too little room says so now.

@@ -15,13 +15,13 @@ from megatron_rl.device.background_writes import BackgroundWrites
 from megatron_rl.device.install import around_saving
 from megatron_rl.device.offload import release_pinned_memory
 from megatron_rl.errors import UserError
+from megatron_rl.rollouts.collector import Interrupted, NothingToTrainOn, TooManyFailures
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import CheckpointFolder
-from megatron_rl.training.collector import Interrupted, NothingToTrainOn, TooManyFailures
-from megatron_rl.training.ranks import Ranks
-from megatron_rl.training.second_model import SecondModel
+from megatron_rl.training.auxiliary import SecondModel
 from megatron_rl.training.settings import Checkpointing
-from megatron_rl.training.vitals import VITALS
 
 
 class Saving:
@@ -42,7 +42,7 @@ class Saving:
         self._background = None
         if settings.in_background:
             self._background = BackgroundWrites(timedelta(minutes=config.dist.distributed_timeout_minutes))
-        around_saving(self._save, VITALS.beat)
+        around_saving(self._save, HEARTBEAT.beat)
 
     def save_unless_saved(self, iteration: int) -> None:
         if iteration > self._saved_at:
@@ -106,8 +106,8 @@ class Saving:
     def _commit(self, iteration: int) -> None:
         self._folder.commit(iteration)
         self._folder.point_trackers_at_the_latest()
-        VITALS.checkpoint = iteration
-        VITALS.report("running")
+        HEARTBEAT.checkpoint = iteration
+        HEARTBEAT.report("running")
         keep_last, keep_every = self._settings.keep_last, self._settings.keep_every
         self._folder.prune(keep_last or (1 if keep_every else None), keep_every)
         if self._bank is not None:

@@ -37,7 +37,7 @@ class Schedule:
         return self.prompts * self.group_size // self.batch_size
 
     @property
-    def steps_per_collection(self) -> int:
+    def steps_per_rollout_batch(self) -> int:
         return self.batches * self.passes
 
 
@@ -62,9 +62,9 @@ class Lag:
         """And is waited for once it is so many late."""
         return self.ahead if self.consumption == "G" else 0
 
-    def staleness(self, steps_per_collection: int) -> int:
+    def staleness(self, steps_per_rollout_batch: int) -> int:
         """The most steps between a token's sampling and its collection's first step."""
-        return (self.ahead + self.patience) * steps_per_collection + self.push_delay
+        return (self.ahead + self.patience) * steps_per_rollout_batch + self.push_delay
 
 
 class Draw(enum.IntEnum):
@@ -141,7 +141,7 @@ class Settings:
     route_shape: tuple[int, int] | None
     """With router replay, (layers with experts, top-k)."""
     checkpointing: Checkpointing = Checkpointing()
-    max_empty_collections: int | None = None
+    max_empty_batches: int | None = None
     """In a row, with nothing to train on, at which the run stops. 0 is never, and None goes by their size too."""
     export_files: dict[str, bytes] = field(default_factory=dict)
     """Those that go beside exported weights, if they are not the starting model's own. Checkpoints keep them."""

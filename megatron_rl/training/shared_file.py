@@ -7,8 +7,8 @@ from pathlib import Path
 import numpy as np
 
 from megatron_rl.errors import UserError
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.files import sync
-from megatron_rl.training.ranks import Ranks
 
 _EDGE = 64  # bytes at each end of a piece that are read back
 _REMEDY = "put --rl-output-dir on a file system that all nodes share, such as Lustre or NFS"

@@ -16,11 +16,11 @@ from megatron_rl.algorithms import Algorithm, Tokens
 from megatron_rl.errors import UserError
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.bins import Bin
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.passes import responses_of, whole
-from megatron_rl.training.ranks import Ranks
 from megatron_rl.training.settings import Settings
-from megatron_rl.training.vitals import VITALS
 
 straggler_timer = StragglerDetector()  # Megatron's one instance
 
@@ -60,7 +60,7 @@ def micro_batches(batch: Batch, settings: Settings, ranks: Ranks) -> list[MicroB
 
 def forward_step(data_iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[..., Any]]:
     """Megatron's hook: one bin through one pipeline stage."""
-    VITALS.beat()
+    HEARTBEAT.beat()
     timer = get_timers()("batch-generator", log_level=2)
     timer.start()
     with straggler_timer(bdata=True):

@@ -18,28 +18,29 @@ from megatron_rl.device.install import outlast_wandb
 from megatron_rl.device.machine import current_device, peak_memory_bytes
 from megatron_rl.device.offload import release_pinned_memory
 from megatron_rl.device.optimizer_settings import follow_flags
+from megatron_rl.metrics import diagnostics
+from megatron_rl.metrics.flops import Flops
+from megatron_rl.metrics.profile import TIMERS, Profile
+from megatron_rl.metrics.progress import Progress, has_updated
+from megatron_rl.metrics.record import Record
 from megatron_rl.rollout import Group
+from megatron_rl.rollouts.collector import Collector
+from megatron_rl.rollouts.data_cursor import Course
+from megatron_rl.rollouts.sources import Environments, LiveRollouts, Replay
+from megatron_rl.runtime.console import Console
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import iteration_name
-from megatron_rl.training import diagnostics, steering
-from megatron_rl.training.collector import Collector
-from megatron_rl.training.console import Console
-from megatron_rl.training.course import Course
+from megatron_rl.training import optimizer_hooks
+from megatron_rl.training.auxiliary import SecondModel
 from megatron_rl.training.exporting import export_policy
-from megatron_rl.training.flops import Flops
+from megatron_rl.training.model_runner import MegatronWorkbench
 from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.profile import TIMERS, Profile
-from megatron_rl.training.progress import Progress, has_updated
-from megatron_rl.training.ranks import Ranks
-from megatron_rl.training.record import Record
 from megatron_rl.training.reference import Reference, ReferenceSource
 from megatron_rl.training.saving import Saving
-from megatron_rl.training.second_model import SecondModel
 from megatron_rl.training.settings import Continuation, Settings
-from megatron_rl.training.sources import Environments, LiveRollouts, Replay
 from megatron_rl.training.step import check_losses, micro_batches
-from megatron_rl.training.vitals import VITALS
-from megatron_rl.training.workbench import MegatronWorkbench
 
 
 class Trainer(Callback):
@@ -64,7 +65,7 @@ class Trainer(Callback):
     def on_setup_start(self, context: CallbackContext) -> None:
         self._config = config = get_run_config()
         if config.train.exit_signal_handler:
-            VITALS.stop_on(config.train.exit_signal, self._console.acknowledge_ctrl_c)
+            HEARTBEAT.stop_on(config.train.exit_signal, self._console.acknowledge_ctrl_c)
 
     def on_data_init_start(self, context: CallbackContext) -> None:
         """The policy is built and its checkpoint loaded."""
@@ -79,9 +80,9 @@ class Trainer(Callback):
         if start and self._optimizer is not None:
             follow_flags(self._optimizer, config.scheduler.use_checkpoint_opt_param_scheduler)
             if settings.schedule.is_in_samples:
-                steering.place_schedule(context.scheduler, context.train_state.consumed_train_samples)
+                optimizer_hooks.place_schedule(context.scheduler, context.train_state.consumed_train_samples)
             else:  # as if every earlier step had had this batch size
-                steering.place_schedule(context.scheduler, start * settings.schedule.batch_size)
+                optimizer_hooks.place_schedule(context.scheduler, start * settings.schedule.batch_size)
         if start and settings.schedule.is_in_samples:
             config.train.train_iters = settings.schedule.iterations
         if get_wandb_writer():
@@ -112,7 +113,7 @@ class Trainer(Callback):
             earlier = ranks.gather(ranks.rank == 0 and has_updated(settings.output_dir / "metrics.jsonl"))
             self._progress = Progress(settings, console, any(earlier))
         self._announce(start, bank)
-        VITALS.expect_beats(60 * config.dist.distributed_timeout_minutes)
+        HEARTBEAT.expect_beats(60 * config.dist.distributed_timeout_minutes)
 
     def on_train_start(self, context: CallbackContext) -> None:
         """A signal may have cut short the evaluation that was due at the checkpoint's step."""
@@ -133,7 +134,7 @@ class Trainer(Callback):
         self._metrics = {"time/generate": 0.0}
         later_timeout = self._config.dist.distributed_timeout_seconds_after_init
         if later_timeout and iteration > self._context.train_state.resume_iteration:  # as for Megatron's collectives
-            VITALS.expect_beats(later_timeout)
+            HEARTBEAT.expect_beats(later_timeout)
         self._saving.check(wait=False)
         self._sync_parameters()
         groups = self._course.new_groups(iteration, functools.partial(self._collect, iteration))
@@ -153,7 +154,7 @@ class Trainer(Callback):
             chunk.train(batch.computed_loss_tokens > 0)
 
         self._micro_batches = micro_batches(batch, self.settings, self._ranks)
-        steering.set_batch_size(len(batch.bins) * self._ranks.replicas, 1, self._ranks)
+        optimizer_hooks.set_batch_size(len(batch.bins) * self._ranks.replicas, 1, self._ranks)
         set_seqlen_stats_in_iteration(sum(batch.segment_lengths), sum(n * n for n in batch.segment_lengths))
         self._profile.lap(None)
         iterators = [RerunDataIterator(iter(self._micro_batches)) for _ in self._model]
@@ -165,12 +166,12 @@ class Trainer(Callback):
         self._profile.lap("forward_backward")
         # The learning-rate schedule advances by the batch size, which must not be the number of bins.
         batch_size = self.settings.schedule.batch_size
-        steering.set_batch_size(batch_size, self._config.train.micro_batch_size, self._ranks)
+        optimizer_hooks.set_batch_size(batch_size, self._config.train.micro_batch_size, self._ranks)
         if self.settings.algorithm.warms_up_ahead:
-            steering.warm_up_ahead(self._context.scheduler, batch_size)
+            optimizer_hooks.warm_up_ahead(self._context.scheduler, batch_size)
         self._metrics["lr"] = get_canonical_lr_for_logging(optimizer.param_groups) or 0.0
         if self._batch.computed_loss_tokens == 0:
-            steering.skip_next_update(optimizer)
+            optimizer_hooks.skip_next_update(optimizer)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self._profile.lap("optimizer")

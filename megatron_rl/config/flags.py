@@ -1,0 +1,264 @@
+"""The flags that this package adds to Megatron's, and the help. Nothing here imports Megatron until asked."""
+
+import argparse
+import textwrap
+from typing import Any
+
+from megatron_rl.config.algorithm_flags import GENERAL, PRESETS, REWARD_MODEL, options
+from megatron_rl.config.image_flags import IMAGES
+from megatron_rl.config.vllm_flags import SERVERS
+
+_ADDED: dict[str, dict[str, Any]] = {
+    "--hf-model": {
+        "metavar": "NAME_OR_DIR",
+        "help": "Hugging Face model: architecture, tokenizer, chat template, stop tokens and weights",
+    },
+    "--rl-output-dir": {
+        "metavar": "DIR",
+        "help": "where the run writes, and continues from (default: --save, or a new folder in runs/)",
+    },
+    "--rl-algorithm": {
+        "metavar": "NAME",
+        "default": "grpo",
+        "help": f"a set of defaults, over which flags win: {', '.join(PRESETS)}; or your own, as file.py:Class",
+    },
+    "--rl-max-new-tokens": {
+        "metavar": "N",
+        "type": int,
+        "help": "limit on each response (default: up to --inference-max-seq-length in all)",
+    },
+    "--rl-reference-model": {
+        "metavar": "M",
+        "help": "KL reference: a Hugging Face model or a Megatron checkpoint (default: the starting policy)",
+    },
+    "--rl-replay-rollouts": {"metavar": "DIR", "help": "train on recorded rollout files, without generating"},
+    "--rl-export-hf-interval": {
+        "metavar": "N",
+        "type": int,
+        "help": "export for transformers every N steps, as well as last; 0 for never",
+    },
+    "--rl-save-interval-minutes": {
+        "metavar": "M",
+        "type": float,
+        "default": 30.0,
+        "help": "also save after M minutes without a checkpoint, and keep the last two such; 0 for never (default: 30)",
+    },
+    "--rl-keep-checkpoints": {
+        "metavar": "N",
+        "type": int,
+        "help": "keep only the last N checkpoints, beside those of --save-retain-interval",
+    },
+    "--rl-keep-rollouts": {"metavar": "N", "type": int, "help": "likewise for rollout files, and for evaluations'"},
+    "--rl-keep-exports": {"metavar": "N", "type": int, "help": "likewise for exports"},
+    "--rl-dry-run": {
+        "metavar": "RANKS",
+        "type": int,
+        "help": "check the flags and data for a launch of that size, in this one process, and stop",
+    },
+    "--rl-eval-temperature": {
+        "metavar": "T",
+        "type": float,
+        "default": 0.0,
+        "help": "temperature for held-out prompts (default: greedy for one sample, else as in training)",
+    },
+    "--rl-eval-samples": {
+        "metavar": "N",
+        "type": int,
+        "help": "responses to each held-out prompt, for pass@k up to N (default: the environment's max_k, or 1)",
+    },
+    "--rl-reward-workers": {
+        "metavar": "N",
+        "type": int,
+        "help": "processes that run rewards, for each generating replica (default: the cores, up to 8)",
+    },
+    "--rl-max-failed-share": {
+        "metavar": "S",
+        "type": float,
+        "default": 0.5,
+        "help": "stop when rewards or episodes fail on more than this share of a collection (default: 0.5)",
+    },
+    "--rl-max-empty-batches": {
+        "metavar": "N",
+        "type": int,
+        "help": "stop when the filters keep nothing of N collections in a row; 0 for never (default: 3, or more if "
+        "they are small)",
+    },
+    "--rl-prefix-sharing": {
+        "action": argparse.BooleanOptionalAction,
+        "default": True,
+        "help": "compute a group's prompt once in training (default: on)",
+    },
+    "--rl-inference-layers": {
+        "choices": ["auto", "optimized", "training"],
+        "default": "auto",
+        "help": "generate with Megatron's inference-optimised layers, or with training's (default: the first, on GPUs "
+        "where they help)",
+    },
+    "--rl-peak-tflops": {
+        "metavar": "T",
+        "type": float,
+        "help": "one GPU's dense bf16 peak, for throughput/mfu (default: by the GPU's name)",
+    },
+    "--rl-verbose": {
+        "action": "store_true",
+        "help": "print Megatron's output instead of logging it to a file",
+    },
+}
+_LORA: dict[str, dict[str, Any]] = {
+    "--rl-lora-rank": {"metavar": "N", "type": int, "help": "train only low-rank adapters, of this rank"},
+    "--rl-lora-alpha": {"metavar": "A", "type": float, "help": "they are scaled by A / rank (default: twice the rank)"},
+    "--rl-lora-dropout": {"metavar": "P", "type": float, "default": 0.0, "help": "on their inputs (default: 0)"},
+    "--rl-lora-targets": {
+        "metavar": "NAME…",
+        "nargs": "+",
+        "help": "Hugging Face modules, such as q_proj v_proj (default: all-linear)",
+    },
+    "--rl-lora-export": {
+        "choices": ["adapter", "merged"],
+        "default": "adapter",
+        "help": "export an adapter for peft (default), or whole weights",
+    },
+}
+_REWARD_MODEL = {
+    "--rl-reward-model": {"metavar": "M", "help": "its starting weights, given like the reference's"},
+    **options(REWARD_MODEL),
+}
+
+MEGATRON_RL = {
+    "--langrl-env-config FILE": "the environment file: datasets and rewards",
+    "--grpo-prompts-per-step N": "prompts in a collection (default: 32)",
+    "--grpo-group-size N": "responses to each prompt (default: 2)",
+    "--grpo-iterations N": "passes over a collection (default: 2)",
+    "--grpo-clamp-eps-lower E": "the ratio is clipped below 1 - E (default: 0.01)",
+    "--grpo-clamp-eps-upper E": "the ratio is clipped above 1 + E (default: 0.01)",
+    "--grpo-kl-beta B": "weight of the KL term; 0 needs no reference (default: 0.001)",
+    "--grpo-entropy-term-weight W": "weight of the entropy term (default: 0.0)",
+    "--grpo-filter-groups-with-same-reward": "the same as --rl-filter-groups reward",
+    "--rl-default-temperature T": "sampling temperature; 0 is greedy (default: 1.0)",
+    "--rl-default-top-k K": "sample from the K likeliest tokens (default: off)",
+    "--rl-default-top-p P": "sample from the likeliest tokens with mass P (default: off)",
+    "--rl-inference-logprobs-is-correction": "weight tokens by trainer / generator probability",
+    "--rl-importance-sampling-truncation-coef C": "cap that weight at C",
+    "--rl-prompts-per-eval N": "held-out prompts from each environment; -1 for all (default: 32)",
+    "--rl-skip-bos-token": "remove the BOS token from the start of each prompt",
+    "--no-rl-use-sequence-packing": "put --micro-batch-size whole sequences in each micro-batch",
+    "--rl-sequence-packing-algo A": "bins to ranks: balanced (default), fifo or round-robin",
+    "--rl-sequence-packing-max-sequences-per-bin N": "responses in one bin (default: 50)",
+    "--rl-inference-tensor-model-parallel-size N": "generate on a separate model with this layout",
+    "--rl-inference-pipeline-model-parallel-size N": "likewise",
+    "--rl-inference-expert-model-parallel-size N": "likewise",
+    "--rl-inference-expert-tensor-model-parallel-size N": "likewise",
+    "--refit-method M": "how weights reach that model: nccl, gloo, nvshmem or nixl (default: nccl; gloo on CPUs)",
+    "--refit-execution-batch-bytes N": "limit on the memory that a refit stages at once",
+    "--rl-verify-model-weights-swap": "compare the two models' log-probs after the first refit",
+    "--rl-partial-rollouts": "let responses go on across weight updates",
+    "--rl-generation-lag L": "collections generated ahead of training (default: 0, or enough to fill the engine)",
+    "--rl-max-inflight-requests N": "the same, as (L + 1) x prompts x group size",
+    "--rl-submission-granularity R|G|B": "start a rollout, a group or a whole collection (default) at a time",
+    "--rl-consumption-granularity G|B": "train on groups as they finish, or on collections in order (default)",
+    "--rl-durable-rollout-bank": "write each finished group to disk, so that a killed run reuses it",
+    "--rl-rollout-bank-dir DIR": "where (default: rollout_bank in --save)",
+    "--rl-rollout-bank-max-bytes N": "warn when the bank is larger",
+    "--rl-training-cuda-graphs": "keep CUDA graphs on in training too; bins are then padded",
+    "--rl-offload-optimizer-during-inference": "lend the optimizer's and the gradients' memory to generation",
+    "--rl-offload-inference-model-weights": "keep a separate model for generation in host memory while training",
+    "--rl-inference-model-unified-memory-level 1": "allocate that model in CUDA's unified memory",
+    "--rl-rollout-only": "collect and record rollouts, with no updates",
+    "--rl-profile": "write each rank's time in each phase, as JSON Lines and CSV",
+    "--rl-profile-dir DIR": "where (default: profiles in --save)",
+}
+
+MEGATRON_COMMON = {
+    "--train-iters N": "optimizer steps",
+    "--lr LR": "peak learning rate; see also --lr-decay-style and --lr-warmup-iters",
+    "--global-batch-size N": "rollouts in an optimizer step (default: prompts x group size)",
+    "--seq-length N": "tokens in a bin, which sets training memory (default: the longest sequence; more on GPUs)",
+    "--inference-max-seq-length N": "limit on prompt and response together (default: --seq-length)",
+    "--eval-interval N": "evaluate every N steps, as well as first and last",
+    "--save-interval N": "checkpoint every N steps, as well as last",
+    "--async-save": "write checkpoints while training goes on",
+    "--exit-duration-in-mins N": "save and stop after the step that passes N minutes",
+    "--load DIR --ckpt-step N": "with a new --rl-output-dir: branch from that run's step N",
+    "--seed N": "fixes the prompt order and every sample (default: 1234)",
+    "--pretrained-checkpoint DIR": "start from a Megatron checkpoint, with Megatron's architecture flags",
+    "--moe-enable-routing-replay": "train with the experts that generation chose",
+    "--cuda-graph-impl local": "generate in CUDA graphs",
+    "--fp8-format hybrid": "FP8 layers, with Transformer Engine; see also --fp8-recipe and --fp8-param-gather",
+    "--rl-kv-cache-management-mode M": "the KV cache while training: persist (default), offload or recompute",
+    "--help-all": "list all of Megatron's flags too",
+}
+
+
+def add_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("megatron_rl")
+    for flag, parsing in (_ADDED | _LORA | SERVERS | IMAGES | options(GENERAL) | _REWARD_MODEL).items():
+        group.add_argument(flag, **parsing)
+    for name in ("dist_ckpt_optim_fully_reshardable", "moe_permute_fusion"):  # Megatron has these off by default
+        group.add_argument(f"--no-{name.replace('_', '-')}", action="store_false", dest=name)
+
+
+_FOR_EVALUATION = """
+    --hf-model --rl-eval-samples --rl-eval-temperature --rl-default-top-k --rl-default-top-p --rl-max-new-tokens
+    --inference-max-seq-length --rl-skip-bos-token --rl-reward-workers --rl-output-dir --seed
+    --rl-generator --rl-vllm-url"""
+
+
+def short_help() -> str:
+    usage = "usage: megatron-rl train --hf-model M --langrl-env-config ENV.yaml --train-iters N --lr LR [flags]"
+    sections = {
+        "RL flags": _described(_ADDED) | MEGATRON_RL,
+        "Common Megatron flags": MEGATRON_COMMON,
+        "LoRA": _described(_LORA),
+        "vLLM servers, and where the reference lives": _described(SERVERS),
+        "Images": _described(IMAGES),
+        "Variants of the advantage and the loss": _described(options(GENERAL)),
+        "The reward model of OREAL and PRIME": _described(_REWARD_MODEL),
+    }
+    return _help(usage, sections)
+
+
+def evaluation_help() -> str:
+    usage = (
+        "usage: megatron-rl eval ENV.yaml --hf-model NAME_OR_DIR [flags]\n\n"
+        "Prints pass@k, with its 95% interval, for each environment's held-out prompts. Training's launchers and its\n"
+        "flags for layouts, tokenizers and checkpoints work here too."
+    )
+    known = _described(_ADDED | SERVERS) | MEGATRON_RL | MEGATRON_COMMON
+    table = {flag: text for flag, text in known.items() if flag.split()[0] in _FOR_EVALUATION.split()}
+    table |= {"--rl-prompts-per-eval N": "prompts from each environment (default: all)"} | _described(IMAGES)
+    return _help(usage, {"flags": table})
+
+
+def _described(table: dict[str, dict[str, Any]]) -> dict[str, str]:
+    described = {}
+    for flag, parsing in table.items():
+        name = f"--[no-]{flag[2:]}" if parsing.get("action") is argparse.BooleanOptionalAction else flag
+        count = parsing.get("nargs", 1)
+        value = " ".join([parsing.get("metavar") or "|".join(parsing.get("choices", ""))] * (count == "+" or count))
+        described[f"{name} {value}"] = parsing["help"]
+    return described
+
+
+def _help(usage: str, sections: dict[str, dict[str, str]]) -> str:
+    lines = [usage]
+    for title, table in sections.items():
+        lines += ["", f"{title}:"]
+        for flag, text in table.items():
+            wrapped = textwrap.wrap(text, 66, break_on_hyphens=False)
+            if len(flag) > 31:
+                wrapped.insert(0, "")
+            lines += [f"  {flag:32}{wrapped[0]}".rstrip(), *(" " * 34 + line for line in wrapped[1:])]
+    return "\n".join(lines)
+
+
+def full_help() -> str:
+    from megatron.training.arguments import add_megatron_arguments
+
+    parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False, formatter_class=_PlainFormatter)
+    return f"{short_help()}\n\nAll of Megatron's flags:\n\n{add_megatron_arguments(parser).format_help()}"
+
+
+class _PlainFormatter(argparse.HelpFormatter):
+    def _expand_help(self, action: argparse.Action) -> str:
+        """Megatron's help texts hold bare percent signs, which argparse would take for formats."""
+        return (action.help or "").replace("%%", "%")

@@ -1,0 +1,163 @@
+"""Which layers the model is built from, and in which precision."""
+
+from megatron.core.transformer.enums import AttnBackend
+
+from megatron_rl.config.parsing import Flags
+from megatron_rl.config.start import Start
+from megatron_rl.device import machine, transformer_engine
+from megatron_rl.device.kernel_choice import flash_versions
+from megatron_rl.errors import UserError
+
+# The tables list argument names, separated by white space.
+_NEEDS_ITS_LAYERS = "fp8 moe_grouped_gemm use_te_activation_func fused_residual_rmsnorm"
+_NEEDS_THE_PACKAGE = "te_rng_tracker moe_permute_fusion moe_router_fusion"
+_OF_DELAYED_SCALING = "fp8_margin fp8_amax_history_len fp8_amax_compute_algo"
+_OF_FP8 = "fp8_recipe first_last_layers_bf16 num_layers_at_start_in_bf16 num_layers_at_end_in_bf16"
+_OF_OFFLOADING = """
+    optimizer_offload_fraction use_torch_optimizer_for_cpu_offload overlap_cpu_optimizer_d2h_h2d pin_cpu_grads
+    pin_cpu_params"""
+
+
+def resolve_layers(flags: Flags, start: Start) -> None:
+    """Called once the architecture is known, and before the other checks."""
+    args = flags.args
+    if args.add_bias_linear and args.recompute_granularity == "selective" and "mlp" in (args.recompute_modules or ()):
+        raise UserError("--recompute-modules mlp hangs in Megatron on a model with biases; use core_attn, or full")
+    if args.recompute_granularity == "full" and args.recompute_method != "block":
+        flags.supply(recompute_method="uniform", recompute_num_layers=1)
+    _choose_layers(flags)
+    _choose_attention(flags)
+    _tune_experts(flags, start)
+    _resolve_fp8(flags)
+    _resolve_optimizer(flags)
+    if transformer_engine.lack() is not None:
+        # Only a dry run gets here with any of these, and Megatron's checks would ask for what it was warned of.
+        dropped = f"transformer_impl fp8_param_gather {_NEEDS_ITS_LAYERS} {_NEEDS_THE_PACKAGE}".split()
+        vars(flags.args).update({name: flags.defaults[name] for name in dropped})
+
+
+def _choose_layers(flags: Flags) -> None:
+    args, lack = flags.args, transformer_engine.lack()
+    if args.transformer_impl == "inference_optimized":
+        if args.rl_inference_layers == "training":
+            raise UserError("--rl-inference-layers training contradicts --transformer-impl; remove one of the two")
+        # Those layers are Transformer Engine's, with other code for generation.
+        args.transformer_impl, args.rl_inference_layers = "transformer_engine", "optimized"
+        flags.given.setdefault("rl_inference_layers", flags.given["transformer_impl"])
+    if "moe_grouped_gemm" in flags.given:  # --use-checkpoint-args overwrites it
+        args.moe_grouped_gemm = flags.typed["moe_grouped_gemm"]
+    askers = [name for name in _NEEDS_ITS_LAYERS.split() if name in flags.given and getattr(args, name)]
+    flags.supply(transformer_impl="transformer_engine" if askers or lack is None else "local")
+    uses_te = args.transformer_impl == "transformer_engine"
+    if askers and not uses_te:
+        raise UserError(f"{flags.given[askers[0]]} needs Transformer Engine's layers; remove --transformer-impl local")
+    # For either kind of layer. Megatron's fused form takes no offset, no bias in an expert, and no other activation.
+    is_plain = not (args.glu_linear_offset or (args.num_experts and args.add_bias_linear))
+    flags.supply(bias_swiglu_fusion=is_plain and not args.use_te_activation_func)
+    if uses_te:
+        flags.require(next(iter(askers), "transformer_impl"), lack)
+        flags.supply(moe_grouped_gemm=bool(args.num_experts), gradient_accumulation_fusion=True)
+    elif transformer_engine.has_gpu() and "transformer_impl" not in flags.given and transformer_engine.is_installed():
+        flags.warnings.append(f"the run uses local layers, as --transformer-impl transformer_engine {lack}")
+    if not (uses_te or machine.has_gpu() or args.bf16 or args.fp16):
+        flags.supply(gradient_accumulation_fusion=True)
+    for name in filter(flags.changed, _NEEDS_THE_PACKAGE.split()):
+        flags.require(name, lack)
+    if args.moe_router_fusion and args.moe_enable_routing_replay:
+        raise UserError("--moe-router-fusion chooses experts anew, and cannot replay routes; remove it")
+
+
+def _tune_experts(flags: Flags, start: Start) -> None:
+    args = flags.args
+    if not args.num_experts:
+        return
+    is_tuned = machine.gpu_lack() is None or args.rl_inference_layers == "optimized"
+    if args.moe_router_dtype is None and (args.bf16 or args.fp16):
+        # Without fp32, rounding chooses other experts in generation than in training. A run keeps what it began with.
+        if start.state.identity.settings.get("moe_router_dtype") == "fp32" if start.state else is_tuned:
+            args.moe_router_dtype = flags.recorded["moe_router_dtype"] = "fp32"
+        elif is_tuned:
+            flags.step_aside("routers are not in fp32", "a checkpoint whose run had no --moe-router-dtype fp32")
+    if not is_tuned:
+        return
+    if transformer_engine.lack() is None:
+        # Without it, experts' results are summed by atomic additions in bf16, and a run does not repeat.
+        flags.supply(moe_permute_fusion=machine.gpu_lack() is None)
+    elif "moe_permute_fusion" not in flags.given:
+        flags.step_aside("tokens reach their experts without --moe-permute-fusion", "the lack of Transformer Engine")
+
+
+def _choose_attention(flags: Flags) -> None:
+    args, backend = flags.args, flags.args.attention_backend.name
+    if backend == "unfused":
+        raise UserError("--attention-backend unfused would pad every sequence to the longest; use local")
+    # cuDNN's repeatable backward pass takes memory for all the scores of every span, at the longest one's size.
+    if is_local := backend == "local" or (args.deterministic_mode and backend != "flash"):
+        args.attention_backend = AttnBackend.local
+        flags.no_effect(["attention_backend"] * (backend == "fused"), "with --deterministic-mode")
+    if args.transformer_impl == "local":
+        flags.no_effect(["attention_backend"] * (not is_local), "without Transformer Engine's layers")
+    elif backend in ("flash", "fused") and not (args.bf16 or args.fp16):
+        raise UserError(f"--attention-backend {backend} has no float32 kernel; add --bf16")
+    elif backend == "flash" and not flash_versions():
+        flags.require("attention_backend", "flash needs flash-attn, which is not installed; install it, or use auto")
+
+
+def _resolve_fp8(flags: Flags) -> None:
+    args = flags.args
+    if not args.fp8:
+        if args.fp8_param_gather:
+            raise UserError("--fp8-param-gather keeps weights in FP8; add --fp8-format hybrid")
+        flags.no_effect(f"{_OF_FP8} {_OF_DELAYED_SCALING}".split(), "without --fp8-format")
+        return
+    flags.supply(fp8_recipe="tensorwise")  # Megatron's is delayed scaling, which generation cannot use
+    if args.fp8_recipe == "custom":
+        raise UserError("--fp8-recipe custom is not supported; use tensorwise, blockwise, mxfp8 or delayed")
+    if transformer_engine.lack() is None:
+        flags.require("fp8", transformer_engine.fp8_lack(args.fp8_recipe))
+    if args.fp16:
+        raise UserError("--fp8-format is not supported beside --fp16, whose loss scale it would fight; use --bf16")
+    if args.fp8_recipe == "delayed":
+        _resolve_delayed_scaling(flags)
+    else:
+        flags.no_effect(_OF_DELAYED_SCALING.split(), "without --fp8-recipe delayed")
+    if args.rl_training_cuda_graphs and not args.fp8_param_gather:
+        # One flag tells all graphs whether to cast anew, and each graph assumes that no other has changed it.
+        raise UserError("--rl-training-cuda-graphs could keep an earlier step's FP8 weights; add --fp8-param-gather")
+    if args.fp8_param_gather:
+        flags.supply(use_distributed_optimizer=True)
+        if not args.bf16:
+            raise UserError("--fp8-param-gather needs master weights, which float32 training has not; add --bf16")
+        if args.optimizer_cpu_offload or args.use_precision_aware_optimizer:
+            other = flags.given.get("optimizer_cpu_offload", "--use-precision-aware-optimizer")
+            raise UserError(f"{other} cannot update the weights of --fp8-param-gather; remove one of the two")
+        if not args.load or args.finetune or args.no_load_optim:
+            # Or the master weights of a run that starts from a checkpoint would be its weights rounded to FP8.
+            args.load_main_params_from_ckpt = args.no_load_optim = True
+
+
+def _resolve_delayed_scaling(flags: Flags) -> None:
+    for name in filter(flags.changed, ("fp8_param_gather", "cuda_graph_impl", "enable_cuda_graph")):
+        raise UserError(
+            f"{flags.given[name]} needs scales before the first training pass, and --fp8-recipe delayed has "
+            "none; use tensorwise"
+        )
+    flags.supply(fp8_amax_history_len=1024, fp8_amax_compute_algo="max")  # one bin says little about the next
+    flags.warnings.append(
+        "with --fp8-recipe delayed only the policy's training passes are in FP8, and the first bin after each start "
+        "is cast with scales of 1; tensorwise has neither limit"
+    )
+
+
+def _resolve_optimizer(flags: Flags) -> None:
+    args = flags.args
+    if not args.optimizer_cpu_offload:
+        flags.no_effect(_OF_OFFLOADING.split(), "without --optimizer-cpu-offload")
+        if args.use_precision_aware_optimizer:
+            flags.require("use_precision_aware_optimizer", transformer_engine.lack())
+        return
+    if not transformer_engine.has_gpu():
+        flags.require("optimizer_cpu_offload", machine.gpu_lack())
+    if args.optimizer != "adam":
+        raise UserError("--optimizer-cpu-offload is for Adam alone; remove it, or --optimizer")
+    flags.supply(use_distributed_optimizer=True, use_precision_aware_optimizer=True)  # Megatron's offloading needs both

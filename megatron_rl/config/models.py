@@ -1,0 +1,214 @@
+"""Megatron's configs for the policy, its copy for generation and the reference, and the tokenizer."""
+
+import argparse
+import copy
+import functools
+import math
+from pathlib import Path
+from typing import Any
+
+from megatron.core.inference.utils import model_eos_token_ids
+from megatron.core.transformer.spec_utils import ModuleSpec
+from megatron.training.argument_utils import gpt_config_from_args, hybrid_config_from_args, tokenizer_config_from_args
+from megatron.training.checkpointing import checkpoint_exists
+from megatron.training.global_vars import rebuild_tokenizer
+from megatron.training.vocab_utils import calculate_padded_vocab_size
+
+from megatron_rl.algorithms.reward_model import RewardModel
+from megatron_rl.config.lora import adapter_hooks
+from megatron_rl.config.parsing import Flags
+from megatron_rl.config.start import Start
+from megatron_rl.device.tokenizers import load_tokenizers_with
+from megatron_rl.envs.mix import Mix
+from megatron_rl.errors import UserError
+from megatron_rl.generation.inference_model import InferenceLayout
+from megatron_rl.models.as_trained import as_trained
+from megatron_rl.models.checkpoint_names import guard_checkpoint_names
+from megatron_rl.models.families import same_setting
+from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.hybrid import BinHybridStack, is_hybrid_checkpoint
+from megatron_rl.models.quantised import check_sizes, quantise_only_in_training
+from megatron_rl.models.score_head import has_score_layer, install_score_layer
+from megatron_rl.models.smolvlm import open_model, vision_of
+from megatron_rl.models.spec import layer_spec
+from megatron_rl.models.tokenizer import PromptTokenizer
+from megatron_rl.models.tokenizer_files import explained, from_pretrained
+from megatron_rl.models.weights import load_weights, scale_rope
+from megatron_rl.storage.checkpoints import REWARD_MODEL
+from megatron_rl.training.model_source import ModelSource
+
+
+def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
+    """Build Megatron's tokenizer if the run needs one, and settle the vocabulary's size."""
+    args, tokenizer = flags.args, None
+    if args.langrl_env_config or args.vocab_size is None:
+        if args.tokenizer_type is None:
+            raise UserError("no tokenizer is given; pass --tokenizer-type and --tokenizer-model")
+        load_tokenizers_with(from_pretrained)
+        with explained(args.tokenizer_model, "check --tokenizer-type and --tokenizer-model"):
+            only_tokenizer = argparse.Namespace(model=None, tokenizer=tokenizer_config_from_args(args))
+            built = rebuild_tokenizer(only_tokenizer, args)
+        stops = {token for token in model_eos_token_ids(built) if token >= 0}
+        stops |= start.huggingface.stop_tokens if start.huggingface else set()
+        tokenizer = PromptTokenizer(built, stops, args.rl_skip_bos_token, vision_of(start.huggingface))
+        if tokenizer.bos is None:
+            flags.no_effect(["rl_skip_bos_token"] * args.rl_skip_bos_token, "as the tokenizer has no BOS token")
+        args.vocab_size = args.vocab_size or tokenizer.vocab_size
+        if tokenizer.vocab_size > args.vocab_size:
+            raise UserError(
+                f"the tokenizer has {tokenizer.vocab_size} tokens and the model only {args.vocab_size}; "
+                "use the model's own tokenizer"
+            )
+    else:
+        args.save_tokenizer_assets = False
+    if args.padded_vocab_size is None:
+        multiple = args.make_vocab_size_divisible_by if args.pad_vocab_size else 1
+        # One size for both layouts, or the refit could not map one onto the other.
+        ranks = math.lcm(args.tensor_model_parallel_size, args.rl_inference_tensor_model_parallel_size or 1)
+        args.padded_vocab_size = calculate_padded_vocab_size(args.vocab_size, multiple, ranks)
+    if args.padded_vocab_size < args.vocab_size:
+        raise UserError(f"--padded-vocab-size is below the vocabulary's {args.vocab_size} tokens; raise or remove it")
+    return tokenizer
+
+
+def settle_export_files(
+    flags: Flags, model: HuggingFaceModel, tokenizer: PromptTokenizer | None, mix: Mix | None
+) -> dict[str, bytes]:
+    """Give exports this run's tokenizer, template and stop tokens. Returns their files, if any has changed."""
+    args, own = flags.args, model.companion_files  # read now: the source may be gone by the last step
+    if tokenizer is None or mix is None or args.skip_train:
+        return {}
+    promptings = {env_id: mix.agents[env_id].prompting for env_id in mix.shares}
+    templates = {env_id: each.template or args.chat_template for env_id, each in promptings.items() if each.is_chat}
+    if len(set(templates.values())) > 1:
+        flags.warnings.append("the environments' chat templates differ, so an export has each under its env_id")
+    is_another = args.tokenizer_type == "HuggingFaceTokenizer" and args.tokenizer_model != model.name
+    model.companion_files = as_trained(
+        model, args.tokenizer_model if is_another else None, templates, tokenizer.stop_tokens
+    )
+    return {} if model.companion_files == own else model.companion_files
+
+
+def policy_config(args: argparse.Namespace, start: Start) -> Any:
+    adapters = adapter_hooks(args, start)  # with these, a checkpoint holds nothing else
+    if not adapters and (checkpoint := start.resumes or start.checkpoint):
+        _check_kind(args, checkpoint, args.ckpt_step)
+    config = _model_config(args, start.huggingface, bool(adapters) or not (start.checkpoint or start.resumes))
+    config.pre_wrap_hooks += adapters
+    if args.fp8 and args.fp8_recipe == "delayed":
+        config.pre_wrap_hooks.append(quantise_only_in_training)
+    return config
+
+
+def resolve_inference_model(args: argparse.Namespace, start: Start) -> InferenceLayout:
+    adapters = adapter_hooks(args, start)
+    config = _model_config(_for_another_model(args), start.huggingface, has_weights=bool(adapters))
+    config.pre_wrap_hooks += adapters
+    return InferenceLayout(
+        config,
+        args.refit_method,
+        args.refit_execution_batch_bytes,
+        args.rl_verify_model_weights_swap,
+        args.use_tp_pp_dp_mapping,
+    )
+
+
+def resolve_reference(args: argparse.Namespace, start: Start) -> ModelSource:
+    """The starting policy unless another is named; never the checkpoint that a run continues from."""
+    if start.resumes and not (args.rl_reference_model or start.checkpoint or start.huggingface):
+        raise UserError(
+            f"the run in {start.resumes} has no starting model to be its KL reference; pass "
+            "--pretrained-checkpoint, --rl-reference-model or --grpo-kl-beta 0"
+        )
+    return _beside_the_policy(args, start, args.rl_reference_model, "reference", loads=True)
+
+
+def resolve_reward_model(args: argparse.Namespace, start: Start, spec: RewardModel) -> ModelSource:
+    """Likewise, but one that trains continues from its own checkpoint."""
+    resumes, has_scores = spec.optimisation is not None and start.resumes is not None, spec.output == "scores"
+    folder = str(Path(args.load or "") / REWARD_MODEL)
+    if resumes and (not checkpoint_exists(folder) or has_score_layer(folder, start.iteration) == (not has_scores)):
+        raise UserError(
+            f"the run in {start.resumes} has no reward model for --rl-algorithm {args.rl_algorithm} to continue; "
+            "pass its checkpoint as --pretrained-checkpoint, with a new --rl-output-dir"
+        )
+    return _beside_the_policy(args, start, args.rl_reward_model, "reward model", not resumes, has_scores)
+
+
+def _beside_the_policy(
+    args: argparse.Namespace, start: Start, name: str | None, role: str, loads: bool, may_have_scores: bool = False
+) -> ModelSource:
+    args = _for_another_model(args)
+    args.disable_parameter_transpose_cache = True  # its FP8 casts would stay on the device between its few passes
+    args.perform_initialization = False
+    args.moe_enable_routing_replay = False  # it is a model of its own, with its own routes
+    # Balancing losses are scaled for a mean over tokens, and the reward model's is over responses.
+    args.moe_aux_loss_coeff = [0.0] * len(args.moe_aux_loss_coeff) if isinstance(args.moe_aux_loss_coeff, list) else 0.0
+    args.moe_z_loss_coeff, args.moe_router_bias_update_rate = None, 0.0
+    checkpoint = start.checkpoint if name is None else name if checkpoint_exists(name) else None
+    if checkpoint is not None:
+        step = start.checkpoint_step if name is None else None
+        _check_kind(args, checkpoint, step)
+        config = _model_config(args, start.huggingface, has_weights=False)
+        if loads and has_score_layer(checkpoint, step):
+            if not may_have_scores:
+                raise UserError(
+                    f"{checkpoint} has OREAL's score head, and the {role} here is a language model; name one"
+                )
+            config.pre_wrap_hooks.append(install_score_layer)
+        return ModelSource(config, checkpoint if loads else None, step)
+    model = start.huggingface if name is None else open_model(name)
+    if model is None:
+        return ModelSource(_model_config(args, None, has_weights=False), copies_policy=loads)
+    if model.config.vocab_size != args.vocab_size:
+        raise UserError(
+            f"the {role} {model.name} has {model.config.vocab_size} tokens and the policy {args.vocab_size}; "
+            f"use a {role} with the policy's vocabulary"
+        )
+    pattern, own = args.hybrid_layer_pattern, model.flags.get("hybrid_layer_pattern")
+    is_alike = same_setting("hybrid_layer_pattern", pattern, own)
+    if not is_alike and (pattern is None or "|" in pattern or args.moe_router_enable_expert_bias):
+        raise UserError(
+            f"the {role} {model.name} has the layer pattern {own} and the policy {pattern}, so they cannot be laid "
+            f"out alike; use a {role} with the policy's"
+        )
+    vars(args).update(model.flags, hybrid_layer_pattern=pattern if is_alike else own)
+    return ModelSource(_model_config(args, model, has_weights=loads))
+
+
+def _check_kind(args: argparse.Namespace, checkpoint: str, step: int | None) -> None:
+    """Megatron would load a transformer into a hybrid's other layers, and leave its Mamba layers without weights."""
+    is_hybrid = is_hybrid_checkpoint(checkpoint, step)
+    if is_hybrid not in (None, args.hybrid_layer_pattern is not None):
+        saved, built = ("a hybrid", "is not one") if is_hybrid else ("no hybrid", "is one")
+        raise UserError(f"{checkpoint} holds {saved} model, and this run's {built}; give the flags it was saved with")
+
+
+def _for_another_model(args: argparse.Namespace) -> argparse.Namespace:
+    """It computes as the policy does outside training, from weights that are not kept in FP8."""
+    args = copy.copy(args)
+    args.fp8_param_gather = False
+    if args.fp8_recipe == "delayed":
+        args.fp8 = None
+    return args
+
+
+def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_weights: bool) -> Any:
+    if args.hybrid_layer_pattern is None:
+        config = gpt_config_from_args(args)
+        config.transformer_layer_spec = layer_spec
+    else:
+        config = hybrid_config_from_args(args)
+        config.hybrid_stack_spec = ModuleSpec(BinHybridStack)
+    check_sizes(config.transformer)
+    # Pipeline stages tell one another each bin's length. Set late, because the config would refuse it
+    # beside the all-gather dispatcher, for which the expert layer pads.
+    config.transformer.variable_seq_lengths = True
+    config.pre_wrap_hooks.append(guard_checkpoint_names)
+    if model is not None:
+        model.check_length(args.inference_max_seq_length)
+        config.pre_wrap_hooks.append(functools.partial(scale_rope, model))
+        if has_weights:
+            model.check_has_weights()
+            config.pre_wrap_hooks.append(functools.partial(load_weights, model))
+    return config

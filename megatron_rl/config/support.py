@@ -1,0 +1,260 @@
+"""Which of Megatron's flags this package honours. The rest are refused by name, or said to do nothing.
+
+The tables list argument names, separated by white space.
+"""
+
+import importlib.util
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from megatron_rl.config.flags import MEGATRON_RL
+from megatron_rl.config.parsing import Flags
+from megatron_rl.device.machine import gpu_lack
+from megatron_rl.errors import UserError
+
+_ENGINE = """
+    inference_max_requests enable_chunked_prefill inference_gc_mode max_tokens_to_oom
+    inference_dynamic_batching_block_size inference_dynamic_batching_max_requests
+    inference_dynamic_batching_buffer_size_gb inference_dynamic_batching_paused_buffer_size_gb
+    inference_dynamic_batching_max_tokens inference_dynamic_batching_enable_prefix_caching
+    inference_dynamic_batching_prefix_caching_eviction_policy inference_dynamic_batching_async_sched_mode
+    inference_dynamic_batching_track_paused_request_events inference_dynamic_batching_track_generated_token_events
+    inference_logging_step_interval inference_wandb_logging kv_cache_management_mode static_kv_memory_pointers"""
+_ON_GPUS = """
+    inference_dynamic_batching_num_cuda_graphs decode_only_cuda_graphs inference_cuda_graph_all_prefills
+    inference_cuda_graph_max_tokens inference_dynamic_batching_cuda_graph_mixed_prefill_count
+    inference_dynamic_batching_cuda_graph_sizing_distribution cuda_graph_modules cuda_graph_scope_deprecated
+    inference_dynamic_batching_unified_memory_level"""
+_OF_MAMBA = """
+    inference_dynamic_batching_mamba_memory_ratio inference_dynamic_batching_prefix_caching_mamba_gb
+    mamba_replay_ssm mamba_replay_buffer_len mamba_inference_conv_states_dtype mamba_inference_ssm_states_dtype"""
+# Accepted with a warning: they set up something that the run does not have.
+_IDLE = {
+    "on this package's own log-prob head": """
+        cross_entropy_loss_fusion cross_entropy_fusion_impl fp16_lm_cross_entropy logit_dtype""",
+    "in RL, which generates on the dynamic engine": """
+        use_legacy_static_engine inference_batch_times_seqlen_threshold output_bert_embeddings bert_embedder_type""",
+    "on this package's own sampler, whose draws are the same on any rank": """
+        inference_dynamic_batching_sampling_backend offset_sampling_seed_by_dp_rank""",
+    "as a group's images are encoded once, outside the engine": """
+        inference_dynamic_batching_vision_embedding_cache_max_bytes
+        inference_dynamic_batching_allow_stale_multimodal_embeddings""",
+    "on this package's attention, which gathers every shard's keys": "cp_comm_type",
+    "in Megatron's core layers; --attention-backend chooses the kernel": "use_flash_attn",
+    "in Megatron's core layers": "apply_residual_connection_post_layernorm openai_gelu onnx_safe",
+    "in Transformer Engine 2": "fp8_interval fp8_wgrad",
+    "without FSDP": "keep_fp8_transpose_cache",
+}
+# In these sections of Megatron's parser, only the arguments listed are implemented.
+_IMPLEMENTED = {
+    "rl": " ".join(
+        ["perform_rl_step", *(flag[2:].split()[0].removeprefix("no-").replace("-", "_") for flag in MEGATRON_RL)]
+    ),
+    "inference": " ".join(
+        [
+            "inference_max_seq_length inference_dynamic_batching_logprobs_mode",
+            _ENGINE,
+            _ON_GPUS,
+            _OF_MAMBA,
+            *_IDLE.values(),
+        ]
+    ),
+    "data and dataloader": "seq_length",
+    "validation": "eval_iters eval_interval start_eval_at_iter skip_train",
+    **dict.fromkeys(["vision", "mla", "experimental_attention_variant", "heterogeneous architecture"], ""),
+    **dict.fromkeys(["dataloader", "sft", "varlen dataset", "wide residual"], ""),
+    **dict.fromkeys(["In-process restart", "offline distillation: teacher logits saving"], ""),
+    "offline distillation: cached logits loading": "",
+}
+# Left over in scripts that began as pretraining's.
+_HARMLESS = """
+    mock_data data_cache_path create_attention_mask_in_dataloader split num_workers dataloader_type
+    num_dataset_builder_threads mmap_bin_files eod_mask_loss"""
+_ASYNCHRONOUS = """
+    rl_partial_rollouts rl_generation_lag rl_max_inflight_requests rl_submission_granularity
+    rl_consumption_granularity"""
+_NEEDS_GPU = """
+    distributed_backend refit_method log_energy record_memory_history log_device_memory_used nccl_ub
+    gpu_sniff_test_interval"""
+
+_UNSUPPORTED = {
+    "each replica calls its own engine, with no coordinator, server or transfer of KV caches": """
+        inference_coordinator_port coordinator_host host inference_use_synchronous_zmq_collectives
+        inference_text_gen_server_logging inference_shards disagg_kv_transport_backend
+        inference_dynamic_batching_prefix_caching_coordinator_policy
+        inference_dynamic_batching_prefix_caching_routing_alpha inference_dynamic_batching_prefix_cache_ttl_seconds
+        inference_dynamic_batching_media_cache_coordinator_policy
+        inference_dynamic_batching_media_cache_routing_weight""",
+    "rewards and episodes get a response's whole text, unparsed": "rl_inference_parsers",
+    "this release does not have those kernels": """
+        fp4 tp_comm_overlap spec external_cuda_graph optimizer_cuda_graph batch_invariant_mode flash_decode
+        defer_embedding_wgrad_compute init_model_with_meta_device inference_moe_token_dispatcher_type""",
+    "this release has plain causal attention only": """
+        attention_dropout window_size attn_logit_softcapping softmax_type multi_latent_attention
+        experimental_attention_variant apply_query_key_layer_scaling qk_clip log_max_attention_logit
+        attention_cp_layout hierarchical_context_parallel_sizes""",
+    "this release does not have that architecture": """
+        mtp_num_layers layernorm_zero_centered_gamma
+        enable_mhc_connections mrope_section fp32_residual_connection moe_use_upcycling moe_num_hash_layers
+        num_speculative_tokens inference_shortcut_moe_overlap""",
+    "a step's batch is set by the rollouts": """
+        rampup_batch_size step_batch_size_schedule decrease_batch_size_if_needed iterations_to_skip
+        train_full_dataset sequence_packing_scheduler dynamic_context_parallel max_seq_length_per_sample
+        max_seqlen_per_dp_cp_rank pad_packed_seq_alignment result_rejected_tracker_filename""",
+    "generation and the log-prob head read each rank's weights directly": """
+        use_torch_fsdp2 use_megatron_fsdp tensor_parallel_num_weight_shards
+        expert_tensor_parallel_num_weight_shards tensor_parallel_num_sequence_shards""",
+    "a token's experts must depend on its own sequence alone": """
+        moe_expert_capacity_factor moe_expert_rank_capacity_factor moe_input_jitter_eps
+        moe_router_force_load_balancing moe_router_force_biased""",
+    "a layer takes a whole bin in one call": """
+        mlp_chunks_for_training mlp_chunks_for_prefill overlap_moe_expert_parallel_comm""",
+    "the loss is divided by the step's tokens, not its ranks": "ddp_average_in_collective",
+    "a run continues from the checkpoints in --save alone": "non_persistent_save_interval non_persistent_ckpt_type",
+    "the trainer uses that hook itself": "tensor_metrics",
+    "FP8 is the one quantised format, and --fp8-recipe sets it for every layer": """
+        fp4_param_gather fp4_recipe fp4_quantizer_factory fp8_quantizer_factory te_precision_config_file
+        use_kitchen_attention kitchen_attention_backend moe_dispatch_fwd_dtype moe_combine_bwd_dtype""",
+    "the log-prob head is never quantised": "fp8_output_proj cross_entropy_mxfp8_grad",
+    "the layers are built from Transformer Engine's modules, with one parameter for each weight": """
+        use_transformer_engine_op_fuser use_grouped_gemm_for_dense_mlp use_grouped_gemm_for_shared_expert
+        moe_use_grouped_tensor moe_single_grouped_weight moe_single_grouped_bias""",
+    "a weight's gradient is computed in its layer's backward pass": """
+        delay_wgrad_compute overlap_dispatch_backward_with_experts_wgrad""",
+    "Transformer Engine offloads activations of one fixed shape, and bins differ": """
+        cpu_offloading_num_layers fine_grained_activation_offloading""",
+    "it changes which experts a token is sent to": "moe_router_padding_for_quantization moe_router_padding_for_fp8",
+}
+
+_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
+    "positive": (
+        lambda value: 0 < value < math.inf,
+        """
+        grpo_prompts_per_step grpo_group_size grpo_iterations rl_eval_samples rl_max_new_tokens rl_dry_run
+        rl_sequence_packing_max_sequences_per_bin rl_importance_sampling_truncation_coef seed seq_length
+        train_iters train_samples global_batch_size micro_batch_size log_interval save_interval
+        inference_max_seq_length inference_max_requests inference_dynamic_batching_max_requests
+        inference_dynamic_batching_block_size inference_dynamic_batching_buffer_size_gb
+        tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size
+        expert_model_parallel_size expert_tensor_parallel_size refit_execution_batch_bytes
+        rl_inference_tensor_model_parallel_size rl_inference_pipeline_model_parallel_size
+        rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers
+        rl_ratio_clamp rl_overlong_buffer rl_filter_rounds prime_beta prime_batch_size max_tokens_to_oom
+        rl_keep_checkpoints rl_keep_rollouts rl_keep_exports save_retain_interval ckpt_step exit_interval
+        distributed_timeout_minutes distributed_timeout_seconds_after_init rl_peak_tflops""",
+    ),
+    "positive, or -1 for all": (lambda value: value > 0 or value == -1, "rl_prompts_per_eval"),
+    "0 or more": (
+        lambda value: 0 <= value < math.inf,
+        """
+        grpo_clamp_eps_lower grpo_clamp_eps_upper grpo_kl_beta lr min_lr weight_decay rl_default_temperature
+        rl_eval_temperature rl_export_hf_interval rl_advantage_eps rl_overlong_penalty rl_reward_model_lr
+        rl_reward_model_min_lr rl_reward_model_warmup_iters rl_reward_model_weight_decay rl_reward_model_clip_grad
+        oreal_freeze_steps oreal_positive_weight oreal_negative_weight prime_outcome_weight prime_process_weight
+        rl_rollout_bank_max_bytes inference_logging_step_interval rl_save_interval_minutes rl_max_empty_batches""",
+    ),
+    "1 or more": (lambda value: 1 <= value < math.inf, "rl_oversample_factor"),
+    "above 1, or 0 for off": (lambda value: value == 0 or 1 < value < math.inf, "rl_dual_clip"),
+    "finite": (math.isfinite, "grpo_entropy_term_weight rl_generation_lag"),
+    "between 0 and 1": (
+        lambda value: 0 <= value <= 1,
+        "rl_default_top_p rl_max_failed_share oreal_positive_level oreal_negative_level prime_lambda",
+    ),
+}
+
+
+def check_flags(flags: Flags) -> None:
+    """Refuse what is not implemented or out of range, and note what will do nothing."""
+    _refuse_unsupported(flags)
+    args = flags.args
+    for wanted, (is_valid, names) in _RANGES.items():
+        for name in names.split():
+            if name in flags.given and not is_valid(getattr(args, name)):
+                raise UserError(f"{flags.given[name]} is {getattr(args, name)}; it must be {wanted}")
+    if args.wandb_project and importlib.util.find_spec("wandb") is None:
+        raise UserError("--wandb-project needs the wandb package; run: pip install wandb")
+    if args.rl_export_hf_interval and not args.hf_model:
+        raise UserError("--rl-export-hf-interval needs a config to export with; add --hf-model with this architecture")
+    if args.rl_rollout_only and args.rl_replay_rollouts:
+        raise UserError("--rl-rollout-only has nothing to do with rollouts that are replayed; remove one of the two")
+    _check_experts(flags)
+    _note_idle_flags(flags)
+
+
+def _refuse_unsupported(flags: Flags) -> None:
+    flags.refuse(_UNSUPPORTED)
+    for name in filter(flags.changed, flags.given):
+        implemented = _IMPLEMENTED.get(flags.sections[name])
+        if implemented is not None and name not in f"{implemented} {_HARMLESS}".split():
+            raise UserError(f"{flags.given[name]} is not supported by this release of megatron_rl; remove it")
+        if name in _NEEDS_GPU.split():
+            flags.require(name, gpu_lack())
+
+
+def _check_experts(flags: Flags) -> None:
+    args = flags.args
+    if args.moe_enable_routing_replay and (args.rl_replay_rollouts or not args.num_experts):
+        cause = "rollout files hold no routes" if args.num_experts else "the model has no experts"
+        raise UserError(f"--moe-enable-routing-replay has nothing to replay, as {cause}; remove it")
+    if not args.num_experts:
+        flags.no_effect([name for name in flags.given if name.startswith("moe_")], "on a model without experts")
+        return
+    if balancers := {"sinkhorn", "quantile_balancing"} & set(np.ravel(args.moe_router_load_balancing_type)):
+        raise UserError(
+            f"--moe-router-load-balancing-type {balancers.pop()} is not supported: a token's experts must depend "
+            "on its own sequence alone; use none"
+        )
+    moves_bias = args.moe_router_enable_expert_bias and args.moe_router_bias_update_rate
+    if any(np.ravel(args.moe_aux_loss_coeff)) or args.moe_z_loss_coeff or moves_bias:
+        flags.warnings.append(
+            "--moe-aux-loss-coeff, --moe-z-loss-coeff and expert-bias updates count each bin's rows, "
+            "so with them the update depends on the packing and the layout"
+        )
+
+
+def _note_idle_flags(flags: Flags) -> None:
+    args = flags.args
+    flags.no_effect(_HARMLESS.split(), "in RL, where prompts come from the environment file")
+    for reason, names in _IDLE.items():
+        flags.no_effect(names.split(), reason)
+    bank = ["rl_rollout_bank_dir", "rl_rollout_bank_max_bytes"]
+    if not args.rl_durable_rollout_bank:
+        flags.no_effect(bank, "without --rl-durable-rollout-bank")
+    elif args.rl_replay_rollouts or args.skip_train:
+        flags.no_effect(["rl_durable_rollout_bank", *bank], "when no training rollouts are generated")
+    if args.rl_replay_rollouts or args.skip_train:
+        flags.no_effect(_ASYNCHRONOUS.split(), "when no training rollouts are generated")
+    if not args.rl_profile:
+        flags.no_effect(["rl_profile_dir"], "without --rl-profile")
+    if args.rl_rollout_only:
+        flags.no_effect(
+            ["lr", "rl_export_hf_interval", "rl_reference_model", "rl_reward_model"], "with --rl-rollout-only"
+        )
+    if args.rl_rollout_only or args.skip_train or not args.hf_model or args.rl_export_hf_interval == 0:
+        flags.no_effect(["rl_keep_exports"], "when nothing is exported")
+    if args.inference_dynamic_batching_logprobs_mode == "raw_logprobs" and args.rl_default_temperature not in (0, 1):
+        flags.warnings.append(
+            "with raw_logprobs the loss is that of temperature 1, though responses are not sampled so"
+        )
+    if args.eval_iters != 0:
+        flags.no_effect(["eval_iters"], "unless it is 0; --rl-prompts-per-eval sets the size of an evaluation")
+    if not args.rl_inference_logprobs_is_correction:
+        flags.no_effect(["rl_importance_sampling_truncation_coef"], "without --rl-inference-logprobs-is-correction")
+    if not args.rl_use_sequence_packing:
+        sharing = ["rl_prefix_sharing"] if args.rl_prefix_sharing else []
+        flags.no_effect([*sharing, "rl_sequence_packing_max_sequences_per_bin"], "without sequence packing")
+    if args.rl_default_temperature == args.rl_eval_temperature == 0:
+        flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
+    if args.rl_generator == "vllm" and args.langrl_env_config is not None:
+        flags.no_effect(_ENGINE.split(), "on vLLM, whose servers have flags of their own")
+    if args.langrl_env_config is None:
+        engine = _ENGINE.split()
+        sampling = ["rl_default_top_k", "rl_default_top_p", "rl_skip_bos_token", "rl_filter_rounds"]
+        if not (args.rl_loss_aggregation == "constant" or args.rl_overlong_penalty or args.rl_filter_cut_off):
+            sampling.append("rl_max_new_tokens")
+        evaluation = ["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature", "rl_eval_samples"]
+        flags.no_effect(
+            [*engine, *sampling, *evaluation, "rl_reward_workers", "rl_max_failed_share"], "when nothing is generated"
+        )

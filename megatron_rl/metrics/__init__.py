@@ -1,0 +1,1 @@
+"""Computing a run's metrics, and writing them."""

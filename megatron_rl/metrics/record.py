@@ -1,0 +1,115 @@
+"""What a run writes as it goes: metrics.jsonl, rollout files, TensorBoard and W&B."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+import time
+from collections.abc import Container
+from pathlib import Path
+from typing import Any
+
+from megatron.training import get_tensorboard_writer, get_wandb_writer
+
+from megatron_rl.metrics.event_files import offset_of_step
+from megatron_rl.rollout import Group
+from megatron_rl.rollouts import rollout_files
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.storage.checkpoints import iteration_name, step_of
+from megatron_rl.storage.files import write_atomically
+from megatron_rl.training.shared_file import write_together
+
+
+class MetricsFile:
+    """One object an iteration. A step's line is written at once, and written again if evaluation follows."""
+
+    def __init__(self, path: Path, lines: list[str]) -> None:
+        self._path = path
+        write_atomically(path, lines)
+        self.last: dict[str, Any] = json.loads(lines[-1]) if lines else {}
+        self._last_start = sum(len(line.encode()) for line in lines[:-1])
+
+    def add(self, iteration: int, metrics: dict[str, float]) -> None:
+        if self.last.get("iteration") != iteration:
+            self.last, self._last_start = {"iteration": iteration}, self._path.stat().st_size
+        # JSON has no NaN or infinity.
+        self.last |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with self._path.open("r+b") as file:
+            file.seek(self._last_start)
+            before, line = file.read(), json.dumps(self.last).encode() + b"\n"
+            file.write(line[len(before) :])  # the longer line's end first: a full disk leaves the old one whole
+            file.flush()
+            file.seek(self._last_start)
+            file.write(line)
+            file.truncate()
+            os.fsync(file.fileno())  # before any checkpoint that counts on it
+
+
+class Record:
+    """Every rank calls every method. Rank 0 writes the metrics; Megatron puts its writers on the last rank."""
+
+    def __init__(self, folder: Path, ranks: Ranks, start: int) -> None:
+        self._folder, self._ranks = folder, ranks
+        self.superseded: Path | None = None
+        self._metrics = self._continue_from(start) if ranks.rank == 0 else None
+
+    def has_evaluation(self, iteration: int) -> bool:
+        last = self._metrics.last if self._metrics else {}
+        found = last.get("iteration") == iteration and any(name.startswith("eval/") for name in last)
+        return self._ranks.gather(found)[0]
+
+    def metrics(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
+        if self._metrics is not None:
+            self._metrics.add(iteration, metrics)
+        own = {name: value for name, value in metrics.items() if name not in logged_by_megatron}
+        if tensorboard := get_tensorboard_writer():
+            for name, value in own.items():
+                tensorboard.add_scalar(name, value, iteration)
+            tensorboard.flush()
+        if wandb := get_wandb_writer():
+            wandb.log(own, iteration)
+
+    def rollouts(self, folder: str, iteration: int, groups: list[Group]) -> None:
+        pieces = {group.index: rollout_files.format_group(group).encode() for group in groups}
+        write_together(self._folder / folder / rollout_files.file_name(iteration), pieces, self._ranks)
+
+    def keep_last(self, folder: str, count: int | None) -> None:
+        """Delete the older rollout files or exports, and the superseded ones from their time."""
+        if count is None or self._ranks.rank != 0:
+            return
+        kept = sorted(filter(None, map(step_of, (self._folder / folder).glob("iter_*"))))[-count:]
+        for path in [*self._folder.glob(f"{folder}/iter_*"), *self._folder.glob(f"superseded/*/{folder}/iter_*")]:
+            if kept and (step := step_of(path)) is not None and step < kept[0] and not path.is_symlink():
+                shutil.rmtree(path) if path.is_dir() else path.unlink()
+
+    def _continue_from(self, start: int) -> MetricsFile:
+        """Move what an earlier attempt wrote after iteration `start` into `superseded/`."""
+        path = self._folder / "metrics.jsonl"
+        lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
+        kept = [line for line in lines if start > 0 and iteration_of(line) <= start]
+        rollouts = [file for name in ("rollouts", "eval") for file in (self._folder / name).glob(rollout_files.PATTERN)]
+        stale = [file for file in rollouts if file.name > rollout_files.file_name(start)]
+        stale += [export for export in (self._folder / "hf").glob("iter_*") if export.name > iteration_name(start)]
+        if stale or kept != lines:
+            (self._folder / "superseded").mkdir(exist_ok=True)
+            self.superseded = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self._folder / "superseded"))
+            self.superseded.chmod(self._folder.stat().st_mode)
+            if lines:  # a copy, so that a kill at this point takes no history with it
+                shutil.copy(path, self.superseded)
+            for file in stale:
+                os.renames(file, self.superseded / file.relative_to(self._folder))
+            # Not in a --tensorboard-dir elsewhere, which other runs may share.
+            for events in (self._folder / "tensorboard").glob("events.out.tfevents.*"):
+                if (offset := offset_of_step(events, start and start + 1)) is not None:
+                    shutil.copy(events, self.superseded)
+                    os.truncate(events, offset)
+        return MetricsFile(path, kept)
+
+
+def iteration_of(line: str) -> float:
+    """Infinite for a line that a kill cut short."""
+    try:
+        return json.loads(line)["iteration"] if line.endswith("\n") else math.inf
+    except (ValueError, KeyError, TypeError):
+        return math.inf

@@ -1,0 +1,136 @@
+"""Which groups a replica has in flight, and which of them make up the next collection. Lag 0 is synchronous."""
+
+import asyncio
+import functools
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from megatron_rl.envs.mix import Mix
+from megatron_rl.generation.scheduler import Gates, Job, Play, Scheduler
+from megatron_rl.rollout import Group
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.storage.bank import Bank
+from megatron_rl.storage.state import Backlog, Ticket
+from megatron_rl.training.settings import Draw, Lag, Settings
+
+
+@dataclass(eq=False)
+class _Flight:
+    ticket: Ticket
+    due: int
+    """The last collection that may take it."""
+    iteration: int
+    """That of the collection it was drawn for. With the job's index, this names it in seeds and in the bank."""
+    play: Play
+    is_restored: bool = False
+
+
+class Lookahead:
+    """Groups start in the order of the data, up to `lag.ahead` collections early, and none is ever dropped."""
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        mix: Mix,
+        lag: Lag,
+        settings: Settings,
+        share_of: Callable[[int], range],
+        bank: Bank | None,
+    ) -> None:
+        """`share_of` gives this rank's places among so many."""
+        self._scheduler, self._mix, self._settings, self._bank = scheduler, mix, settings, bank
+        self._flights: list[_Flight] = []
+        self._due: list[_Flight] = []
+        self._chosen: list[_Flight] = []
+        self._begun: int | None = None
+        self._count = mix.prompts_per_rollout_batch
+        self._places = share_of(self._count)
+        self._lag, self._gates = lag, None
+        if lag.submission != "B":
+            size = settings.schedule.group_size if lag.submission == "R" else 1
+            gate = asyncio.Semaphore(max(1, int((lag.batches + 1) * len(self._places) * size + 1e-9)))
+            self._gates = Gates(episode=gate) if lag.submission == "R" else Gates(group=gate)
+
+    def begin(self, collection: int, iteration: int, round: int, backlog: Backlog) -> None:
+        """Start what may start, and settle what this round of this collection waits for."""
+        lag, schedule = self._lag, self._settings.schedule
+        if round:  # replacements for filtered groups are never sampled ahead, as nobody knows that they are needed
+            tickets = {round * self._count + place: self._mix.ticket(collection, place) for place in self._places}
+            self._due = [self._start(ticket, collection, iteration, index, round) for index, ticket in tickets.items()]
+            return
+        if self._begun is None:  # a prompt that is owed takes the turn of one that was used early
+            self._begun, self._first_iteration = collection, iteration
+            self._stand_ins = dict(zip(backlog.taken, backlog.owed, strict=False))
+        later = (schedule.iterations - iteration - 1) // schedule.steps_per_rollout_batch
+        for number in range(self._begun, collection + min(lag.ahead, later) + 1):
+            its_iteration = iteration + (number - collection) * schedule.steps_per_rollout_batch
+            for place in self._places:
+                ticket = self._mix.ticket(number, place)
+                self._start(self._stand_ins.get(ticket, ticket), number + lag.patience, its_iteration, place)
+            self._begun = number + 1
+        self._due = [flight for flight in self._flights if flight.due <= collection or not later]
+
+    def count(self) -> tuple[int, int]:
+        """(Groups that are played, groups that are wanted)."""
+        return sum(flight.play.is_played for flight in self._choice()), len(self._places)
+
+    def take(self, round: int) -> list[Group]:
+        """Those that were wanted, with their rewards, numbered as this rank's places."""
+        chosen = set(self._choice())
+        self._chosen = [flight for flight in self._flights if flight in chosen]
+        self._flights = [flight for flight in self._flights if flight not in chosen]
+        groups = self._scheduler.scores([flight.play for flight in self._chosen])
+        indices = (round * self._count + place for place in self._places)
+        return [Group(index, group.rollouts) for index, group in zip(indices, groups, strict=False)]
+
+    def taken(self) -> list[tuple[Ticket, int, bool]]:
+        """For each group of the last `take`: its ticket, over-long rows passed over, and if it came from the bank."""
+        return [(f.ticket, f.play.job.prompt.skipped, f.is_restored) for f in self._chosen]
+
+    def accept_failures(self) -> None:
+        """Bank the groups with failed rewards only now that they will be trained on. An outage should not outlive
+        a restart, but the later collections in the bank follow from these very rewards."""
+        for flight in self._chosen:
+            if self._bank and not flight.is_restored and (group := flight.play.group) and _has_failed(group):
+                self._bank.add(flight.iteration, group)
+
+    def _choice(self) -> list[_Flight]:
+        """Those that are due, and then the oldest finished ones."""
+        due = set(self._due)
+        finished = (flight for flight in self._flights if flight.play.is_played and flight not in due)
+        return [*self._due, *itertools.islice(finished, len(self._places) - len(due))]
+
+    def _start(self, ticket: Ticket, due: int, iteration: int, index: int, round: int = 0) -> _Flight:
+        settings, prompt = self._settings, self._mix.prompt(ticket, round)
+        seed = settings.seed, Draw.TRAINING, iteration, index
+        job = Job(index, self._mix.agents[prompt.env_id], prompt, settings.schedule.group_size, settings.sampling, seed)
+        if (
+            self._bank is not None
+            and (group := self._bank.take(iteration, index))
+            and self._fits(group, job, iteration)
+        ):
+            flight = _Flight(ticket, due, iteration, Play(job, True, group), is_restored=True)
+        else:
+            play = self._scheduler.start(job, functools.partial(self._deposit, iteration), self._gates)
+            flight = _Flight(ticket, due, iteration, play)
+        self._flights.append(flight)
+        return flight
+
+    def _fits(self, group: Group, job: Job, iteration: int) -> bool:
+        """Whether this run could have sampled a group from the bank."""
+        versions = [version for rollout in group.rollouts for _, version in rollout.policy_versions]
+        oldest = iteration - self._lag.ahead * self._settings.schedule.steps_per_rollout_batch - self._lag.push_delay
+        # Taken as they finish, groups come in another order after a restart, and lead to other weights.
+        newest = self._first_iteration if self._lag.patience else iteration
+        is_its_prompt = (group.rollouts[0].env_id, group.rollouts[0].row) == (job.prompt.env_id, job.prompt.row)
+        return is_its_prompt and all(oldest <= version <= newest for version in versions)
+
+    def _deposit(self, iteration: int, play: Play) -> None:
+        # A stop signal may have ended a program that a reward was running, too.
+        if self._bank is not None and play.group and not (HEARTBEAT.stopping or _has_failed(play.group)):
+            self._bank.add(iteration, play.group)
+
+
+def _has_failed(group: Group) -> bool:
+    return any(rollout.failure for rollout in group.rollouts)

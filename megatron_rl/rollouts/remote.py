@@ -1,0 +1,126 @@
+"""The policy on vLLM servers: where its weights come from, and the check that they arrive."""
+
+import dataclasses
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from megatron.core.utils import unwrap_model
+from torch import Tensor
+
+from megatron_rl.envs.images import Vision, read_images
+from megatron_rl.errors import Outage, UserError
+from megatron_rl.generation.protocol import Request, Sampling
+from megatron_rl.generation.vllm.folder import FolderTransfer
+from megatron_rl.generation.vllm.generator import Transfer, VllmGenerator
+from megatron_rl.generation.vllm.nccl import NcclTransfer
+from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.models.head import LogProbHead
+from megatron_rl.models.smolvlm import with_tower
+from megatron_rl.models.weights import gather_weights
+from megatron_rl.rollout import Rollout
+from megatron_rl.rollouts.agreement import dtype_name, largest_gap, tolerance
+from megatron_rl.runtime.console import Console
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.training.settings import Settings
+
+_PROBE_TOKENS = 16
+_LATER_PROBE_SECONDS = 20  # it may queue behind long responses
+_EMBEDDING, _HEAD = ".embed_tokens.weight", "lm_head.weight"
+
+
+def remote_generator(
+    vllm: VllmSettings, policy: list[Any], settings: Settings, ranks: Ranks, console: Console
+) -> VllmGenerator:
+    def tensors() -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in HEARTBEAT.beating(gather_weights(vllm.model, unwrap_model(policy))):
+            yield name, tensor
+            # A backend may keep its own packed copy of a tied head, which it renews only when given that name.
+            if name.endswith(_EMBEDDING) and vllm.model.config.tie_word_embeddings:
+                yield _HEAD, tensor
+        if ranks.rank == 0:
+            yield from with_tower(vllm.model, ())
+
+    dtype = policy[0].config.params_dtype
+    transfer: Transfer = (
+        NcclTransfer(tensors, dtype, ranks)
+        if vllm.weights_dir is None
+        else FolderTransfer(vllm.weights_dir, vllm.model, tensors, dtype, ranks)
+    )
+    check = _Check(vllm, policy, settings, ranks, console)
+    return VllmGenerator(vllm, transfer, ranks, HEARTBEAT.beat, console.warn, lambda: HEARTBEAT.stopping, check)
+
+
+@dataclass
+class _Check:
+    """Each server samples a few tokens, and the trainer scores them.
+
+    After pushes 1, 2, 4, 8 and so on: at the first, the weights may be those that the server started with. A server
+    that has never passed is asked after every push. Others are not, since a busy one may keep the trainer waiting.
+    """
+
+    vllm: VllmSettings
+    policy: list[Any]
+    settings: Settings
+    ranks: Ranks
+    console: Console
+    pushes: int = 0
+    has_passed: set[str] = field(default_factory=set)
+
+    def __call__(self, generator: VllmGenerator) -> None:
+        self.pushes += 1
+        is_scheduled = self.pushes.bit_count() == 1
+        due = {url for url in self.vllm.urls if is_scheduled or url not in self.has_passed}
+        if not due:
+            return
+        vllm, settings, ranks, is_first = self.vllm, self.settings, self.ranks, self.pushes == 1
+        # Where no log-probs fit, plain sampling still shows whether the weights arrived.
+        sampling, head = (
+            (settings.sampling, settings.head) if vllm.logprobs_modes else (Sampling(), settings.head.plain())
+        )
+        prompt = [token % head.vocab_size for token in range(7, 11)][: vllm.max_length - 1]
+        request = Request(-1, prompt, min(_PROBE_TOKENS, vllm.max_length - len(prompt)), sampling, settings.seed)
+        if settings.vision is not None and ranks.rank == 0:
+            request = _with_image(request, settings.vision, vllm.max_length)
+        seconds = vllm.timeout if is_first else _LATER_PROBE_SECONDS
+        probes = ranks.gather(generator.probe(request, seconds, due, is_first) if ranks.rank == 0 else [])[0]
+        gaps = [self._compare(probe.url, probe.dtype, probe.rollout, head) for probe in probes if probe.rollout]
+        if is_first and gaps:
+            servers = f"{len(gaps)} of {len(vllm.urls)} vLLM servers"
+            self.console.say(f"checked {servers}: log-probs differ from the trainer's by at most {max(gaps):.1e}")
+        if len(gaps) < len(probes) and is_scheduled and not any(ranks.gather(HEARTBEAT.stopping)):
+            faults = "; ".join(probe.fault for probe in probes if probe.rollout is None)
+            if is_first and not gaps:
+                raise Outage(f"no vLLM server gave a sample to check its weights by: {faults}")
+            self.console.warn(f"pushed weights are unchecked until a later push, for lack of a sample: {faults}")
+
+    def _compare(self, url: str, dtype: str, rollout: Rollout, head: LogProbHead) -> float:
+        """A server that has never agreed with the trainer is set up wrongly. One that has gets a warning."""
+        gap = largest_gap(rollout, self.policy, head, self.settings, self.ranks)
+        if gap <= tolerance(self.policy):
+            self.has_passed.add(url)
+            return gap
+        fault = f"after a push, log-probs on {url} are {gap:.3g} off the trainer's; {self._advice(dtype)}"
+        if url not in self.has_passed:
+            raise UserError(fault)
+        self.console.warn(fault)
+        return gap
+
+    def _advice(self, dtype: str) -> str:
+        if dtype != (own := dtype_name(self.policy)):
+            return f"it runs in {dtype}, so start it with --dtype {own}"
+        processor = ", and with the run's image settings in --mm-processor-kwargs" * bool(self.settings.vision)
+        return f"start it on {self.vllm.model.name}, with no quantisation and no change to the config{processor}"
+
+
+def _with_image(request: Request, vision: Vision, max_length: int) -> Request:
+    """A picture of noise, which shows any difference in how a server scales it, if there is room for one."""
+    noise = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 900, 3), dtype=np.uint8))
+    image = vision.encode(*read_images(noise, Path()))
+    prompt = [*image.tokens, *(token for token in request.prompt_tokens if token != image.placeholder)]
+    fits = len(prompt) + request.max_new_tokens <= max_length
+    return dataclasses.replace(request, prompt_tokens=prompt, images=(image,)) if fits else request

@@ -1,0 +1,1 @@
+"""The processes of a run: their launch, heartbeat, signals, logs and failures."""

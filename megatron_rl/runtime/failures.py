@@ -1,0 +1,134 @@
+"""Ending a run that fails: every rank stops, with the error and status of the first one that failed."""
+
+import contextlib
+import errno
+import json
+import os
+import re
+import sys
+import threading
+import time
+import traceback
+from pathlib import Path
+from typing import Any, TextIO
+
+from megatron_rl.errors import Outage, UserError
+from megatron_rl.runtime.console import one_line
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.watchdog import Watchdog
+
+_POLL_SECONDS = 0.5
+_PATIENCE_SECONDS = 10
+_HUNG = (
+    "error: the run has hung: a rank has not moved for most of the {:g} s timeout; each one's stacks end its file in "
+    "logs/; if it was only slow, raise --distributed-timeout-minutes or -seconds-after-init"
+)
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+
+class Failures:
+    def __init__(self, err: TextIO) -> None:
+        self._err = err
+        self._store: Any = None
+        self._world_size = 1
+        self._finished = threading.Event()
+        self._announcing = threading.Lock()
+
+    def watch(self, store: Any, rank: int, world_size: int) -> None:
+        """A rank that waits in a collective cannot look for errors or hangs, so a thread looks for it."""
+        # Its own connection, since the main thread may be blocked on the first.
+        self._store, self._rank, self._world_size = store.clone() if world_size > 1 else store, rank, world_size
+        self._watchdog = Watchdog(self._store, sys.stderr, rank, world_size)
+        self._thread = threading.Thread(target=self._poll, name="failure-watch", daemon=True)
+        self._thread.start()
+
+    def stop_watching(self) -> None:
+        self._finished.set()
+        if self._store is not None:
+            self._thread.join()
+            self._watchdog.rest()
+
+    def report(self, error: BaseException, log: Path | None) -> int:
+        """Print the run's first error, and return the exit status. Later errors are only its echoes."""
+        cause = _users_mistake(error)
+        status = 2 if cause else 1
+        if isinstance(error, Outage):
+            cause = f"{error}; once it serves again, the same command continues from its last checkpoint"
+        text = one_line(cause) if cause else "".join(traceback.format_exception(error)).rstrip()
+        if not cause and log is not None:
+            text += f"\nMegatron's output is in {log}"
+        if self._world_size == 1:
+            HEARTBEAT.report("refused" if status == 2 else "failed")
+            print(f"error: {text}" if cause else text, file=self._err, flush=True)
+            return status
+        self._fail(status, f"error: rank {self._rank}: {text}")
+        return status
+
+    def _fail(self, status: int, text: str) -> None:
+        failure = json.dumps([status, text])
+        with contextlib.suppress(RuntimeError):  # the store goes with the rank that hosts it
+            failure = self._store.compare_set("failure", "", failure)
+        self._end_process(*json.loads(failure))
+
+    def _poll(self) -> None:
+        while not self._finished.wait(_POLL_SECONDS):
+            try:
+                if self._store.check(["failure"]):
+                    self._end_process(*json.loads(self._store.get("failure")))
+                if self._watchdog.has_hung():
+                    self._fail(1, _HUNG.format(HEARTBEAT.timeout))
+            except RuntimeError:
+                self._end_process(1, "error: rank 0 or its launcher has gone, without a message; see its log")
+
+    def _end_process(self, status: int, text: str) -> None:
+        with self._announcing:
+            HEARTBEAT.report("refused" if status == 2 else "failed")
+            with contextlib.suppress(OSError):
+                if status == 1:  # the rank that is to blame may not be the one that noticed
+                    self._watchdog.dump_stacks()
+                self._err.write(text + "\n")
+                self._err.flush()
+            # A launcher kills the rest once one rank exits, so wait until they have all had their say.
+            deadline = time.monotonic() + _PATIENCE_SECONDS
+            with contextlib.suppress(RuntimeError):
+                self._store.add("failure/heard", 1)
+                while self._store.add("failure/heard", 0) < self._world_size and time.monotonic() < deadline:
+                    time.sleep(0.1)
+                if self._rank == 0:  # it may host the store, which the others are still reading
+                    time.sleep(_POLL_SECONDS)
+            os._exit(status)  # a normal exit would wait for collectives that will never finish
+
+
+def _users_mistake(error: BaseException) -> str | None:
+    """The line to print for our own errors, and for those of Megatron's that only loading a checkpoint finds."""
+    if isinstance(error, UserError):
+        return str(error)
+    if cause := _lack_of_room(error):
+        return f"cannot write ({cause}); make room, and the same command continues from its last checkpoint"
+    if type(error).__name__ == "OutOfMemoryError":
+        return (
+            f"{'. '.join(str(error).split('. ')[:2])}; lower --seq-length, or pass --recompute-granularity full or "
+            "--rl-kv-cache-management-mode recompute (docs/gpu.md has more)"
+        )
+    if isinstance(error, AssertionError) and str(error).startswith("OptimizerParamScheduler"):
+        return (
+            f"the checkpoint has another learning-rate schedule ({error}); pass "
+            "--override-opt-param-scheduler to continue with the new one, or choose a new --rl-output-dir"
+        )
+    if found := re.search(r"Global shape mismatch for loaded \(.*|[\w.]+ from model not in state dict", str(error)):
+        return (
+            f"the checkpoint does not fit the model ({found[0]}); give the architecture flags it was saved with, "
+            "or if it holds LoRA adapters, use the result of megatron-rl export --merge"
+        )
+    return None
+
+
+def _lack_of_room(error: BaseException | None) -> str | None:
+    """torch and safetensors wrap the system's error, or keep only its text."""
+    if error is None:
+        return None
+    if found := [text for text in map(os.strerror, _NO_ROOM) if text in str(error)]:
+        return found[0]
+    if re.search("PytorchStreamWriter failed writing|unexpected pos |iostream error", str(error)):
+        return "torch could not finish a file; the disk may be full"
+    return _lack_of_room(error.__cause__ or error.__context__)
