@@ -11,7 +11,7 @@ import sys
 import time
 from pathlib import Path
 
-from megatron_rl.algorithms.reward_model import pair_accuracy
+from megatron_rl.algorithms.auxiliary import pair_accuracy
 
 EXAMPLES = Path(__file__).resolve().parent.parent / "examples"
 PRESETS = ("grpo", "dr-grpo", "dapo", "gspo", "cispo", "rloo", "oreal", "prime")

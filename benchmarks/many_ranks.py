@@ -34,7 +34,7 @@ from megatron_rl.rollouts.buffer import Lookahead
 from megatron_rl.rollouts.collector import Collector
 from megatron_rl.runtime.ranks import Ranks, Team
 from megatron_rl.training.collection import Collection
-from megatron_rl.training.model_runner import MegatronWorkbench
+from megatron_rl.training.model_runner import MegatronModelRunner
 from megatron_rl.training.settings import Lag, Schedule, Settings
 
 PAIR_COST = 2 * 4096 / (4096 * 3 * (4096 + 12288))  # Qwen3-8B's
@@ -233,7 +233,7 @@ class Step:
         """With the filters and the collection's metrics."""
         live = SimpleNamespace(collect=lambda *_: groups, accept_failures=_nothing, take_metrics=_nothing)
         record = SimpleNamespace(rollouts=_nothing, keep_last=_nothing)
-        bench = MegatronWorkbench(self._settings, ranks, [], None, None)
+        bench = MegatronModelRunner(self._settings, ranks, [], None, None)
         profile = SimpleNamespace(phase=contextlib.nullcontext)
         return Collector(self._settings, ranks, None, record, bench, live, None, profile).collect(0, 0)[0]
 

@@ -9,6 +9,7 @@ from types import ModuleType
 
 # Old path: new path, both below `megatron_rl`.
 MOVED = {
+    "algorithms.reward_model": "algorithms.auxiliary",
     "cli.algorithm": "config.algorithm",
     "cli.algorithm_flags": "config.algorithm_flags",
     "cli.assemble": "config.assemble",

@@ -10,7 +10,7 @@ import torch
 
 from megatron_rl.algorithms import GRPO, OREAL, PRIME, Responses, Tokens
 from megatron_rl.algorithms.advantages import Baseline
-from megatron_rl.algorithms.reward_model import Optimisation, pair_accuracy
+from megatron_rl.algorithms.auxiliary import Optimisation, pair_accuracy
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.packing.bins import Sharding, build_bin
 from megatron_rl.rollout import Group, Rollout

@@ -7,7 +7,7 @@ import torch
 
 from megatron_rl.algorithms import GRPO, Responses, Tokens
 from megatron_rl.algorithms.advantages import Baseline
-from megatron_rl.algorithms.filters import Candidate, GroupFilter, Standing
+from megatron_rl.algorithms.filters import Candidate, FilterResult, GroupFilter
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.rollout import Group, Rollout
 
@@ -159,28 +159,26 @@ def test_clip_metrics_with_and_without_the_sign():
     }
 
 
-def standing(rewards, longest=1, **options):
+def filter_result(rewards, longest=1, **options):
     rollouts = [Rollout([1], [2] * longest, r, correct=None if r is None else r >= 1) for r in rewards]
-    return GroupFilter(**options).standing(Group(0, rollouts), max_new_tokens=10)
+    return GroupFilter(**options).apply(Group(0, rollouts), max_new_tokens=10)
 
 
 def test_which_groups_pass():
-    passes, reserve, dropped = Standing
-    assert [standing(r, constant="reward") for r in ([0, 0.1], [0.35] * 8, [1, None], [None] * 2)] == [
+    passes, reserve, dropped = FilterResult
+    assert [filter_result(r, constant="reward") for r in ([0, 0.1], [0.35] * 8, [1, None], [None] * 2)] == [
         passes,
         *[dropped] * 3,
     ]
-    assert [standing(r, constant="accuracy") for r in ([0, 0.1], [1, 0.1])] == [dropped, passes]
-    by_accuracy = [standing([1] * n + [0] * (5 - n), accuracy_bounds=(0.2, 0.8)) for n in range(6)]
+    assert [filter_result(r, constant="accuracy") for r in ([0, 0.1], [1, 0.1])] == [dropped, passes]
+    by_accuracy = [filter_result([1] * n + [0] * (5 - n), accuracy_bounds=(0.2, 0.8)) for n in range(6)]
     assert by_accuracy == [reserve, passes, passes, passes, passes, reserve]
-    assert [standing([0, 1], longest, cut_off=True) for longest in (8, 9)] == [passes, reserve]
+    assert [filter_result([0, 1], longest, cut_off=True) for longest in (8, 9)] == [passes, reserve]
 
 
 def test_passing_groups_come_first_and_environments_keep_their_shares():
-    def chosen(standings, wanted, envs="a" * 9):
-        return GroupFilter(oversample=2).choose(
-            [Candidate(n, envs[n], int(s)) for n, s in enumerate(standings)], wanted
-        )
+    def chosen(results, wanted, envs="a" * 9):
+        return GroupFilter(oversample=2).choose([Candidate(n, envs[n], int(s)) for n, s in enumerate(results)], wanted)
 
     assert chosen("10120", 1) == {1} and chosen("10120", 3) == {0, 1, 4} and chosen("10120", 9) == {0, 1, 2, 4}
     assert chosen("000000000", 3, "aaaaaabbb") == {0, 1, 6}

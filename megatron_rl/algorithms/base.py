@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from megatron_rl.algorithms.auxiliary import ModelRunner, RewardModel
 from megatron_rl.algorithms.filters import GroupFilter
-from megatron_rl.algorithms.reward_model import RewardModel, Workbench
 from megatron_rl.algorithms.tokens import TokenLoss, Tokens
 from megatron_rl.rollout import Group, Rollout
 
@@ -62,10 +62,10 @@ class Algorithm:
         """Of a group that passed the filter, those to train on. `rng` is the same whichever rank holds the group."""
         return group.rollouts
 
-    def prepare(self, groups: list[Group], bench: Workbench) -> dict[str, float]:
+    def prepare(self, groups: list[Group], runner: ModelRunner) -> dict[str, float]:
         """Run the reward model, and write on the kept rollouts what `loss` needs. Returns metrics.
 
-        Every rank calls this with the groups that it holds, which may be none, and must use `bench` alike.
+        Every rank calls this with the groups that it holds, which may be none, and must use `runner` alike.
         """
         return {}
 
@@ -79,6 +79,6 @@ class Algorithm:
     def loss(self, tokens: Tokens) -> TokenLoss:
         raise NotImplementedError
 
-    def rate(self, groups: list[Group], bench: Workbench) -> list[list[float]]:
+    def rate(self, groups: list[Group], runner: ModelRunner) -> list[list[float]]:
         """With a reward model: its score for each held-out rollout. Called like `prepare`."""
         raise NotImplementedError

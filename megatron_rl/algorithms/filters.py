@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 from megatron_rl.rollout import Group
 
 
-class Standing(IntEnum):
+class FilterResult(IntEnum):
     PASSES = 0
     RESERVE = 1
     """Used only where too few pass."""
@@ -21,7 +21,7 @@ class Standing(IntEnum):
 class Candidate(NamedTuple):
     group: int
     env_id: str
-    standing: Standing
+    result: FilterResult
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,25 +45,25 @@ class GroupFilter:
     def prompts_per_round(self, wanted: int) -> int:
         return math.ceil(round(wanted * self.oversample, 6))
 
-    def standing(self, group: Group, max_new_tokens: int) -> Standing:
+    def apply(self, group: Group, max_new_tokens: int) -> FilterResult:
         rewards = [rollout.reward for rollout in group.rollouts if rollout.reward is not None]
         verdicts = [float(rollout.correct) for rollout in group.rollouts if rollout.correct is not None]
         values = {"reward": rewards, "accuracy": verdicts}.get(self.constant)
         if values is not None and (not values or statistics.pstdev(values) <= 1e-6):
-            return Standing.DROPPED
+            return FilterResult.DROPPED
         low, high = self.accuracy_bounds
         is_long = any(r.finish_reason == "length" or r.sampled_tokens >= max_new_tokens - 1 for r in group.rollouts)
         if not verdicts or not low <= statistics.mean(verdicts) <= high or (self.cut_off and is_long):
-            return Standing.RESERVE
-        return Standing.PASSES
+            return FilterResult.RESERVE
+        return FilterResult.PASSES
 
     def choose(self, candidates: Sequence[Candidate], wanted: int) -> set[int]:
         """Passing groups first, in the order sampled. Environments take turns, in proportion to their prompts."""
         if not self.is_active:
             return {candidate.group for candidate in candidates}
         sampled, seen, ranked = Counter(candidate.env_id for candidate in candidates), Counter[tuple[str, int]](), []
-        for group, env_id, standing in sorted(candidates):
-            if standing != Standing.DROPPED:
-                ranked.append((standing, (seen[env_id, standing] + 0.5) / sampled[env_id], group))
-                seen[env_id, standing] += 1
+        for group, env_id, result in sorted(candidates):
+            if result != FilterResult.DROPPED:
+                ranked.append((result, (seen[env_id, result] + 0.5) / sampled[env_id], group))
+                seen[env_id, result] += 1
         return {group for *_, group in sorted(ranked)[:wanted]}

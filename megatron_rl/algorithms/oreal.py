@@ -10,8 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.algorithms.advantages import Baseline
+from megatron_rl.algorithms.auxiliary import ModelRunner, Optimisation, RewardModel
 from megatron_rl.algorithms.base import Algorithm
-from megatron_rl.algorithms.reward_model import Optimisation, RewardModel, Workbench
 from megatron_rl.algorithms.tokens import KLEstimator, Responses, TokenLoss, Tokens
 from megatron_rl.rollout import Group, Rollout
 
@@ -55,14 +55,14 @@ class OREAL(Algorithm):
             return []
         return [side[rng.integers(len(side))] for side in sides] if self.trajectories == "pair" else judged
 
-    def prepare(self, groups: list[Group], bench: Workbench) -> dict[str, float]:
+    def prepare(self, groups: list[Group], runner: ModelRunner) -> dict[str, float]:
         rollouts = [rollout for group in groups for rollout in group.rollouts]
         for rollout in rollouts:
             rollout.notes["correct"] = float(bool(rollout.correct))
-        advantages = bench.gather([rollout.advantage for rollout in rollouts])
+        advantages = runner.gather([rollout.advantage for rollout in rollouts])
         metrics = {"oreal/advantage_mean": fmean(advantages)} if advantages else {}
         if self.uses_reward_model:
-            scores, report = bench.train(groups, self.reward_model_loss)
+            scores, report = runner.train(groups, self.reward_model_loss)
             metrics |= {f"reward_model/{name}": value for name, value in report.items()}
             for rollout, own in zip(rollouts, (own for group in scores for own in group), strict=True):
                 rollout.token_notes["weight"] = self.weights(own, bool(rollout.correct))
@@ -108,5 +108,5 @@ class OREAL(Algorithm):
         loss = torch.stack(list(parts.values())).sum(dim=0) * totals.tokens
         return TokenLoss(loss, {name: part.sum() for name, part in parts.items()} | means)
 
-    def rate(self, groups: list[Group], bench: Workbench) -> list[list[float]]:
-        return [[scores.mean() for scores in group] for group in bench.run("reward_model", groups)]
+    def rate(self, groups: list[Group], runner: ModelRunner) -> list[list[float]]:
+        return [[scores.mean() for scores in group] for group in runner.run("reward_model", groups)]

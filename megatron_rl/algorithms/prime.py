@@ -10,8 +10,8 @@ import numpy as np
 import torch.nn.functional as F
 from torch import Tensor
 
+from megatron_rl.algorithms.auxiliary import ModelRunner, Optimisation, Outputs, RewardModel, pair_accuracy
 from megatron_rl.algorithms.clipped import Clipped
-from megatron_rl.algorithms.reward_model import Optimisation, Outputs, RewardModel, Workbench, pair_accuracy
 from megatron_rl.algorithms.tokens import Responses
 from megatron_rl.rollout import Group, Rollout
 
@@ -49,18 +49,18 @@ class PRIME(Clipped):
         judged = [rollout for rollout in group.rollouts if rollout.correct is not None and rollout.loss_tokens]
         return judged if len(judged) > 1 else []
 
-    def prepare(self, groups: list[Group], bench: Workbench) -> dict[str, float]:
-        self._note_reference(groups, bench)
+    def prepare(self, groups: list[Group], runner: ModelRunner) -> dict[str, float]:
+        self._note_reference(groups, runner)
         report: dict[str, float] = {}
         if self.update != "none":
             if self.reward_loss != "ce":
                 for group, before in zip(
-                    groups, self._log_ratios(groups, bench.run("reward_model", groups)), strict=True
+                    groups, self._log_ratios(groups, runner.run("reward_model", groups)), strict=True
                 ):
                     self.note_rivals(group, [ratios.sum() for ratios in before])
-            logprobs, report = bench.train(groups, self.reward_model_loss)
+            logprobs, report = runner.train(groups, self.reward_model_loss)
         if self.update in ("none", "before"):
-            logprobs = bench.run("reward_model", groups)
+            logprobs = runner.run("reward_model", groups)
         ratios = self._log_ratios(groups, logprobs)
 
         scores = [
@@ -68,11 +68,11 @@ class PRIME(Clipped):
             for g, own in zip(groups, ratios, strict=True)
         ]
         if self.norm == "batch_norm":
-            largest = max(bench.gather([abs(_to_go(own)).max() for group in scores for own in group]), default=0)
+            largest = max(runner.gather([abs(_to_go(own)).max() for group in scores for own in group]), default=0)
             scores = [[own / (largest + 1e-6) for own in group] for group in scores]
         returns = [self.returns(own, _accuracies(group)) for group, own in zip(groups, scores, strict=True)]
-        _whiten_into_advantages(groups, returns, bench)
-        return _metrics(groups, ratios, scores, report, bench)
+        _whiten_into_advantages(groups, returns, runner)
+        return _metrics(groups, ratios, scores, report, runner)
 
     def note_rivals(self, group: Group, sums: list[float]) -> None:
         """What the pairwise losses need of the rest of the group, from the Q of a pass before the update."""
@@ -119,12 +119,12 @@ class PRIME(Clipped):
             for own, accuracy in zip(scores, accuracies, strict=True)
         ]
 
-    def rate(self, groups: list[Group], bench: Workbench) -> list[list[float]]:
-        self._note_reference(groups, bench)
-        return [[own.sum() for own in group] for group in self._log_ratios(groups, bench.run("reward_model", groups))]
+    def rate(self, groups: list[Group], runner: ModelRunner) -> list[list[float]]:
+        self._note_reference(groups, runner)
+        return [[own.sum() for own in group] for group in self._log_ratios(groups, runner.run("reward_model", groups))]
 
-    def _note_reference(self, groups: list[Group], bench: Workbench) -> None:
-        logprobs = bench.run("reference" if self.reference == "frozen" else "policy", groups)
+    def _note_reference(self, groups: list[Group], runner: ModelRunner) -> None:
+        logprobs = runner.run("reference" if self.reference == "frozen" else "policy", groups)
         for group, outputs in zip(groups, logprobs, strict=True):
             for rollout, own, accuracy in zip(group.rollouts, outputs, _accuracies(group), strict=True):
                 rollout.token_notes["reference"], rollout.notes["accuracy"] = own, accuracy
@@ -144,10 +144,10 @@ def _to_go(values: np.ndarray) -> np.ndarray:
     return values[::-1].cumsum()[::-1]
 
 
-def _whiten_into_advantages(groups: list[Group], returns: Outputs, bench: Workbench) -> None:
+def _whiten_into_advantages(groups: list[Group], returns: Outputs, runner: ModelRunner) -> None:
     """By the mean and variance of all ranks' tokens."""
     mine = [own for group in returns for own in group]
-    parts = bench.gather([(len(own), own.mean(), own.var()) for own in mine])
+    parts = runner.gather([(len(own), own.mean(), own.var()) for own in mine])
     count = sum(length for length, _, _ in parts)
     mean = math.fsum(length * own for length, own, _ in parts) / max(count, 1)
     variance = math.fsum(length * (spread + (own - mean) ** 2) for length, own, spread in parts) / max(count - 1, 1)
@@ -157,13 +157,13 @@ def _whiten_into_advantages(groups: list[Group], returns: Outputs, bench: Workbe
 
 
 def _metrics(
-    groups: list[Group], ratios: Outputs, scores: Outputs, report: dict[str, float], bench: Workbench
+    groups: list[Group], ratios: Outputs, scores: Outputs, report: dict[str, float], runner: ModelRunner
 ) -> dict[str, float]:
     mine = [
         ([own.sum() for own in rewards], [own.sum() for own in raw], [bool(r.correct) for r in group.rollouts])
         for group, raw, rewards in zip(groups, ratios, scores, strict=True)
     ]
-    if not (everyone := bench.gather(mine)):
+    if not (everyone := runner.gather(mine)):
         return {}
     rewards, raw, correct = (np.concatenate(column) for column in zip(*everyone, strict=True))
     ordered = [pair_accuracy(own, verdicts, tie=0) for own, _, verdicts in everyone]

@@ -14,7 +14,7 @@ from megatron.training.checkpointing import checkpoint_exists
 from megatron.training.global_vars import rebuild_tokenizer
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
-from megatron_rl.algorithms.reward_model import RewardModel
+from megatron_rl.algorithms.auxiliary import RewardModel
 from megatron_rl.config.lora import adapter_hooks
 from megatron_rl.config.parsing import Flags
 from megatron_rl.config.start import Start

@@ -5,8 +5,8 @@ from statistics import fmean
 
 import numpy as np
 
-from megatron_rl.algorithms.filters import Candidate, Standing
-from megatron_rl.algorithms.reward_model import pair_accuracy
+from megatron_rl.algorithms.auxiliary import pair_accuracy
+from megatron_rl.algorithms.filters import Candidate, FilterResult
 from megatron_rl.metrics.diagnostics import GroupSummary, by_key, collection_metrics
 from megatron_rl.metrics.evaluation import HeldOut
 from megatron_rl.metrics.profile import Profile
@@ -17,7 +17,7 @@ from megatron_rl.rollouts.sources import LiveRollouts, Replay
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.training.model_runner import MegatronWorkbench
+from megatron_rl.training.model_runner import MegatronModelRunner
 from megatron_rl.training.settings import Draw, Settings
 
 
@@ -40,7 +40,7 @@ class Collector:
         ranks: Ranks,
         console: Console,
         record: Record,
-        bench: MegatronWorkbench,
+        bench: MegatronModelRunner,
         live: LiveRollouts | None,
         replay: Replay | None,
         profile: Profile,
@@ -105,14 +105,14 @@ class Collector:
         algorithm, groups, candidates = self._settings.algorithm, list[Group](), list[Candidate]()
         for number in range(algorithm.filter.max_rounds if self._replay is None else 1):
             groups += (new := self._round(collection, iteration, number))
-            standings = [algorithm.filter.standing(group, algorithm.max_new_tokens) for group in new]
-            mine = [Candidate(g.index, g.rollouts[0].env_id, each) for g, each in zip(new, standings, strict=True)]
+            results = [algorithm.filter.apply(group, algorithm.max_new_tokens) for group in new]
+            mine = [Candidate(g.index, g.rollouts[0].env_id, each) for g, each in zip(new, results, strict=True)]
             candidates += self._bench.gather(mine)
-            if sum(each.standing == Standing.PASSES for each in candidates) >= self._settings.schedule.prompts:
+            if sum(each.result == FilterResult.PASSES for each in candidates) >= self._settings.schedule.prompts:
                 break
         metrics: dict[str, float] = {}
         if algorithm.filter.is_active:
-            metrics["rl/passing_group_share"] = fmean(each.standing == Standing.PASSES for each in candidates)
+            metrics["rl/passing_group_share"] = fmean(each.result == FilterResult.PASSES for each in candidates)
             metrics["rl/sampled_groups"] = len(candidates)
         if self._replay is None and self._live is not None:
             metrics |= self._live.take_metrics()

@@ -1,4 +1,4 @@
-"""An algorithm's `Workbench`: rollouts go out to bins on all ranks, and each token's result comes back to its group."""
+"""An algorithm's `ModelRunner`: rollouts go out to bins on all ranks, and each token's result comes back to its group."""
 
 import math
 from collections.abc import Sequence
@@ -8,7 +8,7 @@ from typing import Any, Literal
 import numpy as np
 from torch import Tensor
 
-from megatron_rl.algorithms.reward_model import Outputs, ResponseLoss
+from megatron_rl.algorithms.auxiliary import Outputs, ResponseLoss
 from megatron_rl.rollout import Group
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.auxiliary import SecondModel
@@ -18,7 +18,7 @@ from megatron_rl.training.reference import Reference
 from megatron_rl.training.settings import Settings
 
 
-class MegatronWorkbench:
+class MegatronModelRunner:
     def __init__(
         self,
         settings: Settings,

@@ -9,7 +9,7 @@ from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
 from torch import Tensor
 
-from megatron_rl.algorithms.reward_model import ResponseLoss
+from megatron_rl.algorithms.auxiliary import ResponseLoss
 from megatron_rl.algorithms.tokens import Responses
 from megatron_rl.models.head import Head
 from megatron_rl.packing.bins import Bin

@@ -35,7 +35,7 @@ from megatron_rl.storage.checkpoints import iteration_name
 from megatron_rl.training import optimizer_hooks
 from megatron_rl.training.auxiliary import SecondModel
 from megatron_rl.training.exporting import export_policy
-from megatron_rl.training.model_runner import MegatronWorkbench
+from megatron_rl.training.model_runner import MegatronModelRunner
 from megatron_rl.training.model_source import ModelSource
 from megatron_rl.training.reference import Reference, ReferenceSource
 from megatron_rl.training.saving import Saving
@@ -105,7 +105,7 @@ class Trainer(Callback):
         self._record = Record(settings.output_dir, ranks, start)
         self._profile = Profile(settings.profile_dir, ranks, start)
         self._saving = Saving(context, settings.checkpointing, ranks, second, bank, self._course.write)
-        bench = MegatronWorkbench(settings, ranks, self._model, self._reference_model, second)
+        bench = MegatronModelRunner(settings, ranks, self._model, self._reference_model, second)
         self._collector = Collector(
             settings, ranks, console, self._record, bench, self.live, self._replay, self._profile
         )

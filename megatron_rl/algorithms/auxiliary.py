@@ -46,7 +46,7 @@ class RewardModel:
     needs_reference: bool = False
 
 
-class Workbench(Protocol):
+class ModelRunner(Protocol):
     """Passes over groups that many ranks hold. Each result comes back to the rank that holds its group."""
 
     def run(self, model: Literal["reward_model", "reference", "policy"], groups: list[Group]) -> Outputs:
@@ -57,6 +57,9 @@ class Workbench(Protocol):
 
     def gather[T](self, values: Sequence[T]) -> list[T]:
         """All ranks' values, on every rank. For a few numbers a rollout, never for tokens."""
+
+
+Workbench = ModelRunner  # its released name
 
 
 def pair_accuracy(scores: Sequence[float], correct: Sequence[bool], tie: float = 0.5) -> float | None:
