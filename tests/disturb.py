@@ -10,7 +10,7 @@ import time
 from megatron_rl.device.patching import wrap
 
 PLACES = {
-    "engine step": "megatron_rl.generation.engine:EngineGenerator.step",
+    "engine step": "megatron_rl.generation.megatron.generator:EngineGenerator.step",
     "deposit": "megatron_rl.storage.bank:Bank.add",
     "evaluation": "megatron_rl.rollouts.sources:LiveRollouts.evaluate",
     "reward model's step": "megatron_rl.training.auxiliary:SecondModel.step",

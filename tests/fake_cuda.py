@@ -28,8 +28,8 @@ from torch.utils._pytree import tree_leaves
 from megatron_rl.algorithms import GRPO, OREAL, PRIME
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device import cpu, gpu, machine
-from megatron_rl.generation.engine import EngineGenerator
-from megatron_rl.generation.engine_settings import EngineSettings
+from megatron_rl.generation.megatron.generator import EngineGenerator
+from megatron_rl.generation.megatron.settings import EngineSettings
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.spec import layer_spec

@@ -17,7 +17,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from megatron_rl.generation.sampler import sample
+from megatron_rl.generation.megatron.sampler import sample
 from megatron_rl.models.paged_attention import paged_attention
 
 
@@ -107,7 +107,7 @@ def kernels(interpreted=False):
     from megatron_rl.device.kernels import qkv, rope
     from megatron_rl.device.kernels import sampler as sampling
     from megatron_rl.device.native import library
-    from megatron_rl.generation import sampler
+    from megatron_rl.generation.megatron import sampler
     from megatron_rl.models import attention
 
     library.lack = lambda: "this stands for a GPU"  # a graph records only torch's operators

@@ -31,7 +31,7 @@ def count_requests(path):
         return submitting
 
     path.touch()
-    wrap("megatron_rl.generation.engine:EngineGenerator.submit", counted)
+    wrap("megatron_rl.generation.megatron.generator:EngineGenerator.submit", counted)
 
 
 @pytest.fixture(scope="module")

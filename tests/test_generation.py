@@ -121,7 +121,7 @@ def test_a_kept_prefix_cache_does_not_outlive_the_weights(out, live):
 
 
 def count_engine_work(path):
-    from megatron_rl.generation.group_context import GroupContext
+    from megatron_rl.generation.megatron.group_context import GroupContext
 
     original = GroupContext.current_input_and_position_ids
 

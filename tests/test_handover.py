@@ -133,7 +133,7 @@ def with_free_bytes(count, path):
         return building
 
     wrap("megatron_rl.rollouts.offload:free_memory_bytes", lambda _: lambda: count)
-    wrap("megatron_rl.generation.engine:EngineGenerator.__init__", noting)
+    wrap("megatron_rl.generation.megatron.generator:EngineGenerator.__init__", noting)
 
 
 @pytest.mark.parametrize(

@@ -218,7 +218,7 @@ def note_new_salts(path):
 
         return resuming
 
-    wrap("megatron_rl.generation.engine_parts:Engine.resume", watched)
+    wrap("megatron_rl.generation.megatron.engine:Engine.resume", watched)
 
 
 def test_a_request_that_awaits_its_first_token_at_an_update_keeps_its_pictures_in_its_cache_keys(out, live, vlm):

@@ -149,10 +149,10 @@ def note_each_pass(path):
 
         return completing
 
-    wrap("megatron_rl.generation.controller:Controller._run_async_sched_forward", forward)
-    wrap("megatron_rl.generation.controller:Controller._dynamic_step_sample_logits", sampling)
-    wrap("megatron_rl.generation.engine:EngineGenerator._note_version", entering)
-    wrap("megatron_rl.generation.responses:Responses.complete", ending)
+    wrap("megatron_rl.generation.megatron.controller:Controller._run_async_sched_forward", forward)
+    wrap("megatron_rl.generation.megatron.controller:Controller._dynamic_step_sample_logits", sampling)
+    wrap("megatron_rl.generation.megatron.generator:EngineGenerator._note_version", entering)
+    wrap("megatron_rl.generation.megatron.responses:Responses.complete", ending)
 
 
 def test_a_prompt_that_is_half_read_at_an_update_samples_from_the_new_weights(out, tmp_path, flags):

@@ -202,7 +202,7 @@ def test_live_training_samples_and_records_what_one_rank_does(out, live_singles,
 
 
 def halve_a_refitted_weight():
-    from megatron_rl.generation.inference_model import InferenceModel
+    from megatron_rl.generation.megatron.inference_model import InferenceModel
 
     refit = InferenceModel.refit
 

@@ -175,7 +175,7 @@ def test_a_wrong_gradient_fails_at_the_bf16_tolerance(tmp_path, doctored, change
 
 
 def refit_once():
-    from megatron_rl.generation.inference_model import InferenceModel
+    from megatron_rl.generation.megatron.inference_model import InferenceModel
 
     def refit(self, real=InferenceModel.refit):
         real(self)

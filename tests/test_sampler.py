@@ -4,7 +4,7 @@ import pytest
 import torch
 import transformers
 
-from megatron_rl.generation.sampler import sample, uniform
+from megatron_rl.generation.megatron.sampler import sample, uniform
 
 DRAWS = 40000
 

@@ -76,7 +76,7 @@ def check_rows(logits, settings, raw=False):
 
 
 def check_against_torch(rows, vocab, dtype, raw):
-    from megatron_rl.generation.sampler import sample as in_torch
+    from megatron_rl.generation.megatron.sampler import sample as in_torch
 
     kinds = [(1, 0, 0), (0, 3, 0.5), (0.6, 1, 0), (1.3, 0, 0.9), (0.7, 20, 0.8), (1, vocab + 5, 1), (1, 300, 0.99)]
     settings = [(*kinds[row % len(kinds)], draw) for row, draw in enumerate(uniform(rows))]

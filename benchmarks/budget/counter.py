@@ -156,7 +156,7 @@ def count_run(path: Path) -> None:
 
         return call
 
-    wrap("megatron_rl.generation.engine:EngineGenerator.step", stepping)
+    wrap("megatron_rl.generation.megatron.generator:EngineGenerator.step", stepping)
     wrap("megatron.training.training:get_forward_backward_func", training)
     wrap("torch.distributed:Work.wait", uncounted)  # gloo copies its result from a buffer of its own
     wrap("megatron.training.training:finalize_model_grads", uncounted)  # once a step, however many bins there are

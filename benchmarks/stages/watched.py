@@ -121,7 +121,7 @@ def main() -> None:
 
             gpu_on_cpu.graphs()
         if isinstance(watch, DecodingWatch):
-            wrap("megatron_rl.generation.engine:EngineGenerator.step", watch.around)
+            wrap("megatron_rl.generation.megatron.generator:EngineGenerator.step", watch.around)
 
     train(args.flags, watch.before_each_step if watch else nothing, patch)
 

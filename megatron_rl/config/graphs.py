@@ -10,7 +10,7 @@ from megatron_rl.config.memory import has_memory_saver, saver_conflicts
 from megatron_rl.config.parsing import Flags, first_obstacle
 from megatron_rl.device import kernel_choice, machine
 from megatron_rl.errors import UserError
-from megatron_rl.generation.graphs import Graphs
+from megatron_rl.generation.megatron.graphs import Graphs
 
 _SIZES = """
     inference_dynamic_batching_num_cuda_graphs decode_only_cuda_graphs inference_cuda_graph_all_prefills

@@ -7,7 +7,7 @@ from megatron_rl.config.memory import has_memory_saver, saver_conflicts
 from megatron_rl.config.parsing import Flags, first_obstacle
 from megatron_rl.device import machine, transformer_engine
 from megatron_rl.errors import UserError
-from megatron_rl.generation.graphs import Graphs
+from megatron_rl.generation.megatron.graphs import Graphs
 
 _LEAST_ROOM = 0.25
 """Of a GPU's memory, which the second copy of the weights must leave for activations and the KV cache."""

@@ -10,7 +10,7 @@ from megatron_rl.config.parsing import Flags
 from megatron_rl.device import machine
 from megatron_rl.device.offload import MovingWeights, PausedWeights, UnifiedWeights, WeightStore
 from megatron_rl.errors import UserError
-from megatron_rl.generation.graphs import Graphs
+from megatron_rl.generation.megatron.graphs import Graphs
 from megatron_rl.rollouts.offload import Memory
 
 _UNIFIED = ["inference_dynamic_batching_unified_memory_level", "rl_inference_model_unified_memory_level"]

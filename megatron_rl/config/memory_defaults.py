@@ -7,7 +7,7 @@ from megatron_rl.config import footprint, layout, sizes
 from megatron_rl.config.memory import gathers_in_gradients, has_memory_saver, saver_conflicts
 from megatron_rl.config.parsing import Flags, first_obstacle
 from megatron_rl.device import machine
-from megatron_rl.generation.graphs import Graphs
+from megatron_rl.generation.megatron.graphs import Graphs
 from megatron_rl.rollouts.offload import STAYING_CACHE_SHARE, Memory
 
 _BIN_TOKENS, _BIN_MULTIPLE = 8192, 1024

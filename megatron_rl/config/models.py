@@ -21,7 +21,7 @@ from megatron_rl.config.start import Start
 from megatron_rl.device.tokenizers import load_tokenizers_with
 from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
-from megatron_rl.generation.inference_model import InferenceLayout
+from megatron_rl.generation.megatron.inference_model import InferenceLayout
 from megatron_rl.models.as_trained import as_trained
 from megatron_rl.models.checkpoint_names import guard_checkpoint_names
 from megatron_rl.models.families import same_setting

@@ -1,1 +1,1 @@
-"""Sampling responses: the Generator protocol, Megatron's engine and the scheduler."""
+"""Sampling responses: the Generator protocol and the scheduler, with one folder for each engine."""

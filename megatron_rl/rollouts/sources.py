@@ -13,12 +13,12 @@ from megatron.core.utils import unwrap_model
 
 from megatron_rl.envs import Agent, DatasetAgent, Episode
 from megatron_rl.envs.mix import Mix
-from megatron_rl.generation.engine import EngineGenerator
-from megatron_rl.generation.engine_settings import EngineSettings
-from megatron_rl.generation.inference_model import InferenceLayout, InferenceModel
+from megatron_rl.generation.megatron.generator import EngineGenerator
+from megatron_rl.generation.megatron.inference_model import InferenceLayout, InferenceModel
+from megatron_rl.generation.megatron.settings import EngineSettings
+from megatron_rl.generation.megatron.statistics import TOTALS
 from megatron_rl.generation.protocol import Generator
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
-from megatron_rl.generation.statistics import TOTALS
 from megatron_rl.generation.vllm.settings import VllmSettings
 from megatron_rl.rewards.call import TrainerState
 from megatron_rl.rewards.scorer import Scorer

@@ -9,7 +9,7 @@ from typing import Literal
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.envs.agent import Agent
 from megatron_rl.envs.images import Vision
-from megatron_rl.generation.graphs import Graphs
+from megatron_rl.generation.megatron.graphs import Graphs
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.huggingface import HuggingFaceModel

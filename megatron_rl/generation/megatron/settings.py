@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from megatron_rl.envs.prompting import Tokenizer
-from megatron_rl.generation.graphs import Graphs
+from megatron_rl.generation.megatron.graphs import Graphs
 
 
 @dataclass(frozen=True)

@@ -17,15 +17,15 @@ from megatron.core.utils import unwrap_model
 
 from megatron_rl.device.offload import unified_pool
 from megatron_rl.envs.images import required
-from megatron_rl.generation.controller import Controller
-from megatron_rl.generation.engine_parts import Engine
-from megatron_rl.generation.engine_settings import EngineSettings
-from megatron_rl.generation.group_context import GroupContext, Siblings
-from megatron_rl.generation.host_groups import Lockstep, StepSizes, on_host
-from megatron_rl.generation.image_wrapper import ImageWrapper
+from megatron_rl.generation.megatron.controller import Controller
+from megatron_rl.generation.megatron.engine import Engine
+from megatron_rl.generation.megatron.group_context import GroupContext, Siblings
+from megatron_rl.generation.megatron.host_groups import Lockstep, StepSizes, on_host
+from megatron_rl.generation.megatron.image_wrapper import ImageWrapper
+from megatron_rl.generation.megatron.settings import EngineSettings
+from megatron_rl.generation.megatron.statistics import EngineStatistics
+from megatron_rl.generation.megatron.whole_sequences import WholeSequences
 from megatron_rl.generation.protocol import Request
-from megatron_rl.generation.statistics import EngineStatistics
-from megatron_rl.generation.whole_sequences import WholeSequences
 from megatron_rl.models.quantised import prepare_for_generation
 from megatron_rl.rollout import Completion, Image
 

@@ -10,9 +10,9 @@ from megatron.core.inference.text_generation_controllers.text_generation_control
 from torch import Tensor
 
 from megatron_rl.device.machine import upload
-from megatron_rl.generation.engine_settings import EngineSettings
-from megatron_rl.generation.responses import Responses
-from megatron_rl.generation.sampler import Sampler
+from megatron_rl.generation.megatron.responses import Responses
+from megatron_rl.generation.megatron.sampler import Sampler
+from megatron_rl.generation.megatron.settings import EngineSettings
 
 
 class Controller(TextGenerationController):

@@ -1,0 +1,1 @@
+"""Megatron's dynamic inference engine behind the Generator protocol. Start with `generator.py`."""
