@@ -85,7 +85,8 @@ def test_responses_without_advantage_are_skipped_but_counted(out, model, recorde
 
 
 def forbid_extra_passes():
-    from megatron_rl.training import model_source, passes
+    from megatron_rl.runtime import passes
+    from megatron_rl.training import model_source
 
     assert passes._schedule and model_source.ModelSource.build
     passes._schedule = model_source.ModelSource.build = None

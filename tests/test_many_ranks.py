@@ -14,7 +14,7 @@ import torch.distributed as dist
 from benchmarks.many_ranks import Workload, plan_figures, traffic
 from megatron_rl.device.patching import wrap
 from megatron_rl.errors import UserError
-from megatron_rl.training import shared_file
+from megatron_rl.runtime import shared_file
 from tests import tiny
 from tests.launcher import train
 from tests.test_packing import shapes_of

@@ -31,7 +31,7 @@ def _project_every_row() -> None:
 
 
 def _take_old_logprobs() -> None:
-    from megatron_rl.training.passes import compute_outputs
+    from megatron_rl.runtime.passes import compute_outputs
 
     def take(collection: Any, iteration: int, policy: list[Any], reference: None) -> None:
         bins = collection.batch(iteration).bins

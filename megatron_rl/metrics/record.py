@@ -16,9 +16,9 @@ from megatron_rl.metrics.event_files import offset_of_step
 from megatron_rl.rollout import Group
 from megatron_rl.rollouts import rollout_files
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.runtime.shared_file import write_together
 from megatron_rl.storage.checkpoints import iteration_name, step_of
 from megatron_rl.storage.files import write_atomically
-from megatron_rl.training.shared_file import write_together
 
 
 class MetricsFile:

@@ -7,8 +7,8 @@ from megatron_rl.device.machine import current_device
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.bins import build_bin
 from megatron_rl.rollout import Rollout
+from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.settings import Settings
 
 _TOLERANCE = {4: 1e-3, 2: 0.5, 1: 2.0}  # by bytes in a weight

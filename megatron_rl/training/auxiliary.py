@@ -17,10 +17,10 @@ from megatron_rl.algorithms.auxiliary import ResponseLoss, RewardModel
 from megatron_rl.device.optimizer_settings import follow_flags
 from megatron_rl.models.head import Head, LogProbHead
 from megatron_rl.models.score_head import ScoreHead, install_score_layer
+from megatron_rl.runtime.passes import descend_response_loss
 from megatron_rl.storage.checkpoints import REWARD_MODEL
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.passes import descend_response_loss
 
 _ATTEMPTS = 64  # in fp16, a step that overflows lowers the loss scale, and its few steps are too precious to skip
 
@@ -64,7 +64,7 @@ class SecondModel:
             for chunk in self.model:
                 chunk.zero_grad_buffer()
             self._optimizer.zero_grad()
-            outputs, total = descend_response_loss(self.model, batch, self.head, loss)
+            outputs, total = descend_response_loss(self.model, batch.bins, batch.totals.responses, self.head, loss)
             stepped, norm, _ = self._optimizer.step()
             if stepped:
                 return outputs, total, float(norm or 0)

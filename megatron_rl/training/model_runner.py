@@ -10,10 +10,10 @@ from torch import Tensor
 
 from megatron_rl.algorithms.auxiliary import Outputs, ResponseLoss
 from megatron_rl.rollout import Group
+from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.auxiliary import SecondModel
 from megatron_rl.training.batches import Batch, make_batches, return_to_groups
-from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.reference import Reference
 from megatron_rl.training.settings import Settings
 

@@ -17,10 +17,10 @@ from megatron_rl.models.lora import adapters_off
 from megatron_rl.rollout import Rollout
 from megatron_rl.rollouts.agreement import dtype_name, largest_gap, tolerance
 from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.passes import compute_outputs
 from megatron_rl.training.settings import Settings
 
 

@@ -17,9 +17,9 @@ from megatron_rl.errors import UserError
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.bins import Bin
 from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.passes import responses_of, whole
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.batches import Batch
-from megatron_rl.training.passes import responses_of, whole
 from megatron_rl.training.settings import Settings
 
 straggler_timer = StragglerDetector()  # Megatron's one instance

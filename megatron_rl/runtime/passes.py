@@ -14,7 +14,6 @@ from megatron_rl.algorithms.tokens import Responses
 from megatron_rl.models.head import Head
 from megatron_rl.packing.bins import Bin
 from megatron_rl.runtime.heartbeat import HEARTBEAT
-from megatron_rl.training.batches import Batch
 
 
 def whole(values: Tensor, bin: Bin) -> Tensor:
@@ -46,22 +45,24 @@ def compute_outputs(model: list[Any], bins: list[Bin], head: Head) -> list[Tenso
     return outputs
 
 
-def descend_response_loss(model: list[Any], batch: Batch, head: Head, loss: ResponseLoss) -> tuple[list[Tensor], float]:
-    """Accumulate the gradient of the mean loss of a batch's responses. Gives the outputs and their summed loss."""
+def descend_response_loss(
+    model: list[Any], bins: list[Bin], responses: int, head: Head, loss: ResponseLoss
+) -> tuple[list[Tensor], float]:
+    """Accumulate the gradient of the mean loss of all ranks' `responses`. Gives the outputs and their summed loss."""
     is_first = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
 
     def loss_func(bin: Bin, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         values = whole(output, bin)
         total = loss(values, responses_of(bin)).sum() if len(bin.lengths) else values.sum()
         # As for the policy, one micro-batch on one rank brings the whole denominator.
-        count = batch.totals.responses * (is_first and bin is batch.bins[0])
+        count = responses * (is_first and bin is bins[0])
         return (
             total,
             output.new_full((), count, dtype=torch.int),
             {"values": values.detach(), "loss": total.detach().clone()},
         )
 
-    reports = _schedule(model, batch.bins, head, loss_func, trains=True)
+    reports = _schedule(model, bins, head, loss_func, trains=True)
     return [report["values"] for report in reports], sum(float(report["loss"]) for report in reports)
 
 
