@@ -10,7 +10,7 @@ from unittest import mock
 
 from megatron_rl import algorithms
 from megatron_rl.cli.main import main
-from megatron_rl.config import flags
+from megatron_rl.config import options
 from megatron_rl.config.algorithm_flags import FIELDS, PRESETS
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
@@ -104,14 +104,14 @@ def _table(title, rows):
 
 
 def tables():
-    flags.add_flags(parser := argparse.ArgumentParser(add_help=False))
+    options.add_flags(parser := argparse.ArgumentParser(add_help=False))
     place = {}  # each flag's section in the help
-    for title, body in re.findall(r"^(\S.*):\n((?:  .*\n?)+)", flags.short_help(), re.MULTILINE):
+    for title, body in re.findall(r"^(\S.*):\n((?:  .*\n?)+)", options.short_help(), re.MULTILINE):
         place |= dict.fromkeys((f"--{name}" for name in re.findall(r"^  --(?:\[no-\])?(\S+)", body, re.M)), title)
     sections = {}
     for action in parser._actions:
         sections.setdefault(place.get(action.option_strings[0], "RL flags"), []).append(_action_row(action))
-    sections["Megatron's own RL flags"] = [_row(*entry) for entry in flags.MEGATRON_RL.items()]
+    sections["Megatron's own RL flags"] = [_row(*entry) for entry in options.MEGATRON_RL.items()]
     parts = ["\n## `train` and `eval`\n", *(_table(f"### {title}", rows) for title, rows in sections.items())]
     for name, own in command_parsers().items():
         if rows := [_action_row(action) for action in own._actions if action.dest != "help"]:

@@ -11,7 +11,7 @@ import datasets
 import pytest
 import yaml
 
-from megatron_rl.config.flags import add_flags
+from megatron_rl.config.options import add_flags
 from tests import flags_page, tiny, tiny_vlm
 from tests.launcher import write_lines
 from tests.manual import ROOT, SHELLS, blocks, install_commands, prose, run_shell

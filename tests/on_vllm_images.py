@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_rl.cli.command import load_tokenizer
+from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs.images import read_images
 from megatron_rl.generation.vllm.scoring import RemoteScorer
 from megatron_rl.rollout import Rollout

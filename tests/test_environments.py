@@ -5,7 +5,7 @@ import re
 import datasets
 import pytest
 
-from megatron_rl.cli.command import load_tokenizer
+from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs.mix import Mix, largest_remainder
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Rollout

@@ -9,7 +9,7 @@ import pytest
 import torch
 import transformers
 
-from megatron_rl.cli.command import load_tokenizer
+from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs import Agent
 from megatron_rl.envs.episode import Budget, Episode
 from megatron_rl.envs.prompting import Prompting

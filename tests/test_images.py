@@ -15,7 +15,7 @@ import PIL.Image
 import pytest
 import torch
 
-from megatron_rl.cli.command import load_tokenizer
+from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.device.patching import wrap
 from megatron_rl.envs import images
 from megatron_rl.envs.agent import Context

@@ -15,7 +15,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_rl.cli.command import load_tokenizer
+from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.models import model_files
 from megatron_rl.models.export import write_export

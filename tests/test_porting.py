@@ -54,7 +54,9 @@ def test_each_field_of_megatrons_settings_is_read_warned_of_or_refused_by_name(m
     fields = {field.name for kind in (RLConfig, InferenceSetupConfig) for field in dataclasses.fields(kind)}
     assert fields - actions.keys() == set(WITHOUT_A_FLAG.split())
     package = support.__file__.removesuffix("config/support.py")
-    sources = [path.read_text() for path in Path(package).rglob("*.py") if path.name not in ("support.py", "flags.py")]
+    sources = [
+        path.read_text() for path in Path(package).rglob("*.py") if path.name not in ("support.py", "options.py")
+    ]
     engine = inspect.getsource(InferenceSetupConfig.to_inference_config)
     refused = set()
     for name in fields & actions.keys() - {"perform_rl_step", "inference_dynamic_batching"}:  # on, and no flag is off

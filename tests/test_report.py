@@ -13,7 +13,7 @@ from statistics import fmean
 
 import pytest
 
-from megatron_rl.config import flags
+from megatron_rl.config import options
 from megatron_rl.report import findings, groups
 from megatron_rl.report.history import Curve, History
 from megatron_rl.report.limits import ALL_STEPS
@@ -96,7 +96,7 @@ def judged(folder, lines):
 def test_each_failure_is_flagged_alone_with_real_flags(out, late, title, remedy):
     (finding,) = judged(out, [step(n, **late if n > 24 else {}) for n in range(1, 31)])
     assert finding.title == title and remedy in finding.remedy
-    assert set(re.findall(r"--[a-z-]+", finding.remedy)) - {"--details"} <= set(flags.short_help().split())
+    assert set(re.findall(r"--[a-z-]+", finding.remedy)) - {"--details"} <= set(options.short_help().split())
 
 
 @pytest.mark.parametrize(

@@ -187,10 +187,10 @@ def test_help_needs_no_heavy_import_and_lists_rl_flags_first():
 
 
 def test_help_agrees_with_megatrons_parser(out):
-    from megatron_rl.config import flags
+    from megatron_rl.config import options
 
     text = command(out, "train --help-all").out.partition("All of Megatron's flags")[2]
-    for flag in (flags.MEGATRON_RL | flags.MEGATRON_COMMON).keys() - {"--help-all"}:
+    for flag in (options.MEGATRON_RL | options.MEGATRON_COMMON).keys() - {"--help-all"}:
         assert flag.split()[0] in text
 
 

@@ -5,9 +5,9 @@ import json
 import sys
 
 from benchmarks.stages.plan import STAGES, Plan
-from megatron_rl.cli.command import mistakes_exit_2
 from megatron_rl.errors import UserError
 from megatron_rl.preflight.command import check_packages
+from megatron_rl.runtime.command import mistakes_exit_2
 
 
 def main() -> None:

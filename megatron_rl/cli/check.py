@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from megatron_rl.cli.command import Parser, load_tokenizer, mistakes_exit_2, positive, warn
-from megatron_rl.config.image_flags import IMAGE_SETTINGS, IMAGES
+from megatron_rl.config.options import IMAGE_SETTINGS, IMAGES
+from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
@@ -18,6 +18,7 @@ from megatron_rl.envs.images import MARK
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Prompt
+from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive, warn
 from megatron_rl.runtime.console import one_line
 
 _ROWS_FOR_LENGTHS = 2000

@@ -13,10 +13,10 @@ from importlib.util import find_spec
 import torch
 
 import megatron_rl
-from megatron_rl.cli.command import Parser, mistakes_exit_2
 from megatron_rl.device import kernel_choice, kernels, machine, transformer_engine
 from megatron_rl.device.native import library as native
 from megatron_rl.errors import UserError
+from megatron_rl.runtime.command import Parser, mistakes_exit_2
 from megatron_rl.runtime.version import check_megatron_version
 
 _PACKAGES = "megatron-core torch triton transformers transformer-engine flash-attn mamba-ssm torch-memory-saver vllm"

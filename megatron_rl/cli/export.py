@@ -3,8 +3,8 @@
 import argparse
 from pathlib import Path
 
-from megatron_rl.cli.command import Parser, mistakes_exit_2, warn
 from megatron_rl.errors import UserError
+from megatron_rl.runtime.command import Parser, mistakes_exit_2, warn
 from megatron_rl.runtime.launch import listen_on_loopback
 from megatron_rl.runtime.log import Log
 from megatron_rl.runtime.version import check_megatron_version

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import megatron_rl
-from megatron_rl.config.flags import evaluation_help
+from megatron_rl.config.options import evaluation_help
 from megatron_rl.errors import suggestion
 
 _USAGE = """usage: megatron-rl COMMAND [flags]

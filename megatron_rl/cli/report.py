@@ -4,10 +4,10 @@ import argparse
 import re
 from pathlib import Path
 
-from megatron_rl.cli.command import Parser, mistakes_exit_2, positive
 from megatron_rl.errors import UserError
 from megatron_rl.report.limits import ALL_STEPS, Limits
 from megatron_rl.report.page import describe_run, render, run_names
+from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive
 from megatron_rl.runtime.console import one_line
 from megatron_rl.storage.files import write_atomically
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from megatron_rl.config import flags
+from megatron_rl.config import options
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.failures import Failures
 from megatron_rl.runtime.heartbeat import HEARTBEAT
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
     """Yield Megatron's run config, the trainer and the ranks' store. A user's mistake exits with status 2."""
     if {"-h", "--help"} & set(sys.argv[1:]):
-        print(flags.short_help())
+        print(options.short_help())
         sys.exit(0)
     with (
         quiet_ctrl_c(),
@@ -53,7 +53,7 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
                     from megatron_rl.config.folders import Claim
 
             if "--help-all" in sys.argv:
-                print(flags.full_help(), file=log.out)
+                print(options.full_help(), file=log.out)
                 sys.exit(0)
             cleanup.callback((claim := Claim()).release)
             config, trainer = assemble(store, console, claim)

@@ -21,8 +21,7 @@ from megatron_rl.config.hybrid import resolve_hybrid
 from megatron_rl.config.identity import describe_run
 from megatron_rl.config.images import check_image_flags
 from megatron_rl.config.inference_layers import resolve_inference_layers
-from megatron_rl.config.kernels import resolve_kernels
-from megatron_rl.config.layers import resolve_layers
+from megatron_rl.config.layers import resolve_kernels, resolve_layers
 from megatron_rl.config.lora import lora_of, resolve_lora
 from megatron_rl.config.memory import resolve_memory
 from megatron_rl.config.memory_defaults import fit_to_memory

@@ -7,8 +7,8 @@ from megatron.training.argument_utils import inference_cfg_from_args
 
 from megatron_rl.algorithms import OREAL
 from megatron_rl.config import layout, models, sizes
-from megatron_rl.config.lag import resolve_lag
 from megatron_rl.config.parsing import Flags, megatron_checks, validate
+from megatron_rl.config.sampling import resolve_lag
 from megatron_rl.config.start import Start
 from megatron_rl.config.vllm import resolve_vllm
 from megatron_rl.envs import DatasetAgent

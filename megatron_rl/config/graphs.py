@@ -4,7 +4,7 @@ import argparse
 
 from megatron.core.transformer.enums import InferenceCudaGraphScope as Scope
 
-from megatron_rl.config.kernels import attention_shape
+from megatron_rl.config.layers import attention_shape
 from megatron_rl.config.layout import uses_engine
 from megatron_rl.config.memory import has_memory_saver, saver_conflicts
 from megatron_rl.config.parsing import Flags, first_obstacle

@@ -3,7 +3,7 @@
 import torch
 from megatron.training.checkpointing import checkpoint_exists
 
-from megatron_rl.config.image_flags import IMAGE_SETTINGS
+from megatron_rl.config.options import IMAGE_SETTINGS
 from megatron_rl.config.parsing import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.errors import UserError

@@ -11,7 +11,7 @@ from typing import Any, NoReturn
 from megatron.core.transformer.enums import AttnBackend
 from megatron.training.arguments import parse_args, validate_args
 
-from megatron_rl.config.flags import add_flags
+from megatron_rl.config.options import add_flags
 from megatron_rl.device import machine
 from megatron_rl.errors import UserError
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from megatron_rl.config.flags import MEGATRON_RL
+from megatron_rl.config.options import MEGATRON_RL
 from megatron_rl.config.parsing import Flags
 from megatron_rl.device.machine import gpu_lack
 from megatron_rl.errors import UserError

@@ -1,4 +1,4 @@
-"""What the commands that start no training share: their parser, their ending, and a tokenizer without Megatron."""
+"""What the commands that start no training share: their parser, their warnings and their exit status."""
 
 import argparse
 import contextlib
@@ -6,7 +6,7 @@ import io
 import os
 import sys
 from collections.abc import Iterator
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.runtime.console import one_line
@@ -40,15 +40,3 @@ def positive(text: str) -> int:
     if (number := int(text)) < 1:
         raise ValueError(text)
     return number
-
-
-def load_tokenizer(model: str, skips_bos: bool = False, args: argparse.Namespace | None = None) -> Any:
-    """`args` may hold the `--rl-image-*` flags."""
-    from megatron_rl.models.smolvlm import SmolVLM, is_smolvlm
-    from megatron_rl.models.tokenizer import PromptTokenizer
-    from megatron_rl.models.tokenizer_files import explained, from_pretrained
-
-    with explained(model, "check --hf-model"):
-        tokenizer = from_pretrained(model, trust_remote_code=False)
-    vision = SmolVLM(model, args).vision if is_smolvlm(model) else None
-    return PromptTokenizer(tokenizer, {tokenizer.eos_token_id} - {None}, skips_bos, vision)

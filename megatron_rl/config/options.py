@@ -5,8 +5,7 @@ import textwrap
 from typing import Any
 
 from megatron_rl.config.algorithm_flags import GENERAL, PRESETS, REWARD_MODEL, options
-from megatron_rl.config.image_flags import IMAGES
-from megatron_rl.config.vllm_flags import SERVERS
+from megatron_rl.runtime.command import positive
 
 _ADDED: dict[str, dict[str, Any]] = {
     "--hf-model": {
@@ -119,6 +118,46 @@ _LORA: dict[str, dict[str, Any]] = {
         "help": "export an adapter for peft (default), or whole weights",
     },
 }
+SERVERS: dict[str, dict[str, Any]] = {
+    "--rl-generator": {
+        "choices": ["megatron", "vllm"],
+        "default": "megatron",
+        "help": "who generates: the training ranks (default), or vLLM servers",
+    },
+    "--rl-vllm-url": {"metavar": "URL...", "nargs": "+", "help": "those servers, such as http://127.0.0.1:8000"},
+    "--rl-vllm-push": {
+        "choices": ["folder", "nccl"],
+        "default": "folder",
+        "help": "how weights reach them: a shared folder (default), or vLLM's weight-transfer API",
+    },
+    "--rl-vllm-push-interval": {"metavar": "N", "type": int, "default": 1, "help": "every N steps (default: 1)"},
+    "--rl-vllm-weights-dir": {"metavar": "DIR", "help": "that folder (default: the output folder)"},
+    "--rl-vllm-timeout": {
+        "metavar": "S",
+        "type": float,
+        "default": 600.0,
+        "help": "seconds that a server may take to start, to load weights or to send a token (default: 600)",
+    },
+    "--rl-reference-url": {"metavar": "URL...", "nargs": "+", "help": "vLLM servers that hold the reference"},
+    "--rl-offload-reference": {"action": "store_true", "help": "keep the reference in host memory between uses"},
+}
+IMAGES: dict[str, dict[str, Any]] = {
+    "--rl-image-size": {
+        "metavar": "PIXELS",
+        "type": positive,
+        "help": "an image's longer side is scaled to this (default: the processor's)",
+    },
+    "--rl-image-splitting": {
+        "action": argparse.BooleanOptionalAction,
+        "help": "whether it is then cut into tiles, or seen as one (default: the processor's)",
+    },
+    "--rl-image-tile-size": {
+        "metavar": "PIXELS",
+        "type": positive,
+        "help": "a tile's side; below the tower's own it is quicker and sees worse (default: the processor's)",
+    },
+}
+IMAGE_SETTINGS = [flag[2:].replace("-", "_") for flag in IMAGES]
 _REWARD_MODEL = {
     "--rl-reward-model": {"metavar": "M", "help": "its starting weights, given like the reference's"},
     **options(REWARD_MODEL),
