@@ -11,7 +11,7 @@ from statistics import median
 
 from benchmarks.gpu_work import COMMON, GROUP, TARGET_MFU, WARM_UP, FullBins
 from benchmarks.roofline import FORMULA, training_flops
-from megatron_rl.device.datasheets import datasheet
+from megatron_rl.device.gpu.datasheets import datasheet
 from megatron_rl.preflight.command import check_packages, new_folder
 from megatron_rl.preflight.launching import Processes
 from megatron_rl.preflight.limited import interrupt_on_signals

@@ -8,7 +8,7 @@ import pytest
 import torch
 import transformers
 
-from megatron_rl.device.native import library
+from megatron_rl.device.cpu.native import library
 from megatron_rl.rewards.scorer import Scorer
 from tests import te_on_cpu, tiny
 from tests.vllm_stand_in import StandIn

@@ -27,7 +27,9 @@ from torch.utils._pytree import tree_leaves
 
 from megatron_rl.algorithms import GRPO, OREAL, PRIME
 from megatron_rl.algorithms.tokens import Totals
-from megatron_rl.device import cpu, gpu, machine
+from megatron_rl.device import machine
+from megatron_rl.device.cpu import as_cuda
+from megatron_rl.device.patches import generation
 from megatron_rl.generation.megatron.generator import EngineGenerator
 from megatron_rl.generation.megatron.settings import EngineSettings
 from megatron_rl.generation.protocol import Request, Sampling
@@ -126,10 +128,10 @@ def backward(outputs, grads):
 
 def become_a_gpu_machine():
     torch.autograd.backward, torch.autograd._is_checkpoint_valid = backward, lambda: True
-    cpu._answer_for_cuda()
-    torch.Generator = cpu._HostGenerator
+    as_cuda._answer_for_cuda()
+    torch.Generator = as_cuda._HostGenerator
     torch.compiler.set_stance("force_eager")
-    gpu.adapt_megatron()
+    generation.keep_logits_unrounded()
     machine.has_gpu, machine.capability = lambda: True, lambda: (9, 0)
     random._get_cuda_rng_state, random._set_cuda_rng_state = lambda *args, **kwargs: None, lambda *args, **kwargs: None
 

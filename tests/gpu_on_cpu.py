@@ -17,8 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
+from megatron_rl.device.cpu.paged_attention import paged_attention
 from megatron_rl.generation.megatron.sampler import sample
-from megatron_rl.models.paged_attention import paged_attention
 
 
 def _causal(query, key, value, grad, scale):
@@ -102,11 +102,12 @@ def _sample(logits, temperature, top_k, top_p, draws, raw_logprobs, truncates):
 
 def kernels(interpreted=False):
     """The layers choose as on an H100, in float32 too. Triton's kernels are interpreted, or replaced by PyTorch's."""
-    from megatron_rl.device import kernel_choice, machine
-    from megatron_rl.device.kernels import paged_attention as in_triton
-    from megatron_rl.device.kernels import qkv, rope
-    from megatron_rl.device.kernels import sampler as sampling
-    from megatron_rl.device.native import library
+    from megatron_rl.device import machine
+    from megatron_rl.device.cpu.native import library
+    from megatron_rl.device.gpu import kernel_choice
+    from megatron_rl.device.gpu.kernels import paged_attention as in_triton
+    from megatron_rl.device.gpu.kernels import qkv, rope
+    from megatron_rl.device.gpu.kernels import sampler as sampling
     from megatron_rl.generation.megatron import sampler
     from megatron_rl.models import attention
 
@@ -137,7 +138,7 @@ def flash_attn():
         return _paged(q[:, 0], k_cache, v_cache, starts, cache_seqlens, block_table, softmax_scale, 1)[:, None]
 
     kernels()
-    sys.modules["megatron_rl.device.kernels.paged_attention"].paged_attention = None
+    sys.modules["megatron_rl.device.gpu.kernels.paged_attention"].paged_attention = None
     attention.flash_attn_varlen_func, attention.flash_attn_with_kvcache = prefill, decode
     utils.is_fa_min_version = lambda version: True
 
@@ -244,7 +245,8 @@ def graphs(interpreted=False):
     from megatron.core.tensor_parallel import random
     from megatron.core.transformer import cuda_graphs
 
-    from megatron_rl.device import cpu, machine
+    from megatron_rl.device import machine
+    from megatron_rl.device.cpu import as_cuda
     from megatron_rl.device.install import install
 
     install()
@@ -253,19 +255,19 @@ def graphs(interpreted=False):
     pools = itertools.count()
     torch.cuda.CUDAGraph, torch.cuda.graph, torch.cuda.graph_pool_handle = Graph, _capture, lambda: (0, next(pools))
     torch.cuda.is_current_stream_capturing, torch.cuda.memory_snapshot = lambda: Graph.capturing, list
-    torch.cuda.default_generators = (cpu._device_generator,)
+    torch.cuda.default_generators = (as_cuda._device_generator,)
     torch._C._cuda_beginAllocateCurrentThreadToPool = torch._C._cuda_endAllocateToPool = lambda *args: None
     cuda_graphs._ensure_generator_state_is_cudagraph_safe = lambda generator: generator
     cuda_graphs.cudagraph_needs_generator_registration = lambda: True
 
     def get_state(*args, graph_safe=False, **unused):
         if Graph.capturing:
-            return cpu._device_generator
-        return cpu._device_generator.clone_state() if graph_safe else cpu._device_generator.get_state()
+            return as_cuda._device_generator
+        return as_cuda._device_generator.clone_state() if graph_safe else as_cuda._device_generator.get_state()
 
     def set_state(state, *args, **unused):
         if not Graph.capturing:
-            cpu._device_generator.set_state(state if torch.is_tensor(state) else state.get_state())
+            as_cuda._device_generator.set_state(state if torch.is_tensor(state) else state.get_state())
 
     random._get_cuda_rng_state, random._set_cuda_rng_state = get_state, set_state
     if distributed := sys.modules.get("transformer_engine.pytorch.distributed"):

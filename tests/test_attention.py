@@ -11,9 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from megatron_rl.device import attention_kernels
-from megatron_rl.models.block_attention import block_attention
-from megatron_rl.models.paged_attention import paged_attention
-from megatron_rl.models.span_attention import over_spans, torch_attention
+from megatron_rl.device.block_attention import block_attention
+from megatron_rl.device.cpu.paged_attention import paged_attention
+from megatron_rl.device.gpu.attention import over_spans, torch_attention
 from megatron_rl.packing.bins import Sharding, build_bin
 from megatron_rl.rollout import Rollout
 from tests import gpu_on_cpu
@@ -142,7 +142,7 @@ def test_memory_is_linear_in_the_bin(monkeypatch, kernel):
 @pytest.mark.parametrize("seed", range(12))
 def test_paged_attention_of_requests_that_share_blocks(monkeypatch, cpu_kernels, threads, seed):
     """Each request goes on from some whole blocks of an earlier one, so the sharing is a tree of any shape."""
-    monkeypatch.setattr("megatron_rl.models.paged_attention._MAX_GATHERED_KEYS", (2**13, 20)[seed % 2])
+    monkeypatch.setattr("megatron_rl.device.cpu.paged_attention._MAX_GATHERED_KEYS", (2**13, 20)[seed % 2])
     rng, block, free = random.Random(seed), 4, torch.randperm(200).tolist()
     caches = torch.full((2, 200, block, GROUPS, WIDTH), torch.nan)
     histories, tables, counts = [torch.empty(2, 0, GROUPS, WIDTH)], [[]], []

@@ -7,8 +7,9 @@ import torch
 import torch.nn.functional as F
 from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 
-from megatron_rl.device import cpu_math, cpu_products
-from megatron_rl.device.native import rows
+from megatron_rl.device.cpu import matmul as cpu_products
+from megatron_rl.device.cpu import operators as cpu_math
+from megatron_rl.device.cpu.native import rows
 
 
 @pytest.fixture(autouse=True)

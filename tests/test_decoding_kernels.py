@@ -72,7 +72,7 @@ def check_qkv_result(step, query):
 
 
 def check_qkv(*case):
-    from megatron_rl.device.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
 
     step = qkv_step(*case)
     check_qkv_result(step, norm_rotate_append(*step))
@@ -94,7 +94,7 @@ def test_norm_rotate_append(run, shape, has_norm, interleaved, dtype):
 
 
 def check_no_rows():
-    from megatron_rl.device.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
 
     assert norm_rotate_append(*qkv_step(0, 2, 3, 16, 16, True, False, HALF)).shape == (0, 6, 16)
 
@@ -104,8 +104,8 @@ def test_a_step_may_have_no_rows(run):
 
 
 def check_rounding_before_rotation():
-    from megatron_rl.device.kernels.qkv import norm_rotate_append
-    from megatron_rl.device.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.rope import rotate
 
     step = mixed, weight, _, _, angles, positions, *_ = qkv_step(4, 2, 4, 64, 64, True, False, HALF)
     unfused = rotate(rms_norm(mixed[:, :, :-2].flatten(1, 2), weight), angles[positions[:4]], False)
@@ -118,7 +118,7 @@ def test_queries_round_as_in_training(run):
 
 
 def check_far_append():
-    from megatron_rl.device.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
 
     step = qkv_step(3, 2, 2, 16, 16, True, False, HALF)
     first = 2**31 // (BLOCK * 2 * 16)
@@ -134,13 +134,13 @@ def test_the_append_reaches_past_two_billion_elements(run):
 
 
 def fused_steps(step):
-    from megatron_rl.device.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
 
     return norm_rotate_append(*step)
 
 
 def check_traffic():
-    from megatron_rl.device.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels.rope import rotate
 
     x, angles = torch.ones(3, 5, 24, device=DEVICE), torch.ones(3, 24, device=DEVICE)
     with contextlib.nullcontext() if GPU else kernel_traffic() as traffic:
@@ -189,7 +189,7 @@ def test_the_kernels_compile_once_for_steps_of_any_size(compiler, architecture, 
 
 
 def use_fake_tensors():
-    from megatron_rl.device.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
 
     with FakeTensorMode(), torch.device("cuda"):
         shapes = (5, 2, 6, 16), (9, BLOCK, 2, 16)

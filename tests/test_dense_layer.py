@@ -19,7 +19,7 @@ ODD = {"hidden_size": 36, "intermediate_size": 43, "num_attention_heads": 6, "he
 def note_verdicts(path, threads):
     import torch
 
-    from megatron_rl.models.dense_layer import DenseLayer
+    from megatron_rl.device.cpu.dense_layer import DenseLayer
 
     decode = DenseLayer._decode
 

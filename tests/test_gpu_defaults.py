@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from benchmarks.budget.miniatures import recipe_flags
-from megatron_rl.device import kernel_choice
+from megatron_rl.device.gpu import kernel_choice
 from megatron_rl.device.patching import nothing, wrap
 from megatron_rl.storage.checkpoints import STATE
 from megatron_rl.storage.state import RunState

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_rl.device.native import library
+from megatron_rl.device.cpu.native import library
 from tests import gpu_on_cpu
 from tests.disturb import at
 from tests.launcher import command, train
@@ -102,7 +102,8 @@ def test_doctor_on_this_machine(out):
 def as_on_an_h100_with_pip_packages():
     from types import SimpleNamespace
 
-    from megatron_rl.device import kernels, machine, transformer_engine
+    from megatron_rl.device import machine
+    from megatron_rl.device.gpu import kernels, transformer_engine
 
     machine.has_gpu = transformer_engine.has_gpu = lambda: True
     machine.capability, kernels.lack = lambda: (9, 0), lambda: None

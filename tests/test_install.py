@@ -46,7 +46,7 @@ def test_installed_command_trains(tmp_path, model, env, source):
     shutil.rmtree(copy)
     assert str(site) in sh(python, "-c", "import megatron_rl; print(megatron_rl.__file__)", cwd=tmp_path).stdout
 
-    kernels = Path("megatron_rl", "device", "native")
+    kernels = Path("megatron_rl", "device", "cpu", "native")
     assert {each.name for each in (ROOT / kernels).glob("*.*")} == {each.name for each in (site / kernels).glob("*.*")}
 
     flags = "--train-iters", 1, "--lr", 1e-3, "--rl-max-new-tokens", 4, "--rl-output-dir", "run"

@@ -16,9 +16,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_rl.device import kernels
+from megatron_rl.device.cpu.paged_attention import paged_attention as plain_paged_attention
+from megatron_rl.device.gpu import kernels
 from megatron_rl.models import logprobs
-from megatron_rl.models.paged_attention import paged_attention as plain_paged_attention
 from tests import kernel_runs
 from tests.kernel_runs import (
     DEVICE,
@@ -61,7 +61,7 @@ def plain_attention(step):
 
 
 def attend(step, most_queries):
-    from megatron_rl.device.kernels.paged_attention import paged_attention
+    from megatron_rl.device.gpu.kernels.paged_attention import paged_attention
 
     return paged_attention(*step, step[0].shape[2] ** -0.5, most_queries)
 
@@ -150,7 +150,7 @@ def test_a_captured_step_follows_new_lengths(step):
 def check_rotation(rows, heads, width, rotary_width, interleaved, dtype):
     from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 
-    from megatron_rl.device.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels.rope import rotate
 
     torch.manual_seed(0)
     # Angles reach the model's length. A pair's two differ here, so that a mix-up between them shows.
@@ -303,8 +303,8 @@ def test_attention_compiles_once_for_steps_of_any_size(compiler, architecture, s
 def compile_others(architecture):
     import megatron.core.inference.contexts  # noqa: F401  (on a GPU, what it imports may ask for the real driver)
 
-    from megatron_rl.device.kernels import logit_tiles
-    from megatron_rl.device.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels import logit_tiles
+    from megatron_rl.device.gpu.kernels.rope import rotate
 
     with compiling_for(architecture) as built:
         for rows in (1, 7, 32):
@@ -330,7 +330,7 @@ def test_the_other_kernels_compile_once_for_bins_of_any_size(compiler, architect
 
 
 def use_fake_tensors():
-    from megatron_rl.device.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels.rope import rotate
 
     def described(tensor):
         return tuple(tensor.shape), tensor.dtype, tensor.device.type

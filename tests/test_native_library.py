@@ -5,8 +5,8 @@ import functools
 import pytest
 import torch
 
-from megatron_rl.device import cpu_products
-from megatron_rl.device.native import library
+from megatron_rl.device.cpu import matmul as cpu_products
+from megatron_rl.device.cpu.native import library
 from tests.launcher import command, train
 
 

@@ -11,7 +11,7 @@ from megatron.core.dist_checkpointing.strategies import global_plan_validation
 from torch.distributed import checkpoint
 from torch.distributed.checkpoint.metadata import ChunkStorageMetadata
 
-from megatron_rl.device import optimizer_shards
+from megatron_rl.device.patches import optimizer_shards
 from tests import host_memory, oracle, tiny
 from tests.disturb import together
 from tests.launcher import train

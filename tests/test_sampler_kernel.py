@@ -37,7 +37,7 @@ def arguments(logits, settings, device=DEVICE):
 
 
 def sample(logits, settings, raw=False):
-    from megatron_rl.device.kernels.sampler import sample
+    from megatron_rl.device.gpu.kernels.sampler import sample
 
     given = arguments(logits, settings)
     tokens, logprobs = sample(*given, raw, any(k or p for _, k, p, _ in settings))
@@ -194,7 +194,7 @@ def test_a_misleading_sample_costs_passes_and_changes_no_token(run, shift):
 
 @needs_gpu
 def test_a_captured_sampler_follows_new_settings():
-    from megatron_rl.device.kernels.sampler import sample as in_triton
+    from megatron_rl.device.gpu.kernels.sampler import sample as in_triton
 
     logits, later = noise(3, VOCAB), [(1, 0, 0.9, 0.3), (0, 0, 0, 0.1), (0.7, 20, 0.9, 0.8)]
     captured = arguments(logits, [(1, 0, 0, 0.5)] * 3)
@@ -208,7 +208,7 @@ def test_a_captured_sampler_follows_new_settings():
 
 
 def compile_sampler(architecture, dtype, raw):
-    from megatron_rl.device.kernels.sampler import sample
+    from megatron_rl.device.gpu.kernels.sampler import sample
 
     with compiling_for(architecture) as built:
         for truncates, rows in itertools.product((True, False), (1, 3, 16)):
@@ -228,7 +228,7 @@ def test_the_sampler_compiles_once_for_any_number_of_rows(compiler, architecture
 
 
 def use_fake_tensors():
-    from megatron_rl.device.kernels.sampler import sample
+    from megatron_rl.device.gpu.kernels.sampler import sample
 
     with FakeTensorMode(), torch.device("cuda"):
         settings = (torch.empty(5, dtype=dtype) for dtype in (torch.float32, torch.int32, torch.float32, torch.float64))

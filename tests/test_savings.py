@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from benchmarks.speed.savings import BIN_TOKENS, SAVINGS
-from megatron_rl.device.native import library
+from megatron_rl.device.cpu.native import library
 from megatron_rl.device.patching import nothing, wrap
 from tests import oracle
 from tests.launcher import train
@@ -53,9 +53,9 @@ def count_work(path, patch):
     for name, target in {
         "shared prompts": "generation.group_context:GroupContext._add_sibling",
         "tiled projections": "models.head:target_logprobs",
-        "layers in one call": "models.dense_layer:DenseLayer._decode",
-        "kernel calls": "device.native.library:_load",
-        "allocator settings": "device.cpu_memory:keep_freed_memory",
+        "layers in one call": "device.cpu.dense_layer:DenseLayer._decode",
+        "kernel calls": "device.cpu.native.library:_load",
+        "allocator settings": "device.cpu.memory:keep_freed_memory",
     }.items():
         count(f"megatron_rl.{target}", lambda *args, name=name, **named: f"{name}\n")
     patch()

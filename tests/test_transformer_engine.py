@@ -194,7 +194,7 @@ def test_checkpoints_go_between_the_two_kinds_of_layers(te, tmp_path, wide_moe, 
 
 def as_on_a_gpu():
     """Megatron's offloading tells host copies by `is_cuda` and makes each by pinning."""
-    from megatron_rl.device import transformer_engine
+    from megatron_rl.device.gpu import transformer_engine
     from megatron_rl.device.install import install
 
     install()
@@ -258,7 +258,7 @@ def test_a_dry_run_without_a_gpu_only_warns(out, wide_moe, recorded):
     [
         (f"{FP8} --fp8-recipe mxfp8", ["--fp8-format", "mxfp8", "capability 10.0", "tensorwise"]),
         (f"{FP8} {LOCAL}", ["--fp8-format needs Transformer Engine's layers"]),
-        (f"{FP8} --tensor-model-parallel-size 2 --rl-dry-run 2", ["multiples of 16", "MLP width is 24"]),
+        (f"{FP8} --tensor-model-parallel-size 2 --rl-dry-run 2", ["multiples of 16", "MLP hidden size is 24"]),
         (f"{FP8_WEIGHTS} --fp8-recipe delayed", ["--fp8-param-gather needs scales", "tensorwise"]),
         (f"{FP8} --rl-training-cuda-graphs", ["--rl-training-cuda-graphs", "add --fp8-param-gather"]),
         (f"{FP8_WEIGHTS} {OFFLOAD}", ["--optimizer-cpu-offload cannot update"]),

@@ -17,7 +17,7 @@ from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_mod
 from torch.utils._pytree import tree_leaves
 
 from benchmarks.budget.placement import is_on_device, mark, swap_everywhere, track_placement
-from megatron_rl.device import cpu
+from megatron_rl.device.cpu import as_cuda
 from megatron_rl.device.patching import replace, wrap
 from tests import gpu_on_cpu
 
@@ -117,7 +117,7 @@ def count_run(path: Path) -> None:
     counter = Counter()
     track_placement(lambda tensor, waits: counter.launch(tensor.nbytes, waits=waits))
     for waiting in ("_Event.synchronize", "_Stream.synchronize"):
-        replace(f"{cpu.__name__}:{waiting}", lambda *args: counter.add({"waits": 1}))
+        replace(f"{as_cuda.__name__}:{waiting}", lambda *args: counter.add({"waits": 1}))
     replace("torch.cuda:synchronize", lambda *args: counter.add({"waits": 1}))
     _count_graphs(counter)
     _count_as_on_a_gpu(counter)

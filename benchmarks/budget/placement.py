@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.device import cpu, machine
+from megatron_rl.device import machine
+from megatron_rl.device.cpu import as_cuda
 from megatron_rl.device.patching import replace, wrap
 
 DEVICE = torch.device("cpu")
@@ -36,7 +37,7 @@ def track_placement(copied: Callable[[Tensor, bool], None]) -> None:
     """`copied` hears of each copy between host and device, and of whether the host waits for it."""
 
     def names_device(target: Any) -> bool:
-        return target is DEVICE or cpu._on_host(target) is not target
+        return target is DEVICE or as_cuda._on_host(target) is not target
 
     def moved(tensor: Tensor, to_device: bool, waits: bool) -> Tensor:
         if is_on_device(tensor) == to_device:
@@ -72,7 +73,7 @@ def track_placement(copied: Callable[[Tensor, bool], None]) -> None:
         return applying
 
     wrap("torch.nn:Module._apply", marking)  # a model is moved or cast only on its way to the device
-    for name in cpu._FACTORIES:
+    for name in as_cuda._FACTORIES:
         wrap(f"torch:{name}", lambda factory, name=name: placing(factory, uploads=name.endswith("tensor")))
     wrap("torch:Tensor.to", moving)
     replace("torch:Tensor.cuda", lambda tensor, *args, non_blocking=False, **_: moved(tensor, True, not non_blocking))

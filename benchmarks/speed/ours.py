@@ -27,7 +27,7 @@ def train(arguments: list[str], before_each_step: Callable[[], None], patch: Cal
 
     def with_patches(connect: Callable[..., Any]) -> Callable[..., Any]:
         def connecting(*args: Any) -> Any:  # they import torch and Megatron, which any earlier would change the start
-            from megatron_rl.device.eager import without_a_compiler
+            from megatron_rl.device.patches.startup import without_a_compiler
 
             with without_a_compiler():
                 patch()

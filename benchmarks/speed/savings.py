@@ -44,11 +44,11 @@ def _take_old_logprobs() -> None:
 def _leave_the_cpu_untuned() -> None:
     os.environ["THP_MEM_ALLOC_ENABLE"] = "0"
     os.environ["MEGATRON_RL_CPU_KERNELS"] = "0"
-    replace("megatron_rl.device.cpu_memory:keep_freed_memory", nothing)
+    replace("megatron_rl.device.cpu.memory:keep_freed_memory", nothing)
 
 
 def _decode_through_megatron() -> None:
-    replace("megatron_rl.models.dense_layer:suits", lambda config: False)
+    replace("megatron_rl.device.cpu.dense_layer:suits", lambda config: False)
 
 
 def _compute_every_response() -> None:

@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks.gpu import training_flops
 from benchmarks.speed.contest import THREADS
 from benchmarks.speed.job import Job
-from megatron_rl.device.cpu_products import add_product
+from megatron_rl.device.cpu.matmul import add_product
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEVER_SAMPLED = "<jupyter_script>"

@@ -17,7 +17,7 @@ from benchmarks.stages.results import against
 from benchmarks.stages.stage import Stage
 from benchmarks.stages.watched import WINDOWS
 from megatron_rl.device import machine
-from megatron_rl.device.datasheets import Peak, datasheet
+from megatron_rl.device.gpu.datasheets import Peak, datasheet
 from megatron_rl.jsonl import read_jsonl
 from megatron_rl.preflight import workload
 from megatron_rl.preflight.runs import Run, RunFailed, Runs

@@ -13,8 +13,9 @@ from importlib.util import find_spec
 import torch
 
 import megatron_rl
-from megatron_rl.device import kernel_choice, kernels, machine, transformer_engine
-from megatron_rl.device.native import library as native
+from megatron_rl.device import machine
+from megatron_rl.device.cpu.native import library as native
+from megatron_rl.device.gpu import kernel_choice, kernels, transformer_engine
 from megatron_rl.errors import UserError
 from megatron_rl.runtime.command import Parser, mistakes_exit_2
 from megatron_rl.runtime.version import check_megatron_version

@@ -46,7 +46,7 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
                 store = launch.connect()
                 failures.watch(store, launch.rank, launch.world_size)
 
-                from megatron_rl.device.eager import without_a_compiler
+                from megatron_rl.device.patches.startup import without_a_compiler
 
                 with without_a_compiler():
                     from megatron_rl.config.assemble import assemble

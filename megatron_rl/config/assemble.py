@@ -32,11 +32,10 @@ from megatron_rl.config.start import Start, resolve_start
 from megatron_rl.config.summary import summarise
 from megatron_rl.config.support import check_flags
 from megatron_rl.config.vllm import check_vllm_flags, keeps_reference_on_the_gpu, place_reference
-from megatron_rl.device.adapter_checkpoints import checkpoint_only
-from megatron_rl.device.datasheets import datasheet
+from megatron_rl.device.gpu.datasheets import datasheet
 from megatron_rl.device.install import install
 from megatron_rl.device.machine import describe
-from megatron_rl.device.schedule import rescale_saved_schedule
+from megatron_rl.device.patches.checkpoints import checkpoint_only, rescale_saved_schedule
 from megatron_rl.errors import UserError
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead

@@ -8,7 +8,8 @@ from megatron_rl.config.layers import attention_shape
 from megatron_rl.config.layout import uses_engine
 from megatron_rl.config.memory import has_memory_saver, saver_conflicts
 from megatron_rl.config.parsing import Flags, first_obstacle
-from megatron_rl.device import kernel_choice, machine
+from megatron_rl.device import machine
+from megatron_rl.device.gpu import kernel_choice
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.graphs import Graphs
 

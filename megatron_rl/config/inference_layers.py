@@ -5,7 +5,8 @@ import argparse
 from megatron_rl.config import footprint, layout
 from megatron_rl.config.memory import has_memory_saver, saver_conflicts
 from megatron_rl.config.parsing import Flags, first_obstacle
-from megatron_rl.device import machine, transformer_engine
+from megatron_rl.device import machine
+from megatron_rl.device.gpu import transformer_engine
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.graphs import Graphs
 

@@ -7,8 +7,9 @@ from megatron.core.transformer.enums import AttnBackend
 
 from megatron_rl.config.parsing import Flags
 from megatron_rl.config.start import Start
-from megatron_rl.device import kernel_choice, kernels, machine, transformer_engine
-from megatron_rl.device.kernel_choice import flash_versions
+from megatron_rl.device import machine
+from megatron_rl.device.gpu import kernel_choice, kernels, transformer_engine
+from megatron_rl.device.gpu.kernel_choice import flash_versions
 from megatron_rl.errors import UserError
 
 # The tables list argument names, separated by white space.

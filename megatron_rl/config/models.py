@@ -18,7 +18,7 @@ from megatron_rl.algorithms.auxiliary import RewardModel
 from megatron_rl.config.lora import adapter_hooks
 from megatron_rl.config.parsing import Flags
 from megatron_rl.config.start import Start
-from megatron_rl.device.tokenizers import load_tokenizers_with
+from megatron_rl.device.patches.startup import load_tokenizers_with
 from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.inference_model import InferenceLayout

@@ -5,8 +5,9 @@ import argparse
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.config.parsing import Flags
 from megatron_rl.config.start import Start
-from megatron_rl.device import kernel_choice, machine
-from megatron_rl.device.native import library as native
+from megatron_rl.device import machine
+from megatron_rl.device.cpu.native import library as native
+from megatron_rl.device.gpu import kernel_choice
 from megatron_rl.rollouts.sources import Environments
 from megatron_rl.training.settings import Settings
 

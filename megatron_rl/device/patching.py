@@ -2,10 +2,9 @@
 
 import pkgutil
 from collections.abc import Callable
-from typing import Any
 
 
-def wrap(target: str, wrapper: Callable[[Any], Any]) -> None:
+def wrap(target: str, wrapper: Callable[..., object]) -> None:
     """Replace `package.module:attribute` with `wrapper(original)`."""
     module, _, path = target.partition(":")
     parent, _, name = path.rpartition(".")
@@ -17,9 +16,9 @@ def wrap(target: str, wrapper: Callable[[Any], Any]) -> None:
     setattr(owner, name, wrapper(original))
 
 
-def replace(target: str, value: Any) -> None:
+def replace(target: str, value: object) -> None:
     wrap(target, lambda _: value)
 
 
-def nothing(*args: Any, **kwargs: Any) -> None:
+def nothing(*args: object, **kwargs: object) -> None:
     """Stands in for a call that has no work to do."""

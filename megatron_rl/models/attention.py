@@ -12,10 +12,12 @@ from megatron.core.transformer.attention import SelfAttention
 from megatron.core.utils import is_using_quantization_scales
 from torch import Tensor
 
-from megatron_rl.device import cpu_math, kernel_choice, machine
-from megatron_rl.models.block_attention import block_attention
-from megatron_rl.models.paged_attention import paged_attention
-from megatron_rl.models.span_attention import over_spans, torch_attention
+from megatron_rl.device import machine
+from megatron_rl.device.block_attention import block_attention
+from megatron_rl.device.cpu import operators as cpu_math
+from megatron_rl.device.cpu.paged_attention import paged_attention
+from megatron_rl.device.gpu import kernel_choice
+from megatron_rl.device.gpu.attention import over_spans, torch_attention
 from megatron_rl.packing.bins import Bin
 from megatron_rl.packing.spans import Spans
 
@@ -92,7 +94,7 @@ class BinSelfAttention(SelfAttention):
             return super().flash_decode_and_prefill(q, k, v, *layout)
         inputs = q.squeeze(1), k, v, cu_seqlens_q, seqlens_k, block_table, self.get_softmax_scale(q)
         if kernel == "Triton":
-            from megatron_rl.device.kernels.paged_attention import paged_attention as in_triton
+            from megatron_rl.device.gpu.kernels.paged_attention import paged_attention as in_triton
 
             return in_triton(*inputs, max_seqlen_q).unsqueeze(1)
         return paged_attention(*inputs).unsqueeze(1)
@@ -110,7 +112,7 @@ class BinSelfAttention(SelfAttention):
 
     def _generate(self, hidden_states: Tensor, context: Any, angles: Tensor) -> Tensor:
         """One kernel splits the projection, norms and rotates queries and keys, and appends to the KV cache."""
-        from megatron_rl.device.kernels import qkv
+        from megatron_rl.device.gpu.kernels import qkv
 
         config, view = self.config, context.gpu_view
         mixed, _ = self.linear_qkv(hidden_states)
@@ -134,7 +136,7 @@ class BinSelfAttention(SelfAttention):
 def _rotation() -> Callable[[Tensor, Tensor, bool], Tensor]:
     if not machine.has_gpu():
         return cpu_math.rotate
-    from megatron_rl.device.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels.rope import rotate
 
     return rotate
 

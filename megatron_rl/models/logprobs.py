@@ -8,9 +8,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.device import cpu_products
-from megatron_rl.device.native import library as native
-from megatron_rl.device.native.rows import logit_gradient, logit_statistics
+from megatron_rl.device.cpu import matmul as cpu_products
+from megatron_rl.device.cpu.native import library as native
+from megatron_rl.device.cpu.native.rows import logit_gradient, logit_statistics
 
 _MIN_TILE_COLUMNS = 1024
 _TILE_LOGITS = {"cpu": 2**21, "cuda": 2**26}
@@ -113,7 +113,7 @@ def _passes(fused: bool) -> tuple[Callable[..., Tensor], Callable[..., Tensor]]:
     """A tile's statistics and its gradient. Either may overwrite the tile."""
     if not fused:
         return (_statistics, _gradient) if native.lack() else (logit_statistics, logit_gradient)
-    from megatron_rl.device.kernels import logit_tiles
+    from megatron_rl.device.gpu.kernels import logit_tiles
 
     return logit_tiles.statistics, logit_tiles.gradient
 

@@ -9,7 +9,7 @@ from megatron.core.transformer.enums import AttnBackend
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
 
-from megatron_rl.models import dense_layer
+from megatron_rl.device.cpu import dense_layer
 from megatron_rl.models.attention import BinCoreAttention, BinSelfAttention
 from megatron_rl.models.experts import BinMoELayer
 from megatron_rl.models.te_attention import TECoreAttention

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from megatron_rl.device import machine, transformer_engine
+from megatron_rl.device import machine
+from megatron_rl.device.gpu import transformer_engine
 
 
 @dataclass(frozen=True)

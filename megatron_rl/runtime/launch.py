@@ -11,7 +11,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from megatron_rl.device.cpu_memory import ask_for_huge_pages
+from megatron_rl.device.cpu.memory import ask_for_huge_pages
 from megatron_rl.errors import UserError
 
 

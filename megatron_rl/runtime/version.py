@@ -20,6 +20,6 @@ def check_megatron_version() -> None:
             f"run: pip install 'megatron-core=={MEGATRON_VERSION}.*'"
         )
     if importlib.util.find_spec("transformer_engine") is not None:
-        from megatron_rl.device.transformer_engine import hide_if_broken  # it imports torch, which --help must not
+        from megatron_rl.device.gpu.transformer_engine import hide_if_broken  # it imports torch, which --help must not
 
         hide_if_broken()

@@ -14,7 +14,7 @@ from megatron.training.global_vars import get_run_config
 from torch import Tensor
 
 from megatron_rl.algorithms.auxiliary import ResponseLoss, RewardModel
-from megatron_rl.device.optimizer_settings import follow_flags
+from megatron_rl.device.patches.optimizer_settings import follow_flags
 from megatron_rl.models.head import Head, LogProbHead
 from megatron_rl.models.score_head import ScoreHead, install_score_layer
 from megatron_rl.runtime.passes import descend_response_loss

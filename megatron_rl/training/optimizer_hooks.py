@@ -1,4 +1,4 @@
-"""Steering Megatron's next optimizer step: how many micro-batches it has, its rate, and whether it moves anything."""
+"""Steering Megatron's next optimizer step: how many micro-batches it has, and its rate."""
 
 from typing import Any
 
@@ -27,13 +27,3 @@ def warm_up_ahead(scheduler: Any, batch_size: int) -> None:
     if (ahead := min(batch_size, scheduler.lr_warmup_steps - scheduler.num_steps)) > 0:
         scheduler.step(ahead)  # sets the rate
         scheduler.num_steps -= ahead
-
-
-def skip_next_update(optimizer: Any) -> None:
-    """With no gradient, Adam's momentum and weight decay would still move the weights."""
-
-    def step() -> tuple[bool, float, int]:
-        del optimizer.step
-        return True, 0.0, 0
-
-    optimizer.step = step

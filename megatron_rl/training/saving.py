@@ -11,9 +11,9 @@ from megatron.training import get_wandb_writer, training
 from megatron.training.callbacks import CallbackContext
 from megatron.training.global_vars import get_run_config
 
-from megatron_rl.device.background_writes import BackgroundWrites
-from megatron_rl.device.install import around_saving
 from megatron_rl.device.offload import release_pinned_memory
+from megatron_rl.device.patches.background_writes import BackgroundWrites
+from megatron_rl.device.patches.checkpoints import around_saving
 from megatron_rl.errors import UserError
 from megatron_rl.rollouts.collector import Interrupted, NothingToTrainOn, TooManyFailures
 from megatron_rl.runtime.heartbeat import HEARTBEAT

@@ -14,10 +14,11 @@ from megatron.training.callbacks import Callback, CallbackContext
 from megatron.training.global_vars import get_run_config
 from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
 
-from megatron_rl.device.install import outlast_wandb
 from megatron_rl.device.machine import current_device, peak_memory_bytes
 from megatron_rl.device.offload import release_pinned_memory
-from megatron_rl.device.optimizer_settings import follow_flags
+from megatron_rl.device.patches.adam import skip_next_update
+from megatron_rl.device.patches.optimizer_settings import follow_flags
+from megatron_rl.device.patches.startup import outlast_wandb
 from megatron_rl.metrics import diagnostics
 from megatron_rl.metrics.flops import Flops
 from megatron_rl.metrics.profile import TIMERS, Profile
@@ -171,7 +172,7 @@ class Trainer(Callback):
             optimizer_hooks.warm_up_ahead(self._context.scheduler, batch_size)
         self._metrics["lr"] = get_canonical_lr_for_logging(optimizer.param_groups) or 0.0
         if self._batch.computed_loss_tokens == 0:
-            optimizer_hooks.skip_next_update(optimizer)
+            skip_next_update(optimizer)
 
     def on_train_step_end(self, context: CallbackContext) -> None:
         self._profile.lap("optimizer")

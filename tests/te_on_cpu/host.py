@@ -10,7 +10,7 @@ import torch
 import transformer_engine.common
 import triton
 
-from megatron_rl.device import transformer_engine as offer
+from megatron_rl.device.gpu import transformer_engine as offer
 from tests.te_on_cpu import caller_sees_a_gpu, extension, is_cuda
 
 _H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132, name="stand-in", total_memory=2**33)

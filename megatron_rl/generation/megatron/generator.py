@@ -16,6 +16,9 @@ from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
 
 from megatron_rl.device.offload import unified_pool
+from megatron_rl.device.patches.fp8 import prepare_for_generation
+from megatron_rl.device.patches.generation import record_routes_only_of
+from megatron_rl.device.patches.whole_sequences import WholeSequences
 from megatron_rl.envs.images import required
 from megatron_rl.generation.megatron.controller import Controller
 from megatron_rl.generation.megatron.engine import Engine
@@ -24,9 +27,7 @@ from megatron_rl.generation.megatron.host_groups import Lockstep, StepSizes, on_
 from megatron_rl.generation.megatron.image_wrapper import ImageWrapper
 from megatron_rl.generation.megatron.settings import EngineSettings
 from megatron_rl.generation.megatron.statistics import EngineStatistics
-from megatron_rl.generation.megatron.whole_sequences import WholeSequences
 from megatron_rl.generation.protocol import Request
-from megatron_rl.models.quantised import prepare_for_generation
 from megatron_rl.rollout import Completion, Image
 
 
@@ -37,9 +38,7 @@ class EngineGenerator:
         groups, has_experts = unwrap_model(model).pg_collection, bool(model.config.num_moe_experts)
         self._lockstep = Lockstep(groups, has_experts)
         self._stages = on_host(groups.pp) if model.config.moe_enable_routing_replay else None
-        # The engine records from every router in Megatron's registry, which lists other models' too.
-        routers = (getattr(module, "router_replay", None) for module in model.modules())
-        RouterReplay.global_router_replay_instances[:] = filter(None, routers)
+        record_routes_only_of(model)
         prepare_for_generation(model)
         config = dataclasses.replace(
             settings.setup.to_inference_config(model, verbose=False),

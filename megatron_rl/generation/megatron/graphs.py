@@ -10,7 +10,7 @@ from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.utils import toggle_cuda_graphs
 from megatron.core.utils import unwrap_model
 
-from megatron_rl.device.cuda_graphs import adapt_graphs
+from megatron_rl.device.patches.generation import adapt_graphs
 
 
 @dataclass(frozen=True)

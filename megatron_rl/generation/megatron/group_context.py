@@ -8,8 +8,8 @@ import torch
 from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
 from torch import Tensor
 
-from megatron_rl.device.cpu_memory import use_small_pages
-from megatron_rl.device.kernel_choice import generation_kernel
+from megatron_rl.device.cpu.memory import use_small_pages
+from megatron_rl.device.gpu.kernel_choice import generation_kernel
 from megatron_rl.device.machine import upload
 
 

@@ -13,7 +13,7 @@ from megatron.core.resharding.refit import swap_model_weights
 from megatron.core.transformer.moe.experts import InferenceGroupedMLP
 from megatron.core.utils import unwrap_model
 
-from megatron_rl.device import multicast
+from megatron_rl.device.gpu import multicast
 from megatron_rl.device.machine import current_device
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.weights import whole_model_name

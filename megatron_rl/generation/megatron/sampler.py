@@ -18,7 +18,7 @@ class Sampler:
         """A token for each row, and its log-prob. All but the logits are host tensors."""
         logits, draws = logits[:, : self._vocab_size], uniform(seed, positions)
         if machine.has_gpu():
-            from megatron_rl.device.kernels import sampler as in_triton
+            from megatron_rl.device.gpu.kernels import sampler as in_triton
 
             truncates = bool(top_k.any() or top_p.any())
             draws, temperature, top_k, top_p = _upload_together(draws, temperature, top_k, top_p)

@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from megatron_rl.device.native import library, rows
+from megatron_rl.device.cpu.native import library, rows
 from megatron_rl.device.patching import replace, wrap
 
 

@@ -10,19 +10,21 @@ import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import (
+    ShardedStateDict,
     ShardedTensor,
     ShardedTensorFactory,
     get_checkpoint_parameter_id,
     is_main_replica,
 )
 from megatron.core.optimizer import HybridDeviceOptimizer
+from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer, Range
 from torch import Tensor
+from torch.distributed.checkpoint import ChunkStorageMetadata
 
 from megatron_rl.device.patching import replace, wrap
 
@@ -30,6 +32,8 @@ _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _VALIDATION = "megatron.core.dist_checkpointing.strategies.global_plan_validation"
 
 Shape = tuple[int, ...]
+type Described = dict[int, dict[str, list[ShardedTensor]]]
+type Weight = ShardedTensor | ShardedTensorFactory
 
 
 def adapt_megatron() -> None:
@@ -53,8 +57,10 @@ def rectangles(shape: Shape, start: int, end: int) -> Iterator[tuple[Shape, Shap
         start += count * strides[axis]
 
 
-def _unless_asked_to_gather(gather: Callable[..., Any]) -> Callable[..., Any]:
-    def describe(optimizer: Any, model_state: Any, is_loading: bool, metadata: dict[str, Any]) -> Any:
+def _unless_asked_to_gather(gather: Callable[..., object]) -> Callable[..., object]:
+    def describe(
+        optimizer: DistributedOptimizer, model_state: ShardedStateDict, is_loading: bool, metadata: dict
+    ) -> object:
         if metadata.get("distrib_optim_fully_reshardable_mem_efficient") and not is_loading:
             return gather(optimizer, model_state, is_loading, metadata)
         return _describe_own_state(optimizer, model_state)
@@ -62,14 +68,14 @@ def _unless_asked_to_gather(gather: Callable[..., Any]) -> Callable[..., Any]:
     return describe
 
 
-def _describe_own_state(optimizer: Any, model_state: Any) -> dict[int, dict[str, list[ShardedTensor]]]:
+def _describe_own_state(optimizer: DistributedOptimizer, model_state: ShardedStateDict) -> Described:
     weights = {
         get_checkpoint_parameter_id(entry.data): entry
         for entry in nested_values(model_state)
         if isinstance(entry, ShardedTensor | ShardedTensorFactory)
     }
     written = _written_by_this_group(optimizer, weights)
-    described: dict[int, dict[str, list[ShardedTensor]]] = {}
+    described: Described = {}
     for index, (parameter, owned) in enumerate(_owned_ranges(optimizer)):
         blocks = list(_blocks(weights[id(parameter)], owned.start, owned.end))
         sizes = [math.prod(block.local_shape) for block in blocks]
@@ -89,7 +95,7 @@ def _describe_own_state(optimizer: Any, model_state: Any) -> dict[int, dict[str,
     return described
 
 
-def _load_own_state(optimizer: Any, loaded: dict[int, dict[str, list[Tensor]]]) -> None:
+def _load_own_state(optimizer: DistributedOptimizer, loaded: dict[int, dict[str, list[Tensor]]]) -> None:
     for index, (parameter, _) in enumerate(_owned_ranges(optimizer)):
         states = {name: torch.cat([block.flatten() for block in blocks]) for name, blocks in loaded[index].items()}
         optimizer._set_main_param_and_optimizer_states(parameter, states)
@@ -97,7 +103,7 @@ def _load_own_state(optimizer: Any, loaded: dict[int, dict[str, list[Tensor]]]) 
         optimizer.optimizer._sync_hdo_state_to_sub_optimizers()
 
 
-def _owned_ranges(optimizer: Any) -> Iterator[tuple[Tensor, Any]]:
+def _owned_ranges(optimizer: DistributedOptimizer) -> Iterator[tuple[Tensor, Range]]:
     """Each parameter that this rank holds state for, and for which of its elements."""
     for by_dtype in optimizer.gbuf_ranges:
         for buckets in by_dtype.values():
@@ -106,16 +112,16 @@ def _owned_ranges(optimizer: Any) -> Iterator[tuple[Tensor, Any]]:
                     yield parameter, ranges["param"]
 
 
-def _written_by_this_group(optimizer: Any, weights: dict[int, Any]) -> set[int]:
+def _written_by_this_group(optimizer: DistributedOptimizer, weights: dict[int, Weight]) -> set[int]:
     """Several groups may hold a parameter, as they do a norm. The one with the weight's main copy writes its state."""
     ids = [id(parameter) for buffer in optimizer.buffers for parameter in buffer.param_index_map]
     group = optimizer.data_parallel_group
-    by_rank: list[Any] = [None] * group.size()
+    by_rank: list[list[bool]] = [[] for _ in range(group.size())]
     dist.all_gather_object(by_rank, [is_main_replica(weights[each].replica_id) for each in ids], group=group)
     return {each for each, *is_main in zip(ids, *by_rank, strict=True) if any(is_main)}
 
 
-def _states_in_float32(optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:
+def _states_in_float32(optimizer: DistributedOptimizer, parameter: Tensor) -> dict[str, Tensor]:
     states = optimizer._get_main_param_and_optimizer_states(parameter)
     # A precision-aware optimizer hands out widened copies, and the device may have no room for all of them.
     device = "cpu" if optimizer.config.use_precision_aware_optimizer else None
@@ -125,7 +131,7 @@ def _states_in_float32(optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:
     }
 
 
-def _blocks(weight: ShardedTensor | ShardedTensorFactory, start: int, end: int) -> Iterator[ShardedTensor]:
+def _blocks(weight: Weight, start: int, end: int) -> Iterator[ShardedTensor]:
     """Where elements `start` to `end` of a flattened weight lie in the checkpoint's tensors, without their data."""
     for offset, part in _parts(weight):
         shape, leading = tuple(part.local_shape), part.prepend_axis_num
@@ -134,7 +140,7 @@ def _blocks(weight: ShardedTensor | ShardedTensorFactory, start: int, end: int) 
             yield dataclasses.replace(part, data=None, local_shape=size, global_offset=place, axis_fragmentations=None)
 
 
-def _parts(weight: ShardedTensor | ShardedTensorFactory) -> Iterator[tuple[int, ShardedTensor]]:
+def _parts(weight: Weight) -> Iterator[tuple[int, ShardedTensor]]:
     """A fused weight, such as SwiGLU's gate and up, is stored in parts. Each comes with its first element's index."""
     if isinstance(weight, ShardedTensor):
         yield 0, weight
@@ -149,12 +155,12 @@ def _parts(weight: ShardedTensor | ShardedTensorFactory) -> Iterator[tuple[int, 
         offset += part.data.numel()
 
 
-def _within_each_layer_and_expert(find_overlaps: Callable[..., list[Any]]) -> Callable[..., list[Any]]:
-    """On an axis where every block is one wide, only blocks at the same index can overlap."""
+def _within_each_layer_and_expert(find_overlaps: Callable[..., list[object]]) -> Callable[..., list[object]]:
+    """On an axis where every block has size 1, only blocks at the same index can overlap."""
 
-    def finding(blocks: Sequence[Any]) -> list[Any]:
-        widths = zip(*(block.sizes for block in blocks), strict=True)
-        thin_axes = [axis for axis, sizes in enumerate(widths) if set(sizes) == {1}]
+    def finding(blocks: Sequence[ChunkStorageMetadata]) -> list[object]:
+        by_axis = zip(*(block.sizes for block in blocks), strict=True)
+        thin_axes = [axis for axis, sizes in enumerate(by_axis) if set(sizes) == {1}]
         cells = defaultdict(list)
         for block in blocks:
             cells[tuple(block.offsets[axis] for axis in thin_axes)].append(block)

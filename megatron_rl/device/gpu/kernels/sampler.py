@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.device.kernels import truncation
-from megatron_rl.device.kernels.vocabulary import CHUNK, OPTIONS, TILE, coldness_of, read_chunk, read_summary
+from megatron_rl.device.gpu.kernels import truncation
+from megatron_rl.device.gpu.kernels.vocabulary import CHUNK, OPTIONS, TILE, coldness_of, read_chunk, read_summary
 
 
 @torch.library.custom_op("megatron_rl::sample", mutates_args=())

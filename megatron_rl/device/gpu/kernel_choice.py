@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 
 from megatron_rl.device import machine
-from megatron_rl.device.native import attention as native
+from megatron_rl.device.cpu.native import attention as native
 
 _HALF = (torch.bfloat16, torch.float16)
 FLASH_BLOCK_SIZE = 256

@@ -10,10 +10,11 @@ import torch.nn.functional as F
 from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
-from megatron_rl.device import cpu_products, machine
-from megatron_rl.device.native import attention as native
-from megatron_rl.device.native import library
-from megatron_rl.models.paged_attention import native_reads
+from megatron_rl.device import machine
+from megatron_rl.device.cpu import matmul as cpu_products
+from megatron_rl.device.cpu.native import attention as native
+from megatron_rl.device.cpu.native import library
+from megatron_rl.device.cpu.paged_attention import native_reads
 
 _OPTIONAL = {"self_attention.linear_qkv.bias", "self_attention.q_layernorm.weight", "self_attention.k_layernorm.weight"}
 

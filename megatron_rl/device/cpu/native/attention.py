@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from megatron_rl.device.native import library
+from megatron_rl.device.cpu.native import library
 
 _MOST_WIDTH = 256
 _LANES = 16

@@ -2,21 +2,42 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import torch
-from megatron.core.optimizer import HybridDeviceOptimizer
+from megatron.core.optimizer import Adam, HybridDeviceOptimizer, MegatronOptimizer
+from torch.optim.optimizer import StateDict
 
 from megatron_rl.device.machine import has_gpu
+from megatron_rl.device.patching import wrap
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 _KERNEL_CHOICES = ("fused", "foreach", "capturable")
 
 
-def with_resumable_state(build_optimizer: Callable[..., Any]) -> Callable[..., Any]:
+def adapt_megatron() -> None:
+    wrap("megatron.training.training:get_megatron_optimizer", _with_resumable_state)
+    # The fused Adam of torch counts on the GPU, and the ranks compare what they all save.
+    wrap("megatron.core.optimizer.optimizer:MegatronOptimizer._extract_common_per_param_step", _step_on_the_host)
+
+
+def skip_next_update(optimizer: MegatronOptimizer) -> None:
+    """With no gradient, Adam's momentum and weight decay would still move the weights."""
+
+    def step() -> tuple[bool, float, int]:
+        del optimizer.step
+        return True, 0.0, 0
+
+    optimizer.step = step
+
+
+def _step_on_the_host(extract: Callable[[object], object]) -> object:
+    return staticmethod(lambda state: step.cpu() if torch.is_tensor(step := extract(state)) else step)
+
+
+def _with_resumable_state(build_optimizer: Callable[..., MegatronOptimizer]) -> Callable[..., MegatronOptimizer]:
     """Adam would wait for its first step, but Megatron needs the state to load, and to save before an update."""
 
-    def build(*args: Any, **kwargs: Any) -> Any:
+    def build(*args: object, **kwargs: object) -> MegatronOptimizer:
         optimizer = build_optimizer(*args, **kwargs)
         for part in getattr(optimizer, "chained_optimizers", [optimizer]):
             adam = part.optimizer
@@ -48,7 +69,7 @@ def _create_state(adam: torch.optim.Optimizer) -> None:
             group["fused"] = True  # one kernel, which needs no temporary copy of the weights
 
 
-def _create_hybrid_state(adam: Any) -> None:
+def _create_hybrid_state(adam: HybridDeviceOptimizer) -> None:
     """Megatron's own way is a step with random gradients at a rate of 0, which must leave no trace."""
     with torch.random.fork_rng([torch.cuda.current_device()] if has_gpu() else []):
         adam.dummy_step()
@@ -59,14 +80,14 @@ def _create_hybrid_state(adam: Any) -> None:
         group["step"] = 0
 
 
-def _with_master_state(adam: Any, describe: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def _with_master_state(adam: Adam, describe: Callable[..., object], *args: object, **kwargs: object) -> object:
     for parameter in (parameter for group in adam.param_groups for parameter in group["params"]):
         if not adam.state.get(parameter):
             adam.initialize_state(parameter, adam.store_param_remainders and parameter.dtype == torch.bfloat16)
     return describe(*args, **kwargs)
 
 
-def _translate(adam: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+def _translate(adam: torch.optim.Optimizer, saved: StateDict) -> None:
     """Torch counts steps for each parameter and the fused ones for each group, and a run may move between them.
 
     Megatron also loads one `step` tensor into every state, and torch would advance it once for each parameter.

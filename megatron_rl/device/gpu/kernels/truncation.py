@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.device.kernels.vocabulary import CHUNK, OPTIONS, TILE, coldness_of, read_chunk, read_summary
+from megatron_rl.device.gpu.kernels.vocabulary import CHUNK, OPTIONS, TILE, coldness_of, read_chunk, read_summary
 
 _UNIT = tl.constexpr(2.0**44)
 """The mass of level 0. That of a whole row fits 63 bits."""

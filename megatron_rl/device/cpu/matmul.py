@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.device.native import library
+from megatron_rl.device.cpu.native import library
 from megatron_rl.device.patching import replace, wrap
 
 _LAYERS = "megatron.core.tensor_parallel.layers"

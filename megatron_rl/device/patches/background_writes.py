@@ -13,7 +13,7 @@ from typing import Any
 import torch.distributed as dist
 from megatron.core.dist_checkpointing import ShardedTensor
 from megatron.core.dist_checkpointing.dict_utils import nested_values
-from megatron.core.dist_checkpointing.mapping import is_main_replica
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict, is_main_replica
 from megatron.core.fp8_utils import is_float8tensor
 
 from megatron_rl.device.patching import wrap
@@ -23,7 +23,7 @@ class BackgroundWrites:
     def __init__(self, timeout: timedelta) -> None:
         self._group = dist.new_group(backend="gloo", timeout=timeout)  # the others belong to the training thread
         self._thread = ThreadPoolExecutor(1, "checkpoint")
-        self._unchecked: list[Future[Any]] = []
+        self._unchecked: list[Future[None]] = []
         self._defers = False
         wrap("megatron.core.dist_checkpointing.strategies.torch:TorchDistSaveShardedStrategy.save", self._from_a_copy)
         wrap("torch.distributed.checkpoint:save", self._deferred)
@@ -36,7 +36,7 @@ class BackgroundWrites:
         finally:
             self._defers = False
 
-    def afterwards(self, action: Callable[[], Any]) -> None:
+    def afterwards(self, action: Callable[[], object]) -> None:
         """Run `action` once all earlier writes have succeeded. On rank 0, that means on every rank."""
         earlier = list(self._unchecked)
 
@@ -52,7 +52,7 @@ class BackgroundWrites:
             self._unchecked.pop(0).result()
 
     def _from_a_copy(self, save: Callable[..., None]) -> Callable[..., None]:
-        def saving(strategy: Any, sharded_state_dict: Any, folder: Any) -> None:
+        def saving(strategy: object, sharded_state_dict: ShardedStateDict, folder: object) -> None:
             for shard in nested_values(sharded_state_dict) if self._defers else ():
                 # Other objects are pickled before the write is deferred, and other replicas' tensors are dropped.
                 if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id):
@@ -62,8 +62,8 @@ class BackgroundWrites:
 
         return saving
 
-    def _deferred(self, save: Callable[..., Any]) -> Callable[..., Any]:
-        def saving(state_dict: Any, **options: Any) -> Any:
+    def _deferred(self, save: Callable[..., object]) -> Callable[..., object]:
+        def saving(state_dict: object, **options: Any) -> object:
             if not self._defers:
                 return save(state_dict, **options)
             options["storage_writer"].per_thread_copy_ahead = 0  # or the thread would open a CUDA stream

@@ -1,6 +1,6 @@
 // A dense layer in generation: the other kernels in a row, on scratch memory that stays in the cache.
 #include "attention.cpp"
-#include "product.cpp"
+#include "matmul.cpp"
 #include "rows.cpp"
 
 struct Layer {

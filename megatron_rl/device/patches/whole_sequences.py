@@ -3,8 +3,8 @@ reduce-scatter are two collectives where an all-reduce is one, and in decoding e
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
+from megatron.core.transformer import MegatronModule
 from megatron.core.utils import unwrap_model
 
 _SWITCHES = ("sequence_parallel", "scatter_to_sequence_parallel", "reduce_scatter_embeddings")
@@ -13,7 +13,7 @@ _SWITCHES = ("sequence_parallel", "scatter_to_sequence_parallel", "reduce_scatte
 class WholeSequences:
     """Megatron's `set_model_to_sequence_parallel` would switch on afterwards what had been off."""
 
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: MegatronModule) -> None:
         config, modules = model.config, list(unwrap_model(model).modules())
         # Experts would get every token from every rank, FP8's padding is set up for shares of a sequence, and the
         # inference-optimised layers have collectives of their own.

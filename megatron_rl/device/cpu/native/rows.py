@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from megatron_rl.device.native.library import call
+from megatron_rl.device.cpu.native.library import call
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from megatron_rl.device.attention_kernels import Kernel, kernel_for
-from megatron_rl.device.native import attention as native
+from megatron_rl.device.cpu.native import attention as native
 from megatron_rl.packing.bins import Block
 
 

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from megatron_rl.device.attention_kernels import masked_forward
-from megatron_rl.device.native import attention as native
-from megatron_rl.device.native.attention import Read
-from megatron_rl.models.block_attention import block_attention
+from megatron_rl.device.block_attention import block_attention
+from megatron_rl.device.cpu.native import attention as native
+from megatron_rl.device.cpu.native.attention import Read
 from megatron_rl.packing.bins import Block
 
 _MAX_GATHERED_KEYS = 2**13

@@ -1,0 +1,1 @@
+"""The back end for NVIDIA GPUs. Not yet run on one."""

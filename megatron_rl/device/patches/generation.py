@@ -1,0 +1,64 @@
+"""Patches to Megatron's inference engine and its CUDA graphs, and to the models that they run."""
+
+import functools
+from collections.abc import Callable
+
+import torch
+from megatron.core.fp8_utils import is_float8tensor
+from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
+from megatron.core.transformer.cuda_graphs import ArgMetadata
+from megatron.core.transformer.module import MegatronModule
+from megatron.core.transformer.moe.router_replay import RouterReplay
+from torch import Tensor
+
+from megatron_rl.device.patching import replace, wrap
+
+
+def adapt_megatron() -> None:
+    # The engine's FP8 padding stays on in training, and reroutes sequence parallelism. fp8.py pads instead.
+    engine_wrapper = "megatron.core.inference.model_inference_wrappers.abstract_model_inference_wrapper"
+    replace(f"{engine_wrapper}:prepare_model_for_fp8_inference", lambda model: model)
+    # The refit dequantises MXFP8 alone, and would send other formats' bytes.
+    replace("megatron.core.resharding.execution:_requires_bf16_staging", is_float8tensor)
+    # Generation and training share these buffers. Made in inference mode, training could not write to them.
+    wrap("megatron.core.utils:GlobalMemoryBuffer.get_tensor", torch.inference_mode(False))
+    wrap("megatron.core.transformer.cuda_graphs:_set_skip_fp8_weight_update_tensor", torch.inference_mode(False))
+    # Attention asserts that flash-attn is installed before it reaches the paged attention that replaces it.
+    replace("megatron.core.transformer.attention:is_fa_min_version", lambda *args, **kwargs: True)
+
+
+def keep_logits_unrounded() -> None:
+    """Without Transformer Engine the engine would round its logits to bf16, by up to 0.06, and the trainer does not.
+
+    It needs a GPU, and has not yet run on one.
+    """
+    replace("megatron.core.models.common.language_module.language_module:lm_head_can_emit", lambda *args: True)
+    wrap("megatron.core.tensor_parallel.layers:_linear_forward", _with_unrounded_sums)
+
+
+@functools.cache
+def adapt_graphs() -> None:
+    # They check their arguments' exact types, and so would refuse a subclass of the engine's context.
+    wrap("megatron.core.transformer.cuda_graphs:_check_supported_type", _with_any_context)
+    # Where Transformer Engine is installed, a training graph gives up each input that no Python function has saved
+    # for the backward pass. torch's own norm and attention save theirs in C++, and would read what overwrote them.
+    replace("megatron.core.transformer.cuda_graphs:make_weakref", lambda tensor, inplace=True: tensor)
+
+
+def record_routes_only_of(model: MegatronModule) -> None:
+    """The engine records from every router in Megatron's registry, which lists other models' too."""
+    routers = (getattr(module, "router_replay", None) for module in model.modules())
+    RouterReplay.global_router_replay_instances[:] = filter(None, routers)
+
+
+def _with_unrounded_sums(linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def forward(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
+        if dtype is None or dtype == rows.dtype or bias is not None:
+            return linear(rows, weight, bias, dtype)
+        return torch.mm(rows.flatten(0, -2), weight.T, out_dtype=dtype).unflatten(0, rows.shape[:-1])
+
+    return forward
+
+
+def _with_any_context(check: Callable[[ArgMetadata], None]) -> Callable[[ArgMetadata], None]:
+    return lambda argument: None if issubclass(argument.type, DynamicInferenceContext) else check(argument)
