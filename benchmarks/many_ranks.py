@@ -233,7 +233,7 @@ class Step:
         """With the filters and the collection's metrics."""
         live = SimpleNamespace(collect=lambda *_: groups, accept_failures=_nothing, take_metrics=_nothing)
         record = SimpleNamespace(rollouts=_nothing, keep_last=_nothing)
-        bench = MegatronModelRunner(self._settings, ranks, [], None, None)
+        bench = MegatronModelRunner(self._settings, ranks, [], None, {})
         profile = SimpleNamespace(phase=contextlib.nullcontext)
         return Collector(self._settings, ranks, None, record, bench, live, None, profile).collect(0, 0)[0]
 

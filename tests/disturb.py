@@ -13,7 +13,7 @@ PLACES = {
     "engine step": "megatron_rl.generation.megatron.generator:EngineGenerator.step",
     "deposit": "megatron_rl.storage.bank:Bank.add",
     "evaluation": "megatron_rl.rollouts.sources:LiveRollouts.evaluate",
-    "reward model's step": "megatron_rl.training.auxiliary:SecondModel.step",
+    "reward model's step": "megatron_rl.training.auxiliary:LoadedModel.step",
     "backward": "megatron_rl.training.step:loss_func",
     "update": "megatron_rl.training.trainer:Trainer.before_optimizer_step",
     "end of a step": "megatron_rl.training.trainer:Trainer._export",

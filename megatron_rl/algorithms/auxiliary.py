@@ -36,7 +36,7 @@ class Optimisation:
 
 
 @dataclass(frozen=True, kw_only=True)
-class RewardModel:
+class AuxiliaryModel:
     output: Literal["logprobs", "scores"]
     """The sampled tokens' log-probs at temperature 1; or a new hidden → 1 head, read where each token is predicted."""
     optimisation: Optimisation | None
@@ -49,17 +49,19 @@ class RewardModel:
 class ModelRunner(Protocol):
     """Passes over groups that many ranks hold. Each result comes back to the rank that holds its group."""
 
-    def run(self, model: Literal["reward_model", "reference", "policy"], groups: list[Group]) -> Outputs:
+    def run(self, model: str, groups: list[Group]) -> Outputs:
         """Without gradients. Log-probs are at temperature 1."""
 
-    def train(self, groups: list[Group], loss: ResponseLoss) -> tuple[Outputs, dict[str, float]]:
+    def train(
+        self, groups: list[Group], loss: ResponseLoss, model: str = "reward_model"
+    ) -> tuple[Outputs, dict[str, float]]:
         """Update the reward model. Gives each output from before its mini-batch's step, and loss, grad_norm and lr."""
 
     def gather[T](self, values: Sequence[T]) -> list[T]:
         """All ranks' values, on every rank. For a few numbers a rollout, never for tokens."""
 
 
-Workbench = ModelRunner  # its released name
+RewardModel, Workbench = AuxiliaryModel, ModelRunner
 
 
 def pair_accuracy(scores: Sequence[float], correct: Sequence[bool], tie: float = 0.5) -> float | None:

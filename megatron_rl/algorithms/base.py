@@ -54,6 +54,10 @@ class Algorithm:
     def reward_model(self) -> RewardModel | None:
         return None
 
+    @property
+    def auxiliary_models(self) -> Mapping[str, RewardModel | None]:
+        return {"reward_model": self.reward_model}
+
     def advantages(self, group: Group) -> list[float]:
         """One for each rollout. Called once, on the whole group, before anything is dropped or sharded."""
         raise NotImplementedError

@@ -93,10 +93,11 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
     sizes.resolve_lengths(flags)
     algorithm = build_algorithm(kind, flags, schedule)
     tokenizer = models.load_tokenizer(flags, start)
-    second = None if args.rl_rollout_only else algorithm.reward_model
+    specs = {name: spec for name, spec in algorithm.auxiliary_models.items() if spec and not args.rl_rollout_only}
     trains = not (args.skip_train or args.rl_rollout_only)
-    needs_reference = bool((algorithm.needs_reference and trains) or (second and second.needs_reference))
-    resident = Models(trains, needs_reference and keeps_reference_on_the_gpu(args), second is not None)
+    needs_reference = (algorithm.needs_reference and trains) or any(spec.needs_reference for spec in specs.values())
+    trained = sum(spec.optimisation is not None for spec in specs.values())
+    resident = Models(trains, needs_reference and keeps_reference_on_the_gpu(args), len(specs), trained)
     resolve_inference_layers(flags, resident, graphs, sees_images=vision is not None)
     memory = resolve_memory(flags, graphs, fit_to_memory(flags, layout.generation_sizes(args), resident, graphs))
     inference_args = layout.inference_layout(flags)
@@ -114,7 +115,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm, checkpointing)
         settings = dataclasses.replace(settings, graphs=graphs, vision=vision)
         reference = place_reference(flags, start, settings, needs_reference)
-        reward_model = models.resolve_reward_model(args, start, second) if second else None
+        auxiliary = {name: models.resolve_auxiliary_model(args, start, name, spec) for name, spec in specs.items()}
 
     environments = None
     if args.langrl_env_config and tokenizer:
@@ -147,7 +148,7 @@ def assemble(store: Any, console: Console, claim: Claim) -> tuple[Any, Trainer]:
         console.say("dry run: the flags and the data are accepted")
         sys.exit(0)
     resumption = continuation.resolve_continuation(flags, start, identity, position, run)
-    return config, Trainer(settings, console, environments, replay, reference, reward_model, resumption)
+    return config, Trainer(settings, console, environments, replay, reference, auxiliary, resumption)
 
 
 def _settings(

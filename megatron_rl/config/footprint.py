@@ -16,7 +16,9 @@ class Models:
 
     trains: bool
     has_reference: bool = False
-    has_reward_model: bool = False
+    auxiliary: int = 0
+    trained_auxiliary: int = 0
+    """Those among them that have an optimizer."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ def estimate(args: argparse.Namespace, generation: argparse.Namespace | None, mo
             experts /= args.world_size / (_expert_ranks(args) * args.pipeline_model_parallel_size)
         # Two moments, and master weights unless the model is in float32.
         optimizer = 0 if args.optimizer_cpu_offload else (12 if _itemsize(args) == 2 else 8) * (dense + experts)
-    others = weights * models.has_reference + (weights + gradients + optimizer) * models.has_reward_model
+    others = (
+        weights * (models.auxiliary + int(models.has_reference)) + (gradients + optimizer) * models.trained_auxiliary
+    )
     if generation is not None:
         others += _itemsize(args) * sum(_parameters(generation)) + dispatch_bytes(generation)
     token = _activations(args) if models.trains else 0.0

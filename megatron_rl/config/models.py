@@ -14,7 +14,7 @@ from megatron.training.checkpointing import checkpoint_exists
 from megatron.training.global_vars import rebuild_tokenizer
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
-from megatron_rl.algorithms.auxiliary import RewardModel
+from megatron_rl.algorithms.auxiliary import AuxiliaryModel
 from megatron_rl.config.lora import adapter_hooks
 from megatron_rl.config.parsing import Flags
 from megatron_rl.config.start import Start
@@ -34,7 +34,7 @@ from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.models.tokenizer_files import explained, from_pretrained
 from megatron_rl.models.weights import load_weights, scale_rope
-from megatron_rl.storage.checkpoints import REWARD_MODEL
+from megatron_rl.storage.checkpoints import auxiliary_folder
 from megatron_rl.training.model_source import ModelSource
 
 
@@ -123,16 +123,16 @@ def resolve_reference(args: argparse.Namespace, start: Start) -> ModelSource:
     return _beside_the_policy(args, start, args.rl_reference_model, "reference", loads=True)
 
 
-def resolve_reward_model(args: argparse.Namespace, start: Start, spec: RewardModel) -> ModelSource:
-    """Likewise, but one that trains continues from its own checkpoint."""
+def resolve_auxiliary_model(args: argparse.Namespace, start: Start, name: str, spec: AuxiliaryModel) -> ModelSource:
+    """The starting policy unless another is named. One that trains continues from its own checkpoint."""
     resumes, has_scores = spec.optimisation is not None and start.resumes is not None, spec.output == "scores"
-    folder = str(Path(args.load or "") / REWARD_MODEL)
+    folder, role = str(auxiliary_folder(Path(args.load or ""), name)), name.replace("_", " ")
     if resumes and (not checkpoint_exists(folder) or has_score_layer(folder, start.iteration) == (not has_scores)):
         raise UserError(
-            f"the run in {start.resumes} has no reward model for --rl-algorithm {args.rl_algorithm} to continue; "
+            f"the run in {start.resumes} has no {role} for --rl-algorithm {args.rl_algorithm} to continue; "
             "pass its checkpoint as --pretrained-checkpoint, with a new --rl-output-dir"
         )
-    return _beside_the_policy(args, start, args.rl_reward_model, "reward model", not resumes, has_scores)
+    return _beside_the_policy(args, start, getattr(args, f"rl_{name}"), role, not resumes, has_scores)
 
 
 def _beside_the_policy(
@@ -142,7 +142,7 @@ def _beside_the_policy(
     args.disable_parameter_transpose_cache = True  # its FP8 casts would stay on the device between its few passes
     args.perform_initialization = False
     args.moe_enable_routing_replay = False  # it is a model of its own, with its own routes
-    # Balancing losses are scaled for a mean over tokens, and the reward model's is over responses.
+    # Balancing losses are scaled for a mean over tokens, and an auxiliary model's is over responses.
     args.moe_aux_loss_coeff = [0.0] * len(args.moe_aux_loss_coeff) if isinstance(args.moe_aux_loss_coeff, list) else 0.0
     args.moe_z_loss_coeff, args.moe_router_bias_update_rate = None, 0.0
     checkpoint = start.checkpoint if name is None else name if checkpoint_exists(name) else None
@@ -152,9 +152,7 @@ def _beside_the_policy(
         config = _model_config(args, start.huggingface, has_weights=False)
         if loads and has_score_layer(checkpoint, step):
             if not may_have_scores:
-                raise UserError(
-                    f"{checkpoint} has OREAL's score head, and the {role} here is a language model; name one"
-                )
+                raise UserError(f"{checkpoint} has a score head, and the {role} here is a language model; name one")
             config.pre_wrap_hooks.append(install_score_layer)
         return ModelSource(config, checkpoint if loads else None, step)
     model = start.huggingface if name is None else open_model(name)

@@ -94,7 +94,7 @@ def place_reference(flags: Flags, start: Start, settings: Settings, is_needed: b
 
 
 def _check_remote_reference(flags: Flags, algorithm: Algorithm, temperature: float) -> None:
-    if algorithm.reward_model is not None and algorithm.reward_model.needs_reference:
+    if any(spec and spec.needs_reference for spec in algorithm.auxiliary_models.values()):
         flags.warnings.append(
             "vLLM rounds otherwise than the trainer, so until the reward model has moved away from the reference, "
             "its log-ratios are noise and not 0"

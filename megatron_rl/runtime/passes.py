@@ -1,12 +1,13 @@
-"""A model's passes over bins, outside Megatron's own step: without gradients, or for the reward model's loss."""
+"""A model's passes over bins, outside Megatron's own step: without gradients, or for an auxiliary model's loss."""
 
+import functools
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
 from megatron.core.pipeline_parallel import get_forward_backward_func
+from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from megatron_rl.algorithms.auxiliary import ResponseLoss
@@ -34,19 +35,21 @@ def responses_of(bin: Bin) -> Responses:
 
 
 @torch.no_grad()
-def compute_outputs(model: list[Any], bins: list[Bin], head: Head) -> list[Tensor]:
+def compute_outputs(model: list[MegatronModule], bins: list[Bin], head: Head) -> list[Tensor]:
     """The head's output for each whole bin on the last pipeline stage, and an empty list on the others."""
     was_training = model[0].training
     for chunk in model:
         chunk.eval()
-    outputs = _schedule(model, bins, head, lambda bin, output, non_loss_data: whole(output, bin), trains=False)
+    outputs: list[Tensor] = _schedule(
+        model, bins, head, lambda bin, output, non_loss_data: whole(output, bin), trains=False
+    )
     for chunk in model:
         chunk.train(was_training)
     return outputs
 
 
-def descend_response_loss(
-    model: list[Any], bins: list[Bin], responses: int, head: Head, loss: ResponseLoss
+def backward_response_loss(
+    model: list[MegatronModule], bins: list[Bin], responses: int, head: Head, loss: ResponseLoss
 ) -> tuple[list[Tensor], float]:
     """Accumulate the gradient of the mean loss of all ranks' `responses`. Gives the outputs and their summed loss."""
     is_first = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
@@ -55,22 +58,25 @@ def descend_response_loss(
         values = whole(output, bin)
         total = loss(values, responses_of(bin)).sum() if len(bin.lengths) else values.sum()
         # As for the policy, one micro-batch on one rank brings the whole denominator.
-        count = responses * (is_first and bin is bins[0])
-        return (
-            total,
-            output.new_full((), count, dtype=torch.int),
-            {"values": values.detach(), "loss": total.detach().clone()},
-        )
+        count = responses if is_first and bin is bins[0] else 0
+        report = {"values": values.detach(), "loss": total.detach().clone()}
+        return total, output.new_full((), count, dtype=torch.int), report
 
-    reports = _schedule(model, bins, head, loss_func, trains=True)
+    reports: list[dict[str, Tensor]] = _schedule(model, bins, head, loss_func, trains=True)
     return [report["values"] for report in reports], sum(float(report["loss"]) for report in reports)
 
 
-def _schedule(model: list[Any], bins: list[Bin], head: Head, finish: Callable[..., Any], trains: bool) -> list[Any]:
-    def step(data_iterator: Iterator[Bin], chunk: Any) -> tuple[Tensor, Callable[..., Any]]:
+def _schedule[T](
+    model: list[MegatronModule],
+    bins: list[Bin],
+    head: Head,
+    finish: Callable[..., T | tuple[Tensor, Tensor, T]],
+    trains: bool,
+) -> list[T]:
+    def step(data_iterator: Iterator[Bin], chunk: MegatronModule) -> tuple[Tensor, Callable[..., object]]:
         HEARTBEAT.beat()
         bin = next(data_iterator)
-        return head(chunk, bin), lambda *args, **kwargs: finish(bin, *args, **kwargs)
+        return head(chunk, bin), functools.partial(finish, bin)
 
     return get_forward_backward_func()(
         forward_step_func=step,

@@ -22,6 +22,8 @@ EXPORT_FILES = "export"
 """Inside that: the tokenizer and generation config as the run used them, if they are not the starting model's."""
 REWARD_MODEL = "reward_model"
 """Beside them, and laid out like the policy's folder."""
+AUXILIARY = "auxiliary"
+"""Holds such a folder for each of an algorithm's other trained models."""
 RUN_FILE = "run.json"
 DAMAGED = "damaged"
 """Beside them too."""
@@ -33,6 +35,10 @@ _TRACKER = "latest_checkpointed_iteration.txt"
 
 def iteration_name(step: int) -> str:
     return f"iter_{step:07d}"
+
+
+def auxiliary_folder(root: Path, name: str) -> Path:
+    return root / name if name == REWARD_MODEL else root / AUXILIARY / name
 
 
 def step_of(path: Path) -> int | None:
@@ -78,6 +84,9 @@ class CheckpointFolder:
         earlier = (self.root / iteration_name(step) for step in reversed(self.steps()) if step < (step_of(folder) or 0))
         return [each for each in earlier if (each / STATE).is_dir()]
 
+    def auxiliary_roots(self) -> list[Path]:
+        return [self.root / REWARD_MODEL, *sorted(self.root.glob(f"{AUXILIARY}/*/"))]
+
     def staging(self, step: int) -> Path:
         return self.root / f".{iteration_name(step)}.partial"
 
@@ -95,7 +104,8 @@ class CheckpointFolder:
             for path in (root / iteration_name(step)).rglob("*"):
                 if path.suffix != ".distcp":
                     sync(path)
-        sync(self.root / REWARD_MODEL / iteration_name(step))
+        for root in self.auxiliary_roots():
+            sync(root / iteration_name(step))
         target = self.root / iteration_name(step) / STATE
         shutil.rmtree(target, ignore_errors=True)
         self._write_manifest(step)
@@ -123,7 +133,7 @@ class CheckpointFolder:
         for folder in folders:
             for root in reversed(self._roots()):  # the policy last, so that the next start finishes after a kill
                 if (root / folder.name).exists():
-                    (target := aside / root.relative_to(self.root)).mkdir(exist_ok=True)
+                    (target := aside / root.relative_to(self.root)).mkdir(parents=True, exist_ok=True)
                     (root / folder.name).rename(target / folder.name)
         self.point_trackers_at_the_latest()
 
@@ -156,18 +166,19 @@ class CheckpointFolder:
             threading.Thread(target=_remove, args=(doomed,), name="prune", daemon=False).start()
 
     def _write_manifest(self, step: int) -> None:
-        policy, reward_model = (describe_folder(root / iteration_name(step)) for root in self._roots())
-        # The weights load without Megatron's copy of the tokenizer.
-        policy, reward_model = (
-            {n: own[n] for n in own if not n.startswith("tokenizer/")} for own in (policy, reward_model)
-        )
+        manifest = {}
+        for root in self._roots():
+            key = "policy" if root == self.root else root.relative_to(self.root).as_posix()
+            files = describe_folder(root / iteration_name(step))
+            # The weights load without Megatron's copy of the tokenizer.
+            manifest[key] = {name: files[name] for name in files if not name.startswith("tokenizer/")}
         (self.staging(step) / MANIFEST).unlink(missing_ok=True)
         state = describe_folder(self.staging(step))
         state.pop(_TIMED, None)  # a user may remove it, to keep the checkpoint
-        write_json(self.staging(step) / MANIFEST, {"policy": policy, REWARD_MODEL: reward_model, "state": state})
+        write_json(self.staging(step) / MANIFEST, manifest | {"state": state})
 
     def _roots(self) -> list[Path]:
-        return [self.root, self.root / REWARD_MODEL]
+        return [self.root, *self.auxiliary_roots()]
 
     def _staged_steps(self) -> list[int]:
         return [step for folder in self.root.glob(".iter_*.partial") if (step := step_of(folder)) is not None]

@@ -19,7 +19,15 @@ from typing import Any, NamedTuple
 import yaml
 
 from megatron_rl.errors import UserError
-from megatron_rl.storage.checkpoints import REWARD_MODEL, RUN_CONFIG, STATE, TRAIN_STATE, CheckpointFolder, step_of
+from megatron_rl.storage.checkpoints import (
+    AUXILIARY,
+    REWARD_MODEL,
+    RUN_CONFIG,
+    STATE,
+    TRAIN_STATE,
+    CheckpointFolder,
+    step_of,
+)
 from megatron_rl.storage.files import Damaged, read_json, reading
 from megatron_rl.storage.groups import decode_group
 from megatron_rl.storage.manifest import MANIFEST, describe_file
@@ -42,10 +50,10 @@ def find_damage(
 ) -> str | None:
     """What is wrong with this rank's share of an `iter_N`, if anything.
 
-    `whole_run` adds what only a run that continues needs: its own state and its reward model.
+    `whole_run` adds what only a run that continues needs: its own state and its auxiliary models.
     """
-    reward_model = folder.parent / REWARD_MODEL / folder.name
-    models = [folder, reward_model] if whole_run and reward_model.is_dir() else [folder]
+    roots = CheckpointFolder(folder.parent).auxiliary_roots() if whole_run else []
+    models = [folder, *(root / folder.name for root in roots if (root / folder.name).is_dir())]
     try:
         if rank == 0:
             _check_files(folder, models, whole_run)
@@ -85,10 +93,9 @@ def _check_manifest(folder: Path, manifest: dict[str, Any], whole_run: bool) -> 
     try:
         files = {folder / name: (size, digest) for name, (size, digest) in manifest["policy"].items()}
         if whole_run:
-            others = {
-                folder / STATE: manifest["state"],
-                folder.parent / REWARD_MODEL / folder.name: manifest[REWARD_MODEL],
-            }
+            others = {folder / STATE: manifest["state"]}
+            for root in [REWARD_MODEL, *(key for key in manifest if key.startswith(f"{AUXILIARY}/"))]:
+                others[folder.parent / root / folder.name] = manifest[root]
             files |= {root / name: (size, digest) for root in others for name, (size, digest) in others[root].items()}
     except (KeyError, TypeError, ValueError, AttributeError):
         raise Damaged(f"{folder / STATE / MANIFEST} is not a list of files") from None

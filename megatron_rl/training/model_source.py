@@ -1,29 +1,38 @@
-"""Building a model beside the policy, sharded like it: the frozen reference, or the reward model."""
+"""Building a model beside the policy, sharded like it: the frozen reference, or an auxiliary model."""
 
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from megatron.core.distributed import DistributedDataParallelConfig
 from megatron.core.process_groups_config import ProcessGroupCollection
+from megatron.core.transformer.module import MegatronModule
 from megatron.core.utils import unwrap_model
 from megatron.training.checkpointing import load_checkpoint
+from megatron.training.models import ModelConfig
 
 from megatron_rl.device.machine import current_device
 from megatron_rl.models.weights import precise_parameters
+
+type Chunks = list[MegatronModule]
 
 
 @dataclass(frozen=True)
 class ModelSource:
     """The weights come from the config's pre-wrap hooks, from a checkpoint, or from the policy."""
 
-    model_config: Any
+    model_config: ModelConfig
     checkpoint: str | None = None
     checkpoint_step: int | None = None
     copies_policy: bool = False
 
-    def build(self, policy: list[Any], *hooks: Callable[[list[Any]], list[Any]], ddp_config: Any = None) -> list[Any]:
+    def build(
+        self,
+        policy: Chunks,
+        *hooks: Callable[[Chunks], Chunks],
+        ddp_config: DistributedDataParallelConfig | None = None,
+    ) -> Chunks:
         """`hooks` get the chunks once they have their weights. Without `ddp_config`, the model is frozen."""
         before = [*self.model_config.pre_wrap_hooks, lambda chunks: self._fill(chunks, policy), *hooks]
         config = dataclasses.replace(self.model_config, pre_wrap_hooks=before)
@@ -40,7 +49,7 @@ class ModelSource:
         return model
 
     @torch.no_grad()
-    def _fill(self, chunks: list[Any], policy: list[Any]) -> list[Any]:
+    def _fill(self, chunks: Chunks, policy: Chunks) -> Chunks:
         if self.checkpoint is not None:
             place = {"load_dir": self.checkpoint, "ckpt_step": self.checkpoint_step, "pretrained_checkpoint": None}
             load_checkpoint(chunks, None, None, finetune=True, **place)

@@ -1,4 +1,4 @@
-"""A whole checkpoint: Megatron's of the policy, the reward model's, the run's own state, and then the commit."""
+"""A whole checkpoint: Megatron's of the policy, the auxiliary models', the run's own state, and then the commit."""
 
 import contextlib
 import time
@@ -20,7 +20,7 @@ from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import CheckpointFolder
-from megatron_rl.training.auxiliary import SecondModel
+from megatron_rl.training.auxiliary import AuxiliaryModels
 from megatron_rl.training.settings import Checkpointing
 
 
@@ -30,11 +30,12 @@ class Saving:
         context: CallbackContext,
         settings: Checkpointing,
         ranks: Ranks,
-        second: SecondModel | None,
+        auxiliary: AuxiliaryModels,
         bank: Bank | None,
         write_state: Callable[[Path, int], None],
     ) -> None:
-        self._context, self._settings, self._ranks, self._second, self._bank = context, settings, ranks, second, bank
+        self._context, self._settings, self._ranks, self._bank = context, settings, ranks, bank
+        self._auxiliary = auxiliary
         self._write_state, config = write_state, get_run_config()
         self._folder = CheckpointFolder(Path(config.checkpoint.save))
         self._started_at = self._saved_at = context.train_state.iteration
@@ -90,8 +91,7 @@ class Saving:
         if self._ranks.rank == 0 and iteration == self._timed_step:
             self._folder.mark_as_timed(iteration)
         with self._background.deferring() if self._background else contextlib.nullcontext():
-            if self._second is not None:
-                self._second.save(iteration)
+            self._auxiliary.save(iteration)
             save_policy()
         if get_run_config().checkpoint.ckpt_format == "torch":
             self._folder.sync_legacy_files(iteration)

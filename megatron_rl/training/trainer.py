@@ -34,7 +34,7 @@ from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import iteration_name
 from megatron_rl.training import optimizer_hooks
-from megatron_rl.training.auxiliary import SecondModel
+from megatron_rl.training.auxiliary import AuxiliaryModels
 from megatron_rl.training.exporting import export_policy
 from megatron_rl.training.model_runner import MegatronModelRunner
 from megatron_rl.training.model_source import ModelSource
@@ -52,12 +52,12 @@ class Trainer(Callback):
         environments: Environments | None,
         replay: Replay | None,
         reference: ReferenceSource | None,
-        reward_model: ModelSource | None,
+        auxiliary: dict[str, ModelSource],
         continuation: Continuation,
     ) -> None:
         self.settings = settings
         self._console, self._environments, self._replay = console, environments, replay
-        self._reference, self._reward_model = reference, reward_model
+        self._reference, self._auxiliary = reference, auxiliary
         self._continuation = continuation
         self._reference_model: Reference | None = None
         self._progress: Progress | None = None
@@ -94,19 +94,15 @@ class Trainer(Callback):
         bank = Bank(self._continuation.bank, console.warn) if self._continuation.bank else None
         if bank is not None:
             bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
-        second = None
-        if (spec := settings.algorithm.reward_model) is not None and self._reward_model is not None:
-            second = SecondModel(spec, self._reward_model, self._model, settings.head)
-            if start and spec.optimisation is not None:
-                second.load(start)
+        auxiliary = AuxiliaryModels(self._auxiliary, settings, self._model, start)
         if self._environments is not None:  # last, since its cache takes a share of the memory that is left
             self.live = LiveRollouts(self._environments, self._model, self._optimizer, settings, ranks, console, bank)
         saves_optimizer = self._optimizer is not None and config.checkpoint.save_optim
         self._course = Course(self._continuation, settings, ranks, self.live, saves_optimizer)
         self._record = Record(settings.output_dir, ranks, start)
         self._profile = Profile(settings.profile_dir, ranks, start)
-        self._saving = Saving(context, settings.checkpointing, ranks, second, bank, self._course.write)
-        bench = MegatronModelRunner(settings, ranks, self._model, self._reference_model, second)
+        self._saving = Saving(context, settings.checkpointing, ranks, auxiliary, bank, self._course.write)
+        bench = MegatronModelRunner(settings, ranks, self._model, self._reference_model, auxiliary.by_name)
         self._collector = Collector(
             settings, ranks, console, self._record, bench, self.live, self._replay, self._profile
         )
