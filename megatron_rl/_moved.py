@@ -98,6 +98,7 @@ MOVED = {
     "models.paged_attention": "device.cpu.paged_attention",
     "models.span_attention": "device.gpu.attention",
     "packing.dealing": "packing.balancing",
+    "storage.groups": "rollout_json",
     "training.agreement": "rollouts.agreement",
     "training.collector": "rollouts.collector",
     "training.console": "runtime.console",

@@ -10,8 +10,8 @@ import torch
 from megatron_rl.device.patching import wrap
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group, Rollout
+from megatron_rl.rollout_json import decode_group, encode_group
 from megatron_rl.storage.bank import Bank, BankSettings
-from megatron_rl.storage.groups import decode_group, encode_group
 from tests import tiny
 from tests.disturb import at, terminate
 from tests.launcher import train

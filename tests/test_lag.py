@@ -11,7 +11,7 @@ import pytest
 import torch
 
 from megatron_rl.device.patching import wrap
-from megatron_rl.storage.groups import decode_group
+from megatron_rl.rollout_json import decode_group
 from tests import oracle, tiny
 from tests.disturb import at, terminate
 from tests.launcher import read_lines, train, untimed, write_lines

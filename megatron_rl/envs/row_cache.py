@@ -1,39 +1,35 @@
 """What a first start learns of a dataset, kept for the later ones. It is named for its content, and safe to delete."""
 
-import contextlib
 import functools
 import hashlib
-import os
 import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from filelock import FileLock
 
 from megatron_rl.digests import digest
+from megatron_rl.storage.files import appearing_whole
 
 _QUICK_TO_READ_BYTES = 2**24
 _SETTLED_SECONDS = 2  # a file system's clock may not tell two edits within this time apart
 
 
-def cached(key: Any, suffix: str, write: Callable[[Path], None]) -> Path:
+def cached(key: object, suffix: str, write: Callable[[Path], None]) -> Path:
     """The file for this key. One rank has `write` make it, and it appears only once it is whole."""
     import datasets  # slow, and `megatron-rl score` has no use for it
 
     target = Path(datasets.config.HF_DATASETS_CACHE) / "megatron_rl" / f"{digest([key, _code()])}{suffix}"
     if not target.exists():
         target.parent.mkdir(parents=True, exist_ok=True)
-        partial = target.with_suffix(f".{os.urandom(4).hex()}")  # locks need not hold between nodes
-        with FileLock(target.with_suffix(".lock")), contextlib.ExitStack() as cleanup:
-            cleanup.callback(partial.unlink, missing_ok=True)
+        with FileLock(target.with_suffix(".lock")):
             if not target.exists():
-                write(partial)
-                partial.replace(target)
+                with appearing_whole(target, has_other_writers=True) as partial:  # locks need not hold between nodes
+                    write(partial)
     return target
 
 
-def stamp(path: Path) -> list[Any]:
+def stamp(path: Path) -> list[str | int]:
     """It changes with any edit, also one that restores the time of the last modification."""
     status = path.stat()
     return [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]

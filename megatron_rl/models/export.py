@@ -16,6 +16,7 @@ from megatron_rl.models.families import ROUTER_BIAS
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.smolvlm import with_tower
 from megatron_rl.models.weight_files import INDEX_FILE, SINGLE_FILE
+from megatron_rl.storage.files import partial_path, publish
 
 _FILE_BYTES = 10**9
 
@@ -54,14 +55,14 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 @contextlib.contextmanager
 def appearing_whole(folder: Path, is_in_charge: bool = True) -> Iterator[Path]:
-    partial = folder.with_name(f".{folder.name}.partial")
+    partial = partial_path(folder)
     if is_in_charge:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir(parents=True)
     yield partial
     if is_in_charge:
         shutil.rmtree(folder, ignore_errors=True)
-        partial.rename(folder)
+        publish(partial, folder)
 
 
 def _batches(tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:

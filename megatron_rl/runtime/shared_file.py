@@ -8,7 +8,7 @@ import numpy as np
 
 from megatron_rl.errors import UserError
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.storage.files import sync
+from megatron_rl.storage.files import partial_path, publish
 
 _EDGE = 64  # bytes at each end of a piece that are read back
 _REMEDY = "put --rl-output-dir on a file system that all nodes share, such as Lustre or NFS"
@@ -16,7 +16,7 @@ _REMEDY = "put --rl-output-dir on a file system that all nodes share, such as Lu
 
 def write_together(path: Path, pieces: dict[int, bytes], ranks: Ranks) -> None:
     """Every rank calls this, with numbers of its own. The file has all pieces in order of number, or is absent."""
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_path(path)
     mine = np.array([(number, len(piece)) for number, piece in pieces.items()], np.int64).reshape(-1, 2)
     table = np.concatenate(ranks.gather(mine))
     numbers, sizes = table[table[:, 0].argsort()].T
@@ -39,7 +39,7 @@ def write_together(path: Path, pieces: dict[int, bytes], ranks: Ranks) -> None:
         on_each(ranks.rank == 0, lambda: _create(partial, int(sizes.sum())))
         on_each(bool(placed), lambda: _write(partial, placed))
         on_each(bool(placed), lambda: _check(partial, placed))
-        on_each(ranks.rank == 0, lambda: _publish(partial, path))
+        on_each(ranks.rank == 0, lambda: publish(partial, path))
     finally:
         if ranks.rank == 0:
             partial.unlink(missing_ok=True)
@@ -74,8 +74,3 @@ def _check(path: Path, placed: list[tuple[int, bytes]]) -> None:
                 edge = piece[offset : offset + _EDGE]
                 if os.pread(file.fileno(), len(edge), start + offset) != edge:
                     raise UserError(f"in {path.parent}, one rank's write replaced another's; {_REMEDY}")
-
-
-def _publish(partial: Path, path: Path) -> None:
-    partial.replace(path)
-    sync(path.parent)

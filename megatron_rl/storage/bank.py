@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.rollout import Group
+from megatron_rl.rollout_json import decode_group, encode_group
 from megatron_rl.storage.checkpoints import iteration_name, step_of
 from megatron_rl.storage.files import FORMAT, check_format, sync
-from megatron_rl.storage.groups import decode_group, encode_group
 
 type Contents = dict[tuple[int, int], tuple[str, int]]
 """(Steps done when it was sampled, its index) → (file, offset)."""

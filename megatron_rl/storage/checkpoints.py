@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.errors import UserError
-from megatron_rl.storage.files import sync, write_atomically, write_json
+from megatron_rl.storage.files import partial_path, publish, sync, write_atomically, write_json
 from megatron_rl.storage.manifest import MANIFEST, describe_folder
 
 STATE = "megatron_rl"
@@ -88,7 +88,7 @@ class CheckpointFolder:
         return [self.root / REWARD_MODEL, *sorted(self.root.glob(f"{AUXILIARY}/*/"))]
 
     def staging(self, step: int) -> Path:
-        return self.root / f".{iteration_name(step)}.partial"
+        return partial_path(self.root / iteration_name(step))
 
     def mark_as_timed(self, step: int) -> None:
         (self.staging(step) / _TIMED).touch()
@@ -109,8 +109,7 @@ class CheckpointFolder:
         target = self.root / iteration_name(step) / STATE
         shutil.rmtree(target, ignore_errors=True)
         self._write_manifest(step)
-        self.staging(step).rename(target)
-        sync(target.parent)
+        publish(self.staging(step), target)
         sync(self.root)
 
     def repair(self) -> None:

@@ -3,7 +3,7 @@
 import contextlib
 import json
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,25 +30,43 @@ def reading(path: Path) -> Iterator[None]:
         raise Outage(f"the file system cannot read {path} ({error.strerror})") from None
 
 
-def check_format(record: dict[str, Any], name: object) -> None:
+def check_format(record: Mapping[str, object], name: object) -> None:
     if (version := record.get("format", 1)) not in range(1, FORMAT + 1):
         raise UserError(
             f"{name} has format {version!r:.40}, and this release reads up to {FORMAT}; upgrade megatron_rl"
         )
 
 
-def write_atomically(path: Path, pieces: Iterable[str] | bytes) -> None:
+def partial_path(path: Path) -> Path:
+    """Where a file or folder is written, out of its readers' sight."""
+    return path.with_name(f".{path.name}.partial")
+
+
+def publish(partial: Path, path: Path) -> None:
+    """Give what was written its name, in one step that a crash cannot split."""
+    partial.replace(path)
+    sync(path.parent)
+
+
+@contextlib.contextmanager
+def appearing_whole(path: Path, has_other_writers: bool = False) -> Iterator[Path]:
+    """Yields the file to write, which then becomes `path`.
+
+    A sole writer always takes the same name, and so replaces what a killed one left.
+    """
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.partial")
+    partial = partial_path(path.with_name(f"{path.name}.{os.urandom(4).hex()}") if has_other_writers else path)
     try:
-        with partial.open("wb") as file:
-            file.writelines([pieces] if isinstance(pieces, bytes) else (piece.encode() for piece in pieces))
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
+        yield partial
+        sync(partial)
+        publish(partial, path)
     finally:
         partial.unlink(missing_ok=True)
-    sync(path.parent)
+
+
+def write_atomically(path: Path, pieces: Iterable[str] | bytes, has_other_writers: bool = False) -> None:
+    with appearing_whole(path, has_other_writers) as partial, partial.open("wb") as file:
+        file.writelines([pieces] if isinstance(pieces, bytes) else (piece.encode() for piece in pieces))
 
 
 def sync(path: Path) -> None:
@@ -65,7 +83,7 @@ def sync(path: Path) -> None:
         os.close(descriptor)
 
 
-def write_json(path: Path, record: dict[str, Any]) -> None:
+def write_json(path: Path, record: Mapping[str, object]) -> None:
     write_atomically(path, [json.dumps({"format": FORMAT, **record}, indent=1), "\n"])
 
 

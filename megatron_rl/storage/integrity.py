@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 import yaml
 
 from megatron_rl.errors import UserError
+from megatron_rl.rollout_json import decode_group
 from megatron_rl.storage.checkpoints import (
     AUXILIARY,
     REWARD_MODEL,
@@ -29,7 +30,6 @@ from megatron_rl.storage.checkpoints import (
     step_of,
 )
 from megatron_rl.storage.files import Damaged, read_json, reading
-from megatron_rl.storage.groups import decode_group
 from megatron_rl.storage.manifest import MANIFEST, describe_file
 from megatron_rl.storage.state import RunState
 

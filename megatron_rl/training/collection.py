@@ -7,10 +7,10 @@ import numpy as np
 
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group
+from megatron_rl.rollout_json import decode_group, encode_group
 from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.files import write_atomically
-from megatron_rl.storage.groups import decode_group, encode_group
 from megatron_rl.training.batches import Batch, make_batches, return_to_groups
 from megatron_rl.training.reference import Reference
 from megatron_rl.training.settings import Settings

@@ -15,6 +15,8 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from megatron_rl.storage.files import write_atomically
+
 SWITCH = "MEGATRON_RL_CPU_KERNELS"
 _SOURCES = Path(__file__).parent
 # Not -march=native: nodes with different processors may share one cache.
@@ -85,16 +87,6 @@ def _load() -> ctypes.CDLL:
         subprocess.run(command, input=source, capture_output=True, text=True, errors="replace", check=True)
         if kept.is_absolute():
             with contextlib.suppress(OSError):  # the home may be read-only, or allow no programs
-                _keep(built.read_bytes(), kept)
+                write_atomically(kept, built.read_bytes(), has_other_writers=True)
                 return ctypes.CDLL(kept)
         return ctypes.CDLL(built)
-
-
-def _keep(data: bytes, path: Path) -> None:
-    """Whole or not at all, since other ranks may be loading it."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent) as folder, open(Path(folder, path.name), "wb") as file:
-        file.write(data)
-        file.flush()
-        os.fsync(file.fileno())
-        os.replace(file.name, path)
