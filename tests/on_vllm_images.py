@@ -42,7 +42,7 @@ def server(request, tmp_path_factory):
 def test_the_reference_sees_each_picture_and_a_sampled_placeholder_is_a_token(server):
     args = argparse.Namespace(rl_image_size=24, rl_image_splitting=False) if server.options else None
     vision, model = (
-        load_tokenizer(str(server.model), args=args).vision,
+        load_tokenizer(str(server.model), args=vars(args)).vision,
         tiny_vlm.load(server.model).requires_grad_(False),
     )
     for seed in (0, 1):

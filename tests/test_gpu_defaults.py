@@ -36,8 +36,8 @@ def node(path, gpu_gb, host_gb):
     def noting(resolve):
         def resolving(flags, inference_args, tokenizer, start, settings, memory):
             envs = resolve(flags, inference_args, tokenizer, start, settings, memory)
-            chosen = vars(flags.args) | vars(memory) | {"refit": envs.layout and envs.layout.refit_method}
-            chosen |= {"graphs": bool(settings.graphs), "parameters": sum(footprint._parameters(flags.args))}
+            chosen = dict(flags.values) | vars(memory) | {"refit": envs.layout and envs.layout.refit_method}
+            chosen |= {"graphs": bool(settings.graphs), "parameters": sum(footprint._parameters(flags))}
             chosen |= {"verifies": envs.layout and envs.layout.verifies}
             chosen |= {"has_gradient_pool": get_run_config().ddp.grad_buffer_offload}
             path.write_text(json.dumps(chosen, default=str))
@@ -205,8 +205,9 @@ def noting_routers(machine):
 
     def noting(resolve):
         def resolving(flags, start):
-            resolve(flags, start)
-            flags.warnings.append(f"routers in {flags.args.moe_router_dtype}")
+            flags = resolve(flags, start)
+            flags.warn(f"routers in {flags.moe_router_dtype}")
+            return flags
 
         return resolving
 

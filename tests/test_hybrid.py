@@ -288,14 +288,14 @@ def test_a_checkpoint_from_megatrons_own_scripts_which_pass_a_spec(out, baseline
 
 
 def as_if_saved_with(*spec):
-    from megatron_rl.config import start
+    from megatron_rl.config import megatron_args
 
-    def load(args, load=start.load_args_from_checkpoint, **options):
+    def load(args, load=megatron_args.load_args_from_checkpoint, **options):
         loaded = load(args, **options)
         args.spec = list(spec)
         return loaded
 
-    start.load_args_from_checkpoint = load
+    megatron_args.load_args_from_checkpoint = load
 
 
 @pytest.mark.parametrize("flags", ["--use-checkpoint-args", f"{ARCHITECTURE} --hybrid-override-pattern {PATTERN}"])

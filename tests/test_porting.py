@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from megatron_rl.config import support
+from megatron_rl.config.flags import Notices
 from megatron_rl.config.parsing import parse_flags
 from megatron_rl.errors import UserError
 from tests import oracle
@@ -43,13 +44,12 @@ def another_value(action, default):
     return "text" if action.type in (str, None) else 1 if default != 1 else 0.5
 
 
-def test_each_field_of_megatrons_settings_is_read_warned_of_or_refused_by_name(monkeypatch):
+def test_each_field_of_megatrons_settings_is_read_warned_of_or_refused_by_name():
     from megatron.training.arguments import add_megatron_arguments
     from megatron.training.config.inference_config import InferenceSetupConfig
     from megatron.training.config.rl_config import RLConfig
 
-    monkeypatch.setattr("sys.argv", ["train", "--langrl-env-config", "env.yaml"])
-    plain = parse_flags()
+    plain = parse_flags(["--langrl-env-config", "env.yaml"])
     actions = {action.dest: action for action in add_megatron_arguments(argparse.ArgumentParser())._actions}
     fields = {field.name for kind in (RLConfig, InferenceSetupConfig) for field in dataclasses.fields(kind)}
     assert fields - actions.keys() == set(WITHOUT_A_FLAG.split())
@@ -61,8 +61,7 @@ def test_each_field_of_megatrons_settings_is_read_warned_of_or_refused_by_name(m
     refused = set()
     for name in fields & actions.keys() - {"perform_rl_step", "inference_dynamic_batching"}:  # on, and no flag is off
         flag, value = actions[name].option_strings[0], another_value(actions[name], plain.defaults[name])
-        args = argparse.Namespace(**vars(plain.args) | {name: value})
-        flags = dataclasses.replace(plain, args=args, given={name: flag}, warnings=[])
+        flags = dataclasses.replace(plain.with_values(**{name: value}), given={name: flag}, notices=Notices())
         try:
             support.check_flags(flags)
         except UserError as error:
@@ -70,7 +69,7 @@ def test_each_field_of_megatrons_settings_is_read_warned_of_or_refused_by_name(m
             refused.add(name)
             continue
         is_read = any(re.search(rf"[.\" ]{name}\b", text) for text in sources) or f"self.{name}" in engine
-        assert is_read or any(flag in warning for warning in flags.warnings), name
+        assert is_read or any(flag in warning for warning in flags.notices.warnings), name
     assert refused == set(f"{TRANSPORT_OR_PARSER} {OTHER_ARCHITECTURES}".split())
 
 

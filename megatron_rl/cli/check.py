@@ -42,7 +42,7 @@ def main() -> None:
         args = _parse()
         if not args.hf_model and (args.seq_length or args.rl_skip_bos_token):
             warn("--seq-length and --rl-skip-bos-token have no effect without --hf-model")
-        tokenizer = load_tokenizer(args.hf_model, args.rl_skip_bos_token, args) if args.hf_model else None
+        tokenizer = load_tokenizer(args.hf_model, args.rl_skip_bos_token, vars(args)) if args.hf_model else None
         if not (tokenizer and tokenizer.vision) and any(getattr(args, name) is not None for name in IMAGE_SETTINGS):
             warn("the --rl-image-* flags have no effect without an --hf-model that sees images")
         entries = load_environments(args.environment, Context(tokenizer, args.seq_length or 2560, warn))
@@ -74,7 +74,7 @@ def _model_problems(args: argparse.Namespace) -> list[str]:
 
     try:
         if ModelFiles(args.hf_model).base.path(CONFIG):
-            open_config(args.hf_model, args)
+            open_config(args.hf_model, vars(args))
     except UserError as error:
         return [str(error)]
     return []

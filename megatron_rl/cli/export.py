@@ -74,10 +74,11 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
     # Megatron's loader wants a process group, even of one.
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     checkpoint = SavedCheckpoint(folder)
-    name = hf_model or getattr(checkpoint.args, "hf_model", None)
+    saved = vars(checkpoint.args) if checkpoint.args else {}
+    name = hf_model or saved.get("hf_model")
     if name is None:
         raise UserError("the run did not start from a Hugging Face model; pass --hf-model with its architecture")
-    model = open_model(name, checkpoint.args)
+    model = open_model(name, saved)
     state = RunState.read(folder / STATE)
     if state is not None:
         model.read_as_before(state.identity)
@@ -85,7 +86,7 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
         model.companion_files = files
     checkpoint.check_fits(model)
     kind = getattr(torch, dtype) if dtype else checkpoint.dtype
-    if not (checkpoint.has_adapters and (lora := lora_of(checkpoint.args))):
+    if not (checkpoint.has_adapters and (lora := lora_of(saved))):
         if merges:
             raise UserError(f"{folder} holds no adapters to merge; remove --merge")
         write_export(model, checkpoint.tensors(model), output, kind)

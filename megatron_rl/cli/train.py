@@ -56,7 +56,7 @@ def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
                 print(options.full_help(), file=log.out)
                 sys.exit(0)
             cleanup.callback((claim := Claim()).release)
-            config, trainer = assemble(store, console, claim)
+            config, trainer = assemble(sys.argv[1:], store, console, claim)
             log.move_to(trainer.settings.output_dir / "logs" / f"rank_{launch.rank}.log")
             HEARTBEAT.report("running")
             has_finished = False

@@ -7,7 +7,7 @@ from typing import Any
 from megatron_rl import algorithms
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.config.algorithm_flags import FIELDS, MEGATRON_FIELDS, PRESETS
-from megatron_rl.config.parsing import Flags
+from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError, describe, located, suggestion
 from megatron_rl.loading import is_import_path, load_object
 from megatron_rl.training.settings import Schedule
@@ -21,9 +21,9 @@ _FOR_ONE_MODEL = (
 )
 
 
-def adopt_preset(flags: Flags) -> type[Algorithm]:
+def adopt_preset(flags: Flags) -> tuple[Flags, type[Algorithm]]:
     """Give the arguments that the user did not the algorithm's defaults."""
-    args, name = flags.args, flags.args.rl_algorithm
+    name = flags.rl_algorithm
     if name in PRESETS:
         kind, defaults = getattr(algorithms, PRESETS[name][0]), PRESETS[name][1]
     elif is_import_path(name):
@@ -31,41 +31,40 @@ def adopt_preset(flags: Flags) -> type[Algorithm]:
         defaults = _users_defaults(kind)
     else:
         raise UserError(f"unknown --rl-algorithm {name!r}; {suggestion(name, PRESETS)} (or write file.py:Class)")
-    for unknown in defaults.keys() - vars(args).keys():
+    for unknown in defaults.keys() - flags.values.keys():
         raise UserError(f"{name} has a default for the unknown argument {unknown!r}; {suggestion(unknown, FIELDS)}")
-    flags.supply(**defaults)
+    flags = flags.with_defaults(**defaults)
 
     own = {field.name for field in dataclasses.fields(kind)}
     for argument, path in FIELDS.items():
         if argument in flags.given and path.partition(".")[0] not in own:
-            if argument not in MEGATRON_FIELDS or (flags.changed(argument) and getattr(args, argument)):
+            if argument not in MEGATRON_FIELDS or (flags.changed(argument) and flags[argument]):
                 raise UserError(f"{flags.given[argument]} does not go with --rl-algorithm {name}; remove one of them")
             flags.no_effect([argument], f"with --rl-algorithm {name}")  # launch scripts spell out Megatron's defaults
     if "kl_beta" not in own:
-        args.grpo_kl_beta = 0.0
-    if args.grpo_filter_groups_with_same_reward:
-        flags.supply(rl_filter_groups="reward")
-    if args.oreal_reward_model is False:
-        flags.supply(oreal_trajectories="all", oreal_freeze_steps=0)
+        flags = flags.with_values(grpo_kl_beta=0.0)
+    if flags.grpo_filter_groups_with_same_reward:
+        flags = flags.with_defaults(rl_filter_groups="reward")
+    if flags.oreal_reward_model is False:
+        flags = flags.with_defaults(oreal_trajectories="all", oreal_freeze_steps=0)
     if issubclass(kind, algorithms.OREAL) and "rl_reward_model_min_lr" not in defaults:
-        flags.supply(rl_reward_model_min_lr=args.rl_reward_model_lr / 5)  # as published
-    if args.rl_overlong_buffer and not args.rl_overlong_penalty:
-        flags.supply(rl_overlong_penalty=1.0)
-    return kind
+        flags = flags.with_defaults(rl_reward_model_min_lr=flags.rl_reward_model_lr / 5)  # as published
+    if flags.rl_overlong_buffer and not flags.rl_overlong_penalty:
+        flags = flags.with_defaults(rl_overlong_penalty=1.0)
+    return flags, kind
 
 
 def build_algorithm(kind: type[Algorithm], flags: Flags, schedule: Schedule) -> Algorithm:
-    args = flags.args
     try:
         plain = kind()
     except Exception as error:
-        raise UserError(f"--rl-algorithm {args.rl_algorithm} {describe(error)}; give every field a default") from error
-    values: dict[str, Any] = {"max_new_tokens": args.rl_max_new_tokens or args.inference_max_seq_length}
-    values["max_length"] = args.inference_max_seq_length
+        raise UserError(f"--rl-algorithm {flags.rl_algorithm} {describe(error)}; give every field a default") from error
+    values: dict[str, Any] = {"max_new_tokens": flags.rl_max_new_tokens or flags.inference_max_seq_length}
+    values["max_length"] = flags.inference_max_seq_length
     own = {field.name for field in dataclasses.fields(kind)}
     for argument, path in FIELDS.items():
         name, _, part = path.partition(".")
-        if name in own and (value := getattr(args, argument)) is not None:
+        if name in own and (value := flags[argument]) is not None:
             values[name] = (
                 dataclasses.replace(values.get(name, getattr(plain, name)), **{part: value}) if part else value
             )
@@ -100,39 +99,39 @@ def _users_defaults(kind: type[Algorithm]) -> dict[str, Any]:
 
 
 def _refuse_contradictions(flags: Flags, algorithm: Algorithm, schedule: Schedule) -> None:
-    args, second = flags.args, algorithm.reward_model
+    second = algorithm.reward_model
     low, high = algorithm.filter.accuracy_bounds
     optimisation = second.optimisation if second else None
-    levels = [level for level in (args.oreal_positive_level, args.oreal_negative_level) if level is not None]
+    levels = [level for level in (flags.oreal_positive_level, flags.oreal_negative_level) if level is not None]
     clashes = {
         "--rl-ratio-against generator is a correction itself; remove --rl-inference-logprobs-is-correction": (
-            args.rl_ratio_against == "generator" and args.rl_inference_logprobs_is_correction
+            flags.rl_ratio_against == "generator" and flags.rl_inference_logprobs_is_correction
         ),
         "--rl-importance-sampling-mask has no weights to mask; add --rl-inference-logprobs-is-correction and "
-        "--rl-importance-sampling-truncation-coef": args.rl_importance_sampling_mask
-        and not (args.rl_inference_logprobs_is_correction and args.rl_importance_sampling_truncation_coef),
+        "--rl-importance-sampling-truncation-coef": flags.rl_importance_sampling_mask
+        and not (flags.rl_inference_logprobs_is_correction and flags.rl_importance_sampling_truncation_coef),
         "--rl-dual-clip does not go with the cispo loss, which clips only a weight; remove it": (
-            args.rl_policy_loss == "cispo" and args.rl_dual_clip and "rl_dual_clip" in flags.given
+            flags.rl_policy_loss == "cispo" and flags.rl_dual_clip and "rl_dual_clip" in flags.given
         ),
         "--grpo-filter-groups-with-same-reward contradicts --rl-filter-groups; remove one of them": (
-            args.grpo_filter_groups_with_same_reward and algorithm.filter.constant != "reward"
+            flags.grpo_filter_groups_with_same_reward and algorithm.filter.constant != "reward"
         ),
         "with --grpo-group-size 1 every group is constant, and would be filtered out; raise it": (
             schedule.group_size == 1
             and (algorithm.filter.constant != "none" or second is not None)
-            and not args.skip_train
+            and not flags.skip_train
         ),
         "--rl-accuracy-bounds must be two numbers from 0 to 1, the lower first": not 0 <= low <= high <= 1,
         f"--rl-overlong-buffer exceeds the limit of {algorithm.max_new_tokens} tokens; lower it": (
-            (args.rl_overlong_buffer or 0) > algorithm.max_new_tokens
+            (flags.rl_overlong_buffer or 0) > algorithm.max_new_tokens
         ),
-        f"--rl-algorithm {args.rl_algorithm} takes one step a collection; remove --grpo-iterations and "
+        f"--rl-algorithm {flags.rl_algorithm} takes one step a collection; remove --grpo-iterations and "
         "--global-batch-size": algorithm.is_on_policy and schedule.steps_per_rollout_batch > 1,
         "--oreal-freeze-steps would train nothing under --no-oreal-reward-model; remove one of them": (
-            second is None and args.oreal_freeze_steps
+            second is None and flags.oreal_freeze_steps
         ),
         "a threshold of 1 or a top-k share of 0 leaves no token; change --oreal-positive-level or -negative-level": (
-            (0 if args.oreal_token_weights == "top-k" else 1) in levels
+            (0 if flags.oreal_token_weights == "top-k" else 1) in levels
         ),
         "--rl-reward-model-min-lr may not exceed --rl-reward-model-lr; lower it": (
             optimisation and (optimisation.min_lr or 0) > optimisation.lr
@@ -143,8 +142,8 @@ def _refuse_contradictions(flags: Flags, algorithm: Algorithm, schedule: Schedul
             raise UserError(message)
     for name in filter(flags.changed, _FOR_ONE_MODEL if optimisation else ()):
         raise UserError(f"{flags.given[name]} does not go with a second trained model; remove it")
-    if second is not None and type(algorithm).rate is Algorithm.rate and args.langrl_env_config and args.eval_iters:
-        raise UserError(f"--rl-algorithm {args.rl_algorithm} has a reward model but no rate method; define it")
+    if second is not None and type(algorithm).rate is Algorithm.rate and flags.langrl_env_config and flags.eval_iters:
+        raise UserError(f"--rl-algorithm {flags.rl_algorithm} has a reward model but no rate method; define it")
     if second is None:
         for name in flags.given:
             if name.startswith(("rl_reward_model", "oreal_token_weights", "oreal_positive_l", "oreal_negative_l")):
@@ -152,7 +151,7 @@ def _refuse_contradictions(flags: Flags, algorithm: Algorithm, schedule: Schedul
 
 
 def _note_idle_flags(flags: Flags, algorithm: Algorithm, schedule: Schedule) -> None:
-    args, second, groups = flags.args, algorithm.reward_model, algorithm.filter
+    second, groups = algorithm.reward_model, algorithm.filter
     estimator = getattr(getattr(algorithm, "baseline", None), "estimator", None)
     training = [name for name in FIELDS if name.startswith("rl_reward_model")]
     idle = [
@@ -161,22 +160,22 @@ def _note_idle_flags(flags: Flags, algorithm: Algorithm, schedule: Schedule) -> 
             "rl_reference_model",
             "with --grpo-kl-beta 0",
         ),
-        (args.grpo_kl_beta == 0, "rl_kl_estimator", "with --grpo-kl-beta 0"),
+        (flags.grpo_kl_beta == 0, "rl_kl_estimator", "with --grpo-kl-beta 0"),
         (estimator != "grpo", "rl_advantage_std rl_advantage_eps", f"with the {estimator} advantage"),
-        (args.rl_ratio_against != "generator", "rl_ratio_clamp", "without --rl-ratio-against generator"),
-        (not args.rl_overlong_penalty, "rl_overlong_buffer", "with --rl-overlong-penalty 0"),
+        (flags.rl_ratio_against != "generator", "rl_ratio_clamp", "without --rl-ratio-against generator"),
+        (not flags.rl_overlong_penalty, "rl_overlong_buffer", "with --rl-overlong-penalty 0"),
         (groups.constant == "none", "rl_filter_rounds", "when constant groups are kept"),
         (not groups.is_active, "rl_accuracy_bounds rl_filter_cut_off", "without --rl-oversample-factor above 1"),
-        (args.prime_granularity == "whole", "prime_lambda prime_use_gt", "with --prime-granularity whole"),
-        (not args.prime_lambda and args.prime_granularity != "whole", "prime_use_gt", "with --prime-lambda 0"),
-        (args.prime_update == "none", " ".join(["prime_loss", *training]), "with --prime-update none"),
+        (flags.prime_granularity == "whole", "prime_lambda prime_use_gt", "with --prime-granularity whole"),
+        (not flags.prime_lambda and flags.prime_granularity != "whole", "prime_use_gt", "with --prime-lambda 0"),
+        (flags.prime_update == "none", " ".join(["prime_loss", *training]), "with --prime-update none"),
     ]
     for holds, names, reason in idle:
         if holds:
             flags.no_effect(names.split(), reason)
     if groups.oversample > 1 and groups == dataclasses.replace(type(groups)(), oversample=groups.oversample):
-        flags.warnings.append("--rl-oversample-factor has no filter to choose by; add --rl-accuracy-bounds")
-    if second and second.optimisation is None and args.rl_reward_model is None:
-        flags.warnings.append("the reward model is the starting policy and never learns; pass --rl-reward-model")
+        flags.warn("--rl-oversample-factor has no filter to choose by; add --rl-accuracy-bounds")
+    if second and second.optimisation is None and flags.rl_reward_model is None:
+        flags.warn("the reward model is the starting policy and never learns; pass --rl-reward-model")
     if schedule.iterations and not any(map(algorithm.trains_policy, range(schedule.iterations))):
-        flags.warnings.append(f"the policy is frozen in all {schedule.iterations} steps; lower --oreal-freeze-steps")
+        flags.warn(f"the policy is frozen in all {schedule.iterations} steps; lower --oreal-freeze-steps")

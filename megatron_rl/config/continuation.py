@@ -6,6 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
+from megatron_rl.config.flags import Flags
 from megatron_rl.config.identity import (
     ORDER,
     REPLAY,
@@ -14,7 +15,6 @@ from megatron_rl.config.identity import (
     changes_the_weights,
     weights_digest,
 )
-from megatron_rl.config.parsing import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.digests import digest
 from megatron_rl.envs.mix import Mix
@@ -43,9 +43,11 @@ def compare(flags: Flags, start: Start, now: Identity) -> Changes:
             "or start a new run in another --rl-output-dir"
         )
     data = {f"{name}: data" if name != REPLAY else name: pair for name, pair in _changes(then.data, now.data).items()}
-    defaults = as_stored(flags.defaults)
+    defaults = as_stored(dict(flags.defaults))
     changes = models | data | _changes(defaults | then.settings, defaults | now.settings)
-    for name in [*models, *data, *changes.keys() & {"rl_rollout_only"}] if start.is_own else ():
+    fixed = [*models, *data, *changes.keys() & {"rl_rollout_only"}]
+    if start.is_own and fixed:
+        name = fixed[0]
         raise UserError(
             f"the run in {start.resumes} cannot continue, as {_described(name, *changes[name])}; restore that, or "
             f"branch with --load {start.resumes} and a new --rl-output-dir"
@@ -59,7 +61,7 @@ def describe_changes(changes: Changes) -> list[str]:
 
 
 def find_position(flags: Flags, start: Start, changes: Changes, schedule: Schedule, mix: Mix | None) -> Position:
-    iteration = start.iteration if flags.args.override_ckpt_iteration is None else flags.args.override_ckpt_iteration
+    iteration = start.iteration if flags.override_ckpt_iteration is None else flags.override_ckpt_iteration
     if start.state is None or iteration != start.iteration:
         return Position(iteration // schedule.steps_per_rollout_batch)
     position = start.state.position
@@ -71,31 +73,33 @@ def find_position(flags: Flags, start: Start, changes: Changes, schedule: Schedu
         backlogs = {name: getattr(position, name).only(drawn) for name in ("backlog", "next_backlog")}
         position = dataclasses.replace(position, **backlogs)
         for env_id in (env_id for env_id in drawn if f"{env_id}: {ORDER}" in changes):
-            flags.warnings.append(f"other rows of {env_id} fit now, so in this epoch some may repeat or be missed")
+            flags.warn(f"other rows of {env_id} fit now, so in this epoch some may repeat or be missed")
     # With such a term, rollouts without an advantage are trained on too, and no old log-probs were taken for them.
     has_new_term = any(
         name in changes and not changes[name][0] for name in ("grpo_kl_beta", "grpo_entropy_term_weight")
     )
     if position.began_at is not None and (has_new_term or any(map(changes_the_rollouts, changes))):
-        flags.warnings.append("the checkpoint's unfinished collection does not fit the changes, and is sampled again")
+        flags.warn("the checkpoint's unfinished rollout batch does not fit the changes, and is sampled again")
         return Position(position.collection, backlog=position.backlog)
     return position.at(iteration, schedule.steps_per_rollout_batch)
 
 
 def register_run(flags: Flags, start: Start, identity: Identity, changes: Changes) -> dict[str, Any]:
     """Rank 0 writes `run.json` when a folder is first used. Returns its content."""
-    args, path, settings = flags.args, Path(flags.args.save) / RUN_FILE, _settings_digest(flags, identity)
+    path, settings = Path(flags.save) / RUN_FILE, _settings_digest(flags, identity)
     try:
         record = read_json(path)
     except Damaged as damage:
         raise UserError(f"{damage}; restore it from a copy, or remove it for new W&B and rollout bank ids") from None
     is_branch = start.resumes is not None and not start.is_own
-    origin = digest([weights_digest(start.resumes, start.iteration or None), args.no_load_optim]) if is_branch else None
+    origin = (
+        digest([weights_digest(start.resumes, start.iteration or None), flags.no_load_optim]) if is_branch else None
+    )
     # A folder without a checkpoint may start over as another run.
     if record is None or (not start.is_own and (record.get("settings"), record.get("origin")) != (settings, origin)):
         run = os.urandom(4).hex()
         # Megatron names W&B runs after the experiment, which would merge a branch into its original.
-        name = re.sub(r"[^\w.-]", "-", args.wandb_exp_name or "run")[:100]
+        name = re.sub(r"[^\w.-]", "-", flags.wandb_exp_name or "run")[:100]
         record = {
             "id": record["id"] if record and "id" in record else run,
             "wandb_run_id": None if start.is_own and start.state is None else f"{name}-{run}",
@@ -115,12 +119,12 @@ def register_run(flags: Flags, start: Start, identity: Identity, changes: Change
 def resolve_continuation(
     flags: Flags, start: Start, identity: Identity, position: Position, run: dict[str, Any]
 ) -> Continuation:
-    args, bank, collection = flags.args, None, None
-    if args.rl_durable_rollout_bank and args.langrl_env_config and not (args.rl_replay_rollouts or args.skip_train):
-        folder = Path(args.rl_rollout_bank_dir or Path(args.save) / "rollout_bank") / run.get("id", "run")
+    bank, collection = None, None
+    if flags.rl_durable_rollout_bank and flags.langrl_env_config and not (flags.rl_replay_rollouts or flags.skip_train):
+        folder = Path(flags.rl_rollout_bank_dir or Path(flags.save) / "rollout_bank") / run.get("id", "run")
         key = digest([_settings_digest(flags, identity), run.get("origin")])
-        repeats_steps = args.rl_rollout_only or not (start.is_own and args.no_load_optim)
-        bank = BankSettings(folder, key, args.rl_rollout_bank_max_bytes, repeats_steps)
+        repeats_steps = flags.rl_rollout_only or not (start.is_own and flags.no_load_optim)
+        bank = BankSettings(folder, key, flags.rl_rollout_bank_max_bytes, repeats_steps)
     if position.began_at is not None and start.state is not None and start.resumes:
         collection = Path(start.resumes) / iteration_name(start.iteration) / STATE, start.state.collection_files
     return Continuation(identity, position, collection, start.is_own, bank)
@@ -128,7 +132,7 @@ def resolve_continuation(
 
 def _settings_digest(flags: Flags, identity: Identity) -> str:
     """Equal for two commands that take the same steps."""
-    defaults = as_stored(flags.defaults)
+    defaults = as_stored(dict(flags.defaults))
     chosen = {name: value for name, value in identity.settings.items() if value != defaults.get(name)}
     relevant = sorted((name, value) for name, value in chosen.items() if changes_the_weights(name))
     return digest([relevant, identity.models, identity.data])

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from megatron_rl.config.parsing import Flags
+from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.runtime.launch import FirstRank
 from megatron_rl.storage.checkpoints import CheckpointFolder
@@ -15,7 +15,7 @@ def last_sound(flags: Flags, candidates: list[Path], on_first_rank: FirstRank) -
     """The first of these checkpoints that a run can continue from, and the damage in each one before it."""
     damaged: dict[Path, str] = {}
     for folder in candidates:
-        if (damage := _inspect(flags, folder, not flags.args.skip_train, on_first_rank)) is None:
+        if (damage := _inspect(flags, folder, not flags.skip_train, on_first_rank)) is None:
             return folder, damaged
         damaged[folder] = damage
     if len(candidates) == 1:
@@ -35,5 +35,5 @@ def require_sound_weights(flags: Flags, models: list[tuple[str | None, int | Non
 
 
 def _inspect(flags: Flags, folder: Path, whole_run: bool, on_first_rank: FirstRank) -> str | None:
-    largest = _LARGEST_ITEM_IN_A_DRY_RUN if flags.args.rl_dry_run else None
+    largest = _LARGEST_ITEM_IN_A_DRY_RUN if flags.rl_dry_run else None
     return on_first_rank.first_finding(lambda rank, ranks: find_damage(folder, whole_run, rank, ranks, largest))

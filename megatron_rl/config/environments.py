@@ -1,16 +1,13 @@
 """From the flags and the environment file to what generates and scores a run's rollouts."""
 
-import argparse
 from pathlib import Path
 
-from megatron.training.argument_utils import inference_cfg_from_args
-
 from megatron_rl.algorithms import OREAL
-from megatron_rl.config import layout, models, sizes
-from megatron_rl.config.parsing import Flags, megatron_checks, validate
-from megatron_rl.config.sampling import resolve_lag
+from megatron_rl.config import layout, megatron_args, models, sizes
+from megatron_rl.config.flags import Flags
+from megatron_rl.config.sampling import lag_of
 from megatron_rl.config.start import Start
-from megatron_rl.config.vllm import resolve_vllm
+from megatron_rl.config.vllm import servers_of
 from megatron_rl.envs import DatasetAgent
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
@@ -26,55 +23,56 @@ from megatron_rl.training.settings import Lag, Settings
 
 def resolve_environments(
     flags: Flags,
-    inference_args: argparse.Namespace | None,
+    generation: Flags | None,
     tokenizer: PromptTokenizer,
     start: Start,
     settings: Settings,
     memory: Memory,
 ) -> Environments:
-    args, schedule, evaluation = flags.args, settings.schedule, settings.evaluation
-    limits = Limits(args.inference_max_seq_length, args.rl_max_new_tokens)
-    context = Context(tokenizer, limits.max_length, flags.warnings.append)
-    entries = load_environments(Path(args.langrl_env_config), context, only_evaluates=args.skip_train)
+    schedule, evaluation = settings.schedule, settings.evaluation
+    limits = Limits(flags.inference_max_seq_length, flags.rl_max_new_tokens)
+    context = Context(tokenizer, limits.max_length, flags.warn)
+    entries = load_environments(Path(flags.langrl_env_config), context, only_evaluates=flags.skip_train)
     prompts = settings.algorithm.filter.prompts_per_round(schedule.prompts)
-    mix = Mix(entries, prompts, args.seed)
-    if isinstance(settings.algorithm, OREAL) and not args.rl_replay_rollouts:
+    mix = Mix(entries, prompts, flags.seed)
+    if isinstance(settings.algorithm, OREAL) and not flags.rl_replay_rollouts:
         _warn_of_a_second_pass(flags, mix, schedule.iterations)
-    if not (mix.shares or args.rl_replay_rollouts or args.skip_train):
-        raise UserError(f"{args.langrl_env_config} has only evaluation_only entries; add one to train on")
+    if not (mix.shares or flags.rl_replay_rollouts or flags.skip_train):
+        raise UserError(f"{flags.langrl_env_config} has only evaluation_only entries; add one to train on")
     held_out = mix.eval_prompts(evaluation.prompts)
     samples = [evaluation.samples_for(mix.agents[prompt.env_id]) for prompt in held_out]
     if not held_out:
-        if args.skip_train:
-            raise UserError(f"there is nothing to evaluate; give {args.langrl_env_config} held-out prompts")
-        reason = "without held-out prompts" if args.eval_iters else "with --eval-iters 0"
+        if flags.skip_train:
+            raise UserError(f"there is nothing to evaluate; give {flags.langrl_env_config} held-out prompts")
+        reason = "without held-out prompts" if flags.eval_iters else "with --eval-iters 0"
         flags.no_effect(["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature", "rl_eval_samples"], reason)
     elif max(samples) > 1 and evaluation.sampling_for(max(samples)).temperature == 0:
-        flags.warnings.append("at temperature 0 a prompt's samples are all the same, so pass@k is pass@1")
+        flags.warn("at temperature 0 a prompt's samples are all the same, so pass@k is pass@1")
 
-    trains_live = not (args.skip_train or args.rl_replay_rollouts)
-    if args.rl_generator == "vllm":
-        lag = resolve_lag(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
-        servers = resolve_vllm(flags, tokenizer, start, settings)
-        return Environments(mix, held_out, limits, servers, None, args.rl_reward_workers, lag)
+    trains_live = not (flags.skip_train or flags.rl_replay_rollouts)
+    if flags.rl_generator == "vllm":
+        lag = lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
+        servers = servers_of(flags, tokenizer, start, settings)
+        return Environments(mix, held_out, limits, servers, None, flags.rl_reward_workers, lag)
     if not all(agent.is_one_turn for agent in mix.agents.values()):  # a turn's cache must outlive its request
-        flags.supply(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
+        flags = flags.with_defaults(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
     separate = None
-    if inference_args is not None:
-        with megatron_checks():
-            separate = models.resolve_inference_model(validate(inference_args), start)
+    if generation is not None:
+        generation = megatron_args.validated(generation)
+        with megatron_args.megatron_checks():
+            separate = models.resolve_inference_model(generation, start)
         if settings.graphs is not None:
             settings.graphs.enable(separate.model_config)
-    replicas = layout.count_replicas(inference_args or args)
-    training = 0 if args.skip_train else -(-prompts // replicas) * schedule.group_size
-    least_gb = sizes.resolve_engine_capacity(flags, inference_args or args, max(training, sum(samples[::replicas])))
+    replicas = layout.count_replicas(generation or flags)
+    training = 0 if flags.skip_train else -(-prompts // replicas) * schedule.group_size
+    flags, least_gb = sizes.resolve_engine_capacity(flags, generation or flags, max(training, sum(samples[::replicas])))
     offloads = flags.typed.get("kv_cache_management_mode") == "offload" and settings.graphs is None
     engine = EngineSettings(
-        inference_cfg_from_args(args), args.vocab_size, tokenizer, least_gb, offloads, settings.graphs
+        megatron_args.engine_config(flags), flags.vocab_size, tokenizer, least_gb, offloads, settings.graphs
     )
-    slots = args.inference_dynamic_batching_max_requests * replicas
-    lag = resolve_lag(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
-    return Environments(mix, held_out, limits, engine, separate, args.rl_reward_workers, lag, memory)
+    slots = flags.inference_dynamic_batching_max_requests * replicas
+    lag = lag_of(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
+    return Environments(mix, held_out, limits, engine, separate, flags.rl_reward_workers, lag, memory)
 
 
 def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int) -> None:
@@ -82,6 +80,4 @@ def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int) -> None:
         agent = mix.agents[env_id]
         if isinstance(agent, DatasetAgent) and share * iterations > len(agent.epoch_rows):
             steps = max(1, len(agent.epoch_rows) // share)
-            flags.warnings.append(
-                f"OREAL as published ends after one pass over the data: for {env_id}, --train-iters {steps}"
-            )
+            flags.warn(f"OREAL as published ends after one pass over the data: for {env_id}, --train-iters {steps}")

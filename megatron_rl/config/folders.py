@@ -4,34 +4,32 @@ import os
 import time
 from pathlib import Path
 
-from megatron_rl.config.parsing import Flags
+from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.runtime.launch import FirstRank
 from megatron_rl.storage.checkpoints import CheckpointFolder
 from megatron_rl.storage.lock import FolderLock
 
 
-def resolve_output_dir(flags: Flags, on_first_rank: FirstRank) -> Path:
-    args = flags.args
-    if args.rl_output_dir or args.save:
-        folder = Path(args.rl_output_dir or args.save)
+def resolve_output_dir(flags: Flags, on_first_rank: FirstRank) -> tuple[Flags, Path]:
+    if flags.rl_output_dir or flags.save:
+        folder = Path(flags.rl_output_dir or flags.save)
     elif "MEGATRON_RL_STATUS_FILE" in os.environ and "SLURM_JOB_ID" in os.environ:  # the same after a requeue
         folder = Path(f"runs/slurm-{os.environ['SLURM_JOB_ID']}")
     else:
         folder = on_first_rank(lambda: Path(f"runs/{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}"))
-    flags.supply(save=str(folder / "checkpoints"), tensorboard_dir=str(folder / "tensorboard"))
-    if args.wandb_project and not args.wandb_exp_name:
-        args.wandb_exp_name = folder.resolve().name
-    written = {"--rl-output-dir": folder, "--save": args.save}
+    flags = flags.with_defaults(save=str(folder / "checkpoints"), tensorboard_dir=str(folder / "tensorboard"))
+    if flags.wandb_project and not flags.wandb_exp_name:
+        flags = flags.with_values(wandb_exp_name=folder.resolve().name)
+    written = {"--rl-output-dir": folder, "--save": flags.save}
     written |= {
-        flags.given[name]: getattr(args, name)
-        for name in {"rl_rollout_bank_dir", "rl_profile_dir"} & flags.given.keys()
+        flags.given[name]: flags[name] for name in {"rl_rollout_bank_dir", "rl_profile_dir"} & flags.given.keys()
     }
     for flag, target in written.items():
         existing = next(path for path in (Path(target), *Path(target).parents) if path.exists())
         if not existing.is_dir() or not os.access(existing, os.W_OK):
             raise UserError(f"cannot write to {target}: {existing} is not a writable folder; change {flag}")
-    return folder
+    return flags, folder
 
 
 class Claim:

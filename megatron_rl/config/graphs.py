@@ -1,13 +1,11 @@
 """From Megatron's CUDA-graph flags to `Graphs`."""
 
-import argparse
-
 from megatron.core.transformer.enums import InferenceCudaGraphScope as Scope
 
+from megatron_rl.config.flags import Flags, first_obstacle
 from megatron_rl.config.layers import attention_shape
 from megatron_rl.config.layout import uses_engine
 from megatron_rl.config.memory import has_memory_saver, saver_conflicts
-from megatron_rl.config.parsing import Flags, first_obstacle
 from megatron_rl.device import machine
 from megatron_rl.device.gpu import kernel_choice
 from megatron_rl.errors import UserError
@@ -21,26 +19,20 @@ _SIZES = """
 _PARTS = ["cuda_graph_modules", "cuda_graph_scope_deprecated"]
 
 
-def resolve_graphs(flags: Flags, sees_images: bool) -> Graphs | None:
-    """Takes the flags out of the arguments, so that only the models that need graphs are built for them."""
-    args = flags.args
-    asked = "enable_cuda_graph" if args.enable_cuda_graph else "cuda_graph_impl"
-    impl = "local" if args.enable_cuda_graph else args.cuda_graph_impl
-    scope = Scope[args.inference_cuda_graph_scope] if args.inference_cuda_graph_scope else None
-    in_training = args.rl_training_cuda_graphs
-    if "full_iteration_inference" in (*args.cuda_graph_modules, *(args.cuda_graph_scope_deprecated or ())):
+def graphs_of(flags: Flags, sees_images: bool) -> Graphs | None:
+    asked = "enable_cuda_graph" if flags.enable_cuda_graph else "cuda_graph_impl"
+    impl = "local" if flags.enable_cuda_graph else flags.cuda_graph_impl
+    scope = Scope[flags.inference_cuda_graph_scope] if flags.inference_cuda_graph_scope else None
+    in_training = flags.rl_training_cuda_graphs
+    if "full_iteration_inference" in (*flags.cuda_graph_modules, *(flags.cuda_graph_scope_deprecated or ())):
         scope = Scope.block
     else:
         flags.no_effect(_PARTS, "here, where a graph always holds whole layers")
-    if asked not in flags.given and uses_engine(args) and not machine.gpu_lack():
-        if obstacle := _against_the_default(args, scope, in_training, sees_images):
-            flags.step_aside("generation runs without CUDA graphs", obstacle)
+    if asked not in flags.given and uses_engine(flags) and not machine.gpu_lack():
+        if obstacle := _against_the_default(flags, scope, in_training, sees_images):
+            flags.skip_default("generation runs without CUDA graphs", obstacle)
         else:
             impl = "local"
-    for name in ("enable_cuda_graph", "cuda_graph_impl", "inference_cuda_graph_scope", "rl_training_cuda_graphs"):
-        setattr(args, name, flags.defaults[name])
-    args.cuda_graph_modules, args.cuda_graph_scope_deprecated = [], None
-    args.moe_pad_experts_for_cuda_graph_inference = False
 
     if impl == "none":
         if in_training:
@@ -50,53 +42,63 @@ def resolve_graphs(flags: Flags, sees_images: bool) -> Graphs | None:
     if impl != "local":
         raise UserError(f"--cuda-graph-impl {impl} is not supported: it has no graphs for generation; use local")
     flags.require(asked, machine.gpu_lack())
-    if not uses_engine(args):
-        flags.no_effect([*_SIZES.split(), *[asked] * (not in_training)], "when Megatron's engine does not generate")
+    if not uses_engine(flags):
+        unused = _SIZES.split() if in_training else [*_SIZES.split(), asked]
+        flags.no_effect(unused, "when Megatron's engine does not generate")
         if not in_training:
             return None
-    elif args.num_experts and args.moe_token_dispatcher_type != "alltoall":
+    elif flags.num_experts and flags.moe_token_dispatcher_type != "alltoall":
         raise UserError("CUDA graphs of experts need --moe-token-dispatcher-type alltoall; use that, the default")
-    if (count := args.inference_dynamic_batching_num_cuda_graphs) < 1 and count != -1:
+    if (count := flags.inference_dynamic_batching_num_cuda_graphs) < 1 and count != -1:
         raise UserError(f"--inference-dynamic-batching-num-cuda-graphs is {count}; it must be positive, or -1")
     if in_training:
         _check_training(flags)
-    args.te_rng_tracker |= args.transformer_impl == "transformer_engine"  # as Megatron does
-    return Graphs(_scope(args, scope, in_training, sees_images), in_training)
+    return Graphs(_scope(flags, scope, in_training, sees_images), in_training)
 
 
-def _against_the_default(
-    args: argparse.Namespace, scope: Scope | None, in_training: bool, sees_images: bool
-) -> str | None:
+def fit_to_graphs(flags: Flags, graphs: Graphs) -> Flags:
+    if flags.transformer_impl == "transformer_engine":  # as Megatron does
+        flags = flags.with_values(te_rng_tracker=True)
+    if not graphs.in_training:
+        return flags
+    if flags.rl_prefix_sharing and flags.rl_use_sequence_packing:
+        flags.warn(
+            "with --rl-training-cuda-graphs every bin has one shape, so prompts are not shared and bins are padded"
+        )
+    return flags.with_values(rl_prefix_sharing=False)
+
+
+def _against_the_default(flags: Flags, scope: Scope | None, in_training: bool, sees_images: bool) -> str | None:
     """What would be refused beside `--cuda-graph-impl local`."""
-    offloads_weights = args.rl_offload_inference_model_weights
-    moves = offloads_weights or args.kv_cache_management_mode != "persist"
-    keeps_addresses = args.static_kv_memory_pointers and not args.inference_dynamic_batching_unified_memory_level
+    offloads_weights = flags.rl_offload_inference_model_weights
+    moves = offloads_weights or flags.kv_cache_management_mode != "persist"
+    keeps_addresses = flags.static_kv_memory_pointers and not flags.inference_dynamic_batching_unified_memory_level
     is_saver_needed = (
-        args.kv_cache_management_mode == "offload"
-        or (args.kv_cache_management_mode == "recompute" and keeps_addresses)
-        or (offloads_weights and not args.rl_inference_model_unified_memory_level)
+        flags.kv_cache_management_mode == "offload"
+        or (flags.kv_cache_management_mode == "recompute" and keeps_addresses)
+        or (offloads_weights and not flags.rl_inference_model_unified_memory_level)
     )
-    is_scope_refused = scope == Scope.none or (scope == Scope.block and _needs_layers(args, in_training, sees_images))
+    is_scope_refused = scope == Scope.none or (scope == Scope.block and _needs_layers(flags, in_training, sees_images))
     return first_obstacle(
         {
-            "a hybrid model": args.hybrid_layer_pattern,
-            "--fp8-recipe delayed": args.fp8 and args.fp8_recipe == "delayed",
-            "--moe-token-dispatcher-type": args.num_experts and args.moe_token_dispatcher_type != "alltoall",
+            "a hybrid model": flags.hybrid_layer_pattern,
+            "--fp8-recipe delayed": flags.fp8 and flags.fp8_recipe == "delayed",
+            "--moe-token-dispatcher-type": flags.num_experts and flags.moe_token_dispatcher_type != "alltoall",
             "offloading without torch_memory_saver": is_saver_needed and not has_memory_saver(),
             "expandable_segments:True beside torch_memory_saver": moves and saver_conflicts(),
             "--inference-cuda-graph-scope": is_scope_refused,
-            "--inference-dynamic-batching-num-cuda-graphs 0": args.inference_dynamic_batching_num_cuda_graphs == 0,
+            "--inference-dynamic-batching-num-cuda-graphs 0": flags.inference_dynamic_batching_num_cuda_graphs == 0,
         }
     )
 
 
-def _needs_layers(args: argparse.Namespace, in_training: bool, sees_images: bool) -> str | None:
+def _needs_layers(flags: Flags, in_training: bool, sees_images: bool) -> str | None:
     """What keeps the whole model out of one graph, which would leave Python nothing to do between layers."""
     # A stage's input arrives in a new tensor at each step, which is no argument of that graph.
-    stages = args.rl_inference_pipeline_model_parallel_size or args.pipeline_model_parallel_size
+    stages = flags.rl_inference_pipeline_model_parallel_size or flags.pipeline_model_parallel_size
     return first_obstacle(
         {
-            "FP8": args.fp8,
+            "FP8": flags.fp8,
             "a model that sees images": sees_images,  # they replace embeddings, outside any graph
             "--rl-training-cuda-graphs": in_training,
             "pipeline stages": stages > 1,
@@ -104,31 +106,25 @@ def _needs_layers(args: argparse.Namespace, in_training: bool, sees_images: bool
     )
 
 
-def _scope(args: argparse.Namespace, asked: Scope | None, in_training: bool, sees_images: bool) -> Scope:
-    obstacle = _needs_layers(args, in_training, sees_images)
+def _scope(flags: Flags, asked: Scope | None, in_training: bool, sees_images: bool) -> Scope:
+    obstacle = _needs_layers(flags, in_training, sees_images)
     if asked == Scope.none or (asked == Scope.block and obstacle):
         raise UserError(f"--inference-cuda-graph-scope {asked.name} does not go with {obstacle or 'graphs'}; remove it")
     return asked or (Scope.layer if obstacle else Scope.block)
 
 
 def _check_training(flags: Flags) -> None:
-    args = flags.args
     obstacles = {
-        "experts, whose shares of a bin vary": args.num_experts,
-        "pipeline stages, which need the same number of bins in every step": args.pipeline_model_parallel_size > 1,
-        "context parallelism, whose lists of keys vary": args.context_parallel_size > 1,
-        "--recompute-granularity full": args.recompute_granularity == "full",
-        "--hidden-dropout, which the old log-probs would then have too": args.hidden_dropout,
+        "experts, whose shares of a bin vary": flags.num_experts,
+        "pipeline stages, which need the same number of bins in every step": flags.pipeline_model_parallel_size > 1,
+        "context parallelism, whose lists of keys vary": flags.context_parallel_size > 1,
+        "--recompute-granularity full": flags.recompute_granularity == "full",
+        "--hidden-dropout, which the old log-probs would then have too": flags.hidden_dropout,
         "a KV cache that moves, which deletes all graphs (add --rl-persist-cuda-graphs)": (
-            args.kv_cache_management_mode != "persist" and not args.static_kv_memory_pointers
+            flags.kv_cache_management_mode != "persist" and not flags.static_kv_memory_pointers
         ),
     }
     if obstacle := first_obstacle(obstacles):
         raise UserError(f"--rl-training-cuda-graphs does not go with {obstacle}; remove one of the two")
-    if not kernel_choice.has_fused_spans(*attention_shape(args)):
+    if not kernel_choice.has_fused_spans(*attention_shape(flags)):
         flags.require("rl_training_cuda_graphs", "needs fused attention: bf16 or fp16, on an A100 or later; remove it")
-    if args.rl_prefix_sharing and args.rl_use_sequence_packing:
-        flags.warnings.append(
-            "with --rl-training-cuda-graphs every bin has one shape, so prompts are not shared and bins are padded"
-        )
-    args.rl_prefix_sharing = False

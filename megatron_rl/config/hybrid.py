@@ -1,10 +1,9 @@
 """The flags of hybrid models: their layer pattern, what they cannot do, and the engine's recurrent states."""
 
-import argparse
 import math
 
 from megatron_rl.config import layout
-from megatron_rl.config.parsing import Flags
+from megatron_rl.config.flags import Flags
 from megatron_rl.device import machine, mamba
 from megatron_rl.errors import UserError
 
@@ -39,110 +38,103 @@ _KERNEL_CHUNK = 128
 _CONVOLUTION_WIDTH = 4
 
 
-def resolve_hybrid(flags: Flags) -> None:
+def resolve_hybrid(flags: Flags) -> Flags:
     """Called once the architecture is known, and before the other checks."""
-    args = flags.args
-    if args.hybrid_layer_pattern is not None and " ".join(args.spec or ()) in _STANDARD_SPECS:
-        args.spec = None  # this package builds the same layers
-    if args.hybrid_layer_pattern is None:
-        if args.is_hybrid_model:
+    if flags.hybrid_layer_pattern is not None and " ".join(flags.spec or ()) in _STANDARD_SPECS:
+        flags = flags.with_values(spec=None)  # this package builds the same layers
+    if flags.hybrid_layer_pattern is None:
+        if flags.is_hybrid_model:
             raise UserError("--is-hybrid-model does not say which layers the model has; pass --hybrid-layer-pattern")
         idle = f"{_ARCHITECTURE} {_OF_GPU_KERNELS} {_OF_THE_ENGINE} use_mamba_mem_eff_path mamba_replay_ssm"
         more = ["mamba_replay_buffer_len", "inference_dynamic_batching_mamba_memory_ratio"]
         flags.no_effect([*idle.split(), *more], "on a model without Mamba layers")
-        args.inference_dynamic_batching_mamba_memory_ratio, args.mamba_replay_ssm = None, False
-        return
+        return flags.with_values(inference_dynamic_batching_mamba_memory_ratio=None, mamba_replay_ssm=False)
     flags.refuse(_UNSUPPORTED, " on a hybrid model")
     _check_layers(flags)
-    _choose_kernels(flags)
-    if not layout.uses_engine(args):
+    if flags.num_experts:
+        sparse = [int(layer == "E") for layer in flags.hybrid_layer_pattern.replace("|", "")]
+        if flags.moe_layer_freq != sparse:
+            flags.no_effect(["moe_layer_freq"], "beside --hybrid-layer-pattern")
+        flags = flags.with_values(moe_layer_freq=sparse)
+    flags = _choose_kernels(flags)
+    if not layout.uses_engine(flags):
         flags.no_effect(_OF_THE_ENGINE.split(), "when Megatron's engine does not generate")
     # Megatron's default rounds the state to bf16 at every token, and the sampler would drift from the trainer.
-    own = "bf16" if args.bf16 else "fp16" if args.fp16 else "fp32"
-    flags.supply(mamba_inference_ssm_states_dtype="fp32", mamba_inference_conv_states_dtype=own)
+    own = "bf16" if flags.bf16 else "fp16" if flags.fp16 else "fp32"
+    return flags.with_defaults(mamba_inference_ssm_states_dtype="fp32", mamba_inference_conv_states_dtype=own)
 
 
 def _check_layers(flags: Flags) -> None:
-    args = flags.args
-    layers = args.hybrid_layer_pattern.replace("|", "")
+    layers = flags.hybrid_layer_pattern.replace("|", "")
     if other := set(layers) - set("M*-E"):
         raise UserError(
-            f"the layer pattern {args.hybrid_layer_pattern} has {min(other)!r}, which is not supported; "
+            f"the layer pattern {flags.hybrid_layer_pattern} has {min(other)!r}, which is not supported; "
             "use M (Mamba), * (attention), - (MLP), E (experts) and | (a new stage)"
         )
-    if ("E" in layers) != bool(args.num_experts):
+    if ("E" in layers) != bool(flags.num_experts):
         raise UserError("--num-experts and an E in --hybrid-layer-pattern need one another; give both or neither")
-    if args.moe_router_enable_expert_bias and args.rl_vllm_push == "nccl" and (args.bf16 or args.fp16):
+    if flags.moe_router_enable_expert_bias and flags.rl_vllm_push == "nccl" and (flags.bf16 or flags.fp16):
         raise UserError("--rl-vllm-push nccl would round the routers' float32 biases; use --rl-vllm-push folder")
-    if args.num_experts:
-        sparse = [int(layer == "E") for layer in layers]
-        flags.no_effect(["moe_layer_freq"] * (args.moe_layer_freq != sparse), "beside --hybrid-layer-pattern")
-        args.moe_layer_freq = sparse
-    if min(args.mamba_state_dim, args.mamba_head_dim, args.mamba_num_groups, args.mamba_num_heads or 1) < 1:
+    if min(flags.mamba_state_dim, flags.mamba_head_dim, flags.mamba_num_groups, flags.mamba_num_heads or 1) < 1:
         raise UserError("--mamba-state-dim, -head-dim, -num-groups and -num-heads must be positive; raise them")
-    if (heads := _heads(args)) % args.mamba_num_groups or not heads:
+    if (heads := _heads(flags)) % flags.mamba_num_groups or not heads:
         raise UserError(
-            f"--mamba-num-groups {args.mamba_num_groups} does not divide the {heads} Mamba heads; choose a divisor"
+            f"--mamba-num-groups {flags.mamba_num_groups} does not divide the {heads} Mamba heads; choose a divisor"
         )
 
 
-def _choose_kernels(flags: Flags) -> None:
-    args = flags.args
+def _choose_kernels(flags: Flags) -> Flags:
     if not machine.has_gpu():
         for name in filter(flags.changed, _OF_GPU_KERNELS.split()):
             flags.require(name, machine.gpu_lack())
-        return
+        return flags
     if lack := mamba.lack():
         flags.require("the model", lack)
-    if args.rl_prefix_sharing and args.rl_use_sequence_packing and not args.skip_train:
-        flags.warnings.append("mamba-ssm cannot continue from a prompt's state, so training does not share prompts")
-    args.rl_prefix_sharing = False
-    flags.supply(inference_dynamic_batching_block_size=_KERNEL_CHUNK)  # states are kept only at the ends of both
+    if flags.rl_prefix_sharing and flags.rl_use_sequence_packing and not flags.skip_train:
+        flags.warn("mamba-ssm cannot continue from a prompt's state, so training does not share prompts")
+    flags = flags.with_values(rl_prefix_sharing=False)
+    return flags.with_defaults(
+        inference_dynamic_batching_block_size=_KERNEL_CHUNK
+    )  # states are kept only at the ends of both
 
 
-def _heads(args: argparse.Namespace) -> int:
-    return args.mamba_num_heads or 2 * args.hidden_size // args.mamba_head_dim
+def _heads(flags: Flags) -> int:
+    return flags.mamba_num_heads or 2 * flags.hidden_size // flags.mamba_head_dim
 
 
-def plan_states(flags: Flags, engine: argparse.Namespace) -> tuple[int, float]:
-    """The most attention layers, and the most GB of recurrent states, on a rank of the layout that generates."""
-    args, stages = flags.args, layout.hybrid_stages(engine)
+def state_gb(flags: Flags, engine: Flags) -> float:
+    """The recurrent state of one request, on the fullest rank of the layout that generates."""
+    stages = layout.hybrid_stages(engine)
     if not all("*" in stage for stage in stages):
         raise UserError(
             f"Megatron's engine needs an attention layer in every pipeline stage, and they are {'|'.join(stages)}; "
             "place a | in --hybrid-layer-pattern, or lower --rl-inference-pipeline-model-parallel-size"
         )
-    inner = _heads(args) * args.mamba_head_dim
-    window = (inner + 2 * args.mamba_num_groups * args.mamba_state_dim) * _CONVOLUTION_WIDTH
-    layer_bytes = window * args.mamba_inference_conv_states_dtype.itemsize
-    layer_bytes += inner * args.mamba_state_dim * args.mamba_inference_ssm_states_dtype.itemsize
-    counts = [stage.count("M") for stage in stages]
-    state_gb = max(counts) * layer_bytes / engine.tensor_model_parallel_size / 2**30
-    _plan_prefix_states(flags, state_gb, min(counts) > 0)
-    requests = args.inference_dynamic_batching_max_requests + 1  # idle replicas keep one for their dummy passes
-    return max(stage.count("*") for stage in stages), requests * state_gb
+    inner = _heads(flags) * flags.mamba_head_dim
+    window = (inner + 2 * flags.mamba_num_groups * flags.mamba_state_dim) * _CONVOLUTION_WIDTH
+    layer_bytes = window * flags.mamba_inference_conv_states_dtype.itemsize
+    layer_bytes += inner * flags.mamba_state_dim * flags.mamba_inference_ssm_states_dtype.itemsize
+    return max(stage.count("M") for stage in stages) * layer_bytes / engine.tensor_model_parallel_size / 2**30
 
 
-def _plan_prefix_states(flags: Flags, state_gb: float, is_in_every_stage: bool) -> None:
+def resolve_prefix_states(flags: Flags, engine: Flags) -> Flags:
     """The engine skips a cached prefix only if it has kept the state at its end, in memory beside the KV cache."""
-    args, name = flags.args, "inference_dynamic_batching_prefix_caching_mamba_gb"
-    if not (args.inference_dynamic_batching_enable_prefix_caching and state_gb):
+    name, each_gb = "inference_dynamic_batching_prefix_caching_mamba_gb", state_gb(flags, engine)
+    if not (flags.inference_dynamic_batching_enable_prefix_caching and each_gb):
         flags.no_effect([name], "without prefix caching and Mamba layers")
-        setattr(args, name, None)
-        return
-    if not is_in_every_stage:
-        if getattr(args, name):
+        return flags.with_values(**{name: None})
+    if not all("M" in stage for stage in layout.hybrid_stages(engine)):
+        if flags[name]:
             raise UserError(f"{flags.given[name]} needs a Mamba layer in every pipeline stage; remove it")
-        flags.warnings.append(
-            "a pipeline stage has no Mamba layer, so the engine computes each prompt for each response"
-        )
-        return
-    requests, block = args.inference_dynamic_batching_max_requests, args.inference_dynamic_batching_block_size
-    in_a_step = min(math.ceil(args.inference_dynamic_batching_max_tokens / block), 3 * requests)  # Megatron's scratch
-    kept = 2 * math.ceil(requests / args.grpo_group_size)
-    flags.supply(**{name: (in_a_step + kept + 0.5) * state_gb})
-    if (size := getattr(args, name)) and not (in_a_step + 1) * state_gb <= size < math.inf:
+        flags.warn("a pipeline stage has no Mamba layer, so the engine computes each prompt for each response")
+        return flags
+    requests, block = flags.inference_dynamic_batching_max_requests, flags.inference_dynamic_batching_block_size
+    in_a_step = min(math.ceil(flags.inference_dynamic_batching_max_tokens / block), 3 * requests)  # Megatron's scratch
+    kept = 2 * math.ceil(requests / flags.grpo_group_size)
+    flags = flags.with_defaults(**{name: (in_a_step + kept + 0.5) * each_gb})
+    if (size := flags[name]) and not (in_a_step + 1) * each_gb <= size < math.inf:
         raise UserError(
-            f"{flags.given[name]} cannot hold one prompt's state; raise it to {(in_a_step + 1) * state_gb * 1.01:.3g}, "
+            f"{flags.given[name]} cannot hold one prompt's state; raise it to {(in_a_step + 1) * each_gb * 1.01:.3g}, "
             "or pass 0 to keep none"
         )
+    return flags

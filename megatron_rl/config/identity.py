@@ -1,13 +1,12 @@
 """Describing a run, so that a later command can be compared with it."""
 
-import argparse
 import inspect
 import json
 import re
 from pathlib import Path
 from typing import Any
 
-from megatron_rl.config.parsing import Flags
+from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import ARCHITECTURE_MEGATRON_OMITS, Start
 from megatron_rl.digests import digest
 from megatron_rl.envs import Agent, DatasetAgent
@@ -58,35 +57,36 @@ def changes_the_rollouts(setting: str) -> bool:
 def describe_run(
     flags: Flags, start: Start, tokenizer: PromptTokenizer | None, entries: list[Entry], recorded: list[Path]
 ) -> Identity:
-    args = flags.args
     models = {
         "starting model": weights_digest(start.checkpoint, start.checkpoint_step)
         or (start.huggingface and start.huggingface.fingerprint()),
         "tokenizer": tokenizer and digest(tokenizer.encode_piece(_TEXT_FOR_A_TOKENIZER, special=False)),
-        "reference": weights_digest(args.rl_reference_model) if args.rl_reference_model else "the starting model",
-        "reward model": weights_digest(args.rl_reward_model) if args.rl_reward_model else "the starting model",
+        "reference": weights_digest(flags.rl_reference_model) if flags.rl_reference_model else "the starting model",
+        "reward model": weights_digest(flags.rl_reward_model) if flags.rl_reward_model else "the starting model",
     }
     trained_on = [] if recorded else [entry for entry in entries if entry.weight > 0]
     data = {entry.agent.env_id: _data_digest(entry.agent, start) for entry in trained_on}
     data |= {REPLAY: _sampled_bytes(recorded[:1])} if recorded else {}
-    presets = {name: value for name, value in vars(args).items() if name.startswith(("rl_", "grpo_", "oreal", "prime"))}
-    settings = presets | flags.typed | flags.recorded
+    presets = {
+        name: value for name, value in flags.values.items() if name.startswith(("rl_", "grpo_", "oreal", "prime"))
+    }
+    settings = {**presets, **flags.typed, **flags.recorded}
     settings = {name: value for name, value in settings.items() if name in flags.defaults}
     settings = {name: value for name, value in settings.items() if name not in _PLACES.split()}
-    settings["inference_max_seq_length"] = args.inference_max_seq_length  # it follows --seq-length, unless given
+    settings["inference_max_seq_length"] = flags.inference_max_seq_length  # it follows --seq-length, unless given
     for entry in trained_on:
         settings |= {f"{entry.agent.env_id}: {name}": value for name, value in _environment(entry).items()}
     known = {role: value for role, value in models.items() if value}
-    return Identity(as_stored(_architecture(args)), known, data, as_stored(settings), start.checkpoint_step)
+    return Identity(as_stored(_architecture(flags)), known, data, as_stored(settings), start.checkpoint_step)
 
 
 def as_stored(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str))
 
 
-def _architecture(args: argparse.Namespace) -> dict[str, Any]:
-    layers = {"layer pattern": (args.hybrid_layer_pattern or "").replace("|", "") or None}
-    return {name: getattr(args, name) for name in _ARCHITECTURE.split() if hasattr(args, name)} | layers
+def _architecture(flags: Flags) -> dict[str, Any]:
+    layers = {"layer pattern": (flags.hybrid_layer_pattern or "").replace("|", "") or None}
+    return {name: flags[name] for name in _ARCHITECTURE.split() if name in flags.values} | layers
 
 
 def _data_digest(agent: Agent, start: Start) -> str:

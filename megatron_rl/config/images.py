@@ -3,8 +3,8 @@
 import torch
 from megatron.training.checkpointing import checkpoint_exists
 
+from megatron_rl.config.flags import Flags
 from megatron_rl.config.options import IMAGE_SETTINGS
-from megatron_rl.config.parsing import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.errors import UserError
 from megatron_rl.models.huggingface import HuggingFaceModel
@@ -13,24 +13,25 @@ from megatron_rl.models.smolvlm import SmolVLM, open_model
 _TENSORS_COMPARED = 16
 
 
-def check_image_flags(flags: Flags, start: Start) -> None:
-    args, model = flags.args, start.huggingface
+def resolve_images(flags: Flags, start: Start) -> Flags:
+    model = start.huggingface
     if not isinstance(model, SmolVLM):
         flags.no_effect(IMAGE_SETTINGS, "as the model reads only text")
-        return
-    if args.skip_train and start.state is not None:  # a checkpoint is evaluated as it was trained
-        flags.supply(**{name: start.state.identity.settings.get(name) for name in IMAGE_SETTINGS})
-    if not model.vision.has_whole_tiles and (args.rl_generator == "vllm" or args.rl_reference_url):
+        return flags
+    if flags.skip_train and start.state is not None:  # a checkpoint is evaluated as it was trained
+        flags = flags.with_defaults(**{name: start.state.identity.settings.get(name) for name in IMAGE_SETTINGS})
+    if not model.vision.has_whole_tiles and (flags.rl_generator == "vllm" or flags.rl_reference_url):
         raise UserError("vLLM takes tiles of the vision tower's own size alone; change --rl-image-tile-size to that")
-    for name in ("rl_reward_model", *["rl_reference_model"] * (not args.rl_reference_url)):
-        other = getattr(args, name)
+    for name in ("rl_reward_model", *["rl_reference_model"] * (not flags.rl_reference_url)):
+        other = flags[name]
         if other and not checkpoint_exists(other) and not _shares_tower(model, open_model(other)):
             raise UserError(
                 f"{flags.given.get(name, name)} {other} lacks the policy's vision tower and connector, by which it "
                 "would see the images; name a model that has the same"
             )
-    if args.rank == 0 and not args.rl_dry_run:
+    if flags.rank == 0 and not flags.rl_dry_run:
         _ = model.vision.weights  # read now: an export needs them, and the source may be gone by the last step
+    return flags
 
 
 def _shares_tower(model: SmolVLM, other: HuggingFaceModel) -> bool:

@@ -1,22 +1,19 @@
 """Megatron's configs for the policy, its copy for generation and the reference, and the tokenizer."""
 
-import argparse
-import copy
 import functools
 import math
 from pathlib import Path
-from typing import Any
 
 from megatron.core.inference.utils import model_eos_token_ids
 from megatron.core.transformer.spec_utils import ModuleSpec
-from megatron.training.argument_utils import gpt_config_from_args, hybrid_config_from_args, tokenizer_config_from_args
 from megatron.training.checkpointing import checkpoint_exists
-from megatron.training.global_vars import rebuild_tokenizer
+from megatron.training.models.base import ModelConfig
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
 from megatron_rl.algorithms.auxiliary import AuxiliaryModel
+from megatron_rl.config import megatron_args
+from megatron_rl.config.flags import Flags
 from megatron_rl.config.lora import adapter_hooks
-from megatron_rl.config.parsing import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.device.patches.startup import load_tokenizers_with
 from megatron_rl.envs.mix import Mix
@@ -39,117 +36,123 @@ from megatron_rl.training.model_source import ModelSource
 
 
 def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
-    """Build Megatron's tokenizer if the run needs one, and settle the vocabulary's size."""
-    args, tokenizer = flags.args, None
-    if args.langrl_env_config or args.vocab_size is None:
-        if args.tokenizer_type is None:
-            raise UserError("no tokenizer is given; pass --tokenizer-type and --tokenizer-model")
-        load_tokenizers_with(from_pretrained)
-        with explained(args.tokenizer_model, "check --tokenizer-type and --tokenizer-model"):
-            only_tokenizer = argparse.Namespace(model=None, tokenizer=tokenizer_config_from_args(args))
-            built = rebuild_tokenizer(only_tokenizer, args)
-        stops = {token for token in model_eos_token_ids(built) if token >= 0}
-        stops |= start.huggingface.stop_tokens if start.huggingface else set()
-        tokenizer = PromptTokenizer(built, stops, args.rl_skip_bos_token, vision_of(start.huggingface))
-        if tokenizer.bos is None:
-            flags.no_effect(["rl_skip_bos_token"] * args.rl_skip_bos_token, "as the tokenizer has no BOS token")
-        args.vocab_size = args.vocab_size or tokenizer.vocab_size
-        if tokenizer.vocab_size > args.vocab_size:
-            raise UserError(
-                f"the tokenizer has {tokenizer.vocab_size} tokens and the model only {args.vocab_size}; "
-                "use the model's own tokenizer"
-            )
-    else:
-        args.save_tokenizer_assets = False
-    if args.padded_vocab_size is None:
-        multiple = args.make_vocab_size_divisible_by if args.pad_vocab_size else 1
-        # One size for both layouts, or the refit could not map one onto the other.
-        ranks = math.lcm(args.tensor_model_parallel_size, args.rl_inference_tensor_model_parallel_size or 1)
-        args.padded_vocab_size = calculate_padded_vocab_size(args.vocab_size, multiple, ranks)
-    if args.padded_vocab_size < args.vocab_size:
-        raise UserError(f"--padded-vocab-size is below the vocabulary's {args.vocab_size} tokens; raise or remove it")
+    """Megatron's tokenizer, if the run needs one."""
+    if not flags.langrl_env_config and flags.vocab_size is not None:
+        return None
+    if flags.tokenizer_type is None:
+        raise UserError("no tokenizer is given; pass --tokenizer-type and --tokenizer-model")
+    load_tokenizers_with(from_pretrained)
+    with explained(flags.tokenizer_model, "check --tokenizer-type and --tokenizer-model"):
+        built = megatron_args.build_tokenizer(flags)
+    stops = {token for token in model_eos_token_ids(built) if token >= 0}
+    stops |= start.huggingface.stop_tokens if start.huggingface else set()
+    tokenizer = PromptTokenizer(built, stops, flags.rl_skip_bos_token, vision_of(start.huggingface))
+    if tokenizer.bos is None and flags.rl_skip_bos_token:
+        flags.no_effect(["rl_skip_bos_token"], "as the tokenizer has no BOS token")
     return tokenizer
+
+
+def resolve_vocabulary(flags: Flags, tokenizer: PromptTokenizer | None) -> Flags:
+    if tokenizer is None:
+        flags = flags.with_values(save_tokenizer_assets=False)
+    elif not flags.vocab_size:
+        flags = flags.with_values(vocab_size=tokenizer.vocab_size)
+    elif tokenizer.vocab_size > flags.vocab_size:
+        raise UserError(
+            f"the tokenizer has {tokenizer.vocab_size} tokens and the model only {flags.vocab_size}; "
+            "use the model's own tokenizer"
+        )
+    if flags.padded_vocab_size is None:
+        multiple = flags.make_vocab_size_divisible_by if flags.pad_vocab_size else 1
+        # One size for both layouts, or the refit could not map one onto the other.
+        ranks = math.lcm(flags.tensor_model_parallel_size, flags.rl_inference_tensor_model_parallel_size or 1)
+        flags = flags.with_values(padded_vocab_size=calculate_padded_vocab_size(flags.vocab_size, multiple, ranks))
+    if flags.padded_vocab_size < flags.vocab_size:
+        raise UserError(f"--padded-vocab-size is below the vocabulary's {flags.vocab_size} tokens; raise or remove it")
+    return flags
 
 
 def settle_export_files(
     flags: Flags, model: HuggingFaceModel, tokenizer: PromptTokenizer | None, mix: Mix | None
 ) -> dict[str, bytes]:
     """Give exports this run's tokenizer, template and stop tokens. Returns their files, if any has changed."""
-    args, own = flags.args, model.companion_files  # read now: the source may be gone by the last step
-    if tokenizer is None or mix is None or args.skip_train:
+    own = model.companion_files  # read now: the source may be gone by the last step
+    if tokenizer is None or mix is None or flags.skip_train:
         return {}
     promptings = {env_id: mix.agents[env_id].prompting for env_id in mix.shares}
-    templates = {env_id: each.template or args.chat_template for env_id, each in promptings.items() if each.is_chat}
+    templates = {env_id: each.template or flags.chat_template for env_id, each in promptings.items() if each.is_chat}
     if len(set(templates.values())) > 1:
-        flags.warnings.append("the environments' chat templates differ, so an export has each under its env_id")
-    is_another = args.tokenizer_type == "HuggingFaceTokenizer" and args.tokenizer_model != model.name
+        flags.warn("the environments' chat templates differ, so an export has each under its env_id")
+    is_another = flags.tokenizer_type == "HuggingFaceTokenizer" and flags.tokenizer_model != model.name
     model.companion_files = as_trained(
-        model, args.tokenizer_model if is_another else None, templates, tokenizer.stop_tokens
+        model, flags.tokenizer_model if is_another else None, templates, tokenizer.stop_tokens
     )
     return {} if model.companion_files == own else model.companion_files
 
 
-def policy_config(args: argparse.Namespace, start: Start) -> Any:
-    adapters = adapter_hooks(args, start)  # with these, a checkpoint holds nothing else
+def policy_config(flags: Flags, start: Start) -> ModelConfig:
+    adapters = adapter_hooks(flags, start)  # with these, a checkpoint holds nothing else
     if not adapters and (checkpoint := start.resumes or start.checkpoint):
-        _check_kind(args, checkpoint, args.ckpt_step)
-    config = _model_config(args, start.huggingface, bool(adapters) or not (start.checkpoint or start.resumes))
+        _check_kind(flags, checkpoint, flags.ckpt_step)
+    config = _model_config(flags, start.huggingface, bool(adapters) or not (start.checkpoint or start.resumes))
     config.pre_wrap_hooks += adapters
-    if args.fp8 and args.fp8_recipe == "delayed":
+    if flags.fp8 and flags.fp8_recipe == "delayed":
         config.pre_wrap_hooks.append(quantise_only_in_training)
     return config
 
 
-def resolve_inference_model(args: argparse.Namespace, start: Start) -> InferenceLayout:
-    adapters = adapter_hooks(args, start)
-    config = _model_config(_for_another_model(args), start.huggingface, has_weights=bool(adapters))
+def resolve_inference_model(flags: Flags, start: Start) -> InferenceLayout:
+    adapters = adapter_hooks(flags, start)
+    config = _model_config(_for_another_model(flags), start.huggingface, has_weights=bool(adapters))
     config.pre_wrap_hooks += adapters
     return InferenceLayout(
         config,
-        args.refit_method,
-        args.refit_execution_batch_bytes,
-        args.rl_verify_model_weights_swap,
-        args.use_tp_pp_dp_mapping,
+        flags.refit_method,
+        flags.refit_execution_batch_bytes,
+        flags.rl_verify_model_weights_swap,
+        flags.use_tp_pp_dp_mapping,
     )
 
 
-def resolve_reference(args: argparse.Namespace, start: Start) -> ModelSource:
+def resolve_reference(flags: Flags, start: Start) -> ModelSource:
     """The starting policy unless another is named; never the checkpoint that a run continues from."""
-    if start.resumes and not (args.rl_reference_model or start.checkpoint or start.huggingface):
+    if start.resumes and not (flags.rl_reference_model or start.checkpoint or start.huggingface):
         raise UserError(
             f"the run in {start.resumes} has no starting model to be its KL reference; pass "
             "--pretrained-checkpoint, --rl-reference-model or --grpo-kl-beta 0"
         )
-    return _beside_the_policy(args, start, args.rl_reference_model, "reference", loads=True)
+    return _beside_the_policy(flags, start, flags.rl_reference_model, "reference", loads=True)
 
 
-def resolve_auxiliary_model(args: argparse.Namespace, start: Start, name: str, spec: AuxiliaryModel) -> ModelSource:
+def resolve_auxiliary_model(flags: Flags, start: Start, name: str, spec: AuxiliaryModel) -> ModelSource:
     """The starting policy unless another is named. One that trains continues from its own checkpoint."""
     resumes, has_scores = spec.optimisation is not None and start.resumes is not None, spec.output == "scores"
-    folder, role = str(auxiliary_folder(Path(args.load or ""), name)), name.replace("_", " ")
+    folder, role = str(auxiliary_folder(Path(flags.load or ""), name)), name.replace("_", " ")
     if resumes and (not checkpoint_exists(folder) or has_score_layer(folder, start.iteration) == (not has_scores)):
         raise UserError(
-            f"the run in {start.resumes} has no {role} for --rl-algorithm {args.rl_algorithm} to continue; "
+            f"the run in {start.resumes} has no {role} for --rl-algorithm {flags.rl_algorithm} to continue; "
             "pass its checkpoint as --pretrained-checkpoint, with a new --rl-output-dir"
         )
-    return _beside_the_policy(args, start, getattr(args, f"rl_{name}"), role, not resumes, has_scores)
+    return _beside_the_policy(flags, start, flags[f"rl_{name}"], role, not resumes, has_scores)
 
 
 def _beside_the_policy(
-    args: argparse.Namespace, start: Start, name: str | None, role: str, loads: bool, may_have_scores: bool = False
+    flags: Flags, start: Start, name: str | None, role: str, loads: bool, may_have_scores: bool = False
 ) -> ModelSource:
-    args = _for_another_model(args)
-    args.disable_parameter_transpose_cache = True  # its FP8 casts would stay on the device between its few passes
-    args.perform_initialization = False
-    args.moe_enable_routing_replay = False  # it is a model of its own, with its own routes
-    # Balancing losses are scaled for a mean over tokens, and an auxiliary model's is over responses.
-    args.moe_aux_loss_coeff = [0.0] * len(args.moe_aux_loss_coeff) if isinstance(args.moe_aux_loss_coeff, list) else 0.0
-    args.moe_z_loss_coeff, args.moe_router_bias_update_rate = None, 0.0
+    flags = _for_another_model(flags).with_values(
+        disable_parameter_transpose_cache=True,  # its FP8 casts would stay on the device between its few passes
+        perform_initialization=False,
+        moe_enable_routing_replay=False,  # it is a model of its own, with its own routes
+        # Balancing losses are scaled for a mean over tokens, and an auxiliary model's is over responses.
+        moe_aux_loss_coeff=[0.0] * len(flags.moe_aux_loss_coeff) if isinstance(flags.moe_aux_loss_coeff, list) else 0.0,
+        moe_z_loss_coeff=None,
+        moe_router_bias_update_rate=0.0,
+    )
     checkpoint = start.checkpoint if name is None else name if checkpoint_exists(name) else None
     if checkpoint is not None:
         step = start.checkpoint_step if name is None else None
-        _check_kind(args, checkpoint, step)
-        config = _model_config(args, start.huggingface, has_weights=False)
+        _check_kind(flags, checkpoint, step)
+        config = _model_config(flags, start.huggingface, has_weights=False)
         if loads and has_score_layer(checkpoint, step):
             if not may_have_scores:
                 raise UserError(f"{checkpoint} has a score head, and the {role} here is a language model; name one")
@@ -157,46 +160,41 @@ def _beside_the_policy(
         return ModelSource(config, checkpoint if loads else None, step)
     model = start.huggingface if name is None else open_model(name)
     if model is None:
-        return ModelSource(_model_config(args, None, has_weights=False), copies_policy=loads)
-    if model.config.vocab_size != args.vocab_size:
+        return ModelSource(_model_config(flags, None, has_weights=False), copies_policy=loads)
+    if model.config.vocab_size != flags.vocab_size:
         raise UserError(
-            f"the {role} {model.name} has {model.config.vocab_size} tokens and the policy {args.vocab_size}; "
+            f"the {role} {model.name} has {model.config.vocab_size} tokens and the policy {flags.vocab_size}; "
             f"use a {role} with the policy's vocabulary"
         )
-    pattern, own = args.hybrid_layer_pattern, model.flags.get("hybrid_layer_pattern")
+    pattern, own = flags.hybrid_layer_pattern, model.flags.get("hybrid_layer_pattern")
     is_alike = same_setting("hybrid_layer_pattern", pattern, own)
-    if not is_alike and (pattern is None or "|" in pattern or args.moe_router_enable_expert_bias):
+    if not is_alike and (pattern is None or "|" in pattern or flags.moe_router_enable_expert_bias):
         raise UserError(
             f"the {role} {model.name} has the layer pattern {own} and the policy {pattern}, so they cannot be laid "
             f"out alike; use a {role} with the policy's"
         )
-    vars(args).update(model.flags, hybrid_layer_pattern=pattern if is_alike else own)
-    return ModelSource(_model_config(args, model, has_weights=loads))
+    flags = flags.with_values(**model.flags).with_values(hybrid_layer_pattern=pattern if is_alike else own)
+    return ModelSource(_model_config(flags, model, has_weights=loads))
 
 
-def _check_kind(args: argparse.Namespace, checkpoint: str, step: int | None) -> None:
+def _check_kind(flags: Flags, checkpoint: str, step: int | None) -> None:
     """Megatron would load a transformer into a hybrid's other layers, and leave its Mamba layers without weights."""
     is_hybrid = is_hybrid_checkpoint(checkpoint, step)
-    if is_hybrid not in (None, args.hybrid_layer_pattern is not None):
+    if is_hybrid not in (None, flags.hybrid_layer_pattern is not None):
         saved, built = ("a hybrid", "is not one") if is_hybrid else ("no hybrid", "is one")
         raise UserError(f"{checkpoint} holds {saved} model, and this run's {built}; give the flags it was saved with")
 
 
-def _for_another_model(args: argparse.Namespace) -> argparse.Namespace:
+def _for_another_model(flags: Flags) -> Flags:
     """It computes as the policy does outside training, from weights that are not kept in FP8."""
-    args = copy.copy(args)
-    args.fp8_param_gather = False
-    if args.fp8_recipe == "delayed":
-        args.fp8 = None
-    return args
+    return flags.with_values(fp8_param_gather=False, fp8=None if flags.fp8_recipe == "delayed" else flags.fp8)
 
 
-def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_weights: bool) -> Any:
-    if args.hybrid_layer_pattern is None:
-        config = gpt_config_from_args(args)
+def _model_config(flags: Flags, model: HuggingFaceModel | None, has_weights: bool) -> ModelConfig:
+    config = megatron_args.model_config(flags)
+    if flags.hybrid_layer_pattern is None:
         config.transformer_layer_spec = layer_spec
     else:
-        config = hybrid_config_from_args(args)
         config.hybrid_stack_spec = ModuleSpec(BinHybridStack)
     check_sizes(config.transformer)
     # Pipeline stages tell one another each bin's length. Set late, because the config would refuse it
@@ -204,7 +202,7 @@ def _model_config(args: argparse.Namespace, model: HuggingFaceModel | None, has_
     config.transformer.variable_seq_lengths = True
     config.pre_wrap_hooks.append(guard_checkpoint_names)
     if model is not None:
-        model.check_length(args.inference_max_seq_length)
+        model.check_length(flags.inference_max_seq_length)
         config.pre_wrap_hooks.append(functools.partial(scale_rope, model))
         if has_weights:
             model.check_has_weights()

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 import yaml
 
-from megatron_rl.config.parsing import Flags
+from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.storage.checkpoints import RUN_CONFIG, TRAIN_STATE
 from megatron_rl.storage.integrity import YAML_LOADER
@@ -48,13 +48,12 @@ class SavedOptimizer:
         )
 
 
-def fit_optimizer(flags: Flags, saved: SavedOptimizer | None, folder: str | None) -> None:
+def fit_optimizer(flags: Flags, saved: SavedOptimizer | None, folder: str | None) -> Flags:
     """Each kind of optimizer stores its state under names of its own, so only the same kind can load it."""
-    args = flags.args
-    if saved is not None and saved.is_sharded and args.ckpt_format == "torch":
+    if saved is not None and saved.is_sharded and flags.ckpt_format == "torch":
         raise UserError(f"--ckpt-format torch cannot load the torch_dist checkpoint in {folder}; remove the flag")
-    if saved is None or args.no_load_optim or args.skip_train or (args.rl_rollout_only and args.lr is None):
-        return
+    if saved is None or flags.no_load_optim or flags.skip_train or (flags.rl_rollout_only and flags.lr is None):
+        return flags
 
     def refuse(then: str, remedy: str) -> None:
         raise UserError(
@@ -62,20 +61,20 @@ def fit_optimizer(flags: Flags, saved: SavedOptimizer | None, folder: str | None
             f"--load {folder} --no-load-optim and a new --rl-output-dir"
         )
 
-    if args.optimizer != saved.name:
+    if flags.optimizer != saved.name:
         refuse(f"as {saved.name}", f"pass --optimizer {saved.name}")
-    is_distributed = args.use_distributed_optimizer or getattr(args, _LAYER_WISE, False)
+    is_distributed = flags.use_distributed_optimizer or flags.values.get(_LAYER_WISE)
     if saved.is_distributed and not is_distributed:
-        args.use_distributed_optimizer = flags.recorded[_DISTRIBUTED] = True
-        flags.warnings.append("--use-distributed-optimizer stays on, as the checkpoint's optimizer was saved with it")
+        flags = flags.with_recorded(use_distributed_optimizer=True)
+        flags.warn("--use-distributed-optimizer stays on, as the checkpoint's optimizer was saved with it")
     elif is_distributed and not saved.is_distributed:
         causes = [flags.given[name] for name in _TURN_IT_ON if name in flags.given]
         refuse("without --use-distributed-optimizer", f"remove {' and '.join(causes)}")
-    if not saved.is_distributed and saved.is_mixed_precision != (
-        args.bf16 or args.fp16
-    ):  # it has master weights, or not
+    has_master_weights = flags.bf16 or flags.fp16
+    if not saved.is_distributed and saved.is_mixed_precision != has_master_weights:
         then = "for 16-bit weights" if saved.is_mixed_precision else "for float32 weights"
         refuse(then, "pass --bf16" if saved.is_mixed_precision else "continue on a CPU, without --bf16 or --fp16")
-    if saved.has_decoupled_lr != (args.decoupled_lr is not None) and not args.rl_lora_rank:  # a group of its own
+    if saved.has_decoupled_lr != (flags.decoupled_lr is not None) and not flags.rl_lora_rank:  # a group of its own
         then, remedy = ("with", "pass it") if saved.has_decoupled_lr else ("without", "remove it")
         refuse(f"{then} --decoupled-lr", remedy)
+    return flags

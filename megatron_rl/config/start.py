@@ -1,15 +1,13 @@
 """Where a run's weights come from: its starting model, and the checkpoint that it continues."""
 
-import argparse
 import dataclasses
 import math
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron.training.checkpointing import load_args_from_checkpoint
-
+from megatron_rl.config import megatron_args
 from megatron_rl.config.damage import last_sound, require_sound_weights
-from megatron_rl.config.parsing import Flags
+from megatron_rl.config.flags import Flags
 from megatron_rl.config.saved_optimizer import SavedOptimizer
 from megatron_rl.errors import UserError
 from megatron_rl.models.families import same_setting
@@ -58,49 +56,49 @@ class Start:
         return self.checkpoint or (self.huggingface.name if self.huggingface else self.resumes or "random weights")
 
 
-def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> Start:
+def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> tuple[Flags, Start]:
     """A checkpoint in `--save` is always continued, so that a requeued command never starts again."""
-    args = flags.args
     start = _find_sound_checkpoints(flags, on_first_rank)
     _protect_earlier_results(flags, output_dir, start)
-    others = [(args.rl_reference_model, None), (args.rl_reward_model, None)]
+    others = [(flags.rl_reference_model, None), (flags.rl_reward_model, None)]
     require_sound_weights(flags, [(start.checkpoint, start.checkpoint_step), *others], on_first_rank)
-    if start.is_own and (start.state or start.checkpoint or args.finetune or _loads_elsewhere(args)):
-        _let_starting_flags_lapse(flags, start)
-    elif start.state is not None and not args.skip_train:
-        flags.supply(override_opt_param_scheduler=not args.use_checkpoint_opt_param_scheduler)
-        if not (start.state.has_optimizer or args.no_load_optim):
-            args.no_load_optim = True
-            flags.warnings.append(f"the checkpoint in {start.resumes} has no optimizer, so a new one starts")
+    if start.is_own and (start.state or start.checkpoint or flags.finetune or _loads_elsewhere(flags)):
+        flags = _let_starting_flags_lapse(flags, start)
+    elif start.state is not None and not flags.skip_train:
+        flags = flags.with_defaults(override_opt_param_scheduler=not flags.use_checkpoint_opt_param_scheduler)
+        if not (start.state.has_optimizer or flags.no_load_optim):
+            flags = flags.with_values(no_load_optim=True)
+            flags.warn(f"the checkpoint in {start.resumes} has no optimizer, so a new one starts")
     elif not (start.resumes or start.checkpoint):
         flags.no_effect(_ABOUT_THE_START, "without a checkpoint to load")
-    args.load = start.resumes or (start.checkpoint if start.checkpoint != args.pretrained_checkpoint else None)
+    loaded = start.resumes or (start.checkpoint if start.checkpoint != flags.pretrained_checkpoint else None)
+    flags = flags.with_values(load=loaded)
 
-    if args.use_checkpoint_args:
-        _read_checkpoint_args(flags, start)
-    args.ckpt_step = (start.iteration or None) if start.resumes else start.checkpoint_step
-    _adopt_layer_pattern(flags)
-    huggingface = open_model(args.hf_model, args) if args.hf_model else None
+    if flags.use_checkpoint_args:
+        flags = _read_checkpoint_args(flags, start)
+    flags = flags.with_values(ckpt_step=(start.iteration or None) if start.resumes else start.checkpoint_step)
+    flags = _adopt_layer_pattern(flags)
+    huggingface = open_model(flags.hf_model, flags.values) if flags.hf_model else None
     if huggingface is not None:
         if start.state and (difference := huggingface.read_as_before(start.state.identity)):
-            flags.warnings.append(difference)
-        _adopt_architecture(flags, huggingface)
-    elif args.num_layers is None or args.hidden_size is None or args.num_attention_heads is None:
+            flags.warn(difference)
+        flags = _adopt_architecture(flags, huggingface)
+    elif flags.num_layers is None or flags.hidden_size is None or flags.num_attention_heads is None:
         raise UserError(
             "no model is given; pass --hf-model NAME_OR_DIR, or Megatron's architecture flags "
             "(--num-layers, --hidden-size, --num-attention-heads) with --pretrained-checkpoint"
         )
     if huggingface or start.checkpoint or start.resumes:
-        flags.supply(perform_initialization=False)
-    elif not args.perform_initialization:
+        flags = flags.with_defaults(perform_initialization=False)
+    elif not flags.perform_initialization:
         raise UserError("--no-initialization leaves the model without weights; add --pretrained-checkpoint")
     else:
-        flags.warnings.append("the model starts from random weights, as no checkpoint or --hf-model is given")
-    return dataclasses.replace(start, huggingface=huggingface)
+        flags.warn("the model starts from random weights, as no checkpoint or --hf-model is given")
+    return flags, dataclasses.replace(start, huggingface=huggingface)
 
 
-def _loads_elsewhere(args: argparse.Namespace) -> bool:
-    return args.load is not None and Path(args.load).resolve() != Path(args.save).resolve()
+def _loads_elsewhere(flags: Flags) -> bool:
+    return flags.load is not None and Path(flags.load).resolve() != Path(flags.save).resolve()
 
 
 def _find_sound_checkpoints(flags: Flags, on_first_rank: FirstRank) -> Start:
@@ -108,30 +106,29 @@ def _find_sound_checkpoints(flags: Flags, on_first_rank: FirstRank) -> Start:
     folder, damaged = last_sound(flags, candidates, on_first_rank) if candidates else (None, {})
     start = dataclasses.replace(start, iteration=step_of(folder) or 0 if folder else 0, damaged=tuple(damaged))
     for each, damage in damaged.items():
-        moves = f", and moves it to {each.parent / DAMAGED}" if start.is_own and not flags.args.rl_dry_run else ""
-        flags.warnings.append(f"{each.name} is damaged: {damage}; the run goes back to step {start.iteration}{moves}")
+        moves = f", and moves it to {each.parent / DAMAGED}" if start.is_own and not flags.rl_dry_run else ""
+        flags.warn(f"{each.name} is damaged: {damage}; the run goes back to step {start.iteration}{moves}")
     return on_first_rank(lambda: _read_state(flags, start, folder))
 
 
 def _find_folders(flags: Flags) -> tuple[Start, list[Path]]:
     """With the checkpoints that the run may continue from, the best first."""
-    args = flags.args
 
     def has_any(name: str | None) -> bool:
         return name is not None and CheckpointFolder(Path(name)).latest() is not None
 
-    is_own, elsewhere = has_any(args.save), _loads_elsewhere(args)
-    needs_load = elsewhere and not args.pretrained_checkpoint and (args.finetune or not is_own)
-    for name in ("pretrained_checkpoint", *["load"] * needs_load):
-        if (given := getattr(args, name)) is not None and not has_any(given):
+    is_own, elsewhere = has_any(flags.save), _loads_elsewhere(flags)
+    needs_load = elsewhere and not flags.pretrained_checkpoint and (flags.finetune or not is_own)
+    for name in ("pretrained_checkpoint", "load") if needs_load else ("pretrained_checkpoint",):
+        if (given := flags[name]) is not None and not has_any(given):
             raise UserError(
                 f"{flags.given[name]} {given} holds no Megatron checkpoint; give the folder that has "
                 "latest_checkpointed_iteration.txt, or use --hf-model for a Hugging Face model"
             )
-    other = args.load if elsewhere and has_any(args.load) else None
-    checkpoint = other if other and args.finetune else args.pretrained_checkpoint
-    resumes = args.save if is_own else None if args.finetune else other
-    start, step = Start(None, checkpoint, None, resumes, is_own=is_own), None if is_own else args.ckpt_step
+    other = flags.load if elsewhere and has_any(flags.load) else None
+    checkpoint = other if other and flags.finetune else flags.pretrained_checkpoint
+    resumes = flags.save if is_own else None if flags.finetune else other
+    start, step = Start(None, checkpoint, None, resumes, is_own=is_own), None if is_own else flags.ckpt_step
     if resumes is None or (folder := CheckpointFolder(Path(resumes)).find(step)) is None:
         return start, []
     return start, [folder, *(CheckpointFolder(Path(resumes)).fallbacks(folder) if step is None else [])]
@@ -139,10 +136,10 @@ def _find_folders(flags: Flags) -> tuple[Start, list[Path]]:
 
 def _read_state(flags: Flags, start: Start, folder: Path | None) -> Start:
     """The state of the run in `folder`, and the step of the checkpoint that it started from."""
-    args, checkpoint = flags.args, start.checkpoint
+    checkpoint = start.checkpoint
     state = RunState.read(folder / STATE) if folder else None
-    loads_another_run = _loads_elsewhere(args) and CheckpointFolder(Path(args.load)).latest() is not None
-    step = None if loads_another_run and not args.finetune else args.ckpt_step
+    loads_another_run = _loads_elsewhere(flags) and CheckpointFolder(Path(flags.load)).latest() is not None
+    step = None if loads_another_run and not flags.finetune else flags.ckpt_step
     if state is not None and (start.is_own or step is None):
         # If that step is not there, this is another model, which the comparison of the two runs will say.
         pinned = state.identity.start_step
@@ -152,108 +149,108 @@ def _read_state(flags: Flags, start: Start, folder: Path | None) -> Start:
     return dataclasses.replace(start, checkpoint_step=step_of(first) if first else None, state=state, optimizer=saved)
 
 
-def _let_starting_flags_lapse(flags: Flags, start: Start) -> None:
-    args = flags.args
-    flags.no_effect(_ABOUT_THE_START, f"now that the run has its own checkpoint in {args.save}")
-    vars(args).update({name: flags.defaults[name] for name in _ABOUT_THE_START})
-    args.no_load_optim = not start.state.has_optimizer if start.state else args.no_save_optim
-    args.no_load_rng = args.no_save_rng
+def _let_starting_flags_lapse(flags: Flags, start: Start) -> Flags:
+    flags.no_effect(_ABOUT_THE_START, f"now that the run has its own checkpoint in {flags.save}")
+    has_optimizer = start.state.has_optimizer if start.state else not flags.no_save_optim
+    return flags.without(_ABOUT_THE_START).with_values(no_load_optim=not has_optimizer, no_load_rng=flags.no_save_rng)
 
 
 def _protect_earlier_results(flags: Flags, output_dir: Path, start: Start) -> None:
-    args, state = flags.args, start.state
-    if args.skip_train and (start.is_own or (output_dir / "rollouts").exists()):
+    state = start.state
+    if flags.skip_train and (start.is_own or (output_dir / "rollouts").exists()):
         raise UserError(
-            f"--skip-train would write into the training run in {output_dir}; pass --load {args.save} "
+            f"--skip-train would write into the training run in {output_dir}; pass --load {flags.save} "
             "and a new --rl-output-dir"
         )
     is_requeued = state is not None and state.identity.settings.get("finetune")
-    if args.finetune and start.is_own and not (start.checkpoint or args.hf_model or is_requeued):
+    if flags.finetune and start.is_own and not (start.checkpoint or flags.hf_model or is_requeued):
         raise UserError(
-            f"--finetune would overwrite the checkpoint it starts from in {args.save}; pass that folder as "
+            f"--finetune would overwrite the checkpoint it starts from in {flags.save}; pass that folder as "
             "--pretrained-checkpoint and save elsewhere"
         )
-    is_new = args.ckpt_step != state.identity.settings.get("ckpt_step") if state else not start.checkpoint
-    if args.ckpt_step is not None and start.is_own and is_new and (state or not _loads_elsewhere(args)):
+    is_new = flags.ckpt_step != state.identity.settings.get("ckpt_step") if state else not start.checkpoint
+    if flags.ckpt_step is not None and start.is_own and is_new and (state or not _loads_elsewhere(flags)):
         raise UserError(
-            f"--ckpt-step {args.ckpt_step} would take the run in {args.save} back at every requeue; to branch from "
-            f"that step, pass --load {args.save} and a new --rl-output-dir and --save"
+            f"--ckpt-step {flags.ckpt_step} would take the run in {flags.save} back at every requeue; to branch from "
+            f"that step, pass --load {flags.save} and a new --rl-output-dir and --save"
         )
-    if start.resumes and not (start.is_own or args.skip_train):
+    if start.resumes and not (start.is_own or flags.skip_train):
         _protect_the_original(flags, output_dir, start)
-    sound = set(CheckpointFolder(Path(args.save)).steps()) - set(map(step_of, start.damaged)) if start.is_own else ()
+    sound = set(CheckpointFolder(Path(flags.save)).steps()) - set(map(step_of, start.damaged)) if start.is_own else ()
     if later := sorted(step for step in sound if step > start.iteration):
         raise UserError(
-            f"{args.save} continues from step {start.iteration} but holds step {later[-1]} too, which a requeue would "
+            f"{flags.save} continues from step {start.iteration} but holds step {later[-1]} too, which a requeue would "
             "take up; move the later ones away, or pass it as --load with a new --rl-output-dir and --save"
         )
     for name in ("hf_model", "rl_reference_model", "rl_reward_model"):
-        if name in flags.given and Path(getattr(args, name)).resolve().is_relative_to((output_dir / "hf").resolve()):
+        if name in flags.given and Path(flags[name]).resolve().is_relative_to((output_dir / "hf").resolve()):
             raise UserError(f"{flags.given[name]} is an export that this run would replace; change --rl-output-dir")
 
 
 def _protect_the_original(flags: Flags, output_dir: Path, start: Start) -> None:
-    args = flags.args
-    is_another_runs = (output_dir / "metrics.jsonl").exists() and not (Path(args.save) / RUN_FILE).exists()
+    is_another_runs = (output_dir / "metrics.jsonl").exists() and not (Path(flags.save) / RUN_FILE).exists()
     if is_another_runs:
         raise UserError(f"the branch would write over its original, or another run, in {output_dir}; name a new folder")
     for name in ("wandb_run_id", "tensorboard_dir", "rl_profile_dir"):
-        if start.state and name in flags.given and getattr(args, name) == start.state.identity.settings.get(name):
+        if start.state and name in flags.given and flags[name] == start.state.identity.settings.get(name):
             raise UserError(f"the branch would write into its original's {flags.given[name]}; change or remove that")
 
 
-def _read_checkpoint_args(flags: Flags, start: Start) -> None:
-    args = flags.args
-    if args.load is None and args.pretrained_checkpoint is None:
+def _read_checkpoint_args(flags: Flags, start: Start) -> Flags:
+    if flags.load is None and flags.pretrained_checkpoint is None:
         raise UserError("--use-checkpoint-args has no checkpoint to read; add --pretrained-checkpoint")
     # Megatron would also take pretraining's dropout and auxiliary loss, over the user's own.
-    own = {name: getattr(args, name) for name in ("hidden_dropout", "attention_dropout", "moe_aux_loss_coeff")}
+    own = {name: flags[name] for name in ("hidden_dropout", "attention_dropout", "moe_aux_loss_coeff")}
     for source in ("pretrained_checkpoint", "load"):
         is_resumed = source == "load" and start.resumes
-        args.ckpt_step = start.iteration if is_resumed else start.checkpoint_step
-        if source == "pretrained_checkpoint" and args.pretrained_checkpoint != start.checkpoint:
+        flags = flags.with_values(ckpt_step=start.iteration if is_resumed else start.checkpoint_step)
+        if source == "pretrained_checkpoint" and flags.pretrained_checkpoint != start.checkpoint:
             continue
-        has_length = args.seq_length is not None
-        if isinstance(loaded := load_args_from_checkpoint(args, load_arg=source), tuple):
-            saved = vars(loaded[1])
-            flags.supply(**{name: saved[name] for name in ARCHITECTURE_MEGATRON_OMITS.split() if name in saved})
-            if not has_length:  # the limit on a sequence follows this, so it may not depend on that run's GPU
-                args.seq_length = saved.get("seq_length_before_fitting", args.seq_length)
-    vars(args).update(own, moe_grouped_gemm=False)
+        has_length = flags.seq_length is not None
+        flags, saved = megatron_args.from_checkpoint(flags, source)
+        flags = flags.with_defaults(
+            **{name: saved[name] for name in ARCHITECTURE_MEGATRON_OMITS.split() if name in saved}
+        )
+        if not has_length:  # the limit on a sequence follows this, so it may not depend on that run's GPU
+            flags = flags.with_values(seq_length=saved.get("seq_length_before_fitting", flags.seq_length))
+    return flags.with_values(**own, moe_grouped_gemm=False)
 
 
-def _adopt_layer_pattern(flags: Flags) -> None:
+def _adopt_layer_pattern(flags: Flags) -> Flags:
     """A hybrid's pattern gives its number of layers."""
-    args = flags.args
-    if (older := args.hybrid_override_pattern) is not None:
+    if (older := flags.hybrid_override_pattern) is not None:
         if "hybrid_layer_pattern" in flags.given:
             raise UserError(
                 "--hybrid-override-pattern is the old name of --hybrid-layer-pattern; remove one of the two"
             )
-        flags.given["hybrid_layer_pattern"] = flags.given.pop("hybrid_override_pattern")
-        args.hybrid_layer_pattern, args.hybrid_override_pattern = older, None
-    if (pattern := args.hybrid_layer_pattern) is None:
-        return
-    if "hybrid_layer_pattern" not in flags.given and pattern.count("|") + 1 != args.pipeline_model_parallel_size:
-        args.hybrid_layer_pattern = pattern.replace("|", "")  # those were the stages of the checkpoint's run
+        flags = flags.with_values(hybrid_layer_pattern=older, hybrid_override_pattern=None)
+        if "hybrid_override_pattern" in flags.given:
+            flags = flags.implying("hybrid_layer_pattern", cause="hybrid_override_pattern")
+    if (pattern := flags.hybrid_layer_pattern) is None:
+        return flags
+    if "hybrid_layer_pattern" not in flags.given and pattern.count("|") + 1 != flags.pipeline_model_parallel_size:
+        flags = flags.with_values(
+            hybrid_layer_pattern=pattern.replace("|", "")
+        )  # those were the stages of the checkpoint's run
     count = len(pattern.replace("|", ""))
-    if "num_layers" in flags.given and args.num_layers != count:
-        raise UserError(f"--num-layers {args.num_layers} contradicts the layer pattern, which has {count}; remove it")
-    args.num_layers = count
+    if "num_layers" in flags.given and flags.num_layers != count:
+        raise UserError(f"--num-layers {flags.num_layers} contradicts the layer pattern, which has {count}; remove it")
+    return flags.with_values(num_layers=count)
 
 
-def _adopt_architecture(flags: Flags, model: HuggingFaceModel) -> None:
-    args = flags.args
+def _adopt_architecture(flags: Flags, model: HuggingFaceModel) -> Flags:
     for name, value in model.flags.items():
-        if name in flags.given and not same_setting(name, getattr(args, name), value):
+        if name in flags.given and not same_setting(name, flags[name], value):
             raise UserError(f"{flags.given[name]} contradicts {model.name}, whose {name} is {value}; remove the flag")
-        flags.supply(**{name: value})
-    if args.moe_router_enable_expert_bias:  # as transformers routes, and with a bias that RL leaves alone
-        flags.supply(moe_router_dtype="fp32", moe_router_bias_update_rate=0.0)
+        flags = flags.with_defaults(**{name: value})
+    if flags.moe_router_enable_expert_bias:  # as transformers routes, and with a bias that RL leaves alone
+        flags = flags.with_defaults(moe_router_dtype="fp32", moe_router_bias_update_rate=0.0)
     if Path(model.name).is_dir():
-        args.hf_model = str(Path(model.name).resolve())  # `megatron-rl export` reads it from the checkpoint
+        flags = flags.with_values(
+            hf_model=str(Path(model.name).resolve())
+        )  # `megatron-rl export` reads it from the checkpoint
     window = getattr(model.config, "sliding_window", None) or math.inf
-    flags.supply(
+    return flags.with_defaults(
         max_position_embeddings=min(model.config.max_position_embeddings, window),
         tokenizer_type="HuggingFaceTokenizer",
         tokenizer_model=model.name,

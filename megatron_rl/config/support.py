@@ -9,8 +9,8 @@ from collections.abc import Callable
 
 import numpy as np
 
+from megatron_rl.config.flags import Flags
 from megatron_rl.config.options import MEGATRON_RL
-from megatron_rl.config.parsing import Flags
 from megatron_rl.device.machine import gpu_lack
 from megatron_rl.errors import UserError
 
@@ -168,16 +168,15 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
 def check_flags(flags: Flags) -> None:
     """Refuse what is not implemented or out of range, and note what will do nothing."""
     _refuse_unsupported(flags)
-    args = flags.args
     for wanted, (is_valid, names) in _RANGES.items():
         for name in names.split():
-            if name in flags.given and not is_valid(getattr(args, name)):
-                raise UserError(f"{flags.given[name]} is {getattr(args, name)}; it must be {wanted}")
-    if args.wandb_project and importlib.util.find_spec("wandb") is None:
+            if name in flags.given and not is_valid(flags[name]):
+                raise UserError(f"{flags.given[name]} is {flags[name]}; it must be {wanted}")
+    if flags.wandb_project and importlib.util.find_spec("wandb") is None:
         raise UserError("--wandb-project needs the wandb package; run: pip install wandb")
-    if args.rl_export_hf_interval and not args.hf_model:
+    if flags.rl_export_hf_interval and not flags.hf_model:
         raise UserError("--rl-export-hf-interval needs a config to export with; add --hf-model with this architecture")
-    if args.rl_rollout_only and args.rl_replay_rollouts:
+    if flags.rl_rollout_only and flags.rl_replay_rollouts:
         raise UserError("--rl-rollout-only has nothing to do with rollouts that are replayed; remove one of the two")
     _check_experts(flags)
     _note_idle_flags(flags)
@@ -194,65 +193,61 @@ def _refuse_unsupported(flags: Flags) -> None:
 
 
 def _check_experts(flags: Flags) -> None:
-    args = flags.args
-    if args.moe_enable_routing_replay and (args.rl_replay_rollouts or not args.num_experts):
-        cause = "rollout files hold no routes" if args.num_experts else "the model has no experts"
+    if flags.moe_enable_routing_replay and (flags.rl_replay_rollouts or not flags.num_experts):
+        cause = "rollout files hold no routes" if flags.num_experts else "the model has no experts"
         raise UserError(f"--moe-enable-routing-replay has nothing to replay, as {cause}; remove it")
-    if not args.num_experts:
+    if not flags.num_experts:
         flags.no_effect([name for name in flags.given if name.startswith("moe_")], "on a model without experts")
         return
-    if balancers := {"sinkhorn", "quantile_balancing"} & set(np.ravel(args.moe_router_load_balancing_type)):
+    if balancers := {"sinkhorn", "quantile_balancing"} & set(np.ravel(flags.moe_router_load_balancing_type)):
         raise UserError(
             f"--moe-router-load-balancing-type {balancers.pop()} is not supported: a token's experts must depend "
             "on its own sequence alone; use none"
         )
-    moves_bias = args.moe_router_enable_expert_bias and args.moe_router_bias_update_rate
-    if any(np.ravel(args.moe_aux_loss_coeff)) or args.moe_z_loss_coeff or moves_bias:
-        flags.warnings.append(
+    moves_bias = flags.moe_router_enable_expert_bias and flags.moe_router_bias_update_rate
+    if any(np.ravel(flags.moe_aux_loss_coeff)) or flags.moe_z_loss_coeff or moves_bias:
+        flags.warn(
             "--moe-aux-loss-coeff, --moe-z-loss-coeff and expert-bias updates count each bin's rows, "
             "so with them the update depends on the packing and the layout"
         )
 
 
 def _note_idle_flags(flags: Flags) -> None:
-    args = flags.args
     flags.no_effect(_HARMLESS.split(), "in RL, where prompts come from the environment file")
     for reason, names in _IDLE.items():
         flags.no_effect(names.split(), reason)
     bank = ["rl_rollout_bank_dir", "rl_rollout_bank_max_bytes"]
-    if not args.rl_durable_rollout_bank:
+    if not flags.rl_durable_rollout_bank:
         flags.no_effect(bank, "without --rl-durable-rollout-bank")
-    elif args.rl_replay_rollouts or args.skip_train:
+    elif flags.rl_replay_rollouts or flags.skip_train:
         flags.no_effect(["rl_durable_rollout_bank", *bank], "when no training rollouts are generated")
-    if args.rl_replay_rollouts or args.skip_train:
+    if flags.rl_replay_rollouts or flags.skip_train:
         flags.no_effect(_ASYNCHRONOUS.split(), "when no training rollouts are generated")
-    if not args.rl_profile:
+    if not flags.rl_profile:
         flags.no_effect(["rl_profile_dir"], "without --rl-profile")
-    if args.rl_rollout_only:
+    if flags.rl_rollout_only:
         flags.no_effect(
             ["lr", "rl_export_hf_interval", "rl_reference_model", "rl_reward_model"], "with --rl-rollout-only"
         )
-    if args.rl_rollout_only or args.skip_train or not args.hf_model or args.rl_export_hf_interval == 0:
+    if flags.rl_rollout_only or flags.skip_train or not flags.hf_model or flags.rl_export_hf_interval == 0:
         flags.no_effect(["rl_keep_exports"], "when nothing is exported")
-    if args.inference_dynamic_batching_logprobs_mode == "raw_logprobs" and args.rl_default_temperature not in (0, 1):
-        flags.warnings.append(
-            "with raw_logprobs the loss is that of temperature 1, though responses are not sampled so"
-        )
-    if args.eval_iters != 0:
+    if flags.inference_dynamic_batching_logprobs_mode == "raw_logprobs" and flags.rl_default_temperature not in (0, 1):
+        flags.warn("with raw_logprobs the loss is that of temperature 1, though responses are not sampled so")
+    if flags.eval_iters != 0:
         flags.no_effect(["eval_iters"], "unless it is 0; --rl-prompts-per-eval sets the size of an evaluation")
-    if not args.rl_inference_logprobs_is_correction:
+    if not flags.rl_inference_logprobs_is_correction:
         flags.no_effect(["rl_importance_sampling_truncation_coef"], "without --rl-inference-logprobs-is-correction")
-    if not args.rl_use_sequence_packing:
-        sharing = ["rl_prefix_sharing"] if args.rl_prefix_sharing else []
+    if not flags.rl_use_sequence_packing:
+        sharing = ["rl_prefix_sharing"] if flags.rl_prefix_sharing else []
         flags.no_effect([*sharing, "rl_sequence_packing_max_sequences_per_bin"], "without sequence packing")
-    if args.rl_default_temperature == args.rl_eval_temperature == 0:
+    if flags.rl_default_temperature == flags.rl_eval_temperature == 0:
         flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
-    if args.rl_generator == "vllm" and args.langrl_env_config is not None:
+    if flags.rl_generator == "vllm" and flags.langrl_env_config is not None:
         flags.no_effect(_ENGINE.split(), "on vLLM, whose servers have flags of their own")
-    if args.langrl_env_config is None:
+    if flags.langrl_env_config is None:
         engine = _ENGINE.split()
         sampling = ["rl_default_top_k", "rl_default_top_p", "rl_skip_bos_token", "rl_filter_rounds"]
-        if not (args.rl_loss_aggregation == "constant" or args.rl_overlong_penalty or args.rl_filter_cut_off):
+        if not (flags.rl_loss_aggregation == "constant" or flags.rl_overlong_penalty or flags.rl_filter_cut_off):
             sampling.append("rl_max_new_tokens")
         evaluation = ["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature", "rl_eval_samples"]
         flags.no_effect(

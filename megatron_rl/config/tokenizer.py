@@ -1,10 +1,13 @@
 """A model's tokenizer for the commands that start no training, and so do not import Megatron."""
 
-import argparse
-from typing import Any
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from megatron_rl.models.tokenizer import PromptTokenizer
 
 
-def load_tokenizer(model: str, skips_bos: bool = False, args: argparse.Namespace | None = None) -> Any:
+def load_tokenizer(model: str, skips_bos: bool = False, args: Mapping[str, Any] | None = None) -> "PromptTokenizer":
     """`args` may hold the `--rl-image-*` flags."""
     from megatron_rl.models.smolvlm import SmolVLM, is_smolvlm
     from megatron_rl.models.tokenizer import PromptTokenizer

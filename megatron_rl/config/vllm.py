@@ -1,6 +1,5 @@
 """From the flags to what a run asks of vLLM servers, as its generator and as its reference."""
 
-import argparse
 import importlib.util
 import math
 from pathlib import Path
@@ -9,7 +8,7 @@ import httpx
 
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.config import models
-from megatron_rl.config.parsing import Flags
+from megatron_rl.config.flags import Flags
 from megatron_rl.config.sampling import logprob_temperature, sampling_of
 from megatron_rl.config.start import Start
 from megatron_rl.device.machine import NO_GPU, has_gpu
@@ -25,77 +24,77 @@ _FOR_THE_GENERATOR = ["rl_vllm_url", "rl_vllm_push", "rl_vllm_push_interval", "r
 _COLDEST, _HOTTEST = 0.01, 2.0  # vLLM's range of temperatures, besides 0
 
 
-def check_vllm_flags(flags: Flags) -> None:
+def resolve_vllm(flags: Flags) -> Flags:
     """Before the algorithm is built, since this may switch off its correction."""
-    args = flags.args
-    if not 0 < args.rl_vllm_timeout < math.inf or args.rl_vllm_push_interval < 1:
+    if not 0 < flags.rl_vllm_timeout < math.inf or flags.rl_vllm_push_interval < 1:
         raise UserError("--rl-vllm-timeout and --rl-vllm-push-interval must be positive")
-    generators, references = _urls(args, "rl_vllm_url"), _urls(args, "rl_reference_url")
+    generators, references = _urls(flags, "rl_vllm_url"), _urls(flags, "rl_reference_url")
     if shared := set(generators) & set(references):
         raise UserError(f"{shared.pop()} cannot hold both the policy and the reference; start a server for each")
-    if references and args.rl_offload_reference:
+    if references and flags.rl_offload_reference:
         raise UserError("--rl-offload-reference has nothing to offload with --rl-reference-url; remove one of them")
-    if args.rl_generator != "vllm":
+    timeout = [] if references else ["rl_vllm_timeout"]
+    if flags.rl_generator != "vllm":
         for name in _FOR_THE_GENERATOR:
             if name in flags.given:
                 raise UserError(f"{flags.given[name]} needs --rl-generator vllm; add it")
-        flags.no_effect(["rl_vllm_timeout"] * (not references), "without vLLM servers")
-    elif args.langrl_env_config is None:
-        idle = ["rl_generator", *_FOR_THE_GENERATOR, *["rl_vllm_timeout"] * (not references)]
-        flags.no_effect(idle, "when nothing is generated")
+        flags.no_effect(timeout, "without vLLM servers")
+    elif flags.langrl_env_config is None:
+        flags.no_effect(["rl_generator", *_FOR_THE_GENERATOR, *timeout], "when nothing is generated")
     else:
         _check_generator(flags)
+        if not _fitting_modes(flags):
+            return _without_generator_logprobs(flags)
+    return flags
 
 
-def resolve_vllm(flags: Flags, tokenizer: PromptTokenizer, start: Start, settings: Settings) -> VllmSettings:
-    args = flags.args
+def servers_of(flags: Flags, tokenizer: PromptTokenizer, start: Start, settings: Settings) -> VllmSettings:
     assert start.huggingface is not None
     folder = settings.output_dir / "vllm_weights"
-    if args.rl_vllm_weights_dir:  # other runs may use it too
-        folder = Path(args.rl_vllm_weights_dir) / f"vllm_weights_{digest(str(settings.output_dir.resolve()))}"
+    if flags.rl_vllm_weights_dir:  # other runs may use it too
+        folder = Path(flags.rl_vllm_weights_dir) / f"vllm_weights_{digest(str(settings.output_dir.resolve()))}"
     return VllmSettings(
-        urls=_urls(args, "rl_vllm_url"),
+        urls=_urls(flags, "rl_vllm_url"),
         model=start.huggingface,
         tokenizer=tokenizer,
-        max_length=args.inference_max_seq_length,
-        logprobs_modes=_fitting_modes(args),
-        weights_dir=folder.absolute() if args.rl_vllm_push == "folder" else None,
-        push_interval=args.rl_vllm_push_interval,
-        timeout=args.rl_vllm_timeout,
+        max_length=flags.inference_max_seq_length,
+        logprobs_modes=_fitting_modes(flags),
+        weights_dir=folder.absolute() if flags.rl_vllm_push == "folder" else None,
+        push_interval=flags.rl_vllm_push_interval,
+        timeout=flags.rl_vllm_timeout,
     )
 
 
-def keeps_reference_on_the_gpu(args: argparse.Namespace) -> bool:
-    is_the_policy = args.rl_lora_rank and not args.rl_reference_model
-    return not (args.rl_reference_url or args.rl_offload_reference or is_the_policy)
+def keeps_reference_on_the_gpu(flags: Flags) -> bool:
+    is_the_policy = flags.rl_lora_rank and not flags.rl_reference_model
+    return not (flags.rl_reference_url or flags.rl_offload_reference or is_the_policy)
 
 
 def place_reference(flags: Flags, start: Start, settings: Settings, is_needed: bool) -> ReferenceSource | None:
-    args = flags.args
     if not is_needed:
         flags.no_effect(["rl_reference_url", "rl_offload_reference"], "in a run that needs no reference")
         return None
-    if urls := _urls(args, "rl_reference_url"):
+    if urls := _urls(flags, "rl_reference_url"):
         _check_remote_reference(flags, settings.algorithm, settings.head.temperature)
         # A policy that replays routes cannot score tokens that it did not sample.
-        is_the_policy = not (args.rl_reference_model or start.resumes or args.moe_enable_routing_replay)
+        is_the_policy = not (flags.rl_reference_model or start.resumes or flags.moe_enable_routing_replay)
         return RemoteSource(
-            urls, args.rl_reference_model, args.inference_max_seq_length, args.rl_vllm_timeout, is_the_policy
+            urls, flags.rl_reference_model, flags.inference_max_seq_length, flags.rl_vllm_timeout, is_the_policy
         )
-    if args.rl_lora_rank and not args.rl_reference_model:
+    if flags.rl_lora_rank and not flags.rl_reference_model:
         flags.no_effect(["rl_offload_reference"], "with LoRA, whose reference is the policy without its adapters")
         return WithoutAdapters()
-    model = models.resolve_reference(args, start)
+    model = models.resolve_reference(flags, start)
     if model.copies_policy:
-        flags.warnings.append("a random KL reference is not saved, so this run cannot continue once it has stopped")
-    if args.rl_offload_reference and not has_gpu():
-        flags.warnings.append("--rl-offload-reference saves nothing on a CPU, where all memory is the host's")
-    return LocalSource(model, args.rl_offload_reference)
+        flags.warn("a random KL reference is not saved, so this run cannot continue once it has stopped")
+    if flags.rl_offload_reference and not has_gpu():
+        flags.warn("--rl-offload-reference saves nothing on a CPU, where all memory is the host's")
+    return LocalSource(model, flags.rl_offload_reference)
 
 
 def _check_remote_reference(flags: Flags, algorithm: Algorithm, temperature: float) -> None:
     if any(spec and spec.needs_reference for spec in algorithm.auxiliary_models.values()):
-        flags.warnings.append(
+        flags.warn(
             "vLLM rounds otherwise than the trainer, so until the reward model has moved away from the reference, "
             "its log-ratios are noise and not 0"
         )
@@ -107,33 +106,35 @@ def _check_remote_reference(flags: Flags, algorithm: Algorithm, temperature: flo
 
 
 def _check_generator(flags: Flags) -> None:
-    args = flags.args
-    if not args.rl_vllm_url:
+    if not flags.rl_vllm_url:
         raise UserError("--rl-generator vllm has no server; pass --rl-vllm-url http://127.0.0.1:8000")
-    if not args.hf_model:
+    if not flags.hf_model:
         raise UserError("vLLM takes weights under their Hugging Face names; add --hf-model with this architecture")
-    if args.moe_enable_routing_replay:
+    if flags.moe_enable_routing_replay:
         raise UserError(
             "--moe-enable-routing-replay needs the routes of Megatron's engine; remove it or --rl-generator"
         )
-    _check_temperature("--rl-default-temperature", args.rl_default_temperature)
-    if args.eval_iters != 0:
-        _check_temperature("--rl-eval-temperature", args.rl_eval_temperature)
-    if args.rl_vllm_push == "nccl":
+    _check_temperature("--rl-default-temperature", flags.rl_default_temperature)
+    if flags.eval_iters != 0:
+        _check_temperature("--rl-eval-temperature", flags.rl_eval_temperature)
+    if flags.rl_vllm_push == "nccl":
         if not has_gpu():
             flags.require("rl_vllm_push", f"nccl {NO_GPU}; pass --rl-vllm-push folder")
         elif importlib.util.find_spec("vllm") is None:
             flags.require("rl_vllm_push", "nccl needs the vllm package; install this one with its vllm extra")
         flags.no_effect(["rl_vllm_weights_dir"], "with --rl-vllm-push nccl")
-    if not _fitting_modes(args):
-        corrects = args.rl_inference_logprobs_is_correction or args.rl_ratio_against == "generator"
-        args.rl_inference_logprobs_is_correction, args.rl_importance_sampling_mask = False, False
-        args.rl_ratio_against = "old" if args.rl_ratio_against == "generator" else args.rl_ratio_against
-        flags.warnings.append(
-            "vLLM reports log-probs before temperature or after top-k and top-p, and the trainer's lie in between, so "
-            f"none are recorded{' and the correction by them is switched off' if corrects else ''}; "
-            "to have them, sample at temperature 1, or without top-k and top-p"
-        )
+
+
+def _without_generator_logprobs(flags: Flags) -> Flags:
+    corrects = flags.rl_inference_logprobs_is_correction or flags.rl_ratio_against == "generator"
+    flags.warn(
+        "vLLM reports log-probs before temperature or after top-k and top-p, and the trainer's lie in between, so "
+        f"none are recorded{' and the correction by them is switched off' if corrects else ''}; "
+        "to have them, sample at temperature 1, or without top-k and top-p"
+    )
+    if flags.rl_ratio_against == "generator":
+        flags = flags.with_values(rl_ratio_against="old")
+    return flags.with_values(rl_inference_logprobs_is_correction=False, rl_importance_sampling_mask=False)
 
 
 def _check_temperature(flag: str, temperature: float) -> None:
@@ -145,13 +146,13 @@ def _check_temperature(flag: str, temperature: float) -> None:
         )
 
 
-def _fitting_modes(args: argparse.Namespace) -> tuple[str, ...]:
-    return fitting_modes(sampling_of(args), logprob_temperature(args))
+def _fitting_modes(flags: Flags) -> tuple[str, ...]:
+    return fitting_modes(sampling_of(flags), logprob_temperature(flags))
 
 
-def _urls(args: argparse.Namespace, name: str) -> tuple[str, ...]:
+def _urls(flags: Flags, name: str) -> tuple[str, ...]:
     flag, urls = f"--{name.replace('_', '-')}", []
-    for text in getattr(args, name) or ():
+    for text in flags[name] or ():
         if not is_plain_url(text):
             raise UserError(f"each {flag} must be like http://127.0.0.1:8000, with no password or query")
         urls.append(str(httpx.URL(text)).rstrip("/").removesuffix("/v1"))

@@ -1,11 +1,10 @@
 """The SmolVLM family: a Llama for Megatron, and a frozen vision tower and connector that stay transformers' own."""
 
-import argparse
 import copy
 import dataclasses
 import functools
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import transformers
@@ -22,14 +21,14 @@ _IMAGE_PROCESSOR, _PROCESSOR, _TEMPLATE = "preprocessor_config.json", "processor
 _LARGEST_SIZE = 4096  # the processor's own limit
 
 
-def open_model(name: str, args: argparse.Namespace | None = None) -> HuggingFaceModel:
+def open_model(name: str, args: Mapping[str, Any] | None = None) -> HuggingFaceModel:
     """`args` may hold the `--rl-image-*` flags."""
     model = open_config(name, args)
     model.untie_a_head_of_its_own()
     return model
 
 
-def open_config(name: str, args: argparse.Namespace | None = None) -> HuggingFaceModel:
+def open_config(name: str, args: Mapping[str, Any] | None = None) -> HuggingFaceModel:
     """With no look at the weights."""
     return SmolVLM(name, args) if is_smolvlm(name) else HuggingFaceModel(name)
 
@@ -54,10 +53,10 @@ def with_tower(model: HuggingFaceModel, tensors: Iterable[tuple[str, Tensor]]) -
 class SmolVLM(HuggingFaceModel):
     """`config`, `flags` and `family` are those of its language model."""
 
-    def __init__(self, name: str, args: argparse.Namespace | None = None) -> None:
+    def __init__(self, name: str, args: Mapping[str, Any] | None = None) -> None:
         if not hasattr(transformers, "Idefics3ImageProcessorPil"):
             raise UserError(f"model {name} needs a later transformers; run: pip install --upgrade transformers")
-        self._args = vars(args) if args else {}
+        self._args = args or {}
         super().__init__(name)
         self.raw_config = raw = super()._read_json("config.json") or {}
         for part in (raw.get("text_config") or {}, raw.get("vision_config") or {}):  # an export has one dtype
