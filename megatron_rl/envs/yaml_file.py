@@ -49,23 +49,30 @@ class _Loader(yaml.SafeLoader):
         return node
 
 
+class _TextLoader(_Loader):
+    """Leaves every scalar but null as it was typed, where YAML 1.1 would make 8 of 010 and false of no."""
+
+    yaml_implicit_resolvers = {  # noqa: RUF012
+        first: [(tag, pattern) for tag, pattern in resolvers if tag.endswith((":null", ":merge"))]
+        for first, resolvers in _Loader.yaml_implicit_resolvers.items()
+    }
+
+
 def _require(holds: bool, problem: str, mark: Any) -> None:
     if not holds:
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-def read_yaml(path: Path) -> Any:
+def read_yaml(path: Path, kind: str = "environment", flag: str = "--langrl-env-config", as_text: bool = False) -> Any:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)
     except OSError as error:
-        raise UserError(
-            f"cannot read the environment file {path}: {error.strerror}; check --langrl-env-config"
-        ) from None
+        raise UserError(f"cannot read the {kind} file {path}: {error.strerror}; check {flag}") from None
     if len(text) > MAX_BYTES:
-        raise UserError(f"{path} passes the limit of {MAX_BYTES // 1024} KiB; name the environment file, not the data")
+        raise UserError(f"{path} passes the limit of {MAX_BYTES // 1024} KiB; name the {kind} file, not the data")
     try:
-        return yaml.load(text, _Loader)
+        return yaml.load(text, _TextLoader if as_text else _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise UserError(f"{path} line {line} is not valid YAML ({error.problem}); correct it") from None
