@@ -17,7 +17,8 @@ from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from megatron_rl.device.cpu.paged_attention import paged_attention
+from megatron_rl.device.attention import AttentionSpec
+from megatron_rl.device.cpu.attention import paged_attention
 from megatron_rl.generation.megatron.sampler import sample
 
 
@@ -70,24 +71,25 @@ def fused_spans():
 
 def _paged(query, keys, values, starts, lengths, table, scale, most_queries):
     assert starts.diff().max() <= most_queries
-    return paged_attention(query, keys, values, starts, lengths, table, scale)
+    spec = AttentionSpec(scale=scale, head_dim=query.shape[2], value_head_dim=query.shape[2])
+    return paged_attention(query, keys, values, starts, lengths, table, spec)
 
 
-def _rotate(x, angles, interleaved, transposed=False):
+def _rope(x, angles, interleaved, transposed=False):
     from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 
     assert angles.shape[:-1] == x.shape[:1] and angles.dtype == torch.float32
     return _apply_rotary_pos_emb_bshd(x, -angles[:, None] if transposed else angles[:, None], interleaved).contiguous()
 
 
-def _norm_rotate_append(mixed, query_weight, key_weight, eps, angles, positions, keys, values, blocks, slots, *more):
+def _norm_rope_append(mixed, query_weight, key_weight, eps, angles, positions, keys, values, blocks, slots, *more):
     interleaved, dummy_block = more
     rows = len(mixed)
     query, key, value = mixed[:, :, :-2].flatten(1, 2), mixed[:, :, -2], mixed[:, :, -1]
     if query_weight is not None:
         query = torch.nn.functional.rms_norm(query, query_weight.shape, query_weight, eps)
         key = torch.nn.functional.rms_norm(key, key_weight.shape, key_weight, eps)
-    query, key = (_rotate(each.float(), angles[positions[:rows]], interleaved).to(mixed.dtype) for each in (query, key))
+    query, key = (_rope(each.float(), angles[positions[:rows]], interleaved).to(mixed.dtype) for each in (query, key))
     real = blocks[:rows] != dummy_block
     places = blocks[:rows][real], slots[:rows][real]
     keys[places], values[places] = key[real], value[real]
@@ -102,24 +104,23 @@ def _sample(logits, temperature, top_k, top_p, draws, raw_logprobs, truncates):
 
 def kernels(interpreted=False):
     """The layers choose as on an H100, in float32 too. Triton's kernels are interpreted, or replaced by PyTorch's."""
-    from megatron_rl.device import machine
+    from megatron_rl.device import backend, machine
     from megatron_rl.device.cpu.native import library
     from megatron_rl.device.gpu import kernel_choice
     from megatron_rl.device.gpu.kernels import paged_attention as in_triton
     from megatron_rl.device.gpu.kernels import qkv, rope
     from megatron_rl.device.gpu.kernels import sampler as sampling
     from megatron_rl.generation.megatron import sampler
-    from megatron_rl.models import attention
 
     library.lack = lambda: "this stands for a GPU"  # a graph records only torch's operators
     fused_spans()
     h100 = types.SimpleNamespace(has_gpu=lambda: True, capability=lambda: (9, 0), upload=lambda x: machine.upload(x))
-    attention.machine = kernel_choice.machine = sampler.machine = h100
+    backend.machine = kernel_choice.machine = sampler.machine = h100
     kernel_choice._HALF += (torch.float32,)
     if not interpreted:
         in_triton.paged_attention.register_kernel("cpu", _paged)
-        rope._rotate.register_kernel("cpu", _rotate)
-        qkv.norm_rotate_append.register_kernel("cpu", _norm_rotate_append)
+        rope._rope.register_kernel("cpu", _rope)
+        qkv.norm_rope_append.register_kernel("cpu", _norm_rope_append)
         sampling.sample.register_kernel("cpu", _sample)
 
 

@@ -7,8 +7,7 @@ import torch
 import torch.nn.functional as F
 from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 
-from megatron_rl.device.cpu import matmul as cpu_products
-from megatron_rl.device.cpu import operators as cpu_math
+from megatron_rl.device.cpu import matmul, operators
 from megatron_rl.device.cpu.native import rows
 
 
@@ -29,44 +28,44 @@ def assert_same_with_gradients(actual, expected, *inputs):
     torch.testing.assert_close(*results, rtol=1e-5, atol=2e-5)
 
 
-def among_nans(rng, height, width):
+def among_nans(rng, height, columns):
     """Small whole numbers, whose sums are exact, in any layout. Gives the matrix and the memory around it."""
     step, is_transposed = rng.choice([1, 1, 1, 2]), rng.random() < 0.5
-    down, across = (width, height) if is_transposed else (height, width)
+    down, across = (columns, height) if is_transposed else (height, columns)
     around = torch.full((down + 2, across * step + 3), torch.nan)
     matrix = around[1:-1, 1:-2:step].random_(-4, 5)
     return matrix.T if is_transposed else matrix, around
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_products_of_any_shape_and_layout(cpu_kernels, threads, seed):
+def test_matmuls_of_any_shape_and_layout(cpu_kernels, threads, seed):
     rng, sizes = random.Random(seed), [1, 2, 5, 6, 7, 15, 16, 17, 33, 48, 96, 97, 211]
     shapes = [rng.choices(sizes, k=3) for _ in range(40)] + [(0, 3, 3), (3, 0, 3), (3, 3, 0)]
-    for height, depth, width in [*shapes, (101, 769, 203), (96, 1601, 130), (130, 9, 8001), (700, 800, 3)]:
-        (left, _), (right, _) = among_nans(rng, height, depth), among_nans(rng, depth, width)
-        total, around = among_nans(rng, height, width)
+    for height, depth, columns in [*shapes, (101, 769, 203), (96, 1601, 130), (130, 9, 8001), (700, 800, 3)]:
+        (left, _), (right, _) = among_nans(rng, height, depth), among_nans(rng, depth, columns)
+        total, around = among_nans(rng, height, columns)
         expected, before = (left.double() @ right.double()).float(), total.clone()
-        assert torch.equal(cpu_products.product(left, right), expected)
-        cpu_products.add_product(total, left, right)
+        assert torch.equal(matmul.matmul(left, right), expected)
+        matmul.add_matmul(total, left, right)
         assert torch.equal(total, before + expected) and (~around.isnan()).sum() == total.numel()
 
 
-def test_a_product_refuses_shapes_that_do_not_fit(cpu_kernels):
+def test_a_matmul_refuses_shapes_that_do_not_fit(cpu_kernels):
     with pytest.raises(RuntimeError):
-        cpu_products.product(torch.ones(2, 3), torch.ones(4, 5))
+        matmul.matmul(torch.ones(2, 3), torch.ones(4, 5))
     with pytest.raises(RuntimeError):
-        cpu_products.add_product(torch.ones(2, 4), torch.ones(2, 3), torch.ones(3, 5))
+        matmul.add_matmul(torch.ones(2, 4), torch.ones(2, 3), torch.ones(3, 5))
 
 
-def test_a_product_that_autograd_records_has_its_gradient(cpu_kernels):
+def test_a_matmul_that_autograd_records_has_its_gradient(cpu_kernels):
     left = torch.ones(2, 3, requires_grad=True)
-    cpu_products.product(left, torch.ones(3, 5)).sum().backward()
+    matmul.matmul(left, torch.ones(3, 5)).sum().backward()
     assert left.grad.tolist() == [[5] * 3] * 2
 
 
 def test_a_bias_may_be_added_in_place_as_megatrons_experts_do(cpu_kernels):
     class Linear(torch.autograd.Function):
-        forward = staticmethod(lambda ctx, x: cpu_products.product(x, torch.ones(3, 4)))
+        forward = staticmethod(lambda ctx, x: matmul.matmul(x, torch.ones(3, 4)))
 
     output = Linear.apply(torch.ones(2, 1, 3, requires_grad=True))
     output += 1
@@ -76,11 +75,11 @@ def test_a_bias_may_be_added_in_place_as_megatrons_experts_do(cpu_kernels):
 def test_a_row_is_rounded_alike_in_any_batch_and_on_any_threads(native, monkeypatch):
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     inputs, weight = torch.randn(150, 1000), torch.randn(333, 1000)
-    whole = cpu_products.product(inputs, weight.T)
+    whole = matmul.matmul(inputs, weight.T)
     torch.testing.assert_close(whole.double(), inputs.double() @ weight.double().T, rtol=0, atol=2e-4)
     for count, threads in ((1, 1), (32, 2), (96, 5), (150, 3)):
         monkeypatch.setattr(torch, "get_num_threads", lambda threads=threads: threads)
-        assert torch.equal(cpu_products.product(inputs[:count], weight.T), whole[:count])
+        assert torch.equal(matmul.matmul(inputs[:count], weight.T), whole[:count])
 
 
 @pytest.mark.parametrize("shape", [(7, 1, 32), (5, 1, 3, 8), (4, 3), (90, 1, 203)])
@@ -106,11 +105,11 @@ def test_the_norm_of_a_strided_input_with_a_frozen_weight(native, columns):
 
 
 @pytest.mark.parametrize("interleaved", [False, True])
-@pytest.mark.parametrize("width", [42, 32, 6])
-def test_the_rotation(cpu_kernels, threads, interleaved, width):
-    angles = torch.randn(150, width) * torch.logspace(-3, 5.5, 150)[:, None]  # the last for a million positions
+@pytest.mark.parametrize("rotary_dim", [42, 32, 6])
+def test_rope(cpu_kernels, threads, interleaved, rotary_dim):
+    angles = torch.randn(150, rotary_dim) * torch.logspace(-3, 5.5, 150)[:, None]  # the last for a million positions
     assert_same_with_gradients(
-        lambda x: cpu_math.rotate(x[..., 5:], angles, interleaved),
+        lambda x: operators.apply_rope(x[..., 5:], angles, interleaved),
         lambda x: _apply_rotary_pos_emb_bshd(x[:, None, :, 5:], angles.double()[:, None, None], interleaved)[:, 0],
         torch.randn(150, 3, 47),
     )
@@ -135,8 +134,8 @@ def test_no_kernel_hides_a_nan(native, column):
     results = (
         rows.rms_norm(x, torch.ones(11), 1e-5),
         rows.swiglu(torch.cat([x, torch.ones(2, 11)], dim=1)),
-        rows.logit_statistics(x, targets, 1.0, False).T,
-        cpu_products.product(x, torch.zeros(11, 3)),
+        rows.logit_statistics(x, targets, 1.0).T,
+        matmul.matmul(x, torch.zeros(11, 3)),
     )
     for result in results:
         assert result.isnan().any(dim=1).tolist() == [True, False]

@@ -34,17 +34,17 @@ def rms_norm(x, weight):
     return x if weight is None else F.rms_norm(x.double(), x.shape[-1:], weight.double(), EPS).to(x.dtype)
 
 
-def qkv_step(rows, groups, group_heads, width, rotary_width, has_norm, interleaved, dtype, device=DEVICE):
+def qkv_step(rows, groups, group_heads, head_dim, rotary_dim, has_norm, interleaved, dtype, device=DEVICE):
     """The arguments as the engine has them: one layer's view of the cache, spare indices, and a padding row."""
     torch.manual_seed(0)
-    mixed = torch.randn(rows, 2, groups, group_heads + 2, width).to(device, dtype)[:, 0]
-    weights = torch.randn(2, width).to(device, dtype) if has_norm else (None, None)
+    mixed = torch.randn(rows, 2, groups, group_heads + 2, head_dim).to(device, dtype)[:, 0]
+    weights = torch.randn(2, head_dim).to(device, dtype) if has_norm else (None, None)
     # Angles reach the model's length. A pair's two differ here, so that a mix-up between them shows.
-    angles = (torch.rand(50, rotary_width) * 40000).to(device)
+    angles = (torch.rand(50, rotary_dim) * 40000).to(device)
     places = torch.randperm((rows + 2) * BLOCK)[: rows + 2]
     blocks, slots = places // BLOCK + 2, (places % BLOCK).int()
     blocks[rows - 1] = DUMMY
-    caches = torch.full((2, rows + 4, 2, BLOCK, groups, width), 7, dtype=dtype, device=device)[:, :, 1]
+    caches = torch.full((2, rows + 4, 2, BLOCK, groups, head_dim), 7, dtype=dtype, device=device)[:, :, 1]
     positions = torch.randint(50, (rows + 2,)).to(device)
     return [mixed, *weights, EPS, angles, positions, *caches, blocks.to(device), slots.to(device), interleaved, DUMMY]
 
@@ -72,15 +72,15 @@ def check_qkv_result(step, query):
 
 
 def check_qkv(*case):
-    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rope_append
 
     step = qkv_step(*case)
-    check_qkv_result(step, norm_rotate_append(*step))
+    check_qkv_result(step, norm_rope_append(*step))
 
 
 @pytest.mark.parametrize(("has_norm", "interleaved"), [(True, False), (True, True), (False, False)])
 @pytest.mark.parametrize(
-    ("shape", "dtype"),  # rows, groups, heads of a group, width, rotary width
+    ("shape", "dtype"),  # rows, groups, heads of a group, head_dim, rotary head_dim
     [
         ((5, 2, 3, 8, 8), torch.float32),
         ((3, 3, 7, 80, 20), torch.float32),
@@ -89,42 +89,42 @@ def check_qkv(*case):
     ],
     ids=str,
 )
-def test_norm_rotate_append(run, shape, has_norm, interleaved, dtype):
+def test_norm_rope_append(run, shape, has_norm, interleaved, dtype):
     run(check_qkv, *shape, has_norm, interleaved, dtype)
 
 
 def check_no_rows():
-    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rope_append
 
-    assert norm_rotate_append(*qkv_step(0, 2, 3, 16, 16, True, False, HALF)).shape == (0, 6, 16)
+    assert norm_rope_append(*qkv_step(0, 2, 3, 16, 16, True, False, HALF)).shape == (0, 6, 16)
 
 
 def test_a_step_may_have_no_rows(run):
     run(check_no_rows)
 
 
-def check_rounding_before_rotation():
-    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
-    from megatron_rl.device.gpu.kernels.rope import rotate
+def check_rounding_before_rope():
+    from megatron_rl.device.gpu.kernels.qkv import norm_rope_append
+    from megatron_rl.device.gpu.kernels.rope import apply_rope
 
     step = mixed, weight, _, _, angles, positions, *_ = qkv_step(4, 2, 4, 64, 64, True, False, HALF)
-    unfused = rotate(rms_norm(mixed[:, :, :-2].flatten(1, 2), weight), angles[positions[:4]], False)
+    unfused = apply_rope(rms_norm(mixed[:, :, :-2].flatten(1, 2), weight), angles[positions[:4]], False)
     # Without the rounding between the two, about a third would differ.
-    assert (norm_rotate_append(*step) != unfused).float().mean() < 0.01
+    assert (norm_rope_append(*step) != unfused).float().mean() < 0.01
 
 
 def test_queries_round_as_in_training(run):
-    run(check_rounding_before_rotation)
+    run(check_rounding_before_rope)
 
 
 def check_far_append():
-    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rope_append
 
     step = qkv_step(3, 2, 2, 16, 16, True, False, HALF)
     first = 2**31 // (BLOCK * 2 * 16)
     cache = torch.empty(first + 14, BLOCK, 2, 16, dtype=HALF, device=DEVICE)  # a CPU backs only the pages it touches
     cache[first:] = 7
-    query = norm_rotate_append(*step[:6], cache[:-7], cache[7:], step[8] + first, step[9], False, first + DUMMY)
+    query = norm_rope_append(*step[:6], cache[:-7], cache[7:], step[8] + first, step[9], False, first + DUMMY)
     step[6:8] = cache[first:].chunk(2)
     check_qkv_result(step, query)
 
@@ -134,17 +134,17 @@ def test_the_append_reaches_past_two_billion_elements(run):
 
 
 def fused_steps(step):
-    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rope_append
 
-    return norm_rotate_append(*step)
+    return norm_rope_append(*step)
 
 
 def check_traffic():
-    from megatron_rl.device.gpu.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels.rope import apply_rope
 
     x, angles = torch.ones(3, 5, 24, device=DEVICE), torch.ones(3, 24, device=DEVICE)
     with contextlib.nullcontext() if GPU else kernel_traffic() as traffic:
-        rotate(x, angles, False)
+        apply_rope(x, angles, False)
     assert GPU or (traffic.loaded, traffic.stored, traffic.launches) == (x.nbytes + angles.nbytes, x.nbytes, 1)
 
 
@@ -180,7 +180,7 @@ def compile_steps(architecture, shape):
 )
 def test_the_kernels_compile_once_for_steps_of_any_size(compiler, architecture, shape):
     built = compiler(compile_steps, architecture, shape)
-    assert [kernel.name for kernel, _ in built] == ["_norm_rotate_append"]
+    assert [kernel.name for kernel, _ in built] == ["_norm_rope_append"]
     for kernel, used in built:
         assert kernel.shared <= SHARED_MEMORY[architecture]
         # The hardware's sine is good only for small angles. The library's keeps a small table on the stack.
@@ -189,13 +189,13 @@ def test_the_kernels_compile_once_for_steps_of_any_size(compiler, architecture, 
 
 
 def use_fake_tensors():
-    from megatron_rl.device.gpu.kernels.qkv import norm_rotate_append
+    from megatron_rl.device.gpu.kernels.qkv import norm_rope_append
 
     with FakeTensorMode(), torch.device("cuda"):
         shapes = (5, 2, 6, 16), (9, BLOCK, 2, 16)
         mixed, cache = (torch.empty(shape, dtype=torch.bfloat16) for shape in shapes)
         index = torch.empty(8, dtype=torch.long)
-        query = norm_rotate_append(
+        query = norm_rope_append(
             mixed, None, None, EPS, torch.empty(50, 16), index, cache, cache, index, index, False, 8
         )
     assert query.is_cuda and query.dtype == torch.bfloat16 and query.shape == (5, 8, 16)

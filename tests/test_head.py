@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from megatron_rl.device import backend
 from megatron_rl.models import logprobs as head
 from tests.test_attention import LargestTensor
 
@@ -11,7 +12,7 @@ from tests.test_attention import LargestTensor
 @pytest.mark.parametrize("rows", [0, 1, 37])
 def test_values_and_gradients_leave_out_padded_rows(monkeypatch, cpu_kernels, temperature, rows):
     monkeypatch.setattr(head, "_MIN_TILE_COLUMNS", 7)
-    monkeypatch.setitem(head._TILE_LOGITS, "cpu", 1)
+    monkeypatch.setattr(backend.cpu, "TILE_LOGITS", 1)
     torch.manual_seed(0)
     inputs = hidden, weight = torch.randn(rows, 16, requires_grad=True), (torch.randn(128, 16) / 4).requires_grad_()
     targets, probe = torch.randint(100, (rows,)), torch.randn(rows)
@@ -25,7 +26,7 @@ def test_values_and_gradients_leave_out_padded_rows(monkeypatch, cpu_kernels, te
 @pytest.mark.parametrize("rows", [0, 37])
 def test_true_entropy_and_its_gradient(monkeypatch, cpu_kernels, temperature, rows):
     monkeypatch.setattr(head, "_MIN_TILE_COLUMNS", 7)
-    monkeypatch.setitem(head._TILE_LOGITS, "cpu", 1)
+    monkeypatch.setattr(backend.cpu, "TILE_LOGITS", 1)
     torch.manual_seed(0)
     inputs = hidden, weight = torch.randn(rows, 16, requires_grad=True), (torch.randn(128, 16) / 2).requires_grad_()
     targets, probe = torch.randint(100, (rows,)), torch.randn(2, rows)
@@ -52,8 +53,8 @@ def test_wide_tiles_of_large_logits_add_their_gradient_to_megatrons_buffer(cpu_k
 
 
 @pytest.fixture
-def wide_products(monkeypatch):
-    """A GPU's products of bfloat16 into float32. A CPU gets kernels for them, under PyTorch's own schemas."""
+def float32_sums(monkeypatch):
+    """A GPU's matmuls of bfloat16 into float32. A CPU gets kernels for them, under PyTorch's own schemas."""
     if torch.cuda.is_available():
         yield "cuda"
         return
@@ -62,7 +63,9 @@ def wide_products(monkeypatch):
         assert out is total and total.dtype == out_dtype == torch.float32 and left.dtype == right.dtype
         return out.addmm_(left.float(), right.float())
 
-    monkeypatch.setattr(head, "_has_wide_products", lambda operand: operand.dtype != torch.float32)
+    monkeypatch.setattr(backend, "of", lambda tensor: backend.gpu)
+    for name in ("logit_statistics", "logit_gradient"):
+        monkeypatch.setattr(backend.gpu, name, getattr(backend.cpu, name))
     with torch.library._scoped_library("aten", "IMPL") as library:
         library.impl("mm.dtype", lambda left, right, out_dtype: left.to(out_dtype) @ right.to(out_dtype), "CPU")
         library.impl("addmm.dtype_out", add, "CPU")
@@ -71,10 +74,10 @@ def wide_products(monkeypatch):
 
 @pytest.mark.parametrize("is_tied", [False, True])
 @pytest.mark.parametrize("buffer_dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_bfloat16_adds_its_gradient_to_megatrons_buffer(monkeypatch, wide_products, buffer_dtype, is_tied):
-    monkeypatch.setitem(head._TILE_LOGITS, wide_products, 1)
+def test_bfloat16_adds_its_gradient_to_megatrons_buffer(monkeypatch, float32_sums, buffer_dtype, is_tied):
+    monkeypatch.setattr(backend.gpu, "TILE_LOGITS", 1)
     torch.manual_seed(0)
-    with torch.device(wide_products):
+    with torch.device(float32_sums):
         inputs = hidden, weight = [torch.randn(rows, 16).bfloat16().requires_grad_() for rows in (9, 3072)]
         ids, targets, probe = torch.randint(3001, (9,)), torch.randint(3001, (9,)), torch.randn(9)
     exact = [each.detach().double().requires_grad_() for each in inputs]

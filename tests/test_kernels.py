@@ -16,7 +16,9 @@ from torch._subclasses import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from megatron_rl.device.cpu.paged_attention import paged_attention as plain_paged_attention
+from megatron_rl.device import backend
+from megatron_rl.device.attention import AttentionSpec
+from megatron_rl.device.cpu.attention import paged_attention as plain_paged_attention
 from megatron_rl.device.gpu import kernels
 from megatron_rl.models import logprobs
 from tests import kernel_runs
@@ -37,27 +39,28 @@ run = pytest.fixture(kernel_runs.running, scope="module", name="run")
 compiler = pytest.fixture(kernel_runs.compiling, scope="module", name="compiler")
 
 
-def paged_step(counts, lengths, heads, groups, width, block, dtype, device=DEVICE):
+def paged_step(counts, lengths, heads, groups, head_dim, block, dtype, device=DEVICE):
     """A step as the engine pads it, with NaN wherever nothing was written, and queries that are a strided view."""
     torch.manual_seed(0)
     needed = [-(-length // block) for length in lengths]
     free = torch.randperm(sum(needed) + 1).tolist()
     table = torch.full((len(counts), max(needed) + 1), -1, dtype=torch.int32)
-    caches = torch.full((2, len(free), block, groups, width), torch.nan, dtype=dtype)
+    caches = torch.full((2, len(free), block, groups, head_dim), torch.nan, dtype=dtype)
     for request, length in enumerate(lengths):
         table[request, : needed[request]] = torch.tensor([free.pop() for _ in range(needed[request])])
         places = torch.arange(length)
-        caches[:, table[request, places // block], places % block] = torch.randn(2, length, groups, width).to(dtype)
-    query = torch.randn(sum(counts) + 3, heads + 1, 2 * width).to(dtype)
+        caches[:, table[request, places // block], places % block] = torch.randn(2, length, groups, head_dim).to(dtype)
+    query = torch.randn(sum(counts) + 3, heads + 1, 2 * head_dim).to(dtype)
     query[sum(counts) :] = torch.nan
     starts = torch.tensor([0, *counts]).cumsum(0).int()
     others = (*caches, starts, torch.tensor(lengths).int(), table)
-    return [query.to(device)[:, :heads, :width], *(tensor.to(device) for tensor in others)]
+    return [query.to(device)[:, :heads, :head_dim], *(tensor.to(device) for tensor in others)]
 
 
 def plain_attention(step):
     exact = [tensor.cpu().float() if tensor.is_floating_point() else tensor.cpu() for tensor in step]
-    return plain_paged_attention(*exact, step[0].shape[2] ** -0.5)
+    dim = step[0].shape[2]
+    return plain_paged_attention(*exact, AttentionSpec(scale=dim**-0.5, head_dim=dim, value_head_dim=dim))
 
 
 def attend(step, most_queries):
@@ -81,7 +84,7 @@ STEPS = {
 
 @pytest.mark.parametrize("step", STEPS)
 @pytest.mark.parametrize(
-    ("shape", "dtype"),  # heads, groups, width, block size
+    ("shape", "dtype"),  # heads, groups, head_dim, block size
     [
         ((6, 2, 8, 4), torch.float32),
         ((1, 1, 80, 256), torch.float32),
@@ -113,10 +116,10 @@ def test_paged_attention_at_the_extremes(run, counts, lengths, most_queries, sha
     run(check_attention, counts, lengths, most_queries, shape, dtype)
 
 
-def far_blocks(block, groups, width):
+def far_blocks(block, groups, head_dim):
     """A cache whose last blocks lie past 2³¹ elements. A CPU gives memory only to the pages that are touched."""
-    blocks = 2**31 // (block * groups * width) + 64
-    return torch.empty(blocks, block, groups, width, dtype=HALF, device=DEVICE), blocks - 64
+    blocks = 2**31 // (block * groups * head_dim) + 64
+    return torch.empty(blocks, block, groups, head_dim, dtype=HALF, device=DEVICE), blocks - 64
 
 
 def check_far_attention():
@@ -147,19 +150,19 @@ def test_a_captured_step_follows_new_lengths(step):
     assert_close(actual, plain_attention(later), HALF)
 
 
-def check_rotation(rows, heads, width, rotary_width, interleaved, dtype):
+def check_rope(rows, heads, head_dim, rotary_dim, interleaved, dtype):
     from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 
-    from megatron_rl.device.gpu.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels.rope import apply_rope
 
     torch.manual_seed(0)
     # Angles reach the model's length. A pair's two differ here, so that a mix-up between them shows.
-    fused, angles = torch.randn(rows, heads, 3 * width).to(dtype), torch.rand(rows, rotary_width) * 40000
-    probe = torch.randn(width, heads, rows).to(dtype).permute(2, 1, 0)
+    fused, angles = torch.randn(rows, heads, 3 * head_dim).to(dtype), torch.rand(rows, rotary_dim) * 40000
+    probe = torch.randn(head_dim, heads, rows).to(dtype).permute(2, 1, 0)
     exact, fused = fused.double().requires_grad_(), fused.to(DEVICE).requires_grad_()
-    keys = slice(width, 2 * width)
+    keys = slice(head_dim, 2 * head_dim)
     expected = _apply_rotary_pos_emb_bshd(exact[:, None, :, keys], angles.double()[:, None, None], interleaved)[:, 0]
-    actual = rotate(fused[..., keys], angles.to(DEVICE), interleaved)
+    actual = apply_rope(fused[..., keys], angles.to(DEVICE), interleaved)
     assert_close(actual, expected, dtype)
     actual.backward(probe.to(DEVICE))
     expected.backward(probe.double())
@@ -168,7 +171,7 @@ def check_rotation(rows, heads, width, rotary_width, interleaved, dtype):
 
 @pytest.mark.parametrize("interleaved", [False, True])
 @pytest.mark.parametrize(
-    ("shape", "dtype"),  # rows, heads, width, rotary width
+    ("shape", "dtype"),  # rows, heads, head_dim, rotary head_dim
     [
         ((5, 3, 8, 8), torch.float32),
         ((3, 9, 80, 20), torch.float32),
@@ -177,15 +180,15 @@ def check_rotation(rows, heads, width, rotary_width, interleaved, dtype):
     ],
     ids=str,
 )
-def test_rotation_and_its_gradient_match_megatron(run, shape, interleaved, dtype):
-    run(check_rotation, *shape, interleaved, dtype)
+def test_rope_and_its_gradient_match_megatron(run, shape, interleaved, dtype):
+    run(check_rope, *shape, interleaved, dtype)
 
 
-def check_head(rows, width, vocab_size, tile, temperature, with_entropy, dtype):
+def check_head(rows, head_dim, vocab_size, tile, temperature, with_entropy, dtype):
     torch.manual_seed(0)
     hidden, weight = (
-        torch.randn(rows, width).to(dtype),
-        (torch.randn(vocab_size + 28, width) * 2 / width**0.5).to(dtype),
+        torch.randn(rows, head_dim).to(dtype),
+        (torch.randn(vocab_size + 28, head_dim) * 2 / head_dim**0.5).to(dtype),
     )
     weight[vocab_size:] = torch.nan
     targets, probe = torch.randint(vocab_size, (rows,)), torch.randn(rows, 2).T.to(DEVICE)
@@ -197,12 +200,8 @@ def check_head(rows, width, vocab_size, tile, temperature, with_entropy, dtype):
     table = (exact[0] @ exact[1][:vocab_size].T / temperature).log_softmax(-1)
     expected = torch.stack([table.gather(1, targets[:, None])[:, 0], -(table.exp() * table).sum(dim=1)])
     expected, probe = (expected, probe) if with_entropy else (expected[0], probe[0])
-    fused = logprobs._passes(True)
-    with (
-        mock.patch.object(logprobs, "_passes", lambda _: fused),
-        mock.patch.dict(logprobs._TILE_LOGITS, {DEVICE: rows * tile}),
-        mock.patch.dict(logprobs._TILE_MULTIPLE, cpu=logprobs._TILE_MULTIPLE["cuda"]),
-    ):
+    fused = {name: getattr(backend.gpu, name) for name in ("logit_statistics", "logit_gradient", "TILE_MULTIPLE")}
+    with mock.patch.multiple(backend.of(targets), TILE_LOGITS=rows * tile, **fused):
         actual = logprobs.target_logprobs(*inputs, targets, vocab_size, temperature, None, with_entropy)
         grads = torch.autograd.grad(actual, inputs, probe)
     # Logits rounded to bfloat16 would miss this a hundredfold.
@@ -214,7 +213,7 @@ def check_head(rows, width, vocab_size, tile, temperature, with_entropy, dtype):
 
 @pytest.mark.parametrize(("temperature", "with_entropy"), [(1.0, False), (0.6, True)])
 @pytest.mark.parametrize(
-    ("shape", "dtype"),  # rows, width, vocabulary, tile
+    ("shape", "dtype"),  # rows, head_dim, vocabulary, tile
     [
         ((0, 16, 100, 1024), torch.float32),
         ((1, 16, 129, 1024), torch.float32),
@@ -253,12 +252,12 @@ def with_scalar_masks():
     return mock.patch.object(InterpreterBuilder, "create_icmpNE", differ)
 
 
-def check_append(width):
+def check_append(head_dim):
     torch.manual_seed(0)
-    cache, first = far_blocks(4, 3, width)
-    memory = cache.as_strided((2, 1, first + 8, 4, 3, width), (cache.stride(0) * 8, 0, *cache.stride()))
+    cache, first = far_blocks(4, 3, head_dim)
+    memory = cache.as_strided((2, 1, first + 8, 4, 3, head_dim), (cache.stride(0) * 8, 0, *cache.stride()))
     memory[:, 0, first:] = 7
-    _, key, value = torch.randn(6, 1, 3, 3 * width).to(DEVICE, HALF).chunk(3, dim=-1)
+    _, key, value = torch.randn(6, 1, 3, 3 * head_dim).to(DEVICE, HALF).chunk(3, dim=-1)
     blocks, places = torch.tensor([[2, 2, 0, 7, 5], [0, 3, 1, 0, 2]], device=DEVICE)
     expected = memory[:, 0, first:].clone()
     expected[:, blocks, places] = torch.stack([key[:5, 0], value[:5, 0]])
@@ -268,9 +267,9 @@ def check_append(width):
     assert torch.equal(memory[:, 0, first:], expected)
 
 
-@pytest.mark.parametrize("width", [8, 80])
-def test_megatrons_append_writes_what_indexing_would(run, width):
-    run(check_append, width)
+@pytest.mark.parametrize("head_dim", [8, 80])
+def test_megatrons_append_writes_what_indexing_would(run, head_dim):
+    run(check_append, head_dim)
 
 
 def compile_attention(architecture, shape, dtype):
@@ -304,12 +303,12 @@ def compile_others(architecture):
     import megatron.core.inference.contexts  # noqa: F401  (on a GPU, what it imports may ask for the real driver)
 
     from megatron_rl.device.gpu.kernels import logit_tiles
-    from megatron_rl.device.gpu.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels.rope import apply_rope
 
     with compiling_for(architecture) as built:
         for rows in (1, 7, 32):
             x = torch.zeros(rows, 16, 128, dtype=torch.bfloat16, requires_grad=True)
-            rotate(x, torch.zeros(rows, 128), False).backward(x)
+            apply_rope(x, torch.zeros(rows, 128), False).backward(x)
             logits, targets = torch.zeros(rows, 128 * rows), torch.zeros(rows, dtype=torch.long)
             for with_entropy in (False, True):
                 logit_tiles.statistics(logits, targets, 1.0, with_entropy)
@@ -323,14 +322,14 @@ def compile_others(architecture):
 def test_the_other_kernels_compile_once_for_bins_of_any_size(compiler, architecture):
     built = compiler(compile_others, architecture)
     names = sorted(kernel.name for kernel in built)
-    assert names == sorted(["_append_kv_cache_kernel", *["_gradient", "_statistics", "_turn"] * 2])
+    assert names == sorted(["_append_kv_cache_kernel", *["_gradient", "_statistics", "_rope_kernel"] * 2])
     assert all(kernel.shared <= min(SHARED_MEMORY.values()) for kernel in built)
     # The hardware's sine is good only for small angles.
     assert not any(re.search(r"(sin|cos)\.approx", kernel.ptx) for kernel in built)
 
 
 def use_fake_tensors():
-    from megatron_rl.device.gpu.kernels.rope import rotate
+    from megatron_rl.device.gpu.kernels.rope import apply_rope
 
     def described(tensor):
         return tuple(tensor.shape), tensor.dtype, tensor.device.type
@@ -339,7 +338,7 @@ def use_fake_tensors():
         query, cache = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((9, 16, 128), (5, 16, 8, 128)))
         indices = [torch.empty(shape, dtype=torch.int32) for shape in (4, 3, (3, 2))]
         assert described(attend([query, cache, cache, *indices], 4)) == described(query)
-        assert described(rotate(query, torch.empty(9, 64), False)) == described(query)
+        assert described(apply_rope(query, torch.empty(9, 64), False)) == described(query)
 
         # Autograd's engine needs a real device, so the head's two passes are called as it would call them.
         hidden, weight = (torch.empty(rows, 64, dtype=torch.bfloat16, requires_grad=True) for rows in (9, 1000))
@@ -371,10 +370,12 @@ class Traffic(TorchDispatchMode):
         return result
 
 
-def backward_traffic(rows, width, vocab_size):
+def backward_traffic(rows, hidden_size, vocab_size):
     """Of the head's backward pass on a GPU, until the weight's gradient is in Megatron's buffer."""
     with FakeTensorMode(), torch.device("cuda"), torch.no_grad():
-        hidden, weight = (torch.empty(n, width, dtype=torch.bfloat16, requires_grad=True) for n in (rows, vocab_size))
+        hidden, weight = (
+            torch.empty(n, hidden_size, dtype=torch.bfloat16, requires_grad=True) for n in (rows, vocab_size)
+        )
         weight.main_grad, targets = torch.empty(weight.shape), torch.empty(rows, dtype=torch.long)
         context = SimpleNamespace(save_for_backward=lambda *saved: setattr(context, "saved_tensors", saved))
         result = logprobs._TargetLogProbs.forward(context, hidden, weight, targets, vocab_size, 1.0, None, False)
@@ -386,12 +387,12 @@ def backward_traffic(rows, width, vocab_size):
 
 
 def test_the_heads_backward_pass_adds_straight_into_both_gradients(compiler):
-    rows, width, vocab_size = 16384, 1024, 151936
-    tiles = -(-rows * vocab_size // logprobs._TILE_LOGITS["cuda"])
-    # Logits are written and read in float32; their gradient is written, and read by two products. A tile reads the
+    rows, hidden_size, vocab_size = 16384, 1024, 151936
+    tiles = -(-rows * vocab_size // backend.gpu.TILE_LOGITS)
+    # Logits are written and read in float32; their gradient is written, and read by two matmuls. A tile reads the
     # hidden states twice and updates their gradient. The weight is read twice, and its gradient is updated.
-    least = rows * vocab_size * (8 + 6) + tiles * rows * width * (4 + 8) + vocab_size * width * (4 + 8)
-    assert least <= compiler(backward_traffic, rows, width, vocab_size) <= 1.01 * least
+    least = rows * vocab_size * (8 + 6) + tiles * rows * hidden_size * (4 + 8) + vocab_size * hidden_size * (4 + 8)
+    assert least <= compiler(backward_traffic, rows, hidden_size, vocab_size) <= 1.01 * least
 
 
 def test_what_the_machine_lacks_is_named(monkeypatch, tmp_path):

@@ -5,7 +5,7 @@ import functools
 import pytest
 import torch
 
-from megatron_rl.device.cpu import matmul as cpu_products
+from megatron_rl.device.cpu import matmul
 from megatron_rl.device.cpu.native import library
 from tests.launcher import command, train
 
@@ -63,7 +63,7 @@ def test_a_cache_that_cannot_be_written_is_done_without(cache):
 def test_without_the_kernels_pytorch_computes(cache, monkeypatch, name, value, reason):
     monkeypatch.setenv(name, value)
     assert reason in library.lack() and "\n" not in library.lack()
-    assert cpu_products.product(torch.ones(2, 3), torch.ones(3, 1)).tolist() == [[3], [3]]
+    assert matmul.matmul(torch.ones(2, 3), torch.ones(3, 1)).tolist() == [[3], [3]]
 
 
 def without_a_compiler(folder):

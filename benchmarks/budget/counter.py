@@ -191,14 +191,14 @@ def _count_graphs(counter: Counter) -> None:
 
 def _count_as_on_a_gpu(counter: Counter) -> None:
     """What is one kernel there and many operators here."""
-    from megatron_rl.models import logprobs
+    from megatron_rl.device import backend
+    from megatron_rl.device.backend import cpu, gpu
 
-    logprobs._TILE_LOGITS["cpu"] = logprobs._TILE_LOGITS["cuda"]
-    passes = tuple(map(counter.as_one_kernel, (logprobs._statistics, logprobs._gradient)))
-    logprobs._passes = lambda fused: passes
-    logprobs._has_wide_products = lambda operand: operand.dtype != torch.float32
-    logprobs._product = counter.as_one_kernel(lambda left, right: left.float() @ right.float())
-    logprobs._add_wide_product = counter.as_one_kernel(lambda total, a, b: total.addmm_(a.float(), b.float()))
+    backend.of = lambda tensor: gpu
+    gpu.TILE_MULTIPLE = 1  # a real vocabulary has many tiles, of which one more for the odd columns is a small part
+    gpu.logit_statistics, gpu.logit_gradient = map(counter.as_one_kernel, (cpu.logit_statistics, cpu.logit_gradient))
+    gpu.matmul = counter.as_one_kernel(lambda left, right: left.float() @ right.float())
+    gpu._add_to_float32 = counter.as_one_kernel(lambda total, a, b: total.addmm_(a.float(), b.float()))
     for name in ("swiglu", "swiglu_back", "weighted_swiglu", "weighted_swiglu_back"):  # torch.compile fuses them
         wrap(f"megatron.core.fusions.fused_bias_swiglu:{name}", counter.as_one_kernel)
     if extension := sys.modules.get("transformer_engine_torch"):

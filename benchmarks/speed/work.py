@@ -16,7 +16,7 @@ from transformers import AutoConfig, AutoTokenizer
 from benchmarks.gpu import training_flops
 from benchmarks.speed.contest import THREADS
 from benchmarks.speed.job import Job
-from megatron_rl.device.cpu.matmul import add_product
+from megatron_rl.device.cpu.matmul import add_matmul
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _NEVER_SAMPLED = "<jupyter_script>"
@@ -91,7 +91,7 @@ class MatrixRate:
         rates = []
         for rows, depth, columns in ((2048, 2048, 2048), (2048, 576, 3072)):  # a square, and a layer's largest
             left, right, out = torch.randn(rows, depth), torch.randn(columns, depth).T, torch.zeros(rows, columns)
-            for multiply in (Tensor.addmm_, add_product) * 8:
+            for multiply in (Tensor.addmm_, add_matmul) * 8:
                 started = time.perf_counter()
                 multiply(out, left, right)
                 rates.append(2 * rows * depth * columns / (time.perf_counter() - started))

@@ -13,8 +13,7 @@ from importlib.util import find_spec
 import torch
 
 import megatron_rl
-from megatron_rl.device import machine
-from megatron_rl.device.cpu.native import library as native
+from megatron_rl.device import backend, machine
 from megatron_rl.device.gpu import kernel_choice, kernels, transformer_engine
 from megatron_rl.errors import UserError
 from megatron_rl.runtime.command import Parser, mistakes_exit_2
@@ -22,7 +21,7 @@ from megatron_rl.runtime.version import check_megatron_version
 
 _PACKAGES = "megatron-core torch triton transformers transformer-engine flash-attn mamba-ssm torch-memory-saver vllm"
 _RECIPES = ("tensorwise", "delayed", "blockwise", "mxfp8")
-_HEAD_WIDTH = 128
+_HEAD_DIM = 128
 
 
 def main() -> None:
@@ -74,14 +73,10 @@ def _kernels() -> Iterator[tuple[str, str]]:
     dtype = torch.bfloat16 if has_gpu else torch.float32
     yield "precision", str(dtype).removeprefix("torch.")
     yield "layers", "Transformer Engine's" if has_engine else "Megatron's local ones"
-    yield "training attention", kernel_choice.training_kernel(has_engine, dtype, _HEAD_WIDTH)
+    yield "training attention", backend.current().training_kernel(has_engine, dtype, _HEAD_DIM)
     block_size = kernel_choice.FLASH_BLOCK_SIZE if kernel_choice.best_flash_version() else 16
-    yield "generation attention", kernel_choice.generation_kernel(dtype, _HEAD_WIDTH, block_size)
-    if has_gpu:
-        yield "rotation, log-probs", "Triton"
-    else:
-        lack = native.lack()
-        yield "products, norms, head", f"PyTorch; the C++ kernels are off, as {lack}" if lack else "C++"
+    yield "generation attention", backend.current().generation_kernel(dtype, _HEAD_DIM, block_size)
+    yield backend.current().other_kernels()
     yield "optimizer", transformer_engine.adam_name()
     yield "collectives", "NCCL" if has_gpu else "gloo"
 

@@ -3,9 +3,7 @@
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import Start
-from megatron_rl.device import machine
-from megatron_rl.device.cpu.native import library as native
-from megatron_rl.device.gpu import kernel_choice
+from megatron_rl.device import backend, machine
 from megatron_rl.rollouts.sources import Environments
 from megatron_rl.training.settings import Settings
 
@@ -18,8 +16,8 @@ def summarise(
     lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
     if not machine.gpu_lack():
         lines.append(f"kernels   {_kernels(flags, settings, envs)}")
-    elif dtype == "float32" and native.suits_this_machine() and native.lack():
-        lines[0] += ", without the C++ kernels (see megatron-rl doctor)"
+    elif slowdown := backend.current().slowdown(flags.params_dtype):
+        lines[0] += f", {slowdown}"
     if flags.notices.memory:
         lines.append(f"memory    {'; '.join(flags.notices.memory)}")
     lines += [f"default   {skipped}" for skipped in flags.notices.skipped_defaults]
@@ -57,9 +55,9 @@ def _kernels(flags: Flags, settings: Settings, envs: Environments | None) -> str
     shape = flags.params_dtype, flags.kv_channels
     has_engine = flags.transformer_impl == "transformer_engine" and flags.attention_backend.name != "local"
     parts = [f"{flags.transformer_impl} layers" + (f" in FP8 ({flags.fp8_recipe})" if flags.fp8 else "")]
-    parts.append(f"attention by {kernel_choice.training_kernel(has_engine, *shape)}")
+    parts.append(f"attention by {backend.current().training_kernel(has_engine, *shape)}")
     if envs is not None and flags.rl_generator == "megatron":
-        kernel = kernel_choice.generation_kernel(*shape, flags.inference_dynamic_batching_block_size)
+        kernel = backend.current().generation_kernel(*shape, flags.inference_dynamic_batching_block_size)
         layers = " with inference-optimised layers" if flags.rl_inference_layers == "optimized" else ""
         parts.append(f"generation by {kernel}{layers}" + (" in CUDA graphs" if settings.graphs else ""))
     if settings.graphs and settings.graphs.in_training:

@@ -1,37 +1,31 @@
 """Attention as a list of blocks, merged by their log-sum-exps: no mask is built and no key is copied."""
 
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from megatron_rl.device.attention_kernels import Kernel, kernel_for
-from megatron_rl.device.cpu.native import attention as native
-from megatron_rl.packing.bins import Block
+from megatron_rl.device.attention import AttentionSpec
+from megatron_rl.packing.layout import Block
+
+_TILE_SCORES = 2**26
+
+
+class Kernel(NamedTuple):
+    """Attention over one block. Queries are [1, heads, rows, head_dim]; keys and values [1, groups, rows, head_dim]."""
+
+    forward: Callable[[Tensor, Tensor, Tensor, bool, AttentionSpec], tuple[Tensor, Tensor]]
+    """The output and its log-sum-exp."""
+    backward: Callable[[Tensor, Tensor, Tensor, Tensor, Tensor, Tensor, bool, AttentionSpec], tuple[Tensor, ...]]
+    """This block's share of the gradient, from the output and log-sum-exp of the *merged* attention."""
 
 
 def block_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    blocks: Sequence[Block],
-    scale: float,
-    kernel: Kernel | None = None,
+    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], spec: AttentionSpec, kernel: Kernel
 ) -> Tensor:
-    """`query` and the result are [rows, heads, width]; `key` and `value` are [keys, groups, width]."""
-    if kernel is None and native.takes(query, key, value):
-        # As a view, the values would keep the unrotated queries and keys until the backward pass.
-        return native.Attention.apply(query, key, value.contiguous(), _reads(tuple(blocks)), scale)
-    return _BlockAttention.apply(query, key, value, blocks, scale, kernel or kernel_for(query.device))
-
-
-@functools.lru_cache(maxsize=1)  # every layer asks for the same
-def _reads(blocks: tuple[Block, ...]) -> native.Reads:
-    return native.Reads.of(
-        native.Read(range(rows.start, rows.stop), (0,), keys.start, keys.stop, causal) for rows, keys, causal in blocks
-    )
+    """`query` and the result are [rows, heads, head_dim]; `key` and `value` are [keys, groups, head_dim]."""
+    return _BlockAttention.apply(query, key, value, blocks, spec, kernel)
 
 
 def _heads_first(*tensors: Tensor) -> list[Tensor]:
@@ -46,14 +40,14 @@ class _BlockAttention(torch.autograd.Function):
         key: Tensor,
         value: Tensor,
         blocks: Sequence[Block],
-        scale: float,
+        spec: AttentionSpec,
         kernel: Kernel,
     ) -> Tensor:
         merged = query.new_empty(query.shape, dtype=torch.float32)
         merged_lse = merged.new_empty(query.shape[:2])
         q, k, v, out, lse = _heads_first(query, key, value, merged, merged_lse)
         for rows, keys, causal in blocks:
-            part, part_lse = kernel.forward(q[:, :, rows], k[:, :, keys], v[:, :, keys], causal, scale)
+            part, part_lse = kernel.forward(q[:, :, rows], k[:, :, keys], v[:, :, keys], causal, spec)
             if causal:
                 out[:, :, rows], lse[:, :, rows] = part, part_lse
             else:
@@ -62,7 +56,7 @@ class _BlockAttention(torch.autograd.Function):
                 lse[:, :, rows] = torch.logaddexp(lse[:, :, rows], part_lse)
         output = merged.to(query.dtype)
         ctx.save_for_backward(query, key, value, output, merged_lse)
-        ctx.blocks, ctx.scale, ctx.kernel = blocks, scale, kernel
+        ctx.blocks, ctx.spec, ctx.kernel = blocks, spec, kernel
         return output
 
     @staticmethod
@@ -72,8 +66,55 @@ class _BlockAttention(torch.autograd.Function):
         grad, q, k, v, out, lse, grad_q, grad_k, grad_v = _heads_first(grad_output.contiguous(), *saved, *totals)
         for rows, keys, causal in ctx.blocks:
             inputs = grad[:, :, rows], q[:, :, rows], k[:, :, keys], v[:, :, keys], out[:, :, rows]
-            part_q, part_k, part_v = ctx.kernel.backward(*inputs, lse[:, :, rows], causal, ctx.scale)
+            part_q, part_k, part_v = ctx.kernel.backward(*inputs, lse[:, :, rows], causal, ctx.spec)
             grad_q[:, :, rows] += part_q
             grad_k[:, :, keys] += part_k
             grad_v[:, :, keys] += part_v
         return *(total.to(grad_output.dtype) for total in totals), None, None, None
+
+
+def _by_group(tensor: Tensor, groups: int) -> Tensor:
+    """[1, heads, …] as [groups, heads a group, …], so that keys broadcast over their query heads."""
+    return tensor[0].unflatten(0, (groups, -1)).float()
+
+
+def _score_tiles(q: Tensor, k: Tensor, causal: bool, scale: float) -> Iterator[tuple[slice, Tensor]]:
+    """Scores for a few queries at a time, which keeps memory linear in the length."""
+    height = max(1, _TILE_SCORES // (q.shape[0] * q.shape[1] * k.shape[2]))
+    for start in range(0, q.shape[2], height):
+        rows = slice(start, start + height)
+        scores = q[:, :, rows] @ k.mT * scale
+        if causal:
+            future = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).triu(start + 1)
+            scores.masked_fill_(future, -torch.inf)
+        yield rows, scores
+
+
+def _tiled_forward(q: Tensor, k: Tensor, v: Tensor, causal: bool, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+    dtype, groups = q.dtype, k.shape[1]
+    q, k, v = (_by_group(tensor, groups) for tensor in (q, k, v))
+    out, lse = torch.empty_like(q), q.new_empty(q.shape[:-1])
+    for rows, scores in _score_tiles(q, k, causal, spec.scale):
+        lse[:, :, rows] = scores.logsumexp(dim=-1)
+        out[:, :, rows] = scores.softmax(dim=-1) @ v
+    return out.flatten(0, 1)[None].to(dtype), lse.flatten(0, 1)[None]
+
+
+def _tiled_backward(
+    grad: Tensor, q: Tensor, k: Tensor, v: Tensor, out: Tensor, lse: Tensor, causal: bool, spec: AttentionSpec
+) -> tuple[Tensor, ...]:
+    groups = k.shape[1]
+    grad, q, k, v, out, lse = (_by_group(tensor, groups) for tensor in (grad, q, k, v, out, lse))
+    grad_q, grad_k, grad_v = torch.empty_like(q), torch.zeros_like(k), torch.zeros_like(v)
+    mean = (grad * out).sum(dim=-1, keepdim=True)
+    for rows, scores in _score_tiles(q, k, causal, spec.scale):
+        weights = (scores - lse[:, :, rows, None]).exp()
+        grad_scores = weights * (grad[:, :, rows] @ v.mT - mean[:, :, rows]) * spec.scale
+        grad_q[:, :, rows] = grad_scores @ k
+        grad_k += (grad_scores.mT @ q[:, :, rows]).sum(dim=1, keepdim=True)
+        grad_v += (weights.mT @ grad[:, :, rows]).sum(dim=1, keepdim=True)
+    return tuple(tensor.flatten(0, 1)[None] for tensor in (grad_q, grad_k, grad_v))
+
+
+TILED = Kernel(_tiled_forward, _tiled_backward)
+"""Plain PyTorch, for any device."""

@@ -1,9 +1,8 @@
 """Whether Mamba's kernels are here, and the one module of mamba-ssm that Megatron's mixer cannot be built without."""
 
-from typing import Any
-
 import torch
 import torch.nn.functional as F
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.transformer.utils import make_sharded_tensors_for_checkpoint
 from torch import Tensor
 
@@ -23,19 +22,19 @@ def lack() -> str | None:
 class GatedNorm(torch.nn.Module):
     """RMSNorm of `x * silu(gate)`, over each group of heads."""
 
-    tp_group: Any  # set by the mixer
+    tp_group: torch.distributed.ProcessGroup  # set by the mixer
 
-    def __init__(self, width: int, eps: float, group_size: int, dtype: torch.dtype, **unused: Any) -> None:
+    def __init__(self, size: int, eps: float, group_size: int, dtype: torch.dtype, **unused: object) -> None:
         super().__init__()
         self.eps, self.group_size = eps, group_size
-        self.weight = torch.nn.Parameter(torch.ones(width, dtype=dtype))
+        self.weight = torch.nn.Parameter(torch.ones(size, dtype=dtype))
 
     def forward(self, x: Tensor, gate: Tensor | None = None) -> Tensor:
         gated = x.float() if gate is None else x.float() * F.silu(gate.float())
         normed = F.rms_norm(gated.unflatten(-1, (-1, self.group_size)), [self.group_size], eps=self.eps)
         return (normed.flatten(-2) * self.weight).to(self.weight.dtype)
 
-    def sharded_state_dict(self, prefix: str = "", sharded_offsets: Any = (), metadata: Any = None) -> Any:
+    def sharded_state_dict(self, prefix: str, sharded_offsets: tuple, metadata: dict[str, object]) -> ShardedStateDict:
         groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
         own = self.state_dict(keep_vars=True)
         return make_sharded_tensors_for_checkpoint(own, prefix, {"weight": 0}, sharded_offsets, **groups)

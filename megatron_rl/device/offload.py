@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from megatron.core.inference import unified_memory
@@ -59,7 +59,7 @@ def release_pinned_memory() -> None:
 class WeightStore(Protocol):
     """Where a model's weights live."""
 
-    def allocating(self) -> contextlib.AbstractContextManager[Any]:
+    def allocating(self) -> contextlib.AbstractContextManager[object]:
         """Build the model inside this."""
 
     def leave(self, model: torch.nn.Module) -> None: ...
@@ -73,7 +73,7 @@ class MovingWeights:
     def __init__(self) -> None:
         self._copies = HostCopies()
 
-    def allocating(self) -> contextlib.AbstractContextManager[Any]:
+    def allocating(self) -> contextlib.AbstractContextManager[object]:
         return contextlib.nullcontext()
 
     def leave(self, model: torch.nn.Module) -> None:
@@ -93,7 +93,7 @@ class PausedWeights:
 
         self._saver = torch_memory_saver
 
-    def allocating(self) -> contextlib.AbstractContextManager[Any]:
+    def allocating(self) -> contextlib.AbstractContextManager[object]:
         return self._saver.region(tag=self._TAG, enable_cpu_backup=True)
 
     def leave(self, model: torch.nn.Module) -> None:
@@ -110,7 +110,7 @@ class UnifiedWeights:
     def __init__(self) -> None:
         self._pool = unified_pool()
 
-    def allocating(self) -> contextlib.AbstractContextManager[Any]:
+    def allocating(self) -> contextlib.AbstractContextManager[object]:
         return torch.cuda.use_mem_pool(self._pool)
 
     def leave(self, model: torch.nn.Module) -> None:
@@ -125,7 +125,7 @@ class UnifiedWeights:
         synchronise()
 
 
-def unified_pool() -> Any:
+def unified_pool() -> torch.cuda.MemPool:
     """Megatron's engine would go on without it, with only a line in its log."""
     try:
         return unified_memory.create_unified_mempool()

@@ -1,27 +1,31 @@
 """Megatron's mixture-of-experts layer, taught bins of unequal length and the routes that generation chose."""
 
-from typing import Any
-
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.module import mark_keep_in_fp32
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.moe.router_replay import RouterReplayAction
 from torch import Tensor
 
+from megatron_rl.models.attention import BinParams
+
 
 class BinMoELayer(MoELayer):
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         if self.router.expert_bias is not None:
             mark_keep_in_fp32(self.router.expert_bias)  # Megatron would round it to bf16, and then widen it again
 
-    def forward(self, hidden_states: Tensor, packed_seq_params: Any = None, **kwargs: Any) -> tuple[Tensor, Any]:
+    def forward(
+        self, hidden_states: Tensor, packed_seq_params: BinParams | None = None, **kwargs: object
+    ) -> tuple[Tensor, Tensor | None]:
         rows = len(hidden_states)
         padding = self._padding(hidden_states)
         if self.router.router_replay is not None and packed_seq_params is not None:
             # The routes travel with the bin, so pipelining and recomputation cannot mix them up.
+            assert packed_seq_params.bin.routes is not None
             routes = packed_seq_params.bin.routes[:, self._moe_index()]
             if self.config.sequence_parallel:
                 routes = routes.chunk(self.attn_tp_group.size())[self.attn_tp_group.rank()]
@@ -45,7 +49,7 @@ class BinMoELayer(MoELayer):
         return sum(has_experts(self.config)[: self.layer_number - 1])
 
 
-def has_experts(config: Any) -> list[bool]:
+def has_experts(config: TransformerConfig) -> list[bool]:
     """For each layer of the whole model."""
     pattern = config.moe_layer_freq
     if isinstance(pattern, int):

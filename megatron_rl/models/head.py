@@ -21,7 +21,7 @@ class Head:
 
     def __call__(self, model: Callable[..., Tensor], bin: Bin) -> Tensor:
         """A float32 for each target on the last pipeline stage; hidden states on the others."""
-        packed: dict[str, Any] = {
+        packed: dict[str, object] = {
             "qkv_format": "thd",
             "max_seqlen_q": self.max_length,
             "max_seqlen_kv": self.max_length,
@@ -60,11 +60,11 @@ class LogProbHead(Head):
     def project(
         self,
         hidden_states: Tensor,
-        output_layer: Any,
+        output_layer: tensor_parallel.ColumnParallelLinear,
         output_weight: Tensor | None,
         packed_seq_params: BinParams,
         scale_logits: Callable[[Tensor], Tensor],
-        **unused: Any,
+        **unused: object,
     ) -> Tensor:
         bin, group = packed_seq_params.bin, output_layer.tp_group
         weight = output_layer.weight if output_weight is None else output_weight

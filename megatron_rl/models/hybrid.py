@@ -1,7 +1,6 @@
 """The layers of Megatron's `HybridModel`: Mamba, and the two halves of this package's transformer layer."""
 
 import dataclasses
-from typing import Any
 
 from megatron.core.extensions import transformer_engine as te
 from megatron.core.fusions.fused_bias_dropout import get_bias_dropout_add
@@ -10,6 +9,7 @@ from megatron.core.models.hybrid.hybrid_block import HybridStack, HybridStackSub
 from megatron.core.ssm.mamba_layer import MambaLayer, MambaLayerSubmodules
 from megatron.core.ssm.mamba_mixer import MambaMixerSubmodules
 from megatron.core.tensor_parallel import ColumnParallelLinear, RowParallelLinear
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.identity_op import IdentityFuncOp, IdentityOp
 from megatron.core.transformer.spec_utils import ModuleSpec
 
@@ -23,7 +23,7 @@ from megatron_rl.models.spec import Norm, adapt_layer
 class BinHybridStack(HybridStack):
     """Chooses its layers as it is built, since a dry run may be on a machine without their libraries."""
 
-    def __init__(self, config: Any, **kwargs: Any) -> None:
+    def __init__(self, config: TransformerConfig, **kwargs: object) -> None:
         uses_te = config.transformer_impl == "transformer_engine"
         layers = HybridStackSubmodules(mamba_layer=_mamba_layer(uses_te), final_norm=te.TENorm if uses_te else Norm)
         specs = get_gpt_decoder_layer_specs(config, uses_te, qk_l2_norm=config.qk_l2_norm)

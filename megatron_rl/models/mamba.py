@@ -1,21 +1,23 @@
 """Megatron's Mamba mixer, taught a bin's layout. Its parameters, sharding and checkpoints are Megatron's own."""
 
 import itertools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
+from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.ssm.mamba_mixer import MambaMixer
 from torch import Tensor
 
+from megatron_rl.models.attention import BinParams
 from megatron_rl.models.scan import convolve, scan
 
 
 class FusedMixer(MambaMixer):
     """On mamba-ssm's kernels in training, and Megatron's own in generation. Not yet run on a GPU."""
 
-    def _ssm_training(self, projected: Tensor, packed_seq_params: Any, **kwargs: Any) -> Tensor:
+    def _ssm_training(self, projected: Tensor, packed_seq_params: BinParams, **kwargs: object) -> Tensor:
         spans = packed_seq_params.bin.spans
         assert spans.key_rows is None, "the kernel starts each sequence from no state, so none can share a prompt"
         sequences = PackedSeqParams(qkv_format="thd", cu_seqlens_q=spans.query_starts, cu_seqlens_kv=spans.query_starts)
@@ -23,17 +25,17 @@ class FusedMixer(MambaMixer):
 
 
 class _State(NamedTuple):
-    window: Tensor  # [sequences, channels, the convolution's width]
-    memory: Tensor  # [sequences, heads, head width, state width]
+    window: Tensor  # [sequences, channels, the convolution's kernel size]
+    memory: Tensor  # [sequences, heads, head_dim, state_dim]
 
 
 class TorchMixer(MambaMixer):
     """On `models/scan.py`, which can also start each response from the state that its prompt left."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, chunk_size=1, **kwargs)  # so the prefix cache may ask for the state after any token
 
-    def _ssm_training(self, projected: Tensor, packed_seq_params: Any, **unused: Any) -> Tensor:
+    def _ssm_training(self, projected: Tensor, packed_seq_params: BinParams, **unused: object) -> Tensor:
         blocks = packed_seq_params.bin.blocks
         segments = [block.queries for block in blocks if block.causal]
         trees = [block for block in blocks if not block.causal]
@@ -48,7 +50,9 @@ class TorchMixer(MambaMixer):
             outputs.append(output[0])
         return self._gate(torch.cat(outputs), projected)
 
-    def ssm_dynamic_inference(self, hidden_states: Tensor, context: Any) -> Any:
+    def ssm_dynamic_inference(
+        self, hidden_states: Tensor, context: DynamicInferenceContext
+    ) -> tuple[Tensor, Tensor | None]:
         """A step's tokens are one for each decoding request, then the prompts' chunks, then padding."""
         layer, metadata = self.layer_number - self.pp_layer_offset, context.mamba_metadata
         cache, rate = _State(*context.mamba_states_cache(layer)), self._get_decode_A_neg_exp()[:, 0, 0]
@@ -81,7 +85,7 @@ class TorchMixer(MambaMixer):
         return self.out_proj(self._gate(output, projected))
 
     def _advance(self, projected: Tensor, state: _State, rate: Tensor) -> tuple[Tensor, _State]:
-        """From [sequences, length, z x B C dt] to [sequences, length, inner width], before the gate."""
+        """From [sequences, length, z x B C dt] to [sequences, length, inner size], before the gate."""
         inner, groups = self.d_inner_local_tp, self.ngroups_local_tp
         keys = groups * self.d_state
         _, mixed, dt = projected.float().split([inner, inner + 2 * keys, self.nheads_local_tp], dim=-1)

@@ -8,17 +8,17 @@ _CHUNK = 64
 
 
 def convolve(inputs: Tensor, window: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """`inputs` is [batch, length, channels], and `window` [batch, channels, width]: the inputs before them."""
+    """`inputs` is [batch, length, channels], and `window` [batch, channels, kernel size]: the inputs before them."""
     joined = torch.cat([window, inputs.transpose(1, 2)], dim=2)
-    (_, length, _), width = inputs.shape, window.shape[2]
-    taps = (joined[:, :, tap + 1 : tap + 1 + length] * weight[:, :, tap] for tap in range(width))
-    return F.silu(sum(taps, bias.unsqueeze(1))).transpose(1, 2), joined[:, :, -width:]
+    (_, length, _), size = inputs.shape, window.shape[2]
+    taps = (joined[:, :, tap + 1 : tap + 1 + length] * weight[:, :, tap] for tap in range(size))
+    return F.silu(sum(taps, bias.unsqueeze(1))).transpose(1, 2), joined[:, :, -size:]
 
 
 def scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
     """state_t = exp(dt_t A) state_{t-1} + dt_t x_t ⊗ B_t, and y_t = state_t C_t, a chunk of tokens at a time.
 
-    The axes are b: batch, t and s: tokens, g: groups, h: a group's heads, p: a head's width, n: the state's.
+    The axes are b: batch, t and s: tokens, g: groups, h: a group's heads, p: the head dimension, n: the state's.
     x is [b t g h p], dt [b t g h], A [g h], B and C [b t g n], and the state [b g h p n].
     """
     outputs = []

@@ -1,22 +1,25 @@
 """Megatron's local, Transformer Engine or inference-optimised layers, with this package's attention and experts."""
 
 import functools
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_decoder_block_spec
-from megatron.core.transformer.enums import AttnBackend
+from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.transformer_block import TransformerBlockSubmodules
+from megatron.core.transformer.transformer_layer import TransformerLayerSubmodules
 
-from megatron_rl.device.cpu import dense_layer
+from megatron_rl.device import backend
 from megatron_rl.models.attention import BinCoreAttention, BinSelfAttention
 from megatron_rl.models.experts import BinMoELayer
-from megatron_rl.models.te_attention import TECoreAttention
+
+if TYPE_CHECKING:
+    from megatron.training.models import GPTModelConfig
 
 
 def layer_spec(
-    model_config: Any, vp_stage: int | None = None, pp_rank: int | None = None
+    model_config: "GPTModelConfig", vp_stage: int | None = None, pp_rank: int | None = None
 ) -> TransformerBlockSubmodules:
     config = model_config.transformer
     uses_te = config.transformer_impl != "local"
@@ -32,20 +35,18 @@ def layer_spec(
         block.layer_norm = Norm
     for spec in block.layer_specs:
         adapt_layer(spec.submodules, config)
-        if not uses_te and dense_layer.suits(config):
-            spec.module = dense_layer.DenseLayer
+        if not uses_te:
+            spec.module = backend.current().transformer_layer(config) or spec.module
     return block
 
 
-def adapt_layer(layer: Any, config: Any) -> None:
-    uses_te = config.transformer_impl != "local"
-    if not uses_te:
+def adapt_layer(layer: TransformerLayerSubmodules, config: TransformerConfig) -> None:
+    if config.transformer_impl == "local":
         layer.input_layernorm = layer.pre_mlp_layernorm = Norm
         if config.qk_layernorm and not config.qk_l2_norm:
             layer.self_attention.submodules.q_layernorm = layer.self_attention.submodules.k_layernorm = Norm
-    fuses_attention = uses_te and config.attention_backend != AttnBackend.local
     layer.self_attention.module = BinSelfAttention
-    layer.self_attention.submodules.core_attention = TECoreAttention if fuses_attention else BinCoreAttention
+    layer.self_attention.submodules.core_attention = BinCoreAttention
     if getattr(layer.mlp, "func", None) is MoELayer:
         layer.mlp = functools.partial(BinMoELayer, **layer.mlp.keywords)
         # Checkpoints use Transformer Engine's names, and it keeps this norm apart from the experts.
@@ -55,7 +56,7 @@ def adapt_layer(layer: Any, config: Any) -> None:
 class Norm:
     """Builds torch's norm. Megatron's own wrapper refuses sequence parallelism."""
 
-    def __new__(cls, config: Any, hidden_size: int, eps: float, **unused: Any) -> Any:
+    def __new__(cls, config: TransformerConfig, hidden_size: int, eps: float, **unused: object) -> Any:
         is_rms = config.normalization == "RMSNorm"
         norm: Any = (torch.nn.RMSNorm if is_rms else torch.nn.LayerNorm)(hidden_size, eps=eps)
         norm.returns_residual = False

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
-from megatron_rl.packing.balancing import deal_evenly
+from megatron_rl.packing.balancing import partition
 from megatron_rl.packing.layout import Block, Layout
 from megatron_rl.packing.spans import Spans
 from megatron_rl.rollout import Rollout, image_places
@@ -227,5 +227,5 @@ def _chunks_by_shard(positions: Tensor, sharding: Sharding) -> list[list[range]]
     """Equally many rows for each shard, balanced by attention work: position p reads p + 1 keys."""
     size = len(positions) // sharding.chunks
     work = positions.view(sharding.chunks, size).sum(dim=1).tolist()
-    hands = deal_evenly(work, sharding.shards)
-    return [[range(index * size, (index + 1) * size) for index in sorted(hand)] for hand in hands]
+    parts = partition(work, sharding.shards)
+    return [[range(index * size, (index + 1) * size) for index in sorted(part)] for part in parts]

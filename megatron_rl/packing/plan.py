@@ -7,7 +7,7 @@ from typing import Literal
 
 import numpy as np
 
-from megatron_rl.packing.balancing import deal_evenly, level
+from megatron_rl.packing.balancing import partition, rebalance
 from megatron_rl.packing.filling import Capacity, Filling, fill_evenly, fill_tightly, spread
 from megatron_rl.packing.shapes import SHAPE, Forest, PlannedBin, Shape, Tree
 
@@ -50,7 +50,7 @@ class Packer:
         """From a table of `SHAPE`. Each data-parallel rank gets equally many bins, and at least one."""
         filling = self._fill(Forest(shapes, self._trees(shapes) if self.share_prompts else np.arange(len(shapes))))
         forest, each = filling.forest, filling.bins // self.ranks
-        places = self._deal(filling).flatten().argsort()[filling.bin_of[forest.tree_of]]
+        places = self._assign_to_ranks(filling).flatten().argsort()[filling.bin_of[forest.tree_of]]
         return Plan(forest, places // each, places % each, each)
 
     def plan(self, shapes: Sequence[Shape]) -> list[list[PlannedBin]]:
@@ -98,14 +98,15 @@ class Packer:
         if self.share_prompts:
             prompts = forest.shapes["group"].astype(np.int64) << 32 | forest.shapes["prompt"]
             cut = fill_tightly(Forest(forest.shapes, np.unique(prompts, return_inverse=True)[1]), capacity, cuts=True)
-            choices += [cut] * (int(cut.forest.lengths.sum()) - tokens <= _MOST_REPEATED * tokens)
+            if int(cut.forest.lengths.sum()) - tokens <= _MOST_REPEATED * tokens:
+                choices.append(cut)
         over_half = (2 * forest.lengths > capacity.tokens).sum()  # no two of these share a bin
         if over_half <= min(rounded(filling.bins) for filling in choices):
             choices.insert(1, fill_tightly(forest, capacity, cuts=False))
         best = min(choices, key=lambda filling: rounded(filling.bins))
         return spread(best, capacity, rounded(best.bins))
 
-    def _deal(self, filling: Filling) -> np.ndarray:
+    def _assign_to_ranks(self, filling: Filling) -> np.ndarray:
         """[ranks, bins of each]"""
         if self.distribution == "round-robin":
             return np.arange(filling.bins).reshape(-1, self.ranks).T
@@ -113,4 +114,4 @@ class Packer:
             return np.arange(filling.bins).reshape(self.ranks, -1)
         work = filling.forest.lengths + self.pair_cost * filling.forest.attention_pairs
         costs = np.bincount(filling.bin_of, work, filling.bins).tolist()
-        return np.array(level(deal_evenly(costs, self.ranks), costs))
+        return np.array(rebalance(partition(costs, self.ranks), costs))

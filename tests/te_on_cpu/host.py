@@ -10,7 +10,10 @@ import torch
 import transformer_engine.common
 import triton
 
+from megatron_rl.device import backend
+from megatron_rl.device.cpu.attention import CpuAttention
 from megatron_rl.device.gpu import transformer_engine as offer
+from megatron_rl.device.gpu.attention import TEAttention
 from tests.te_on_cpu import caller_sees_a_gpu, extension, is_cuda
 
 _H100 = SimpleNamespace(major=9, minor=0, multi_processor_count=132, name="stand-in", total_memory=2**33)
@@ -34,8 +37,17 @@ def adapt():
         if gather := getattr(torch.distributed.ProcessGroup, name, None):
             setattr(torch.distributed.ProcessGroup, name, functools.partialmethod(_gather_one_by_one, gather))
     offer.has_gpu = lambda: True
+    backend.cpu.attention = _attention
     autotune = triton.autotune  # timing the choices needs a GPU
     triton.autotune = lambda configs, *args, **options: autotune(configs[:1], *args, **options)
+
+
+def _attention(spec, config, tensor_ranks):
+    """The CPU's, but training goes through Transformer Engine wherever a GPU's would."""
+    own, on_a_gpu = CpuAttention(spec), backend.gpu.attention(spec, config, tensor_ranks)
+    if isinstance(on_a_gpu, TEAttention):
+        own.over_bin = on_a_gpu.over_bin
+    return own
 
 
 def _gather_one_by_one(group, gather, outputs, inputs, *options):

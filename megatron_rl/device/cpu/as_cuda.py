@@ -1,4 +1,4 @@
-"""The host adapter: Megatron assumes CUDA, so the CPU is presented to it as CUDA device 0.
+"""Megatron assumes CUDA, so the CPU is presented to it as CUDA device 0.
 
 `torch.cuda.is_available()` stays false, so torch itself never takes a CUDA path.
 """
@@ -66,7 +66,7 @@ def _place_tensors_on_the_host() -> None:
 
 
 def _answer_for_cuda() -> None:
-    answers: dict[str, Any] = {
+    answers: dict[str, object] = {
         # Megatron builds no process groups if it counts no device.
         "device_count": lambda: 1,
         "current_device": lambda: 0,
@@ -94,16 +94,16 @@ def _answer_for_cuda() -> None:
     replace("torch.cuda.nvtx:_nvtx", mock.NonCallableMock(rangePushA=nothing, rangePop=nothing))
 
 
-def _on_host(device: Any) -> Any:
+def _on_host[T](device: T) -> T | str:
     if isinstance(device, torch.device):
         return "cpu" if device.type == "cuda" else device
     is_cuda = type(device) is int or (isinstance(device, str) and device.startswith("cuda"))
     return "cpu" if is_cuda else device
 
 
-def _with_host_device(factory: Callable[..., Any]) -> Callable[..., Any]:
+def _with_host_device(factory: Callable[..., object]) -> Callable[..., object]:
     @functools.wraps(factory)
-    def on_host(*args: Any, **kwargs: Any) -> Any:
+    def on_host(*args: object, **kwargs: object) -> object:
         if "device" in kwargs:
             kwargs["device"] = _on_host(kwargs["device"])
         kwargs.pop("pin_memory", None)
@@ -112,24 +112,24 @@ def _with_host_device(factory: Callable[..., Any]) -> Callable[..., Any]:
     return on_host
 
 
-def _to_host(to: Callable[..., Any]) -> Callable[..., Any]:
+def _to_host(to: Callable[..., object]) -> Callable[..., object]:
     with_keyword = _with_host_device(to)
     return lambda tensor, *args, **kwargs: with_keyword(tensor, *map(_on_host, args[:1]), *args[1:], **kwargs)
 
 
-def _with_cuda_type_name(original: Callable[..., Any]) -> Callable[..., Any]:
-    def type_of(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _with_cuda_type_name(original: Callable[..., object]) -> Callable[..., object]:
+    def type_of(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
         result = original(tensor, *args, **kwargs)
         return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
     return type_of
 
 
-def _as_if_moved_to_the_host(tensor: Any, as_numpy: bool = False, record_stream: bool = False) -> Any:
+def _as_if_moved_to_the_host(tensor: object, as_numpy: bool = False, record_stream: bool = False) -> object:
     return tensor.numpy() if as_numpy and torch.is_tensor(tensor) else tensor
 
 
-def _as_if_cuda_were_available(function: Callable[..., Any]) -> Callable[..., Any]:
+def _as_if_cuda_were_available(function: Callable[..., object]) -> Callable[..., object]:
     return mock.patch("torch.cuda.is_available", lambda: True)(function)
 
 
@@ -137,7 +137,7 @@ _Generator = torch.Generator
 _device_generator = _Generator()
 
 
-def _set_device_rng_state(state: torch.Tensor, *args: Any, **kwargs: Any) -> None:
+def _set_device_rng_state(state: torch.Tensor, *args: object, **kwargs: object) -> None:
     _device_generator.set_state(state)
 
 
@@ -147,15 +147,15 @@ class _AnyGenerator(type(_Generator)):  # type: ignore[misc]
 
 
 class _HostGenerator(_Generator, metaclass=_AnyGenerator):
-    def __new__(cls, device: Any = "cpu") -> Any:
+    def __new__(cls, device: torch.device | str = "cpu") -> Any:
         return _Generator(_on_host(device))
 
 
 class _Event:
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         self._time = 0.0
 
-    def record(self, stream: Any = None) -> None:
+    def record(self, stream: object = None) -> None:
         self._time = time.perf_counter()
 
     def elapsed_time(self, end: "_Event") -> float:

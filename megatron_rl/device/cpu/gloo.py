@@ -1,9 +1,10 @@
 """The collectives that Megatron uses and gloo, unlike NCCL, does not quite have."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megatron_rl.device.patching import wrap
 
@@ -17,8 +18,8 @@ def adapt_collectives() -> None:
             wrap(f"megatron.core.tensor_parallel.{module}:{name}", _through_a_normal_tensor)
 
 
-def _with_unequal_pieces(all_gather: Callable[..., Any]) -> Callable[..., Any]:
-    def gather(pieces: list[torch.Tensor], own: torch.Tensor, group: Any = None, async_op: bool = False) -> Any:
+def _with_unequal_pieces(all_gather: Callable[..., object]) -> Callable[..., object]:
+    def gather(pieces: list[Tensor], own: Tensor, group: ProcessGroup | None = None, async_op: bool = False) -> object:
         if all(piece.shape == own.shape for piece in pieces):
             return all_gather(pieces, own, group, async_op)
         pieces[torch.distributed.get_rank(group)].copy_(own)
@@ -29,8 +30,8 @@ def _with_unequal_pieces(all_gather: Callable[..., Any]) -> Callable[..., Any]:
     return gather
 
 
-def _through_a_normal_tensor(collective: Callable[..., Any]) -> Callable[..., Any]:
-    def run(output: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+def _through_a_normal_tensor(collective: Callable[..., object]) -> Callable[..., object]:
+    def run(output: Tensor, *args: object, **kwargs: object) -> object:
         if not output.is_inference():
             return collective(output, *args, **kwargs)
         with torch.inference_mode(False):

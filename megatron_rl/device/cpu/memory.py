@@ -5,7 +5,10 @@ import mmap
 import os
 import platform
 import sys
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:  # the first of these is called before torch is imported
+    from torch import Tensor
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 _LARGEST_KEPT = 32 * 2**20  # glibc's limit
@@ -27,7 +30,7 @@ def keep_freed_memory() -> None:
         mallopt(_M_TRIM_THRESHOLD, _MOST_IDLE)
 
 
-def use_small_pages(tensor: Any) -> None:
+def use_small_pages(tensor: "Tensor") -> None:
     """For a tensor that is written in many scattered places, each of which would take a whole huge page."""
     if tensor.is_cpu and tensor.untyped_storage().nbytes() and sys.platform == "linux":
         start = tensor.data_ptr() // mmap.PAGESIZE * mmap.PAGESIZE

@@ -20,13 +20,13 @@ def tune_operators() -> None:
     replace("megatron.core.optimizer.clip_grads:multi_tensor_scale_impl", _scale)
 
 
-def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-    """Rotary position embedding. `x` is [rows, heads, width] and `angles` [rows, rotary width]."""
-    width = angles.shape[1]
-    if width < x.shape[2]:
-        return torch.cat([rotate(x[..., :width], angles, interleaved), x[..., width:]], dim=2)
+def apply_rope(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """Rotary position embedding. `x` is [rows, heads, head_dim] and `angles` [rows, rotary_dim]."""
+    rotary_dim = angles.shape[1]
+    if rotary_dim < x.shape[2]:
+        return torch.cat([apply_rope(x[..., :rotary_dim], angles, interleaved), x[..., rotary_dim:]], dim=2)
     if not interleaved and angles.shape == x.shape[::2] and library.takes(x, angles):
-        return rows.rotate(x, angles)
+        return rows.apply_rope(x, angles)
     first, second = x.unflatten(2, (-1, 2)).unbind(3) if interleaved else x.chunk(2, 2)
     partners = torch.stack([-second, first], dim=3 if interleaved else 2).flatten(2)
     return torch.addcmul(x * angles.cos()[:, None], partners, angles.sin()[:, None]).to(x.dtype)

@@ -1,37 +1,29 @@
-"""Which attention kernels this machine uses. The layers, the start-up summary and `doctor` all ask here."""
+"""Which attention kernels a GPU uses. The back end and the checks of the flags both ask here."""
 
 import functools
-from typing import Literal
 
 import torch
 
 from megatron_rl.device import machine
-from megatron_rl.device.cpu.native import attention as native
 
 _HALF = (torch.bfloat16, torch.float16)
 FLASH_BLOCK_SIZE = 256
 """FlashAttention-2 reads a paged cache only in multiples of this."""
 
 
-def has_fused_spans(dtype: torch.dtype, head_width: int) -> bool:
+def has_fused_spans(dtype: torch.dtype, head_dim: int) -> bool:
     """Whether PyTorch's variable-length kernel can train. If not, attention goes block by block."""
-    return _fits_flash(dtype, head_width)
+    return machine.capability() >= (8, 0) and dtype in _HALF and head_dim % 8 == 0 and head_dim <= 256
 
 
-def training_kernel(has_transformer_engine: bool, dtype: torch.dtype, head_width: int) -> str:
-    if has_fused_spans(dtype, head_width):
+def training_kernel(has_transformer_engine: bool, dtype: torch.dtype, head_dim: int) -> str:
+    if has_fused_spans(dtype, head_dim):
         return "Transformer Engine" if has_transformer_engine else "PyTorch's fused variable-length kernel"
-    if machine.has_gpu():
-        return "plain PyTorch, which is slow"
-    return "C++" if native.fits(dtype, head_width) else "PyTorch's fused CPU kernel"
+    return "plain PyTorch, which is slow"
 
 
-def generation_kernel(
-    dtype: torch.dtype, head_width: int, block_size: int
-) -> Literal["flash-attn", "Triton", "C++", "PyTorch"]:
-    if not machine.has_gpu():
-        return "C++" if native.fits(dtype, head_width) else "PyTorch"
-    is_usable = _fits_flash(dtype, head_width) and block_size % FLASH_BLOCK_SIZE == 0
+def generation_kernel(dtype: torch.dtype, head_dim: int, block_size: int) -> str:
+    is_usable = has_fused_spans(dtype, head_dim) and block_size % FLASH_BLOCK_SIZE == 0
     return "flash-attn" if is_usable and flash_versions() else "Triton"
 
 
@@ -50,7 +42,3 @@ def best_flash_version() -> int | None:
     few long responses would leave most of the GPU idle. Version 3 is for Hopper and older."""
     order = (4, 2) if machine.capability() >= (10, 0) else (3, 2)
     return next((version for version in order if version in flash_versions()), None)
-
-
-def _fits_flash(dtype: torch.dtype, head_width: int) -> bool:
-    return machine.capability() >= (8, 0) and dtype in _HALF and head_width % 8 == 0 and head_width <= 256

@@ -1,7 +1,6 @@
 """Whether ranks can use Megatron's collectives over NVLink's switch (NVLS). Not yet run on a GPU."""
 
 import socket
-from typing import Any
 
 import torch.distributed as dist
 from megatron.core.inference.symmetric_memory import SymmetricMemoryBuffer
@@ -9,7 +8,7 @@ from megatron.core.inference.symmetric_memory import SymmetricMemoryBuffer
 from megatron_rl.device import machine
 
 
-def reaches(group: Any) -> bool:
+def reaches(group: dist.ProcessGroup) -> bool:
     """Every rank calls this with its own group, and all get one answer. Megatron asks only for an H100, and its
     kernels would write to address 0 where the GPUs have no switch, as over PCIe."""
     if group.size() == 1 or machine.capability() < (9, 0):
@@ -21,7 +20,7 @@ def reaches(group: Any) -> bool:
     return all(_gather(handle is not None and bool(handle.multicast_ptr)))
 
 
-def _gather(value: Any) -> list[Any]:
-    values = [None] * dist.get_world_size()
+def _gather[T](value: T) -> list[T]:
+    values = [value] * dist.get_world_size()
     dist.all_gather_object(values, value)
     return values

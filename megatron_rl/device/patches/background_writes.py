@@ -67,6 +67,7 @@ class BackgroundWrites:
             if not self._defers:
                 return save(state_dict, **options)
             options["storage_writer"].per_thread_copy_ahead = 0  # or the thread would open a CUDA stream
-            return self.afterwards(functools.partial(save, state_dict, process_group=self._group, **options))
+            self.afterwards(functools.partial(save, state_dict, process_group=self._group, **options))
+            return None
 
         return saving

@@ -3,7 +3,7 @@
 #pragma once
 #include "tile.h"
 
-constexpr long MOST_WIDTH = 256, MOST_KEYS = 16 * ROWS;
+constexpr long MOST_HEAD_DIM = 256, MOST_KEYS = 16 * ROWS;
 
 // Query rows `rows[first : first + count]` see key positions `start` to `stop`, through `pages[table:]`.
 // In a causal block the queries are the last of those positions. Causal blocks come first, and share no query.
@@ -14,12 +14,12 @@ struct Block {
 struct Attention {
   Matrix query, key, value, out, lse;
   Strided<long> blocks, rows, pages;
-  long block_count, page_size, heads, groups, width;
+  long block_count, page_size, heads, groups, head_dim;
   double scale;
 };
 
 struct AttentionGradient : Attention {
-  Matrix of_out, of_query, of_keys, of_values;  // the last two are [threads, keys × groups, padded width]
+  Matrix of_out, of_query, of_keys, of_values;  // the last two are [threads, keys × groups, padded head_dim]
 };
 
 namespace {
@@ -45,23 +45,23 @@ struct Queries {
       stop[lane] = block.stop - (block.causal ? block.count - 1 - number / each : 0);
     }
     for (long key = 0, slot = slot_at(block.start), size = run_at(block.start); key < size; key++)
-      for (long i = 0; i < p.width; i += 16) __builtin_prefetch(&p.key(slot + key, group) + i, 0, 2);
+      for (long i = 0; i < p.head_dim; i += 16) __builtin_prefetch(&p.key(slot + key, group) + i, 0, 2);
   }
 
   float *of(Matrix tensor, long lane) const { return &tensor(row[lane], head[lane]); }
 
   void read(Lanes *columns, Matrix tensor, float factor = 1) const {
-    if (count < LANES) std::fill_n(*columns, p.width * LANES, 0.f);
-    transpose([=](long i) { return columns[i]; }, [&](long lane) { return of(tensor, lane); }, p.width, count);
+    if (count < LANES) std::fill_n(*columns, p.head_dim * LANES, 0.f);
+    transpose([=](long i) { return columns[i]; }, [&](long lane) { return of(tensor, lane); }, p.head_dim, count);
     if (factor != 1) multiply(columns, all(factor), all(factor));
   }
 
   void write(Matrix tensor, Lanes *columns) const {
-    transpose([&](long lane) { return of(tensor, lane); }, [=](long i) { return columns[i]; }, count, p.width);
+    transpose([&](long lane) { return of(tensor, lane); }, [=](long i) { return columns[i]; }, count, p.head_dim);
   }
 
   void multiply(Lanes *columns, __m256 left, __m256 right) const {
-    for (long i = 0, width = p.width; i < width; i++) eight(columns[i][0]) *= left, eight(columns[i][8]) *= right;
+    for (long i = 0, size = p.head_dim; i < size; i++) eight(columns[i][0]) *= left, eight(columns[i][8]) *= right;
   }
 
   long slot_at(long position) const {
@@ -82,8 +82,8 @@ struct Queries {
       Matrix keys{&p.key(slot, group), p.key.down, 1}, values{&p.value(slot, group), p.value.down, 1};
       for (long top = 0; top < size; top += ROWS) {
         for (long key = top; key < min(size, top + ROWS); key++)
-          for (long i = 0; i < p.width; i += 16) __builtin_prefetch(&values(key, i), 0, 2);
-        tile(as_matrix(scores + top), keys.from(top, 0), as_matrix(query), size - top, p.width, false,
+          for (long i = 0; i < p.head_dim; i += 16) __builtin_prefetch(&values(key, i), 0, 2);
+        tile(as_matrix(scores + top), keys.from(top, 0), as_matrix(query), size - top, p.head_dim, false,
              &p.key(next + top, group), min(ROWS, coming - top));
       }
       for (long lane = 0; lane < count; lane++)
@@ -113,9 +113,9 @@ void for_all_queries(const Attention &p, int threads, Work work) {
 
 void attend(const Attention &p, const Queries &q) {
   // The result is sums / total, and its log-sum-exp is top + log(total).
-  alignas(64) Lanes query[MOST_WIDTH], sums[MOST_WIDTH], top, total;
+  alignas(64) Lanes query[MOST_HEAD_DIM], sums[MOST_HEAD_DIM], top, total;
   q.read(query, p.query, p.scale);
-  if (q.block.causal) std::fill_n(*sums, p.width * LANES, 0.f);
+  if (q.block.causal) std::fill_n(*sums, p.head_dim * LANES, 0.f);
   else q.read(sums, p.out);
   for (long lane = 0; lane < LANES; lane++)
     top[lane] = q.block.causal ? -INFINITY : *q.of(p.lse, lane), total[lane] = !q.block.causal;
@@ -127,9 +127,9 @@ void attend(const Attention &p, const Queries &q) {
         sum += eight(scores[key][half]) = exponential(eight(scores[key][half]) - highest);
       __m256 shrink = exponential(eight(top[half]) - highest);
       eight(top[half]) = highest, eight(total[half]) = eight(total[half]) * shrink + sum;
-      for (long i = 0; i < p.width; i++) eight(sums[i][half]) *= shrink;
+      for (long i = 0; i < p.head_dim; i++) eight(sums[i][half]) *= shrink;
     }
-    tiles(as_matrix(sums), values.transposed(), as_matrix(scores), p.width, size, true);
+    tiles(as_matrix(sums), values.transposed(), as_matrix(scores), p.head_dim, size, true);
   });
   q.multiply(sums, 1 / eight(total[0]), 1 / eight(total[8]));
   q.write(p.out, sums);
@@ -138,34 +138,34 @@ void attend(const Attention &p, const Queries &q) {
 
 // With weights w = exp(score − lse), ∂/∂score = w · (∂/∂w − Σ out · ∂/∂out).
 void differentiate(const AttentionGradient &p, const Queries &q) {
-  alignas(64) Lanes query[MOST_WIDTH], of_out[MOST_WIDTH], of_query[MOST_WIDTH], of_scores[MOST_KEYS];
+  alignas(64) Lanes query[MOST_HEAD_DIM], of_out[MOST_HEAD_DIM], of_query[MOST_HEAD_DIM], of_scores[MOST_KEYS];
   alignas(64) Lanes lse = {}, mean = {};
-  alignas(64) float query_rows[LANES][MOST_WIDTH], of_out_rows[LANES][MOST_WIDTH];
+  alignas(64) float query_rows[LANES][MOST_HEAD_DIM], of_out_rows[LANES][MOST_HEAD_DIM];
   float scale = p.scale;
   q.read(query, p.query, scale), q.read(of_out, p.of_out);
   q.read(of_query, p.of_query);
   for (long lane = 0; lane < q.count; lane++) {
     float *own = q.of(p.query, lane), *out = q.of(p.out, lane), *grad = q.of(p.of_out, lane), sum = 0;
 #pragma omp simd reduction(+ : sum)
-    for (long i = 0; i < p.width; i++)
+    for (long i = 0; i < p.head_dim; i++)
       query_rows[lane][i] = own[i], of_out_rows[lane][i] = grad[i], sum += out[i] * grad[i];
-    for (long i = p.width; i % LANES; i++) query_rows[lane][i] = of_out_rows[lane][i] = 0;
+    for (long i = p.head_dim; i % LANES; i++) query_rows[lane][i] = of_out_rows[lane][i] = 0;
     lse[lane] = *q.of(p.lse, lane), mean[lane] = sum;
   }
   q.for_each_run(query, [&](long slot, long size, Matrix keys, Matrix values, Lanes *weights) {
-    tiles(as_matrix(of_scores), values, as_matrix(of_out), size, p.width, false);
+    tiles(as_matrix(of_scores), values, as_matrix(of_out), size, p.head_dim, false);
     for (long key = 0; key < size; key++)
       for (long half = 0; half < q.count; half += 8) {
         eight(weights[key][half]) = exponential(eight(weights[key][half]) - eight(lse[half]));
         __m256 centred = eight(of_scores[key][half]) - eight(mean[half]);
         eight(of_scores[key][half]) = eight(weights[key][half]) * centred * scale;
       }
-    tiles(as_matrix(of_query), keys.transposed(), as_matrix(of_scores), p.width, size, true);
+    tiles(as_matrix(of_query), keys.transposed(), as_matrix(of_scores), p.head_dim, size, true);
     auto add = [&](Matrix totals, Lanes *factors, float *rows) {
       float *first = &totals(omp_get_thread_num(), slot * p.groups + q.group);
       long down = totals.across * p.groups;
-      for (long i = 0; i < p.width; i += LANES)
-        tiles({first + i, down, 1}, as_matrix(factors), {rows + i, MOST_WIDTH, 1}, size, q.count, true);
+      for (long i = 0; i < p.head_dim; i += LANES)
+        tiles({first + i, down, 1}, as_matrix(factors), {rows + i, MOST_HEAD_DIM, 1}, size, q.count, true);
     };
     add(p.of_keys, of_scores, *query_rows), add(p.of_values, weights, *of_out_rows);
   });

@@ -4,24 +4,24 @@
 #include "rows.cpp"
 
 struct Layer {
-  Matrix x, out, angles, keys, values;  // x and out are contiguous; the cache is [slots, groups, width]
+  Matrix x, out, angles, keys, values;  // x and out are contiguous; the cache is [slots, groups, head_dim]
   Strided<long> page;                   // where each row's key and value go
   Strided<int> place;
   Matrix norm, qkv, qkv_bias, query_norm, key_norm, projection, mlp_norm, up, down;  // one that it lacks has no data
   Strided<long> blocks, readers, pages;
-  long block_count, page_size, rows, hidden, heads, groups, width, inner;
+  long block_count, page_size, rows, hidden, heads, groups, head_dim, inner;
   double eps, scale;
 };
 
 extern "C" void layer(const Layer &p, int threads) {
-  long rows = p.rows, width = p.width, each = p.heads / p.groups, mixed_width = (p.heads + 2 * p.groups) * width;
+  long rows = p.rows, head_dim = p.head_dim, each = p.heads / p.groups, qkv_size = (p.heads + 2 * p.groups) * head_dim;
   std::vector<std::unique_ptr<float[]>> held;
   auto scratch = [&](long count, long size = 1) {
     return Matrix{held.emplace_back(new float[rows * count * size]).get(), count * size, size};
   };
   auto linear = [&](Matrix in, long inputs, Matrix weight, long outputs) {
     Matrix out = scratch(outputs);
-    product({out, {in.data, inputs, 1}, weight.transposed(), rows, outputs, inputs, false}, threads);
+    matmul({out, {in.data, inputs, 1}, weight.transposed(), rows, outputs, inputs, false}, threads);
     return out;
   };
   auto normalise = [&](Matrix in, Matrix weight, long count, long size) {
@@ -35,28 +35,28 @@ extern "C" void layer(const Layer &p, int threads) {
   };
 
   // Each group has its queries, then a key and a value.
-  Matrix mixed = linear(normalise(p.x, p.norm, 1, p.hidden), p.hidden, p.qkv, mixed_width);
-  if (p.qkv_bias.data) add(mixed, mixed, {p.qkv_bias.data, 0, 1}, mixed_width);
-  auto part = [&](long row, long group, long number) { return &mixed(row, (group * (each + 2) + number) * width); };
-  auto rotated = [&](long first, long count, Matrix norm) {
-    Matrix own = scratch(p.groups * count, width), out = scratch(p.groups * count, width);
+  Matrix mixed = linear(normalise(p.x, p.norm, 1, p.hidden), p.hidden, p.qkv, qkv_size);
+  if (p.qkv_bias.data) add(mixed, mixed, {p.qkv_bias.data, 0, 1}, qkv_size);
+  auto part = [&](long row, long group, long number) { return &mixed(row, (group * (each + 2) + number) * head_dim); };
+  auto with_rope = [&](long first, long count, Matrix norm) {
+    Matrix own = scratch(p.groups * count, head_dim), out = scratch(p.groups * count, head_dim);
     for (long row = 0; row < rows; row++)
       for (long group = 0; group < p.groups; group++)
-        std::copy_n(part(row, group, first), count * width, &own(row, group * count));
-    if (norm.data) own = normalise(own, norm, p.groups * count, width);
-    rotation({own, p.angles, out, rows, p.groups * count, width, false}, threads);
+        std::copy_n(part(row, group, first), count * head_dim, &own(row, group * count));
+    if (norm.data) own = normalise(own, norm, p.groups * count, head_dim);
+    rope({own, p.angles, out, rows, p.groups * count, head_dim, false}, threads);
     return out;
   };
-  Matrix query = rotated(0, each, p.query_norm), key = rotated(each, 1, p.key_norm);
+  Matrix query = with_rope(0, each, p.query_norm), key = with_rope(each, 1, p.key_norm);
   for (long row = 0; row < rows; row++)
     for (long group = 0, slot = p.page(row) * p.page_size + p.place(row); group < p.groups; group++) {
-      std::copy_n(&key(row, group), width, &p.keys(slot, group));
-      std::copy_n(part(row, group, each + 1), width, &p.values(slot, group));
+      std::copy_n(&key(row, group), head_dim, &p.keys(slot, group));
+      std::copy_n(part(row, group, each + 1), head_dim, &p.values(slot, group));
     }
-  Matrix seen = scratch(p.heads, width), lse = scratch(p.heads);
+  Matrix seen = scratch(p.heads, head_dim), lse = scratch(p.heads);
   std::fill_n(seen.data, rows * seen.down, 0.f);  // a padding row reads nothing
   attention({query, p.keys, p.values, seen, lse, p.blocks, p.readers, p.pages, p.block_count, p.page_size, p.heads,
-             p.groups, width, p.scale},
+             p.groups, head_dim, p.scale},
             threads);
   add(p.out, p.x, linear(seen, seen.down, p.projection, p.hidden), p.hidden);
 

@@ -1,4 +1,4 @@
-// Matrix products. Each number is summed in the same order, whatever the number of rows or threads.
+// Matmuls. Each number is summed in the same order, whatever the number of rows or threads.
 #pragma once
 #include <atomic>
 #include <memory>
@@ -62,12 +62,12 @@ void strip(Matrix c, Matrix a, float *panels, long rows, long columns, long dept
 
 // Threads start at different blocks of b's columns, and help with the others' once they are done. A packed block
 // stays in the cache while the rows of a stream past it. `taken` counts each block's rows.
-void multiply(Matrix c, Matrix a, Matrix b, long rows, long columns, long depth, bool adds, long width, Count *taken) {
+void multiply(Matrix c, Matrix a, Matrix b, long rows, long columns, long depth, bool adds, long span, Count *taken) {
   alignas(64) float panels[PACKED];
-  long blocks = parts(columns, width), threads = omp_get_num_threads();
+  long blocks = parts(columns, span), threads = omp_get_num_threads();
   for (long turn = 0; turn < blocks; turn++) {
     long block = (omp_get_thread_num() * blocks / threads + turn) % blocks;
-    long left = block * width, count = min(width, columns - left);
+    long left = block * span, count = min(span, columns - left);
     for (bool is_packed = false; taken[block] < rows; is_packed = true) {
       long share = rounded_up(max(1L, (rows - taken[block]) / (2 * threads)), 8 * ROWS);
       long top = taken[block].fetch_add(share), stop = min(rows, top + share);
@@ -80,20 +80,20 @@ void multiply(Matrix c, Matrix a, Matrix b, long rows, long columns, long depth,
 }  // namespace
 
 // c = or += a · b
-struct Product {
+struct Matmul {
   Matrix c, a, b;
   long rows, columns, depth, adds;
 };
 
-extern "C" void product(const Product &given, int threads) {
-  Product p = given;
+extern "C" void matmul(const Matmul &given, int threads) {
+  Matmul p = given;
   // With few rows, packing the weights would take as long as multiplying. As the left factor they need none.
   if (p.rows <= FEW_ROWS && p.b.down == 1)
     p = {p.c.transposed(), p.b.transposed(), p.a.transposed(), p.columns, p.rows, p.depth, p.adds};
   long steps = parts(p.depth, MOST_DEPTH), step = min(p.depth, rounded_up(parts(p.depth, steps), STRETCH));
   long blocks = parts(p.columns, PACKED / step / LANES * LANES);
   if (p.columns > FEW_ROWS) blocks = rounded_up(blocks, threads);
-  long width = rounded_up(parts(p.columns, blocks), LANES);
+  long span = rounded_up(parts(p.columns, blocks), LANES);
   std::vector<Count> taken(steps * blocks);
   long stride = rounded_up(step, LANES) | LANES;  // an odd number of cache lines spreads rows over the cache's sets
   std::unique_ptr<float[]> copy(p.a.across == 1 ? nullptr : new float[p.rows * stride]);
@@ -110,6 +110,6 @@ extern "C" void product(const Product &given, int threads) {
         rearrange(a.from(top, 0), p.a.from(top, start), min(96L, p.rows - top), depth);
     }
     Count *counts = &taken[start / step * blocks];
-    multiply(p.c, a, p.b.from(start, 0), p.rows, p.columns, depth, p.adds || start, width, counts);
+    multiply(p.c, a, p.b.from(start, 0), p.rows, p.columns, depth, p.adds || start, span, counts);
   }
 }

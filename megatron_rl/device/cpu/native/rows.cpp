@@ -4,8 +4,8 @@
 
 namespace {
 template <class Work>
-void for_each_row(long rows, long width, int threads, Work work) {
-#pragma omp parallel for schedule(static) num_threads(threads) if (rows * width > 1 << 14)
+void for_each_row(long rows, long size, int threads, Work work) {
+#pragma omp parallel for schedule(static) num_threads(threads) if (rows * size > 1 << 14)
   for (long row = 0; row < rows; row++) work(row);
 }
 
@@ -26,9 +26,9 @@ struct Columns {
 };
 
 template <class Work>
-[[gnu::flatten]] void along(long width, Work work) {
-  for (long first = 0; first + 8 <= width; first += 8) work(Columns{first, 8});
-  if (width % 8) work(Columns{width / 8 * 8, width % 8});
+[[gnu::flatten]] void along(long size, Work work) {
+  for (long first = 0; first + 8 <= size; first += 8) work(Columns{first, 8});
+  if (size % 8) work(Columns{size / 8 * 8, size % 8});
 }
 
 float sum(__m256 x) { return ((x[0] + x[1]) + (x[2] + x[3])) + ((x[4] + x[5]) + (x[6] + x[7])); }
@@ -57,36 +57,36 @@ Turn turn(__m256 x) {
 
 struct Norm {
   Matrix x, weight, out, scale;
-  long rows, width;
+  long rows, size;
   double eps;
 };
 
 extern "C" void rms_norm(const Norm &p, int threads) {
-  for_each_row(p.rows, p.width, threads, [=](long row) {
+  for_each_row(p.rows, p.size, threads, [=](long row) {
     __m256 squares = {};
-    along(p.width, [&](Columns c) { squares += c.read(p.x(row)) * c.read(p.x(row)); });
-    float scale = p.scale(row) = 1 / std::sqrt(sum(squares) / p.width + float(p.eps));
-    along(p.width, [&](Columns c) { c.write(p.out(row), c.read(p.x(row)) * scale * c.read(p.weight(0))); });
+    along(p.size, [&](Columns c) { squares += c.read(p.x(row)) * c.read(p.x(row)); });
+    float scale = p.scale(row) = 1 / std::sqrt(sum(squares) / p.size + float(p.eps));
+    along(p.size, [&](Columns c) { c.write(p.out(row), c.read(p.x(row)) * scale * c.read(p.weight(0))); });
   });
 }
 
 struct NormGradient {
   Matrix x, weight, scale, of_out, of_x, of_weight;  // the last has a row for each thread
-  long rows, width;
+  long rows, size;
 };
 
 // With y = x · scale and g = weight · ∂/∂out, ∂/∂x = scale · (g − y · mean(g · y)).
 extern "C" void rms_norm_gradient(const NormGradient &p, int threads) {
-  for_each_row(p.rows, p.width, threads, [=](long row) {
+  for_each_row(p.rows, p.size, threads, [=](long row) {
     float scale = p.scale(row), &of_weight = p.of_weight(omp_get_thread_num());
-    __m256 products = {};
-    along(p.width, [&](Columns c) {
+    __m256 dots = {};
+    along(p.size, [&](Columns c) {
       __m256 own = c.read(p.of_out(row)) * c.read(p.x(row)) * scale;
       c.write(of_weight, c.read(of_weight) + own);
-      products += own * c.read(p.weight(0));
+      dots += own * c.read(p.weight(0));
     });
-    float pull = sum(products) / p.width * scale;
-    along(p.width, [&](Columns c) {
+    float pull = sum(dots) / p.size * scale;
+    along(p.size, [&](Columns c) {
       c.write(p.of_x(row), (c.read(p.of_out(row)) * c.read(p.weight(0)) - c.read(p.x(row)) * pull) * scale);
     });
   });
@@ -94,12 +94,12 @@ extern "C" void rms_norm_gradient(const NormGradient &p, int threads) {
 
 struct Swiglu {
   Matrix gate, linear, out;
-  long rows, width;
+  long rows, size;
 };
 
 extern "C" void swiglu(const Swiglu &p, int threads) {
-  for_each_row(p.rows, p.width, threads, [=](long row) {
-    along(p.width, [&](Columns c) {
+  for_each_row(p.rows, p.size, threads, [=](long row) {
+    along(p.size, [&](Columns c) {
       __m256 gate = c.read(p.gate(row));
       c.write(p.out(row), gate * sigmoid(gate) * c.read(p.linear(row)));
     });
@@ -108,12 +108,12 @@ extern "C" void swiglu(const Swiglu &p, int threads) {
 
 struct SwigluGradient {
   Matrix gate, linear, of_out, of_gate, of_linear;
-  long rows, width;
+  long rows, size;
 };
 
 extern "C" void swiglu_gradient(const SwigluGradient &p, int threads) {
-  for_each_row(p.rows, p.width, threads, [=](long row) {
-    along(p.width, [&](Columns c) {
+  for_each_row(p.rows, p.size, threads, [=](long row) {
+    along(p.size, [&](Columns c) {
       __m256 gate = c.read(p.gate(row)), share = sigmoid(gate), grad = c.read(p.of_out(row)) * share;
       c.write(p.of_gate(row), grad * c.read(p.linear(row)) * (1 + gate * (1 - share)));
       c.write(p.of_linear(row), grad * gate);
@@ -121,15 +121,15 @@ extern "C" void swiglu_gradient(const SwigluGradient &p, int threads) {
   });
 }
 
-struct Rotation {
+struct Rope {
   Matrix x, angles, out;
-  long rows, heads, width, is_transposed;
+  long rows, heads, head_dim, is_transposed;
 };
 
-// Column i is paired with column i + width / 2.
-extern "C" void rotation(const Rotation &p, int threads) {
-  for_each_row(p.rows, p.heads * p.width, threads, [=](long row) {
-    long half = p.width / 2;
+// Column i is paired with column i + head_dim / 2.
+extern "C" void rope(const Rope &p, int threads) {
+  for_each_row(p.rows, p.heads * p.head_dim, threads, [=](long row) {
+    long half = p.head_dim / 2;
     along(half, [&](Columns c) {
       Turn low = turn(c.read(p.angles(row))), high = turn(c.read(p.angles(row, half)));
       __m256 down = p.is_transposed ? high.sin : -low.sin, up = p.is_transposed ? -low.sin : high.sin;
@@ -147,19 +147,19 @@ struct Logits {
   Matrix logits;
   Strided<long> targets;
   Matrix terms;
-  long rows, width;
+  long rows, size;
   double temperature;
 };
 
 extern "C" void logit_statistics(const Logits &p, int threads) {
-  for_each_row(p.rows, p.width, threads, [=](long row) {
+  for_each_row(p.rows, p.size, threads, [=](long row) {
     float coldness = 1 / p.temperature, &logits = p.logits(row), top = -INFINITY;
     __m256 tops = all(top), total = {}, moment = {};
-    along(p.width, [&](Columns c) { tops = _mm256_max_ps(tops, c.read(logits, -INFINITY)); });
+    along(p.size, [&](Columns c) { tops = _mm256_max_ps(tops, c.read(logits, -INFINITY)); });
     for (long lane = 0; lane < 8; lane++) top = max(top, tops[lane] * coldness);
     double totals = 0, moments = 0;  // a long sum in float32 would stop noticing the rarest tokens
-    for (long first = 0; first < p.width; first += 256, total = moment = all(0)) {
-      along(min(256L, p.width - first), [&](Columns c) {
+    for (long first = 0; first < p.size; first += 256, total = moment = all(0)) {
+      along(min(256L, p.size - first), [&](Columns c) {
         __m256 below = _mm256_max_ps(all(-100), c.read((&logits)[first], -INFINITY) * coldness - top);
         __m256 weight = exponential(below);
         total += weight, moment += weight * below;
@@ -167,20 +167,20 @@ extern "C" void logit_statistics(const Logits &p, int threads) {
       totals += sum(total), moments += sum(moment);
     }
     long target = p.targets(row);
-    p.terms(0, row) = 0 <= target && target < p.width ? p.logits(row, target) * coldness : 0;
+    p.terms(0, row) = 0 <= target && target < p.size ? p.logits(row, target) * coldness : 0;
     p.terms(1, row) = top, p.terms(2, row) = totals, p.terms(3, row) = moments;
   });
 }
 
 extern "C" void logit_gradient(const Logits &p, int threads) {
-  for_each_row(p.rows, p.width, threads, [=](long row) {
+  for_each_row(p.rows, p.size, threads, [=](long row) {
     float coldness = 1 / p.temperature, shift = p.terms(1, row), scale = p.terms(2, row);
     float mean = p.terms(3, row), slope = p.terms(4, row);
-    along(p.width, [&](Columns c) {
+    along(p.size, [&](Columns c) {
       __m256 z = c.read(p.logits(row)) * coldness;
       c.write(p.logits(row), exponential(z - shift) * (scale + (z - mean) * slope));
     });
     long target = p.targets(row);
-    if (0 <= target && target < p.width) p.logits(row, target) += p.terms(0, row);
+    if (0 <= target && target < p.size) p.logits(row, target) += p.terms(0, row);
   });
 }

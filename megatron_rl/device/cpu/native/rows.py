@@ -1,4 +1,4 @@
-"""The norm, the activation, the rotation and the softmax, each in one pass over memory."""
+"""The norm, the activation, RoPE and the softmax, each in one pass over memory."""
 
 from typing import Any
 
@@ -12,9 +12,9 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return _RMSNorm.apply(x, weight, eps) if torch.is_grad_enabled() else _normalise(x, weight, eps)[0]
 
 
-def rotate(x: Tensor, angles: Tensor) -> Tensor:
-    """`x` is [rows, heads, width], and `angles` [rows, width]. Pairs are half a width apart."""
-    return _Rotation.apply(x, angles) if torch.is_grad_enabled() else _rotate(x, angles, is_transposed=False)
+def apply_rope(x: Tensor, angles: Tensor) -> Tensor:
+    """`x` is [rows, heads, head_dim], and `angles` [rows, head_dim]. Pairs are half a head apart."""
+    return _RoPE.apply(x, angles) if torch.is_grad_enabled() else _apply_rope(x, angles, is_transposed=False)
 
 
 class _RMSNorm(torch.autograd.Function):
@@ -32,16 +32,16 @@ class _RMSNorm(torch.autograd.Function):
         return of_rows.view(grad.shape), of_weight.sum(dim=0), None
 
 
-class _Rotation(torch.autograd.Function):
+class _RoPE(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, angles: Tensor) -> Tensor:
         ctx.save_for_backward(angles)
-        return _rotate(x, angles, is_transposed=False)
+        return _apply_rope(x, angles, is_transposed=False)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         (angles,) = ctx.saved_tensors
-        return _rotate(grad, angles, is_transposed=True), None
+        return _apply_rope(grad, angles, is_transposed=True), None
 
 
 def swiglu(both: Tensor) -> Tensor:
@@ -57,18 +57,16 @@ def swiglu_gradient(grad: Tensor, both: Tensor) -> Tensor:
     return result
 
 
-def logit_statistics(logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
+def logit_statistics(logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
     result = logits.new_empty(4, logits.shape[0])
     call("logit_statistics", _adjacent(logits), targets.long(), result, *logits.shape, float(temperature))
     return result
 
 
-def logit_gradient(
-    logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool, terms: Tensor, dtype: torch.dtype
-) -> Tensor:
+def logit_gradient(logits: Tensor, targets: Tensor, temperature: float, terms: Tensor) -> Tensor:
     logits = _adjacent(logits)
     call("logit_gradient", logits, targets.long(), terms.float(), *logits.shape, float(temperature))
-    return logits.to(dtype)
+    return logits
 
 
 def _normalise(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -78,9 +76,9 @@ def _normalise(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor, T
     return output, rows, scale
 
 
-def _rotate(x: Tensor, angles: Tensor, is_transposed: bool) -> Tensor:
+def _apply_rope(x: Tensor, angles: Tensor, is_transposed: bool) -> Tensor:
     output = x.new_empty(x.shape)
-    call("rotation", *map(_adjacent, (x, angles)), output, *x.shape, is_transposed)
+    call("rope", *map(_adjacent, (x, angles)), output, *x.shape, is_transposed)
     return output
 
 

@@ -1,4 +1,4 @@
-// What the kernels share: eight floats at a time, and the product of a few rows with sixteen columns.
+// What the kernels share: eight floats at a time, and the matmul of a few rows with sixteen columns.
 #pragma once
 #include <immintrin.h>
 #include <omp.h>

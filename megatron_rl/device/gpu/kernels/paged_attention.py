@@ -26,8 +26,8 @@ def paged_attention(
     scale: float,
     most_queries: int,
 ) -> Tensor:
-    """As `models.paged_attention`. No request may have more than `most_queries` queries."""
-    rows, heads, width = query.shape
+    """As the CPU's `paged_attention`. No request may have more than `most_queries` queries."""
+    rows, heads, head_dim = query.shape
     _, block_size, groups, _ = key_cache.shape
     requests = key_lengths.shape[0]
     output = query.new_zeros(query.shape)
@@ -39,14 +39,14 @@ def paged_attention(
         query = query.contiguous()
 
     decode, group_heads = most_queries == 1, heads // groups
-    padded_width = max(16, 1 << (width - 1).bit_length())  # `tl.dot` takes no side under 16
-    tile_keys = min(64, max(16, _TILE_BYTES // (padded_width * query.element_size())))
-    # Float32 products do without tensor cores, and hold their operands in registers.
+    padded_dim = max(16, 1 << (head_dim - 1).bit_length())  # `tl.dot` takes no side under 16
+    tile_keys = min(64, max(16, _TILE_BYTES // (padded_dim * query.element_size())))
+    # Float32 matmuls do without tensor cores, and hold their operands in registers.
     tile_rows = max(16 if decode or query.dtype == torch.float32 else 64, 1 << (group_heads - 1).bit_length())
     if decode:
         splits = min(_MOST_SPLITS, math.ceil(_DECODE_PROGRAMS / (requests * groups)))
         grid = (requests, groups, splits)
-        result = query.new_empty((requests, heads, splits, width), dtype=torch.float32)
+        result = query.new_empty((requests, heads, splits, head_dim), dtype=torch.float32)
         lses = query.new_empty((requests, heads, splits), dtype=torch.float32)
     else:
         grid = (rows // (tile_rows // group_heads) + requests, groups, 1)
@@ -54,7 +54,7 @@ def paged_attention(
     _attend[grid](
         *(query, key_cache, value_cache, query_starts, key_lengths, block_table, result, lses),
         *(scale * math.log2(math.e), requests, *query.stride()[:2], *key_cache.stride()[:3], block_table.stride(0)),
-        *(heads, group_heads, width, padded_width, block_size, tile_rows, tile_keys, _SPLIT_MULTIPLE, decode),
+        *(heads, group_heads, head_dim, padded_dim, block_size, tile_rows, tile_keys, _SPLIT_MULTIPLE, decode),
         num_warps=4,
         num_stages=2,
         enable_fp_fusion=True,
@@ -62,7 +62,7 @@ def paged_attention(
     if decode:
         _merge[requests, heads](
             *(result, lses, query_starts, key_lengths, output, splits),
-            *(heads, width, padded_width, _MOST_SPLITS, _SPLIT_MULTIPLE),
+            *(heads, head_dim, padded_dim, _MOST_SPLITS, _SPLIT_MULTIPLE),
             enable_fp_fusion=True,
         )
     return output
@@ -112,8 +112,8 @@ def _attend(
     table_stride,
     HEADS: tl.constexpr,
     GROUP_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     BLOCK_SIZE: tl.constexpr,
     TILE_ROWS: tl.constexpr,
     TILE_KEYS: tl.constexpr,
@@ -151,13 +151,13 @@ def _attend(
     real = (lanes < TILE_QUERIES * GROUP_HEADS) & (queries < count)
     rows = (start + queries).to(tl.int64)
     last_seen = tl.minimum(length - count + queries, stop_key - 1)
-    columns = tl.arange(0, PADDED_WIDTH)[None, :]
-    inside = real[:, None] & (columns < WIDTH)
+    columns = tl.arange(0, PADDED_DIM)[None, :]
+    inside = real[:, None] & (columns < HEAD_DIM)
     q = tl.load(query + (rows * query_row_stride + heads * query_head_stride)[:, None] + columns, inside, other=0.0)
 
     top = tl.full([TILE_ROWS], float("-inf"), tl.float32)  # every row sees the first key, so it does not stay so
     total = tl.zeros([TILE_ROWS], tl.float32)
-    weighted = tl.zeros([TILE_ROWS, PADDED_WIDTH], tl.float32)
+    weighted = tl.zeros([TILE_ROWS, PADDED_DIM], tl.float32)
     table_row = block_table + request.to(tl.int64) * table_stride
     for first in range(first_key, stop_key, TILE_KEYS):
         keys = first + tl.arange(0, TILE_KEYS)
@@ -165,7 +165,7 @@ def _attend(
         written = keys < stop_key
         blocks = tl.load(table_row + keys // BLOCK_SIZE, written, other=0).to(tl.int64)
         slots = blocks * block_stride + (keys % BLOCK_SIZE) * slot_stride + group * group_stride
-        readable = written[:, None] & (columns < WIDTH)
+        readable = written[:, None] & (columns < HEAD_DIM)
         k = tl.load(key_cache + slots[:, None] + columns, readable, other=0.0)
         v = tl.load(value_cache + slots[:, None] + columns, readable, other=0.0)
         # Triton's default would round float32 operands to TF32.
@@ -184,7 +184,7 @@ def _attend(
     else:
         places = rows * HEADS + heads
     attended = weighted / total[:, None]
-    tl.store(result + places[:, None] * WIDTH + columns, attended.to(result.dtype.element_ty), inside)
+    tl.store(result + places[:, None] * HEAD_DIM + columns, attended.to(result.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["splits"])
@@ -196,8 +196,8 @@ def _merge(
     output,
     splits,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     MOST_SPLITS: tl.constexpr,
     SPLIT_MULTIPLE: tl.constexpr,
 ):
@@ -212,9 +212,9 @@ def _merge(
     places = (request.to(tl.int64) * HEADS + head) * splits + split
     lse = tl.load(lses + places, written, other=float("-inf"))
     weights = tl.exp2(lse - tl.max(lse, 0))
-    columns = tl.arange(0, PADDED_WIDTH)
-    readable = written[:, None] & (columns[None, :] < WIDTH)
-    part = tl.load(parts + places[:, None] * WIDTH + columns[None, :], readable, other=0.0)
+    columns = tl.arange(0, PADDED_DIM)
+    readable = written[:, None] & (columns[None, :] < HEAD_DIM)
+    part = tl.load(parts + places[:, None] * HEAD_DIM + columns[None, :], readable, other=0.0)
     merged = tl.sum(part * weights[:, None], 0) / tl.sum(weights, 0)
-    place = (row.to(tl.int64) * HEADS + head) * WIDTH
-    tl.store(output + place + columns, merged.to(output.dtype.element_ty), columns < WIDTH)
+    place = (row.to(tl.int64) * HEADS + head) * HEAD_DIM
+    tl.store(output + place + columns, merged.to(output.dtype.element_ty), columns < HEAD_DIM)

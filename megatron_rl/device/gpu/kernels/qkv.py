@@ -1,4 +1,4 @@
-"""From the QKV projection to attention in one launch: split, QK-norm, rotation, and the append to the KV cache."""
+"""From the QKV projection to attention in one launch: split, QK-norm, RoPE, and the append to the KV cache."""
 
 import torch
 import triton
@@ -8,8 +8,8 @@ from torch import Tensor
 _TILE_ELEMENTS = 2048
 
 
-@torch.library.custom_op("megatron_rl::norm_rotate_append", mutates_args=("key_cache", "value_cache"))
-def norm_rotate_append(
+@torch.library.custom_op("megatron_rl::norm_rope_append", mutates_args=("key_cache", "value_cache"))
+def norm_rope_append(
     mixed: Tensor,
     query_weight: Tensor | None,
     key_weight: Tensor | None,
@@ -23,41 +23,41 @@ def norm_rotate_append(
     interleaved: bool,
     dummy_block: int,
 ) -> Tensor:
-    """The queries [rows, heads, width]. Row r's keys and values go to `cache[blocks[r], slots[r]]`. No gradient.
+    """The queries [rows, heads, head_dim]. Row r's keys and values go to `cache[blocks[r], slots[r]]`. No gradient.
 
-    `mixed` is [rows, groups, heads of a group + 2, width]: a group's queries, then its key, then its value. The
-    weights are RMSNorm's, or both None. `angles` is [positions, rotary width], and the caches are
-    [blocks, block size, groups, width]. Nothing is written to `dummy_block`.
+    `mixed` is [rows, groups, heads of a group + 2, head_dim]: a group's queries, then its key, then its value. The
+    weights are RMSNorm's, or both None. `angles` is [positions, rotary_dim], and the caches are
+    [blocks, block size, groups, head_dim]. Nothing is written to `dummy_block`.
     """
-    rows, groups, members, width = mixed.shape
+    rows, groups, members, head_dim = mixed.shape
     pairs = angles.shape[1] // 2
-    query = mixed.new_empty((rows, groups * (members - 2), width))
+    query = mixed.new_empty((rows, groups * (members - 2), head_dim))
     if not rows:
         return query
     assert (query_weight is None) == (key_weight is None)
-    assert angles.dtype == torch.float32 and angles.is_contiguous() and 0 < 2 * pairs == angles.shape[1] <= width
-    assert key_cache.shape[2:] == value_cache.shape[2:] == (groups, width)
+    assert angles.dtype == torch.float32 and angles.is_contiguous() and 0 < 2 * pairs == angles.shape[1] <= head_dim
+    assert key_cache.shape[2:] == value_cache.shape[2:] == (groups, head_dim)
     assert key_cache.stride() == value_cache.stride() and key_cache.stride(3) == 1
     assert all(len(each) >= rows and each.is_contiguous() for each in (positions, blocks, slots))
     if query_weight is not None and key_weight is not None:
         query_weight, key_weight = query_weight.contiguous(), key_weight.contiguous()
     if not mixed[0].is_contiguous():
         mixed = mixed.contiguous()
-    tile_heads = max(1, _TILE_ELEMENTS // triton.next_power_of_2(width))
-    _norm_rotate_append[rows, triton.cdiv(groups * members, tile_heads)](
+    tile_heads = max(1, _TILE_ELEMENTS // triton.next_power_of_2(head_dim))
+    _norm_rope_append[rows, triton.cdiv(groups * members, tile_heads)](
         *(mixed, query_weight, key_weight, angles, positions, key_cache, value_cache, blocks, slots, query),
-        *(eps, dummy_block, mixed.stride(0), *key_cache.stride()[:3], groups, members - 2, width, pairs),
-        *(triton.next_power_of_2(pairs), triton.next_power_of_2(max(1, width - 2 * pairs)), tile_heads, interleaved),
+        *(eps, dummy_block, mixed.stride(0), *key_cache.stride()[:3], groups, members - 2, head_dim, pairs),
+        *(triton.next_power_of_2(pairs), triton.next_power_of_2(max(1, head_dim - 2 * pairs)), tile_heads, interleaved),
         num_warps=4,
         enable_fp_fusion=True,
     )
     return query
 
 
-@norm_rotate_append.register_fake
+@norm_rope_append.register_fake
 def _(mixed: Tensor, *others: object) -> Tensor:
-    rows, groups, members, width = mixed.shape
-    return mixed.new_empty((rows, groups * (members - 2), width))
+    rows, groups, members, head_dim = mixed.shape
+    return mixed.new_empty((rows, groups * (members - 2), head_dim))
 
 
 @triton.jit
@@ -72,7 +72,7 @@ def _normed(x, scale, query_weight, key_weight, columns, inside, kinds):
 
 
 @triton.jit(do_not_specialize=["dummy_block"])
-def _norm_rotate_append(
+def _norm_rope_append(
     mixed,
     query_weight,
     key_weight,
@@ -91,7 +91,7 @@ def _norm_rotate_append(
     group_stride,
     GROUPS: tl.constexpr,
     GROUP_HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
     PADDED_PAIRS: tl.constexpr,
     PADDED_REST: tl.constexpr,
@@ -106,8 +106,8 @@ def _norm_rotate_append(
     block = tl.load(blocks + row).to(tl.int64)
     real = (groups < GROUPS) & (tl.where(kinds < 0, dummy_block + 1, block) != dummy_block)  # all queries are wanted
     cached = block * block_stride + tl.load(slots + row).to(tl.int64) * slot_stride + groups.to(tl.int64) * group_stride
-    queried = ((row * GROUPS + groups) * GROUP_HEADS + kinds + GROUP_HEADS) * WIDTH
-    source = mixed + row * row_stride + heads * WIDTH
+    queried = ((row * GROUPS + groups) * GROUP_HEADS + kinds + GROUP_HEADS) * HEAD_DIM
+    source = mixed + row * row_stride + heads * HEAD_DIM
 
     pairs = tl.arange(0, PADDED_PAIRS)[None, :]
     if INTERLEAVED:
@@ -120,10 +120,10 @@ def _norm_rotate_append(
     a = tl.load(source + left, real & (pairs < PAIRS), other=0.0)
     b = tl.load(source + right, real & (pairs < PAIRS), other=0.0)
     squares = tl.sum(a.to(tl.float32) * a.to(tl.float32) + b.to(tl.float32) * b.to(tl.float32), 1)
-    if 2 * PAIRS < WIDTH:
-        c = tl.load(source + rest, real & (rest < WIDTH), other=0.0)
+    if 2 * PAIRS < HEAD_DIM:
+        c = tl.load(source + rest, real & (rest < HEAD_DIM), other=0.0)
         squares += tl.sum(c.to(tl.float32) * c.to(tl.float32), 1)
-    scale = tl.rsqrt(squares / WIDTH + eps)[:, None]
+    scale = tl.rsqrt(squares / HEAD_DIM + eps)[:, None]
     a = _normed(a, scale, query_weight, key_weight, left, pairs < PAIRS, kinds)
     b = _normed(b, scale, query_weight, key_weight, right, pairs < PAIRS, kinds)
 
@@ -139,9 +139,9 @@ def _norm_rotate_append(
     targets = query + queried, key_cache + cached, value_cache + cached
     _deliver(new_a, targets, left, real & (pairs < PAIRS), kinds)
     _deliver(new_b, targets, right, real & (pairs < PAIRS), kinds)
-    if 2 * PAIRS < WIDTH:
-        c = _normed(c, scale, query_weight, key_weight, rest, rest < WIDTH, kinds)
-        _deliver(c, targets, rest, real & (rest < WIDTH), kinds)
+    if 2 * PAIRS < HEAD_DIM:
+        c = _normed(c, scale, query_weight, key_weight, rest, rest < HEAD_DIM, kinds)
+        _deliver(c, targets, rest, real & (rest < HEAD_DIM), kinds)
 
 
 @triton.jit

@@ -10,32 +10,32 @@ from torch import Tensor
 _TILE_HEADS = 8
 
 
-def rotate(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
-    """`x` is [rows, heads, width] and `angles` [rows, rotary width], one for each column that turns."""
+def apply_rope(x: Tensor, angles: Tensor, interleaved: bool) -> Tensor:
+    """`x` is [rows, heads, head_dim] and `angles` [rows, rotary_dim], one for each column that turns."""
     assert angles.dtype == torch.float32 and not angles.requires_grad
     assert x.dim() == 3 and angles.dim() == 2 and angles.shape[0] == x.shape[0]
     assert angles.shape[1] % 2 == 0 and 0 < angles.shape[1] <= x.shape[2]
-    return _rotate(x, angles, interleaved, False)
+    return _rope(x, angles, interleaved, False)
 
 
-@torch.library.custom_op("megatron_rl::rotate", mutates_args=())
-def _rotate(x: Tensor, angles: Tensor, interleaved: bool, transposed: bool) -> Tensor:
-    rows, heads, width = x.shape
+@torch.library.custom_op("megatron_rl::rope", mutates_args=())
+def _rope(x: Tensor, angles: Tensor, interleaved: bool, transposed: bool) -> Tensor:
+    rows, heads, head_dim = x.shape
     pairs = angles.shape[1] // 2
     output = x.new_empty(x.shape)
     if x.stride(2) != 1:
         x = x.contiguous()
     if rows:
-        _turn[(rows,)](
-            *(x, angles.contiguous(), output, x.stride(0), x.stride(1), heads, width, pairs),
-            *(1 << (width - 1).bit_length(), 1 << (pairs - 1).bit_length(), _TILE_HEADS, interleaved, transposed),
+        _rope_kernel[(rows,)](
+            *(x, angles.contiguous(), output, x.stride(0), x.stride(1), heads, head_dim, pairs),
+            *(1 << (head_dim - 1).bit_length(), 1 << (pairs - 1).bit_length(), _TILE_HEADS, interleaved, transposed),
             num_warps=2,
             enable_fp_fusion=True,
         )
     return output
 
 
-@_rotate.register_fake
+@_rope.register_fake
 def _(x: Tensor, *others: object) -> Tensor:
     return x.new_empty(x.shape)
 
@@ -46,23 +46,23 @@ def _remember(ctx: Any, inputs: tuple[Tensor, Tensor, bool, bool], output: Tenso
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    return _rotate(grad, ctx.saved_tensors[0], ctx.interleaved, not ctx.transposed), None, None, None
+    return _rope(grad, ctx.saved_tensors[0], ctx.interleaved, not ctx.transposed), None, None, None
 
 
-_rotate.register_autograd(_backward, setup_context=_remember)
+_rope.register_autograd(_backward, setup_context=_remember)
 
 
 @triton.jit
-def _turn(
+def _rope_kernel(
     x,
     angles,
     output,
     row_stride,
     head_stride,
     HEADS: tl.constexpr,
-    WIDTH: tl.constexpr,
+    HEAD_DIM: tl.constexpr,
     PAIRS: tl.constexpr,
-    PADDED_WIDTH: tl.constexpr,
+    PADDED_DIM: tl.constexpr,
     PADDED_PAIRS: tl.constexpr,
     TILE_HEADS: tl.constexpr,
     INTERLEAVED: tl.constexpr,
@@ -91,13 +91,13 @@ def _turn(
     for first in range(0, HEADS, TILE_HEADS):
         heads = first + tl.arange(0, TILE_HEADS)[:, None]
         source = x + row * row_stride + heads.to(tl.int64) * head_stride
-        target = output + (row * HEADS + heads) * WIDTH
+        target = output + (row * HEADS + heads) * HEAD_DIM
         turns = (heads < HEADS) & (pairs < PAIRS)
         a = tl.load(source + left, turns, other=0.0).to(tl.float32)
         b = tl.load(source + right, turns, other=0.0).to(tl.float32)
         tl.store(target + left, (a * left_stays + b * to_left).to(output.dtype.element_ty), turns)
         tl.store(target + right, (b * right_stays + a * to_right).to(output.dtype.element_ty), turns)
-        if 2 * PAIRS < WIDTH:
-            columns = tl.arange(0, PADDED_WIDTH)[None, :]
-            passes = (heads < HEADS) & (columns >= 2 * PAIRS) & (columns < WIDTH)
+        if 2 * PAIRS < HEAD_DIM:
+            columns = tl.arange(0, PADDED_DIM)[None, :]
+            passes = (heads < HEADS) & (columns >= 2 * PAIRS) & (columns < HEAD_DIM)
             tl.store(target + columns, tl.load(source + columns, passes), passes)

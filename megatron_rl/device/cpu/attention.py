@@ -1,20 +1,58 @@
-"""Attention over the inference engine's paged KV cache, on a CPU. Requests that share blocks read them once."""
+"""Attention on a CPU, over a bin and over the paged KV cache, where requests that share blocks read them once."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.device.attention_kernels import masked_forward
-from megatron_rl.device.block_attention import block_attention
+from megatron_rl.device.attention import Attention, AttentionSpec, StepLayout
+from megatron_rl.device.block_attention import Kernel, block_attention
+from megatron_rl.device.cpu import operators
 from megatron_rl.device.cpu.native import attention as native
-from megatron_rl.device.cpu.native.attention import Read
-from megatron_rl.packing.bins import Block
+from megatron_rl.packing.layout import Block, Layout
 
 _MAX_GATHERED_KEYS = 2**13
+_FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+FUSED = Kernel(
+    lambda q, k, v, causal, spec: _FLASH(q, k, v, 0.0, causal, scale=spec.scale),
+    lambda grad, q, k, v, out, lse, causal, spec: _FLASH_BACKWARD(
+        grad, q, k, v, out, lse, 0.0, causal, scale=spec.scale
+    ),
+)
+"""PyTorch's own, for what the C++ kernels do not take."""
+
+
+class CpuAttention(Attention):
+    apply_rope = staticmethod(operators.apply_rope)
+
+    def over_bin(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, key_order: Tensor | None) -> Tensor:
+        if key_order is not None:
+            key, value = key[key_order], value[key_order]
+        if not native.takes(query, key, value):
+            return block_attention(query, key, value, layout.blocks, self.spec, FUSED)
+        # As a view, the values would keep the unrotated queries and keys until the backward pass.
+        return native.Attention.apply(query, key, value.contiguous(), native.reads_of(tuple(layout.blocks)), self.spec)
+
+    def over_cache(
+        self, query: Tensor, keys: Tensor, values: Tensor, layout: StepLayout, in_megatron: Callable[..., Tensor]
+    ) -> Tensor:
+        requests = layout.query_starts, layout.key_lengths, layout.block_table
+        return paged_attention(query.squeeze(1), keys, values, *requests, self.spec).unsqueeze(1)
+
+
+class _Read(NamedTuple):
+    """Query rows that read positions `start` to `stop` of these pages. If causal, they are the last of those."""
+
+    rows: list[int]
+    pages: tuple[int, ...]
+    start: int
+    stop: int
+    causal: bool
 
 
 class _Requests(NamedTuple):
@@ -71,42 +109,42 @@ def paged_attention(
     query_starts: Tensor,
     key_lengths: Tensor,
     block_table: Tensor,
-    scale: float,
+    spec: AttentionSpec,
 ) -> Tensor:
     """Each request's queries are its last positions. Padding rows come back as zeros.
 
-    `query` and the result are [rows, heads, width]; the caches are [blocks, block size, groups, width];
+    `query` and the result are [rows, heads, head_dim]; the caches are [blocks, block size, groups, head_dim];
     `query_starts` is [requests + 1], `key_lengths` [requests] and `block_table` [requests, blocks].
     """
-    (rows, heads, width), (_, size, groups, _) = query.shape, key_cache.shape
+    (rows, heads, head_dim), (_, size, groups, _) = query.shape, key_cache.shape
     requests = query_starts, key_lengths, block_table, size
     caches = key_cache.flatten(0, 1), value_cache.flatten(0, 1)
     if native.takes(query, *caches):
-        return native.attend(query, *caches, native_reads(*requests), scale)[0]
-    plan, queries = _plan(_Requests.of(*requests), _Sizes(rows, heads, groups, size)), query.reshape(-1, width)
+        return native.attend(query, *caches, native_reads(*requests), spec)[0]
+    plan, queries = _plan(_Requests.of(*requests), _Sizes(rows, heads, groups, size)), query.reshape(-1, head_dim)
 
     def gather(slots: Tensor) -> list[Tensor]:
         return [_take(cache, slots) for cache in caches]
 
     def attend(batch: _Batch) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (each.transpose(1, 2) for each in (_take(queries, batch.heads), *gather(batch.slots)))
-        part, lse = masked_forward(q, k, v, batch.mask, scale)
-        return batch.places, part.transpose(1, 2).reshape(-1, width).float(), lse.transpose(1, 2).reshape(-1, 1)
+        part, lse = _FLASH(q, k, v, attn_mask=batch.mask.to(q.dtype), scale=spec.scale)
+        return batch.places, part.transpose(1, 2).reshape(-1, head_dim).float(), lse.transpose(1, 2).reshape(-1, 1)
 
-    merged, own_lse = (query.new_zeros((rows + 1) * heads, each, dtype=torch.float32) for each in (width, 1))
+    merged, own_lse = (query.new_zeros((rows + 1) * heads, each, dtype=torch.float32) for each in (head_dim, 1))
     for places, part, lse in map(attend, plan.own):
         merged.index_copy_(0, places, part)
         own_lse.index_copy_(0, places, lse)
     for places, part, lse in map(attend, plan.shared):
         merged.index_copy_(0, places, _take(merged, places).lerp_(part, (lse - _take(own_lse, places)).sigmoid_()))
-    output = merged.view(-1, heads, width)[:rows]
+    output = merged.view(-1, heads, head_dim)[:rows]
     for new, slots in plan.prompts:
         count, (keys, values) = new.stop - new.start, gather(slots)
         cached = len(slots) - count
         blocks = [Block(slice(0, count), slice(cached, cached + count), causal=True)]
         if cached:
             blocks.append(Block(slice(0, count), slice(0, cached), causal=False))
-        output[new] = block_attention(query[new], keys, values, blocks, scale)
+        output[new] = block_attention(query[new], keys, values, blocks, spec, FUSED)
     return output.to(query.dtype)
 
 
@@ -123,7 +161,7 @@ def _take(tensor: Tensor, indices: Tensor) -> Tensor:
 def _plan(requests: _Requests, sizes: _Sizes) -> _Plan:
     blocks, rows, pages = (each.tolist() for each in _reads(requests))
     reads = [
-        Read(rows[row : row + count], tuple(pages[page : page + -(-stop // sizes.block)]), start, stop, bool(causal))
+        _Read(rows[row : row + count], tuple(pages[page : page + -(-stop // sizes.block)]), start, stop, bool(causal))
         for row, count, page, start, stop, causal in blocks
     ]
     own = [read for read in reads if read.causal and len(read.rows) == 1]
@@ -136,7 +174,7 @@ def _plan(requests: _Requests, sizes: _Sizes) -> _Plan:
 @functools.lru_cache(maxsize=1)
 def _native_plan(requests: _Requests) -> native.Reads:
     blocks, rows, pages = map(torch.from_numpy, _reads(requests))
-    return native.Reads(blocks, rows, pages, requests.block)
+    return native.Reads(blocks, rows, pages, len(blocks), requests.block)
 
 
 def _reads(requests: _Requests) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -161,7 +199,7 @@ def _reads(requests: _Requests) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return np.concatenate([own[counts > 0], shared]), rows, table.ravel()
 
 
-def _batches(reads: list[Read], sizes: _Sizes) -> Iterator[_Batch]:
+def _batches(reads: list[_Read], sizes: _Sizes) -> Iterator[_Batch]:
     """Reads of like lengths go together, so that little is padding."""
     reads = sorted(reads, key=lambda read: read.start - read.stop)
     while reads:
@@ -170,7 +208,7 @@ def _batches(reads: list[Read], sizes: _Sizes) -> Iterator[_Batch]:
         del reads[:count]
 
 
-def _batch(reads: list[Read], sizes: _Sizes) -> _Batch:
+def _batch(reads: list[_Read], sizes: _Sizes) -> _Batch:
     most_rows, most_blocks = max(len(read.rows) for read in reads), max(len(read.pages) for read in reads)
     rows = torch.tensor([[*read.rows, *[sizes.rows] * (most_rows - len(read.rows))] for read in reads])
     table = torch.tensor([read.pages + (0,) * (most_blocks - len(read.pages)) for read in reads])

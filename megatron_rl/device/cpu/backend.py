@@ -1,0 +1,90 @@
+"""The CPU's answers to `Backend`: the C++ kernels where they apply, and otherwise PyTorch's operators."""
+
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from megatron_rl.device.attention import AttentionSpec
+from megatron_rl.device.cpu import matmul as matmuls
+from megatron_rl.device.cpu.attention import CpuAttention
+from megatron_rl.device.cpu.native import attention as native
+from megatron_rl.device.cpu.native import library, rows
+
+if TYPE_CHECKING:
+    from megatron.core.transformer import TransformerConfig
+
+TILE_LOGITS = 2**21
+TILE_MULTIPLE = 1
+
+
+def attention(spec: AttentionSpec, config: "TransformerConfig", tensor_ranks: int) -> CpuAttention:
+    return CpuAttention(spec)
+
+
+def transformer_layer(config: "TransformerConfig") -> type | None:
+    from megatron_rl.device.cpu import dense_layer  # it imports Megatron
+
+    return dense_layer.DenseLayer if dense_layer.suits(config) else None
+
+
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    return matmuls.matmul(left, right).float()
+
+
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
+    if total.dtype == left.dtype:
+        matmuls.add_matmul(total, left, right)
+    else:
+        total += matmul(left, right)
+
+
+def sums_in_float32(dtype: torch.dtype) -> bool:
+    return dtype == torch.float32
+
+
+def logit_statistics(logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
+    if library.lack() is None:
+        return rows.logit_statistics(logits, targets, temperature)
+    if temperature != 1:
+        logits /= temperature
+    column = targets.clamp(0, logits.shape[1] - 1)
+    chosen = torch.where(column == targets, logits.gather(1, column[:, None]).squeeze(1), 0)
+    top = logits.amax(dim=1)
+    logits.sub_(top[:, None])
+    weights = logits.exp() if with_entropy else logits.exp_()
+    moment = logits.mul_(weights).sum(dim=1) if with_entropy else torch.zeros_like(top)
+    return torch.stack([chosen, top, weights.sum(dim=1), moment])
+
+
+def logit_gradient(
+    logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool, terms: Tensor, dtype: torch.dtype
+) -> Tensor:
+    if library.lack() is None:
+        return rows.logit_gradient(logits, targets, temperature, terms).to(dtype)
+    if temperature != 1:
+        logits /= temperature
+    grad, shift, scale, mean, slope = terms[..., None]
+    if with_entropy:
+        scale = (logits - mean).mul_(slope).add_(scale)
+    column = targets.clamp(0, logits.shape[1] - 1)[:, None]
+    return logits.sub_(shift).exp_().mul_(scale).scatter_add_(1, column, grad * (column == targets[:, None])).to(dtype)
+
+
+def training_kernel(has_transformer_engine: bool, dtype: torch.dtype, head_dim: int) -> str:
+    return "C++" if native.fits(dtype, head_dim) else "PyTorch's fused CPU kernel"
+
+
+def generation_kernel(dtype: torch.dtype, head_dim: int, block_size: int) -> str:
+    return "C++" if native.fits(dtype, head_dim) else "PyTorch"
+
+
+def other_kernels() -> tuple[str, str]:
+    lack = library.lack()
+    return "matmuls, norms, head", f"PyTorch; the C++ kernels are off, as {lack}" if lack else "C++"
+
+
+def slowdown(dtype: torch.dtype) -> str | None:
+    if dtype == torch.float32 and library.suits_this_machine() and library.lack():
+        return "without the C++ kernels (see megatron-rl doctor)"
+    return None
