@@ -53,7 +53,7 @@ def memory_mb(field: str) -> float:
 
 
 def measure(env: Path, model: str) -> None:
-    """From a process that already has its tokenizer, to the first collection's prompts. Library imports count."""
+    """From a process that already has its tokenizer, to the first rollout batch's prompts. Library imports count."""
     from megatron_rl.config.tokenizer import load_tokenizer
 
     tokenizer = load_tokenizer(model)

@@ -81,6 +81,7 @@ MOVED = {
     "device.tokenizers": "device.patches.startup",
     "device.torch_adam": "device.patches.adam",
     "device.transformer_engine": "device.gpu.transformer_engine",
+    "envs.mapped_files": "envs.tables",
     "generation.controller": "generation.megatron.controller",
     "generation.engine": "generation.megatron.generator",
     "generation.engine_parts": "generation.megatron.engine",

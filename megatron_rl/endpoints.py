@@ -9,7 +9,7 @@ _UNREACHABLE = {"TransportError", "ConnectionError", "TimeoutError", "XetDownloa
 
 
 def raise_if_outage(error: BaseException, wanted: str) -> None:
-    """If the Hub's client failed for a reason that may pass. That is neither an absent file nor a user's mistake."""
+    """Raise `Outage` if the Hub's client failed for a reason that may pass, unlike an absent file or a mistake."""
     cause: BaseException | None = error
     found = None
     while cause is not None:

@@ -12,12 +12,15 @@ from typing import Any, TextIO
 
 from megatron_rl.errors import UserError
 
+type JsonObject = dict[str, Any]
+"""An object as `json` parses it, before its fields are checked."""
+
 MAX_ROW_CHARACTERS = 2**24
 _UNDECODED = re.compile("[\udc80-\udcff]")
 
 
 @contextlib.contextmanager
-def open_bytes(path: Path) -> Iterator[Any]:
+def open_bytes(path: Path) -> Iterator[gzip.GzipFile | io.BufferedReader]:
     try:
         with gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb") as file:
             yield file
@@ -27,7 +30,7 @@ def open_bytes(path: Path) -> Iterator[Any]:
 
 @contextlib.contextmanager
 def open_text(path: Path, encoding: str | None = None) -> Iterator[TextIO]:
-    """By default in one of JSON's encodings. Other bytes pass, for `check_decoded` to name their line."""
+    """The file as text, by default in one of JSON's encodings. Other bytes pass, for `check_decoded` to find."""
     try:
         with open_bytes(path) as file:
             yield io.TextIOWrapper(file, encoding or json.detect_encoding(file.peek(4)), "surrogateescape")
@@ -54,14 +57,14 @@ def too_large(path: Path, line: int, limit: int) -> UserError:
     return UserError(f"{path} line {line}: the row passes the limit of {limit:,} characters; shorten or remove it")
 
 
-def read_jsonl(path: Path, limit: int = -1) -> Iterator[tuple[int, dict[str, Any]]]:
+def read_jsonl(path: Path, limit: int = -1) -> Iterator[tuple[int, JsonObject]]:
     """Yield (line number, object), passing over blank lines."""
     for number, line in read_lines(path, limit):
         if not line.isspace():
             yield number, parse_object(line, path, number)
 
 
-def parse_object(text: str, path: Path | str, line: int) -> dict[str, Any]:
+def parse_object(text: str, path: Path | str, line: int) -> JsonObject:
     try:
         record = json.loads(text)
     except (ValueError, RecursionError) as error:

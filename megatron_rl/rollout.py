@@ -1,4 +1,8 @@
-"""The records that every part shares."""
+"""The records that every part shares.
+
+An environment gives a `Prompt`, and a generator answers it with a `Completion` for each turn. Those make up a
+`Rollout`, which rewards score. An algorithm compares the rollouts of a `Group`. `rollout_json.py` stores them.
+"""
 
 import hashlib
 from collections.abc import Sequence
@@ -8,21 +12,30 @@ from typing import Any, Literal
 import numpy as np
 
 type Messages = list[dict[str, Any]]
+"""A chat as transformers' templates take it: each message has a `role` and a `content`."""
+type Row = dict[str, Any]
+"""A dataset's row: its values by column."""
 type FinishReason = Literal["stop", "length"]
+"""Whether sampling ended at a stop token or stop word, or was cut off at a limit."""
 
 
 @dataclass(frozen=True)
 class Image:
-    """Two are equal if their files are. The last three fields come from the model, and are never stored."""
+    """An image in a prompt. Two are equal if their files are.
+
+    `tokens`, `placeholder` and `features` come from the model, and are never stored.
+    """
 
     digest: str
+    """The SHA-256 of `data`."""
     data: bytes = field(compare=False, repr=False)
     """An upright RGB picture, as PNG or JPEG."""
     tokens: tuple[int, ...] = field(default=(), compare=False, repr=False)
-    """What stands for it in a prompt: placeholders, and the marks around its tiles."""
+    """The tokens that stand for the image in a prompt: placeholders, and the marks around its tiles."""
     placeholder: int = field(default=-1, compare=False, repr=False)
+    """The id of the token whose embeddings `features` replace."""
     features: Any = field(default=None, compare=False, repr=False)
-    """A tensor in host memory, [placeholders, hidden size]. It travels with the image, to be computed only once."""
+    """The vision encoder's output, kept to be computed only once: a host tensor of [placeholders, hidden size]."""
 
     @classmethod
     def of(cls, data: bytes) -> "Image":
@@ -30,7 +43,7 @@ class Image:
 
 
 def image_places(tokens: Sequence[int], images: Sequence[Image]) -> list[int]:
-    """Where the images' features go. Any later placeholder was sampled, and is a token like any other."""
+    """The positions in `tokens` that take the images' features. Any later placeholder was sampled, and takes none."""
     count, placeholder = sum(len(image.features) for image in images), images[0].placeholder
     places = [place for place, token in enumerate(tokens) if token == placeholder][:count]
     assert len(places) == count, "the prompt was made for other images"
@@ -43,24 +56,24 @@ class Prompt:
 
     env_id: str
     row: int
-    """Its place in the dataset, from 0."""
+    """The row's number in the dataset, from 0."""
     content: str | Messages
     """The prompt as the dataset holds it."""
     tokens: list[int]
-    columns: dict[str, Any]
-    """The row's other fields, which reward functions receive."""
+    columns: Row
+    """The row's columns apart from the prompt and its images, which reward functions receive."""
     gold: Any = None
     """The right answer. Text, unless the dataset holds a structure there."""
     source: str | None = None
     """The row's `data_source`, by which rewards are routed."""
     skipped: int = 0
-    """Over-long rows that were passed over to reach this one."""
+    """How many over-long rows were passed over to reach this prompt."""
     images: tuple[Image, ...] = ()
-    """In the order of their places in `tokens`."""
+    """The prompt's images, in the order of their placeholders in `tokens`."""
     opening: str = ""
     """The start of the assistant's turn, if `tokens` hold it: a prefill, or reasoning that the template opened."""
-    template_variables: dict[str, Any] = field(default_factory=dict)
-    """The row's own, such as its `tools`."""
+    template_variables: dict[str, object] = field(default_factory=dict)
+    """What the row gives the chat template beside its messages, such as `tools`."""
 
 
 @dataclass(frozen=True)
@@ -68,15 +81,17 @@ class Completion:
     """What a generator sampled for one request."""
 
     id: int
+    """The id of the request."""
     tokens: list[int]
     logprobs: list[float]
-    """After temperature, before top-k and top-p. NaN if the generator cannot give those."""
+    """Each token's log-prob, after temperature and before top-k and top-p. NaN if the generator cannot give it."""
     finish_reason: FinishReason
     policy_version: int = 0
+    """The training iterations that were done when the first token was sampled."""
     routes: np.ndarray | None = None
-    """As in `Rollout`."""
+    """For router replay, the experts chosen: [prompt and response tokens but the last, expert layers, top-k]."""
     later_versions: tuple[tuple[int, int], ...] = ()
-    """`policy_version` sampled the first token. Each pair is (a later token's index, the version from there on)."""
+    """If the weights changed during sampling: pairs of (a token's index, the policy version from there on)."""
 
 
 @dataclass
@@ -85,43 +100,46 @@ class Rollout:
 
     prompt_tokens: list[int]
     response_tokens: list[int]
-    """Includes the stop token, when one was sampled."""
+    """All tokens after the prompt: the environment's turns too, and the stop token if one was sampled."""
     reward: float | None = None
-    """None if no reward applied or one failed: the rollout then stays out of its group's statistics."""
+    """The weighted sum of `rewards`. None if none applied or one failed: the group's statistics then leave it out."""
     loss_mask: list[int] | None = None
     """1 for each response token that carries a loss. None means all of them."""
     logprobs: list[float] | None = None
     """The generator's log-prob of each response token, after temperature and before top-k and top-p."""
     finish_reason: FinishReason | None = None
     correct: bool | None = None
+    """Whether the answer is right. pass@k and accuracy filters read this, and not `reward`."""
     env_id: str = "default"
     row: int | None = None
-    columns: dict[str, Any] = field(default_factory=dict)
+    """The number of the prompt's row in its dataset, from 0."""
+    columns: Row = field(default_factory=dict)
+    """The dataset row's columns apart from the prompt and its images."""
     rewards: dict[str, float | None] = field(default_factory=dict)
-    """Each reward function's own score."""
+    """Each reward function's own score, by its name."""
     failure: str | None = None
     """Why the episode or one of its rewards failed."""
     advantage: float = 0.0
-    """Where each token has its own, their mean."""
+    """The rollout's advantage. If each token has its own, this is their mean."""
     kept: bool = True
-    """False if the algorithm's filters left it out of training."""
+    """False if the algorithm's filters left the rollout out of training."""
     policy_versions: list[tuple[int, int]] = field(default_factory=list)
-    """Runs of (first response token, training iterations done when it was sampled)."""
+    """Pairs of (a response token's index, the training iterations done when sampling reached it)."""
     prompt: str | Messages | None = None
     response: str | None = None
     turns: Messages | None = None
     """The response as messages, if the environment took a turn in it."""
     routes: np.ndarray | None = None
-    """For router replay, the experts that generation chose: [tokens but the last, expert layers, top-k]."""
+    """For router replay, the experts chosen: [prompt and response tokens but the last, expert layers, top-k]."""
     notes: dict[str, float | list[float]] = field(default_factory=dict)
-    """What an algorithm's `prepare` leaves for its losses. All rollouts of a collection have the same names."""
+    """Numbers that an algorithm's `prepare` leaves for its losses. The names are the same across a rollout batch."""
     token_notes: dict[str, np.ndarray] = field(default_factory=dict)
-    """Likewise, with a number for each loss token. The one named `advantage` replaces the rollout's."""
+    """Arrays that `prepare` leaves, with a number for each loss token. One named `advantage` replaces `advantage`."""
     old_logprobs: np.ndarray | None = None
-    """The trainer's own for each loss token, if the rollout comes from a checkpoint taken inside its collection."""
+    """The trainer's log-prob of each loss token before any update. Only set by a checkpoint inside a rollout batch."""
     images: tuple[Image, ...] = ()
-    """The prompt's."""
-    logged: dict[str, Any] = field(default_factory=dict)
+    """The prompt's images."""
+    logged: dict[str, float | str | None] = field(default_factory=dict)
     """What rewards reported beside their scores."""
 
     @property
@@ -131,11 +149,12 @@ class Rollout:
 
     @property
     def loss_tokens(self) -> int:
+        """How many response tokens carry a loss."""
         return len(self.response_tokens) if self.loss_mask is None else sum(self.loss_mask)
 
     @property
     def final_turn(self) -> str:
-        """What the model said last."""
+        """The text of the model's last turn."""
         return (self.turns[-1]["content"] if self.turns else self.response) or ""
 
 
@@ -144,5 +163,5 @@ class Group:
     """The responses to one prompt, which are compared with one another."""
 
     index: int
-    """Its place in the collection, from 0."""
+    """The group's place in its rollout batch, from 0."""
     rollouts: list[Rollout]

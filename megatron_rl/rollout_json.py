@@ -9,13 +9,14 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypedDict
+from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
 from pydantic_core import core_schema as schema
 
 from megatron_rl.errors import UserError
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.keys import ANYTHING, Kind, Validator
 from megatron_rl.rollout import Group, Image, Rollout
 
@@ -55,11 +56,10 @@ _NUMBER = schema.union_schema([schema.float_schema(allow_inf_nan=False), schema.
 _BIT = schema.literal_schema([0, 1, False, True, 0.0, 1.0])
 _MESSAGE = schema.typed_dict_schema({"role": schema.typed_dict_field(schema.any_schema())})
 _IMAGE = schema.union_schema([schema.str_schema(min_length=1), schema.dict_schema(min_length=1)])
-GROUP_NAME = Kind("a whole number or a name", schema.is_instance_schema((int, str)))
 # `advantage` and `kept` are not read: the replaying run's algorithm works out its own.
 _LINE = Validator(
     {
-        "group": GROUP_NAME,
+        "group": Kind("a number or a name", schema.is_instance_schema((int, str))),
         "prompt_tokens": Kind("one or more token ids", schema.list_schema(_COUNT, min_length=1)),
         "response_tokens": Kind("a list of token ids", schema.list_schema(_COUNT)),
         "reward": Kind("a finite number or null", schema.nullable_schema(_NUMBER)),
@@ -87,7 +87,7 @@ def encode_lines(group: Group, version: int) -> str:
     return "".join(_line(header | record) for record in _records(group, _LINE_FIELDS))
 
 
-def decode_line(record: Mapping[str, Any]) -> Rollout:
+def decode_line(record: JsonObject) -> Rollout:
     """A rollout file's line, which a user may have written. Its images are for the caller to read."""
     given = {name: value for name, value in record.items() if name not in _ABSENT_IF_EMPTY or value}
     if isinstance(given.get("reward"), float) and math.isnan(given["reward"]):

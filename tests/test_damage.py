@@ -35,7 +35,7 @@ def empty(path):
 
 @pytest.fixture(scope="module")
 def saved(tmp_path_factory, model, coin_env):
-    """A PRIME run that saved in the background at step 2, and inside a collection at 3; and one left alone."""
+    """A PRIME run that saved in the background at step 2, and inside a rollout batch at 3; and one left alone."""
     root = tmp_path_factory.mktemp("saved")
     flags = "--hf-model", model, "--langrl-env-config", coin_env, LIVE, PRIME, "--rl-oversample-factor 1"
     flags += ("--train-iters 4 --save-interval 2 --rl-export-hf-interval 0 --rl-reward-workers 1",)

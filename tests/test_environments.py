@@ -52,13 +52,13 @@ def load(tmp_path):
     return lambda text=None, **options: open_file(tmp_path, entry() if text is None else text, **options)
 
 
-def prompt_at(mix, collection, index):
-    return mix.prompt(mix.ticket(collection, index))
+def prompt_at(mix, rollout_batch, index):
+    return mix.prompt(mix.ticket(rollout_batch, index))
 
 
 def test_each_epoch_is_a_seeded_shuffle_of_every_row(load):
     mix = Mix(load(), prompts_per_rollout_batch=4, seed=1)
-    order = [prompt_at(mix, collection, index).row for collection in range(3) for index in range(4)]
+    order = [prompt_at(mix, rollout_batch, index).row for rollout_batch in range(3) for index in range(4)]
     assert sorted(order[:6]) == sorted(order[6:]) == list(range(6)) and order[:6] != order[6:]
     assert [prompt_at(Mix(load(), 4, seed=1), 2, index).row for index in range(4)] == order[8:]
     assert [prompt_at(Mix(load(), 6, seed=2), 0, index).row for index in range(6)] != order[:6]

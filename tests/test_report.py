@@ -41,7 +41,7 @@ def test_a_real_run(out, model, env, shown):
         assert values(page, name) == pytest.approx(expected, rel=1e-5)
     times = {phase: sum(line[f"time/{phase}"] for line in run.steps) for phase in ("generate", "train")}
     assert dict(page["seconds"]) == pytest.approx(times) and dict(page["profile"])["forward_backward"] > 0
-    assert (page["collections"], page["environments"], page["notes"]) == (2, ["toy"], [])
+    assert (page["rolloutBatches"], page["environments"], page["notes"]) == (2, ["toy"], [])
     assert [finding["title"] for finding in page["findings"]] == ["Mostly cut off"]
 
     files = {(file["kind"], file["step"]): file["groups"] for file in page["files"]}
@@ -131,14 +131,14 @@ def test_a_run_that_died_before_its_metrics_is_not_called_healthy(out, shown, wo
     assert [finding["title"] for finding in page["findings"]] == ["Unfinished step"] and page["files"][0]["step"] == 4
 
 
-def test_findings_count_collections_and_look_into_each_environment(out):
+def test_findings_count_rollout_batches_and_look_into_each_environment(out):
     lines = [step(n, envs=("a", "b/c"), logprob_mismatch_mean=0.5) for n in range(1, 41)]
     for line in lines:
         line["env/b/c/cut_off_share"] = 1.0
         line["time/generate"] *= line["iteration"] % 10 == 1
     cut_off, mismatch = judged(out, lines)
     assert (cut_off.where, mismatch.title) == ("b/c", "Large mismatch")
-    assert cut_off.evidence == "100% of responses hit the length limit in the last 2 collections."
+    assert cut_off.evidence == "100% of responses hit the length limit in the last 2 rollout batches."
 
 
 @pytest.mark.parametrize("limit", [1, 2, 7, 300])

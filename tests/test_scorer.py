@@ -139,13 +139,13 @@ def test_routes_choose_rewards_in_their_configured_order(scorer, rubric):
     assert outcome("other", **{"*": ["b"]})[0] == ["b", "everywhere"]
 
 
-def test_a_ticket_comes_at_once_and_can_be_asked_again(scorer, rubric, tmp_path):
-    ticket = submit(scorer, rubric("r.py:gated"))
+def test_a_future_comes_at_once_and_can_be_asked_again(scorer, rubric, tmp_path):
+    future = submit(scorer, rubric("r.py:gated"))
     assert scored(scorer, rubric("r.py:alarm"))[0].reward == 1, "the other worker goes on, on its main thread"
     with pytest.raises(TimeoutError):
-        ticket.result(timeout=0.05)
+        future.result(timeout=0.05)
     (tmp_path / "gate").touch()
-    assert [rollout.reward for rollout in ticket.result()] == [1, 1]
+    assert [rollout.reward for rollout in future.result()] == [1, 1]
 
 
 @pytest.mark.parametrize(
@@ -208,8 +208,8 @@ def test_a_bad_score_voids_only_its_own_response(scorer, rubric):
 def test_a_reward_that_never_answers_is_given_up_on_early(rubric, tmp_path):
     with Scorer(2) as scorer:
         hanging = rubric({"function": "r.py:ranked", "timeout": 0.2})
-        tickets = [submit(scorer, hanging, ["time.sleep(600)"] * 2) for _ in range(100)]
-        assert all("timeout of 0.2 s" in rollout.failure for ticket in tickets for rollout in ticket.result())
+        futures = [submit(scorer, hanging, ["time.sleep(600)"] * 2) for _ in range(100)]
+        assert all("timeout of 0.2 s" in rollout.failure for future in futures for rollout in future.result())
         assert len((tmp_path / "calls").read_text()) < 20
         assert [r.reward for r in scored(scorer, hanging, ["2", "1"])] == [1, 0], "later groups try it again"
 
@@ -217,21 +217,21 @@ def test_a_reward_that_never_answers_is_given_up_on_early(rubric, tmp_path):
 def test_responses_that_hang_at_the_same_time_are_no_outage(rubric):
     with Scorer(4) as scorer:
         one_by_one = rubric({"function": "r.py:verls", "timeout": 1})
-        tickets = [submit(scorer, one_by_one, ["1", "time.sleep(600)" if 0 < n < 5 else "1"]) for n in range(40)]
-        assert sum(rollout.reward is None for ticket in tickets for rollout in ticket.result()) == 4
+        futures = [submit(scorer, one_by_one, ["1", "time.sleep(600)" if 0 < n < 5 else "1"]) for n in range(40)]
+        assert sum(rollout.reward is None for future in futures for rollout in future.result()) == 4
 
 
 def test_async_rewards_wait_side_by_side(scorer, rubric):
     """None of the eight ends before all have begun, and there are two workers."""
-    tickets = [submit(scorer, rubric({"function": "r.py:meets", "timeout": 20}), number=n) for n in range(8)]
-    assert [ticket.result()[0].reward for ticket in tickets] == [1] * 8
+    futures = [submit(scorer, rubric({"function": "r.py:meets", "timeout": 20}), number=n) for n in range(8)]
+    assert [future.result()[0].reward for future in futures] == [1] * 8
 
 
 def test_an_async_reward_that_blocks_its_worker_harms_no_other_group(rubric):
     with Scorer(1) as scorer:
         groups = [["1", "2"], ["time.sleep(600)", "3"], ["4", "5"]]
-        tickets = [submit(scorer, rubric({"function": "r.py:awaited", "timeout": 1.5}), texts) for texts in groups]
-        assert [[r.reward for r in ticket.result()] for ticket in tickets] == [[1, 2], [None, 3], [4, 5]]
+        futures = [submit(scorer, rubric({"function": "r.py:awaited", "timeout": 1.5}), texts) for texts in groups]
+        assert [[r.reward for r in future.result()] for future in futures] == [[1, 2], [None, 3], [4, 5]]
 
 
 def test_the_report_names_the_commonest_cause():

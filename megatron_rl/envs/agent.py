@@ -37,14 +37,14 @@ class Agent:
     """Every annotated class attribute, a subclass's too, is a key of `agent_args`. docs/environments.md lists them."""
 
     env_id: str = ""
-    rewards: list[str | dict[str, Any]] | None = None
+    rewards: list[str | dict[str, object]] | None = None
     reward_weights: list[float] | None = None
     routes: dict[str, list[str]] | None = None
     system_prompt: str | None = None
     instruction: str | None = None
     raw_prompts: bool = False
     chat_template: str | None = None
-    chat_template_kwargs: dict[str, Any] | None = None
+    chat_template_kwargs: dict[str, object] | None = None
     stop: list[str] | None = None
     max_turns: int | None = None
     episode_timeout: float = 300.0
@@ -52,7 +52,7 @@ class Agent:
     max_k: int = 1
     _own_attributes: tuple[str, ...] = ("folder", "context", "rubric", "prompting")
 
-    def __init__(self, **keys: Any) -> None:
+    def __init__(self, **keys: object) -> None:
         vars(self).update(keys)
 
     def train_prompt(self, position: int, seed: int) -> Prompt:
@@ -69,7 +69,7 @@ class Agent:
         return None
 
     def prompt(
-        self, content: str | Messages, gold: Any = None, row: int = 0, images: Any = None, **columns: Any
+        self, content: str | Messages, gold: object = None, row: int = 0, images: object = None, **columns: Any
     ) -> Prompt:
         """For `train_prompt` and `eval_prompts` to build their results with. `images` is like a dataset's cell."""
         with located(f"{self.env_id} row {row + 1}"):
@@ -82,7 +82,7 @@ class Agent:
         return Prompt(self.env_id, row, content, tokens, columns, as_text(gold), source, 0, shown, opening, variables)
 
     @classmethod
-    def keys(cls) -> dict[str, Any]:
+    def keys(cls) -> dict[str, object]:
         kinds = {name: kind for name, kind in typing.get_type_hints(cls).items() if not name.startswith("_")}
         for base in cls.__mro__[:-1]:
             kinds = parameter_kinds(base.__init__) | kinds  # type: ignore[misc]
@@ -135,7 +135,9 @@ class Agent:
         if not self.prompting.is_chat:
             self.no_effect(["chat_template", "chat_template_kwargs"], "on prompts that go through no template")
         if self.is_one_turn:
-            idle = ["episode_timeout", "cut_off_reward", *["max_turns"] * (self.max_turns != 1)]
+            idle = ["episode_timeout", "cut_off_reward"]
+            if self.max_turns != 1:
+                idle.append("max_turns")
             self.no_effect(idle, "as its episodes have one turn")
 
     def facts(self) -> dict[str, str]:

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
 from megatron_rl.envs.agent import Agent, Context
 from megatron_rl.envs.dataset import DatasetAgent
@@ -52,8 +51,8 @@ def load_environments(path: Path, context: Context, only_evaluates: bool = False
     return [Entry(entry.agent, 0.0) for entry in entries] if only_evaluates else entries
 
 
-def _entry(item: Any, folder: Path) -> Entry:
-    item = checked(item, _ENTRY_KEYS, required=["agent_type"])
+def _entry(written: object, folder: Path) -> Entry:
+    item = checked(written, _ENTRY_KEYS, required=["agent_type"])
     kind = _agent_type(item["agent_type"], folder)
     trains, weight = not item.get("evaluation_only", False), item.get("weight", 1.0)
     if trains and weight <= 0:

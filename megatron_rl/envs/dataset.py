@@ -15,9 +15,9 @@ from megatron_rl.envs.agent import Agent, Context
 from megatron_rl.envs.layouts import Field, Layout, label, require_field
 from megatron_rl.envs.scan import Reading
 from megatron_rl.envs.split import Split
-from megatron_rl.envs.tables import Row, Table, as_the_library_reads, has_splits, open_table
+from megatron_rl.envs.tables import Table, as_the_library_reads, has_splits, open_table
 from megatron_rl.errors import UserError, located
-from megatron_rl.rollout import Messages, Prompt
+from megatron_rl.rollout import Messages, Prompt, Row
 
 OREAL_BALANCE = [[0.0, 0.2, 6.0], [0.2, 0.4, 4.0], [0.4, 0.6, 4.0], [0.6, 0.8, 2.0]]
 _ROWS_FOR_LAYOUT = 200
@@ -115,8 +115,8 @@ class DatasetAgent(Agent):
     def facts(self) -> dict[str, str]:
         counts = []
         if self.training is not None:
-            balanced = f" ({len(self.epoch_rows):,} an epoch)" * (len(self.epoch_rows) != len(self.training.rows))
-            counts.append(f"{len(self.training.rows):,} to train on{balanced}")
+            rows, epoch = len(self.training.rows), len(self.epoch_rows)
+            counts.append(f"{rows:,} to train on" if epoch == rows else f"{rows:,} to train on ({epoch:,} an epoch)")
         counts.append(f"{len(self.held_out.rows) if self.held_out else 0:,} held out")
         split = self.training or self.held_out
         assert split is not None
@@ -150,8 +150,9 @@ class DatasetAgent(Agent):
             if key == "eval_split" and self.eval_dataset is None:
                 raise UserError(f"{source} has no splits; replace eval_split with hold_out or eval_dataset")
             self.no_effect([key], f"as {source} has no splits")
-        if not any(has_splits(each, self.folder) for each in (self.dataset, self.eval_dataset, source) if each):
-            self.no_effect(["dataset_config"] * (key == "split"), f"as {source} is a local dataset")
+        sources = filter(None, (self.dataset, self.eval_dataset, source))
+        if key == "split" and not any(has_splits(each, self.folder) for each in sources):
+            self.no_effect(["dataset_config"], f"as {source} is a local dataset")
         table = open_table(source, self.folder, self.dataset_config, split)
         for note in table.notes:
             self.context.warn(note)
@@ -186,14 +187,15 @@ class DatasetAgent(Agent):
             warn(f"{table.name}: the model is shown {label(split.reading.layout.images)!r}, and not {label(late)!r}")
         for name in split.hidden_columns:
             warn(f"{table.name}: rewards do not get the column {name!r}, as one of their arguments has that name")
-        for index, cause in itertools.islice(split.broken.items(), 1):
+        if split.broken:
+            index, cause = next(iter(split.broken.items()))
             warn(
                 f"{len(split.broken):,} of {total:,} rows are broken and skipped, such as {table.where(index)}: {cause}"
             )
-        for index in split.doubtful[:1]:
+        if split.doubtful:
             warn(
                 f"{len(split.doubtful):,} of {total:,} gold answers are no value that a formula could equal, such as "
-                f"{table.where(index)}; set answer_column, or add a judge"
+                f"{table.where(split.doubtful[0])}; set answer_column, or add a judge"
             )
         self._report_templating(split)
         if split.has_system_messages:
@@ -225,8 +227,9 @@ class DatasetAgent(Agent):
                     "render the prompts yourself, and set raw_prompts"
                 )
                 break
-        with_tools = (prompt for prompt in split.examples if "tools" in prompt.template_variables)
-        for prompt in itertools.islice(with_tools, int(self.prompting.tokenizer is not None)):
+        with_tools = [prompt for prompt in split.examples if "tools" in prompt.template_variables]
+        if with_tools and self.prompting.tokenizer is not None:
+            prompt = with_tools[0]
             given = self.prompting.with_variables(prompt.template_variables)
             if given.text(prompt.content) == given.with_variables({"tools": None}).text(prompt.content):
                 warn(f"{where(prompt.row)}: its tools do not reach the prompt; set a chat_template that shows tools")

@@ -22,7 +22,7 @@ type Sampler = Callable[[list[int], int, tuple[str, ...]], Awaitable[Completion]
 @dataclass(frozen=True)
 class Turn:
     text: str
-    """Up to the end of a stop word, and without a stop token."""
+    """What was sampled, up to the end of a stop word, and without a stop token."""
     finish_reason: FinishReason
     stop_word: str | None = None
     opening: str = ""
@@ -32,10 +32,10 @@ class Turn:
 @dataclass(frozen=True)
 class Budget:
     tokens: int
-    """To sample, over all turns."""
+    """The most tokens to sample, over all turns."""
     turns: int | None = None
     seconds: float | None = None
-    """For the agent's own code, from one turn to the next."""
+    """The time limit on the agent's own code, from one turn to the next."""
     score_when_spent: float | None = None
 
 

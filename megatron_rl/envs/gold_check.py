@@ -24,9 +24,9 @@ _WRONG = "-918273645"
 class Trial:
     summary: str
     doubt: str | None = None
-    """Worth a warning."""
+    """What is worth a warning."""
     problem: str | None = None
-    """A run would stop for it."""
+    """What a run would stop for."""
 
 
 def try_gold_answers(agent: Agent, prompts: Sequence[Prompt], scorer: Scorer) -> Iterator[Trial]:
@@ -34,8 +34,8 @@ def try_gold_answers(agent: Agent, prompts: Sequence[Prompt], scorer: Scorer) ->
     for reward in agent.rubric.rewards.values():
         alone = Rubric({reward.name: dataclasses.replace(reward, judge=None, weight=1.0)}, {})
         routed = [prompt for prompt in prompts if reward in agent.rubric.route(prompt.source)]
-        tickets = [scorer.submit(alone, prompt, _attempts(agent, prompt)) for prompt in routed]
-        groups = [ticket.result() for ticket in tickets]
+        futures = [scorer.submit(alone, prompt, _attempts(agent, prompt)) for prompt in routed]
+        groups = [future.result() for future in futures]
         if reward.path != VERIFIERS["judge"]:
             yield _trial(reward, routed, groups)
         if reward.judge is not None:
@@ -85,12 +85,6 @@ def _trial(reward: Reward, prompts: Sequence[Prompt], groups: Sequence[Sequence[
         return Trial(
             summary, f"reward {name} refuses the gold answer {refused[0].gold!r:.80} of row {refused[0].row + 1}"
         )
-    return Trial(
-        summary,
-        report
-        or (
-            f"reward {name} takes {_WRONG} for a right answer; set its correct_above, or verifier: false"
-            if fooled
-            else None
-        ),
-    )
+    if fooled and not report:
+        report = f"reward {name} takes {_WRONG} for a right answer; set its correct_above, or verifier: false"
+    return Trial(summary, report or None)

@@ -6,7 +6,7 @@ import io
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Protocol
 
 import PIL.Image
 import PIL.ImageOps
@@ -32,10 +32,10 @@ class Vision(Protocol):
         """What stands in a prompt for an image of this width and height."""
 
     def place(self, image: Image) -> Image:
-        """With its `tokens` and `placeholder`."""
+        """The image with its `tokens` and `placeholder`."""
 
     def encode(self, image: Image) -> Image:
-        """With its `features` too."""
+        """A placed image with its `features`."""
 
 
 def required(vision: Vision | None) -> Vision:
@@ -44,7 +44,7 @@ def required(vision: Vision | None) -> Vision:
     return vision
 
 
-def read_images(cell: Any, folder: Path) -> tuple[Image, ...]:
+def read_images(cell: object, folder: Path) -> tuple[Image, ...]:
     """`cell` is one image, a list of them, or empty. Paths start from `folder`."""
     images = []
     for name, data in _files(cell, folder):
@@ -54,19 +54,22 @@ def read_images(cell: Any, folder: Path) -> tuple[Image, ...]:
     return tuple(images)
 
 
-def check_images(cell: Any, folder: Path) -> list[tuple[str, tuple[int, int]]]:
-    """Each one's digest and size as stored. This finds damage at a fraction of the cost of decoding."""
+def check_images(cell: object, folder: Path) -> list[tuple[str, tuple[int, int]]]:
+    """Each image's digest and size as stored. This finds damage at a fraction of the cost of decoding."""
     found = []
     for name, data in _files(cell, folder):
         with _opened(name, data) as picture:
             found.append((Image.of(data).digest, picture.size))
             picture.draft(None, (1, 1))
-            picture.verify() if picture.format == "PNG" else picture.load()
+            if picture.format == "PNG":
+                picture.verify()
+            else:
+                picture.load()
     return found
 
 
 def marked(content: str | Messages, count: int) -> str | Messages:
-    """With a mark for each image. A prompt that has none gets them before the user's first words, as in TRL."""
+    """The prompt with a mark for each image. If it has none, they go before the user's first words, as in TRL."""
     texts = [content] if isinstance(content, str) else [message["content"] or "" for message in content]
     marks = sum(text.count(MARK) for text in texts)
     if marks == count:
@@ -79,7 +82,7 @@ def marked(content: str | Messages, count: int) -> str | Messages:
     return [m | {"content": MARK * count + texts[place]} if place == first else m for place, m in enumerate(content)]
 
 
-def _files(cell: Any, folder: Path) -> Iterator[tuple[str, bytes]]:
+def _files(cell: object, folder: Path) -> Iterator[tuple[str, bytes]]:
     values = cell if isinstance(cell, list | tuple) else [] if cell is None or cell == "" else [cell]
     for number, value in enumerate(values, 1):
         name = f"image {number}"
@@ -147,7 +150,7 @@ def _is_plain(picture: PIL.Image.Image) -> bool:
 
 
 def _as_png(picture: PIL.Image.Image) -> bytes:
-    """Upright, and on white where it is transparent."""
+    """The picture upright, and on white where it is transparent."""
     upright = PIL.ImageOps.exif_transpose(picture)
     if upright.mode.startswith("I;16"):  # converting would cut off all above 255
         upright = upright.convert("I").point(lambda value: value / 257)

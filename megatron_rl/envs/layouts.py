@@ -12,7 +12,7 @@ from typing import Any
 from megatron_rl.envs.images import MARK
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.rewards.answers import gold_in
-from megatron_rl.rollout import Messages
+from megatron_rl.rollout import Messages, Row
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
 _ANSWERS = ("reward_model.ground_truth", "gold_answer", "answer", "ground_truth", "expected_answer", "solution")
@@ -43,7 +43,7 @@ class Layout:
     @classmethod
     def of(
         cls,
-        rows: Sequence[dict[str, Any]],
+        rows: Sequence[Row],
         prompt: str | None = None,
         answer: str | None = None,
         images: str | bool = True,
@@ -66,7 +66,7 @@ class Layout:
         prompt, answer = (label(field).strip().lower() for field in (self.prompt, self.answer))
         return _NAMES.get((prompt, answer), "TRL" if prompt == "prompt" else "custom")
 
-    def content(self, row: dict[str, Any]) -> str | Messages:
+    def content(self, row: Row) -> str | Messages:
         value = value_at(row, self.prompt)
         if type(value) is str and value and value[0] != "[" and not value.isspace():
             return value
@@ -87,7 +87,7 @@ class Layout:
             f"{label(self.prompt)!r} is {value!r:.60}; give text, or a list of messages with role and content"
         )
 
-    def variables(self, row: dict[str, Any]) -> dict[str, Any]:
+    def variables(self, row: Row) -> dict[str, object]:
         """What the row gives the chat template beside its messages."""
         if value_at(row, self.tools) is None and value_at(row, self.template_variables) is None:
             return {}
@@ -100,16 +100,16 @@ class Layout:
         are_schemas = tools and all(isinstance(tool, dict) for tool in tools)
         return (variables or {}) | ({"tools": tools} if are_schemas else {})
 
-    def lists_tools(self, row: dict[str, Any]) -> bool:
+    def lists_tools(self, row: Row) -> bool:
         return bool(_structure(value_at(row, self.tools)))
 
-    def image_cell(self, row: dict[str, Any]) -> Any:
+    def image_cell(self, row: Row) -> object:
         value = value_at(row, self.images)
         if (isinstance(value, float) and math.isnan(value)) or (isinstance(value, dict) and not any(value.values())):
             return None  # as pandas and `datasets` write an empty cell
         return _literal(value) if isinstance(value, str) and value.startswith("[") else value  # a CSV cell
 
-    def _with_parts_joined(self, message: Any) -> Any:
+    def _with_parts_joined(self, message: object) -> object:
         """TRL's list of typed parts, as text with verl's marks."""
         if not (isinstance(message, dict) and isinstance(parts := message.get("content"), list) and parts):
             return message
@@ -126,22 +126,22 @@ class Layout:
                 texts.append(MARK)
         return message | {"content": "".join(texts)}
 
-    def gold(self, row: dict[str, Any]) -> Any:
+    def gold(self, row: Row) -> object:
         value = value_at(row, self.answer)
         value = as_text(value[0] if isinstance(value, list) and len(value) == 1 else value)
         return (gold_in(value) or None) if isinstance(value, str) else value
 
-    def data_source(self, row: dict[str, Any]) -> str | None:
+    def data_source(self, row: Row) -> str | None:
         if self.source is None:
             return "math" if label(self.answer).strip().lower() == "gold_answer" else None
         return None if (value := row.get(self.source[0])) is None else str(value).strip()
 
     def columns(self, names: Iterable[str]) -> list[str]:
-        """Those that rewards receive: all but the prompt's own and its images."""
+        """The columns that rewards receive: all but the prompt's own and its images."""
         return [name for name in names if (name,) not in (self.prompt, self.images)]
 
 
-def find_field(rows: Sequence[dict[str, Any]], name: str) -> Field | None:
+def find_field(rows: Sequence[Row], name: str) -> Field | None:
     """Letter case and spaces around a column's name do not matter. `a.b` is the key b inside the column a."""
     names = list(dict.fromkeys(key for row in rows for key in row))
     for column, *inside in ([name], name.split(".")):
@@ -153,13 +153,13 @@ def find_field(rows: Sequence[dict[str, Any]], name: str) -> Field | None:
     return None
 
 
-def require_field(rows: Sequence[dict[str, Any]], name: str, purpose: str) -> Field:
+def require_field(rows: Sequence[Row], name: str, purpose: str) -> Field:
     if field := find_field(rows, name):
         return field
     raise UserError(f"there is no column {name!r} for {purpose}; {suggestion(name, {k for row in rows for k in row})}")
 
 
-def value_at(row: dict[str, Any], field: Field | None) -> Any:
+def value_at(row: Row, field: Field | None) -> Any:
     if field is None:
         return None
     value = row.get(field[0])
@@ -177,7 +177,7 @@ def label(field: Field | None) -> str:
     return ".".join(field or ())
 
 
-def as_text(value: Any) -> Any:
+def as_text(value: object) -> object:
     """Numbers as a person would type them: 18.0 is "18". NaN is how pandas writes a missing value."""
     if type(value) is str or not isinstance(value, int | float | Decimal):
         return value
@@ -189,14 +189,14 @@ def as_text(value: Any) -> Any:
     return text.rstrip("0").removesuffix(".") if "." in text else text
 
 
-def without_nulls(value: Any) -> Any:
+def without_nulls(value: object) -> object:
     """Arrow gives every mapping in a column the keys of all the others, with None as their value."""
     if isinstance(value, dict):
         return {key: without_nulls(item) for key, item in value.items() if item is not None}
     return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
-def _is_message(turn: Any) -> bool:
+def _is_message(turn: object) -> bool:
     if not isinstance(turn, dict) or not isinstance(turn.get("role"), str):
         return False
     if (content := as_text(turn.get("content"))) is None:
@@ -206,13 +206,13 @@ def _is_message(turn: Any) -> bool:
     return isinstance(content, str) or (isinstance(content, dict) and turn["role"] == "tool")
 
 
-def _structure(cell: Any) -> Any:
-    """None for an empty cell."""
+def _structure(cell: object) -> object:
+    """The list or mapping that a cell holds, perhaps as text. None for an empty cell."""
     cell = as_text(cell)
     return (_literal(cell.strip()) if cell.strip() else None) if isinstance(cell, str) else cell
 
 
-def _literal(text: str) -> Any:
+def _literal(text: str) -> object:
     """A structure that was saved into a text cell, as JSON or by pandas."""
     for parse in (json.loads, ast.literal_eval):
         try:

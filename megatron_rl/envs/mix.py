@@ -1,8 +1,7 @@
-"""A weighted mix of environments, and which prompts each collection gets."""
+"""A weighted mix of environments, and which prompts each rollout batch gets."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 from megatron_rl.envs.agent import Agent
 from megatron_rl.errors import UserError
@@ -14,7 +13,7 @@ class Entry:
     agent: Agent
     weight: float
     """0 for an environment that is only evaluated."""
-    arguments: dict[str, Any] = field(default_factory=dict)
+    arguments: dict[str, object] = field(default_factory=dict)
     """Its `agent_args`, as written."""
 
 
@@ -36,11 +35,11 @@ class Mix:
                     "raise its weight or --grpo-prompts-per-step"
                 )
 
-    def ticket(self, collection: int, index: int) -> tuple[str, int]:
-        """A collection's `index`-th group: its environment, and its place in that one's endless order."""
+    def ticket(self, rollout_batch: int, index: int) -> tuple[str, int]:
+        """A rollout batch's `index`-th group: its environment, and its place in that one's endless order."""
         for env_id, share in self.shares.items():
             if index < share:
-                return env_id, self._offsets.get(env_id, 0) + collection * share + index
+                return env_id, self._offsets.get(env_id, 0) + rollout_batch * share + index
             index -= share
         raise IndexError(index)
 
@@ -48,12 +47,12 @@ class Mix:
         """Each later round of sampling has a shuffle of its own."""
         return self.agents[ticket[0]].train_prompt(ticket[1], self._seed + (round << 32))
 
-    def drawn_before(self, collection: int) -> dict[str, int]:
-        return {env_id: self._offsets.get(env_id, 0) + collection * share for env_id, share in self.shares.items()}
+    def drawn_before(self, rollout_batch: int) -> dict[str, int]:
+        return {env_id: self._offsets.get(env_id, 0) + rollout_batch * share for env_id, share in self.shares.items()}
 
-    def continue_at(self, collection: int, drawn: dict[str, int]) -> None:
-        """Earlier collections, perhaps of another size, took `drawn` prompts."""
-        self._offsets = {env_id: drawn.get(env_id, 0) - collection * share for env_id, share in self.shares.items()}
+    def continue_at(self, rollout_batch: int, drawn: dict[str, int]) -> None:
+        """Earlier rollout batches, perhaps of another size, took `drawn` prompts."""
+        self._offsets = {env_id: drawn.get(env_id, 0) - rollout_batch * share for env_id, share in self.shares.items()}
 
     def eval_prompts(self, limit: int) -> list[Prompt]:
         return [prompt for agent in self.agents.values() for prompt in agent.eval_prompts(limit)]

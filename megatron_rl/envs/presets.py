@@ -7,10 +7,10 @@ from typing import Literal
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.dataset import DatasetAgent
 from megatron_rl.envs.layouts import Field, Layout, as_text, find_field, require_field
-from megatron_rl.envs.tables import Row, has_splits
+from megatron_rl.envs.tables import has_splits
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.builtin import numbers_in
-from megatron_rl.rollout import Messages
+from megatron_rl.rollout import Messages, Row
 
 _INSTRUCTIONS = {
     "tagged": "Work through the problem, and end with the final answer alone in tags, like this: <answer>42</answer>",

@@ -7,7 +7,7 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from megatron_rl.envs.images import MARK, Vision, required
 from megatron_rl.errors import UserError
@@ -20,7 +20,7 @@ _CHUNK_CHARACTERS, _TOKENS_LOST_AT_A_CUT = 2**15, 16
 _SHORTEST_TURN_MARK = 7  # "[/INST]"; a shorter one, such as "A:", may well be part of a question
 _CALL_ID = "call00000"  # Mistral's templates demand nine letters or digits
 _END_OF_TEXT = re.compile("end.?of.?text")
-_CONTINUING = {"add_generation_prompt": False, "continue_final_message": True}
+_CONTINUING: dict[str, object] = {"add_generation_prompt": False, "continue_final_message": True}
 
 
 class Tokenizer(Protocol):
@@ -29,7 +29,7 @@ class Tokenizer(Protocol):
     vision: Vision | None
     """None for a model that reads only text."""
 
-    def render(self, messages: Messages, template: str | None, variables: dict[str, Any]) -> str:
+    def render(self, messages: Messages, template: str | None, variables: dict[str, object]) -> str:
         """The chat as text, ready for the model's turn. Without `template`, by the tokenizer's own.
 
         `variables` are further arguments of transformers' `apply_chat_template`.
@@ -80,7 +80,7 @@ class Prompting:
     system_prompt: str | None = None
     instruction: str | None = None
     template: str | None = None
-    variables: dict[str, Any] = field(default_factory=dict)
+    variables: dict[str, object] = field(default_factory=dict)
 
     @property
     def is_chat(self) -> bool:
@@ -97,7 +97,7 @@ class Prompting:
             messages.insert(0, {"role": "system", "content": self.system_prompt})
         return messages
 
-    def with_variables(self, variables: dict[str, Any]) -> "Prompting":
+    def with_variables(self, variables: dict[str, object]) -> "Prompting":
         """A row's own variables go over the environment's."""
         return dataclasses.replace(self, variables=self.variables | variables) if variables else self
 
@@ -153,7 +153,7 @@ class Prompting:
         return ""
 
     def place(self, images: tuple[Image, ...]) -> tuple[Image, ...]:
-        """Each with the tokens that stand for it."""
+        """The images, each with the tokens that stand for it."""
         if not images or self.tokenizer is None:
             return images
         return tuple(map(required(self.tokenizer.vision).place, images))
@@ -194,7 +194,9 @@ class Prompting:
         if not self.is_chat:
             raise UserError("calls reply(), which needs a chat template; set chat_template, or call append()")
         encode, history = self.tokenizer.encode_piece, self.messages(content)
-        history[len(history) - (history[-1]["role"] == "assistant") :] = [{"role": "assistant", "content": _SLOT}]
+        if history[-1]["role"] == "assistant":  # a prefill is part of the model's turn
+            history.pop()
+        history.append({"role": "assistant", "content": _SLOT})
         try:
             frame = self._frame(history, replies)
         except UserError:

@@ -30,13 +30,13 @@ def cached(key: object, suffix: str, write: Callable[[Path], None]) -> Path:
 
 
 def stamp(path: Path) -> list[str | int]:
-    """It changes with any edit, also one that restores the time of the last modification."""
+    """What changes with any edit of the file, also one that restores the time of the last modification."""
     status = path.stat()
     return [str(path.resolve()), status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns]
 
 
 def file_digest(path: Path) -> str:
-    """Of every byte. A large file is read again only after it has been touched."""
+    """A digest of every byte. A large file is read again only after it has been touched."""
 
     def read() -> str:
         with path.open("rb") as file:

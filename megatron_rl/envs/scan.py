@@ -1,14 +1,15 @@
 """Checking every row of a dataset before a run starts. The findings for a large one are kept for the next start."""
 
 import array
+import contextlib
 import dataclasses
 import functools
 import hashlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from decimal import Decimal
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -16,10 +17,10 @@ from megatron_rl.envs.images import check_images, marked, required
 from megatron_rl.envs.layouts import Field, Layout, label, value_at
 from megatron_rl.envs.prompting import Prompting
 from megatron_rl.envs.row_cache import cached
-from megatron_rl.envs.tables import Row, Table
+from megatron_rl.envs.tables import Table
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.rubric import Rubric
-from megatron_rl.rollout import Messages
+from megatron_rl.rollout import Messages, Row
 
 _MESSAGE_TOKENS, _TOOLS_TOKENS = 32, 1024  # more than a template spends on one, and on explaining tools
 _ROWS_WORTH_KEEPING = 10_000
@@ -37,7 +38,7 @@ class Reading:
     needs_scores: bool
     """False if the episode may give a score itself."""
     fields: Sequence[Field]
-    """Those that `content` reads."""
+    """The fields that `content` reads."""
     pass_rate: Field | None = None
     skips_broken_rows: bool = False
     content_name: str | None = None
@@ -50,7 +51,7 @@ class Findings:
 
     columns: list[str]
     sizes: np.ndarray = field(default_factory=lambda: np.zeros(0))
-    """No fewer than each prompt's tokens."""
+    """An upper bound on each prompt's tokens."""
     pass_rates: np.ndarray = field(default_factory=lambda: np.zeros(0))
     examples: list[int] = field(default_factory=list)
     """A row for each sequence of roles, with tools and without, as a template may refuse some."""
@@ -60,9 +61,9 @@ class Findings:
     doubtful: list[int] = field(default_factory=list)
     """Rows whose gold answer a reward is unlikely ever to accept."""
     rendered: int | None = None
-    """The first whose prompt has been through the chat template already."""
+    """The first row whose prompt has been through the chat template already."""
     odd_tools: int | None = None
-    """The first whose `tools` are no tools' schemas."""
+    """The first row whose `tools` are no tools' schemas."""
     image_digest: str | None = None
 
     def save(self, path: Path) -> None:
@@ -96,7 +97,7 @@ class _Scan:
         self._table, self._rows, self._reading = table, rows, reading
         self._found = Findings([])
         self._images = hashlib.sha256()
-        self._examples: dict[Any, int] = {}
+        self._examples: dict[Hashable, int] = {}
 
     def run(self) -> Findings:
         reading, layout, found = self._reading, self._reading.layout, self._found
@@ -130,8 +131,8 @@ class _Scan:
         found.image_digest = None if self._images.digest() == hashlib.sha256().digest() else self._images.hexdigest()
         return found
 
-    def _check_prompt(self, index: int, row: Row) -> tuple[Any, int]:
-        """Its shape, and no fewer than its tokens."""
+    def _check_prompt(self, index: int, row: Row) -> tuple[Hashable, int]:
+        """The prompt's roles and template variables, and an upper bound on its tokens."""
         reading, layout, found = self._reading, self._reading.layout, self._found
         content, variables, mark = reading.content(row), layout.variables(row), reading.prompting.turn_mark
         if isinstance(content, str):
@@ -149,7 +150,7 @@ class _Scan:
         return (roles, *variables), size
 
     def _check_images(self, index: int, row: Row, content: str | Messages) -> int:
-        """No fewer than the tokens that the row's images take, whichever way up they turn out to be."""
+        """An upper bound on the tokens that the row's images take, whichever way up they turn out to be."""
         found = check_images(self._reading.layout.image_cell(row), self._table.folder(index))
         tokenizer = self._reading.prompting.tokenizer
         if found or (tokenizer and tokenizer.vision):  # to any other model, a mark is text
@@ -183,10 +184,8 @@ class _Scan:
         return check
 
 
-def _pass_rate(value: Any) -> float:
-    try:
-        if 0 <= float(value) <= 1:
+def _pass_rate(value: object) -> float:
+    with contextlib.suppress(TypeError, ValueError):
+        if isinstance(value, str | int | float | Decimal) and 0 <= float(value) <= 1:
             return float(value)
-    except (TypeError, ValueError):
-        pass
     raise UserError(f"pass_rate is {value!r:.60}; difficulty balancing needs a number from 0 to 1")

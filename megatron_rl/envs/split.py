@@ -52,7 +52,7 @@ class Split:
 
     @property
     def image_digests(self) -> list[str]:
-        """One for all the images, whose files a table may only name. Empty if there are none."""
+        """One digest of all the images, whose files a table may only name. Empty if there are none."""
         return [self.findings.image_digest] if self.findings.image_digest else []
 
     @property
@@ -64,7 +64,7 @@ class Split:
         prompting = self.reading.prompting
         self.overlong: list[int] = []
         self.overlong_estimate = 0
-        """How many there are; more than `overlong` lists if only a sample could be tokenised."""
+        """How many prompts are over-long; more than `overlong` lists if only a sample could be tokenised."""
         if prompting.tokenizer is None:
             return
         empty = prompting.tokens("?")

@@ -19,7 +19,7 @@ from megatron_rl.errors import UserError, suggestion
 from megatron_rl.jsonl import MAX_ROW_CHARACTERS, open_bytes, read_lines
 
 MAX_WORKBOOK_BYTES = 2**30
-"""Unpacked."""
+"""The limit on a workbook's unpacked size."""
 _ROWS_ABOVE_A_HEADER = 20
 _BYTES_FOR_AN_ENCODING = 2**24
 # Among all code pages, a few accents would be guessed wrongly as often as not.
@@ -33,26 +33,28 @@ _FIGURE = re.compile(r"[-$€£]{0,2} ?\d+(?:[.,\s]\d+)* ?[%€]?|=[A-Z]+\(.*\)"
 
 type Record = tuple[int, list[str]]
 """A row's number, and its cells."""
+type Rows = Iterator[tuple[int, str]]
+"""Each row's line number, or minus its number where rows have no lines; and the row as JSON."""
 type Note = Callable[[str], None]
 
 
-def csv_rows(path: Path, note: Note) -> Iterator[tuple[int, str]]:
+def csv_rows(path: Path, note: Note) -> Rows:
     import chardet
 
     with open_bytes(path) as file:
         sample = file.read(_BYTES_FOR_AN_ENCODING)
     encoding = chardet.detect(sample, max_bytes=len(sample) + 1, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    if not encoding.lower().startswith("utf") and (words := re.search(rb"[ -~]{0,20}[^\0-\x7f].{0,20}", sample)):
-        example = words[0].decode(encoding, "replace").strip()
-        note(f"is not UTF-8, and is read as {encoding}; if {example!r} is not what it says, save it as UTF-8")
-    else:  # a sample in ASCII says nothing of the rest
-        encoding = encoding if encoding.lower().startswith("utf") else "utf-8"
+    if not encoding.lower().startswith("utf"):
+        if words := re.search(rb"[ -~]{0,20}[^\0-\x7f].{0,20}", sample):
+            example = words[0].decode(encoding, "replace").strip()
+            note(f"is not UTF-8, and is read as {encoding}; if {example!r} is not what it says, save it as UTF-8")
+        else:  # a sample in ASCII says nothing of the rest
+            encoding = "utf-8"
     dialect = _Dialect.of(path, encoding, note)
     return _rows(dialect.records, f"{path} line", note, dialect.separator)
 
 
-def workbook_rows(path: Path, note: Note, sheet: str | None = None) -> Iterator[tuple[int, str]]:
-    """Row numbers are negative, as they count no lines."""
+def workbook_rows(path: Path, note: Note, sheet: str | None = None) -> Rows:
     import openpyxl
 
     with zipfile.ZipFile(path) as archive:
@@ -81,7 +83,7 @@ def _sheet_records(sheet: Any) -> Iterator[Record]:
             yield number, cells
 
 
-def _cell_text(value: Any) -> str:
+def _cell_text(value: object) -> str:
     if isinstance(value, datetime.datetime):
         return value.isoformat(" ").removesuffix(" 00:00:00")
     if isinstance(value, datetime.time):
@@ -100,6 +102,7 @@ class _Dialect:
 
     @classmethod
     def of(cls, path: Path, encoding: str, note: Note) -> "_Dialect":
+        """The header decides, since sniffers are misled by titles, and split a lone column at its punctuation."""
         lines = read_lines(path, MAX_ROW_CHARACTERS, encoding)
         number, first = next(((number, line) for number, line in lines if line.strip()), (1, ""))
         if hint := re.fullmatch(r"sep=(.)\s*", first):  # Excel's
@@ -147,10 +150,10 @@ class _Dialect:
         """How many rows follow the header, if each has as many cells as it has."""
         try:
             start, header = _header(self.records())
-            widths = [len(cells) for line, cells in self.records() if line > start]
+            cell_counts = [len(cells) for line, cells in self.records() if line > start]
         except UserError:
             return None
-        return len(widths) if len(header) > 1 and set(widths) == {len(header)} else None
+        return len(cell_counts) if len(header) > 1 and set(cell_counts) == {len(header)} else None
 
 
 def _names_a_prompt(cells: list[str]) -> bool:
@@ -158,13 +161,13 @@ def _names_a_prompt(cells: list[str]) -> bool:
 
 
 def _header(records: Iterator[Record] | list[Record]) -> Record:
-    """Titles may stand above it. They fill fewer cells than it does."""
+    """The row that names the columns. Titles may stand above it, and fill fewer cells than it does."""
     top = list(itertools.islice(records, _ROWS_ABOVE_A_HEADER))
     filled = [sum(map(bool, map(str.strip, cells))) for _, cells in top]
-    is_widest_so_far = [
+    is_fullest_so_far = [
         count == 1 == max(filled) or count > max(filled[:at], default=0) for at, count in enumerate(filled)
     ]
-    named = (each for each, fits in zip(top, is_widest_so_far, strict=True) if fits and _names_a_prompt(each[1]))
+    named = (each for each, fits in zip(top, is_fullest_so_far, strict=True) if fits and _names_a_prompt(each[1]))
     wide = (each for each, count in zip(top, filled, strict=True) if count > 1)
     line, cells = next(itertools.chain(named, wide, top), (1, []))
     return line, [cell.strip() for cell in cells]
@@ -175,10 +178,8 @@ def _is_total(cells: list[str]) -> bool:
     return bool(_TOTAL.fullmatch(first)) and len(cells) > 1 and all(map(_FIGURE.fullmatch, figures))
 
 
-def _rows(
-    records: Callable[[], Iterator[Record]], place: str, note: Note, separator: str | None
-) -> Iterator[tuple[int, str]]:
-    """An empty cell is None. A workbook has no separator."""
+def _rows(records: Callable[[], Iterator[Record]], place: str, note: Note, separator: str | None) -> Rows:
+    """The rows below the header, with None for an empty cell. `separator` is None for a workbook."""
     start, header = _header(records())
     if repeated := [name for name in header if name and header.count(name) > 1]:
         raise UserError(f"{place} {start}: the header has {repeated[0]!r} twice; rename one")
@@ -201,9 +202,8 @@ def _rows(
     for column in columns:
         column.settle(separator, place, note)
     if totals:
-        note(
-            f"{unit} {min(totals)} holds totals, and is left out" + f", like {len(totals) - 1} more" * (len(totals) > 1)
-        )
+        others = f", like {len(totals) - 1} more" if len(totals) > 1 else ""
+        note(f"{unit} {min(totals)} holds totals, and is left out{others}")
     encode, named = json.JSONEncoder(ensure_ascii=False).encode, len(header) - header.count("")
     for line, cells in data():
         if (separator and len(cells) < named) or "".join(cells[len(header) :]).strip():
@@ -220,23 +220,24 @@ def _rows(
 
 @dataclass
 class _Column:
-    """It holds numbers if that changes none of its cells' spelling."""
+    """A column's cells so far. It holds numbers if that changes none of its cells' spelling."""
 
     name: str
     has_only_numbers: bool = True
     has_only_figures: bool = True
-    """Numbers, or what are numbers if their comma is a decimal one."""
+    """Whether each cell is a number, or would be if its comma is a decimal one."""
     has_points_or_lists: bool = False
     decimal: tuple[int, str] | None = None
     """The first cell like 2,5."""
     undecided: tuple[int, str] | None = None
-    """The first like 1,250."""
+    """The first cell like 1,250."""
     has_decimal_commas: bool = False
 
     def see(self, cell: str, line: int) -> None:
-        if not cell or len(cell) > 40:
-            self.has_only_numbers &= not cell
-            self.has_only_figures &= not cell
+        if not cell:
+            return
+        if len(cell) > 40:
+            self.has_only_numbers = self.has_only_figures = False
         elif "," in cell and _DECIMAL_COMMA.fullmatch(cell):
             self.has_only_numbers = False
             if _THOUSANDS_COMMA.fullmatch(cell):
@@ -269,7 +270,7 @@ class _Column:
                 f"such cells are read as {reading}; if they mean {other}, write them so"
             )
 
-    def value(self, cell: str) -> Any:
+    def value(self, cell: str) -> str | float | None:
         if not (bare := cell.strip()):
             return None
         if self.has_decimal_commas and _DECIMAL_COMMA.fullmatch(bare):

@@ -2,21 +2,28 @@
 
 import bisect
 import contextlib
+import ctypes
 import functools
 import itertools
 import json
+import mmap
 import re
 from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from megatron_rl.digests import digest
 from megatron_rl.endpoints import raise_if_outage
-from megatron_rl.envs.mapped_files import MappedFiles
 from megatron_rl.envs.row_cache import cached, file_digest, stamp
+from megatron_rl.envs.spreadsheets import Rows
 from megatron_rl.envs.text_files import READERS
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.jsonl import parse_object
+from megatron_rl.rollout import Row
+
+if TYPE_CHECKING:
+    import pyarrow as pa
+    from datasets import Dataset
 
 _BATCH_ROWS, _BATCH_BYTES = 2048, 2**26
 _ROWS_FOR_A_FINGERPRINT = 256
@@ -26,16 +33,43 @@ _LISTS_FILES = re.compile(rb"^\W*data_(files|dir):", re.M)
 _SETS_THE_READER = re.compile(
     rb"^[ -]+(field|sep|delimiter|column_names|header|skiprows|encoding|columns|filters):", re.M
 )
+_MAPS = Path("/proc/self/maps")
+_SMALL_BYTES = 2**24
 
-type Row = dict[str, Any]
+
+class _MappedFiles:
+    """Keeps a memory-mapped dataset out of the resident set, which job schedulers count against every rank.
+
+    Linux maps megabytes around each row that is read, so a few hundred prompts would take in a whole file.
+    """
+
+    def __init__(self, dataset: "Dataset") -> None:
+        self._table = dataset.data  # its mappings last as long as it does
+        self._regions: list[tuple[int, int]] = []
+        if _MAPS.exists() and sum(Path(file["filename"]).stat().st_size for file in dataset.cache_files) > _SMALL_BYTES:
+            ours = [buffer.address for chunk in self._table.column(0).chunks for buffer in chunk.buffers() if buffer]
+            for line in _MAPS.read_text(errors="replace").splitlines():
+                span, permissions, _, _, inode, *_ = line.split()
+                start, stop = (int(address, 16) for address in span.split("-"))
+                # Only a read-only mapping of a file: any other would lose its content.
+                if "w" not in permissions and inode != "0" and any(start <= address < stop for address in ours):
+                    self._regions.append((start, stop - start))
+            self._madvise = ctypes.CDLL(None).madvise
+
+    def release(self) -> None:
+        """The pages stay in the system's cache, and come back when they are read."""
+        for start, size in self._regions:
+            self._madvise(ctypes.c_void_p(start), ctypes.c_size_t(size), mmap.MADV_DONTNEED)
 
 
 class Table:
-    def __init__(self, name: str, dataset: Any, file_digest: str | None = None, notes: Sequence[str] = ()) -> None:
+    def __init__(
+        self, name: str, dataset: "Dataset", file_digest: str | None = None, notes: Sequence[str] = ()
+    ) -> None:
         self._file_digest = file_digest
-        self.name, self._dataset, self._files = name, dataset, MappedFiles(dataset)
+        self.name, self._dataset, self._files = name, dataset, _MappedFiles(dataset)
         self.notes = notes
-        """What the user should hear of how it was read."""
+        """What the user should hear of how the table was read."""
         self._files.release()
         _leave_images_encoded(dataset.info.features)
 
@@ -63,12 +97,12 @@ class Table:
         return f"{self.name} row {index + 1}"
 
     def fingerprint(self) -> str:
-        """Of a file's every byte. Of a saved or a Hub dataset, its size and rows from end to end."""
+        """A digest of a file's every byte, or of a saved or Hub dataset's size and rows from end to end."""
         sampled = [*range(0, len(self), -(-len(self) // _ROWS_FOR_A_FINGERPRINT)), len(self) - 1]
         return self._file_digest or digest([len(self), *(self[index] for index in sampled)])
 
-    def cache_key(self) -> Any:
-        """Equal only for equal rows, and quick."""
+    def cache_key(self) -> object:
+        """A key that is quick to get, and equal only for equal rows."""
         return [self._dataset._fingerprint, *(stamp(Path(file["filename"])) for file in self._dataset.cache_files)]
 
     def scan(self, rows: range, columns: Collection[str]) -> Iterator[Row]:
@@ -114,30 +148,35 @@ class _Joined(Table):
     def of(cls, name: str, tables: Sequence[Table], root: Path | None = None) -> "_Joined":
         return cls(name, [(table, range(len(table))) for table in tables], root)
 
-    def _ask(self, method: str, index: int) -> Any:
+    def _find(self, index: int) -> tuple[Table, int]:
+        """The table that holds this row, and the row's index there."""
         place = bisect.bisect_right(self._starts, index) - 1
         part, rows = self._parts[place]
-        return getattr(part, method)(rows[index - self._starts[place]])
+        return part, rows[index - self._starts[place]]
 
     def folder(self, index: int) -> Path:
-        return self._root or self._ask("folder", index)
+        part, row = self._find(index)
+        return self._root or part.folder(row)
 
     def is_padded(self, index: int) -> bool:
-        return self._ask("is_padded", index)
+        part, row = self._find(index)
+        return part.is_padded(row)
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def __getitem__(self, index: int) -> Row:
-        return self._ask("__getitem__", index)
+        part, row = self._find(index)
+        return part[row]
 
     def where(self, index: int) -> str:
-        return self._ask("where", index)
+        part, row = self._find(index)
+        return part.where(row)
 
     def fingerprint(self) -> str:
         return digest([(part.fingerprint(), rows.start, rows.stop) for part, rows in self._parts])
 
-    def cache_key(self) -> Any:
+    def cache_key(self) -> object:
         return [(part.cache_key(), rows.start, rows.stop) for part, rows in self._parts]
 
     def scan(self, rows: range, columns: Collection[str]) -> Iterator[Row]:
@@ -182,7 +221,7 @@ def as_the_library_reads(name: str, config: str | None, split: str | None) -> Ta
 
 
 def has_splits(source: str | list[str], folder: Path) -> bool:
-    """A workbook's are its sheets."""
+    """Whether `split` can choose a part of the source. A workbook's splits are its sheets."""
     if isinstance(source, list):
         return any(has_splits(each, folder) for each in source)
     path = folder / Path(source).expanduser()
@@ -239,7 +278,7 @@ def _check_all_are_for_training(folder: Path, files: list[Path]) -> None:
 
 
 def _open_file(path: Path, sheet: str | None) -> Table:
-    """Through its copy in the library's cache, which is written a batch at a time."""
+    """Opens the file's copy in the library's cache, which is written a batch at a time."""
     import datasets
     import pyarrow as pa
 
@@ -262,9 +301,11 @@ def _open_file(path: Path, sheet: str | None) -> Table:
     return (_TextTable if suffix in READERS else Table)(str(path), dataset, content, [f"{path} {n}" for n in notes])
 
 
-def _leave_images_encoded(feature: Any) -> None:
-    """The library would decode them as it reads a batch, and could not say in which row one is damaged."""
-    if type(feature).__name__ == "Image":
+def _leave_images_encoded(feature: object) -> None:
+    """The library would decode images as it reads a batch, and could not say in which row one is damaged."""
+    import datasets
+
+    if isinstance(feature, datasets.Image):
         feature.decode = False
     elif isinstance(feature, dict | list):
         for inner in feature.values() if isinstance(feature, dict) else feature:
@@ -274,11 +315,11 @@ def _leave_images_encoded(feature: Any) -> None:
 
 
 def _batch_rows(rows: int, total_bytes: int) -> int:
-    """Fewer if they are large, as with images."""
+    """How many rows to read at once: fewer if they are large, as with images."""
     return max(1, min(_BATCH_ROWS, _BATCH_BYTES * rows // max(1, total_bytes)))
 
 
-def _record_batches(path: Path, read: Callable[[], Iterator[tuple[int, str]]]) -> tuple[Any, Iterator[Any]]:
+def _record_batches(path: Path, read: Callable[[], Rows]) -> tuple["pa.Schema", Iterator["pa.RecordBatch"]]:
     import pyarrow as pa
     import pyarrow.parquet as pq
 

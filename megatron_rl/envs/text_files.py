@@ -7,26 +7,23 @@ The `datasets` library's own readers know no lines, and change answers: "007" be
 import itertools
 import json
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 from megatron_rl.envs.layouts import PROMPT_COLUMNS
-from megatron_rl.envs.spreadsheets import csv_rows, workbook_rows
+from megatron_rl.envs.spreadsheets import Rows, csv_rows, workbook_rows
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import MAX_ROW_CHARACTERS, check_decoded, open_text, read_lines, too_large
 
 MAX_DOCUMENT_CHARACTERS = 2**28
-"""For one object that holds all the rows, and is read at once."""
+"""The limit for one object that holds all the rows, and is read at once."""
 _CHUNK = 2**20
-_BLANK = re.compile(r"\s*")
-
-type Rows = Iterator[tuple[int, str]]
+_NOT_BLANK = re.compile(r"\S")
 
 
 def _json_lines(path: Path, note: object = None) -> Rows:
     rows = ((number, line) for number, line in read_lines(path, MAX_ROW_CHARACTERS) if not line.isspace())
-    for first in itertools.islice(rows, 1):
+    if (first := next(rows, None)) is not None:
         is_a_document = first[1].lstrip().startswith("[") or first[1].strip() == "{"
         yield from _json(path) if is_a_document else itertools.chain([first], rows)
 
@@ -42,8 +39,8 @@ def _json(path: Path, note: object = None) -> Rows:
         yield line, row
 
 
-def _rows_inside(document: Any, path: Path) -> list[Any] | None:
-    """Those of an object that is a whole table, as pandas and web services write them. None if it is one row."""
+def _rows_inside(document: object, path: Path) -> list[object] | None:
+    """The rows of an object that is a whole table, as pandas and web services write them. None if it is one row."""
     if not isinstance(document, dict) or not document:
         return None
     parts = list(document.values())
@@ -67,17 +64,20 @@ def _rows_inside(document: Any, path: Path) -> list[Any] | None:
     return parts if len(parts) > 1 and _is_list_of(dict, parts) else None  # by their ids
 
 
-def _is_list_of(kind: type, value: Any) -> bool:
+def _is_list_of(kind: type, value: object) -> bool:
     return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
 
 
 def _json_values(path: Path) -> Rows:
-    """An array of objects, or objects one after another, without holding more than one of them."""
+    """An array of objects, or objects one after another. `json` parses each in turn, so only one is held.
+
+    Streaming parsers know no lines, and either refuse the NaN that Python writes or accept a missing comma.
+    """
     with open_text(path) as file:
         decoder, text, at, line = json.JSONDecoder(), "", 0, 1
         opened, closed, rows, expects_comma = False, False, 0, False
         while True:
-            start = _BLANK.match(text, at).end()  # type: ignore[union-attr]
+            start = found.start() if (found := _NOT_BLANK.search(text, at)) else len(text)
             line, at = line + text.count("\n", at, start), start
             if at == len(text):
                 text, at = file.read(_CHUNK), 0
@@ -122,4 +122,4 @@ READERS: dict[str, Callable[..., Rows]] = {
     ".json": _json,
     ".xlsx": workbook_rows,
 }
-"""Each takes the file, and a function to call with whatever the user should hear of how it was read."""
+"""The reader for each ending. It takes the file, and a function to call with notes on how it was read."""

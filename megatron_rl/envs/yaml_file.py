@@ -1,7 +1,6 @@
 """Reading a user's YAML file, within limits that keep a mistake from taking minutes or gigabytes."""
 
 from pathlib import Path
-from typing import Any
 
 import yaml
 
@@ -10,7 +9,7 @@ from megatron_rl.errors import UserError
 MAX_BYTES = 2**18
 MAX_DEPTH = 32
 MAX_VALUES = 50_000
-"""With every alias written out."""
+"""The most values in a file, with every alias written out."""
 
 
 class _Loader(yaml.SafeLoader):
@@ -19,16 +18,17 @@ class _Loader(yaml.SafeLoader):
         self._open = 0
         self._sizes: dict[int, tuple[int, int]] = {}  # (values, depth) of each finished node
 
-    def fetch_flow_collection_start(self, token_class: Any) -> None:
+    def fetch_flow_collection_start(self, token_class: type[yaml.Token]) -> None:
         """The scanner runs ahead of the composer, and takes quadratic time over open brackets."""
         _require(self.flow_level < MAX_DEPTH, f"it nests deeper than {MAX_DEPTH} levels", self.get_mark())
         super().fetch_flow_collection_start(token_class)
 
-    def compose_node(self, parent: Any, index: Any) -> Any:
+    def compose_node(self, parent: yaml.Node | None, index: yaml.Node | int | None) -> yaml.Node:
         mark, is_alias = self.peek_event().start_mark, self.check_event(yaml.AliasEvent)
         self._open += 1
         _require(self._open <= MAX_DEPTH, f"it nests deeper than {MAX_DEPTH} levels", mark)
-        node: Any = super().compose_node(parent, index)
+        node = super().compose_node(parent, index)
+        assert node is not None
         self._open -= 1
         if is_alias:
             _require(id(node) in self._sizes, "an alias refers to itself", mark)
@@ -58,12 +58,14 @@ class _TextLoader(_Loader):
     }
 
 
-def _require(holds: bool, problem: str, mark: Any) -> None:
+def _require(holds: bool, problem: str, mark: yaml.Mark) -> None:
     if not holds:
         raise yaml.MarkedYAMLError(problem=problem, problem_mark=mark)
 
 
-def read_yaml(path: Path, kind: str = "environment", flag: str = "--langrl-env-config", as_text: bool = False) -> Any:
+def read_yaml(
+    path: Path, kind: str = "environment", flag: str = "--langrl-env-config", as_text: bool = False
+) -> object:
     try:
         with path.open("rb") as file:
             text = file.read(MAX_BYTES + 1)

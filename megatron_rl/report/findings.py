@@ -1,4 +1,4 @@
-"""The usual failures. Each is judged on the run's last collections, so one that has passed raises no alarm."""
+"""The usual failures. Each is judged on the run's last rollout batches, so one that is over raises no alarm."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -39,7 +39,7 @@ def findings(history: History, last_collected: int = 0) -> list[Finding]:
 
 
 def _lately(history: History) -> str:
-    return "in the last collection" if history.window == 1 else f"in the last {history.window} collections"
+    return "in the last rollout batch" if history.window == 1 else f"in the last {history.window} rollout batches"
 
 
 def _not_finite(history: History) -> Iterator[Finding]:
@@ -95,7 +95,7 @@ def _outcomes(history: History, prefix: str, where: str = "") -> Iterator[Findin
 
 
 def _mismatch(history: History) -> Iterator[Finding]:
-    """Medians, since under a generation lag single collections swing between fresh and stale."""
+    """Medians, since under a generation lag single rollout batches swing between fresh and stale."""
     early, late = history.early("rl/logprob_mismatch_mean"), history.late("rl/logprob_mismatch_mean")
     if not late:
         return

@@ -7,26 +7,41 @@ from collections import Counter
 from collections.abc import Callable, Sequence
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+
+from pydantic_core import core_schema
 
 from megatron_rl.errors import UserError, located
+from megatron_rl.jsonl import JsonObject
+from megatron_rl.keys import Kind, Validator
 from megatron_rl.report.limits import Limits
 from megatron_rl.report.lines import number, records, rounded
 from megatron_rl.storage.checkpoints import step_of
 from megatron_rl.storage.files import check_format
 
-type Shown = dict[str, Any]
+type Shown = JsonObject
+"""A part of the page's data, as its script reads it."""
 
 # As a run begins a line. Nearly all of a large file is tokens of groups that are not shown, and need no parsing.
 _GROUP = re.compile(r'\{"format": \d+, "group": (\d+),')
 _SHORTEST_MESSAGE, _LONGEST_LABEL = 100, 200
+# The page shows whatever it can, so this asks less of a line than a replay does.
+_LIST = Kind("a list", core_schema.list_schema())
+_LINE = Validator(
+    {
+        "group": Kind("a whole number or a name", core_schema.is_instance_schema((int, str))),
+        **dict.fromkeys(("prompt_tokens", "response_tokens", "loss_mask", "turns", "images"), _LIST),
+        "rewards": Kind("an object", core_schema.dict_schema()),
+    },
+    required=["group"],
+    record_name="a rollout",
+)
 
 
 def sample_files(folder: Path, kind: str, limits: Limits, note: Callable[[str], None]) -> list[Shown]:
     """`kind` is rollouts or eval."""
     paths = {step: path for path in (folder / kind).glob("iter_*.jsonl") if (step := step_of(path)) is not None}
     steps = sorted(step for step in paths if step in limits.steps)
-    if kind == "rollouts" and limits.steps.start not in paths:  # the first step trains on an earlier collection
+    if kind == "rollouts" and limits.steps.start not in paths:  # the first step trains on an earlier rollout batch
         steps[:0] = sorted(step for step in paths if step < limits.steps.start)[-1:]
     if len(steps) > limits.files:
         note(f"{limits.files} of the {len(steps):,} files in {kind}/ are shown, evenly spaced (--files, --steps).")
@@ -42,7 +57,7 @@ def sample_files(folder: Path, kind: str, limits: Limits, note: Callable[[str], 
 
 
 def _spread[T](items: Sequence[T], count: int) -> list[T]:
-    """Evenly spaced, with the last and, if there is room, the first."""
+    """Evenly spaced items, with the last and, if there is room, the first."""
     if len(items) <= count:
         return list(items)
     return [items[-1 - round(place * (len(items) - 1) / max(count - 1, 1))] for place in reversed(range(count))]
@@ -59,8 +74,7 @@ def _sample_groups(path: Path, limits: Limits, note: Callable[[str], None]) -> S
     for line, record in records(path, note, skips):
         with located(f"{path} line {line}"):
             check_format(record, "it")
-            if not isinstance(record.get("group"), int | str):
-                raise UserError(f"group is {record.get('group')!r:.60}; it must be a whole number or a name")
+            _LINE({name: value for name, value in record.items() if value} | {"group": record.get("group")})
             name = str(record["group"])
             if name not in chosen and name not in passed_over:
                 chosen[name] = _group(record, limits.characters)
@@ -79,25 +93,25 @@ def _spare(groups: dict[str, Shown]) -> str:
     return max(reversed(groups), key=lambda name: counts[groups[name]["env"]])
 
 
-def _group(record: dict[str, Any], characters: int) -> Shown:
+def _group(record: JsonObject, characters: int) -> Shown:
     return {
         "name": _label(record["group"]),
         "env": _label(record.get("env_id")) or "default",
         "row": _label(record.get("row")),
         "prompt": _prompt(record, characters),
         "columns": _message("", record["columns"], characters) if record.get("columns") else None,
-        "images": len(_field(record, "images", list)),
+        "images": len(record.get("images") or []),
         "responses": [],
     }
 
 
-def _response(record: dict[str, Any], group: Shown, characters: int) -> Shown:
-    tokens, mask = _field(record, "response_tokens", list), _field(record, "loss_mask", list)
-    prompt, turns = _prompt(record, characters), _field(record, "turns", list)
+def _response(record: JsonObject, group: Shown, characters: int) -> Shown:
+    tokens, mask = record.get("response_tokens") or [], record.get("loss_mask") or []
+    prompt, turns = _prompt(record, characters), record.get("turns") or []
     return {
         "reward": number(record.get("reward"), "reward"),
         "advantage": rounded(number(record.get("advantage"), "advantage")),
-        "scores": [[_label(name), number(score, name)] for name, score in _field(record, "rewards", dict).items()],
+        "scores": [[_label(name), number(score, name)] for name, score in (record.get("rewards") or {}).items()],
         "tokens": mask.count(1) if turns and mask else len(tokens),
         "correct": record.get("correct") is True,
         "cutOff": record.get("finish_reason") == "length",
@@ -122,17 +136,11 @@ def _summarised(group: Shown, limit: int) -> Shown:
     }
 
 
-def _field[T](record: dict[str, Any], name: str, kind: type[T]) -> T:
-    if not isinstance(value := record.get(name) or kind(), kind):
-        raise UserError(f"{name} is {value!r:.60}; it must be {'a list' if kind is list else 'an object'}")
-    return value
+def _prompt(record: JsonObject, characters: int) -> list[Shown]:
+    return _messages(record.get("prompt"), record.get("prompt_tokens") or [], characters)
 
 
-def _prompt(record: dict[str, Any], characters: int) -> list[Shown]:
-    return _messages(record.get("prompt"), _field(record, "prompt_tokens", list), characters)
-
-
-def _messages(content: Any, tokens: list[Any], characters: int) -> list[Shown]:
+def _messages(content: object, tokens: list[object], characters: int) -> list[Shown]:
     """Messages share the characters. Of too many, the middle ones are left out."""
     if content is None:
         return [_message("token ids", " ".join(map(str, tokens)), characters)]
@@ -151,8 +159,8 @@ def _messages(content: Any, tokens: list[Any], characters: int) -> list[Shown]:
     return [_message(role, text, share) for role, text in pairs]
 
 
-def _said(message: dict[str, Any]) -> str:
-    """With whatever else it holds, such as tool calls."""
+def _said(message: JsonObject) -> str:
+    """A message's text, with whatever else it holds, such as tool calls."""
     content = message.get("content") or ""
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         content = "".join(_text(part.get("text", f"[{part.get('type')}]")) for part in content)
@@ -160,7 +168,7 @@ def _said(message: dict[str, Any]) -> str:
     return "\n".join(_text(part) for part in (content, rest) if part)
 
 
-def _message(role: str, content: Any, characters: int) -> Shown:
+def _message(role: str, content: object, characters: int) -> Shown:
     """A long text loses its middle, since the answer is at the end."""
     text, half = _text(content), characters // 2
     if (extra := len(text) - characters) <= 0:
@@ -168,9 +176,9 @@ def _message(role: str, content: Any, characters: int) -> Shown:
     return {"role": role, "text": text[:half], "omitted": extra, "end": text[half + extra :]}
 
 
-def _text(value: Any) -> str:
+def _text(value: object) -> str:
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
-def _label(value: Any) -> str:
+def _label(value: object) -> str:
     return "" if value is None else _text(value)[:_LONGEST_LABEL]

@@ -1,14 +1,13 @@
 """A run's metrics and profile, read in one pass, into memory that does not grow with the run."""
 
-import itertools
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
-from typing import Any
 
 from megatron_rl.errors import UserError, located
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.report.limits import ALL_STEPS
 from megatron_rl.report.lines import number, records, rounded
 
@@ -22,7 +21,7 @@ class _Span:
     """Neighbouring values of a metric, which make one point."""
 
     step: int
-    """The last one's, as are the seconds."""
+    """The step of the last value, which also gives `seconds`."""
     seconds: float
     count: int
     total: float
@@ -44,12 +43,11 @@ class Curve:
 
     def __init__(self, limit: int) -> None:
         self._limit, self._spans = limit, list[_Span]()
-        self.width = 1
-        """Values in a point."""
+        self.values_per_point = 1
         self.ends: list[tuple[int, float]] = []
         """The first and the last (step, value), unmerged."""
         self.first_not_finite: tuple[int, float] | None = None
-        """(Step, seconds)."""
+        """The (step, seconds) of the first value that is not finite."""
 
     def add(self, step: int, seconds: float, value: float | None) -> None:
         if value is None:
@@ -57,17 +55,17 @@ class Curve:
             return
         self.ends[1:] = [(step, value)]
         spans, span = self._spans, _Span(step, seconds, 1, value, value, value)
-        if len(spans) == self._limit and spans[-1].count == self.width:
+        if len(spans) == self._limit and spans[-1].count == self.values_per_point:
             for earlier, later in zip(spans[::2], spans[1::2], strict=False):
                 earlier.absorb(later)
             del spans[1::2]
-            self.width *= 2
-        if spans and spans[-1].count < self.width:
+            self.values_per_point *= 2
+        if spans and spans[-1].count < self.values_per_point:
             spans[-1].absorb(span)
         else:
             spans.append(span)
 
-    def shown(self) -> dict[str, Any]:
+    def shown(self) -> dict[str, object]:
         return {"points": [span.point() for span in self._spans], "ends": self.ends, "broken": self.first_not_finite}
 
 
@@ -75,9 +73,9 @@ class History:
     def __init__(self, path: Path, steps: range, points: int, note: Callable[[str], None]) -> None:
         self.curves: dict[str, Curve] = {}
         self.steps: list[int] = []
-        """The first and the last."""
+        """The first step and the last."""
         self.seconds = Counter[str]()
-        self.not_finite_steps = self.collections = 0
+        self.not_finite_steps = self.rollout_batches = 0
         self._first, self._last = defaultdict[str, list[float]](list), deque[Metrics](maxlen=_LARGEST_WINDOW)
         clock = 0.0
         for line, step, record in _by_step(path, note):
@@ -93,14 +91,15 @@ class History:
 
     def _count(self, step: int, metrics: Metrics) -> None:
         self.steps[1:] = [step]
-        self.not_finite_steps += None in metrics.values()
+        if None in metrics.values():
+            self.not_finite_steps += 1
         if (whole := metrics.get("time/step")) is None:  # an evaluation alone
             return
         generating = metrics.get("time/generate") or 0.0
         remainder = "train" if "time/train" in metrics else "rest"
         self.seconds.update({"generate": generating, remainder: whole - generating})
-        if generating or not self.collections:  # a collection's later steps repeat its figures
-            self.collections += 1
+        if generating or not self.rollout_batches:  # a rollout batch's later steps repeat its figures
+            self.rollout_batches += 1
             self._last.append(metrics)
             for name, value in metrics.items():  # one may start late, as while OREAL's policy is frozen
                 if value is not None and len(self._first[name]) < _LARGEST_WINDOW:
@@ -108,8 +107,8 @@ class History:
 
     @property
     def window(self) -> int:
-        """How many collections stand for the run's start, and for its end: a fifth, but 3 to 20 if there are 6."""
-        return min(max(self.collections // 5, 3), _LARGEST_WINDOW, max(self.collections // 2, 1))
+        """How many rollout batches stand for the run's start, and its end: a fifth, but 3 to 20 if there are 6."""
+        return min(max(self.rollout_batches // 5, 3), _LARGEST_WINDOW, max(self.rollout_batches // 2, 1))
 
     def early(self, name: str) -> list[float]:
         return self._first[name][: self.window]
@@ -124,20 +123,22 @@ class History:
 
 
 def profiled_seconds(folder: Path, steps: range, note: Callable[[str], None]) -> Counter[str]:
-    """By phase, from where `--rl-profile` writes by default. Means over ranks, since those add up to the whole."""
+    """Seconds by phase, from where `--rl-profile` writes by default. Means over ranks, which add up to the whole."""
     seconds = Counter[str]()
     places = (folder / save / "profiles" / "profile.jsonl" for save in (".", "checkpoints"))
-    for path in itertools.islice(filter(Path.is_file, places), 1):
-        for line, step, record in _by_step(path, note):
-            try:
-                phases = {name: number(fmean(ranks), name) or 0.0 for name, ranks in record["seconds"].items()}
-            except (KeyError, AttributeError, TypeError, ValueError, OverflowError):
-                raise UserError(f"{path} line {line} has no seconds by phase and rank; remove the line") from None
-            seconds.update(phases if step in steps else {})
+    if (path := next(filter(Path.is_file, places), None)) is None:
+        return seconds
+    for line, step, record in _by_step(path, note):
+        try:
+            phases = {name: number(fmean(ranks), name) or 0.0 for name, ranks in record["seconds"].items()}
+        except (KeyError, AttributeError, TypeError, ValueError, OverflowError):
+            raise UserError(f"{path} line {line} has no seconds by phase and rank; remove the line") from None
+        if step in steps:
+            seconds.update(phases)
     return seconds
 
 
-def _by_step(path: Path, note: Callable[[str], None]) -> Iterator[tuple[int, int, dict[str, Any]]]:
+def _by_step(path: Path, note: Callable[[str], None]) -> Iterator[tuple[int, int, JsonObject]]:
     """(Line number, step, the other fields)."""
     previous = -1
     for line, record in records(path, note):

@@ -2,17 +2,16 @@
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 from megatron_rl.errors import UserError
-from megatron_rl.jsonl import parse_object, read_lines
+from megatron_rl.jsonl import JsonObject, parse_object, read_lines
 
 _LARGEST = 1e300  # so that sums and differences stay finite
 
 
 def records(
     path: Path, note: Callable[[str], None], skips: Callable[[str], bool] = lambda line: False
-) -> Iterator[tuple[int, dict[str, Any]]]:
+) -> Iterator[tuple[int, JsonObject]]:
     """(Line number, object). Only the last line may be torn."""
     damage, is_first = None, True
     for number, line in read_lines(path):
@@ -38,8 +37,8 @@ def records(
         note(f"The last line of {path.name} is incomplete, and was left out.")
 
 
-def number(value: Any, name: str) -> float | None:
-    """None for null, and for what is not finite."""
+def number(value: object, name: str) -> float | None:
+    """The value as a float. None for null, and for what is not finite."""
     if value is not None and not isinstance(value, int | float):
         raise UserError(f"{name} is {value!r:.60}; it must be a number or null")
     return float(value) if value is not None and abs(value) < _LARGEST else None

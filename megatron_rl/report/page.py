@@ -9,12 +9,11 @@ from importlib import resources
 from pathlib import Path
 from statistics import fmean
 from string import Template
-from typing import Any
 
 import megatron_rl
 from megatron_rl.errors import UserError
 from megatron_rl.report.findings import findings
-from megatron_rl.report.groups import sample_files
+from megatron_rl.report.groups import Shown, sample_files
 from megatron_rl.report.history import History, profiled_seconds
 from megatron_rl.report.limits import ALL_STEPS, Limits
 
@@ -40,23 +39,23 @@ def run_names(folders: list[Path]) -> list[str]:
     return list(map(name, paths))
 
 
-def describe_run(folder: Path, name: str, limits: Limits) -> dict[str, Any]:
+def describe_run(folder: Path, name: str, limits: Limits) -> Shown:
     notes: list[str] = []
     history = History(folder / "metrics.jsonl", limits.steps, limits.points, notes.append)
     if limits.steps != ALL_STEPS and history.steps:
         notes.append(f"Only steps {history.steps[0]:,} to {history.steps[-1]:,} are shown and judged (--steps).")
-    if (width := max((curve.width for curve in history.curves.values()), default=1)) > 1:
-        notes.append(f"A point is the mean of up to {width:,} steps, with their range shaded (--points, --steps).")
+    if (merged := max((curve.values_per_point for curve in history.curves.values()), default=1)) > 1:
+        notes.append(f"A point is the mean of up to {merged:,} steps, with their range shaded (--points, --steps).")
     files = [file for kind in ("rollouts", "eval") for file in sample_files(folder, kind, limits, notes.append)]
     if limits.steps != ALL_STEPS and not (history.steps or files):
         raise UserError(f"{folder} has no step within --steps; widen it")
     notes += _left_out(files, history, limits)
     early, late = history.early("rl/reward_mean"), history.late("rl/reward_mean")
-    rewards = [early, late] if late and history.collections > 1 else [late]
+    rewards = [early, late] if late and history.rollout_batches > 1 else [late]
     return {
         "name": name,
         "steps": history.steps,
-        "collections": history.collections,
+        "rolloutBatches": history.rollout_batches,
         "window": history.window,
         "reward": [fmean(values) for values in rewards if values],
         "environments": history.environments,
@@ -69,7 +68,7 @@ def describe_run(folder: Path, name: str, limits: Limits) -> dict[str, Any]:
     }
 
 
-def _left_out(files: list[dict[str, Any]], history: History, limits: Limits) -> list[str]:
+def _left_out(files: list[Shown], history: History, limits: Limits) -> list[str]:
     groups = [group for file in files for group in file["groups"]]
     collected = [file["step"] for file in files if file["kind"] == "rollouts"]
     trained = history.curves["time/step"].ends if "time/step" in history.curves else []
@@ -88,7 +87,7 @@ def _left_out(files: list[dict[str, Any]], history: History, limits: Limits) -> 
     return notes
 
 
-def render(runs: list[dict[str, Any]]) -> str:
+def render(runs: list[Shown]) -> str:
     static = resources.files("megatron_rl.report") / "static"
     template, style, *scripts = ((static / name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS))
     script = "\n".join(['"use strict";', *scripts])

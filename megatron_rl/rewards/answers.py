@@ -99,7 +99,7 @@ class _Span(NamedTuple):
 
 
 def _last_of(spans: list[_Span], text: str) -> Marked | None:
-    """The last one. Those that only commas, "and" or "or" part from it are values of the same answer."""
+    """The last span. Spans that only commas, "and" or "or" part from it are values of the same answer."""
     if not spans:
         return None
     values, rest, start = [spans[-1].answer], text[spans[-1].end :], spans[-1].start
@@ -117,7 +117,7 @@ def _last_of(spans: list[_Span], text: str) -> Marked | None:
 
 
 def are_a_choice_and_its_text(first: str, second: str) -> bool:
-    """In either order. They are one answer, as "(C) 12" is."""
+    """Whether one is a choice's letter and the other its text. They are then one answer, as "(C) 12" is."""
     return bool(_LETTER.fullmatch(first)) != bool(_LETTER.fullmatch(second)) and not (
         _CHOICE.match(first) and _CHOICE.match(second)
     )
@@ -219,7 +219,7 @@ def gold_in(text: str) -> str:
 
 
 def count_words(text: str) -> int:
-    """Those of prose, not of a formula."""
+    """Counts the words of prose, and not those of a formula."""
     return len(_WORD.findall(_BRACED_TEXT.sub("", text)))
 
 

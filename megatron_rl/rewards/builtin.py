@@ -2,7 +2,6 @@
 
 import re
 from fractions import Fraction
-from typing import Any
 
 from megatron_rl.errors import UserError
 from megatron_rl.rewards import answers, arithmetic
@@ -44,10 +43,10 @@ def exact_match(
     return [None if gold is None else score(text, gold, reason) for text, gold, reason in rows]
 
 
-def countdown(final_turns: list[str], nums: list[Any], target: list[Any]) -> list[Verdict | None]:
+def countdown(final_turns: list[str], nums: list[object], target: list[object]) -> list[Verdict | None]:
     """1 if the tagged expression uses each number once and equals the target; 0.1 if it is only tagged."""
 
-    def grade(text: str, numbers: Any, goal: Any) -> Verdict:
+    def grade(text: str, numbers: object, goal: object) -> Verdict:
         if (tagged := answers.last_tagged(answers.conclusion(text))) is None:
             return Verdict(0.0, False)
         expression, *claims = (answers.last_box(tagged.answer) or tagged).answer.replace("$", "").split("=")
@@ -64,7 +63,7 @@ def left_to_the_judge(final_turns: list[str]) -> list[float]:
     return [0.0] * len(final_turns)
 
 
-def numbers_in(value: Any) -> list[Fraction]:
+def numbers_in(value: object) -> list[Fraction]:
     """From a list, or from the text that a CSV file has in its place."""
     return [Fraction(number) for number in re.findall(r"[0-9]*\.[0-9]+|[0-9]+", str(value))]
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.verdict import Failure, Score, checked_score
@@ -27,32 +27,32 @@ class TrainerState:
 
 class Result(NamedTuple):
     score: Score | Failure
-    logged: Mapping[str, Any] = {}
+    logged: Mapping[str, float | str | None] = {}
 
 
 @dataclass
 class Call:
     path: str
     folder: str
-    arguments: dict[str, Any]
+    arguments: dict[str, object]
     count: int
-    """Of responses."""
+    """How many responses the call is about."""
     returns_a_list: bool = True
     loggers: Sequence[str] = ()
     """Which of `log_metric` and `log_extra` the function gets."""
     _metrics: dict[str, list[float]] = field(default_factory=dict)
-    _extras: dict[str, list[Any]] = field(default_factory=dict)
+    _extras: dict[str, list[object]] = field(default_factory=dict)
 
-    def start(self, function: Callable[..., Any]) -> Any:
+    def start(self, function: Callable[..., object]) -> object:
         return function(**self.arguments, **{name: getattr(self, name) for name in self.loggers})
 
     def log_metric(self, name: str, value: float) -> None:
         self._metrics.setdefault(name, []).append(float(value))
 
-    def log_extra(self, column: str, values: Iterable[Any]) -> None:
+    def log_extra(self, column: str, values: Iterable[object]) -> None:
         self._extras.setdefault(column, []).extend(values)
 
-    def results(self, returned: Any) -> list[Result]:
+    def results(self, returned: object) -> list[Result]:
         scores = _plain(returned) if self.returns_a_list else [returned]
         if not isinstance(scores, list | tuple) or len(scores) != self.count:
             raise UserError(
@@ -60,14 +60,13 @@ class Call:
             )
         return [self._result(index, score) for index, score in enumerate(scores)]
 
-    def _result(self, index: int, score: Any) -> Result:
-        logged: dict[str, Any] = {name: sum(values) / len(values) for name, values in self._metrics.items()}
+    def _result(self, index: int, score: object) -> Result:
+        logged: dict[str, object] = {name: sum(values) / len(values) for name, values in self._metrics.items()}
         logged |= {
             name: values[index] if len(values) == self.count else values for name, values in self._extras.items()
         }
-        logged |= (
-            {name: value for name, value in score.items() if name != "score"} if isinstance(score, Mapping) else {}
-        )
+        if isinstance(score, Mapping):
+            logged |= {name: value for name, value in score.items() if name != "score"}
         try:
             if len(logged) > MAX_LOGGED_NAMES:
                 raise UserError(f"logged {len(logged)} names, and the limit is {MAX_LOGGED_NAMES}; log fewer")
@@ -76,12 +75,12 @@ class Call:
             return Result(Failure(str(error)))
 
 
-def _plain(value: Any) -> Any:
-    """NumPy's and torch's as Python's."""
+def _plain(value: object) -> object:
+    """NumPy's and torch's values as Python's."""
     return value.tolist() if hasattr(value, "tolist") else value
 
 
-def _storable(value: Any) -> Any:
+def _storable(value: object) -> float | str | None:
     if (value := _plain(value)) is None or isinstance(value, bool):
         return value
     if isinstance(value, int | float):

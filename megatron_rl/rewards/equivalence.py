@@ -3,7 +3,6 @@
 import logging
 import math
 import re
-from typing import Any
 
 import sympy
 from latex2sympy2_extended import NormalizationConfig
@@ -162,7 +161,7 @@ def _equal(gold: str, answer: str) -> bool:
     return bool(abs(first - second) <= abs(first) * (1e-14 if is_whole else _RELATIVE_TOLERANCE))
 
 
-def _real_number(parsed: list[Any]) -> Any:
+def _real_number(parsed: list[object]) -> sympy.Expr | None:
     """The value of a number, or of `x = number`; otherwise None."""
     value = parsed[0] if parsed else None
     if isinstance(value, sympy.Eq) and value.lhs.is_Symbol:

@@ -25,7 +25,7 @@ class Isolation:
         self._last_answered: Call | None = None
         self._is_checking = False
         self._lost_groups: set[CallFor] = set()
-        """Since it last answered: those in which it hung or died on a single response."""
+        """The groups in which the reward hung or died on a single response, since it last answered."""
         self._outage: Failure | None = None
 
     async def results(self, call_for: CallFor, count: int) -> list[Result]:

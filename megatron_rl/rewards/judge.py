@@ -7,7 +7,6 @@ import os
 import re
 from collections.abc import Collection
 from dataclasses import dataclass
-from typing import Any
 
 import httpx
 
@@ -17,6 +16,7 @@ from megatron_rl.keys import checked, parameter_kinds
 from megatron_rl.rewards.answers import conclusion
 from megatron_rl.rewards.reasoning import unfinished_reasoning, without_reasoning
 from megatron_rl.rewards.verdict import Failure
+from megatron_rl.rollout import Row
 
 _INSTRUCTIONS = (
     "You compare a response's final answer with the reference answer to a question. Do not solve the question, and "
@@ -50,10 +50,10 @@ class Judge:
     concurrency: int = 32
     max_tokens: int | None = None
     prompt: str | None = None
-    """In place of the question whether two answers agree, such as a rubric."""
+    """What to ask in place of whether two answers agree, such as a rubric."""
 
     @classmethod
-    def of(cls, mapping: dict[str, Any]) -> "Judge":
+    def of(cls, mapping: dict[str, object]) -> "Judge":
         with located("judge"):
             if "api_key" in mapping:
                 raise UserError("a key does not belong in a file; export it, and name the variable in api_key_env")
@@ -90,10 +90,11 @@ class Judge:
 
     def check_columns(self, columns: Collection[str]) -> None:
         known = {*_MATERIAL, *columns}
-        for name in (name for name in self.placeholders if name not in known):
-            raise UserError(f"the judge's prompt has {{{name}}}, which is no column; {suggestion(name, known)}")
+        for name in self.placeholders:
+            if name not in known:
+                raise UserError(f"the judge's prompt has {{{name}}}, which is no column; {suggestion(name, known)}")
 
-    def messages(self, question: str, gold: Any, response: str, columns: dict[str, Any]) -> list[dict[str, str]]:
+    def messages(self, question: str, gold: object, response: str, columns: Row) -> list[dict[str, str]]:
         """A prompt that has no place for the response is followed by the question, the reference and the response."""
         # A rubric may ask about any part of a response, and an answer stands at its end.
         response = conclusion(response)[-_RESPONSE_CHARACTERS:] if self.prompt is None else without_reasoning(response)
@@ -121,9 +122,7 @@ class JudgeClient:
         self._refused: set[str] = set()
         """The settings that the model does not take."""
 
-    async def agrees(
-        self, question: str, gold: Any, response: str, columns: dict[str, Any] | None = None
-    ) -> bool | Failure:
+    async def agrees(self, question: str, gold: object, response: str, columns: Row | None = None) -> bool | Failure:
         judge, known_outage = self._judge, self._outage
         messages = judge.messages(question, gold, response, columns or {})
         async with self._slots:
@@ -172,15 +171,15 @@ class JudgeClient:
         wait = re.fullmatch(r"[0-9]{1,9}", reply.headers.get("Retry-After", ""))
         return f"answered {status}" + (f" ({_without(key, cause[:300])})" if cause else ""), int(wait[0]) if wait else 0
 
-    def _body(self, messages: list[dict[str, str]]) -> dict[str, Any]:
+    def _body(self, messages: list[dict[str, str]]) -> dict[str, object]:
         """A model that refuses the usual settings reasons before it answers, and needs the tokens for that."""
         tokens = self._judge.max_tokens or (_TOKENS_WITH_REASONING if self._refused else _TOKENS)
         limit = "max_completion_tokens" if "max_tokens" in self._refused else "max_tokens"
         greedy = {} if "temperature" in self._refused else {"temperature": 0}
         return {"model": self._judge.model, "messages": messages, limit: tokens, **greedy}
 
-    async def _post(self, url: str, body: dict[str, Any], key: str) -> tuple[httpx.Response, bytearray | None]:
-        """The content is None if it passes the limit."""
+    async def _post(self, url: str, body: dict[str, object], key: str) -> tuple[httpx.Response, bytearray | None]:
+        """The reply and its content, which is None if it passes the limit."""
         endpoint = url.rstrip("/").removesuffix("/chat/completions")
         endpoint += "/chat/completions" if httpx.URL(endpoint).path.strip("/") else "/v1/chat/completions"
         headers = {"Accept-Encoding": "identity"} | ({"Authorization": f"Bearer {key}"} if key else {})
@@ -221,7 +220,7 @@ def _cause_in(content: bytearray) -> str:
 
 
 def _without(key: str, text: str) -> str:
-    """A server may echo the key, or part of it."""
+    """The text without the key, which a server may echo in whole or in part."""
     parts = {key[start : start + 4] for start in range(len(key) - 3)} or {key} - {""}
     return " ".join("…" if any(part in word for part in parts) else word for word in text.split())
 
@@ -236,7 +235,7 @@ def read_verdict(reply: str) -> bool | None:
 
 
 def _quoted(name: str, content: str) -> str:
-    """Between tags that the content cannot close."""
+    """The content between tags that it cannot close."""
     while f"</{name}>" in content:
         name += "_"
     return f"<{name}>\n{content.strip()}\n</{name}>"

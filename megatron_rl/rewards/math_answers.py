@@ -53,5 +53,5 @@ def marked_math(
 
 
 def _restates(gold: str, marked: str, stated: str) -> bool:
-    """Whether a later statement leaves a right marked answer standing, though it is not equal to it."""
+    """Whether a later statement keeps a right marked answer valid, though it is not equal to it."""
     return answers.are_a_choice_and_its_text(marked, stated) or is_rounding(gold, stated)

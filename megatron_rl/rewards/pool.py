@@ -12,12 +12,11 @@ import signal
 import sys
 from asyncio.subprocess import PIPE, Process
 from collections.abc import Awaitable, Callable
-from typing import Any
 
 from megatron_rl.loading import own_search_path
 from megatron_rl.rewards.call import Call, Result
 from megatron_rl.rewards.verdict import Failure
-from megatron_rl.rewards.worker import HEADER_BYTES, STARTED, WAITING, framed
+from megatron_rl.rewards.worker import HEADER_BYTES, STARTED, WAITING, Message, framed
 
 _IMPORT_SECONDS = 600
 
@@ -66,7 +65,7 @@ class _Worker:
         self._process, self._lifeline = process, lifeline
         self.is_sound, self.is_killed = True, False
         self._numbers, self._latest = itertools.count(), -1
-        self._inboxes: dict[int, asyncio.Queue[Any]] = {}
+        self._inboxes: dict[int, asyncio.Queue[Message]] = {}
         self._unstarted: set[int] = set()
         self._reader = asyncio.create_task(self._read())
 
@@ -95,23 +94,24 @@ class _Worker:
         self._latest, inbox = number, self._inboxes.setdefault(number, asyncio.Queue())
         self._unstarted.add(number)
         late = f"was not imported within {_IMPORT_SECONDS} s"
-        reply: Any = None
+        reply: Message | None = None
         try:
             self._process.stdin.write(framed((number, call)))
             async with asyncio.timeout(_IMPORT_SECONDS) as clock:
-                while (reply := await inbox.get()) in (STARTED, WAITING):
+                while isinstance(reply := await inbox.get(), str):
                     if reply == STARTED:
                         self._unstarted.discard(number)
                         late = f"did not finish within its timeout of {timeout:g} s"
                         clock.reschedule(asyncio.get_running_loop().time() + timeout)
-                    elif when_waiting is not None:
+                    elif reply == WAITING and when_waiting is not None:
                         await when_waiting()
         except TimeoutError:
             reply = Lost(late)
         finally:
             del self._inboxes[number]
             self._unstarted.discard(number)
-            self.is_sound &= isinstance(reply, list | Failure) and not isinstance(reply, Lost)
+            if isinstance(reply, Lost) or not isinstance(reply, list | Failure):
+                self.is_sound = False
             # Calls that are under way may finish. One that has not started may never.
             if not self.is_sound and (self._unstarted or not self._inboxes):
                 await self.kill()

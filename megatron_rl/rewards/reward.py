@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from megatron_rl.errors import UserError, located, suggestion
 from megatron_rl.keys import checked, parameter_kinds
@@ -49,17 +49,17 @@ class Reward:
     timeout: float = _SECONDS_FOR_A_GROUP
     role: Literal["verifier", "plain", "shaping"] = "plain"
     """A verifier decides `correct`, a shaping reward never does, and a plain one does where there is no verifier."""
-    options: dict[str, Any] = field(default_factory=dict)
+    options: dict[str, object] = field(default_factory=dict)
     judge: Judge | None = None
-    """Asked about the answers that the function does not accept."""
+    """The judge to ask about the answers that the function does not accept."""
     correct_above: float = 0.0
     is_async: bool = False
     helpers: tuple[str, ...] = ()
-    """Those of TRL's further arguments that it gets."""
+    """Which of TRL's further arguments the function gets."""
     may_give_verdicts: bool = False
 
     @classmethod
-    def of(cls, entry: str | dict[str, Any], folder: Path) -> "Reward":
+    def of(cls, entry: str | dict[str, object], folder: Path) -> "Reward":
         entry = {"function": entry} if isinstance(entry, str) else entry
         name = entry.get("function", "judge" if "judge" in entry else None)
         if not isinstance(name, str):
@@ -118,7 +118,7 @@ class Reward:
 
     @property
     def is_for_one_response(self) -> bool:
-        """If so, it is called for each response apart."""
+        """Whether the function is called for each response apart."""
         return self.is_builtin or not self.returns_a_list
 
     def accepts(self, score: object) -> bool:
@@ -157,7 +157,7 @@ class Reward:
                 f"reward {self.name} cannot be called ({error}); it may take {', '.join(offered)}"
             ) from None
 
-    def check_gold(self, gold: Any) -> None:
+    def check_gold(self, gold: object) -> None:
         """A built-in reward would score every response 0 against a structure, or a whole worked solution."""
         is_short = gold is None or (type(gold) is str and len(gold) <= _LONGEST_GOLD)
         if not is_short and self.is_builtin and self.needs_gold:
@@ -166,14 +166,14 @@ class Reward:
                 "end it with '#### answer', or set answer_column"
             )
 
-    def doubts_gold(self, gold: Any) -> bool:
+    def doubts_gold(self, gold: object) -> bool:
         """Whether the gold answer is a sentence or a spreadsheet's error, which no formula equals."""
         if "math_answers:" not in self.path or type(gold) is not str:
             return False
         return (gold.count(" ") > 3 and count_words(gold) > 3) or (gold[0] == "#" and gold.isupper())
 
     def named_columns[T](self, columns: dict[str, T]) -> dict[str, T]:
-        """Those that have a parameter of their own."""
+        """The columns for which the function has a parameter."""
         names = {name.casefold() for name in self.signature.parameters}
         return {name: value for name, value in columns.items() if name.strip().casefold() in names}
 
@@ -189,7 +189,7 @@ class Reward:
         return arguments | named if any(each.kind is each.VAR_KEYWORD for each in parameters.values()) else named
 
 
-def _option_kinds(function: Callable[..., Any], is_builtin: bool) -> dict[str, Any]:
+def _option_kinds(function: Callable[..., object], is_builtin: bool) -> dict[str, object]:
     parameters = inspect.signature(function).parameters
     return {
         name: kind
@@ -199,8 +199,11 @@ def _option_kinds(function: Callable[..., Any], is_builtin: bool) -> dict[str, A
     }
 
 
-def _helpers(function: Callable[..., Any], signature: inspect.Signature) -> tuple[str, ...]:
-    """With `**kwargs`, those that its code speaks of. Other functions may take every argument for a column."""
+def _helpers(function: Callable[..., object], signature: inspect.Signature) -> tuple[str, ...]:
+    """TRL's further arguments that the function names.
+
+    With `**kwargs`, also those that its code speaks of: other functions may take every argument for a column.
+    """
     code = ""
     if any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values()):
         while isinstance(function, functools.partial):
@@ -217,7 +220,7 @@ def _helpers(function: Callable[..., Any], signature: inspect.Signature) -> tupl
     return tuple(name for name in TRL_HELPERS if name in signature.parameters or name in code)
 
 
-def _source(function: Callable[..., Any]) -> str:
+def _source(function: Callable[..., object]) -> str:
     try:
         return inspect.getsource(function)
     except (OSError, TypeError):

@@ -5,7 +5,6 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.rewards.reward import RESERVED_ARGUMENTS, Reward
@@ -31,7 +30,7 @@ class Rubric:
     @classmethod
     def of(
         cls,
-        entries: Sequence[str | dict[str, Any]],
+        entries: Sequence[str | dict[str, object]],
         folder: Path,
         weights: Sequence[float] | None = None,
         routes: dict[str, list[str]] | None = None,
@@ -48,8 +47,8 @@ class Rubric:
         for reward in rewards:
             if by_name.setdefault(reward.name, reward) is not reward or reward.name == EPISODE:
                 raise UserError(f"the name {reward.name} is taken; write {{function: …, name: another}}")
-        for name in (name for names in (routes or {}).values() for name in names if name not in by_name):
-            raise UserError(f"routes names the unknown reward {name!r}; {suggestion(name, by_name)}")
+        if unknown := [name for names in (routes or {}).values() for name in names if name not in by_name]:
+            raise UserError(f"routes names the unknown reward {unknown[0]!r}; {suggestion(unknown[0], by_name)}")
         own = [answer_column.partition(".")[0].strip().casefold()] if answer_column else []
         return cls(by_name, routes or {}, (*_GOLD_COLUMNS, *own))
 

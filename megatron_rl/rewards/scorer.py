@@ -7,7 +7,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
-from typing import Any, Self
+from typing import Self
 
 from megatron_rl.rewards.builtin import VERIFIERS
 from megatron_rl.rewards.call import Call, Result, TrainerState
@@ -18,7 +18,7 @@ from megatron_rl.rewards.reasoning import opening_tag, unfinished_reasoning
 from megatron_rl.rewards.reward import Reward
 from megatron_rl.rewards.rubric import EPISODE, Rubric
 from megatron_rl.rewards.verdict import Failure, Score, Verdict
-from megatron_rl.rollout import Messages, Prompt, Rollout
+from megatron_rl.rollout import Messages, Prompt, Rollout, Row
 
 
 def default_workers() -> int:
@@ -108,7 +108,7 @@ class Scorer:
         return Verdict(1.0, True) if verdict else 0.0 if isinstance(score, Failure) else score
 
     async def _ask(
-        self, judge: Judge, question: str, gold: Any, response: str, columns: dict[str, Any] | None = None
+        self, judge: Judge, question: str, gold: object, response: str, columns: Row | None = None
     ) -> bool | Failure:
         if repr(judge) not in self._clients:
             self._clients[repr(judge)] = JudgeClient(judge)
@@ -134,23 +134,18 @@ def failure_report(failures: Iterable[str | None]) -> tuple[float, str]:
 
 
 def _call(reward: Reward, prompt: Prompt, rollouts: Sequence[Rollout], state: TrainerState) -> Call:
-    arguments: dict[str, Any]
-    if reward.verl_arguments:
-        rows = [_verls_arguments(prompt, rollout) for rollout in rollouts]
-        arguments = {name: [value] * len(rows) for name, value in reward.named_columns(prompt.columns).items()}
-        arguments |= dict(zip(reward.verl_arguments, map(list, zip(*rows, strict=True)), strict=True))
-        arguments = arguments if reward.returns_a_list else {name: value for name, (value,) in arguments.items()}
-    else:
-        arguments = _trls_arguments(prompt, rollouts)
-    helpers = [name for name in reward.helpers if name not in arguments]
     arguments = (
-        reward.select(arguments) | reward.options | ({"trainer_state": state} if "trainer_state" in helpers else {})
+        _verls_arguments(reward, prompt, rollouts) if reward.verl_arguments else _trls_arguments(prompt, rollouts)
     )
+    helpers = [name for name in reward.helpers if name not in arguments]
+    arguments = reward.select(arguments) | reward.options
+    if "trainer_state" in helpers:
+        arguments["trainer_state"] = state
     loggers = [name for name in helpers if name != "trainer_state"]
     return Call(reward.path, str(reward.folder), arguments, len(rollouts), reward.returns_a_list, loggers)
 
 
-def _trls_arguments(prompt: Prompt, rollouts: Sequence[Rollout]) -> dict[str, list[Any]]:
+def _trls_arguments(prompt: Prompt, rollouts: Sequence[Rollout]) -> dict[str, object]:
     def completion(rollout: Rollout) -> str | Messages:
         """As in TRL, it has its prompt's form: text for text, messages for messages."""
         if isinstance(prompt.content, str):
@@ -167,11 +162,17 @@ def _trls_arguments(prompt: Prompt, rollouts: Sequence[Rollout]) -> dict[str, li
     }
 
 
-def _verls_arguments(prompt: Prompt, rollout: Rollout) -> tuple[Any, ...]:
+def _verls_arguments(reward: Reward, prompt: Prompt, rollouts: Sequence[Rollout]) -> dict[str, object]:
     """The ground truth is as the dataset holds it, since the function may expect a structure."""
     stored = prompt.columns.get("reward_model")
     truth = stored.get("ground_truth", prompt.gold) if isinstance(stored, dict) else prompt.gold
-    return prompt.source, _completion_text(prompt, rollout), truth, prompt.columns.get("extra_info") or {}
+    source, solution, ground_truth, extra_info = reward.verl_arguments
+    own = {source: prompt.source, ground_truth: truth, extra_info: prompt.columns.get("extra_info") or {}}
+    shared = reward.named_columns(prompt.columns) | own
+    texts = [_completion_text(prompt, rollout) for rollout in rollouts]
+    if not reward.returns_a_list:
+        return {**shared, solution: texts[0]}
+    return {**{name: [value] * len(texts) for name, value in shared.items()}, solution: texts}
 
 
 def _completion_text(prompt: Prompt, rollout: Rollout) -> str:

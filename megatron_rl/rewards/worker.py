@@ -9,11 +9,11 @@ import signal
 import sys
 from collections.abc import Awaitable
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from megatron_rl.errors import describe
 from megatron_rl.loading import load_object
-from megatron_rl.rewards.call import Call
+from megatron_rl.rewards.call import Call, Result
 from megatron_rl.rewards.verdict import Failure
 
 HEADER_BYTES = 8
@@ -21,8 +21,10 @@ STARTED, WAITING = "started", "waiting"
 """What a worker says of a call before its result: the function is imported; it awaits, so another call may come."""
 _SECONDS_TO_SETTLE = 0.005  # tasks that a call starts may block as soon as they run
 
+type Message = str | list[Result] | Failure
 
-def framed(message: Any) -> bytes:
+
+def framed(message: object) -> bytes:
     payload = pickle.dumps(message)
     return len(payload).to_bytes(HEADER_BYTES) + payload
 
@@ -73,7 +75,7 @@ class _Server:
         except Exception as error:
             self._send(number, Failure(describe(error)))
 
-    async def _finish(self, number: int, call: Call, returned: Awaitable[Any]) -> None:
+    async def _finish(self, number: int, call: Call, returned: Awaitable[object]) -> None:
         notice = asyncio.get_running_loop().call_later(_SECONDS_TO_SETTLE, self._send, number, WAITING)
         try:
             self._send(number, call.results(await returned))
@@ -81,7 +83,7 @@ class _Server:
             self._send(number, Failure(describe(error)))
         notice.cancel()
 
-    def _send(self, number: int, message: Any) -> None:
+    def _send(self, number: int, message: Message) -> None:
         try:
             self._replies.write(framed((number, message)))
             self._replies.flush()

@@ -19,16 +19,16 @@ type Contents = dict[tuple[int, int], tuple[str, int]]
 @dataclass(frozen=True)
 class BankSettings:
     folder: Path
-    """This run's own."""
+    """The bank's folder for this run alone."""
     digest: str
-    """Of everything that decides what the run samples, and the weights that it samples from."""
+    """A digest of everything that decides what the run samples, and the weights that it samples from."""
     max_bytes: int
     repeats_steps: bool = True
     """False if the run continues without its optimizer, and so will not reach the killed attempt's weights again."""
 
 
 class Bank:
-    """Each process appends to files of its own, one for each collection. So only a file's end can be torn."""
+    """Each process appends to files of its own, one for each rollout batch. So only a file's end can be torn."""
 
     def __init__(self, settings: BankSettings, warn: Callable[[str], None]) -> None:
         self._settings, self._folder, self._warn = settings, settings.folder, warn
@@ -64,21 +64,24 @@ class Bank:
         if is_new := not path.exists():
             self._folder.mkdir(parents=True, exist_ok=True)
         with path.open("a", encoding="ascii") as file:
-            file.write((json.dumps({"format": FORMAT}) + "\n") * is_new + encode_group(group))
+            header = json.dumps({"format": FORMAT}) + "\n" if is_new else ""
+            file.write(header + encode_group(group))
             file.flush()
             os.fsync(file.fileno())
         if is_new:
             sync(self._folder)
 
     def compact(self, checkpoint: int) -> None:
-        """A collection that began before the checkpoint is trained on, or in it."""
+        """A rollout batch that began before the checkpoint is trained on, or in it."""
         for sampled_at, path in self._files():
             if sampled_at < checkpoint or not self._is_ours(path):
                 path.unlink(missing_ok=True)
 
     def check_size(self) -> None:
         size, limit = 0, self._settings.max_bytes
-        for _, path in self._files() if limit else ():
+        if not limit:
+            return
+        for _, path in self._files():
             with contextlib.suppress(FileNotFoundError):  # a save in the background may be compacting
                 size += path.stat().st_size
         if size > limit and not self._was_over:
@@ -104,11 +107,14 @@ class Bank:
                     file.truncate(offset)
                     break
                 try:
-                    header = dict(json.loads(line)) if number == 1 else {}
-                    records += [(decode_group(line).index, offset)] if number > 1 else []
+                    if number == 1:
+                        header = dict(json.loads(line))
+                    else:
+                        records.append((decode_group(line).index, offset))
                 except (ValueError, TypeError, RecursionError):
                     self._warn(f"{path} line {number} is damaged, and is dropped")
                 else:
-                    check_format(header, path)
+                    if number == 1:
+                        check_format(header, path)
                 offset += len(line)
         return records

@@ -17,18 +17,18 @@ from megatron_rl.storage.files import partial_path, publish, sync, write_atomica
 from megatron_rl.storage.manifest import MANIFEST, describe_folder
 
 STATE = "megatron_rl"
-"""Inside each `iter_N`."""
+"""The folder inside each `iter_N` that holds the run's own state."""
 EXPORT_FILES = "export"
-"""Inside that: the tokenizer and generation config as the run used them, if they are not the starting model's."""
+"""Inside `STATE`: the tokenizer and generation config as the run used them, if they are not the starting model's."""
 REWARD_MODEL = "reward_model"
-"""Beside them, and laid out like the policy's folder."""
+"""A folder beside the `iter_N`, laid out like the policy's."""
 AUXILIARY = "auxiliary"
-"""Holds such a folder for each of an algorithm's other trained models."""
+"""Holds a folder like `REWARD_MODEL` for each of an algorithm's other trained models."""
 RUN_FILE = "run.json"
 DAMAGED = "damaged"
-"""Beside them too."""
+"""A folder beside the `iter_N`, to which damaged ones are moved."""
 TRAIN_STATE, RUN_CONFIG = "train_state.pt", "run_config.yaml"
-"""Megatron's, inside each `iter_N`."""
+"""Megatron's files inside each `iter_N`."""
 _TIMED, _TIMED_KEPT = "timed", 2  # one to spare, should the other be damaged
 _TRACKER = "latest_checkpointed_iteration.txt"
 
@@ -42,7 +42,7 @@ def auxiliary_folder(root: Path, name: str) -> Path:
 
 
 def step_of(path: Path) -> int | None:
-    """From a name such as `iter_0000010.jsonl`. Megatron's `release` has none."""
+    """The step in a name such as `iter_0000010.jsonl`. Megatron's `release` has none."""
     found = re.match(r"\.?iter_(\d+)(\.|$)", path.name)
     return int(found[1]) if found else None
 
@@ -52,7 +52,7 @@ class CheckpointFolder:
     root: Path
 
     def steps(self) -> list[int]:
-        """Those that are complete. Of a checkpoint that Megatron wrote alone, its last file tells."""
+        """The steps of the complete checkpoints. Of a checkpoint that Megatron wrote alone, its last file tells."""
         signs, staged = (STATE, TRAIN_STATE, ".metadata", "mp_rank_*"), self._staged_steps()
         whole = (folder for folder in self.root.glob("iter_*") if any(any(folder.glob(sign)) for sign in signs))
         return sorted({step for folder in whole if (step := step_of(folder)) is not None and step not in staged})
@@ -148,7 +148,7 @@ class CheckpointFolder:
             _set(root / f"latest_{TRAIN_STATE}", state)
 
     def prune(self, keep_last: int | None, keep_every: int | None) -> None:
-        """Only what this package committed, and no link. Deleting terabytes takes minutes, so a thread does it."""
+        """Delete only what this package committed, and no link. Terabytes take minutes, so a thread does it."""
         steps, doomed = self.steps(), []
         timed = [step for step in steps if (self.root / iteration_name(step) / STATE / _TIMED).exists()]
         kept = {step for step in steps if step not in timed}

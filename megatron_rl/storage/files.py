@@ -5,12 +5,12 @@ import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 from megatron_rl.errors import Outage, UserError
+from megatron_rl.jsonl import JsonObject
 
 FORMAT = 1
-"""Of checkpoints, rollout files and the bank. A release that raises it must still read every earlier one."""
+"""The version of checkpoints, rollout files and the bank. A release must still read every earlier one."""
 
 
 class Damaged(UserError):
@@ -87,7 +87,7 @@ def write_json(path: Path, record: Mapping[str, object]) -> None:
     write_atomically(path, [json.dumps({"format": FORMAT, **record}, indent=1), "\n"])
 
 
-def read_json(path: Path) -> dict[str, Any] | None:
+def read_json(path: Path) -> JsonObject | None:
     try:
         with reading(path):
             content = path.read_bytes()

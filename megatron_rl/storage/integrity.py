@@ -14,11 +14,12 @@ import zipfile
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import yaml
 
 from megatron_rl.errors import UserError
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.rollout_json import decode_group
 from megatron_rl.storage.checkpoints import (
     AUXILIARY,
@@ -89,7 +90,7 @@ def _check_files(folder: Path, models: list[Path], whole_run: bool) -> None:
                 raise ValueError(f"it has {found} groups of {count}")
 
 
-def _check_manifest(folder: Path, manifest: dict[str, Any], whole_run: bool) -> None:
+def _check_manifest(folder: Path, manifest: JsonObject, whole_run: bool) -> None:
     try:
         files = {folder / name: (size, digest) for name, (size, digest) in manifest["policy"].items()}
         if whole_run:
@@ -111,7 +112,7 @@ def _check_manifest(folder: Path, manifest: dict[str, Any], whole_run: bool) -> 
 
 def _check_megatrons_files(folder: Path, is_ours: bool) -> None:
     """Without a manifest, each file must at least be there and parse. Older Megatrons wrote fewer of them."""
-    parsers: dict[str, Callable[[Any], Any]] = {
+    parsers: dict[str, Callable[[io.BytesIO], object]] = {
         RUN_CONFIG: lambda file: _parse_run_config(file, is_ours),
         TRAIN_STATE: lambda file: None,
     }
@@ -126,14 +127,14 @@ def _check_megatrons_files(folder: Path, is_ours: bool) -> None:
             raise Damaged(f"the weights in {rank} are missing")
 
 
-def _parse_run_config(file: Any, is_ours: bool) -> None:
+def _parse_run_config(file: io.BytesIO, is_ours: bool) -> None:
     """A YAML file that is cut short still parses. Megatron sorts the sections, so that this one is the last."""
     if "validation" not in (yaml.load(file, YAML_LOADER) or ()) and is_ours:
         raise ValueError("it is cut short")
 
 
 def _archives(folder: Path) -> list[_Archive]:
-    """In the order in which they lie on disk."""
+    """The folder's archives, in the order in which they lie on disk."""
     archives = []
     for path in sorted([*folder.glob("*.pt"), *folder.glob("mp_rank_*/*.pt")]):
         with reading(path):
@@ -149,7 +150,7 @@ def _archives(folder: Path) -> list[_Archive]:
 
 
 def _split(archives: list[_Archive], parts: int) -> list[list[_Archive]]:
-    """Into runs of about equal bytes, so that each reader goes straight through its files."""
+    """Cut the list into runs of about equal bytes, so that each reader goes straight through its files."""
     shares: list[list[_Archive]] = [[] for _ in range(parts)]
     total, before = sum(archive.length for archive in archives) + 1, 0
     for archive in archives:
@@ -194,7 +195,7 @@ class _Window(io.RawIOBase):
     def __init__(self, descriptor: int, archive: _Archive) -> None:
         self._descriptor, self._archive, self._position = descriptor, archive, 0
         self.error: OSError | None = None
-        """The system's own, which `zipfile` would report as a bad archive."""
+        """The system's own error, which `zipfile` would report as a bad archive."""
 
     def seekable(self) -> bool:
         return True
@@ -233,20 +234,20 @@ def _parsing(path: Path) -> Iterator[io.BytesIO]:
 class _Anything:
     """Takes the place of every class and function that the index names."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, *args: object, **kwargs: object) -> None:
         pass
 
-    def __setstate__(self, state: Any) -> None:
+    def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):
             vars(self).update(state)
 
-    def __call__(self, *args: Any) -> "_Anything":
+    def __call__(self, *args: object) -> "_Anything":
         return _Anything()
 
-    def __setitem__(self, key: Any, value: Any) -> None:
+    def __setitem__(self, key: object, value: object) -> None:
         pass
 
-    def extend(self, values: Any) -> None:
+    def extend(self, values: object) -> None:
         pass
 
 

@@ -26,7 +26,7 @@ def describe_file(path: Path) -> tuple[int, str]:
 
 
 def describe_folder(folder: Path) -> dict[str, tuple[int, str]]:
-    """By their paths inside it. Hidden files but torch's index are a file system's, such as `.nfs0001`."""
+    """Each file by its path in the folder. Hidden ones but torch's index are a file system's, such as `.nfs0001`."""
     files = (path for path in sorted(folder.rglob("*")) if path.is_file())
     kept = (path for path in files if path.name == ".metadata" or not path.name.startswith("."))
     return {path.relative_to(folder).as_posix(): describe_file(path) for path in kept}

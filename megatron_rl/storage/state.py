@@ -4,8 +4,8 @@ import dataclasses
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.storage.files import Damaged, read_json, write_json
 
 
@@ -13,14 +13,14 @@ from megatron_rl.storage.files import Damaged, read_json, write_json
 class Identity:
     """What a run is made of. Paths are left out, so that its files may move."""
 
-    architecture: dict[str, Any]
+    architecture: JsonObject
     models: dict[str, str]
-    """Digests, by role."""
+    """The models' digests, by role."""
     data: dict[str, str]
-    """Digests, by environment."""
-    settings: dict[str, Any]
+    """The training data's digests, by environment."""
+    settings: JsonObject
     start_step: int | None
-    """Of the Megatron checkpoint that the run started from, whose folder may since have gained later ones."""
+    """The step of the Megatron checkpoint that the run started from, whose folder may since have gained later ones."""
 
 
 type Ticket = tuple[str, int]
@@ -29,12 +29,12 @@ type Ticket = tuple[str, int]
 
 @dataclass(frozen=True)
 class Backlog:
-    """Where the collections so far depart from the order of the data, as they do if groups are taken as they finish."""
+    """Where the rollout batches so far depart from the data's order, as when groups are taken as they finish."""
 
     owed: tuple[Ticket, ...] = ()
-    """Passed over, and still to be trained on."""
+    """Prompts that were passed over, and are still to be trained on."""
     taken: tuple[Ticket, ...] = ()
-    """Trained on before their turn."""
+    """Prompts that were trained on before their turn."""
 
     def after(self, in_turn: Collection[Ticket], trained_on: Collection[Ticket]) -> "Backlog":
         asked, given = {*self.owed, *in_turn}, {*self.taken, *trained_on}
@@ -46,19 +46,19 @@ class Backlog:
 
 @dataclass(frozen=True)
 class Position:
-    """Every draw is a function of the seed, the step and these, so there is no generator state to save."""
+    """Where a run is in its data. Every draw is a function of this, the seed and the step, so no RNG state is saved."""
 
     collection: int = 0
-    """The collections that are used up, and so the number of the one at hand."""
+    """How many rollout batches are used up, and so the current one's number. `state.json` has it under this name."""
     prompts: dict[str, int] | None = None
-    """How many those took from each environment."""
+    """How many prompts the used-up rollout batches took from each environment."""
     began_at: int | None = None
-    """Steps done when the collection at hand was sampled; None if it is yet to be."""
+    """Steps done when the current rollout batch was sampled; None if it is yet to be."""
     metrics: dict[str, float] = field(default_factory=dict)
-    """That collection's."""
+    """The current rollout batch's metrics."""
     backlog: Backlog = Backlog()
     next_backlog: Backlog = Backlog()
-    """Before that collection, and after it."""
+    """`backlog` is the one before the current rollout batch, and `next_backlog` the one after it."""
 
     def at(self, iteration: int, steps_per_rollout_batch: int) -> "Position":
         if self.began_at is not None and iteration - self.began_at >= steps_per_rollout_batch:
@@ -72,7 +72,7 @@ class RunState:
     has_optimizer: bool
     position: Position
     collection_files: list[int]
-    """The number of groups in each file that holds a part of the collection at hand."""
+    """The number of groups in each file that holds a part of the current rollout batch."""
     identity: Identity
 
     def write(self, folder: Path) -> None:

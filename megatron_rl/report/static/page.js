@@ -25,7 +25,7 @@ function runCard(run) {
   toggle.onchange = () => ((run.shown = toggle.checked), showCurves());
   const seconds = total(run.seconds);
   const generating = new Map(run.seconds).get("generate") / seconds;
-  const span = run.window > 1 ? `${run.window} collections` : "collection";
+  const span = run.window > 1 ? `${run.window} rollout batches` : "rollout batch";
   const tiles = el("dl.tiles",
     tile("Reward", run.reward.map((value) => figure(value)),
       [null, `last ${span}`, `first and last ${span}`][run.reward.length]),
@@ -34,12 +34,12 @@ function runCard(run) {
       const note = ends.length && `pass@1, step ${ends.map(([step]) => whole(step)).join(" → ")}`;
       return tile(["Held-out ", el("bdi", env)], ends.map(([, value]) => percent(value)), note);
     }),
-    tile("Last step", run.steps.slice(-1).map(whole), counted(run.collections, "collection")),
+    tile("Last step", run.steps.slice(-1).map(whole), counted(run.rolloutBatches, "rollout batch", "rollout batches")),
     tile("Time in steps", seconds ? [duration(seconds)] : [],
       seconds && `${Math.round(100 * generating)}% generating`));
   const findings = run.findings.map(({ title, where, evidence, remedy }) =>
     el("li", el("p", el("b", title), where && el("bdi.tag", where), " ", evidence), el("p.remedy", withCode(remedy))));
-  const calm = run.collections ? tag("✓ none of the usual failures", "good") : tag("no training steps");
+  const calm = run.rolloutBatches ? tag("✓ none of the usual failures", "good") : tag("no training steps");
   return el("article.card",
     el("div.heading", el("h2", swatch(run), el("bdi", run.name)),
       findings.length ? tag(`⚠ ${counted(findings.length, "warning")}`, "warn") : calm,
@@ -85,7 +85,7 @@ function showCurves() {
     { title: "KL", key: "rl/kl_term", about: "to the reference, by k3", ifAbsent,
       ifZero: "0 at every step. It is not measured when --grpo-kl-beta is 0." },
     { title: "Clipped", key: "clip_ratio/region_mean", about: "tokens whose ratio was clipped", share: true, ifAbsent,
-      ifZero: "0 at every step, as it is when a collection gets one update." },
+      ifZero: "0 at every step, as it is when a rollout batch gets one update." },
     { title: "Mismatch", key: "rl/logprob_mismatch_mean", about: "trainer to generator, in log-prob", log: true },
     { title: "Gradient norm", key: "grad_norm", about: "before clipping", ifAbsent },
   ]);

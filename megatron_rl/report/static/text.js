@@ -39,7 +39,7 @@ const withCode = (text) =>
   text.split(/(--[a-z-]+|megatron-rl [a-z]+)/).map((part, i) => (i % 2 ? el("code", part) : part));
 
 const whole = (value) => value.toLocaleString("en");
-const counted = (count, noun) => `${whole(count)} ${noun}${count === 1 ? "" : "s"}`;
+const counted = (count, noun, plural = `${noun}s`) => `${whole(count)} ${count === 1 ? noun : plural}`;
 const percent = (share) => `${figure(100 * share)}%`;
 const signed = (value) => (value > 0 ? "+" : "") + figure(value);
 
