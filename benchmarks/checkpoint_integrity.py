@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 TIMED = {
-    "save": "megatron_rl.training.saving:Saving._save",
+    "save": "megatron_rl.training.saving:Saving.save",
     "manifest": "megatron_rl.storage.checkpoints:CheckpointFolder._write_manifest",
     "check": "megatron_rl.config.damage:find_damage",
     "load": "megatron.training.training:load_checkpoint",

@@ -1,6 +1,6 @@
 """Scheduling, advantages and packing of 65,536 rollouts, as rank 0 of 512 data-parallel ranks sees them.
 
-One process runs the product's `Scheduler`, `Lookahead`, `Collector` and `Collection` on that rank's real tokens.
+One process runs the product's `Scheduler`, `RolloutBuffer`, `RolloutManager` and `PackedBatch` on that rank's tokens.
 Stand-ins: the generator hands over ready-made tokens after one engine step for each, rewards take no time, and the
 collectives supply the other ranks' pickled messages and count bytes. So no time on a network is measured.
 """
@@ -26,16 +26,17 @@ from megatron_rl.envs.mix import Entry, Mix
 from megatron_rl.envs.prompting import Prompting
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.scheduler import Limits, Scheduler
-from megatron_rl.metrics.record import Record
 from megatron_rl.packing.bins import Sharding
 from megatron_rl.packing.plan import Packer, Shape
 from megatron_rl.rollout import Completion, Group, Prompt, Rollout
-from megatron_rl.rollouts.buffer import Lookahead
-from megatron_rl.rollouts.collector import Collector
+from megatron_rl.rollouts.buffer import Lag, RolloutBuffer
+from megatron_rl.rollouts.data_cursor import Continuation, DataCursor, Schedule
+from megatron_rl.rollouts.manager import RolloutManager
+from megatron_rl.rollouts.recorder import RolloutRecorder
 from megatron_rl.runtime.ranks import Ranks, Team
-from megatron_rl.training.collection import Collection
-from megatron_rl.training.model_runner import MegatronModelRunner
-from megatron_rl.training.settings import Lag, Schedule, Settings
+from megatron_rl.storage.state import Backlog, Position
+from megatron_rl.training.batches import Batching
+from megatron_rl.training.packed_batch import PackedBatch
 
 PAIR_COST = 2 * 4096 / (4096 * 3 * (4096 + 12288))  # Qwen3-8B's
 
@@ -109,7 +110,7 @@ class _AtTheExchange(Exception):
     pass
 
 
-class OtherRank:
+class OtherRank(Ranks):
     """Keeps what a rank says, up to the shapes of its rollouts."""
 
     def __init__(self, rank):
@@ -169,20 +170,24 @@ def _tokens(count):
     return rng.integers(150_000, size=count).tolist(), (-rng.exponential(size=count)).astype(np.float32).tolist()
 
 
+def _sampled(ranks, groups, number, round, iteration, backlog):
+    """With the two gathers by which a live source decides whether to stop."""
+    ranks.gather(False)
+    ranks.gather([rollout.failure for group in groups for rollout in group.rollouts])
+    return groups, backlog
+
+
 def _nothing(*unused):
     return {}
 
 
 class Step:
-    """One collection of a workload, with all that the other ranks would say."""
+    """One rollout batch of a workload, with all that the other ranks would say."""
 
     def __init__(self, workload):
         self._workload, (self._prompts, self._responses) = workload, workload.lengths()
-        schedule = Schedule(len(self._prompts), workload.group_size, workload.rollouts, 1, 2)
-        algorithm = GRPO(max_new_tokens=workload.limit)
-        self._settings = Settings(
-            Path(), 0, algorithm, schedule, workload.packer, None, Sampling(), None, 1, None, None
-        )
+        self._schedule = Schedule(len(self._prompts), workload.group_size, workload.rollouts, 1, 2)
+        self._algorithm = GRPO(max_new_tokens=workload.limit)
         self._own_responses = [_tokens(count) for count in self._responses[:: workload.ranks].flat]
         said = [self._said_by(rank) for rank in range(workload.ranks)]
         self._said = list(zip(*said[1:], strict=True))
@@ -202,10 +207,10 @@ class Step:
         with _timed(seconds, "scheduling"):
             self._groups = self._sample(Lag(lag))
         with _timed(seconds, "advantages"):
-            groups = self._collect(ranks, self._groups)
+            batch = self._next_batch(ranks, self._groups)
         with _timed(seconds, "packing"):
-            collection = Collection(groups, 0, self._settings, ranks)
-        return seconds, ranks.bytes, collection.batch(0)
+            packed = self._pack(ranks, batch)
+        return seconds, ranks.bytes, packed.mini_batch(0)
 
     def write(self):
         """The last run's part of the rollout file. Of the others' parts, only the sizes are there."""
@@ -213,7 +218,9 @@ class Step:
         tables = [np.array([(group.index + rank, 100) for group in self._groups]) for rank in range(1, size)]
         said = [list(map(pickle.dumps, tables)), *[[pickle.dumps(None)] * (size - 1)] * 4]
         with tempfile.TemporaryDirectory() as folder, _timed(seconds, "file"):
-            Record(Path(folder), ranks := FirstRank(size, said, []), 0).rollouts("rollouts", 1, self._groups)
+            RolloutRecorder(Path(folder), None, ranks := FirstRank(size, said, []), None).write(
+                "rollouts", 1, self._groups
+            )
         return seconds, ranks.bytes
 
     def _sample(self, lag):
@@ -224,18 +231,24 @@ class Step:
         engine = Engine(self._own_responses * (1 + lag.ahead))
         scheduler = Scheduler(engine, Limits(limit), Team(None), SimpleNamespace(submit=_scored))
         mix = Mix([Entry(agent, 1)], count, 0)
-        lookahead = Lookahead(scheduler, mix, lag, self._settings, lambda count: range(0, count, size), None)
-        lookahead.begin(0, 0, 0, SimpleNamespace(taken=(), owed=()))
-        scheduler.serve(0, lookahead.count, _nothing)
-        return lookahead.take(0)
+        buffer = RolloutBuffer(scheduler, mix, lag, self._schedule, Sampling(), 0, range(0, count, size), None)
+        buffer.begin(0, 0, 0, Backlog())
+        scheduler.serve(0, buffer.count, _nothing)
+        return buffer.take(0)
 
-    def _collect(self, ranks, groups):
-        """With the filters and the collection's metrics."""
-        live = SimpleNamespace(collect=lambda *_: groups, accept_failures=_nothing, take_metrics=_nothing)
-        record = SimpleNamespace(rollouts=_nothing, keep_last=_nothing)
-        bench = MegatronModelRunner(self._settings, ranks, [], None, {})
-        profile = SimpleNamespace(phase=contextlib.nullcontext)
-        return Collector(self._settings, ranks, None, record, bench, live, None, profile).collect(0, 0)[0]
+    def _next_batch(self, ranks, groups):
+        """With the filters and the rollout batch's metrics."""
+        sample = functools.partial(_sampled, ranks, groups)
+        source = SimpleNamespace(is_live=True, sample=sample, take_metrics=_nothing)
+        cursor = DataCursor(Continuation(None, Position(), None, None), self._schedule, None)
+        recorder, profile = RolloutRecorder(Path(), None, ranks, None), SimpleNamespace(phase=contextlib.nullcontext)
+        recorder.write = _nothing
+        manager = RolloutManager(cursor, source, self._algorithm, 0, recorder, profile, ranks, None)
+        manager.record(batch := manager.next_batch(0))
+        return batch
+
+    def _pack(self, ranks, batch):
+        return PackedBatch(batch, self._algorithm, self._schedule, Batching(self._workload.packer), ranks)
 
     def _said_by(self, rank):
         """By the same code, with ranges in place of tokens."""
@@ -245,7 +258,7 @@ class Step:
             rollouts = [Rollout(prompt, range(length), policy_versions=[(0, 0)]) for length in lengths]
             groups.append(Group(index, _scored(None, None, rollouts, None).result()))
         with contextlib.suppress(_AtTheExchange):
-            Collection(self._collect(ranks, groups), 0, self._settings, ranks)
+            self._pack(ranks, self._next_batch(ranks, groups))
         return ranks.said
 
 

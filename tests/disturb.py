@@ -12,11 +12,11 @@ from megatron_rl.device.patching import wrap
 PLACES = {
     "engine step": "megatron_rl.generation.megatron.generator:EngineGenerator.step",
     "deposit": "megatron_rl.storage.bank:Bank.add",
-    "evaluation": "megatron_rl.rollouts.sources:LiveRollouts.evaluate",
+    "evaluation": "megatron_rl.rollouts.live:LiveSource.sample_held_out",
     "reward model's step": "megatron_rl.training.auxiliary:LoadedModel.step",
     "backward": "megatron_rl.training.step:loss_func",
     "update": "megatron_rl.training.trainer:Trainer.before_optimizer_step",
-    "end of a step": "megatron_rl.training.trainer:Trainer._export",
+    "end of a step": "megatron_rl.training.worker:Worker._export",
     "tensor's write": "torch.distributed.checkpoint.filesystem:_write_item",
     "checkpoint's metadata": "torch.distributed.checkpoint.filesystem:_FileSystemWriter.finish",
     "commit": "megatron_rl.storage.checkpoints:CheckpointFolder.commit",

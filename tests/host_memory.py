@@ -18,8 +18,8 @@ from torch.utils._pytree import tree_leaves
 from megatron_rl.device.patching import wrap
 
 PHASES = {
-    "save": "megatron_rl.training.saving:Saving._save",
-    "export": "megatron_rl.training.trainer:export_policy",
+    "save": "megatron_rl.training.saving:Saving.save",
+    "export": "megatron_rl.training.worker:export_policy",
     "load": "megatron.core.dist_checkpointing:load",
     "restore": "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.load_state_dict",
     "describe": "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.sharded_state_dict",

@@ -31,7 +31,7 @@ from megatron_rl.preflight.machine import Machine
 from megatron_rl.preflight.report import Plan, make_checks, report
 from megatron_rl.preflight.runs import RunFailed, Runs
 from megatron_rl.rollout import Rollout
-from megatron_rl.rollouts import agreement
+from megatron_rl.rollouts import policy
 from tests.launcher import command, read_lines, train, wait_until, write_lines
 
 ROOT = Path(__file__).parent.parent
@@ -193,7 +193,7 @@ def probe_for_nothing():
     async def episode(agent, episode):
         raise ValueError("out of order")
 
-    replace("megatron_rl.rollouts.sources:_Probe.episode", episode)
+    replace("megatron_rl.rollouts.live:_Probe.episode", episode)
 
 
 def stop_in_the_probe():
@@ -204,7 +204,7 @@ def stop_in_the_probe():
         wait_until(lambda: HEARTBEAT.stopping)
         await episode.generate(max_new_tokens=16)
 
-    replace("megatron_rl.rollouts.sources:_Probe.episode", episode)
+    replace("megatron_rl.rollouts.live:_Probe.episode", episode)
 
 
 @pytest.mark.parametrize(("before", "fails"), [(probe_for_nothing, True), (stop_in_the_probe, False)])
@@ -228,10 +228,10 @@ def test_a_refit_is_not_verified_without_a_sample(out, model, env, before, fails
     ],
 )
 def test_a_gap_with_nothing_to_compare_is_infinite(monkeypatch, tokens, logprobs, outputs, gap):
-    monkeypatch.setattr(agreement, "compute_outputs", lambda *_: map(torch.tensor, outputs))
-    ranks = SimpleNamespace(sharding=Sharding(), gather=lambda own: [[], own])  # after an earlier pipeline stage
-    settings = SimpleNamespace(packer=SimpleNamespace(bins_multiple=1))
-    assert agreement.largest_gap(Rollout([1], tokens, logprobs=logprobs), [], mock.Mock(), settings, ranks) == gap
+    monkeypatch.setattr(policy, "compute_outputs", lambda *_: map(torch.tensor, outputs))
+    ranks = SimpleNamespace(sharding=Sharding(), concatenate=list)
+    trained = policy.Policy([], mock.Mock(), None, 1, ranks)
+    assert trained.largest_gap(Rollout([1], tokens, logprobs=logprobs), trained.head) == gap
 
 
 def test_a_resume_that_loses_the_optimizer_fails_even_in_bf16(tmp_path):

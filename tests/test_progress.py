@@ -1,12 +1,10 @@
 """A run that learns nothing, or scores only some of its responses, says so."""
 
 import io
-import types
 
 import pytest
 
-from megatron_rl.metrics.progress import Progress
-from megatron_rl.rollouts.collector import NothingToTrainOn
+from megatron_rl.metrics.progress import NothingToTrainOn, Progress
 from megatron_rl.runtime.console import Console
 from tests import tiny
 from tests.launcher import read_lines, train
@@ -47,24 +45,24 @@ def test_a_run_whose_every_group_is_filtered_stops_early(out, scoring, method, r
     run = train(out, *scoring("0"), "--train-iters 100 --eval-iters 0 --rl-algorithm", method, ranks=ranks, check=False)
     assert run.statuses == [2] * ranks and "done" not in run.out and "Traceback" not in run.err
     line = run.errs[0].splitlines()[-1]
-    assert "dropped all 36 groups of the last 3 collections, and no response was right" in line
+    assert "dropped all 36 groups of the last 3 rollout batches, and no response was right" in line
     assert "continues from step 2" in line and names(out / "checkpoints") == ["iter_0000002"]
 
 
 def test_constant_rewards_are_warned_of_and_the_run_is_not_just_done(out, scoring):
     run = train(out, *scoring("1"), "--train-iters 5 --eval-iters 0 --grpo-prompts-per-step 11 --grpo-kl-beta 0")
     (warning,) = run.err.splitlines()
-    assert "vary within none of the 33 groups of the last 3 collections, and every response was right" in warning
+    assert "vary within none of the 33 groups of the last 3 rollout batches, and every response was right" in warning
     assert run.out.splitlines()[-1].startswith("ended without one update: every response was right; results are in")
 
 
-def collections_until_it_stops(tmp_path, history, prompts, limit=None):
-    schedule = types.SimpleNamespace(prompts=prompts, group_size=4)
-    settings = types.SimpleNamespace(schedule=schedule, max_empty_batches=limit, output_dir=tmp_path)
-    progress = Progress(settings, Console(io.StringIO(), io.StringIO(), speaks=True), has_updated=False)
+def batches_until_it_stops(tmp_path, history, prompts, limit=None):
+    progress = Progress(
+        prompts, 4, limit, tmp_path, Console(io.StringIO(), io.StringIO(), speaks=True), has_updated=False
+    )
     for count, metrics in enumerate([*history, *[EMPTY] * 100], 1):
         try:
-            progress.after_collection(metrics)
+            progress.after_rollout_batch(metrics)
         except NothingToTrainOn:
             return count - len(history)
         progress.after_step(metrics)
@@ -83,7 +81,7 @@ def collections_until_it_stops(tmp_path, history, prompts, limit=None):
     ],
 )
 def test_how_long_a_run_waits_for_something_to_train_on(tmp_path, history, prompts, limit, expected):
-    assert collections_until_it_stops(tmp_path, history, prompts, limit) == expected
+    assert batches_until_it_stops(tmp_path, history, prompts, limit) == expected
 
 
 def test_a_reward_that_gives_nan_for_wrong_answers_is_shown_and_named_once(out, scoring):

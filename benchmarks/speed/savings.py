@@ -33,12 +33,12 @@ def _project_every_row() -> None:
 def _take_old_logprobs() -> None:
     from megatron_rl.runtime.passes import compute_outputs
 
-    def take(collection: Any, iteration: int, policy: list[Any], reference: None) -> None:
-        bins = collection.batch(iteration).bins
-        for bin, logprobs in zip(bins, compute_outputs(policy, bins, collection._settings.head), strict=True):
+    def take(packed: Any, iteration: int, policy: list[Any], head: Any, reference: None) -> None:
+        bins = packed.mini_batch(iteration).bins
+        for bin, logprobs in zip(bins, compute_outputs(policy, bins, head), strict=True):
             bin.old_logprobs = logprobs
 
-    replace("megatron_rl.training.collection:Collection.take_logprobs", take)
+    replace("megatron_rl.training.packed_batch:PackedBatch.compute_logprobs", take)
 
 
 def _leave_the_cpu_untuned() -> None:

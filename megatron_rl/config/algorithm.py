@@ -10,7 +10,7 @@ from megatron_rl.config.algorithm_flags import FIELDS, MEGATRON_FIELDS, PRESETS
 from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError, describe, located, suggestion
 from megatron_rl.loading import is_import_path, load_object
-from megatron_rl.training.settings import Schedule
+from megatron_rl.rollouts.data_cursor import Schedule
 
 # The reruns and the two caches belong to the process, and would mix the models up. The last would part their steps.
 _FOR_ONE_MODEL = (

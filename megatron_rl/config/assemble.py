@@ -26,7 +26,7 @@ from megatron_rl.config.lora import lora_of, resolve_lora
 from megatron_rl.config.memory import resolve_memory
 from megatron_rl.config.memory_defaults import fit_to_memory
 from megatron_rl.config.parsing import parse_flags
-from megatron_rl.config.sampling import logprob_temperature, sampling_of
+from megatron_rl.config.sampling import logprob_temperature
 from megatron_rl.config.saved_optimizer import fit_optimizer
 from megatron_rl.config.start import Start, resolve_start
 from megatron_rl.config.summary import summarise
@@ -36,6 +36,7 @@ from megatron_rl.device.gpu.datasheets import datasheet
 from megatron_rl.device.install import install
 from megatron_rl.device.machine import describe
 from megatron_rl.device.patches.checkpoints import checkpoint_only, rescale_saved_schedule
+from megatron_rl.envs.images import Vision
 from megatron_rl.errors import UserError
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
@@ -43,13 +44,17 @@ from megatron_rl.models.lora import is_adapter
 from megatron_rl.models.smolvlm import vision_of
 from megatron_rl.packing.plan import Packer
 from megatron_rl.rollouts import rollout_files
-from megatron_rl.rollouts.sources import Replay
+from megatron_rl.rollouts.data_cursor import Schedule
+from megatron_rl.rollouts.replay import Replay
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.launch import FirstRank
 from megatron_rl.storage.checkpoints import CheckpointFolder
 from megatron_rl.storage.state import Identity, Position
-from megatron_rl.training.settings import Checkpointing, Evaluation, Export, Schedule, Settings
+from megatron_rl.training.batches import Batching
+from megatron_rl.training.exporting import Export
+from megatron_rl.training.saving import Checkpointing
+from megatron_rl.training.settings import Settings
 from megatron_rl.training.trainer import Trainer
 
 _START_UP_SECONDS = 3600  # downloading and loading weights give no sign of progress
@@ -116,8 +121,10 @@ def assemble(
             graphs.enable(config.model)
         if flags.rl_lora_rank:
             checkpoint_only(is_adapter)
-        settings = _settings(flags, config.model.transformer, start, output_dir, schedule, algorithm, checkpointing)
-        settings = dataclasses.replace(settings, graphs=graphs, vision=vision)
+        settings = _settings(
+            flags, config.model.transformer, start, output_dir, schedule, algorithm, checkpointing, vision
+        )
+        settings = dataclasses.replace(settings, graphs=graphs)
         reference = place_reference(flags, start, settings, needs_reference)
         auxiliary = {name: models.resolve_auxiliary_model(flags, start, name, spec) for name, spec in specs.items()}
 
@@ -127,7 +134,8 @@ def assemble(
     mix, identity = environments.mix if environments else None, Identity({}, {}, {}, {}, None)
     if start.huggingface is not None:
         export_files = models.settle_export_files(flags, start.huggingface, tokenizer, mix)
-        settings = dataclasses.replace(settings, export_files=export_files)
+        checkpointing = dataclasses.replace(checkpointing, export_files=export_files)
+        settings = dataclasses.replace(settings, checkpointing=checkpointing)
     if not flags.skip_train:
         identity = on_first_rank(
             lambda: describe_run(flags, start, tokenizer, list(mix.entries if mix else ()), recorded)
@@ -163,53 +171,44 @@ def _settings(
     schedule: Schedule,
     algorithm: Algorithm,
     checkpointing: Checkpointing,
+    vision: Vision | None,
 ) -> Settings:
-    sampling = sampling_of(flags)
-    eval_sampling = dataclasses.replace(sampling, temperature=flags.rl_eval_temperature)
-    eval_prompts = sys.maxsize if flags.rl_prompts_per_eval == -1 else flags.rl_prompts_per_eval
     adapter = lora_of(flags.values) if flags.rl_lora_export == "adapter" else None
     packs = flags.rl_use_sequence_packing
     attention_width = model.num_attention_heads * model.kv_channels
     layer_weights = model.hidden_size * (3 * attention_width + 3 * model.ffn_hidden_size)
+    packer = Packer(
+        max_tokens=flags.seq_length * flags.micro_batch_size,
+        max_sequences=flags.rl_sequence_packing_max_sequences_per_bin if packs else flags.micro_batch_size,
+        share_prompts=packs and flags.rl_prefix_sharing,
+        distribution=flags.rl_sequence_packing_algo,
+        ranks=layout.count_replicas(flags),
+        bins_multiple=model.microbatch_group_size_per_vp_stage if model.virtual_pipeline_model_parallel_size else 1,
+        pair_cost=2 * attention_width / layer_weights,
+    )
+    route_shape = (sum(has_experts(model)), model.moe_router_topk) if model.moe_enable_routing_replay else None
     return Settings(
         output_dir=output_dir,
         seed=flags.seed,
         algorithm=algorithm,
         schedule=schedule,
-        packer=Packer(
-            max_tokens=flags.seq_length * flags.micro_batch_size,
-            max_sequences=flags.rl_sequence_packing_max_sequences_per_bin if packs else flags.micro_batch_size,
-            share_prompts=packs and flags.rl_prefix_sharing,
-            distribution=flags.rl_sequence_packing_algo,
-            ranks=layout.count_replicas(flags),
-            bins_multiple=model.microbatch_group_size_per_vp_stage if model.virtual_pipeline_model_parallel_size else 1,
-            pair_cost=2 * attention_width / layer_weights,
-        ),
+        batching=Batching(packer, route_shape, vision),
         head=LogProbHead(
             vocab_size=flags.vocab_size,
             temperature=logprob_temperature(flags),
             max_length=flags.seq_length,
             with_entropy=algorithm.needs_entropy,
         ),
-        sampling=sampling,
-        evaluation=Evaluation(
-            prompts=eval_prompts if flags.eval_iters else 0,
-            samples=flags.rl_eval_samples,
-            sampling=eval_sampling,
-            repeated_sampling=eval_sampling if "rl_eval_temperature" in flags.given else sampling,
-            before_training=not (flags.start_eval_at_iter or flags.rl_rollout_only),
-        ),
-        max_failed_share=flags.rl_max_failed_share,
         max_empty_batches=flags.rl_max_empty_batches,
         export=(
-            Export(start.huggingface, flags.rl_export_hf_interval or schedule.iterations, adapter)
+            Export(
+                start.huggingface, flags.rl_export_hf_interval or schedule.iterations, adapter, flags.rl_keep_exports
+            )
             if start.huggingface and flags.rl_export_hf_interval != 0 and not flags.rl_rollout_only
             else None
         ),
-        route_shape=(sum(has_experts(model)), model.moe_router_topk) if model.moe_enable_routing_replay else None,
         checkpointing=checkpointing,
         keep_rollouts=flags.rl_keep_rollouts,
-        keep_exports=flags.rl_keep_exports,
         profile_dir=Path(flags.rl_profile_dir or Path(flags.save) / "profiles") if flags.rl_profile else None,
         only_collects=flags.rl_rollout_only,
         peak_tflops=flags.rl_peak_tflops or (peak.tflops if (peak := datasheet(describe())) else None),
@@ -235,7 +234,7 @@ def _replay(flags: Flags, files: list[Path], settings: Settings, position: Posit
             f"{began_at + (len(files) - first) * schedule.steps_per_rollout_batch} steps; "
             "lower --train-iters, or raise --grpo-iterations"
         )
-    reader = rollout_files.RolloutReader(flags.vocab_size, flags.inference_max_seq_length, settings.vision)
+    reader = rollout_files.RolloutReader(flags.vocab_size, flags.inference_max_seq_length, settings.batching.vision)
     for path in files[first:needed] if flags.rl_dry_run else files[first + flags.rank : needed : flags.world_size]:
         has_logprobs = [bool(r.logprobs or not r.loss_tokens) for _, r in reader.rollouts(path)]
         if not has_logprobs:

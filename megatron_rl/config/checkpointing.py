@@ -2,7 +2,7 @@
 
 from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError
-from megatron_rl.training.settings import Checkpointing
+from megatron_rl.training.saving import Checkpointing
 
 _FOR_MEGATRONS_WORKER = """
     use_persistent_ckpt_worker async_write_results_mp_mode async_ckpt_cpu_priority async_ckpt_io_priority

@@ -19,11 +19,11 @@ from megatron_rl.config.start import Start
 from megatron_rl.digests import digest
 from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
+from megatron_rl.rollouts.data_cursor import Continuation, Schedule
 from megatron_rl.storage.bank import BankSettings
 from megatron_rl.storage.checkpoints import RUN_FILE, STATE, iteration_name
 from megatron_rl.storage.files import Damaged, read_json, write_json
 from megatron_rl.storage.state import Identity, Position
-from megatron_rl.training.settings import Continuation, Schedule
 
 type Changes = dict[str, tuple[Any, Any]]
 """By name, the checkpoint's value and this command's."""
@@ -127,7 +127,7 @@ def resolve_continuation(
         bank = BankSettings(folder, key, flags.rl_rollout_bank_max_bytes, repeats_steps)
     if position.began_at is not None and start.state is not None and start.resumes:
         collection = Path(start.resumes) / iteration_name(start.iteration) / STATE, start.state.collection_files
-    return Continuation(identity, position, collection, start.is_own, bank)
+    return Continuation(identity, position, collection, bank)
 
 
 def _settings_digest(flags: Flags, identity: Identity) -> str:

@@ -1,11 +1,14 @@
 """From the flags and the environment file to what generates and scores a run's rollouts."""
 
+import dataclasses
+import functools
+import sys
 from pathlib import Path
 
 from megatron_rl.algorithms import OREAL
 from megatron_rl.config import layout, megatron_args, models, sizes
 from megatron_rl.config.flags import Flags
-from megatron_rl.config.sampling import lag_of
+from megatron_rl.config.sampling import lag_of, sampling_of
 from megatron_rl.config.start import Start
 from megatron_rl.config.vllm import servers_of
 from megatron_rl.envs import DatasetAgent
@@ -16,9 +19,10 @@ from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.settings import EngineSettings
 from megatron_rl.generation.scheduler import Limits
 from megatron_rl.models.tokenizer import PromptTokenizer
+from megatron_rl.rollouts.buffer import Lag
+from megatron_rl.rollouts.live import Evaluation, LiveSettings
 from megatron_rl.rollouts.offload import Memory
-from megatron_rl.rollouts.sources import Environments
-from megatron_rl.training.settings import Lag, Settings
+from megatron_rl.training.settings import Settings
 
 
 def resolve_environments(
@@ -28,8 +32,8 @@ def resolve_environments(
     start: Start,
     settings: Settings,
     memory: Memory,
-) -> Environments:
-    schedule, evaluation = settings.schedule, settings.evaluation
+) -> LiveSettings:
+    schedule, evaluation = settings.schedule, _evaluation_of(flags)
     limits = Limits(flags.inference_max_seq_length, flags.rl_max_new_tokens)
     context = Context(tokenizer, limits.max_length, flags.warn)
     entries = load_environments(Path(flags.langrl_env_config), context, only_evaluates=flags.skip_train)
@@ -49,11 +53,24 @@ def resolve_environments(
     elif max(samples) > 1 and evaluation.sampling_for(max(samples)).temperature == 0:
         flags.warn("at temperature 0 a prompt's samples are all the same, so pass@k is pass@1")
 
+    live_settings = functools.partial(
+        LiveSettings,
+        mix=mix,
+        schedule=schedule,
+        seed=flags.seed,
+        sampling=sampling_of(flags),
+        held_out=held_out,
+        evaluation=evaluation,
+        max_failed_share=flags.rl_max_failed_share,
+        vision=settings.batching.vision,
+        limits=limits,
+        reward_workers=flags.rl_reward_workers,
+    )
     trains_live = not (flags.skip_train or flags.rl_replay_rollouts)
     if flags.rl_generator == "vllm":
         lag = lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
         servers = servers_of(flags, tokenizer, start, settings)
-        return Environments(mix, held_out, limits, servers, None, flags.rl_reward_workers, lag)
+        return live_settings(engine=servers, layout=None, lag=lag)
     if not all(agent.is_one_turn for agent in mix.agents.values()):  # a turn's cache must outlive its request
         flags = flags.with_defaults(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
     separate = None
@@ -72,7 +89,18 @@ def resolve_environments(
     )
     slots = flags.inference_dynamic_batching_max_requests * replicas
     lag = lag_of(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
-    return Environments(mix, held_out, limits, engine, separate, flags.rl_reward_workers, lag, memory)
+    return live_settings(engine=engine, layout=separate, lag=lag, memory=memory)
+
+
+def _evaluation_of(flags: Flags) -> Evaluation:
+    sampling = dataclasses.replace(sampling_of(flags), temperature=flags.rl_eval_temperature)
+    prompts = sys.maxsize if flags.rl_prompts_per_eval == -1 else flags.rl_prompts_per_eval
+    return Evaluation(
+        prompts=prompts if flags.eval_iters else 0,
+        samples=flags.rl_eval_samples,
+        sampling=sampling,
+        repeated_sampling=sampling if "rl_eval_temperature" in flags.given else sampling_of(flags),
+    )
 
 
 def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int) -> None:

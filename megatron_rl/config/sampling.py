@@ -4,7 +4,7 @@ import math
 
 from megatron_rl.config.flags import Flags
 from megatron_rl.generation.protocol import Sampling
-from megatron_rl.training.settings import Lag
+from megatron_rl.rollouts.buffer import Lag
 
 
 def sampling_of(flags: Flags) -> Sampling:

@@ -10,7 +10,7 @@ from megatron_rl.config.flags import Flags
 from megatron_rl.config.layout import count_replicas, has_even_stages, hybrid_stages
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import read_jsonl
-from megatron_rl.training.settings import Schedule
+from megatron_rl.rollouts.data_cursor import Schedule
 
 _DEFAULT_PROMPT_ROOM = 1024
 _MAX_DEFAULT_REQUESTS = 256

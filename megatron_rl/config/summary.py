@@ -4,12 +4,12 @@ from megatron_rl.algorithms import Algorithm
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.device import backend, machine
-from megatron_rl.rollouts.sources import Environments
+from megatron_rl.rollouts.live import LiveSettings
 from megatron_rl.training.settings import Settings
 
 
 def summarise(
-    flags: Flags, start: Start, settings: Settings, envs: Environments | None, changes: list[str]
+    flags: Flags, start: Start, settings: Settings, envs: LiveSettings | None, changes: list[str]
 ) -> list[str]:
     schedule, dtype = settings.schedule, str(flags.params_dtype).removeprefix("torch.")
     ranks = f"{flags.world_size} ranks on " if flags.world_size > 1 else ""
@@ -51,7 +51,7 @@ def summarise(
     return [*lines, *(f"change    {change}" for change in changes), f"output    {settings.output_dir}"]
 
 
-def _kernels(flags: Flags, settings: Settings, envs: Environments | None) -> str:
+def _kernels(flags: Flags, settings: Settings, envs: LiveSettings | None) -> str:
     shape = flags.params_dtype, flags.kv_channels
     has_engine = flags.transformer_impl == "transformer_engine" and flags.attention_backend.name != "local"
     parts = [f"{flags.transformer_impl} layers" + (f" in FP8 ({flags.fp8_recipe})" if flags.fp8 else "")]

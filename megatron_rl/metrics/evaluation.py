@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from megatron_rl.envs.pass_at_k import held_out_scores, interval
-from megatron_rl.metrics.diagnostics import GroupSummary
+from megatron_rl.metrics.rollouts import GroupSummary
 
 
 @dataclass(frozen=True)

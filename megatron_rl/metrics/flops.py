@@ -1,13 +1,13 @@
 """The arithmetic that a training step needs, from which a run reports its MFU."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.attention import Attention
 from megatron.core.utils import unwrap_model
+from torch import Tensor
 
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.training.batches import Batch
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Flops:
     attended_pair: float
 
     @classmethod
-    def of_model(cls, policy: list[Any], vocab_size: int, ranks: Ranks) -> "Flops":
+    def of_model(cls, policy: list[MegatronModule], vocab_size: int, ranks: Ranks) -> "Flops":
         """Every rank calls this. A weight costs 2 in each of three matmuls, or of two if it is frozen."""
         chunks, config = unwrap_model(policy), policy[0].config
         weights = attention_layers = 0.0
@@ -33,12 +33,11 @@ class Flops:
         head = (4 if hasattr(chunks[0], "adapters") else 6) * vocab_size * config.hidden_size
         return cls(weights, head, 12 * attention_layers * config.num_attention_heads * config.kv_channels)
 
-    def of_step(self, batch: Batch) -> float:
-        layers = self.token * sum(batch.segment_lengths) + self.attended_pair * batch.attended_pairs
-        return layers + self.loss_token * batch.computed_loss_tokens
+    def of_step(self, tokens: int, loss_tokens: int, attended_pairs: float) -> float:
+        return self.token * tokens + self.attended_pair * attended_pairs + self.loss_token * loss_tokens
 
 
-def _used_by_a_token(name: str, shard: Any, config: Any) -> float:
+def _used_by_a_token(name: str, shard: Tensor, config: TransformerConfig) -> float:
     """How many of the whole model's weights this rank's parameter stands for."""
     if ".experts." in name:
         ranks = config.expert_model_parallel_size * config.expert_tensor_parallel_size

@@ -5,49 +5,61 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_rl.rollouts.collector import NothingToTrainOn
 from megatron_rl.runtime.console import Console
-from megatron_rl.training.settings import Settings
 
 type Metrics = Mapping[str, float]
 
-_COLLECTIONS = 3
-# Small collections may be empty by chance. A run that has learned something gets the benefit of more doubt.
+_BATCHES = 3
+# Small rollout batches may be empty by chance. A run that has learned something gets the benefit of more doubt.
 _GROUPS_AT_FIRST, _GROUPS_AFTER_AN_UPDATE = 32, 256
+
+
+class NothingToTrainOn(Exception):
+    """Raised on every rank at once, when the filters have emptied too many rollout batches in a row."""
 
 
 @dataclass
 class _Streak:
-    collections: int = 0
+    batches: int = 0
     groups: int = 0
 
     def extend(self, holds: bool, groups: int) -> None:
-        self.collections, self.groups = (self.collections + 1, self.groups + groups) if holds else (0, 0)
+        self.batches, self.groups = (self.batches + 1, self.groups + groups) if holds else (0, 0)
 
     def __str__(self) -> str:
-        return f"{self.groups} groups of the last {self.collections} collections"
+        return f"{self.groups} groups of the last {self.batches} rollout batches"
 
 
 class Progress:
     """It reads only metrics that are the same on every rank, so all of them stop together."""
 
-    def __init__(self, settings: Settings, console: Console, has_updated: bool) -> None:
-        self._settings, self._console, self._has_updated = settings, console, has_updated
+    def __init__(
+        self,
+        prompts: int,
+        group_size: int,
+        max_empty: int | None,
+        output_dir: Path,
+        console: Console,
+        has_updated: bool,
+    ) -> None:
+        self._prompts, self._group_size, self._max_empty = prompts, group_size, max_empty
+        self._output_dir, self._console, self._has_updated = output_dir, console, has_updated
         self._empty, self._constant = _Streak(), _Streak()
-        self._is_new, self._collections = not has_updated, 0
+        self._is_new, self._batches = not has_updated, 0
         self._has_warned, self._last = False, dict[str, float]()
 
-    def after_collection(self, metrics: Metrics) -> None:
-        self._last, self._collections = dict(metrics), self._collections + 1
-        groups = int(metrics.get("rl/sampled_groups", self._settings.schedule.prompts))
+    def after_rollout_batch(self, metrics: Metrics) -> None:
+        self._last, self._batches = dict(metrics), self._batches + 1
+        groups = int(metrics.get("rl/sampled_groups", self._prompts))
         is_empty = metrics["rl/kept_share"] == 0
         self._empty.extend(is_empty, groups)
         self._constant.extend(not is_empty and metrics["rl/constant_group_share"] == 1, groups)
-        limit = self._settings.max_empty_batches
-        if self._is_long(self._empty) if limit is None else 0 < limit <= self._empty.collections:
+        limit = self._max_empty
+        is_too_long = self._is_long(self._empty) if limit is None else 0 < limit <= self._empty.batches
+        if is_too_long:
             raise NothingToTrainOn(
                 f"nothing to train on: the filters dropped all {self._empty}, and {_cause(metrics)}; check the rewards "
-                f"and the responses in {self._settings.output_dir / 'rollouts'}, or pass --rl-max-empty-batches 0"
+                f"and the responses in {self._output_dir / 'rollouts'}, or pass --rl-max-empty-batches 0"
             )
         if self._is_long(self._constant):
             self._warn_of_constant_rewards()
@@ -58,21 +70,21 @@ class Progress:
     def finish(self) -> str | None:
         """Why the run has made no update, if it has made none."""
         if self._has_updated:
-            if self._constant.collections == self._collections and self._is_new:
+            if self._constant.batches == self._batches and self._is_new:
                 self._warn_of_constant_rewards()  # weight decay gives the KL term a gradient, which is no learning
             return None
         if not self._last:
             return None
-        dropped = "the filters dropped every group, and " if self._empty.collections else ""
-        is_explained = dropped or self._constant.collections
+        dropped = "the filters dropped every group, and " if self._empty.batches else ""
+        is_explained = dropped or self._constant.batches
         return f"{dropped}{_cause(self._last)}" if is_explained else "no step had a gradient"
 
     def _is_long(self, streak: _Streak) -> bool:
         groups = _GROUPS_AFTER_AN_UPDATE if self._has_updated else _GROUPS_AT_FIRST
-        return streak.collections >= _COLLECTIONS and streak.groups >= groups
+        return streak.batches >= _BATCHES and streak.groups >= groups
 
     def _warn_of_constant_rewards(self) -> None:
-        if not self._has_warned and self._settings.schedule.group_size > 1:  # a size of 1 has its own warning
+        if not self._has_warned and self._group_size > 1:  # a size of 1 has its own warning
             self._has_warned = True
             self._console.warn(
                 f"the rewards teach nothing: they vary within none of the {self._constant}, and {_cause(self._last)}"

@@ -1,4 +1,4 @@
-"""What a run writes as it goes: metrics.jsonl, rollout files, TensorBoard and W&B."""
+"""What a run writes as it goes: metrics.jsonl, TensorBoard and W&B."""
 
 import json
 import math
@@ -8,15 +8,11 @@ import tempfile
 import time
 from collections.abc import Container
 from pathlib import Path
-from typing import Any
 
 from megatron.training import get_tensorboard_writer, get_wandb_writer
 
 from megatron_rl.metrics.event_files import offset_of_step
-from megatron_rl.rollout import Group
-from megatron_rl.rollouts import rollout_files
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.runtime.shared_file import write_together
 from megatron_rl.storage.checkpoints import iteration_name, step_of
 from megatron_rl.storage.files import write_atomically
 
@@ -27,7 +23,7 @@ class MetricsFile:
     def __init__(self, path: Path, lines: list[str]) -> None:
         self._path = path
         write_atomically(path, lines)
-        self.last: dict[str, Any] = json.loads(lines[-1]) if lines else {}
+        self.last: dict[str, float | None] = json.loads(lines[-1]) if lines else {}
         self._last_start = sum(len(line.encode()) for line in lines[:-1])
 
     def add(self, iteration: int, metrics: dict[str, float]) -> None:
@@ -70,26 +66,13 @@ class Record:
         if wandb := get_wandb_writer():
             wandb.log(own, iteration)
 
-    def rollouts(self, folder: str, iteration: int, groups: list[Group]) -> None:
-        pieces = {group.index: rollout_files.format_group(group).encode() for group in groups}
-        write_together(self._folder / folder / rollout_files.file_name(iteration), pieces, self._ranks)
-
-    def keep_last(self, folder: str, count: int | None) -> None:
-        """Delete the older rollout files or exports, and the superseded ones from their time."""
-        if count is None or self._ranks.rank != 0:
-            return
-        kept = sorted(filter(None, map(step_of, (self._folder / folder).glob("iter_*"))))[-count:]
-        for path in [*self._folder.glob(f"{folder}/iter_*"), *self._folder.glob(f"superseded/*/{folder}/iter_*")]:
-            if kept and (step := step_of(path)) is not None and step < kept[0] and not path.is_symlink():
-                shutil.rmtree(path) if path.is_dir() else path.unlink()
-
     def _continue_from(self, start: int) -> MetricsFile:
         """Move what an earlier attempt wrote after iteration `start` into `superseded/`."""
         path = self._folder / "metrics.jsonl"
         lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
         kept = [line for line in lines if start > 0 and iteration_of(line) <= start]
-        rollouts = [file for name in ("rollouts", "eval") for file in (self._folder / name).glob(rollout_files.PATTERN)]
-        stale = [file for file in rollouts if file.name > rollout_files.file_name(start)]
+        rollouts = [file for name in ("rollouts", "eval") for file in (self._folder / name).glob("iter_*.jsonl")]
+        stale = [file for file in rollouts if file.stem > iteration_name(start)]
         stale += [export for export in (self._folder / "hf").glob("iter_*") if export.name > iteration_name(start)]
         if stale or kept != lines:
             (self._folder / "superseded").mkdir(exist_ok=True)
@@ -101,10 +84,21 @@ class Record:
                 os.renames(file, self.superseded / file.relative_to(self._folder))
             # Not in a --tensorboard-dir elsewhere, which other runs may share.
             for events in (self._folder / "tensorboard").glob("events.out.tfevents.*"):
-                if (offset := offset_of_step(events, start and start + 1)) is not None:
+                if (offset := offset_of_step(events, start + 1 if start else 0)) is not None:
                     shutil.copy(events, self.superseded)
                     os.truncate(events, offset)
         return MetricsFile(path, kept)
+
+
+def keep_last(output_dir: Path, folder: str, count: int | None) -> None:
+    """Delete the older rollout files or exports, and the superseded ones from their time. For one rank to call."""
+    if count is None:
+        return
+    kept = sorted(filter(None, map(step_of, (output_dir / folder).glob("iter_*"))))[-count:]
+    for path in [*output_dir.glob(f"{folder}/iter_*"), *output_dir.glob(f"superseded/*/{folder}/iter_*")]:
+        if kept and (step := step_of(path)) is not None and step < kept[0] and not path.is_symlink():
+            remove = shutil.rmtree if path.is_dir() else os.unlink
+            remove(path)
 
 
 def iteration_of(line: str) -> float:

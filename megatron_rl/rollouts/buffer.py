@@ -1,75 +1,117 @@
-"""Which groups a replica has in flight, and which of them make up the next collection. Lag 0 is synchronous."""
+"""Which groups a replica has in flight, and which of them make up the next rollout batch. Lag 0 is synchronous."""
 
 import asyncio
 import functools
 import itertools
-from collections.abc import Callable
+import math
 from dataclasses import dataclass
+from typing import Literal, NamedTuple
 
 from megatron_rl.envs.mix import Mix
+from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.scheduler import Gates, Job, Play, Scheduler
 from megatron_rl.rollout import Group
+from megatron_rl.rollouts.data_cursor import Schedule, SeedStream
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.state import Backlog, Ticket
-from megatron_rl.training.settings import Draw, Lag, Settings
+
+
+@dataclass(frozen=True)
+class Lag:
+    """How far generation runs ahead of training. R is a rollout, G a group and B a rollout batch."""
+
+    batches: float = 0.0
+    """This many rollout batches, and one, are in flight."""
+    submission: Literal["R", "G", "B"] = "B"
+    consumption: Literal["G", "B"] = "B"
+    push_delay: int = 0
+    """Steps by which the generator's weights may trail the policy's."""
+
+    @property
+    def ahead(self) -> int:
+        """A group starts at most so many rollout batches before its own."""
+        return max(0, math.floor(self.batches) if self.submission == "B" else math.ceil(self.batches))
+
+    @property
+    def patience(self) -> int:
+        """A group is waited for once it is so many rollout batches late."""
+        return self.ahead if self.consumption == "G" else 0
+
+    def staleness(self, steps_per_rollout_batch: int) -> int:
+        """The most steps between a token's sampling and its rollout batch's first step."""
+        return (self.ahead + self.patience) * steps_per_rollout_batch + self.push_delay
+
+
+class Taken(NamedTuple):
+    """Where a group's prompt came from."""
+
+    ticket: Ticket
+    skipped: int
+    """Over-long rows that were passed over for it."""
+    is_restored: bool
+    """Whether the group came from the bank."""
 
 
 @dataclass(eq=False)
 class _Flight:
     ticket: Ticket
     due: int
-    """The last collection that may take it."""
+    """The last rollout batch that may take it."""
     iteration: int
-    """That of the collection it was drawn for. With the job's index, this names it in seeds and in the bank."""
+    """That of the rollout batch it was drawn for. With the job's index, this names it in seeds and in the bank."""
     play: Play
     is_restored: bool = False
 
 
-class Lookahead:
-    """Groups start in the order of the data, up to `lag.ahead` collections early, and none is ever dropped."""
+class RolloutBuffer:
+    """Groups start in the order of the data, up to `lag.ahead` rollout batches early, and none is ever dropped."""
 
     def __init__(
         self,
         scheduler: Scheduler,
         mix: Mix,
         lag: Lag,
-        settings: Settings,
-        share_of: Callable[[int], range],
+        schedule: Schedule,
+        sampling: Sampling,
+        seed: int,
+        places: range,
         bank: Bank | None,
     ) -> None:
-        """`share_of` gives this rank's places among so many."""
-        self._scheduler, self._mix, self._settings, self._bank = scheduler, mix, settings, bank
+        """`places` are this rank's, among the prompts of a rollout batch."""
+        self._scheduler, self._mix, self._lag, self._bank = scheduler, mix, lag, bank
+        self._schedule, self._sampling, self._seed = schedule, sampling, seed
+        self._places, self._count = places, mix.prompts_per_rollout_batch
         self._flights: list[_Flight] = []
         self._due: list[_Flight] = []
         self._chosen: list[_Flight] = []
-        self._begun: int | None = None
-        self._count = mix.prompts_per_rollout_batch
-        self._places = share_of(self._count)
-        self._lag, self._gates = lag, None
+        self._unstarted: int | None = None
+        """The first rollout batch of which no group has started."""
+        self._first_iteration, self._stand_ins = 0, dict[Ticket, Ticket]()
+        self._gates = None
         if lag.submission != "B":
-            size = settings.schedule.group_size if lag.submission == "R" else 1
+            size = schedule.group_size if lag.submission == "R" else 1
             gate = asyncio.Semaphore(max(1, int((lag.batches + 1) * len(self._places) * size + 1e-9)))
             self._gates = Gates(episode=gate) if lag.submission == "R" else Gates(group=gate)
 
-    def begin(self, collection: int, iteration: int, round: int, backlog: Backlog) -> None:
-        """Start what may start, and settle what this round of this collection waits for."""
-        lag, schedule = self._lag, self._settings.schedule
+    def begin(self, number: int, round: int, iteration: int, backlog: Backlog) -> None:
+        """Start what may start, and settle what this round of rollout batch `number` waits for."""
+        lag, schedule = self._lag, self._schedule
         if round:  # replacements for filtered groups are never sampled ahead, as nobody knows that they are needed
-            tickets = {round * self._count + place: self._mix.ticket(collection, place) for place in self._places}
-            self._due = [self._start(ticket, collection, iteration, index, round) for index, ticket in tickets.items()]
+            tickets = {round * self._count + place: self._mix.ticket(number, place) for place in self._places}
+            self._due = [self._start(ticket, number, iteration, index, round) for index, ticket in tickets.items()]
             return
-        if self._begun is None:  # a prompt that is owed takes the turn of one that was used early
-            self._begun, self._first_iteration = collection, iteration
+        if self._unstarted is None:  # a prompt that is owed takes the turn of one that was used early
+            self._unstarted, self._first_iteration = number, iteration
             self._stand_ins = dict(zip(backlog.taken, backlog.owed, strict=False))
         later = (schedule.iterations - iteration - 1) // schedule.steps_per_rollout_batch
-        for number in range(self._begun, collection + min(lag.ahead, later) + 1):
-            its_iteration = iteration + (number - collection) * schedule.steps_per_rollout_batch
+        for starting in range(self._unstarted, number + min(lag.ahead, later) + 1):
+            its_iteration = iteration + (starting - number) * schedule.steps_per_rollout_batch
             for place in self._places:
-                ticket = self._mix.ticket(number, place)
-                self._start(self._stand_ins.get(ticket, ticket), number + lag.patience, its_iteration, place)
-            self._begun = number + 1
-        self._due = [flight for flight in self._flights if flight.due <= collection or not later]
+                ticket = self._mix.ticket(starting, place)
+                self._start(self._stand_ins.get(ticket, ticket), starting + lag.patience, its_iteration, place)
+            self._unstarted = starting + 1
+        self._due = [flight for flight in self._flights if flight.due <= number or not later]
 
     def count(self) -> tuple[int, int]:
         """(Groups that are played, groups that are wanted)."""
@@ -84,13 +126,13 @@ class Lookahead:
         indices = (round * self._count + place for place in self._places)
         return [Group(index, group.rollouts) for index, group in zip(indices, groups, strict=False)]
 
-    def taken(self) -> list[tuple[Ticket, int, bool]]:
-        """For each group of the last `take`: its ticket, over-long rows passed over, and if it came from the bank."""
-        return [(f.ticket, f.play.job.prompt.skipped, f.is_restored) for f in self._chosen]
+    def taken(self) -> list[Taken]:
+        """One for each group of the last `take`."""
+        return [Taken(flight.ticket, flight.play.job.prompt.skipped, flight.is_restored) for flight in self._chosen]
 
     def accept_failures(self) -> None:
         """Bank the groups with failed rewards only now that they will be trained on. An outage should not outlive
-        a restart, but the later collections in the bank follow from these very rewards."""
+        a restart, but the later rollout batches in the bank follow from these very rewards."""
         for flight in self._chosen:
             if self._bank and not flight.is_restored and (group := flight.play.group) and _has_failed(group):
                 self._bank.add(flight.iteration, group)
@@ -102,14 +144,10 @@ class Lookahead:
         return [*self._due, *itertools.islice(finished, len(self._places) - len(due))]
 
     def _start(self, ticket: Ticket, due: int, iteration: int, index: int, round: int = 0) -> _Flight:
-        settings, prompt = self._settings, self._mix.prompt(ticket, round)
-        seed = settings.seed, Draw.TRAINING, iteration, index
-        job = Job(index, self._mix.agents[prompt.env_id], prompt, settings.schedule.group_size, settings.sampling, seed)
-        if (
-            self._bank is not None
-            and (group := self._bank.take(iteration, index))
-            and self._fits(group, job, iteration)
-        ):
+        prompt, seed = self._mix.prompt(ticket, round), (self._seed, SeedStream.TRAINING, iteration, index)
+        job = Job(index, self._mix.agents[prompt.env_id], prompt, self._schedule.group_size, self._sampling, seed)
+        group = self._bank.take(iteration, index) if self._bank else None
+        if group is not None and self._fits(group, job, iteration):
             flight = _Flight(ticket, due, iteration, Play(job, True, group), is_restored=True)
         else:
             play = self._scheduler.start(job, functools.partial(self._deposit, iteration), self._gates)
@@ -120,7 +158,7 @@ class Lookahead:
     def _fits(self, group: Group, job: Job, iteration: int) -> bool:
         """Whether this run could have sampled a group from the bank."""
         versions = [version for rollout in group.rollouts for _, version in rollout.policy_versions]
-        oldest = iteration - self._lag.ahead * self._settings.schedule.steps_per_rollout_batch - self._lag.push_delay
+        oldest = iteration - self._lag.ahead * self._schedule.steps_per_rollout_batch - self._lag.push_delay
         # Taken as they finish, groups come in another order after a restart, and lead to other weights.
         newest = self._first_iteration if self._lag.patience else iteration
         is_its_prompt = (group.rollouts[0].env_id, group.rollouts[0].row) == (job.prompt.env_id, job.prompt.row)

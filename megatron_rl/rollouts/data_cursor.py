@@ -1,65 +1,112 @@
-"""Where the run stands in its data: the collection at hand, and what a checkpoint must hold to go on from there."""
+"""Where a run stands in its data, and what a checkpoint must hold to go on from there."""
 
 import dataclasses
-from collections.abc import Callable
+import enum
+from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_rl.envs.mix import Mix
+from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group
-from megatron_rl.rollouts.sources import LiveRollouts
+from megatron_rl.rollout_json import decode_group, encode_group
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.storage.checkpoints import EXPORT_FILES
+from megatron_rl.storage.bank import BankSettings
 from megatron_rl.storage.files import write_atomically
-from megatron_rl.storage.state import Backlog, RunState
-from megatron_rl.training.collection import Collection, read_groups
-from megatron_rl.training.settings import Continuation, Settings
+from megatron_rl.storage.state import Backlog, Identity, Position
 
 
-class Course:
-    def __init__(
-        self,
-        continuation: Continuation,
-        settings: Settings,
-        ranks: Ranks,
-        live: LiveRollouts | None,
-        has_optimizer: bool,
-    ) -> None:
-        self._continuation, self._settings, self._ranks, self._live = continuation, settings, ranks, live
-        self._has_optimizer = has_optimizer
-        self.position = position = continuation.position
-        self.collection: Collection | None = None
-        if live is not None:
-            live.backlog = position.backlog if position.began_at is None else position.next_backlog
+@dataclass(frozen=True)
+class Schedule:
+    """A rollout batch is `prompts` groups, cut into mini-batches and trained on `passes` times over."""
 
-    def new_groups(
-        self, iteration: int, collect: Callable[[int], tuple[list[Group], dict[str, float]]]
-    ) -> list[Group] | None:
-        """This rank's part of a collection that is new to this process: sampled now, or from the checkpoint."""
-        self.position = self.position.at(iteration, self._settings.schedule.steps_per_rollout_batch)
-        if self.position.began_at is None:
-            self.collection = None
-            groups, metrics = collect(self.position.collection)
-            backlog = self._live.backlog if self._live else Backlog()
-            self.position = dataclasses.replace(
-                self.position, began_at=iteration, metrics=metrics, next_backlog=backlog
-            )
-            return groups
-        if self.collection is None and self._continuation.collection is not None:
-            return read_groups(*self._continuation.collection, self._ranks)
-        return None
+    prompts: int
+    group_size: int
+    batch_size: int
+    """Rollouts in one mini-batch, which is one optimizer step."""
+    passes: int
+    iterations: int
+    is_in_samples: bool = False
+    """Whether the run's length and its learning-rate schedule were given in samples, and not in steps."""
 
-    def pack(self, groups: list[Group]) -> Collection:
-        assert self.position.began_at is not None
-        self.collection = Collection(groups, self.position.began_at, self._settings, self._ranks)
-        return self.collection
+    @property
+    def batches(self) -> int:
+        return self.prompts * self.group_size // self.batch_size
 
-    def write(self, folder: Path, iteration: int) -> None:
-        position, files = self.position.at(iteration, self._settings.schedule.steps_per_rollout_batch), []
-        if position.began_at is not None and self.collection is not None:
-            files = self.collection.write(folder)
-        if self._ranks.rank == 0:
-            drawn = self._live.mix.drawn_before(position.collection) if self._live else {}
-            position = dataclasses.replace(position, prompts=drawn)
-            RunState(iteration, self._has_optimizer, position, files, self._continuation.identity).write(folder)
-            for name, content in self._settings.export_files.items():
-                write_atomically(folder / EXPORT_FILES / name, content)
-        self._ranks.gather(None)  # the folder marks the checkpoint as incomplete, before any of it exists
+    @property
+    def steps_per_rollout_batch(self) -> int:
+        return self.batches * self.passes
+
+
+class SeedStream(enum.IntEnum):
+    """The second word of a seed, which keeps these three uses of randomness apart."""
+
+    TRAINING = 0
+    EVALUATION = 1
+    KEEPING = 2
+
+
+@dataclass(frozen=True)
+class Continuation:
+    """Where this attempt takes up the run."""
+
+    identity: Identity
+    position: Position
+    unfinished_batch: tuple[Path, list[int]] | None
+    """The folder that holds the checkpoint's rollout batch, and the number of groups in each of its files."""
+    bank: BankSettings | None
+
+
+class DataCursor:
+    """Which rollout batch a step belongs to. `position.collection`, a stored name, is that batch's number."""
+
+    def __init__(self, continuation: Continuation, schedule: Schedule, mix: Mix | None) -> None:
+        self.position, self.schedule, self._mix = continuation.position, schedule, mix
+        self._unfinished_batch = continuation.unfinished_batch
+
+    def at(self, iteration: int) -> Position:
+        """The position before this step. Its `began_at` is None if the step needs a new rollout batch."""
+        return self.position.at(iteration, self.schedule.steps_per_rollout_batch)
+
+    def unfinished_groups(self, ranks: Ranks) -> list[Group]:
+        """This rank's share of the rollout batch that the checkpoint was in the middle of."""
+        assert self._unfinished_batch is not None
+        return _read_groups(*self._unfinished_batch, ranks)
+
+    def begin_batch(self, iteration: int, metrics: dict[str, float], backlog: Backlog) -> None:
+        self.position = dataclasses.replace(
+            self.at(iteration), began_at=iteration, metrics=metrics, next_backlog=backlog
+        )
+
+    def for_checkpoint(self, iteration: int) -> Position:
+        """With the prompts that each environment has given, so that a run with other sizes can go on from it."""
+        position = self.at(iteration)
+        return dataclasses.replace(position, prompts=self._mix.drawn_before(position.collection) if self._mix else {})
+
+
+def write_groups(folder: Path, groups: list[Group], ranks: Ranks) -> list[int]:
+    """Store an unfinished rollout batch, a file for each rank that holds some. Returns each file's number of groups."""
+    counts = ranks.gather(len(groups))
+    if groups:
+        number = sum(count > 0 for count in counts[: ranks.rank])
+        write_atomically(_file(folder, number), map(encode_group, groups))
+    return [count for count in counts if count]
+
+
+def _read_groups(folder: Path, counts: list[int], ranks: Ranks) -> list[Group]:
+    """This rank's share of what `write_groups` left, under any layout."""
+    groups: list[Group] = []
+    for number in range(ranks.rank, len(counts), ranks.size):
+        try:
+            with _file(folder, number).open("rb") as file:
+                groups += (own := list(map(decode_group, file)))
+            if len(own) != counts[number]:
+                raise ValueError(f"it has {len(own)} groups of {counts[number]}")
+        except (OSError, ValueError) as error:
+            raise UserError(
+                f"cannot read {_file(folder, number)} ({error}); restore it, or remove {folder.parent}"
+            ) from None
+    return groups
+
+
+def _file(folder: Path, number: int) -> Path:
+    return folder / f"collection_{number}.jsonl"

@@ -1,12 +1,13 @@
-"""Handing device memory from training to generation, and back."""
+"""Offloading: what training frees on the device for a generation phase, and the reverse."""
 
 import contextlib
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.transformer import MegatronModule
 
 from megatron_rl.device.machine import free_memory_bytes
 from megatron_rl.device.offload import HostCopies, WeightStore, storages_of
@@ -31,16 +32,16 @@ class Memory:
     """What the engine will allocate beside its cache."""
 
 
-class Handover:
-    def __init__(self, memory: Memory, policy: list[Any], optimizer: Any) -> None:
+class Offloader:
+    def __init__(self, memory: Memory, policy: list[MegatronModule], optimizer: MegatronOptimizer | None) -> None:
         self._memory, self._policy, self._copies = memory, policy, HostCopies()
         parts = getattr(optimizer, "chained_optimizers", [optimizer])
         self._optimizers = [part.optimizer for part in parts if getattr(part, "optimizer", None) is not None]
         self._store = memory.weight_store() if memory.weight_store else None
-        self._lent_bytes = 0
-        self.inference_model: Any = None
+        self._offloaded_bytes = 0
+        self.inference_model: MegatronModule | None = None
 
-    def allocating_weights(self) -> contextlib.AbstractContextManager[Any]:
+    def allocating_weights(self) -> contextlib.AbstractContextManager[object]:
         return self._store.allocating() if self._store else contextlib.nullcontext()
 
     @contextlib.contextmanager
@@ -52,7 +53,7 @@ class Handover:
             store.come_back(self.inference_model)
         if refit is not None:
             refit()  # FP8 parameters come from their master weights, which are about to leave
-        self._lend()
+        self._offload()
         self._release()
         try:
             yield
@@ -60,11 +61,11 @@ class Handover:
             if store and self.inference_model is not None:
                 store.leave(self.inference_model)
             self._release()
-            self._take_back()
+            self._onload()
 
     def room_for_cache_gb(self, stays: bool) -> float:
-        """Ask while generating."""
-        free = free_memory_bytes() - self._lent_bytes * stays - self._memory.engine_bytes
+        """What the KV cache may take, if it `stays` during training or not. Ask during a generation phase."""
+        free = free_memory_bytes() - (self._offloaded_bytes if stays else 0) - self._memory.engine_bytes
         if stays or not self._memory.offloads_optimizer:  # fused optimizers make their moments at the first step
             free -= sum(8 * tensor.numel() for own, tensor in self._masters() if not own.state.get(tensor))
         if stays:
@@ -77,7 +78,7 @@ class Handover:
         if self._memory.moves_cache or self._memory.offloads_optimizer or self._memory.offloads_weights:
             torch.cuda.empty_cache()
 
-    def _lend(self) -> None:
+    def _offload(self) -> None:
         """Megatron's `offload_to_cpu` would take float32 weights from the model too, and bring host state back."""
         if self._memory.offloads_optimizer:
             states = (value for own in self._optimizers for state in own.state.values() for value in state.values())
@@ -85,16 +86,20 @@ class Handover:
             owned = storages_of([*filter(lambda value: hasattr(value, "device"), states), *masters])
             in_use = storages_of(parameter for chunk in self._policy for parameter in chunk.parameters())
             self._copies.take(storage for address, storage in owned.items() if address not in in_use)
-        self._lent_bytes = self._copies.bytes
-        for chunk in self._policy if self._memory.frees_gradients else ():
-            self._lent_bytes += sum(each.grad_data.nbytes for each in chunk.buffers + chunk.expert_parallel_buffers)
-            chunk.offload_grad_buffers(empty_cache=False)
+        self._offloaded_bytes = self._copies.bytes
+        if self._memory.frees_gradients:
+            for chunk in self._policy:
+                self._offloaded_bytes += sum(
+                    each.grad_data.nbytes for each in chunk.buffers + chunk.expert_parallel_buffers
+                )
+                chunk.offload_grad_buffers(empty_cache=False)
 
-    def _take_back(self) -> None:
+    def _onload(self) -> None:
         if self._memory.offloads_optimizer:
             self._copies.give_back()
-        for chunk in self._policy if self._memory.frees_gradients else ():
-            chunk.restore_grad_buffers()
+        if self._memory.frees_gradients:
+            for chunk in self._policy:
+                chunk.restore_grad_buffers()
 
-    def _masters(self) -> Iterator[tuple[Any, Any]]:
+    def _masters(self) -> Iterator[tuple[torch.optim.Optimizer, torch.Tensor]]:
         return ((own, tensor) for own in self._optimizers for group in own.param_groups for tensor in group["params"])

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import PIL.Image
@@ -22,11 +21,9 @@ from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.smolvlm import with_tower
 from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Rollout
-from megatron_rl.rollouts.agreement import dtype_name, largest_gap, tolerance
+from megatron_rl.rollouts.policy import Policy
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
-from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.training.settings import Settings
 
 _PROBE_TOKENS = 16
 _LATER_PROBE_SECONDS = 20  # it may queue behind long responses
@@ -34,10 +31,12 @@ _EMBEDDING, _HEAD = ".embed_tokens.weight", "lm_head.weight"
 
 
 def remote_generator(
-    vllm: VllmSettings, policy: list[Any], settings: Settings, ranks: Ranks, console: Console
+    vllm: VllmSettings, policy: Policy, sampling: Sampling, seed: int, vision: Vision | None, console: Console
 ) -> VllmGenerator:
+    ranks, dtype = policy.ranks, policy.chunks[0].config.params_dtype
+
     def tensors() -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in HEARTBEAT.beating(gather_weights(vllm.model, unwrap_model(policy))):
+        for name, tensor in HEARTBEAT.beating(gather_weights(vllm.model, unwrap_model(policy.chunks))):
             yield name, tensor
             # A backend may keep its own packed copy of a tied head, which it renews only when given that name.
             if name.endswith(_EMBEDDING) and vllm.model.config.tie_word_embeddings:
@@ -45,13 +44,12 @@ def remote_generator(
         if ranks.rank == 0:
             yield from with_tower(vllm.model, ())
 
-    dtype = policy[0].config.params_dtype
     transfer: Transfer = (
         NcclTransfer(tensors, dtype, ranks)
         if vllm.weights_dir is None
         else FolderTransfer(vllm.weights_dir, vllm.model, tensors, dtype, ranks)
     )
-    check = _Check(vllm, policy, settings, ranks, console)
+    check = _Check(vllm, policy, sampling, seed, vision, console)
     return VllmGenerator(vllm, transfer, ranks, HEARTBEAT.beat, console.warn, lambda: HEARTBEAT.stopping, check)
 
 
@@ -64,9 +62,10 @@ class _Check:
     """
 
     vllm: VllmSettings
-    policy: list[Any]
-    settings: Settings
-    ranks: Ranks
+    policy: Policy
+    sampling: Sampling
+    seed: int
+    vision: Vision | None
     console: Console
     pushes: int = 0
     has_passed: set[str] = field(default_factory=set)
@@ -77,15 +76,13 @@ class _Check:
         due = {url for url in self.vllm.urls if is_scheduled or url not in self.has_passed}
         if not due:
             return
-        vllm, settings, ranks, is_first = self.vllm, self.settings, self.ranks, self.pushes == 1
+        vllm, policy, ranks, is_first = self.vllm, self.policy, self.policy.ranks, self.pushes == 1
         # Where no log-probs fit, plain sampling still shows whether the weights arrived.
-        sampling, head = (
-            (settings.sampling, settings.head) if vllm.logprobs_modes else (Sampling(), settings.head.plain())
-        )
-        prompt = [token % head.vocab_size for token in range(7, 11)][: vllm.max_length - 1]
-        request = Request(-1, prompt, min(_PROBE_TOKENS, vllm.max_length - len(prompt)), sampling, settings.seed)
-        if settings.vision is not None and ranks.rank == 0:
-            request = _with_image(request, settings.vision, vllm.max_length)
+        sampling, head = (self.sampling, policy.head) if vllm.logprobs_modes else (Sampling(), policy.head.plain())
+        prompt = policy.probe_prompt(vllm.max_length)
+        request = Request(-1, prompt, min(_PROBE_TOKENS, vllm.max_length - len(prompt)), sampling, self.seed)
+        if self.vision is not None and ranks.rank == 0:
+            request = _with_image(request, self.vision, vllm.max_length)
         seconds = vllm.timeout if is_first else _LATER_PROBE_SECONDS
         probes = ranks.gather(generator.probe(request, seconds, due, is_first) if ranks.rank == 0 else [])[0]
         gaps = [self._compare(probe.url, probe.dtype, probe.rollout, head) for probe in probes if probe.rollout]
@@ -100,8 +97,8 @@ class _Check:
 
     def _compare(self, url: str, dtype: str, rollout: Rollout, head: LogProbHead) -> float:
         """A server that has never agreed with the trainer is set up wrongly. One that has gets a warning."""
-        gap = largest_gap(rollout, self.policy, head, self.settings, self.ranks)
-        if gap <= tolerance(self.policy):
+        gap = self.policy.largest_gap(rollout, head)
+        if gap <= self.policy.tolerance:
             self.has_passed.add(url)
             return gap
         fault = f"after a push, log-probs on {url} are {gap:.3g} off the trainer's; {self._advice(dtype)}"
@@ -111,9 +108,9 @@ class _Check:
         return gap
 
     def _advice(self, dtype: str) -> str:
-        if dtype != (own := dtype_name(self.policy)):
+        if dtype != (own := self.policy.dtype_name):
             return f"it runs in {dtype}, so start it with --dtype {own}"
-        processor = ", and with the run's image settings in --mm-processor-kwargs" * bool(self.settings.vision)
+        processor = ", and with the run's image settings in --mm-processor-kwargs" if self.vision else ""
         return f"start it on {self.vllm.model.name}, with no quantisation and no change to the config{processor}"
 
 

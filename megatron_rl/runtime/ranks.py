@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import pickle
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from datetime import timedelta
 from typing import Any
 
@@ -64,6 +64,10 @@ class Ranks:
         dist.all_gather_object(values, value, group=self._group)
         HEARTBEAT.beat()
         return values
+
+    def concatenate[T](self, values: Sequence[T]) -> list[T]:
+        """Every rank's values in one list, on every rank."""
+        return [value for part in self.gather(values) for value in part]
 
     @contextlib.contextmanager
     def meeting(self, is_needed: bool) -> Iterator[Callable[[], bool]]:

@@ -14,6 +14,7 @@ from megatron.training.checkpointing import load_checkpoint, save_checkpoint
 from megatron.training.global_vars import get_run_config
 from torch import Tensor
 
+from megatron_rl.algorithms import Algorithm
 from megatron_rl.algorithms.auxiliary import AuxiliaryModel, Optimisation, ResponseLoss
 from megatron_rl.device.patches.optimizer_settings import follow_flags
 from megatron_rl.models.head import Head, LogProbHead
@@ -22,7 +23,6 @@ from megatron_rl.runtime.passes import backward_response_loss
 from megatron_rl.storage.checkpoints import auxiliary_folder
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.settings import Settings
 
 _ATTEMPTS = 64  # in fp16, a step that overflows lowers the loss scale, and its few steps are too precious to skip
 
@@ -78,12 +78,17 @@ class AuxiliaryModels:
     """All of a run's, as they were after `iteration` steps. There may be none."""
 
     def __init__(
-        self, sources: Mapping[str, ModelSource], settings: Settings, policy: list[MegatronModule], iteration: int
+        self,
+        sources: Mapping[str, ModelSource],
+        algorithm: Algorithm,
+        head: LogProbHead,
+        policy: list[MegatronModule],
+        iteration: int,
     ) -> None:
         self.by_name: dict[str, LoadedModel] = {}
-        for name, spec in settings.algorithm.auxiliary_models.items():
+        for name, spec in algorithm.auxiliary_models.items():
             if spec is not None and name in sources:
-                self.by_name[name] = LoadedModel(name, spec, sources[name], policy, settings.head)
+                self.by_name[name] = LoadedModel(name, spec, sources[name], policy, head)
                 if iteration and spec.optimisation is not None:
                     self.by_name[name].load(iteration)
 

@@ -12,12 +12,21 @@ from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device.machine import current_device
 from megatron_rl.envs.images import Vision, required
 from megatron_rl.packing.bins import Bin, build_bin
-from megatron_rl.packing.plan import Plan
+from megatron_rl.packing.plan import Packer, Plan
 from megatron_rl.packing.shapes import SHAPE, Shape
 from megatron_rl.rollout import Group, Image, Rollout
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.training.settings import Settings
+
+
+@dataclass(frozen=True)
+class Batching:
+    """How rollouts become bins."""
+
+    packer: Packer
+    route_shape: tuple[int, int] | None = None
+    """With router replay, (layers with experts, top-k)."""
+    vision: Vision | None = None
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,7 @@ class Batch:
     shapes: list[list[Shape]]
     """Each bin's responses, in order."""
     rollouts: list[list[Rollout]]
-    """Likewise."""
+    """Each bin's rollouts, in the same order."""
     totals: Totals
     computed_loss_tokens: int
     segment_lengths: list[int]
@@ -38,7 +47,7 @@ class Batch:
 
 def make_batches(
     groups: list[Group],
-    settings: Settings,
+    settings: Batching,
     ranks: Ranks,
     starts: Callable[[int], list[int]],
     has_gradient: Callable[[Rollout], bool] = lambda rollout: True,
@@ -72,7 +81,7 @@ def _outgoing(
     return outgoing
 
 
-def _batch(step: np.ndarray, plan: Plan, rollouts: dict[Shape, Rollout], settings: Settings, ranks: Ranks) -> Batch:
+def _batch(step: np.ndarray, plan: Plan, rollouts: dict[Shape, Rollout], settings: Batching, ranks: Ranks) -> Batch:
     """`step` has the shapes of all its rollouts, also of those that are not computed."""
     own, forest = plan.bins_of(ranks.replica), plan.forest
     layouts = [[[rollouts[shape] for shape in tree.shapes] for tree in bin.trees] for bin in own]
@@ -95,8 +104,10 @@ def return_to_groups(
     batches: list[Batch], outputs: Sequence[Sequence[Tensor | None]], ranks: Ranks
 ) -> dict[tuple[int, int], np.ndarray]:
     """From a number for each loss token of each bin, to those of this rank's own rollouts, by (group, member)."""
+    if not ranks.reports_loss:
+        return dict(ranks.deliver({}))
     outgoing: dict[int, list[tuple[tuple[int, int], np.ndarray]]] = defaultdict(list)
-    for batch, by_bin in zip(batches, outputs, strict=True) if ranks.reports_loss else ():
+    for batch, by_bin in zip(batches, outputs, strict=True):
         for shapes, values in zip(batch.shapes, by_bin, strict=True):
             pieces = values.cpu().split([shape.loss_tokens for shape in shapes]) if values is not None else ()
             for shape, own in zip(shapes, pieces, strict=False):

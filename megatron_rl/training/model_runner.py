@@ -9,32 +9,34 @@ from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
 from megatron_rl.algorithms.auxiliary import Outputs, ResponseLoss
+from megatron_rl.models.head import LogProbHead
 from megatron_rl.rollout import Group
 from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.auxiliary import LoadedModel
-from megatron_rl.training.batches import Batch, make_batches, return_to_groups
+from megatron_rl.training.batches import Batch, Batching, make_batches, return_to_groups
 from megatron_rl.training.reference import Reference
-from megatron_rl.training.settings import Settings
 
 
 class MegatronModelRunner:
     def __init__(
         self,
-        settings: Settings,
+        batching: Batching,
+        head: LogProbHead,
+        iterations: int,
         ranks: Ranks,
         policy: list[MegatronModule],
         reference: Reference | None,
         auxiliary: Mapping[str, LoadedModel],
     ) -> None:
-        self._settings, self._ranks, self._auxiliary = settings, ranks, auxiliary
-        self._policy, self._reference = policy, reference
+        self._batching, self._head, self._iterations, self._ranks = batching, head, iterations, ranks
+        self._policy, self._reference, self._auxiliary = policy, reference, auxiliary
         self.iteration = 0
 
     def run(self, model: str, groups: list[Group]) -> Outputs:
         # Every such pass packs alike, so that two models with equal weights give log-ratios of exactly 0.
         sizes = [each.spec.batch_size for each in self._auxiliary.values() if each.spec.batch_size]
-        batches, plain = self._batches(groups, min(sizes, default=None)), self._settings.head.plain()
+        batches, plain = self._batches(groups, min(sizes, default=None)), self._head.plain()
         if (auxiliary := self._auxiliary.get(model)) is not None:
             outputs = [compute_outputs(auxiliary.chunks, batch.bins, auxiliary.head) for batch in batches]
         elif model == "reference" and self._reference is not None:
@@ -52,7 +54,7 @@ class MegatronModelRunner:
         trained = self._auxiliary.get(model)
         if trained is None or trained.spec.optimisation is None:
             raise RuntimeError(f"the algorithm trains the {model} without asking for one that has an optimizer")
-        lr = trained.spec.optimisation.rate(self.iteration, self._settings.schedule.iterations)
+        lr = trained.spec.optimisation.rate(self.iteration, self._iterations)
         if not (batches := self._batches(groups, trained.spec.batch_size)):
             return self._by_group(groups, [], []), {}
         outputs, losses, norms = zip(*(trained.step(batch, loss, lr) for batch in batches), strict=True)
@@ -64,11 +66,11 @@ class MegatronModelRunner:
         return self._by_group(groups, batches, outputs), report
 
     def gather[T](self, values: Sequence[T]) -> list[T]:
-        return [value for part in self._ranks.gather(values) for value in part]
+        return self._ranks.concatenate(values)
 
     def _batches(self, groups: list[Group], size: int | None) -> list[Batch]:
         return make_batches(
-            groups, self._settings, self._ranks, lambda count: list(range(0, count, size or count or 1))
+            groups, self._batching, self._ranks, lambda count: list(range(0, count, size or count or 1))
         )
 
     def _by_group(self, groups: list[Group], batches: list[Batch], outputs: Sequence[list[Tensor]]) -> Outputs:

@@ -3,10 +3,11 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 import torch
+from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from megatron_rl.device.machine import current_device
@@ -15,13 +16,12 @@ from megatron_rl.generation.vllm.scoring import RemoteScorer
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.lora import adapters_off
 from megatron_rl.rollout import Rollout
-from megatron_rl.rollouts.agreement import dtype_name, largest_gap, tolerance
+from megatron_rl.rollouts.policy import Policy
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.batches import Batch
 from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.settings import Settings
 
 
 class Reference(Protocol):
@@ -36,8 +36,8 @@ class LocalSource:
     model: ModelSource
     offloads: bool
 
-    def build(self, policy: list[Any], settings: Settings, ranks: Ranks) -> Reference:
-        return LocalReference(self.model.build(policy), self.offloads, current_device())
+    def build(self, policy: Policy) -> Reference:
+        return LocalReference(self.model.build(policy.chunks), self.offloads, current_device())
 
 
 @dataclass(frozen=True)
@@ -50,26 +50,26 @@ class RemoteSource:
     is_the_policy: bool
     """Whether it should equal the policy now, as the starting policy does before the first step."""
 
-    def build(self, policy: list[Any], settings: Settings, ranks: Ranks) -> Reference:
+    def build(self, policy: Policy) -> Reference:
+        ranks, head = policy.ranks, policy.head.plain()
         reference = RemoteReference(RemoteScorer(self.urls, self.name, self.timeout, HEARTBEAT.beat), ranks)
-        tokens = [token % settings.head.vocab_size for token in range(7, 7 + self.max_length)]
+        tokens = [token % head.vocab_size for token in range(7, 7 + self.max_length)]
         for server in reference.scorer.servers:
             # At full length, so that a server with too little room says so now.
             mine = reference.scorer.logprobs([Rollout(tokens[:1], tokens[1:])], server) if ranks.rank == 0 else []
             logprobs = ranks.gather([own[:16].tolist() for own in mine])[0][0]
             probe = Rollout(tokens[:1], tokens[1:17], logprobs=logprobs)
-            gap = largest_gap(probe, policy, settings.head.plain(), settings, ranks) if self.is_the_policy else 0
-            if gap > tolerance(policy):
+            if self.is_the_policy and (gap := policy.largest_gap(probe, head)) > policy.tolerance:
                 raise UserError(
                     f"log-probs on {server.url} are {gap:.3g} off the starting policy's; start it on that model with "
-                    f"--dtype {dtype_name(policy)}, or name the model that it serves in --rl-reference-model"
+                    f"--dtype {policy.dtype_name}, or name the model that it serves in --rl-reference-model"
                 )
         return reference
 
 
 class WithoutAdapters:
-    def build(self, policy: list[Any], settings: Settings, ranks: Ranks) -> Reference:
-        return AdapterlessReference(policy)
+    def build(self, policy: Policy) -> Reference:
+        return AdapterlessReference(policy.chunks)
 
 
 type ReferenceSource = LocalSource | RemoteSource | WithoutAdapters
@@ -78,7 +78,7 @@ type ReferenceSource = LocalSource | RemoteSource | WithoutAdapters
 class LocalReference:
     """Offloading has not yet run on a GPU. The weights never change, so nothing is copied back."""
 
-    def __init__(self, model: list[Any], offloads: bool, device: torch.device) -> None:
+    def __init__(self, model: list[MegatronModule], offloads: bool, device: torch.device) -> None:
         self._model, self._device = model, device
         parameters = [parameter for chunk in model for parameter in chunk.parameters()] if offloads else []
         self._on_host = [(each, each.data.cpu().pin_memory() if each.is_cuda else each.data) for each in parameters]
@@ -105,7 +105,7 @@ class LocalReference:
 
 @dataclass(frozen=True)
 class AdapterlessReference:
-    policy: list[Any]
+    policy: list[MegatronModule]
 
     def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
         with adapters_off(self.policy):

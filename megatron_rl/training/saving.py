@@ -3,9 +3,9 @@
 import contextlib
 import time
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
-from typing import Any
 
 from megatron.training import get_wandb_writer, training
 from megatron.training.callbacks import CallbackContext
@@ -13,15 +13,30 @@ from megatron.training.global_vars import get_run_config
 
 from megatron_rl.device.offload import release_pinned_memory
 from megatron_rl.device.patches.background_writes import BackgroundWrites
-from megatron_rl.device.patches.checkpoints import around_saving
 from megatron_rl.errors import UserError
-from megatron_rl.rollouts.collector import Interrupted, NothingToTrainOn, TooManyFailures
+from megatron_rl.metrics.progress import NothingToTrainOn
+from megatron_rl.rollouts.data_cursor import DataCursor, write_groups
+from megatron_rl.rollouts.live import Interrupted, TooManyFailures
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.bank import Bank
-from megatron_rl.storage.checkpoints import CheckpointFolder
+from megatron_rl.storage.checkpoints import EXPORT_FILES, CheckpointFolder
+from megatron_rl.storage.files import write_atomically
+from megatron_rl.storage.state import Identity, RunState
 from megatron_rl.training.auxiliary import AuxiliaryModels
-from megatron_rl.training.settings import Checkpointing
+from megatron_rl.training.packed_batch import PackedBatch
+
+
+@dataclass(frozen=True)
+class Checkpointing:
+    in_background: bool = False
+    keep_last: int | None = None
+    keep_every: int | None = None
+    """With neither, all are kept."""
+    interval_minutes: float = 0.0
+    """After so long without a checkpoint, one is saved. 0 is never."""
+    export_files: dict[str, bytes] = field(default_factory=dict)
+    """Those that go beside exported weights, if they are not the starting model's own. Checkpoints keep them."""
 
 
 class Saving:
@@ -29,21 +44,21 @@ class Saving:
         self,
         context: CallbackContext,
         settings: Checkpointing,
+        identity: Identity,
+        cursor: DataCursor,
         ranks: Ranks,
         auxiliary: AuxiliaryModels,
         bank: Bank | None,
-        write_state: Callable[[Path, int], None],
     ) -> None:
         self._context, self._settings, self._ranks, self._bank = context, settings, ranks, bank
-        self._auxiliary = auxiliary
-        self._write_state, config = write_state, get_run_config()
+        self._identity, self._cursor, self._auxiliary = identity, cursor, auxiliary
+        config = get_run_config()
         self._folder = CheckpointFolder(Path(config.checkpoint.save))
         self._started_at = self._saved_at = context.train_state.iteration
         self._saved_when, self._timed_step = time.monotonic(), -1
         self._background = None
         if settings.in_background:
             self._background = BackgroundWrites(timedelta(minutes=config.dist.distributed_timeout_minutes))
-        around_saving(self._save, HEARTBEAT.beat)
 
     def save_unless_saved(self, iteration: int) -> None:
         if iteration > self._saved_at:
@@ -67,6 +82,11 @@ class Saving:
         if self._background is not None:
             self._background.check(wait)
 
+    def wait(self) -> None:
+        """Every rank waits here until rank 0 has committed the last save."""
+        self.check(wait=True)
+        self._ranks.gather(None)
+
     @contextlib.contextmanager
     def if_sampling_ends_the_run(self, iteration: int) -> Iterator[None]:
         """The weights are still those of `iteration` steps, so nothing that was learned is lost."""
@@ -74,8 +94,7 @@ class Saving:
             yield
         except (TooManyFailures, NothingToTrainOn, Interrupted) as ending:
             self.save_unless_saved(iteration)
-            self.check(wait=True)
-            self._ranks.gather(None)  # rank 0 has committed
+            self.wait()
             if isinstance(ending, Interrupted):
                 if wandb := get_wandb_writer():
                     wandb.finish()
@@ -84,10 +103,11 @@ class Saving:
             again = f"the same command continues from step {iteration}" if has_trained else "run it again"
             raise UserError(f"{ending}, then {again}") from None
 
-    def _save(self, iteration: int, save_policy: Callable[[], Any]) -> None:
+    def save(self, iteration: int, save_policy: Callable[[], object], packed: PackedBatch | None) -> None:
+        """`save_policy` is Megatron's own save. `packed` is stored too if steps on it are left."""
         self.check(wait=True)  # two copies of the state may not fit in host memory
         release_pinned_memory()
-        self._write_state(self._folder.staging(iteration), iteration)
+        self._write_state(iteration, packed)
         if self._ranks.rank == 0 and iteration == self._timed_step:
             self._folder.mark_as_timed(iteration)
         with self._background.deferring() if self._background else contextlib.nullcontext():
@@ -102,6 +122,17 @@ class Saving:
             self._background.afterwards(lambda: self._commit(iteration))
         elif self._ranks.rank == 0:
             self._commit(iteration)
+
+    def _write_state(self, iteration: int, packed: PackedBatch | None) -> None:
+        folder, position, files = self._folder.staging(iteration), self._cursor.for_checkpoint(iteration), []
+        if position.began_at is not None and packed is not None:
+            files = write_groups(folder, packed.groups_to_store(), self._ranks)
+        if self._ranks.rank == 0:
+            has_optimizer = self._context.optimizer is not None and get_run_config().checkpoint.save_optim
+            RunState(iteration, has_optimizer, position, files, self._identity).write(folder)
+            for name, content in self._settings.export_files.items():
+                write_atomically(folder / EXPORT_FILES / name, content)
+        self._ranks.gather(None)  # the folder marks the checkpoint as incomplete, before any of it exists
 
     def _commit(self, iteration: int) -> None:
         self._folder.commit(iteration)

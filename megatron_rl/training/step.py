@@ -3,9 +3,9 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any
 
 import torch
+from megatron.core.transformer import MegatronModule
 from megatron.core.utils import StragglerDetector
 from megatron.training import get_timers
 from megatron.training.global_vars import get_run_config
@@ -20,7 +20,8 @@ from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.passes import responses_of, whole
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.batches import Batch
-from megatron_rl.training.settings import Settings
+
+type Loss = tuple[Tensor, Tensor, dict[str, Tensor]]
 
 straggler_timer = StragglerDetector()  # Megatron's one instance
 
@@ -37,28 +38,29 @@ class MicroBatch:
     """True for one micro-batch of the step, over all data-parallel ranks."""
     samples: int
     """The step's nominal size, whatever the filters left: Megatron's schedules count it."""
-    sums: dict[str, tuple[Tensor, int]]
+    sums: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
     """`loss_func` leaves each metric's sum and count here. The count of a scalar is 0."""
     unchecked: list[Tensor] = field(default_factory=list)
 
 
-def micro_batches(batch: Batch, settings: Settings, ranks: Ranks) -> list[MicroBatch]:
+def micro_batches(
+    batch: Batch, head: LogProbHead, algorithm: Algorithm, samples: int, ranks: Ranks
+) -> list[MicroBatch]:
     return [
         MicroBatch(
             bin,
             batch,
-            settings.head,
-            settings.algorithm,
+            head,
+            algorithm,
             is_first_shard=ranks.sharding.shard == 0,
             counts=index == 0 and ranks.replica == 0,
-            samples=settings.schedule.batch_size,
-            sums={},
+            samples=samples,
         )
         for index, bin in enumerate(batch.bins)
     ]
 
 
-def forward_step(data_iterator: Iterator[MicroBatch], model: Any) -> tuple[Tensor, Callable[..., Any]]:
+def forward_step(data_iterator: Iterator[MicroBatch], model: MegatronModule) -> tuple[Tensor, Callable[[Tensor], Loss]]:
     """Megatron's hook: one bin through one pipeline stage."""
     HEARTBEAT.beat()
     timer = get_timers()("batch-generator", log_level=2)
@@ -71,7 +73,7 @@ def forward_step(data_iterator: Iterator[MicroBatch], model: Any) -> tuple[Tenso
     return output, functools.partial(loss_func, micro)
 
 
-def loss_func(micro: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+def loss_func(micro: MicroBatch, output: Tensor) -> Loss:
     """Megatron's hook: (summed loss, share of the denominator, the report of both).
 
     Megatron divides the gradient by the sum of the shares. One micro-batch brings the whole step's count,
@@ -79,7 +81,7 @@ def loss_func(micro: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[s
     """
     bin, totals, values = micro.bin, micro.batch.totals, whole(output, micro.bin)
     logprobs, entropy = values if micro.head.with_entropy else (values, None)
-    if bin.old_logprobs is None:  # the weights have not moved since the collection
+    if bin.old_logprobs is None:  # the weights have not moved since the rollouts were sampled
         bin.old_logprobs = logprobs.detach().clone()
     losses = logprobs  # a filler bin has none, but must still run backward
     if len(bin.lengths):
@@ -88,18 +90,18 @@ def loss_func(micro: MicroBatch, output: Tensor) -> tuple[Tensor, Tensor, dict[s
         if result.loss.shape != logprobs.shape:
             raise UserError(f"the algorithm's loss has the shape {list(result.loss.shape)}; give one number a token")
         losses = result.loss
-        micro.sums.update(
-            {name: (v.detach().float().sum(), v.numel() * bool(v.ndim)) for name, v in result.metrics.items()}
-        )
+        for name, value in result.metrics.items():
+            micro.sums[name] = value.detach().float().sum(), value.numel() if value.ndim else 0
     loss = losses.float().sum()
     micro.unchecked.append(loss.detach().clone())
     if get_run_config().rerun_state_machine.rerun_mode != "disabled":  # a rerun can be asked for only from here
         check_losses([micro])
 
-    share = logprobs.new_full((), max(totals.tokens, 1) * (micro.counts and micro.is_first_shard), dtype=torch.int)
+    tokens = max(totals.tokens, 1) if micro.counts and micro.is_first_shard else 0
+    share = logprobs.new_full((), tokens, dtype=torch.int)
     report = {
-        "lm loss": torch.stack([loss.detach() * micro.is_first_shard, share]),
-        "_samples_seen": logprobs.new_full((), micro.samples * micro.counts, dtype=torch.long),
+        "lm loss": torch.stack([loss.detach() if micro.is_first_shard else torch.zeros_like(loss), share]),
+        "_samples_seen": logprobs.new_full((), micro.samples if micro.counts else 0, dtype=torch.long),
     }
     return loss, share, report
 

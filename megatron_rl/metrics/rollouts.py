@@ -1,4 +1,4 @@
-"""The figures that diagnose a run. Each is the same whichever rank holds the rollouts or tokens."""
+"""A rollout batch's metrics. Each is the same whichever rank holds the rollouts."""
 
 import itertools
 import math
@@ -7,13 +7,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
-import torch
-
 from megatron_rl.rollout import Group, Rollout
-from megatron_rl.training.step import MicroBatch
-
-_CLIP_METRICS = ("rl/truncated_from_above", "rl/truncated_from_below")
-_BUCKETS_PER_DECADE = 50
 
 
 @dataclass(frozen=True)
@@ -56,7 +50,7 @@ class GroupSummary:
             cut_off=sum(r.finish_reason == "length" for r in rollouts),
             surprisal=-math.fsum(logprobs),
             tokens_with_logprobs=len(logprobs),
-            versions=dict(_total(map(_tokens_by_version, rollouts))),
+            versions=dict(total_counts(map(_tokens_by_version, rollouts))),
             logged=by_key(
                 (name, float(v)) for r in rollouts for name, v in r.logged.items() if isinstance(v, int | float)
             ),
@@ -68,8 +62,8 @@ def _logprobs_with_loss(rollout: Rollout) -> Iterable[float]:
     return logprobs if rollout.loss_mask is None else itertools.compress(logprobs, rollout.loss_mask)
 
 
-def _total(counters: Iterable[dict[int, int]]) -> Counter[int]:
-    """Without counts of 0. `sum` would copy the total for each one."""
+def total_counts(counters: Iterable[dict[int, int]]) -> Counter[int]:
+    """The sum, without counts of 0. `sum` would copy the total for each one."""
     total = Counter[int]()
     for counter in counters:
         for key, count in counter.items():
@@ -84,7 +78,7 @@ def _tokens_by_version(rollout: Rollout) -> Counter[int]:
     return counts
 
 
-def collection_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, float]:
+def rollout_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, float]:
     overall = _outcomes(groups)
     metrics = {f"rl/{name}": value for name, value in overall.items()}
     for env_id, own in by_key((group.env_id, group) for group in groups).items():
@@ -96,7 +90,7 @@ def collection_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, 
             metrics[f"env/{env_id}/logged/{name}"] = fmean(itertools.chain.from_iterable(values))
     if tokens := sum(group.tokens_with_logprobs for group in groups):
         metrics["rl/entropy"] = math.fsum(group.surprisal for group in groups) / tokens
-    versions = _total(group.versions for group in groups)
+    versions = total_counts(group.versions for group in groups)
     metrics["rl/staleness_max"] = iteration - min([iteration, *versions])
     stale_steps = sum(max(0, iteration - version) * tokens for version, tokens in versions.items())
     metrics["rl/staleness_mean"] = stale_steps / max(1, versions.total())
@@ -126,53 +120,3 @@ def by_key[T](pairs: Iterable[tuple[str, T]]) -> dict[str, list[T]]:
     for key, value in pairs:
         grouped[key].append(value)
     return dict(grouped)
-
-
-@dataclass(frozen=True)
-class TokenSummary:
-    """One replica's tokens in one step."""
-
-    sums: dict[str, tuple[float, int]]
-    """The algorithm's metrics, each with its count."""
-    clipped_share: float
-    mismatch_max: float
-    mismatch_sum: float
-    mismatch_buckets: dict[int, int]
-    """Counts on a log scale, from which a percentile can be read without gathering the tokens."""
-
-    @classmethod
-    def of(cls, micro_batches: list[MicroBatch]) -> "TokenSummary":
-        bins = [micro.bin for micro in micro_batches]
-        gaps = torch.cat([b.old_logprobs - b.generator_logprobs for b in bins if b.old_logprobs is not None])
-        sums = _added({name: (float(s), count) for name, (s, count) in micro.sums.items()} for micro in micro_batches)
-        clipped = sum(sums[name][0] for name in _CLIP_METRICS if name in sums)
-        known = gaps[gaps.isfinite()].abs().double().cpu()
-        scaled = (known.clamp(min=1e-12).log10() * _BUCKETS_PER_DECADE).ceil().long()
-        buckets, counts = (each.tolist() for each in scaled.unique(return_counts=True))
-        by_bucket = dict(zip(buckets, counts, strict=True))
-        largest = float(known.max()) if len(known) else 0.0
-        return cls(sums, clipped / max(1, len(gaps)), largest, float(known.sum()), by_bucket)
-
-
-def _added(parts: Iterable[dict[str, tuple[float, int]]]) -> dict[str, tuple[float, int]]:
-    by_name = by_key(item for part in parts for item in part.items())
-    return {name: (math.fsum(s for s, _ in pairs), sum(count for _, count in pairs)) for name, pairs in by_name.items()}
-
-
-def loss_metrics(ranks: list[TokenSummary]) -> dict[str, float]:
-    return {name: total / max(count, 1) for name, (total, count) in _added(rank.sums for rank in ranks).items()}
-
-
-def token_metrics(ranks: list[TokenSummary]) -> dict[str, float]:
-    metrics = {"rl/clipped_share_worst_rank": max(rank.clipped_share for rank in ranks)}
-    buckets = _total(rank.mismatch_buckets for rank in ranks)
-    if count := buckets.total():
-        largest = max(rank.mismatch_max for rank in ranks)
-        seen = 0
-        p99 = next(bucket for bucket in sorted(buckets) if (seen := seen + buckets[bucket]) >= 0.99 * count)
-        metrics |= {
-            "rl/logprob_mismatch_max": largest,
-            "rl/logprob_mismatch_mean": sum(rank.mismatch_sum for rank in ranks) / count,
-            "rl/logprob_mismatch_p99": min(largest, 10 ** (p99 / _BUCKETS_PER_DECADE)),
-        }
-    return metrics

@@ -33,19 +33,19 @@ def flags(model, coin_env):
 def note_what_is_held(path):
     from megatron.core.utils import unwrap_model
 
-    from megatron_rl.training.trainer import Trainer
+    from megatron_rl.training.worker import Worker
 
     def held(tensors):
         return any(tensor.untyped_storage().nbytes() for tensor in tensors)
 
-    trainer = next(each for each in gc.get_objects() if type(each) is Trainer)
+    worker = next(each for each in gc.get_objects() if type(each) is Worker)
     if torch.distributed.get_rank() == 0:
-        (adam,) = trainer.live._handover._optimizers
+        (adam,) = worker.live._offloader._optimizers
         line = {
             "moments": held(state["exp_avg"] for state in adam.state.values()),
-            "gradients": held(each.main_grad for each in unwrap_model(trainer._model[0]).parameters()),
-            "inference weights": held(trainer.live._separate.model.parameters()),
-            "cache": held([trainer.live._generator._context.memory_buffer]),
+            "gradients": held(each.main_grad for each in unwrap_model(worker.model[0]).parameters()),
+            "inference weights": held(worker.live._separate.model.parameters()),
+            "cache": held([worker.live._generator._context.memory_buffer]),
         }
         with path.open("a") as file:
             print(json.dumps(line), file=file)

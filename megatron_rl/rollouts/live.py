@@ -1,0 +1,247 @@
+"""Live rollouts: the policy answers the environments' prompts, and their rewards score it."""
+
+import contextlib
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+from statistics import fmean
+
+from megatron.core.distributed import DistributedDataParallel
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.utils import unwrap_model
+
+from megatron_rl.envs import Agent, DatasetAgent, Episode
+from megatron_rl.envs.images import Vision
+from megatron_rl.envs.mix import Mix
+from megatron_rl.generation.megatron.generator import EngineGenerator
+from megatron_rl.generation.megatron.inference_model import InferenceLayout, InferenceModel
+from megatron_rl.generation.megatron.settings import EngineSettings
+from megatron_rl.generation.megatron.statistics import TOTALS
+from megatron_rl.generation.protocol import Generator, Sampling
+from megatron_rl.generation.scheduler import Job, Limits, Scheduler
+from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.metrics.rollouts import by_key
+from megatron_rl.rewards.call import TrainerState
+from megatron_rl.rewards.scorer import Scorer, failure_report
+from megatron_rl.rollout import Group, Prompt
+from megatron_rl.rollouts.buffer import Lag, RolloutBuffer, Taken
+from megatron_rl.rollouts.data_cursor import Schedule, SeedStream
+from megatron_rl.rollouts.offload import Memory, Offloader
+from megatron_rl.rollouts.policy import Policy
+from megatron_rl.rollouts.recorder import RolloutRecorder
+from megatron_rl.rollouts.remote import remote_generator
+from megatron_rl.runtime.console import Console
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.ranks import Team
+from megatron_rl.storage.bank import Bank
+from megatron_rl.storage.state import Backlog
+
+
+class TooManyFailures(Exception):
+    """Raised on every rank at once, so together they can still save the steps that are done."""
+
+
+class Interrupted(Exception):
+    """Raised on every rank at once, when a signal has cut sampling short."""
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    prompts: int
+    """From each environment."""
+    samples: int | None
+    """For each prompt, in place of the environment's `max_k`."""
+    sampling: Sampling
+    repeated_sampling: Sampling
+    """For more than one sample."""
+
+    def samples_for(self, agent: Agent) -> int:
+        return self.samples or agent.max_k
+
+    def sampling_for(self, samples: int) -> Sampling:
+        return self.sampling if samples == 1 else self.repeated_sampling
+
+
+@dataclass(frozen=True, kw_only=True)
+class LiveSettings:
+    mix: Mix
+    schedule: Schedule
+    seed: int
+    sampling: Sampling
+    held_out: list[Prompt]
+    evaluation: Evaluation
+    max_failed_share: float
+    """Of a rollout batch's or an evaluation's responses. Beyond it the run stops."""
+    vision: Vision | None
+    limits: Limits
+    engine: EngineSettings | VllmSettings
+    layout: InferenceLayout | None
+    """None if the engine runs on the training weights themselves."""
+    reward_workers: int | None
+    lag: Lag
+    memory: Memory = field(default_factory=Memory)
+
+
+class _Probe(Agent):
+    async def episode(self, episode: Episode) -> None:
+        await episode.generate(max_new_tokens=16)
+
+
+class LiveSource:
+    """Each replica generates its share of the prompts. Its first rank plays the episodes and keeps the result."""
+
+    is_live = True
+
+    def __init__(
+        self,
+        settings: LiveSettings,
+        policy: Policy,
+        optimizer: MegatronOptimizer | None,
+        bank: Bank | None,
+        recorder: RolloutRecorder,
+        console: Console,
+    ) -> None:
+        self._settings, self._policy, self._ranks = settings, policy, policy.ranks
+        self._bank, self._recorder, self._console = bank, recorder, console
+        self._offloader = offloader = Offloader(settings.memory, policy.chunks, optimizer)
+        self._generator: Generator
+        with offloader.generating():
+            with offloader.allocating_weights():
+                self._separate = separate = InferenceModel(settings.layout, policy.chunks) if settings.layout else None
+            if separate and separate.lacks_multicast:
+                console.say("default   generation's collectives go over NCCL, as NVLink's multicast cannot carry them")
+            offloader.inference_model = separate.model if separate else None
+            model = separate.model if separate else unwrap_model(policy.chunks[0], (DistributedDataParallel,))
+            self._replicas = unwrap_model(model).pg_collection.dp
+            team = self._ranks.team(self._replicas.rank())
+            self._leads, self._scorer = team.leads, Scorer(settings.reward_workers)
+            if isinstance(settings.engine, VllmSettings):
+                self._generator = remote_generator(
+                    settings.engine, policy, settings.sampling, settings.seed, settings.vision, console
+                )
+                team = Team(None)  # a replica's other ranks have nothing to step
+            else:  # the ranks of a replica must make the same choices, so their caches must be equal
+                room = min(self._ranks.gather(offloader.room_for_cache_gb(settings.engine.cache_stays)))
+                self._generator = EngineGenerator(model, settings.engine.fitted_to(room))
+        self._scheduler = Scheduler(
+            self._generator,
+            settings.limits,
+            team,
+            self._scorer,
+            console.showing_prints,
+            HEARTBEAT.beat,
+            lambda: HEARTBEAT.stopping,
+        )
+        places = self._share_of(settings.mix.prompts_per_rollout_batch)
+        self._buffer = RolloutBuffer(
+            self._scheduler,
+            settings.mix,
+            settings.lag,
+            settings.schedule,
+            settings.sampling,
+            settings.seed,
+            places,
+            bank,
+        )
+        self._fitted_at: int | None = None
+        self._taken: list[Taken] = []
+
+    def sample(self, number: int, round: int, iteration: int, backlog: Backlog) -> tuple[list[Group], Backlog]:
+        mix, label = self._settings.mix, f"generating, round {round + 1}" if round else "generating"
+        waits_for_others = self._settings.lag.ahead > 0 and self._replicas.size() > 1
+        with self._generating(iteration):
+            self._buffer.begin(number, round, iteration, backlog)
+            with self._console.progress(label) as progress, self._ranks.meeting(waits_for_others) as others_are_done:
+                self._scheduler.serve(iteration, self._buffer.count, progress, others_are_done)
+        groups = self._buffer.take(round)
+        self._taken += (taken := self._ranks.concatenate(self._buffer.taken()))
+        self._stop_if_needed(groups, "rollouts", iteration + 1)
+        self._buffer.accept_failures()
+        if round == 0:
+            in_turn = [mix.ticket(number, place) for place in range(mix.prompts_per_rollout_batch)]
+            backlog = backlog.after(in_turn, [each.ticket for each in taken])
+        return groups, backlog
+
+    def take_metrics(self) -> dict[str, float]:
+        engines = self._ranks.gather(self._generator.statistics.take() if self._leads else {})
+        values = by_key(item for own in engines for item in own.items())
+        metrics = {name: sum(each) if name in TOTALS else fmean(each) for name, each in sorted(values.items())}
+        metrics["rl/overlong_prompts_skipped"] = sum(each.skipped for each in self._taken)
+        if self._bank is not None:
+            metrics["bank/restored_groups"] = sum(each.is_restored for each in self._taken)
+            if self._ranks.rank == 0:
+                self._bank.check_size()
+        self._taken = []
+        return metrics
+
+    def sample_held_out(self, iteration: int) -> list[Group]:
+        """The draws are the same at every iteration, so that two evaluations differ by their weights alone."""
+        settings, evaluation, jobs = self._settings, self._settings.evaluation, []
+        for index in self._share_of(len(settings.held_out)):
+            prompt, seed = settings.held_out[index], (settings.seed, SeedStream.EVALUATION, 0, index)
+            agent = settings.mix.agents[prompt.env_id]
+            size = evaluation.samples_for(agent)
+            jobs.append(Job(index, agent, prompt, size, evaluation.sampling_for(size), seed))
+        with self._generating(iteration), self._console.progress("evaluating") as progress:
+            groups = self._scheduler.run(jobs, iteration, progress)
+        self._generator.statistics.take()
+        self._stop_if_needed(groups, "eval", iteration)
+        return groups
+
+    def close(self) -> None:
+        self._scheduler.close()
+        self._scorer.close()
+        self._generator.close()
+
+    def _stop_if_needed(self, groups: list[Group], folder: str, iteration: int) -> None:
+        """After a signal, or if too many responses failed. Those are written down for the user to look at."""
+        if any(self._ranks.gather(HEARTBEAT.stopping)):
+            raise Interrupted
+        share, report = failure_report(self._ranks.concatenate([r.failure for g in groups for r in g.rollouts]))
+        if share > self._settings.max_failed_share:
+            self._recorder.write(folder, iteration, groups)
+            raise TooManyFailures(f"{report}; fix that (see {self._recorder.output_dir / folder})")
+
+    def _trainer_state(self, iteration: int) -> TrainerState:
+        """An epoch is the rows of all the datasets that are trained on."""
+        mix, schedule = self._settings.mix, self._settings.schedule
+        rows = sum(
+            len(agent.epoch_rows) for agent in map(mix.agents.get, mix.shares) if isinstance(agent, DatasetAgent)
+        )
+        a_step = mix.prompts_per_rollout_batch / schedule.steps_per_rollout_batch / rows if rows else 0.0
+        steps = max(1, schedule.iterations)
+        return TrainerState(iteration, steps, iteration * a_step, max(1, math.ceil(steps * a_step)))
+
+    def _share_of(self, count: int) -> range:
+        return range(self._replicas.rank(), count if self._leads else 0, self._replicas.size())
+
+    @contextlib.contextmanager
+    def _generating(self, iteration: int) -> Iterator[None]:
+        """A generation phase, with the policy's weights as they are after `iteration` steps."""
+        self._scorer.state = self._trainer_state(iteration)
+        separate = self._separate if self._fitted_at != iteration else None
+        with self._offloader.generating(separate.refit if separate else None):
+            if separate and separate.layout.verifies and self._fitted_at is None:
+                self._verify_refit(iteration)
+            self._fitted_at = iteration
+            yield
+
+    def _verify_refit(self, iteration: int) -> None:
+        """Sample a few tokens from the inference model, and have the training model score them."""
+        settings, policy = self._settings, self._policy
+        prompt = Prompt("", 0, "", policy.probe_prompt(settings.limits.max_length), {})
+        probe = _Probe()
+        probe.configure(Path())
+        probe.open(next(iter(settings.mix.agents.values())).context, trains=False)
+        jobs = [Job(0, probe, prompt, 1, settings.sampling, (settings.seed,))] if self._leads else []
+        groups = self._scheduler.run(jobs, iteration, lambda *_: None)
+        if any(self._ranks.gather(HEARTBEAT.stopping)):  # which may have cut the sampling short
+            return
+        rollouts = self._ranks.concatenate([r for group in groups for r in group.rollouts if r.loss_tokens])
+        if len(rollouts) < self._replicas.size():
+            raise RuntimeError("the refit cannot be verified, as a replica of the inference model sampled nothing")
+        worst = max(policy.largest_gap(rollout, policy.head) for rollout in rollouts)
+        if worst > policy.tolerance:
+            raise RuntimeError(f"after the refit, the two models' log-probs differ by {worst:.3g}")
+        self._console.say(f"refit verified: the two models' log-probs differ by at most {worst:.1e}")

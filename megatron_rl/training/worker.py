@@ -1,0 +1,277 @@
+"""One rank's work around each of Megatron's steps: get rollouts and pack them before it, record after it."""
+
+import contextlib
+import time
+from collections.abc import Callable, Container
+from dataclasses import dataclass, field
+
+import torch
+from megatron.core.optimizer import MegatronOptimizer
+from megatron.core.optimizer_param_scheduler import get_canonical_lr_for_logging
+from megatron.training.callbacks import CallbackContext
+from megatron.training.global_vars import get_run_config
+from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
+
+from megatron_rl.device.machine import current_device
+from megatron_rl.device.patches.adam import skip_next_update
+from megatron_rl.device.patches.checkpoints import around_saving
+from megatron_rl.metrics.flops import Flops
+from megatron_rl.metrics.profile import Profile
+from megatron_rl.metrics.progress import Progress, has_updated
+from megatron_rl.metrics.record import Record
+from megatron_rl.metrics.step import StepReport, TokenSummary
+from megatron_rl.rollouts.data_cursor import Continuation, DataCursor
+from megatron_rl.rollouts.live import LiveSettings, LiveSource
+from megatron_rl.rollouts.manager import RolloutBatch, RolloutManager
+from megatron_rl.rollouts.policy import Policy
+from megatron_rl.rollouts.recorder import RolloutRecorder
+from megatron_rl.rollouts.replay import Replay, ReplaySource
+from megatron_rl.runtime.console import Console
+from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.storage.bank import Bank
+from megatron_rl.training import optimizer_hooks
+from megatron_rl.training.auxiliary import AuxiliaryModels
+from megatron_rl.training.batches import Batch
+from megatron_rl.training.evaluator import Evaluator
+from megatron_rl.training.exporting import export_policy
+from megatron_rl.training.model_runner import MegatronModelRunner
+from megatron_rl.training.model_source import ModelSource
+from megatron_rl.training.packed_batch import PackedBatch
+from megatron_rl.training.reference import ReferenceSource
+from megatron_rl.training.saving import Saving
+from megatron_rl.training.settings import Settings
+from megatron_rl.training.step import MicroBatch, check_losses, micro_batches
+
+
+@dataclass
+class _Step:
+    """The step under way."""
+
+    started: float = field(default_factory=time.perf_counter)
+    metrics: dict[str, float] = field(default_factory=lambda: {"time/generate": 0.0})
+    micro_batches: list[MicroBatch] = field(default_factory=list)
+
+    @property
+    def batch(self) -> Batch:
+        return self.micro_batches[0].batch
+
+    @property
+    def seconds(self) -> float:
+        return time.perf_counter() - self.started
+
+
+class Worker:
+    def __init__(
+        self,
+        settings: Settings,
+        console: Console,
+        live: LiveSettings | None,
+        replay: Replay | None,
+        reference: ReferenceSource | None,
+        auxiliary: dict[str, ModelSource],
+        continuation: Continuation,
+        context: CallbackContext,
+        cleanup: contextlib.ExitStack,
+    ) -> None:
+        """Every rank builds one, around the model in `context`. What must be closed goes on `cleanup`."""
+        self._settings, self._console, self._context, self.model = settings, console, context, context.model
+        self._config = config = get_run_config()
+        start, algorithm, batching = context.train_state.iteration, settings.algorithm, settings.batching
+        self._place_model()
+        if start:
+            optimizer_hooks.resume_schedule(context, settings.schedule)
+        self._ranks = ranks = Ranks(config.model.transformer, settings.fixed_bins)
+        self._flops = Flops.of_model(self.model, settings.head.vocab_size, ranks)
+
+        policy = Policy(self.model, settings.head, batching.route_shape, batching.packer.bins_multiple, ranks)
+        self._reference = cleanup.enter_context(contextlib.closing(reference.build(policy))) if reference else None
+        models = AuxiliaryModels(auxiliary, algorithm, settings.head, self.model, start)
+        self._runner = MegatronModelRunner(
+            batching, settings.head, settings.schedule.iterations, ranks, self.model, self._reference, models.by_name
+        )
+
+        bank = Bank(continuation.bank, console.warn) if continuation.bank else None
+        if bank is not None:
+            bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
+        recorder = RolloutRecorder(settings.output_dir, settings.keep_rollouts, ranks, console)
+        self.live = self._evaluator = None
+        if live is not None:  # after all models, since its cache takes a share of the memory that is left
+            self.live = LiveSource(live, policy, context.optimizer, bank, recorder, console)
+            cleanup.callback(self.live.close)
+            if live.held_out:
+                rates = algorithm.reward_model is not None and not settings.only_collects
+                self._evaluator = Evaluator(self.live, recorder, algorithm, self._runner if rates else None)
+        self._record = Record(settings.output_dir, ranks, start)
+        self._profile = Profile(settings.profile_dir, ranks, start)
+        source = ReplaySource(replay, ranks) if replay else self.live
+        assert source is not None
+        cursor = DataCursor(continuation, settings.schedule, live.mix if live else None)
+        self._rollouts = RolloutManager(
+            cursor, source, algorithm, settings.seed, recorder, self._profile, ranks, console
+        )
+
+        self.saving = Saving(context, settings.checkpointing, continuation.identity, cursor, ranks, models, bank)
+        around_saving(self._save, HEARTBEAT.beat)
+        self.progress = None if settings.only_collects or config.validation.skip_train else self._watch_progress()
+        self._packed: PackedBatch | None = None
+        self._step = _Step()
+        self._announce(start, bank)
+
+    def begin_step(self, iteration: int) -> list[MicroBatch] | None:
+        """This step's bins, from a new rollout batch if the last is used up. None in a run that only samples."""
+        if self.saving.is_due():
+            self._sync_parameters()
+            self.saving.save_timed(iteration)
+        self._step = step = _Step()
+        later_timeout = self._config.dist.distributed_timeout_seconds_after_init
+        if later_timeout and iteration > self._context.train_state.resume_iteration:  # as for Megatron's collectives
+            HEARTBEAT.expect_beats(later_timeout)
+        self.saving.check(wait=False)
+        self._sync_parameters()
+        is_used_up = self._rollouts.cursor.at(iteration).began_at is None
+        if self._settings.only_collects:
+            if is_used_up:
+                self._next_rollout_batch(iteration)
+            metrics = self._rollouts.cursor.position.metrics | step.metrics | {"time/step": step.seconds}
+            self._finish_step(iteration + 1, metrics)
+            return None
+        if is_used_up or self._packed is None:
+            self._packed = None  # so that generation has its memory
+            self._packed = self._pack(self._next_rollout_batch(iteration), iteration)
+
+        batch, settings, ranks = self._packed.mini_batch(iteration), self._settings, self._ranks
+        for chunk in self.model:  # in training mode, filler bins would move the routers' biases
+            chunk.train(batch.computed_loss_tokens > 0)
+        step.micro_batches = micro_batches(
+            batch, settings.head, settings.algorithm, settings.schedule.batch_size, ranks
+        )
+        optimizer_hooks.set_batch_size(len(batch.bins) * ranks.replicas, 1, ranks)
+        set_seqlen_stats_in_iteration(sum(batch.segment_lengths), sum(n * n for n in batch.segment_lengths))
+        self._profile.lap(None)
+        return step.micro_batches
+
+    def _next_rollout_batch(self, iteration: int) -> RolloutBatch:
+        """Prompts → scored rollouts with advantages → whatever the algorithm's own models add to them."""
+        with self.saving.if_sampling_ends_the_run(iteration):
+            batch = self._rollouts.next_batch(iteration)
+            if batch.is_restored:
+                return batch
+            self._step.metrics["time/generate"] = batch.seconds
+            if not self._settings.only_collects:
+                self._runner.iteration = iteration
+                with self._profile.phase("prepare"):
+                    batch.metrics |= self._settings.algorithm.prepare(batch.groups, self._runner)
+            metrics = self._rollouts.record(batch)
+            if self.progress is not None:
+                self.progress.after_rollout_batch(metrics)
+        return batch
+
+    def _pack(self, batch: RolloutBatch, iteration: int) -> PackedBatch:
+        settings = self._settings
+        with self._profile.phase("pack"):
+            packed = PackedBatch(batch, settings.algorithm, settings.schedule, settings.batching, self._ranks)
+        with self._profile.phase("logprobs"):
+            packed.compute_logprobs(iteration, self.model, settings.head, self._reference)
+        return packed
+
+    def before_update(self, optimizer: MegatronOptimizer) -> None:
+        check_losses(self._step.micro_batches)
+        self._profile.lap("forward_backward")
+        # The learning-rate schedule advances by the batch size, which must not be the number of bins.
+        batch_size = self._settings.schedule.batch_size
+        optimizer_hooks.set_batch_size(batch_size, self._config.train.micro_batch_size, self._ranks)
+        if self._settings.algorithm.warms_up_ahead:
+            optimizer_hooks.warm_up_ahead(self._context.scheduler, batch_size)
+        self._step.metrics["lr"] = get_canonical_lr_for_logging(optimizer.param_groups) or 0.0
+        if self._step.batch.computed_loss_tokens == 0:
+            skip_next_update(optimizer)
+
+    def end_step(self, iteration: int, loss_dict: dict[str, torch.Tensor], grad_norm: float | None) -> None:
+        """`iteration` steps are now done."""
+        self._profile.lap("optimizer")
+        step, batch, ranks = self._step, self._step.batch, self._ranks
+        tokens = TokenSummary.of(batch.bins, [m.sums for m in step.micro_batches]) if ranks.reports_loss else None
+        report = StepReport(loss_dict, tokens, step.metrics, step.seconds, ranks)
+        if loss_dict:  # Megatron's log line shows them too
+            loss_dict |= {name: torch.tensor(own, device=current_device()) for name, own in report.algorithm.items()}
+        computed = sum(batch.segment_lengths)
+        flops = self._flops.of_step(computed, batch.computed_loss_tokens, batch.attended_pairs) / ranks.size
+        metrics = {
+            **report.losses,
+            **({} if grad_norm is None else {"grad_norm": float(grad_norm)}),
+            **self._rollouts.cursor.position.metrics,
+            **report.metrics(len(batch.bins) * ranks.replicas, computed, flops, self._settings.peak_tflops),
+        }
+        self._finish_step(iteration, metrics, logged_by_megatron=report.losses)
+
+    def evaluate_if_due(self, start: int) -> None:
+        """Before the first step. A signal may have cut short the evaluation that was due at the checkpoint's step."""
+        validation = self._config.validation
+        if start:
+            is_at_interval = bool(validation.eval_interval) and start % validation.eval_interval == 0
+            is_due = is_at_interval and start >= (validation.start_eval_at_iter or 0)
+        else:
+            is_due = not (validation.start_eval_at_iter or self._settings.only_collects)
+        if is_due:
+            self.evaluate(start)
+
+    def evaluate(self, iteration: int) -> None:
+        if self._evaluator is None or self._record.has_evaluation(iteration):
+            return
+        self._sync_parameters()
+        with self.saving.if_sampling_ends_the_run(iteration), self._profile.phase("evaluate"):
+            metrics: dict[str, float] = {}
+            for result in self._evaluator.evaluate(iteration):
+                metrics |= result.metrics
+                self._console.say(f"held-out at step {iteration}:  {result}")
+            self._record.metrics(iteration, metrics)  # at once, or a resumed run would take half of it for all
+
+    def _finish_step(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
+        self._record.metrics(iteration, metrics, logged_by_megatron)
+        self._console.step(iteration, self._settings.schedule.iterations, metrics)
+        if self.progress is not None:
+            self.progress.after_step(metrics)
+        self._export(iteration)
+        self._profile.write(iteration)
+
+    def _export(self, iteration: int) -> None:
+        export = self._settings.export
+        if export is not None and (iteration % export.interval == 0 or iteration == self._settings.schedule.iterations):
+            self._sync_parameters()
+            with self._profile.phase("export"):
+                export_policy(export, self.model, self._settings.output_dir, iteration, self._ranks)
+
+    def _save(self, iteration: int, save_policy: Callable[[], object]) -> None:
+        """Runs in place of each of Megatron's saves."""
+        self.saving.save(iteration, save_policy, self._packed)
+
+    def _sync_parameters(self) -> None:
+        """An overlapped gather fetches a weight when its layer is called, and the head calls no layer."""
+        if self._context.optimizer is not None and self._config.optimizer.overlap_param_gather:
+            force_param_sync(self.model, self._context.optimizer)
+
+    def _place_model(self) -> None:
+        for chunk in self.model:
+            # A model that is only evaluated has not been moved. Even an idle move strips FP8 parameters of their hooks.
+            if any(parameter.device != current_device() for parameter in chunk.parameters()):
+                chunk.to(current_device())
+            if self._settings.graphs is not None:
+                self._settings.graphs.rest(chunk)
+
+    def _watch_progress(self) -> Progress:
+        folder, schedule, limit = self._settings.output_dir, self._settings.schedule, self._settings.max_empty_batches
+        earlier = any(self._ranks.gather(self._ranks.rank == 0 and has_updated(folder / "metrics.jsonl")))
+        return Progress(schedule.prompts, schedule.group_size, limit, folder, self._console, earlier)
+
+    def _announce(self, start: int, bank: Bank | None) -> None:
+        console = self._console
+        if self._record.superseded:
+            console.say(f"what an earlier attempt wrote is now in {self._record.superseded}")
+        if start and self._config.validation.skip_train:
+            console.say(f"evaluating the checkpoint of step {start}")
+        elif start:
+            left = max(0, self._settings.schedule.iterations - start)
+            console.say(f"continuing from the checkpoint of step {start}, with {left} steps left")
+        if bank is not None and bank.contents:
+            console.say(f"the rollout bank has {len(bank.contents)} finished groups")
