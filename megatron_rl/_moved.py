@@ -98,6 +98,7 @@ MOVED = {
     "models.block_attention": "device.block_attention",
     "models.dense_layer": "device.cpu.dense_layer",
     "models.paged_attention": "device.cpu.attention",
+    "models.smolvlm": "models.huggingface",
     "models.span_attention": "device.gpu.attention",
     "models.te_attention": "device.gpu.attention",
     "packing.dealing": "packing.balancing",

@@ -11,7 +11,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from megatron_rl.models.as_trained import as_trained, write_files
-from megatron_rl.models.smolvlm import open_model
+from megatron_rl.models.huggingface import open_model
 from tests import tiny
 from tests.launcher import command, train
 from tests.test_episodes import assert_logprobs_are_transformers

@@ -73,7 +73,7 @@ def count_encodings(path):
     from megatron_rl.models import vision
 
     vision._CACHE_BYTES = 0  # or it would hide a second encoding
-    wrap("megatron_rl.models.vision:SmolVision._features", counted)
+    wrap("megatron_rl.models.families.smolvlm:SmolVision.features", counted)
 
 
 @pytest.fixture(scope="module")

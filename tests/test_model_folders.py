@@ -19,7 +19,7 @@ from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.models import model_files
 from megatron_rl.models.export import write_export
-from megatron_rl.models.smolvlm import open_model
+from megatron_rl.models.huggingface import open_model
 from megatron_rl.storage.state import Identity
 from tests import tiny
 from tests.test_prompts import make_tokenizer

@@ -30,6 +30,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("environment", type=Path, help="the environment file")
     parser.add_argument("--hf-model", metavar="M", help="its tokenizer renders the prompts and counts their tokens")
     parser.add_argument("--seq-length", type=positive, metavar="N", help="prompt and response together (default: 2560)")
+    parser.add_argument("--rl-model-family", metavar="FILE.py:CLASS", help="as in training")
     parser.add_argument("--rl-skip-bos-token", action="store_true", help="as in training")
     parser.add_argument("--rows", type=positive, default=200, metavar="N", help="gold answers to try (default: 200)")
     for flag, parsing in IMAGES.items():
@@ -69,12 +70,12 @@ def _model_problems(args: argparse.Namespace) -> list[str]:
     """A folder with a tokenizer alone says nothing of the model."""
     if not args.hf_model:
         return []
+    from megatron_rl.models.huggingface import HuggingFaceModel
     from megatron_rl.models.model_files import CONFIG, ModelFiles
-    from megatron_rl.models.smolvlm import open_config
 
     try:
         if ModelFiles(args.hf_model).base.path(CONFIG):
-            open_config(args.hf_model, vars(args))
+            HuggingFaceModel(args.hf_model, args.rl_model_family)
     except UserError as error:
         return [str(error)]
     return []

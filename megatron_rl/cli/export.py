@@ -25,6 +25,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("output", type=Path, help="the folder to create")
     parser.add_argument("--ckpt-step", type=int, metavar="N", help="the iteration (default: the latest)")
     parser.add_argument("--hf-model", metavar="M", help="gives the config and tokenizer (default: the run's own)")
+    parser.add_argument("--rl-model-family", metavar="FILE.py:CLASS", help="needed again if the run had one")
     parser.add_argument("--dtype", choices=["float32", "bfloat16", "float16"], help="(default: the training dtype)")
     parser.add_argument("--merge", action="store_true", help="for a LoRA run: whole weights, and not an adapter")
     parser.add_argument("--push-to-hub", metavar="REPO", help="upload the result too; a new repository is private")
@@ -41,7 +42,9 @@ def main() -> None:
         if (damage := find_damage(folder, whole_run=False)) is not None:
             raise refusal(folder, damage)
         with Log(verbose=False):
-            is_rounded = _convert(folder, args.output.resolve(), args.hf_model, args.dtype, args.merge)
+            is_rounded = _convert(
+                folder, args.output.resolve(), args.hf_model, args.rl_model_family, args.dtype, args.merge
+            )
         if is_rounded:
             warn("the weights are those rounded to FP8, as the checkpoint has no fully reshardable optimizer state")
         print(f"exported {folder} to {args.output}")
@@ -60,15 +63,18 @@ def _iteration_folder(path: Path, step: int | None) -> Path:
     raise UserError(f"{path} holds no Megatron checkpoint; give a run's --rl-output-dir or --save folder")
 
 
-def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None, merges: bool) -> bool:
+def _convert(
+    folder: Path, output: Path, hf_model: str | None, family: str | None, dtype: str | None, merges: bool
+) -> bool:
     import torch
 
     from megatron_rl.config.lora import lora_of
     from megatron_rl.models.as_trained import read_files
     from megatron_rl.models.export import write_export
+    from megatron_rl.models.huggingface import open_model
     from megatron_rl.models.lora_export import merged, write_adapter
     from megatron_rl.models.saved_checkpoint import SavedCheckpoint
-    from megatron_rl.models.smolvlm import open_model
+    from megatron_rl.models.vision import ImageSettings
 
     listen_on_loopback()
     # Megatron's loader wants a process group, even of one.
@@ -78,7 +84,10 @@ def _convert(folder: Path, output: Path, hf_model: str | None, dtype: str | None
     name = hf_model or saved.get("hf_model")
     if name is None:
         raise UserError("the run did not start from a Hugging Face model; pass --hf-model with its architecture")
-    model = open_model(name, saved)
+    # A checkpoint may be a stranger's, so no code is imported on its word.
+    if family is None and (trained_with := saved.get("rl_model_family")):
+        raise UserError(f"the run had its own model family, {trained_with}; pass that file as --rl-model-family")
+    model = open_model(name, family, ImageSettings.of(saved))
     state = RunState.read(folder / STATE)
     if state is not None:
         model.read_as_before(state.identity)

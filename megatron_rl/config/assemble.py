@@ -19,7 +19,7 @@ from megatron_rl.config.footprint import Models
 from megatron_rl.config.graphs import fit_to_graphs, graphs_of
 from megatron_rl.config.hybrid import resolve_hybrid
 from megatron_rl.config.identity import describe_run
-from megatron_rl.config.images import resolve_images
+from megatron_rl.config.images import check_image_flags
 from megatron_rl.config.inference_layers import choose_inference_layers
 from megatron_rl.config.layers import resolve_kernels, resolve_layers
 from megatron_rl.config.lora import lora_of, resolve_lora
@@ -41,7 +41,6 @@ from megatron_rl.errors import UserError
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.lora import is_adapter
-from megatron_rl.models.smolvlm import vision_of
 from megatron_rl.packing.plan import Packer
 from megatron_rl.rollouts import rollout_files
 from megatron_rl.rollouts.data_cursor import Schedule
@@ -79,8 +78,8 @@ def assemble(
     flags = fit_optimizer(flags, start.optimizer, start.resumes)
     flags = resolve_vllm(flags)
     flags = resolve_lora(flags, start)
-    flags = resolve_images(flags, start)
-    vision = vision_of(start.huggingface)
+    check_image_flags(flags, start)
+    vision = start.vision
     if graphs := graphs_of(flags, sees_images=vision is not None):
         flags = fit_to_graphs(flags, graphs)
     flags = resolve_kernels(flags)

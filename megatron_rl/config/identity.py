@@ -12,7 +12,7 @@ from megatron_rl.digests import digest
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.loading import load_object
-from megatron_rl.models.smolvlm import open_model
+from megatron_rl.models.huggingface import open_model
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.storage.checkpoints import CheckpointFolder
 from megatron_rl.storage.state import Identity
@@ -27,7 +27,7 @@ _ARCHITECTURE = f"""
 # What these name is known by its content, or is where and on what the run lives.
 _PLACES = """
     hf_model tokenizer_model pretrained_checkpoint load save langrl_env_config rl_output_dir rl_replay_rollouts
-    rl_reference_model rl_reward_model rl_dry_run dataset eval_dataset
+    rl_reference_model rl_reward_model rl_model_family rl_dry_run dataset eval_dataset
     rl_vllm_url rl_vllm_push rl_vllm_weights_dir rl_vllm_timeout rl_reference_url rl_offload_reference
     rl_inference_layers rl_peak_tflops"""
 _TEXT_FOR_A_TOKENIZER = "What is 76 + 1?\n\n  Ça dépend: $\\frac{x_1}{2}$ 答案"
@@ -57,12 +57,15 @@ def changes_the_rollouts(setting: str) -> bool:
 def describe_run(
     flags: Flags, start: Start, tokenizer: PromptTokenizer | None, entries: list[Entry], recorded: list[Path]
 ) -> Identity:
+    def weights_of(name: str | None) -> str | None:
+        return weights_digest(name, family=flags.rl_model_family) if name else "the starting model"
+
     models = {
         "starting model": weights_digest(start.checkpoint, start.checkpoint_step)
         or (start.huggingface and start.huggingface.fingerprint()),
         "tokenizer": tokenizer and digest(tokenizer.encode_piece(_TEXT_FOR_A_TOKENIZER, special=False)),
-        "reference": weights_digest(flags.rl_reference_model) if flags.rl_reference_model else "the starting model",
-        "reward model": weights_digest(flags.rl_reward_model) if flags.rl_reward_model else "the starting model",
+        "reference": weights_of(flags.rl_reference_model),
+        "reward model": weights_of(flags.rl_reward_model),
     }
     trained_on = [] if recorded else [entry for entry in entries if entry.weight > 0]
     data = {entry.agent.env_id: _data_digest(entry.agent, start) for entry in trained_on}
@@ -113,11 +116,11 @@ def _users_source(code: Any) -> bytes | None:
         return None
 
 
-def weights_digest(name: str | None, step: int | None = None) -> str | None:
+def weights_digest(name: str | None, step: int | None = None, family: str | None = None) -> str | None:
     if name is None:
         return None
     if (folder := CheckpointFolder(Path(name)).find(step)) is None:
-        return open_model(name).fingerprint()
+        return open_model(name, family).fingerprint()
     files = sorted(path for pattern in ("*.distcp", "mp_rank_*/model*.pt") for path in folder.glob(pattern))
     return _sampled_bytes(files[:_FILES_FOR_A_CHECKPOINT])
 

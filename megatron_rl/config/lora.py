@@ -8,7 +8,7 @@ from typing import Any
 from megatron_rl.config.flags import Flags, first_obstacle
 from megatron_rl.config.start import Start
 from megatron_rl.errors import UserError, suggestion
-from megatron_rl.models.lora import ATTENTION, MLP, Lora
+from megatron_rl.models.lora import Lora
 from megatron_rl.storage.state import Identity
 
 _OTHERS = ["rl_lora_alpha", "rl_lora_dropout", "rl_lora_targets", "rl_lora_export"]
@@ -42,11 +42,12 @@ def resolve_lora(flags: Flags, start: Start) -> Flags:
         flags = flags.with_values(rl_lora_alpha=2.0 * flags.rl_lora_rank)
     if flags.rl_lora_rank < 1 or not 0 < flags.rl_lora_alpha < math.inf or not 0 <= flags.rl_lora_dropout < 1:
         raise UserError("--rl-lora-rank and --rl-lora-alpha must be positive, and --rl-lora-dropout from 0 to below 1")
-    in_model = {name.split(".")[-2] for source in start.huggingface.family.tensors.values() for name in source.names}
-    known = [name for name in (*ATTENTION, *(() if flags.num_experts else MLP)) if name in in_model]
+    family = start.huggingface.family
+    known = family.lora_targets()
     targets = [name for word in flags.rl_lora_targets or ["all-linear"] for name in word.split(",") if name]
     if name := next((name for name in targets if name not in (*known, "all-linear")), None):
-        remedy = "experts take no adapters" if name in MLP and flags.num_experts else suggestion(name, known)
+        is_in_experts = flags.num_experts and name in family.linear_modules("mlp")
+        remedy = "experts take no adapters" if is_in_experts else suggestion(name, known)
         raise UserError(f"--rl-lora-targets has {name!r}, which is not supported on this model; {remedy}")
     flags = flags.with_values(
         rl_lora_targets=[name for name in known if not targets or {name, "all-linear"} & set(targets)]

@@ -21,16 +21,14 @@ from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.inference_model import InferenceLayout
 from megatron_rl.models.as_trained import as_trained
 from megatron_rl.models.checkpoint_names import guard_checkpoint_names
-from megatron_rl.models.families import same_setting
-from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.huggingface import HuggingFaceModel, open_model, same_setting
 from megatron_rl.models.hybrid import BinHybridStack, is_hybrid_checkpoint
 from megatron_rl.models.quantised import check_sizes, quantise_only_in_training
 from megatron_rl.models.score_head import has_score_layer, install_score_layer
-from megatron_rl.models.smolvlm import open_model, vision_of
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.models.tokenizer_files import explained, from_pretrained
-from megatron_rl.models.weights import load_weights, scale_rope
+from megatron_rl.models.weights import load_weights
 from megatron_rl.storage.checkpoints import auxiliary_folder
 from megatron_rl.training.model_source import ModelSource
 
@@ -46,7 +44,7 @@ def load_tokenizer(flags: Flags, start: Start) -> PromptTokenizer | None:
         built = megatron_args.build_tokenizer(flags)
     stops = {token for token in model_eos_token_ids(built) if token >= 0}
     stops |= start.huggingface.stop_tokens if start.huggingface else set()
-    tokenizer = PromptTokenizer(built, stops, flags.rl_skip_bos_token, vision_of(start.huggingface))
+    tokenizer = PromptTokenizer(built, stops, flags.rl_skip_bos_token, start.vision)
     if tokenizer.bos is None and flags.rl_skip_bos_token:
         flags.no_effect(["rl_skip_bos_token"], "as the tokenizer has no BOS token")
     return tokenizer
@@ -158,7 +156,7 @@ def _beside_the_policy(
                 raise UserError(f"{checkpoint} has a score head, and the {role} here is a language model; name one")
             config.pre_wrap_hooks.append(install_score_layer)
         return ModelSource(config, checkpoint if loads else None, step)
-    model = start.huggingface if name is None else open_model(name)
+    model = start.huggingface if name is None else open_model(name, flags.rl_model_family)
     if model is None:
         return ModelSource(_model_config(flags, None, has_weights=False), copies_policy=loads)
     if model.config.vocab_size != flags.vocab_size:
@@ -173,6 +171,7 @@ def _beside_the_policy(
             f"the {role} {model.name} has the layer pattern {own} and the policy {pattern}, so they cannot be laid "
             f"out alike; use a {role} with the policy's"
         )
+    model.check_flags(flags.defaults)
     flags = flags.with_values(**model.flags).with_values(hybrid_layer_pattern=pattern if is_alike else own)
     return ModelSource(_model_config(flags, model, has_weights=loads))
 
@@ -203,7 +202,7 @@ def _model_config(flags: Flags, model: HuggingFaceModel | None, has_weights: boo
     config.pre_wrap_hooks.append(guard_checkpoint_names)
     if model is not None:
         model.check_length(flags.inference_max_seq_length)
-        config.pre_wrap_hooks.append(functools.partial(scale_rope, model))
+        config.pre_wrap_hooks.append(model.family.adapt)
         if has_weights:
             model.check_has_weights()
             config.pre_wrap_hooks.append(functools.partial(load_weights, model))

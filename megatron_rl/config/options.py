@@ -12,6 +12,10 @@ _ADDED: dict[str, dict[str, Any]] = {
         "metavar": "NAME_OR_DIR",
         "help": "Hugging Face model: architecture, tokenizer, chat template, stop tokens and weights",
     },
+    "--rl-model-family": {
+        "metavar": "FILE.py:CLASS",
+        "help": "your own model family, for every model of the run that has one of its model_types",
+    },
     "--rl-output-dir": {
         "metavar": "DIR",
         "help": "where the run writes, and continues from (default: --save, or a new folder in runs/)",

@@ -8,11 +8,12 @@ from pathlib import Path
 from megatron_rl.config import megatron_args
 from megatron_rl.config.damage import last_sound, require_sound_weights
 from megatron_rl.config.flags import Flags
+from megatron_rl.config.options import IMAGE_SETTINGS
 from megatron_rl.config.saved_optimizer import SavedOptimizer
 from megatron_rl.errors import UserError
-from megatron_rl.models.families import same_setting
-from megatron_rl.models.huggingface import HuggingFaceModel
-from megatron_rl.models.smolvlm import open_model
+from megatron_rl.models.families import load_family
+from megatron_rl.models.huggingface import HuggingFaceModel, family_of, open_model, same_setting
+from megatron_rl.models.vision import ImageSettings, VisionTower
 from megatron_rl.runtime.launch import FirstRank
 from megatron_rl.storage.checkpoints import DAMAGED, RUN_FILE, STATE, CheckpointFolder, step_of
 from megatron_rl.storage.state import RunState
@@ -52,6 +53,10 @@ class Start:
     """The later checkpoints in that folder, which were passed over."""
     optimizer: SavedOptimizer | None = None
 
+    @property
+    def vision(self) -> VisionTower | None:
+        return self.huggingface.vision if self.huggingface else None
+
     def __str__(self) -> str:
         return self.checkpoint or (self.huggingface.name if self.huggingface else self.resumes or "random weights")
 
@@ -78,7 +83,11 @@ def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> t
         flags = _read_checkpoint_args(flags, start)
     flags = flags.with_values(ckpt_step=(start.iteration or None) if start.resumes else start.checkpoint_step)
     flags = _adopt_layer_pattern(flags)
-    huggingface = open_model(flags.hf_model, flags.values) if flags.hf_model else None
+    if flags.skip_train and start.state is not None:  # a checkpoint is evaluated as it was trained
+        flags = flags.with_defaults(**{name: start.state.identity.settings.get(name) for name in IMAGE_SETTINGS})
+    _check_users_family(flags)
+    images = ImageSettings.of(flags.values)
+    huggingface = open_model(flags.hf_model, flags.rl_model_family, images) if flags.hf_model else None
     if huggingface is not None:
         if start.state and (difference := huggingface.read_as_before(start.state.identity)):
             flags.warn(difference)
@@ -238,7 +247,17 @@ def _adopt_layer_pattern(flags: Flags) -> Flags:
     return flags.with_values(num_layers=count)
 
 
+def _check_users_family(flags: Flags) -> None:
+    if (path := flags.rl_model_family) is None:
+        return
+    family = load_family(path)
+    models = [flags.hf_model, flags.rl_reward_model, None if flags.rl_reference_url else flags.rl_reference_model]
+    if not any(family_of(name, path) is family for name in models if name):
+        flags.no_effect(["rl_model_family"], f"as no model has the model_type {' or '.join(family.model_types)}")
+
+
 def _adopt_architecture(flags: Flags, model: HuggingFaceModel) -> Flags:
+    model.check_flags(flags.defaults)
     for name, value in model.flags.items():
         if name in flags.given and not same_setting(name, flags[name], value):
             raise UserError(f"{flags.given[name]} contradicts {model.name}, whose {name} is {value}; remove the flag")

@@ -8,12 +8,15 @@ if TYPE_CHECKING:
 
 
 def load_tokenizer(model: str, skips_bos: bool = False, args: Mapping[str, Any] | None = None) -> "PromptTokenizer":
-    """`args` may hold the `--rl-image-*` flags."""
-    from megatron_rl.models.smolvlm import SmolVLM, is_smolvlm
+    """`args` may hold `--rl-model-family` and the `--rl-image-*` flags."""
+    from megatron_rl.models.huggingface import HuggingFaceModel, family_of
     from megatron_rl.models.tokenizer import PromptTokenizer
     from megatron_rl.models.tokenizer_files import explained, from_pretrained
+    from megatron_rl.models.vision import ImageSettings
 
     with explained(model, "check --hf-model"):
         tokenizer = from_pretrained(model, trust_remote_code=False)
-    vision = SmolVLM(model, args).vision if is_smolvlm(model) else None
+    args, vision = args or {}, None
+    if (family := family_of(model, args.get("rl_model_family"))) and family.vision_tower:
+        vision = HuggingFaceModel(model, args.get("rl_model_family"), ImageSettings.of(args)).vision
     return PromptTokenizer(tokenizer, {tokenizer.eos_token_id} - {None}, skips_bos, vision)

@@ -40,7 +40,7 @@ class Vision(Protocol):
 
 def required(vision: Vision | None) -> Vision:
     if vision is None:
-        raise UserError("it has an image, and the model reads only text; use a SmolVLM model, or remove the images")
+        raise UserError("it has an image, and the model reads only text; use a vision model, or remove the images")
     return vision
 
 

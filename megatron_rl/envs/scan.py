@@ -109,7 +109,7 @@ class _Scan:
         default_source, tokenizer = layout.data_source({}), reading.prompting.tokenizer
         for index, row in zip(self._rows, self._table.scan(self._rows, wanted), strict=True):
             if layout.images and tokenizer and tokenizer.vision is None and layout.image_cell(row):
-                fix = "use a SmolVLM model, or set image_column: false"  # the row is not broken, so it is not skipped
+                fix = "use a vision model, or set image_column: false"  # the row is not broken, so it is not skipped
                 raise UserError(f"{self._table.where(index)}: it has an image, and the model reads only text; {fix}")
             try:
                 shape, size = self._check_prompt(index, row)

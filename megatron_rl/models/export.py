@@ -12,13 +12,12 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from megatron_rl.models.as_trained import write_files
-from megatron_rl.models.families import ROUTER_BIAS
 from megatron_rl.models.huggingface import HuggingFaceModel
-from megatron_rl.models.smolvlm import with_tower
 from megatron_rl.models.weight_files import INDEX_FILE, SINGLE_FILE
 from megatron_rl.storage.files import partial_path, publish
 
 _FILE_BYTES = 10**9
+_DTYPE_KEYS = {"dtype", "torch_dtype"}
 
 
 def write_export(
@@ -30,11 +29,11 @@ def write_export(
     gather: Callable[[Any], list[Any]] = lambda value: [value],
 ) -> None:
     """Each rank writes the tensors it yields. `folder` appears only once it is whole, and replaces any there."""
-    tensors = with_tower(model, tensors) if rank == 0 else tensors
+    tensors = model.with_vision_tower(tensors) if rank == 0 else tensors
     with appearing_whole(folder, is_in_charge=rank == 0) as partial:
         gather(None)
         written = []
-        for number, batch in enumerate(_batches(tensors, dtype)):
+        for number, batch in enumerate(_batches(tensors, dtype, model.family.float32_tensors)):
             path = partial / f"{rank}-{number}.safetensors"
             save_tensors(batch, path)
             written.append((path, {name: tensor.nbytes for name, tensor in batch.items()}))
@@ -65,11 +64,13 @@ def appearing_whole(folder: Path, is_in_charge: bool = True) -> Iterator[Path]:
         publish(partial, folder)
 
 
-def _batches(tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype) -> Iterator[dict[str, Tensor]]:
+def _batches(
+    tensors: Iterable[tuple[str, Tensor]], dtype: torch.dtype, in_float32: tuple[str, ...]
+) -> Iterator[dict[str, Tensor]]:
     batch: dict[str, Tensor] = {}
     size = 0
     for name, tensor in tensors:
-        batch[name] = tensor.to("cpu", torch.float32 if name.endswith(ROUTER_BIAS) else dtype, copy=True).contiguous()
+        batch[name] = tensor.to("cpu", torch.float32 if name.endswith(in_float32) else dtype, copy=True).contiguous()
         size += batch[name].nbytes
         if size >= _FILE_BYTES:
             yield batch
@@ -93,7 +94,10 @@ def _name_files(files: list[tuple[Path, dict[str, int]]], folder: Path) -> None:
 def _copy_configs(model: HuggingFaceModel, folder: Path, dtype: torch.dtype) -> None:
     """The source's own files, so that whatever could read the source can read the export."""
     write_files(model.companion_files, folder)
-    dtype_keys = {"dtype", "torch_dtype"} & model.raw_config.keys() or {"dtype"}
+    dtype_keys = _DTYPE_KEYS & model.raw_config.keys() or {"dtype"}
     config = model.raw_config | dict.fromkeys(dtype_keys, str(dtype).removeprefix("torch."))
+    for name in ("text_config", "vision_config"):  # an export has one dtype
+        if isinstance(part := config.get(name), dict):
+            config[name] = {key: value for key, value in part.items() if key not in _DTYPE_KEYS}
     config.pop("transformers_weights", None)  # it names a file of the source
     (folder / "config.json").write_text(json.dumps(config, indent=2))

@@ -1,19 +1,23 @@
 """A Hugging Face model, in a folder or on the Hub: its config, stop tokens and tensors."""
 
+import dataclasses
+import difflib
 import functools
 import json
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from megatron_rl.digests import digest
-from megatron_rl.errors import UserError
-from megatron_rl.models.families import FAMILIES
+from megatron_rl.errors import UserError, describe
+from megatron_rl.models.families import BUILT_IN, by_model_type
+from megatron_rl.models.families.base import EMBEDDING, Family, Source
 from megatron_rl.models.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, ModelFiles
 from megatron_rl.models.starting_adapter import StartingAdapter
+from megatron_rl.models.vision import ImageSettings, VisionTower
 from megatron_rl.models.weight_files import HEAD, IN_TRANSFORMERS_ORDER, INDEX_FILE, SINGLE_FILE, WeightFiles
 from megatron_rl.storage.state import Identity
 
@@ -21,43 +25,76 @@ _UNTIED = "untie_embeddings_and_output_weights"
 
 
 class HuggingFaceModel:
-    """Opening one reads its config alone. Its tensors are those that `from_pretrained` gives, an adapter's included."""
+    """Making one reads its config alone. Its tensors are those that `from_pretrained` gives, an adapter's included."""
 
-    def __init__(self, name: str) -> None:
-        self.name, self.files = name, ModelFiles(name)
-        raw = self._read_json(CONFIG)
+    def __init__(self, name: str, users_family: str | None = None, images: ImageSettings | None = None) -> None:
+        """`users_family` is the value of `--rl-model-family`."""
+        self.name, self.files, self._images = name, ModelFiles(name), images or ImageSettings()
+        raw = self.files.base.json(CONFIG)
         if raw is None:
             if not self.files.base.is_local:
                 raise UserError(f"model {self.files.base.name} not found, on the Hub or in its cache; check the name")
             raise UserError(f"model {name} has no {CONFIG}; give a folder written by save_pretrained")
         self.raw_config = raw
-        model_type = raw.get("model_type")
-        if model_type not in FAMILIES:
+        model_type, families = raw.get("model_type"), by_model_type(users_family)
+        if model_type not in families:
             raise UserError(
-                f"model {name} has the unsupported architecture {model_type!r}; use one of "
-                f"{', '.join(FAMILIES)}, or Megatron's architecture flags with --pretrained-checkpoint"
+                f"model {name} has the unsupported architecture {model_type!r}; use one of {', '.join(families)}, "
+                "your own with --rl-model-family, or Megatron's architecture flags with --pretrained-checkpoint"
             )
         if raw.get("quantization_config"):
             raise UserError(f"model {name} is quantised, which is not supported; use its unquantised release")
-        self.family = FAMILIES[model_type]
         try:
-            self.config = AutoConfig.for_model(**json.loads(json.dumps(raw), object_hook=_as_float))
-            self.flags = self.family.flags(self.config)
+            self.family = families[model_type](json.loads(json.dumps(raw), object_hook=_as_float))
+            self.config, self._sources = self.family.config, self.family.tensors()
+            self.flags: dict[str, Any] = self.family.flags()
+            self._has_tied_config, self._embedding = not self.flags[_UNTIED], self._sources[EMBEDDING].names[0]
         except Exception as error:  # transformers' config checks share no base class
-            raise UserError(f"model {name} has an unsupported config: {error}") from error
-        self._has_tied_config = not self.flags[_UNTIED]
+            if families[model_type] in BUILT_IN or isinstance(error, UserError):
+                raise UserError(f"model {name} has an unsupported config: {error}") from error
+            raise UserError(f"--rl-model-family {users_family} {describe(error)}; correct it for {name}") from error
+
+    def source(self, name: str, numbers: Sequence[object]) -> Source:
+        """The tensors behind Megatron's parameter `name`, with the layer's and expert's `numbers` for its `{}`."""
+        if name not in self._sources:
+            is_users = type(self.family) not in BUILT_IN
+            remedy = "remove the flag that adds it" + (", or add it to the family's tensors" if is_users else "")
+            raise UserError(f"the Hugging Face model has no place for {name}; {remedy}")
+        general = self._sources[name]
+        return dataclasses.replace(general, names=tuple(each.format(*numbers) for each in general.names))
+
+    @functools.cached_property
+    def vision(self) -> VisionTower | None:
+        """None if it reads only text."""
+        return self.family.vision_tower(self, self._images) if self.family.vision_tower else None
+
+    def with_vision_tower(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """The tensors, and then any of the vision tower's that they lack. For one rank to call."""
+        missing = dict(self.vision.weights) if self.vision else {}
+        for name, tensor in tensors:
+            missing.pop(name, None)
+            yield name, tensor
+        yield from missing.items()
 
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
         """Those of the generation config, or without one those of the model's config."""
-        ids = (self._read_json(GENERATION_CONFIG) or {}).get("eos_token_id", self.config.eos_token_id)
+        ids = self.json(GENERATION_CONFIG).get("eos_token_id", self.config.eos_token_id)
         return {ids} if isinstance(ids, int) else set(ids or ())
 
     @functools.cached_property
     def companion_files(self) -> dict[str, bytes]:
-        """The tokenizer, the generation config and the config's own code, which an export carries along."""
+        """What an export carries along: the tokenizer, processor, generation config and the config's own code."""
         generation = {GENERATION_CONFIG: path.read_bytes()} if (path := self.file(GENERATION_CONFIG)) else {}
-        return generation | self.files.tokenizer_contents() | self.files.base.code(CONFIG)
+        processor = self.vision.processor_files() if self.vision else {}
+        return generation | self.files.tokenizer_contents() | self.files.base.code(CONFIG) | processor
+
+    def check_flags(self, known: Collection[str]) -> None:
+        """Megatron would pass over an argument that a family has misspelled."""
+        if unknown := next((name for name in self.flags if name not in known), None):
+            family, close = type(self.family).__name__, difflib.get_close_matches(unknown, known, n=1)
+            fix = f"did you mean {close[0]}?" if close else "use a name in Megatron's namespace"
+            raise UserError(f"the family {family} sets {unknown!r}, which Megatron lacks; {fix}")
 
     def check_length(self, length: int) -> None:
         """Attention here has no sliding window, which is the same thing for sequences that fit inside it."""
@@ -122,6 +159,10 @@ class HuggingFaceModel:
     def file(self, name: str) -> Path | None:
         return self.files.path(name) or self.files.base.path(name)
 
+    def json(self, name: str) -> dict[str, Any]:
+        """The content of one of its files, which is empty if there is no such file."""
+        return (self.files if self.files.path(name) else self.files.base).json(name) or {}
+
     @functools.cached_property
     def adapter(self) -> StartingAdapter | None:
         if self.files.path(ADAPTER_CONFIG) is None:
@@ -137,10 +178,6 @@ class HuggingFaceModel:
         return WeightFiles(files, candidates, self._root, self.flags.get("num_experts") or 0)
 
     @property
-    def _embedding(self) -> str:
-        return self.family.tensors["embedding.word_embeddings.weight"].names[0]
-
-    @property
     def _root(self) -> str:
         return self._embedding.partition(".")[0] + "."
 
@@ -149,10 +186,27 @@ class HuggingFaceModel:
             self.flags[_UNTIED], self.config.tie_word_embeddings = not is_tied, is_tied
             self.raw_config = self.raw_config | {"tie_word_embeddings": is_tied}
 
-    def _read_json(self, name: str) -> dict[str, Any] | None:
-        return (self.files if name != CONFIG and self.files.path(name) else self.files.base).json(name)
+
+def open_model(name: str, users_family: str | None = None, images: ImageSettings | None = None) -> HuggingFaceModel:
+    """The model as a run uses it, which takes a look at its weights."""
+    model = HuggingFaceModel(name, users_family, images)
+    model.untie_a_head_of_its_own()
+    return model
 
 
-def _as_float(value: dict[str, Any]) -> Any:
+def family_of(name: str, users_family: str | None) -> type[Family] | None:
+    """None if the model is not supported, or `name` holds something else, such as a tokenizer alone."""
+    config = ModelFiles(name).base.json(CONFIG) or {}
+    return by_model_type(users_family).get(config.get("model_type", ""))
+
+
+def same_setting(name: str, first: object, second: object) -> bool:
+    """Of one of Megatron's arguments. A hybrid is the same model wherever its pattern puts the pipeline's stages."""
+    if name == "hybrid_layer_pattern" and isinstance(first, str) and isinstance(second, str):
+        return first.replace("|", "") == second.replace("|", "")
+    return first == second
+
+
+def _as_float(value: dict[str, str]) -> object:
     """Transformers writes infinity as {"__float__": "Infinity"}."""
     return float(value["__float__"]) if value.keys() == {"__float__"} else value

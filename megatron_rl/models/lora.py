@@ -8,11 +8,12 @@ import contextlib
 import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from megatron.core.transformer import MegatronModule
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
@@ -20,7 +21,8 @@ from megatron_rl.models.families import Source
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.weights import cut, source_of
 
-ATTENTION, MLP = ("q_proj", "k_proj", "v_proj", "o_proj"), ("gate_proj", "up_proj", "down_proj")
+type _Output = tuple[Tensor, Tensor | None]
+"""Of one of Megatron's linear layers: the result, and any bias that is yet to be added."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,7 @@ class Lora:
     def scale(self) -> float:
         return self.alpha / self.rank
 
-    def install(self, model: HuggingFaceModel, seed: int, chunks: list[Any]) -> list[Any]:
+    def install(self, model: HuggingFaceModel, seed: int, chunks: list[GPTModel]) -> list[GPTModel]:
         """A pre-wrap hook, to follow the one that loads the weights."""
         for chunk in chunks:
             chunk.requires_grad_(False)
@@ -67,24 +69,26 @@ class Pair(nn.Module):
 class _Adapter:
     """Of one Megatron layer, which may fuse several Hugging Face modules. Lives on in the layer's hook."""
 
-    def __init__(self, lora: Lora, linear: Any, source: Source, chunk: Any, seed: int) -> None:
+    def __init__(self, lora: Lora, linear: MegatronModule, source: Source, chunk: GPTModel, seed: int) -> None:
         self._lora, self._linear, self._config = lora, linear, chunk.config
         self._group, self._cuts_inputs = chunk.pg_collection.tp, source.split == "columns"
         config, weight, ranks = chunk.config, linear.weight, self._group.size()
         outputs, inputs = weight.shape
         if self._cuts_inputs:
-            widths, inputs = [outputs], inputs * ranks
+            sizes, inputs = [outputs], inputs * ranks
+        elif source.parts:
+            sizes = [sum(parts) for parts in source.parts]
         elif source.split == "qkv":
-            widths = [config.kv_channels * n for n in (config.num_attention_heads, *[config.num_query_groups] * 2)]
+            sizes = [config.kv_channels * n for n in (config.num_attention_heads, *[config.num_query_groups] * 2)]
         else:
-            widths = [outputs * ranks // len(source.names)] * len(source.names)
+            sizes = [outputs * ranks // len(source.names)] * len(source.names)
         self.pairs: dict[str, Pair] = {}
-        self._blocks: list[Pair | int] = []  # a module without an adapter has only its width
-        for name, width in zip(source.names, widths, strict=True):
+        self._blocks: list[Pair | int] = []  # a module without an adapter has only its number of rows
+        for name, size in zip(source.names, sizes, strict=True):
             if name.split(".")[-2] not in lora.targets:
-                self._blocks.append(width)
+                self._blocks.append(size)
                 continue
-            pair = Pair(inputs, width, lora.rank, seed + zlib.crc32(name.encode()), weight)
+            pair = Pair(inputs, size, lora.rank, seed + zlib.crc32(name.encode()), weight)
             sliced, whole = (pair.lora_A, pair.lora_B) if self._cuts_inputs else (pair.lora_B, pair.lora_A)
             # Megatron sums these gradients over the ranks: each has its own slice, and perhaps its own tokens.
             vars(sliced)["sum_gradients_across_tp_domain"] = True
@@ -92,8 +96,8 @@ class _Adapter:
             self.pairs[name.removesuffix(".weight").replace(".", "/")] = pair
             self._blocks.append(pair)
         if not self._cuts_inputs:
-            numbers = list(torch.arange(sum(widths))[:, None].split(widths))
-            rows = cut(numbers, source.split, config.num_query_groups, weight, self._group).flatten()
+            numbers = list(torch.arange(sum(sizes))[:, None].split(sizes))
+            rows = cut(numbers, source, config.num_query_groups, weight, self._group).flatten()
             linear.register_buffer("adapter_rows", rows.to(weight.device), persistent=False)
         linear.register_forward_hook(self._add)
         weight.adapter_change = self._change
@@ -114,7 +118,7 @@ class _Adapter:
     def _change(self) -> Tensor:
         return self._lora.scale * self._up().detach().float() @ torch.cat(self._downs()).detach().float()
 
-    def _add(self, linear: Any, args: tuple[Tensor, ...], result: tuple[Tensor, Any]) -> tuple[Tensor, Any] | None:
+    def _add(self, linear: MegatronModule, args: tuple[Tensor, ...], result: _Output) -> _Output | None:
         if not next(iter(self.pairs.values())).is_on:
             return None
         (x, *_), (output, bias), is_split = args, result, self._config.sequence_parallel
@@ -143,13 +147,13 @@ def is_adapter(name: str) -> bool:
     return name.startswith("adapters.")
 
 
-def _keep_frozen_weights(module: Any, state: dict[str, Any], prefix: str, *unused: Any) -> None:
+def _keep_frozen_weights(module: nn.Module, state: dict[str, object], prefix: str, *unused: object) -> None:
     """A checkpoint holds the adapters alone."""
     state.update({prefix + name: own for name, own in module.named_parameters() if not is_adapter(name)})
 
 
 @contextlib.contextmanager
-def adapters_off(model: list[Any]) -> Iterator[None]:
+def adapters_off(model: list[GPTModel]) -> Iterator[None]:
     """The starting model. Like any reference, it chooses its own experts."""
     modules = [module for chunk in unwrap_model(model) for module in chunk.modules()]
     replays = {module: module.router_replay for module in modules if getattr(module, "router_replay", None)}

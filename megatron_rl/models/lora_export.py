@@ -1,7 +1,6 @@
 """Adapters as peft reads them, or merged into the starting model's weights."""
 
 import json
-import re
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -30,8 +29,7 @@ def gather_adapters(chunks: list[Any], gather: Callable[[Any], list[Any]]) -> di
 def write_adapter(
     lora: Lora, model: HuggingFaceModel, adapters: dict[str, Tensor], folder: Path, dtype: torch.dtype
 ) -> None:
-    # Nemotron-H's files say "backbone" for the module that transformers, and so peft, calls "model".
-    adapters = {re.sub(r"^backbone\.", "model.", name): tensor for name, tensor in adapters.items()}
+    adapters = {model.family.module_name(name): tensor for name, tensor in adapters.items()}
     config = {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",

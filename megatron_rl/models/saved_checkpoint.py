@@ -12,15 +12,14 @@ from torch import Tensor
 
 from megatron_rl.errors import UserError
 from megatron_rl.models.checkpoint_names import local_name
-from megatron_rl.models.families import same_setting
-from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.families.base import EMBEDDING
+from megatron_rl.models.huggingface import HuggingFaceModel, same_setting
 from megatron_rl.models.lora import is_adapter
 from megatron_rl.models.lora_export import by_module
 from megatron_rl.models.weights import join
 
 _MODEL_PREFIXES = ("embedding.", "decoder.", "output_layer.", "adapters.")
 _MASTER_WEIGHTS = "optimizer.state.param."
-_EMBEDDING = "embedding.word_embeddings.weight"
 _SAVED_EXPERTS = ".experts.experts."
 _MAMBA_PARTS = ("z", "x", "B", "C", "dt")
 
@@ -37,7 +36,7 @@ class SavedCheckpoint:
         self.args: Any = dist_checkpointing.load_common_state_dict(self._folder).get("args")
         everything = dist_checkpointing.load_tensors_metadata(self._folder)
         self._saved = {key: entry for key, entry in everything.items() if key.startswith(_MODEL_PREFIXES)}
-        self.dtype: torch.dtype = self._saved.get(_EMBEDDING, next(iter(self._saved.values()))).dtype
+        self.dtype: torch.dtype = self._saved.get(EMBEDDING, next(iter(self._saved.values()))).dtype
         self.has_adapters = any(map(is_adapter, self._saved))
         self.is_rounded: bool = getattr(self.args, "fp8_param_gather", False)
         """Whether its weights were rounded to FP8, and it has no master weights to read in their place."""
@@ -71,11 +70,11 @@ class SavedCheckpoint:
             for key, whole in _with_parts_joined({key: loaded[key] for key in keys}).items():
                 name = re.sub(r"^decoder\.layers\.(\d+\.)?", "decoder.layers.{}.", local_name(key))
                 if _SAVED_EXPERTS not in name:
-                    yield from join(model, model.family.source(name, [part]), [whole])
+                    yield from join(model, model.source(name, [part]), [whole])
                     continue
                 name = name.replace(_SAVED_EXPERTS, ".experts.local_experts.{}.")
                 for expert, tensor in enumerate(whole):
-                    yield from join(model, model.family.source(name, [part, expert]), [tensor])
+                    yield from join(model, model.source(name, [part, expert]), [tensor])
 
     def adapters(self) -> dict[str, Tensor]:
         wanted = {key: self._request(key, None) for key in self._saved}

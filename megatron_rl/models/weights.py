@@ -3,21 +3,21 @@
 import itertools
 import re
 from collections.abc import Iterator
-from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_rl.errors import UserError
 from megatron_rl.models.checkpoint_names import local_name
-from megatron_rl.models.families import Source, Split, mamba_parts
+from megatron_rl.models.families.base import EMBEDDING, Source
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.quantised import fill, precise
 
 
 @torch.no_grad()
-def load_weights(model: HuggingFaceModel, chunks: list[Any]) -> list[Any]:
+def load_weights(model: HuggingFaceModel, chunks: list[GPTModel]) -> list[GPTModel]:
     """Fill unwrapped model chunks, in the shape of one of Megatron's pre-wrap hooks."""
     for chunk in chunks:
         for name, parameter in itertools.chain(chunk.named_parameters(), _router_biases(chunk)):
@@ -25,20 +25,18 @@ def load_weights(model: HuggingFaceModel, chunks: list[Any]) -> list[Any]:
             tensors = [model.tensor(each) for each in source.names]
             group = chunk.pg_collection.expt_tp if _is_expert(name) else chunk.pg_collection.tp
             try:
-                is_fused = source.split in ("zxBCdt", "xBC")
-                parts = list(tensors[0].split(mamba_parts(model.config, source.split))) if is_fused else tensors
-                shard = cut(parts, source.split, model.config.num_key_value_heads, parameter, group)
+                shard = cut(tensors, source, model.flags["num_query_groups"], parameter, group)
                 fits = shard.shape == parameter.shape
-            except RuntimeError:
+            except (RuntimeError, ValueError):
                 fits = False
-            if not fits or (source.split == "vocabulary" and len(tensors[0]) != model.config.vocab_size):
+            if not fits or (source.split == "vocabulary" and len(tensors[0]) != model.flags["vocab_size"]):
                 shapes = ", ".join(f"{n} is {list(t.shape)}" for n, t in zip(source.names, tensors, strict=True))
                 raise UserError(f"model {model.name}: {shapes}; its config and weights must match")
             fill(parameter, shard)
     return chunks
 
 
-def gather_weights(model: HuggingFaceModel, chunks: list[Any]) -> Iterator[tuple[str, Tensor]]:
+def gather_weights(model: HuggingFaceModel, chunks: list[GPTModel]) -> Iterator[tuple[str, Tensor]]:
     """Every rank must run this to its end. Each Hugging Face tensor comes out on exactly one of them."""
     for chunk in chunks:
         groups = chunk.pg_collection
@@ -54,7 +52,7 @@ def gather_weights(model: HuggingFaceModel, chunks: list[Any]) -> Iterator[tuple
                 yield from join(model, source, shards)
 
 
-def precise_parameters(chunk: Any) -> Iterator[tuple[str, Tensor]]:
+def precise_parameters(chunk: GPTModel) -> Iterator[tuple[str, Tensor]]:
     """With adapters merged, and not rounded to FP8 where that can be helped. Every rank must run this to its end."""
     groups = chunk.pg_collection
     for name, parameter in chunk.named_parameters():
@@ -66,37 +64,39 @@ def precise_parameters(chunk: Any) -> Iterator[tuple[str, Tensor]]:
 
 def join(model: HuggingFaceModel, source: Source, shards: list[Tensor]) -> Iterator[tuple[str, Tensor]]:
     """The Hugging Face tensors in one Megatron parameter, given all its tensor-parallel shards."""
-    config = model.config
+    flags = model.flags
+    part_rows = [rows // len(shards) for parts in source.parts for rows in parts]
     match source.split:
         case "whole":
             tensors = shards[:1]
         case "vocabulary":
-            tensors = [torch.cat(shards)[: config.vocab_size]]
+            tensors = [torch.cat(shards)[: flags["vocab_size"]]]
         case "rows":
-            pieces = zip(*(shard.chunk(len(source.names)) for shard in shards), strict=True)
-            tensors = [torch.cat(piece) for piece in pieces]
+            pieces = [shard.split(part_rows) if part_rows else shard.chunk(len(source.names)) for shard in shards]
+            tensors = [torch.cat(piece) for piece in zip(*pieces, strict=True)]
         case "columns":
             tensors = [torch.cat(shards, dim=1)]
         case "qkv":
-            queries = config.num_attention_heads // config.num_key_value_heads
-            by_head = torch.cat(shards).unflatten(0, (config.num_key_value_heads, queries + 2, -1))
+            queries = flags["num_attention_heads"] // flags["num_query_groups"]
+            by_head = torch.cat(shards).unflatten(0, (flags["num_query_groups"], queries + 2, -1))
             tensors = [part.flatten(0, 2) for part in by_head.split([queries, 1, 1], dim=1)]
-        case "zxBCdt" | "xBC":
-            sizes = [size // len(shards) for size in mamba_parts(config, source.split)]
-            parts = zip(*(shard.split(sizes) for shard in shards), strict=True)
-            tensors = [torch.cat([piece for part in parts for piece in part])]
+    if source.parts:
+        tensors = list(torch.cat(tensors).split([sum(parts) for parts in source.parts]))
     return zip(source.names, tensors, strict=True)
 
 
-def cut(tensors: list[Tensor], split: Split, query_groups: int, like: Tensor, group: Any) -> Tensor:
+def cut(tensors: list[Tensor], source: Source, query_groups: int, like: Tensor, group: dist.ProcessGroup) -> Tensor:
+    """This rank's shard of the parameter that the tensors make."""
     rank, ranks = group.rank(), group.size()
-    match split:
+    if source.parts:
+        tensors = [part for each, rows in zip(tensors, source.parts, strict=True) for part in each.split(rows)]
+    match source.split:
         case "whole":
             return tensors[0]
         case "vocabulary":
             real = tensors[0][rank * len(like) : (rank + 1) * len(like)]
             return torch.cat([real, real.new_zeros(len(like) - len(real), real.shape[1])])
-        case "rows" | "zxBCdt" | "xBC":  # Mamba's come as their parts
+        case "rows":
             return torch.cat([tensor.chunk(ranks)[rank] for tensor in tensors])
         case "columns":
             return tensors[0].chunk(ranks, dim=1)[rank]
@@ -105,7 +105,7 @@ def cut(tensors: list[Tensor], split: Split, query_groups: int, like: Tensor, gr
             return fused.flatten(0, 1).chunk(ranks)[rank]
 
 
-def whole_model_name(chunk: Any, name: str) -> tuple[str, list[int]]:
+def whole_model_name(chunk: GPTModel, name: str) -> tuple[str, list[int]]:
     """A name with `{}` for its layer and expert, and their numbers in the whole model, not on this rank."""
     numbers = [int(number) for number in re.findall(r"\.(\d+)\.", name)]
     if numbers:
@@ -114,13 +114,13 @@ def whole_model_name(chunk: Any, name: str) -> tuple[str, list[int]]:
     return re.sub(r"\.\d+\.", ".{}.", name), numbers
 
 
-def source_of(model: HuggingFaceModel, chunk: Any, name: str) -> Source:
+def source_of(model: HuggingFaceModel, chunk: GPTModel, name: str) -> Source:
     if _is_tied_copy(chunk, name):
-        name = "embedding.word_embeddings.weight"
-    return model.family.source(*whole_model_name(chunk, local_name(name)))
+        name = EMBEDDING
+    return model.source(*whole_model_name(chunk, local_name(name)))
 
 
-def _router_biases(chunk: Any) -> Iterator[tuple[str, Tensor]]:
+def _router_biases(chunk: GPTModel) -> Iterator[tuple[str, Tensor]]:
     """The only weights that are no parameters."""
     return ((name, buffer) for name, buffer in chunk.named_buffers() if name.endswith(".router.expert_bias"))
 
@@ -129,18 +129,6 @@ def _is_expert(name: str) -> bool:
     return ".mlp.experts." in name
 
 
-def _is_tied_copy(chunk: Any, name: str) -> bool:
+def _is_tied_copy(chunk: GPTModel, name: str) -> bool:
     """The last pipeline stage has its own copy of a tied embedding."""
     return name == "output_layer.weight" and chunk.share_embeddings_and_output_weights
-
-
-def scale_rope(model: HuggingFaceModel, chunks: list[Any]) -> list[Any]:
-    """A pre-wrap hook: Megatron's flags carry only the factor of Llama 3's four RoPE settings."""
-    rope = getattr(model.config, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "llama3":
-        width = model.flags["kv_channels"]
-        plain = 1.0 / rope["rope_theta"] ** (torch.arange(0, width, 2, dtype=torch.float32) / width)
-        names = ("factor", "low_freq_factor", "high_freq_factor", "original_max_position_embeddings")
-        for rotary in (chunk.rotary_pos_emb for chunk in chunks):
-            rotary.inv_freq = rotary._apply_scaling(plain, **{name: rope[name] for name in names})
-    return chunks

@@ -18,7 +18,6 @@ from megatron_rl.generation.vllm.generator import Transfer, VllmGenerator
 from megatron_rl.generation.vllm.nccl import NcclTransfer
 from megatron_rl.generation.vllm.settings import VllmSettings
 from megatron_rl.models.head import LogProbHead
-from megatron_rl.models.smolvlm import with_tower
 from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Rollout
 from megatron_rl.rollouts.policy import Policy
@@ -42,7 +41,7 @@ def remote_generator(
             if name.endswith(_EMBEDDING) and vllm.model.config.tie_word_embeddings:
                 yield _HEAD, tensor
         if ranks.rank == 0:
-            yield from with_tower(vllm.model, ())
+            yield from vllm.model.with_vision_tower(())
 
     transfer: Transfer = (
         NcclTransfer(tensors, dtype, ranks)
