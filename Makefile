@@ -10,7 +10,7 @@ GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages gra
 	gpu_flags gpu_defaults inference_layers budget handover)
 WITH_TRANSFORMERS := $(patsubst %,tests/test_%.py,model_folders prompts as_trained families lora formats) tests/with_mistral_common.py
 
-.PHONY: setup quickstart test test-gpu-code test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
+.PHONY: setup quickstart test test-gpu-code test-plain-kernels test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
 
 setup: .venv/ready
 
@@ -28,6 +28,12 @@ test: setup
 # The GPU's code, as far as a CPU can check it.
 test-gpu-code: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(GPU_CODE)
+
+# Sampling, generation and the parallel layouts without the CPU's C++ kernels, so that a layer decodes through Megatron's
+# code, as on a GPU. The first file checks that they are off.
+test-plain-kernels: setup
+	MEGATRON_RL_CPU_KERNELS=0 $(BIN)/pytest --numprocesses 2 --dist loadfile \
+		tests/without_cpu_kernels.py $(patsubst %,tests/test_%.py,sampler generation layouts)
 
 # What depends on transformers' version, with the oldest that pyproject.toml allows. mistral-common is installed
 # beside it, as it is wherever vLLM is.
