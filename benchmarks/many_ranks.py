@@ -33,7 +33,7 @@ from megatron_rl.rollouts.buffer import Lag, RolloutBuffer
 from megatron_rl.rollouts.data_cursor import Continuation, DataCursor, Schedule
 from megatron_rl.rollouts.manager import RolloutManager
 from megatron_rl.rollouts.recorder import RolloutRecorder
-from megatron_rl.runtime.ranks import Ranks, Team
+from megatron_rl.runtime.ranks import Ranks, ReplicaGroup
 from megatron_rl.storage.state import Backlog, Position
 from megatron_rl.training.batches import Batching
 from megatron_rl.training.packed_batch import PackedBatch
@@ -229,7 +229,7 @@ class Step:
         agent.prompting = Prompting(SimpleNamespace(decode=lambda tokens: "", stop_tokens=()), limit)
         agent.train_prompt = lambda place, seed: Prompt("default", place, "", [7] * self._prompts[place % count], {})
         engine = Engine(self._own_responses * (1 + lag.ahead))
-        scheduler = Scheduler(engine, Limits(limit), Team(None), SimpleNamespace(submit=_scored))
+        scheduler = Scheduler(engine, Limits(limit), ReplicaGroup(None), SimpleNamespace(submit=_scored))
         mix = Mix([Entry(agent, 1)], count, 0)
         buffer = RolloutBuffer(scheduler, mix, lag, self._schedule, Sampling(), 0, range(0, count, size), None)
         buffer.begin(0, 0, 0, Backlog())

@@ -4,7 +4,6 @@ import argparse
 import re
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -15,6 +14,7 @@ from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
 from megatron_rl.envs.gold_check import try_gold_answers
 from megatron_rl.envs.images import MARK
+from megatron_rl.envs.prompting import Tokenizer
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rollout import Prompt
@@ -59,7 +59,8 @@ def main() -> None:
                     _show("correct", agent.rubric.describe_verifiers())
                 for trial in try_gold_answers(agent, prompts[: args.rows], scorer):
                     _show("reward", trial.summary)
-                    problems += [f"{agent.env_id}: {trial.problem}"] if trial.problem else []
+                    if trial.problem:
+                        problems.append(f"{agent.env_id}: {trial.problem}")
                     if trial.doubt:
                         warn(f"{agent.env_id}: {trial.doubt}")
         if problems:
@@ -88,7 +89,7 @@ def _sample(agent: Agent, trains: bool, limit: int) -> list[Prompt]:
     return [agent.train_prompt(position, 0) for position in range(count)]
 
 
-def _show_data(agent: Agent, prompts: Sequence[Prompt], tokenizer: Any) -> None:
+def _show_data(agent: Agent, prompts: Sequence[Prompt], tokenizer: Tokenizer | None) -> None:
     for name, text in agent.facts().items():
         _show(name, text)
     lengths = [len(prompt.tokens if tokenizer else agent.prompting.text(prompt.content)) for prompt in prompts]
@@ -103,7 +104,7 @@ def _show_data(agent: Agent, prompts: Sequence[Prompt], tokenizer: Any) -> None:
         _show("images", f"{sum(counts):,} in {len(counts):,} of those prompts")
         text = re.sub(f"(?:{MARK}){{2,}}", lambda run: f"{MARK}×{run[0].count(MARK)}" if tokenizer else run[0], text)
     _show("prompt", f"of row {first.row + 1}" + ("" if tokenizer else "; pass --hf-model to see it in the template"))
-    for line in (text[:_SHOWN_CHARACTERS] + "…" * (len(text) > _SHOWN_CHARACTERS)).split("\n"):
+    for line in (text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…").split("\n"):
         _show("", f"| {line}")
     if first.gold is not None:
         _show("gold", f"{first.gold!s:.200}")

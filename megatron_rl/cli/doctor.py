@@ -17,7 +17,7 @@ from megatron_rl.device import backend, machine
 from megatron_rl.device.gpu import kernel_choice, kernels, transformer_engine
 from megatron_rl.errors import UserError
 from megatron_rl.runtime.command import Parser, mistakes_exit_2
-from megatron_rl.runtime.version import check_megatron_version
+from megatron_rl.runtime.launch import check_megatron_version
 
 _PACKAGES = "megatron-core torch triton transformers transformer-engine flash-attn mamba-ssm torch-memory-saver vllm"
 _RECIPES = ("tensorwise", "delayed", "blockwise", "mxfp8")

@@ -5,9 +5,8 @@ from pathlib import Path
 
 from megatron_rl.errors import UserError
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, warn
-from megatron_rl.runtime.launch import listen_on_loopback
+from megatron_rl.runtime.launch import check_megatron_version, listen_on_loopback
 from megatron_rl.runtime.log import Log
-from megatron_rl.runtime.version import check_megatron_version
 from megatron_rl.storage.checkpoints import EXPORT_FILES, STATE, CheckpointFolder
 from megatron_rl.storage.integrity import find_damage, refusal
 from megatron_rl.storage.state import RunState

@@ -15,8 +15,9 @@ from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.config import read_environments
 from megatron_rl.envs.layouts import Layout, as_text, find_field, value_at
+from megatron_rl.envs.prompting import Tokenizer
 from megatron_rl.errors import UserError, located, suggestion
-from megatron_rl.jsonl import MAX_ROW_CHARACTERS, read_jsonl
+from megatron_rl.jsonl import MAX_ROW_CHARACTERS, JsonObject, read_jsonl
 from megatron_rl.rewards.reward import RESERVED_ARGUMENTS
 from megatron_rl.rewards.scorer import Scorer, failure_report
 from megatron_rl.rollout import Prompt, Rollout
@@ -91,7 +92,7 @@ def _score(args: argparse.Namespace, out: TextIO) -> None:
         warn(report)
 
 
-def _agent(agents: dict[str, Agent], row: dict[str, Any], default: str | None) -> Agent:
+def _agent(agents: dict[str, Agent], row: JsonObject, default: str | None) -> Agent:
     name = str(row.get("env_id") or default or (next(iter(agents)) if len(agents) == 1 else ""))
     if name not in agents:
         problem = f"there is no environment {name!r}" if name else "it needs an env_id, or pass --env-id"
@@ -101,7 +102,7 @@ def _agent(agents: dict[str, Agent], row: dict[str, Any], default: str | None) -
     return agents[name]
 
 
-def _prompt(agent: Agent, row: dict[str, Any]) -> Prompt:
+def _prompt(agent: Agent, row: JsonObject) -> Prompt:
     """The prompt itself may be left out."""
     columns = {name: value for name, value in row.items() if name.strip().casefold() not in _OWN_FIELDS}
     layout = Layout.of([columns])
@@ -120,7 +121,7 @@ def _prompt(agent: Agent, row: dict[str, Any]) -> Prompt:
     return Prompt(agent.env_id, 0, content, [], columns, gold, source)
 
 
-def _rollout(row: dict[str, Any], tokenizer: Any) -> Rollout:
+def _rollout(row: JsonObject, tokenizer: Tokenizer | None) -> Rollout:
     completion = as_text(value_at(row, find_field([row], "completion")))
     turns: Any = None
     if isinstance(completion, list) and completion:
@@ -135,5 +136,7 @@ def _rollout(row: dict[str, Any], tokenizer: Any) -> Rollout:
         raise UserError(f"finish_reason is {reason!r:.40}; it must be stop or length")
     tokens: Any = row.get("completion_ids")
     if tokens is None and tokenizer is not None:
-        tokens = tokenizer.encode_piece(completion, special=False) + sorted(tokenizer.stop_tokens)[: reason == "stop"]
+        tokens = tokenizer.encode_piece(completion, special=False)
+        if reason == "stop":
+            tokens += sorted(tokenizer.stop_tokens)[:1]
     return Rollout([], tokens, finish_reason=reason, response=completion, turns=turns)

@@ -7,23 +7,24 @@ import os
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from megatron_rl.config import options
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.failures import Failures
-from megatron_rl.runtime.heartbeat import HEARTBEAT
-from megatron_rl.runtime.launch import Launch
-from megatron_rl.runtime.log import Log
-from megatron_rl.runtime.terminal import outliving_the_reader, quiet_ctrl_c
-from megatron_rl.runtime.version import check_megatron_version
+from megatron_rl.runtime.heartbeat import HEARTBEAT, quiet_ctrl_c
+from megatron_rl.runtime.launch import Launch, check_megatron_version
+from megatron_rl.runtime.log import Log, outliving_the_reader
 
 if TYPE_CHECKING:
+    from megatron.training.config import PretrainConfigContainer
+    from torch.distributed import Store
+
     from megatron_rl.training.trainer import Trainer
 
 
 @contextlib.contextmanager
-def prepared_run() -> Iterator[tuple[Any, "Trainer", Any]]:
+def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Store"]]:
     """Yield Megatron's run config, the trainer and the ranks' store. A user's mistake exits with status 2."""
     if {"-h", "--help"} & set(sys.argv[1:]):
         print(options.short_help())

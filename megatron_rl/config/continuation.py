@@ -3,8 +3,8 @@
 import dataclasses
 import os
 import re
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.identity import (
@@ -19,13 +19,14 @@ from megatron_rl.config.start import Start
 from megatron_rl.digests import digest
 from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.rollouts.data_cursor import Continuation, Schedule
 from megatron_rl.storage.bank import BankSettings
 from megatron_rl.storage.checkpoints import RUN_FILE, STATE, iteration_name
 from megatron_rl.storage.files import Damaged, read_json, write_json
 from megatron_rl.storage.state import Identity, Position
 
-type Changes = dict[str, tuple[Any, Any]]
+type Changes = dict[str, tuple[object, object]]
 """By name, the checkpoint's value and this command's."""
 
 
@@ -43,7 +44,7 @@ def compare(flags: Flags, start: Start, now: Identity) -> Changes:
             "or start a new run in another --rl-output-dir"
         )
     data = {f"{name}: data" if name != REPLAY else name: pair for name, pair in _changes(then.data, now.data).items()}
-    defaults = as_stored(dict(flags.defaults))
+    defaults = as_stored(flags.defaults)
     changes = models | data | _changes(defaults | then.settings, defaults | now.settings)
     fixed = [*models, *data, *changes.keys() & {"rl_rollout_only"}]
     if start.is_own and fixed:
@@ -84,7 +85,7 @@ def find_position(flags: Flags, start: Start, changes: Changes, schedule: Schedu
     return position.at(iteration, schedule.steps_per_rollout_batch)
 
 
-def register_run(flags: Flags, start: Start, identity: Identity, changes: Changes) -> dict[str, Any]:
+def register_run(flags: Flags, start: Start, identity: Identity, changes: Changes) -> JsonObject:
     """Rank 0 writes `run.json` when a folder is first used. Returns its content."""
     path, settings = Path(flags.save) / RUN_FILE, _settings_digest(flags, identity)
     try:
@@ -117,7 +118,7 @@ def register_run(flags: Flags, start: Start, identity: Identity, changes: Change
 
 
 def resolve_continuation(
-    flags: Flags, start: Start, identity: Identity, position: Position, run: dict[str, Any]
+    flags: Flags, start: Start, identity: Identity, position: Position, run: JsonObject
 ) -> Continuation:
     bank, collection = None, None
     if flags.rl_durable_rollout_bank and flags.langrl_env_config and not (flags.rl_replay_rollouts or flags.skip_train):
@@ -132,17 +133,17 @@ def resolve_continuation(
 
 def _settings_digest(flags: Flags, identity: Identity) -> str:
     """Equal for two commands that take the same steps."""
-    defaults = as_stored(dict(flags.defaults))
+    defaults = as_stored(flags.defaults)
     chosen = {name: value for name, value in identity.settings.items() if value != defaults.get(name)}
     relevant = sorted((name, value) for name, value in chosen.items() if changes_the_weights(name))
     return digest([relevant, identity.models, identity.data])
 
 
-def _changes(old: dict[str, Any], new: dict[str, Any]) -> Changes:
-    return {name: (old.get(name), new.get(name)) for name in old | new if old.get(name) != new.get(name)}
+def _changes(old: Mapping[str, object], new: Mapping[str, object]) -> Changes:
+    return {name: (old.get(name), new.get(name)) for name in {**old, **new} if old.get(name) != new.get(name)}
 
 
-def _described(name: str, old: Any, new: Any) -> str:
+def _described(name: str, old: object, new: object) -> str:
     env_id, _, key = name.rpartition(": ")
     if env_id and key != "weight":
         return (

@@ -69,7 +69,7 @@ class Flags:
         return next(filter(self.changed, names), None)
 
     def refuse(self, names_by_reason: Mapping[str, str], where: str = "") -> None:
-        """Any of these that is not at its default. By value, since `--use-checkpoint-args` sets arguments too."""
+        """Refuse those that are not at their defaults. By value, since `--use-checkpoint-args` sets arguments too."""
         for reason, names in names_by_reason.items():
             for name in names.split():
                 if self[name] != self.defaults[name]:

@@ -3,14 +3,15 @@
 import inspect
 import json
 import re
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
 
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import ARCHITECTURE_MEGATRON_OMITS, Start
 from megatron_rl.digests import digest
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.mix import Entry
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.loading import load_object
 from megatron_rl.models.huggingface import open_model
 from megatron_rl.models.tokenizer import PromptTokenizer
@@ -33,7 +34,7 @@ _PLACES = """
 _TEXT_FOR_A_TOKENIZER = "What is 76 + 1?\n\n  Ça dépend: $\\frac{x_1}{2}$ 答案"
 _FILES_FOR_A_CHECKPOINT, _BYTES_FROM_A_FILE = 16, 2**16
 
-# Any setting that neither of these matches is taken to change what is sampled or how it is scored.
+# A setting that neither of these matches is taken to change what is sampled or how it is scored.
 _CHANGES_ONLY_ROUNDING = re.compile(
     r"parallel|pipeline|overlap|recompute|distributed|packing|prefix_sharing|refit|^seq_length|micro_batch"
     r"|^save_|_save|ckpt_|^no_load|finetune|^exit_|^log_|_log_|logging|wandb|tensorboard|verbose|profile|bank|_keep_"
@@ -83,11 +84,11 @@ def describe_run(
     return Identity(as_stored(_architecture(flags)), known, data, as_stored(settings), start.checkpoint_step)
 
 
-def as_stored(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=str))
+def as_stored(values: Mapping[str, object]) -> JsonObject:
+    return json.loads(json.dumps(values, default=str))
 
 
-def _architecture(flags: Flags) -> dict[str, Any]:
+def _architecture(flags: Flags) -> dict[str, object]:
     layers = {"layer pattern": (flags.hybrid_layer_pattern or "").replace("|", "") or None}
     return {name: flags[name] for name in _ARCHITECTURE.split() if name in flags.values} | layers
 
@@ -98,7 +99,7 @@ def _data_digest(agent: Agent, start: Start) -> str:
     return saved if saved and saved != own and saved == agent.former_fingerprint() else own
 
 
-def _environment(entry: Entry) -> dict[str, Any]:
+def _environment(entry: Entry) -> dict[str, object]:
     """As digests, since an environment's arguments may hold a secret."""
     keys = {name: digest(value) for name, value in entry.arguments.items() if name not in _PLACES.split()}
     if isinstance(entry.agent, DatasetAgent) and entry.agent.training is not None:
@@ -107,7 +108,7 @@ def _environment(entry: Entry) -> dict[str, Any]:
     return {**keys, "weight": entry.weight, "code": digest(list(map(_users_source, [type(entry.agent), *functions])))}
 
 
-def _users_source(code: Any) -> bytes | None:
+def _users_source(code: Callable[..., object]) -> bytes | None:
     if (getattr(code, "__module__", None) or "").startswith("megatron_rl."):
         return None
     try:

@@ -10,10 +10,12 @@ from megatron.training.checkpointing import checkpoint_exists
 from megatron.training.models.base import ModelConfig
 from megatron.training.vocab_utils import calculate_padded_vocab_size
 
+from megatron_rl.algorithms import Algorithm
 from megatron_rl.algorithms.auxiliary import AuxiliaryModel
 from megatron_rl.config import megatron_args
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.lora import adapter_hooks
+from megatron_rl.config.options import IMAGE_SETTINGS
 from megatron_rl.config.start import Start
 from megatron_rl.device.patches.startup import load_tokenizers_with
 from megatron_rl.envs.mix import Mix
@@ -112,6 +114,16 @@ def resolve_inference_model(flags: Flags, start: Start) -> InferenceLayout:
     )
 
 
+def auxiliary_specs(flags: Flags, algorithm: Algorithm) -> dict[str, AuxiliaryModel]:
+    """Those of the algorithm's models that this run builds."""
+    return {name: spec for name, spec in algorithm.auxiliary_models.items() if spec and not flags.rl_rollout_only}
+
+
+def needs_reference(flags: Flags, algorithm: Algorithm) -> bool:
+    for_the_loss = algorithm.needs_reference and not (flags.skip_train or flags.rl_rollout_only)
+    return for_the_loss or any(spec.needs_reference for spec in auxiliary_specs(flags, algorithm).values())
+
+
 def resolve_reference(flags: Flags, start: Start) -> ModelSource:
     """The starting policy unless another is named; never the checkpoint that a run continues from."""
     if start.resumes and not (flags.rl_reference_model or start.checkpoint or start.huggingface):
@@ -207,3 +219,20 @@ def _model_config(flags: Flags, model: HuggingFaceModel | None, has_weights: boo
             model.check_has_weights()
             config.pre_wrap_hooks.append(functools.partial(load_weights, model))
     return config
+
+
+def check_image_flags(flags: Flags, start: Start) -> None:
+    if (vision := start.vision) is None:
+        flags.no_effect(IMAGE_SETTINGS, "as the model reads only text")
+        return
+    if not vision.has_whole_tiles and (flags.rl_generator == "vllm" or flags.rl_reference_url):
+        raise UserError("vLLM takes tiles of the vision tower's own size alone; change --rl-image-tile-size to that")
+    for name in ["rl_reward_model"] if flags.rl_reference_url else ["rl_reward_model", "rl_reference_model"]:
+        other = flags[name]
+        if other and not checkpoint_exists(other) and not vision.is_in(open_model(other, flags.rl_model_family)):
+            raise UserError(
+                f"{flags.given.get(name, name)} {other} lacks the policy's vision tower and connector, by which it "
+                "would see the images; name a model that has the same"
+            )
+    if flags.rank == 0 and not flags.rl_dry_run:
+        _ = vision.weights  # read now: an export needs them, and the source may be gone by the last step

@@ -92,4 +92,4 @@ def parse_flags(words: Sequence[str]) -> Flags:
         flags = flags.with_values(rank=0, world_size=flags.rl_dry_run)
     if machine.gpu_lack() is None:  # on a CPU nothing overlaps, and a request would compute a token past its end
         flags = flags.with_defaults(inference_dynamic_batching_async_sched_mode="async")
-    return flags.with_defaults(bf16=machine.has_gpu() and not flags.fp16)
+    return flags.with_defaults(bf16=machine.has_gpu() and not flags.fp16, exit_signal_handler=not flags.skip_train)

@@ -2,39 +2,16 @@
 
 import dataclasses
 import math
-from collections import Counter
-from pathlib import Path
 
 from megatron_rl.config import hybrid
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.layout import count_replicas, has_even_stages, hybrid_stages
+from megatron_rl.config.start import Start
 from megatron_rl.errors import UserError
-from megatron_rl.jsonl import read_jsonl
 from megatron_rl.rollouts.data_cursor import Schedule
 
 _DEFAULT_PROMPT_ROOM = 1024
 _MAX_DEFAULT_REQUESTS = 256
-
-
-def adopt_recorded_sizes(flags: Flags, path: Path) -> Flags:
-    """Without the size flags, a replay takes its sizes from the first file."""
-    records = [(repr(line.get("group")), line.get("kept")) for _, line in read_jsonl(path)]
-    if not (sizes := Counter(group for group, _ in records)):
-        raise UserError(f"{path} has no rollouts; write one JSON object a line")
-    factor = flags.rl_oversample_factor or 1
-    if filters := factor > 1 or flags.rl_filter_groups in ("reward", "accuracy"):
-        # The number of groups to keep: what the recording run kept, if it filtered too.
-        kept = {group for group, was_kept in records if was_kept}
-        prompts = len(kept) if 0 < len(kept) < len(sizes) else max(1, round(len(sizes) / factor))
-        flags = flags.with_defaults(grpo_prompts_per_step=prompts, grpo_group_size=max(sizes.values()))
-    else:
-        prompts = len(sizes) if len(set(sizes.values())) == 1 else 1
-        flags = flags.with_defaults(grpo_prompts_per_step=prompts, grpo_group_size=sizes.total() // prompts)
-    if not filters and flags.grpo_prompts_per_step * flags.grpo_group_size != sizes.total():
-        flags.warn(
-            f"{path} has {sizes.total()} rollouts, not --grpo-prompts-per-step × --grpo-group-size; all are used"
-        )
-    return flags
 
 
 def resolve_batch_size(flags: Flags) -> Flags:
@@ -43,7 +20,7 @@ def resolve_batch_size(flags: Flags) -> Flags:
     return flags.with_defaults(global_batch_size=flags.grpo_prompts_per_step * flags.grpo_group_size)
 
 
-def schedule_of(flags: Flags) -> Schedule:
+def schedule_of(flags: Flags, start: Start) -> Schedule:
     prompts, group_size, replicas = flags.grpo_prompts_per_step, flags.grpo_group_size, count_replicas(flags)
     batch_size = flags.global_batch_size
     if prompts * group_size % batch_size:
@@ -78,15 +55,11 @@ def schedule_of(flags: Flags) -> Schedule:
                 f"{flags.given[name]} {flags[name]} would cut a rollout batch, which lasts "
                 f"{schedule.steps_per_rollout_batch} steps (--grpo-iterations × batches); use a multiple of that"
             )
-    return schedule
-
-
-def continue_schedule(flags: Flags, schedule: Schedule, steps_done: int, samples_done: int) -> Schedule:
-    """A run of `--train-samples` has as many steps left as its remaining samples fill, whatever size the others had."""
-    if not schedule.is_in_samples or flags.override_ckpt_iteration is not None:
+    if start.optimizer is None or not schedule.is_in_samples or flags.override_ckpt_iteration is not None:
         return schedule
-    steps_left = max(0, flags.train_samples - samples_done) // schedule.batch_size
-    return dataclasses.replace(schedule, iterations=steps_done + steps_left)
+    # A run of --train-samples has as many steps left as its remaining samples fill, whatever size the others had.
+    steps_left = max(0, flags.train_samples - start.optimizer.samples) // batch_size
+    return dataclasses.replace(schedule, iterations=start.iteration + steps_left)
 
 
 def _check_learning_rate(flags: Flags, iterations: int, batch_size: int) -> None:

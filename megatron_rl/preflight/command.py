@@ -11,7 +11,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.preflight.launching import RUN_SECONDS, Processes
 from megatron_rl.preflight.limited import interrupt_on_signals
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive
-from megatron_rl.runtime.version import check_megatron_version
+from megatron_rl.runtime.launch import check_megatron_version
 
 _CHECKS = "gradients,sampler,learning,refit,graphs,fp8,resume"
 # The toy task needs none of the packages for maths or for the Hub's datasets.

@@ -33,7 +33,7 @@ from megatron_rl.rollouts.recorder import RolloutRecorder
 from megatron_rl.rollouts.remote import remote_generator
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
-from megatron_rl.runtime.ranks import Team
+from megatron_rl.runtime.ranks import ReplicaGroup
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.state import Backlog
 
@@ -114,20 +114,20 @@ class LiveSource:
             offloader.inference_model = separate.model if separate else None
             model = separate.model if separate else unwrap_model(policy.chunks[0], (DistributedDataParallel,))
             self._replicas = unwrap_model(model).pg_collection.dp
-            team = self._ranks.team(self._replicas.rank())
-            self._leads, self._scorer = team.leads, Scorer(settings.reward_workers)
+            own_ranks = self._ranks.replica_group(self._replicas.rank())
+            self._leads, self._scorer = own_ranks.leads, Scorer(settings.reward_workers)
             if isinstance(settings.engine, VllmSettings):
                 self._generator = remote_generator(
                     settings.engine, policy, settings.sampling, settings.seed, settings.vision, console
                 )
-                team = Team(None)  # a replica's other ranks have nothing to step
+                own_ranks = ReplicaGroup(None)  # a replica's other ranks have nothing to step
             else:  # the ranks of a replica must make the same choices, so their caches must be equal
                 room = min(self._ranks.gather(offloader.room_for_cache_gb(settings.engine.cache_stays)))
                 self._generator = EngineGenerator(model, settings.engine.fitted_to(room))
         self._scheduler = Scheduler(
             self._generator,
             settings.limits,
-            team,
+            own_ranks,
             self._scorer,
             console.showing_prints,
             HEARTBEAT.beat,
@@ -152,7 +152,10 @@ class LiveSource:
         waits_for_others = self._settings.lag.ahead > 0 and self._replicas.size() > 1
         with self._generating(iteration):
             self._buffer.begin(number, round, iteration, backlog)
-            with self._console.progress(label) as progress, self._ranks.meeting(waits_for_others) as others_are_done:
+            with (
+                self._console.progress(label) as progress,
+                self._ranks.async_barrier(waits_for_others) as others_are_done,
+            ):
                 self._scheduler.serve(iteration, self._buffer.count, progress, others_are_done)
         groups = self._buffer.take(round)
         self._taken += (taken := self._ranks.concatenate(self._buffer.taken()))

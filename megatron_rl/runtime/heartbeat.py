@@ -5,7 +5,8 @@ import signal
 import time
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, Literal
+from types import FrameType
+from typing import Literal
 
 from megatron_rl.storage.files import write_atomically
 
@@ -41,7 +42,7 @@ class Heartbeat:
         """
         megatrons = signal.getsignal(number)
 
-        def handler(received: int, frame: Any) -> None:
+        def handler(received: int, frame: FrameType | None) -> None:
             self.stopping = True
             if callable(megatrons):
                 megatrons(number, frame)
@@ -65,3 +66,16 @@ class Heartbeat:
 
 HEARTBEAT = Heartbeat()
 """One for the process, as its signals are."""
+
+
+@contextlib.contextmanager
+def quiet_ctrl_c() -> Iterator[None]:
+    """It ends the process as SIGTERM does. Raised inside an import or a collective, it would become another error."""
+    is_pythons = signal.getsignal(signal.SIGINT) is signal.default_int_handler
+    if is_pythons:
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        yield
+    finally:
+        if is_pythons and signal.getsignal(signal.SIGINT) == signal.SIG_DFL:
+            signal.signal(signal.SIGINT, signal.default_int_handler)

@@ -1,5 +1,6 @@
-"""This process's place among the ranks: alone, under torchrun, or under srun."""
+"""Starting a process: the version of Megatron, and its place among the ranks, alone or under torchrun or srun."""
 
+import importlib.util
 import itertools
 import os
 import pickle
@@ -9,10 +10,17 @@ import sys
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from importlib import metadata
+from typing import TYPE_CHECKING
 
 from megatron_rl.device.cpu.memory import ask_for_huge_pages
 from megatron_rl.errors import UserError
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
+
+MEGATRON_VERSION = "0.21"
+"""The one release whose internals the hooks and patches rely on."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +43,7 @@ class Launch:
             listen_on_loopback()
         return cls(int(env["RANK"]), int(env["WORLD_SIZE"]))
 
-    def connect(self) -> Any:
+    def connect(self) -> "Store":
         """The key-value store through which the ranks find one another."""
         import torch.distributed as dist
 
@@ -59,26 +67,30 @@ class Launch:
 class FirstRank:
     """Work for rank 0 alone, before there are process groups. Every rank makes the same calls, and gets the result."""
 
-    def __init__(self, store: Any, rank: int, ranks: int = 1) -> None:
+    def __init__(self, store: "Store", rank: int, ranks: int = 1) -> None:
         self._store, self._rank, self._ranks, self._calls = store, rank, ranks, itertools.count()
 
     def __call__[T](self, work: Callable[[], T]) -> T:
         key = f"first_rank/{next(self._calls)}"
         if self._rank == 0:
-            self._store.set(key, pickle.dumps(result := work()))
+            self._put(key, result := work())
             return result
-        return self._wait_for(key)
+        return pickle.loads(self._wait_for(key))
 
     def first_finding(self, search: Callable[[int, int], str | None]) -> str | None:
         """Each rank calls `search(rank, ranks)`. All get the finding of the lowest rank that has one."""
         key = f"findings/{next(self._calls)}"
-        self._store.set(f"{key}/{self._rank}", pickle.dumps(search(self._rank, self._ranks)))
-        return self(lambda: next(filter(None, [self._wait_for(f"{key}/{rank}") for rank in range(self._ranks)]), None))
+        self._put(f"{key}/{self._rank}", search(self._rank, self._ranks))
+        findings = (pickle.loads(self._wait_for(f"{key}/{rank}")) for rank in range(self._ranks))
+        return self(lambda: next(filter(None, list(findings)), None))
 
-    def _wait_for(self, key: str) -> Any:
+    def _put(self, key: str, value: object) -> None:
+        self._store.set(key, pickle.dumps(value))  # type: ignore[arg-type]  # torch's stub omits bytes
+
+    def _wait_for(self, key: str) -> bytes:
         while not self._store.check([key]):  # with no time limit: rank 0 may be downloading a model
             time.sleep(0.02)
-        return pickle.loads(self._store.get(key))
+        return self._store.get(key)
 
 
 def listen_on_loopback() -> None:
@@ -104,3 +116,20 @@ def _translate_slurm() -> None:
 
 def _scontrol_show(kind: str, name: str) -> str:
     return subprocess.check_output(["scontrol", "show", kind, name], text=True)
+
+
+def check_megatron_version() -> None:
+    """Every command calls this before it imports Megatron."""
+    try:
+        found = metadata.version("megatron-core")
+    except metadata.PackageNotFoundError:
+        found = "none"
+    if found.split(".")[:2] != MEGATRON_VERSION.split("."):
+        raise UserError(
+            f"megatron_rl needs megatron-core {MEGATRON_VERSION}, and found {found}; "
+            f"run: pip install 'megatron-core=={MEGATRON_VERSION}.*'"
+        )
+    if importlib.util.find_spec("transformer_engine") is not None:
+        from megatron_rl.device.gpu.transformer_engine import hide_if_broken  # it imports torch, which --help must not
+
+        hide_if_broken()

@@ -1,14 +1,16 @@
-"""Sending what Megatron and its imports print to a log file."""
+"""Where a run prints: Megatron's output goes to a log file, and the rest to a terminal that may go away."""
 
 import contextlib
+import errno
 import io
 import logging
 import os
 import shutil
 import sys
 import tempfile
+from collections.abc import Buffer, Iterator
 from pathlib import Path
-from typing import Self
+from typing import Self, TextIO
 
 from megatron_rl.errors import UserError
 
@@ -59,3 +61,30 @@ class Log:
         except OSError as error:
             raise UserError(f"cannot write {path}: {error.strerror}; choose another --rl-output-dir") from None
         self.path = path
+
+
+@contextlib.contextmanager
+def outliving_the_reader() -> Iterator[None]:
+    """A hang-up takes the terminal, and Ctrl-C the `tee` after a pipe, just when the run has a checkpoint to write."""
+    with contextlib.ExitStack() as redirects:
+        if sys.__stdout__ and sys.stdout is sys.__stdout__:
+            redirects.enter_context(contextlib.redirect_stdout(_forgiving(sys.stdout)))
+        if sys.__stderr__ and sys.stderr is sys.__stderr__:
+            redirects.enter_context(contextlib.redirect_stderr(_forgiving(sys.stderr)))
+        yield
+
+
+def _forgiving(stream: TextIO) -> TextIO:
+    stream.flush()
+    file = io.BufferedWriter(_ForgivingFile(stream.fileno(), "w", closefd=False))
+    return io.TextIOWrapper(file, stream.encoding, stream.errors, line_buffering=True)
+
+
+class _ForgivingFile(io.FileIO):
+    def write(self, data: Buffer) -> int:
+        try:
+            return super().write(data)
+        except OSError as error:
+            if error.errno not in (errno.EIO, errno.EPIPE):
+                raise
+            return memoryview(data).nbytes

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
+from megatron.core.transformer import TransformerConfig
 
 from megatron_rl.models.quantised import alignment
 from megatron_rl.packing.bins import Sharding
@@ -19,10 +20,10 @@ from megatron_rl.runtime.heartbeat import HEARTBEAT
 _PATIENCE = timedelta(days=7)
 
 
-class Team:
+class ReplicaGroup:
     """The ranks that share one copy of the generating model."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._group = group
         self.leads = group is None or group.rank() == 0
 
@@ -36,7 +37,7 @@ class Team:
 class Ranks:
     """A replica is one copy of the model. Its first rank reads its share of recorded rollouts."""
 
-    def __init__(self, model_config: Any, fixed_bins: tuple[int, int] | None = None) -> None:
+    def __init__(self, model_config: TransformerConfig, fixed_bins: tuple[int, int] | None = None) -> None:
         """`fixed_bins` is `Sharding.fixed`."""
         self._group: Any = dist.new_group(backend="gloo", timeout=_PATIENCE)
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
@@ -70,7 +71,7 @@ class Ranks:
         return [value for part in self.gather(values) for value in part]
 
     @contextlib.contextmanager
-    def meeting(self, is_needed: bool) -> Iterator[Callable[[], bool]]:
+    def async_barrier(self, is_needed: bool) -> Iterator[Callable[[], bool]]:
         """A barrier that does not block: the first call arrives, and each says whether all have. So does leaving."""
         if not is_needed:
             yield lambda: True
@@ -79,13 +80,15 @@ class Ranks:
         yield lambda: arrive().is_completed()
         arrive().wait()
 
-    def team(self, number: int) -> Team:
+    def replica_group(self, number: int) -> ReplicaGroup:
         """Join the ranks that give the same number. Every rank calls this."""
         numbers = self.gather(number)
-        teams = [[rank for rank, own in enumerate(numbers) if own == each] for each in sorted(set(numbers))]
-        if len(teams) == self.size:
-            return Team(None)
-        return Team(dist.new_subgroups_by_enumeration(teams, timeout=_PATIENCE, backend="gloo")[0])
+        groups = [[rank for rank, own in enumerate(numbers) if own == each] for each in sorted(set(numbers))]
+        if len(groups) == self.size:
+            return ReplicaGroup(None)
+        own, _ = dist.new_subgroups_by_enumeration(groups, timeout=_PATIENCE, backend="gloo")
+        assert isinstance(own, dist.ProcessGroup)
+        return ReplicaGroup(own)
 
     def exchange[T](self, outgoing: Mapping[int, list[T]]) -> list[T]:
         """Send `outgoing[replica]` to all of that replica's ranks; return what was sent to this one."""
@@ -93,7 +96,7 @@ class Ranks:
         return self._all_to_all([packed.get(replica, b"") for replica in self._replica_of])
 
     def deliver[T](self, outgoing: Mapping[int, list[T]]) -> list[T]:
-        """Likewise, by rank."""
+        """Send `outgoing[rank]` to that rank; return what was sent to this one."""
         return self._all_to_all(
             [pickle.dumps(outgoing[rank]) if rank in outgoing else b"" for rank in range(self.size)]
         )

@@ -2,9 +2,12 @@
 
 import faulthandler
 import time
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, TextIO
 
 from megatron_rl.runtime.heartbeat import HEARTBEAT
+
+if TYPE_CHECKING:
+    from torch.distributed import Store
 
 _SHARE_OF_THE_TIMEOUT = 0.9  # NCCL's own timeout ends a process without a word from Python
 _LONGEST_TICK_SECONDS = 2.0  # a longer one means that the job was suspended
@@ -17,7 +20,7 @@ class Watchdog:
     While any replica generates, the rest may wait.
     """
 
-    def __init__(self, store: Any, log: TextIO, rank: int, world_size: int) -> None:
+    def __init__(self, store: "Store", log: TextIO, rank: int, world_size: int) -> None:
         self._store, self._log, self._is_alone = store, log, world_size == 1
         self._own_ticks, self._next_ticks = f"ticks/{rank}", f"ticks/{(rank + 1) % world_size}"
         self._own_beats, self._last_tick = 0, time.monotonic()
@@ -40,7 +43,8 @@ class Watchdog:
         if HEARTBEAT.timeout is None:
             return False
         self._idle = [
-            (idle + tick) * (now == then) for idle, now, then in zip(self._idle, self._counts, before, strict=True)
+            idle + tick if now == then else 0.0
+            for idle, now, then in zip(self._idle, self._counts, before, strict=True)
         ]
         self._wind_the_timer()
         return max(self._idle) > HEARTBEAT.timeout * _SHARE_OF_THE_TIMEOUT

@@ -1,0 +1,62 @@
+"""A run that trains on recorded rollout files: finding them, their batch sizes, and checking them."""
+
+from collections import Counter
+from pathlib import Path
+
+from megatron_rl.config.flags import Flags
+from megatron_rl.errors import UserError
+from megatron_rl.jsonl import read_jsonl
+from megatron_rl.rollouts import rollout_files
+from megatron_rl.rollouts.replay import Replay
+from megatron_rl.storage.state import Position
+from megatron_rl.training.settings import Settings
+
+
+def recorded_files(flags: Flags, output_dir: Path) -> list[Path]:
+    if flags.rl_replay_rollouts is None:
+        return []
+    files = rollout_files.find_files(Path(flags.rl_replay_rollouts))
+    if files[0].parent.resolve() == (output_dir / "rollouts").resolve():
+        raise UserError(f"the run would write over the rollouts it replays in {output_dir}; change --rl-output-dir")
+    return files
+
+
+def adopt_recorded_sizes(flags: Flags, path: Path) -> Flags:
+    """Without the size flags, a replay takes its sizes from the first file."""
+    records = [(repr(line.get("group")), line.get("kept")) for _, line in read_jsonl(path)]
+    if not (sizes := Counter(group for group, _ in records)):
+        raise UserError(f"{path} has no rollouts; write one JSON object a line")
+    factor = flags.rl_oversample_factor or 1
+    if filters := factor > 1 or flags.rl_filter_groups in ("reward", "accuracy"):
+        # The number of groups to keep: what the recording run kept, if it filtered too.
+        kept = {group for group, was_kept in records if was_kept}
+        prompts = len(kept) if 0 < len(kept) < len(sizes) else max(1, round(len(sizes) / factor))
+        flags = flags.with_defaults(grpo_prompts_per_step=prompts, grpo_group_size=max(sizes.values()))
+    else:
+        prompts = len(sizes) if len(set(sizes.values())) == 1 else 1
+        flags = flags.with_defaults(grpo_prompts_per_step=prompts, grpo_group_size=sizes.total() // prompts)
+    if not filters and flags.grpo_prompts_per_step * flags.grpo_group_size != sizes.total():
+        flags.warn(
+            f"{path} has {sizes.total()} rollouts, not --grpo-prompts-per-step × --grpo-group-size; all are used"
+        )
+    return flags
+
+
+def replay_of(flags: Flags, files: list[Path], settings: Settings, position: Position, done: int) -> Replay:
+    schedule = settings.schedule
+    first, began_at = position.collection, done if position.began_at is None else position.began_at
+    needed = first + -(-(schedule.iterations - began_at) // schedule.steps_per_rollout_batch)
+    if len(files) < needed:
+        raise UserError(
+            f"the {len(files)} rollout files in {flags.rl_replay_rollouts} last for "
+            f"{began_at + (len(files) - first) * schedule.steps_per_rollout_batch} steps; "
+            "lower --train-iters, or raise --grpo-iterations"
+        )
+    reader = rollout_files.RolloutReader(flags.vocab_size, flags.inference_max_seq_length, settings.batching.vision)
+    for path in files[first:needed] if flags.rl_dry_run else files[first + flags.rank : needed : flags.world_size]:
+        has_logprobs = [bool(r.logprobs or not r.loss_tokens) for _, r in reader.rollouts(path)]
+        if not has_logprobs:
+            raise UserError(f"{path} has no rollouts; write one JSON object a line")
+        if flags.rl_ratio_against == "generator" and not all(has_logprobs):
+            raise UserError(f"--rl-ratio-against generator needs logprobs, which a rollout in {path} lacks; add them")
+    return Replay(files, reader)
