@@ -103,6 +103,7 @@ MOVED = {
     "models.te_attention": "device.gpu.attention",
     "packing.dealing": "packing.balancing",
     "storage.groups": "rollout_json",
+    "storage.manifest": "storage.checkpoints",
     "training.agreement": "rollouts.policy",
     "training.collection": "training.packed_batch",
     "training.collector": "rollouts.manager",

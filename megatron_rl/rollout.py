@@ -43,7 +43,7 @@ class Image:
 
 
 def image_places(tokens: Sequence[int], images: Sequence[Image]) -> list[int]:
-    """The positions in `tokens` that take the images' features. Any later placeholder was sampled, and takes none."""
+    """The positions in `tokens` that take the images' features. A later placeholder was sampled, and takes none."""
     count, placeholder = sum(len(image.features) for image in images), images[0].placeholder
     places = [place for place, token in enumerate(tokens) if token == placeholder][:count]
     assert len(places) == count, "the prompt was made for other images"

@@ -9,7 +9,6 @@ import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import TypedDict
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -21,18 +20,12 @@ from megatron_rl.keys import ANYTHING, Kind, Validator
 from megatron_rl.rollout import Group, Image, Rollout
 
 
-class _Array(TypedDict):
-    dtype: str
-    shape: Sequence[int]
-    base64: str
-
-
-def _packed(values: ArrayLike) -> _Array:
+def _packed(values: ArrayLike) -> JsonObject:
     array = np.asarray(values)
     return {"dtype": array.dtype.str, "shape": array.shape, "base64": base64.b64encode(array.tobytes()).decode()}
 
 
-def _unpacked(record: _Array) -> np.ndarray:
+def _unpacked(record: JsonObject) -> np.ndarray:
     return np.frombuffer(bytearray(base64.b64decode(record["base64"])), record["dtype"]).reshape(record["shape"])
 
 

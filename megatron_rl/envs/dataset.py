@@ -42,9 +42,8 @@ class DatasetAgent(Agent):
 
     def configure(self, folder: Path) -> None:
         if source := self.dataset or self.eval_dataset:
-            self.env_id = (
-                self.env_id or Path((source if isinstance(source, str) else source[0]).removesuffix(".gz")).stem
-            )
+            first = source if isinstance(source, str) else source[0]
+            self.env_id = self.env_id or Path(first.removesuffix(".gz")).stem
         if (self.max_rows is not None and self.max_rows < 1) or (self.hold_out or 0) < 0:
             raise UserError("max_rows must be positive, and hold_out 0 or more")
         if self.hold_out and (self.eval_dataset or self.eval_split):
@@ -192,10 +191,10 @@ class DatasetAgent(Agent):
             warn(
                 f"{len(split.broken):,} of {total:,} rows are broken and skipped, such as {table.where(index)}: {cause}"
             )
-        if split.doubtful:
+        if doubtful := split.findings.doubtful:
             warn(
-                f"{len(split.doubtful):,} of {total:,} gold answers are no value that a formula could equal, such as "
-                f"{table.where(split.doubtful[0])}; set answer_column, or add a judge"
+                f"{len(doubtful):,} of {total:,} gold answers are no value that a formula could equal, such as "
+                f"{table.where(doubtful[0])}; set answer_column, or add a judge"
             )
         self._report_templating(split)
         if split.has_system_messages:
@@ -246,7 +245,7 @@ class DatasetAgent(Agent):
         """An epoch has each row that fits once, or as often as the first interval that holds its pass rate says."""
         repeats = np.full(len(split.rows), 0 if self._balance else 1)
         for low, high, count in reversed(self._balance):
-            repeats[(low <= split.pass_rates) & (split.pass_rates < high)] = count
+            repeats[(low <= split.findings.pass_rates) & (split.findings.pass_rates < high)] = count
         repeats[np.array([*split.overlong, *split.broken], dtype=int) - split.rows.start] = 0
         self.epoch_rows = np.repeat(np.arange(split.rows.start, split.rows.stop), repeats)
         self._shuffle = functools.lru_cache(_SHUFFLES_KEPT)(

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from megatron_rl.envs.agent import Agent
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Prompt
+from megatron_rl.storage.state import Ticket
 
 
 @dataclass(frozen=True)
@@ -35,7 +36,7 @@ class Mix:
                     "raise its weight or --grpo-prompts-per-step"
                 )
 
-    def ticket(self, rollout_batch: int, index: int) -> tuple[str, int]:
+    def ticket(self, rollout_batch: int, index: int) -> Ticket:
         """A rollout batch's `index`-th group: its environment, and its place in that one's endless order."""
         for env_id, share in self.shares.items():
             if index < share:
@@ -43,7 +44,7 @@ class Mix:
             index -= share
         raise IndexError(index)
 
-    def prompt(self, ticket: tuple[str, int], round: int = 0) -> Prompt:
+    def prompt(self, ticket: Ticket, round: int = 0) -> Prompt:
         """Each later round of sampling has a shuffle of its own."""
         return self.agents[ticket[0]].train_prompt(ticket[1], self._seed + (round << 32))
 

@@ -15,7 +15,7 @@ _QUICK_TO_READ_BYTES = 2**24
 _SETTLED_SECONDS = 2  # a file system's clock may not tell two edits within this time apart
 
 
-def cached(key: object, suffix: str, write: Callable[[Path], None]) -> Path:
+def cached(key: object, suffix: str, write: Callable[[Path], object]) -> Path:
     """The file for this key. One rank has `write` make it, and it appears only once it is whole."""
     import datasets  # slow, and `megatron-rl score` has no use for it
 
@@ -42,13 +42,10 @@ def file_digest(path: Path) -> str:
         with path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest()[:32]
 
-    def write(target: Path) -> None:
-        target.write_text(read())
-
     status = path.stat()
     if status.st_size < _QUICK_TO_READ_BYTES or time.time() - status.st_ctime < _SETTLED_SECONDS:
         return read()
-    return cached(stamp(path), ".digest", write).read_text()
+    return cached(stamp(path), ".digest", lambda target: target.write_text(read())).read_text()
 
 
 @functools.cache

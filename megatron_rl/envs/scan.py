@@ -2,7 +2,6 @@
 
 import array
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import json
@@ -67,7 +66,7 @@ class Findings:
     image_digest: str | None = None
 
     def save(self, path: Path) -> None:
-        record = {each.name: getattr(self, each.name) for each in dataclasses.fields(self)}
+        record = dict(vars(self))
         arrays = {name: record.pop(name) for name in ("sizes", "pass_rates")}
         with path.open("wb") as file:
             np.savez(file, rest=np.frombuffer(json.dumps(record).encode(), np.uint8), **arrays)

@@ -19,7 +19,6 @@ class Split:
     def __init__(self, table: Table, rows: range, reading: Reading) -> None:
         self.table, self.rows, self.reading = table, rows, reading
         self.findings = found = scan(table, rows, reading)
-        self.sizes, self.pass_rates, self.doubtful = found.sizes, found.pass_rates, found.doubtful
         self.broken, self.unscored = dict(found.broken), Counter(found.unscored)
         self.hidden_columns = [name for name in found.columns if name.strip().casefold() in RESERVED_ARGUMENTS]
         self.columns = [name for name in found.columns if name not in self.hidden_columns]
@@ -61,7 +60,7 @@ class Split:
 
     def _survey(self) -> None:
         """Count the over-long prompts. A token holds a byte or more, so short ones need no tokenising."""
-        prompting = self.reading.prompting
+        prompting, sizes = self.reading.prompting, self.findings.sizes
         self.overlong: list[int] = []
         self.overlong_estimate = 0
         """How many prompts are over-long; more than `overlong` lists if only a sample could be tokenised."""
@@ -69,8 +68,8 @@ class Split:
             return
         empty = prompting.tokens("?")
         overhead = prompting.max_length if empty is None else len(empty)
-        suspects = np.random.default_rng(0).permutation(np.flatnonzero(self.sizes + overhead >= prompting.max_length))
-        cost = np.cumsum(np.where(self.sizes[suspects] > 100 * prompting.max_length, 0, self.sizes[suspects]))
+        suspects = np.random.default_rng(0).permutation(np.flatnonzero(sizes + overhead >= prompting.max_length))
+        cost = np.cumsum(np.where(sizes[suspects] > 100 * prompting.max_length, 0, sizes[suspects]))
         sample = np.sort(suspects[: min(_SURVEY_ROWS, 100 + np.searchsorted(cost, _SURVEY_BYTES))]) + self.rows.start
         self.overlong = [index for index in sample.tolist() if index not in self.broken and self.prompt(index) is None]
         self.overlong_estimate = round(len(self.overlong) * len(suspects) / max(1, len(sample)))

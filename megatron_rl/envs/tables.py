@@ -3,7 +3,6 @@
 import bisect
 import contextlib
 import ctypes
-import functools
 import itertools
 import json
 import mmap
@@ -67,6 +66,7 @@ class Table:
         self, name: str, dataset: "Dataset", file_digest: str | None = None, notes: Sequence[str] = ()
     ) -> None:
         self._file_digest = file_digest
+        self._folder = Path(name).parent if Path(name).is_file() else Path(name)
         self.name, self._dataset, self._files = name, dataset, _MappedFiles(dataset)
         self.notes = notes
         """What the user should hear of how the table was read."""
@@ -76,10 +76,6 @@ class Table:
     def folder(self, index: int) -> Path:
         """Where the paths in this row start."""
         return self._folder
-
-    @functools.cached_property
-    def _folder(self) -> Path:
-        return Path(self.name).parent if Path(self.name).is_file() else Path(self.name)
 
     def is_padded(self, index: int) -> bool:
         """Whether this row has None for every key that only other rows have, at any depth."""
@@ -285,18 +281,18 @@ def _open_file(path: Path, sheet: str | None) -> Table:
     content, suffix, notes = file_digest(path), _suffix(path), list[str]()
     options = {"sheet": sheet} if suffix == ".xlsx" else {}
 
-    def write_notes(target: Path) -> None:
-        target.write_text(json.dumps(notes))
+    def notes_file() -> Path:
+        return cached([content, suffix, options, "notes"], ".json", lambda target: target.write_text(json.dumps(notes)))
 
     def write(target: Path) -> None:
         schema, batches = _record_batches(path, lambda: READERS[suffix](path, notes.append, **options))
         with pa.OSFile(str(target), "wb") as sink, pa.ipc.new_stream(sink, schema) as writer:
             for batch in batches:
                 writer.write_batch(batch)
-        cached([content, suffix, options, "notes"], ".json", write_notes)
+        notes_file()
 
     dataset = datasets.Dataset.from_file(str(cached([content, suffix, options], ".arrow", write)))
-    notes = json.loads(cached([content, suffix, options, "notes"], ".json", write_notes).read_text())
+    notes = json.loads(notes_file().read_text())
     content = digest([content, sheet]) if options else content
     return (_TextTable if suffix in READERS else Table)(str(path), dataset, content, [f"{path} {n}" for n in notes])
 

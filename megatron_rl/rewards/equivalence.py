@@ -33,6 +33,7 @@ _FURTHER_CHOICE = re.compile(
 )
 # As formulas, these would be worked out: 2020-01-02 would equal 2020-02-01.
 _DATE_OR_SCORE = re.compile(r"\d+(?:-\d+)+|\d+([./])\d+\1\d+")
+_DATE_PART = re.compile(r"[1-9]\d*|0(?!\d)|[^\d ]")
 _TIME = re.compile(r"0?(\d{1,2})((?::[0-5]\d){1,2}) ?(?:([ap])\.?m\.?)?", re.I)
 _LONGEST_ANSWER = 10_000
 _SPELLINGS = [
@@ -112,9 +113,7 @@ def _values_agree(gold: str, answer: str) -> bool:
         _plain(text).replace("\\ ", " ").replace("–", "-").removesuffix(".") for text in (gold, answer)
     )
     if _DATE_OR_SCORE.fullmatch(plain_gold):
-        return re.findall(r"[1-9]\d*|0(?!\d)|[^\d ]", plain_gold) == re.findall(
-            r"[1-9]\d*|0(?!\d)|[^\d ]", plain_answer
-        )
+        return _DATE_PART.findall(plain_gold) == _DATE_PART.findall(plain_answer)
     if (time := _TIME.fullmatch(plain_gold)) and (verdict := _times_agree(time, plain_answer)) is not None:
         return verdict
     (gold, gold_is_percent), (answer, answer_is_percent) = _bare(gold), _bare(answer)

@@ -60,13 +60,8 @@ class Judge:
             judge = cls(**checked(mapping, parameter_kinds(cls), required=("urls", "model")))
             if not judge.urls or not all(map(is_plain_url, judge.urls)):
                 raise UserError("urls must be like http://127.0.0.1:8000/v1, with no password or query")
-            counts = (
-                judge.timeout,
-                judge.attempts,
-                judge.concurrency,
-                1 if judge.max_tokens is None else judge.max_tokens,
-            )
-            if min(counts) <= 0 or judge.pause < 0:
+            limits = judge.timeout, judge.attempts, judge.concurrency, judge.max_tokens
+            if any(limit is not None and limit <= 0 for limit in limits) or judge.pause < 0:
                 raise UserError("timeout, attempts, concurrency and max_tokens must be positive, and pause 0 or more")
             if judge.api_key_env is not None and not judge.api_key(judge.urls[0]):
                 raise UserError("the variable that api_key_env names is not set; export it")

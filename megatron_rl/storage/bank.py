@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group
 from megatron_rl.rollout_json import decode_group, encode_group
 from megatron_rl.storage.checkpoints import iteration_name, step_of
@@ -108,13 +109,12 @@ class Bank:
                     break
                 try:
                     if number == 1:
-                        header = dict(json.loads(line))
+                        check_format(dict(json.loads(line)), path)
                     else:
                         records.append((decode_group(line).index, offset))
+                except UserError:
+                    raise
                 except (ValueError, TypeError, RecursionError):
                     self._warn(f"{path} line {number} is damaged, and is dropped")
-                else:
-                    if number == 1:
-                        check_format(header, path)
                 offset += len(line)
         return records

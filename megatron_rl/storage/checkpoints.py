@@ -4,6 +4,8 @@ Before Megatron writes `iter_N`, the run's own state goes to `.iter_N.partial`. 
 it lies outside, `iter_N` is incomplete, whatever Megatron's trackers say: they move earlier, and not atomically.
 """
 
+import hashlib
+import os
 import re
 import shutil
 import tempfile
@@ -13,8 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.errors import UserError
-from megatron_rl.storage.files import partial_path, publish, sync, write_atomically, write_json
-from megatron_rl.storage.manifest import MANIFEST, describe_folder
+from megatron_rl.storage.files import partial_path, publish, reading, sync, write_atomically, write_json
 
 STATE = "megatron_rl"
 """The folder inside each `iter_N` that holds the run's own state."""
@@ -25,12 +26,16 @@ REWARD_MODEL = "reward_model"
 AUXILIARY = "auxiliary"
 """Holds a folder like `REWARD_MODEL` for each of an algorithm's other trained models."""
 RUN_FILE = "run.json"
+MANIFEST = "manifest.json"
+"""Inside `STATE`: the list of a checkpoint's files, with the size and a digest of each."""
 DAMAGED = "damaged"
 """A folder beside the `iter_N`, to which damaged ones are moved."""
 TRAIN_STATE, RUN_CONFIG = "train_state.pt", "run_config.yaml"
 """Megatron's files inside each `iter_N`."""
 _TIMED, _TIMED_KEPT = "timed", 2  # one to spare, should the other be damaged
 _TRACKER = "latest_checkpointed_iteration.txt"
+_SELF_CHECKING = (".distcp", ".pt")
+_SAMPLES, _SAMPLE_BYTES = 4, 2**14
 
 
 def iteration_name(step: int) -> str:
@@ -168,11 +173,11 @@ class CheckpointFolder:
         manifest = {}
         for root in self._roots():
             key = "policy" if root == self.root else root.relative_to(self.root).as_posix()
-            files = describe_folder(root / iteration_name(step))
+            files = _describe_folder(root / iteration_name(step))
             # The weights load without Megatron's copy of the tokenizer.
             manifest[key] = {name: files[name] for name in files if not name.startswith("tokenizer/")}
         (self.staging(step) / MANIFEST).unlink(missing_ok=True)
-        state = describe_folder(self.staging(step))
+        state = _describe_folder(self.staging(step))
         state.pop(_TIMED, None)  # a user may remove it, to keep the checkpoint
         write_json(self.staging(step) / MANIFEST, manifest | {"state": state})
 
@@ -184,6 +189,27 @@ class CheckpointFolder:
 
     def _is_ours(self) -> bool:
         return bool(self._staged_steps()) or any(self.root.glob(f"iter_*/{STATE}"))
+
+
+def describe_file(path: Path) -> tuple[int, str]:
+    """Tensors carry their own checksums, so of their files a few samples are enough to tell another step's."""
+    with reading(path), path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        if path.suffix in _SELF_CHECKING and size > _SAMPLES * _SAMPLE_BYTES:
+            digest = hashlib.sha256()
+            for sample in range(_SAMPLES):
+                file.seek((size - _SAMPLE_BYTES) * sample // (_SAMPLES - 1))
+                digest.update(file.read(_SAMPLE_BYTES))
+        else:
+            digest = hashlib.file_digest(file, "sha256")
+    return size, digest.hexdigest()[:16]
+
+
+def _describe_folder(folder: Path) -> dict[str, tuple[int, str]]:
+    """Each file by its path in the folder. Hidden ones but torch's index are a file system's, such as `.nfs0001`."""
+    files = (path for path in sorted(folder.rglob("*")) if path.is_file())
+    kept = (path for path in files if path.name == ".metadata" or not path.name.startswith("."))
+    return {path.relative_to(folder).as_posix(): describe_file(path) for path in kept}
 
 
 def _set(path: Path, content: bytes | None) -> None:

@@ -23,15 +23,16 @@ from megatron_rl.jsonl import JsonObject
 from megatron_rl.rollout_json import decode_group
 from megatron_rl.storage.checkpoints import (
     AUXILIARY,
+    MANIFEST,
     REWARD_MODEL,
     RUN_CONFIG,
     STATE,
     TRAIN_STATE,
     CheckpointFolder,
+    describe_file,
     step_of,
 )
 from megatron_rl.storage.files import Damaged, read_json, reading
-from megatron_rl.storage.manifest import MANIFEST, describe_file
 from megatron_rl.storage.state import RunState
 
 YAML_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
@@ -234,8 +235,10 @@ def _parsing(path: Path) -> Iterator[io.BytesIO]:
 class _Anything:
     """Takes the place of every class and function that the index names."""
 
-    def __init__(self, *args: object, **kwargs: object) -> None:
+    def _ignore(self, *args: object, **kwargs: object) -> None:
         pass
+
+    __init__ = __setitem__ = extend = _ignore
 
     def __setstate__(self, state: object) -> None:
         if isinstance(state, dict):
@@ -243,12 +246,6 @@ class _Anything:
 
     def __call__(self, *args: object) -> "_Anything":
         return _Anything()
-
-    def __setitem__(self, key: object, value: object) -> None:
-        pass
-
-    def extend(self, values: object) -> None:
-        pass
 
 
 class _IndexReader(pickle.Unpickler):
