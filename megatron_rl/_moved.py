@@ -11,7 +11,7 @@ from types import ModuleType
 MOVED = {
     "algorithms.reward_model": "algorithms.auxiliary",
     "cli.algorithm": "config.algorithm",
-    "cli.algorithm_flags": "config.algorithm_flags",
+    "cli.algorithm_flags": "config.algorithm",
     "cli.assemble": "config.assemble",
     "cli.checkpointing": "config.settings",
     "cli.command": "runtime.command",

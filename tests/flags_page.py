@@ -3,15 +3,12 @@
 import argparse
 import contextlib
 import io
-import operator
 import re
 from pathlib import Path
 from unittest import mock
 
-from megatron_rl import algorithms
 from megatron_rl.cli.main import main
-from megatron_rl.config import options
-from megatron_rl.config.algorithm_flags import FIELDS, PRESETS
+from megatron_rl.config import algorithm, options
 
 PAGE = Path(__file__).parent.parent / "docs" / "flags.md"
 MARK = "<!-- The rest is written by: python -m tests.flags_page -->\n"
@@ -19,7 +16,6 @@ _STATED_DEFAULT = re.compile(r" ?\(default(?:: (.*))?\)(?:$|(?=[,; ]))")
 # What neither the parser nor an algorithm's field says.
 _DEFAULTS = {
     "--steps": "all",
-    "--rl-reward-model": "the starting policy",
     "--rl-reward-model-min-lr": "OREAL a fifth of the peak; PRIME the peak",
 }
 _MEANINGS = {
@@ -57,23 +53,18 @@ def command_parsers():
 
 
 def _shown(value):
-    if isinstance(value, bool):
-        return "on" if value else "off"
-    if isinstance(value, list | tuple):
-        return " ".join(map(_shown, value))
-    return re.sub(r"e-0", "e-", f"{value:g}") if isinstance(value, float) else "" if value is None else str(value)
+    return "" if value is None else algorithm.shown(value)
 
 
 def _algorithms_default(dest):
-    """Under `grpo` if it has the field, or else under each method that does."""
+    """Under each built-in class that has the flag."""
     values = {}
-    for name in ("grpo", "oreal", "prime"):
-        kind, preset = PRESETS[name]
-        with contextlib.suppress(AttributeError):
-            values[name] = _shown(preset.get(dest, operator.attrgetter(FIELDS[dest])(getattr(algorithms, kind)())))
-    if "grpo" in values or len(set(values.values())) == 1:
+    for declared in map(algorithm.Declared.of, algorithm.BUILT_IN):
+        if dest in declared.field_defaults:
+            values[type(declared.plain).__name__] = _shown((declared.field_defaults | declared.defaults)[dest])
+    if len(set(values.values())) == 1:
         return next(iter(values.values()))
-    return "; ".join(f"{name.upper()} {value}" for name, value in values.items())
+    return "; ".join(f"{name} {value}" for name, value in values.items())
 
 
 def _row(usage, text, default=""):
@@ -92,7 +83,7 @@ def _action_row(action):
     if action.option_strings and action.nargs != 0:
         value = action.metavar or "|".join(action.choices or [action.dest.upper()])
         usage += f" {value}" * (action.nargs if isinstance(action.nargs, int) else 1)
-    default = _algorithms_default(action.dest) if action.dest in FIELDS else _shown(action.default)
+    default = _algorithms_default(action.dest) or _shown(action.default)
     text = action.help or ""
     if not _STATED_DEFAULT.sub("", text):
         text = f"{_MEANINGS.get(name, '')} {text}".strip()

@@ -12,6 +12,7 @@ from megatron_rl.models.scan import scan
 from tests import oracle, tiny
 from tests.launcher import command, train, untimed
 from tests.mamba_on_cpu import as_on_a_gpu, recurrence
+from tests.test_auxiliary_models import METHODS, reward_model_gradients
 from tests.test_families import UNCHANGED, assert_bit_equal, import_and_compare_logits
 from tests.test_generation import count_engine_work, responses
 from tests.test_gradients import scored
@@ -19,7 +20,6 @@ from tests.test_lag import AS_THEY_FINISH, PARTIAL, assert_sampled_by_the_named_
 from tests.test_layouts import EP2, INVERTIBLE_ADAM, OVERLAP, PP2, RECOMPUTE, SP, TP2, exported, gradients
 from tests.test_lora import adapted
 from tests.test_mistakes import refused
-from tests.test_second_model import METHODS, reward_model_gradients
 
 PATTERN, SPARSE = "M*-MM*", "M*EM*E"
 MAMBA = {"mamba_num_heads": 8, "mamba_head_dim": 6, "n_groups": 4, "ssm_state_size": 5, "head_dim": 8}

@@ -1,9 +1,30 @@
-"""Advantages and losses, one module a method. These are the names that a user's own algorithm needs."""
+"""Advantages and losses, one module a method. `--help` imports them, so none imports torch until it computes."""
 
+from megatron_rl.algorithms.auxiliary import AuxiliaryModel, ModelRunner, Optimisation, optimizer_flags
 from megatron_rl.algorithms.base import Algorithm
+from megatron_rl.algorithms.clipped import Clipped
+from megatron_rl.algorithms.flags import RunPlan, flag
 from megatron_rl.algorithms.grpo import GRPO
 from megatron_rl.algorithms.oreal import OREAL
 from megatron_rl.algorithms.prime import PRIME
 from megatron_rl.algorithms.tokens import Responses, TokenLoss, Tokens
 
-__all__ = ["GRPO", "OREAL", "PRIME", "Algorithm", "Responses", "TokenLoss", "Tokens"]
+BUILT_IN: tuple[type[Algorithm], ...] = (GRPO, OREAL, PRIME)
+"""Their `presets` are the names that `--rl-algorithm` knows."""
+
+__all__ = [
+    "GRPO",
+    "OREAL",
+    "PRIME",
+    "Algorithm",
+    "AuxiliaryModel",
+    "Clipped",
+    "ModelRunner",
+    "Optimisation",
+    "Responses",
+    "RunPlan",
+    "TokenLoss",
+    "Tokens",
+    "flag",
+    "optimizer_flags",
+]

@@ -5,12 +5,22 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+from megatron_rl.algorithms.flags import NOT_NEGATIVE, RunPlan, flag
+
 
 @dataclass(frozen=True, kw_only=True)
 class Baseline:
-    estimator: Literal["grpo", "dr-grpo", "rloo"] = "grpo"
-    std: Literal["population", "sample"] = "population"
-    eps: float = 1e-4
+    estimator: Literal["grpo", "dr-grpo", "rloo"] = flag(
+        "--rl-advantage", "grpo", "(R - mean) / std, R - mean, or leave-one-out"
+    )
+    std: Literal["population", "sample"] = flag(
+        "--rl-advantage-std", "population", "the variance's divisor: G or G - 1"
+    )
+    eps: float = flag("--rl-advantage-eps E", 1e-4, "added to the std", NOT_NEGATIVE)
+
+    def check_settings(self, run: RunPlan) -> None:
+        if self.estimator != "grpo":
+            run.no_effect(["rl_advantage_std", "rl_advantage_eps"], f"with the {self.estimator} advantage")
 
     def advantages(self, rewards: Sequence[float | None]) -> list[float]:
         """None stays out of the statistics, and gets 0."""

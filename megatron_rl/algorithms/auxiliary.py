@@ -1,18 +1,23 @@
-"""A second model beside the policy: how an algorithm describes it, and what it can do with it."""
+"""Models beside the policy, such as a reward model or a critic: how an algorithm describes them, and runs them."""
+
+from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Literal, Protocol
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal, Protocol
 
 import numpy as np
-from torch import Tensor
 
+from megatron_rl.algorithms.flags import NOT_NEGATIVE, flag
 from megatron_rl.algorithms.tokens import Responses
 from megatron_rl.rollout import Group
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 type ResponseLoss = Callable[[Tensor, Responses], Tensor]
-"""(the model's output [tokens], its bin) → [responses]. A step descends the mean over its mini-batch."""
+"""(the model's output [tokens], its bin) → [responses]. A step minimises the mean over its mini-batch."""
 
 type Outputs = list[list[np.ndarray]]
 """By group and rollout: one float64 for each loss token."""
@@ -20,12 +25,12 @@ type Outputs = list[list[np.ndarray]]
 
 @dataclass(frozen=True, kw_only=True)
 class Optimisation:
-    lr: float = 1e-6
-    min_lr: float | None = None
+    lr: float = flag("--rl-{model}-lr LR", 1e-6, "its peak learning rate", NOT_NEGATIVE)
+    min_lr: float | None = flag("--rl-{model}-min-lr LR", None, "the floor of its cosine schedule", NOT_NEGATIVE)
     """None keeps the rate constant after warm-up."""
-    warmup: int = 0
-    weight_decay: float = 0.0
-    clip_grad: float = 1.0
+    warmup: int = flag("--rl-{model}-warmup-iters N", 0, "its warm-up", NOT_NEGATIVE)
+    weight_decay: float = flag("--rl-{model}-weight-decay W", 0.0, "its weight decay", NOT_NEGATIVE)
+    clip_grad: float = flag("--rl-{model}-clip-grad C", 1.0, "the limit on its gradient's norm", NOT_NEGATIVE)
 
     def rate(self, step: int, steps: int) -> float:
         """For the policy's step, from 0: a linear warm-up that begins above 0, then a cosine to the floor."""
@@ -35,33 +40,39 @@ class Optimisation:
         return floor + (self.lr - floor) * (1 + math.cos(math.pi * (step - self.warmup) / (steps - self.warmup))) / 2
 
 
+def optimizer_flags(model: str, default: Optimisation | None = None) -> Optimisation:
+    """A dataclass field that the model's flags fill: for `value_model`, `--rl-value-model-lr` and the others."""
+    return field(default_factory=lambda: default or Optimisation(), metadata={"model": model})
+
+
 @dataclass(frozen=True, kw_only=True)
 class AuxiliaryModel:
     output: Literal["logprobs", "scores"]
     """The sampled tokens' log-probs at temperature 1; or a new hidden → 1 head, read where each token is predicted."""
-    optimisation: Optimisation | None
-    """None if it is never trained."""
+    optimisation: Optimisation | None = None
+    """None if it is frozen."""
     batch_size: int | None = None
-    """Responses in one of its optimizer steps. None is the whole collection."""
+    """Responses in one of its optimizer steps. None is the whole rollout batch."""
     needs_reference: bool = False
+    """Whether `prepare` runs the reference too."""
 
 
 class ModelRunner(Protocol):
     """Passes over groups that many ranks hold. Each result comes back to the rank that holds its group."""
 
     def run(self, model: str, groups: list[Group]) -> Outputs:
-        """Without gradients. Log-probs are at temperature 1."""
+        """Run an auxiliary model, "reference" or "policy", without gradients. Log-probs are at temperature 1."""
 
     def train(
         self, groups: list[Group], loss: ResponseLoss, model: str = "reward_model"
     ) -> tuple[Outputs, dict[str, float]]:
-        """Update the reward model. Gives each output from before its mini-batch's step, and loss, grad_norm and lr."""
+        """Update that model. Gives each output from before its mini-batch's step, and loss, grad_norm and lr."""
 
     def gather[T](self, values: Sequence[T]) -> list[T]:
         """All ranks' values, on every rank. For a few numbers a rollout, never for tokens."""
 
 
-RewardModel, Workbench = AuxiliaryModel, ModelRunner
+RewardModel, Workbench = AuxiliaryModel, ModelRunner  # released names
 
 
 def pair_accuracy(scores: Sequence[float], correct: Sequence[bool], tie: float = 0.5) -> float | None:

@@ -1,42 +1,81 @@
 """The clipped policy loss and its relatives, with Megatron-LM's metric names."""
 
-from dataclasses import dataclass
-from typing import Literal
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 from megatron_rl.algorithms.base import Algorithm
+from megatron_rl.algorithms.flags import NOT_NEGATIVE, POSITIVE, Range, RunPlan, flag, megatron_flag
 from megatron_rl.algorithms.tokens import KLEstimator, TokenLoss, Tokens
+from megatron_rl.errors import UserError
 from megatron_rl.rollout import Rollout
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _LARGEST_SEQUENCE_LOG_RATIO = 10
+_ABOVE_ONE_OR_OFF = Range("above 1, or 0 for off", lambda value: value == 0 or 1 < value < math.inf)
+_FINITE = Range("finite", math.isfinite)
 
 
 @dataclass(frozen=True, kw_only=True)
-class Clipped(Algorithm):
-    """L = −w·min(ρA, clip(ρ, 1 − clip_low, 1 + clip_high)·A) + kl_beta·KL − entropy_weight·H."""
+class KLPenalised(Algorithm):
+    """The settings of a loss that has the term kl_beta·KL."""
 
-    clip_low: float = 0.2
-    clip_high: float = 0.2
-    policy_loss: Literal["clip", "gspo", "cispo"] = "clip"
-    dual_clip: float = 0.0
-    aggregation: Literal["token", "sequence", "constant"] = "token"
-    kl_beta: float = 0.0
-    kl_estimator: KLEstimator = "k3"
-    entropy_weight: float = 0.0
-    entropy: Literal["sampled", "true"] = "sampled"
-    ratio_against: Literal["old", "generator"] = "old"
-    ratio_clamp: float = 10.0
-    importance_sampling: bool = False
-    """Set w = exp(ℓ_old − ℓ_gen), which corrects for the generator's own numerics."""
-    importance_cap: float | None = None
-    importance_mask: bool = False
-    """Above the cap, w is 0 and not the cap."""
+    kl_beta: float = megatron_flag("--grpo-kl-beta", 0.0, NOT_NEGATIVE)
+    kl_estimator: KLEstimator = flag("--rl-kl-estimator", "k3", "how the KL term is estimated")
+
+    def check_settings(self, run: RunPlan) -> None:
+        super().check_settings(run)
+        if self.kl_beta == 0:
+            run.no_effect(["rl_kl_estimator"], "with --grpo-kl-beta 0")
 
     @property
     def needs_reference(self) -> bool:
         return self.kl_beta != 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clipped(KLPenalised):
+    """L = −w·min(ρA, clip(ρ, 1 − clip_low, 1 + clip_high)·A) + kl_beta·KL − entropy_weight·H."""
+
+    clip_low: float = megatron_flag("--grpo-clamp-eps-lower", 0.2, NOT_NEGATIVE)
+    clip_high: float = megatron_flag("--grpo-clamp-eps-upper", 0.2, NOT_NEGATIVE)
+    policy_loss: Literal["clip", "gspo", "cispo"] = flag(
+        "--rl-policy-loss", "clip", "clip each token's ratio, the response's, or the weight"
+    )
+    dual_clip: float = flag(
+        "--rl-dual-clip C", 0.0, "bound the ratio at C where the advantage is negative; 0 is off", _ABOVE_ONE_OR_OFF
+    )
+    aggregation: Literal["token", "sequence", "constant"] = flag(
+        "--rl-loss-aggregation", "token", "the loss's denominator"
+    )
+    entropy_weight: float = megatron_flag("--grpo-entropy-term-weight", 0.0, _FINITE)
+    entropy: Literal["sampled", "true"] = flag("--rl-entropy", "sampled", "the sampled token's summand, or all of it")
+    ratio_against: Literal["old", "generator"] = flag("--rl-ratio-against", "old", "whose log-probs divide the ratio")
+    ratio_clamp: float = flag("--rl-ratio-clamp L", 10.0, "bound on the log-ratio against the generator", POSITIVE)
+    importance_sampling: bool = megatron_flag("--rl-inference-logprobs-is-correction", False)
+    """Set w = exp(ℓ_old − ℓ_gen), which corrects for the generator's own numerics."""
+    importance_cap: float | None = megatron_flag("--rl-importance-sampling-truncation-coef", None, POSITIVE)
+    importance_mask: bool = flag("--rl-importance-sampling-mask", False, "drop tokens above the truncation coefficient")
+
+    def check_settings(self, run: RunPlan) -> None:
+        super().check_settings(run)
+        if self.ratio_against != "generator":
+            run.no_effect(["rl_ratio_clamp"], "without --rl-ratio-against generator")
+        elif self.importance_sampling:
+            raise UserError(
+                "--rl-ratio-against generator is a correction itself; remove --rl-inference-logprobs-is-correction"
+            )
+        if self.importance_mask and not (self.importance_sampling and self.importance_cap):
+            raise UserError(
+                "--rl-importance-sampling-mask has no weights to mask; add --rl-inference-logprobs-is-correction and "
+                "--rl-importance-sampling-truncation-coef"
+            )
+        if self.policy_loss == "cispo" and self.dual_clip and "rl_dual_clip" in run.given:
+            raise UserError("--rl-dual-clip does not go with the cispo loss, which clips only a weight; remove it")
 
     @property
     def needs_old_logprobs(self) -> bool:  # type: ignore[override]
@@ -87,8 +126,8 @@ class Clipped(Algorithm):
         advantages, clipped = tokens.advantages, ratio.clamp(1 - self.clip_low, 1 + self.clip_high)
         if self.policy_loss == "cispo":
             return clipped.detach() * advantages * tokens.logprobs
-        gain = torch.minimum(ratio * advantages, clipped * advantages)
-        return torch.where(advantages < 0, gain.maximum(self.dual_clip * advantages), gain) if self.dual_clip else gain
+        gain = (ratio * advantages).minimum(clipped * advantages)
+        return gain.maximum(self.dual_clip * advantages).where(advantages < 0, gain) if self.dual_clip else gain
 
     def _token_weights(self, tokens: Tokens) -> Tensor | float:
         """The trainer divides by the step's tokens, so any other denominator is written as a multiple of that."""
@@ -103,5 +142,7 @@ class Clipped(Algorithm):
             return 1.0
         weight = (tokens.old_logprobs - tokens.generator_logprobs).exp()
         if self.importance_cap is not None:
-            weight = torch.where(weight > self.importance_cap, self.importance_cap * (not self.importance_mask), weight)
-        return torch.where(tokens.generator_logprobs.isnan(), 1.0, weight)
+            weight = weight.masked_fill(
+                weight > self.importance_cap, 0.0 if self.importance_mask else self.importance_cap
+            )
+        return weight.masked_fill(tokens.generator_logprobs.isnan(), 1.0)

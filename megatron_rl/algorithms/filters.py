@@ -1,4 +1,4 @@
-"""Which of the sampled groups a collection trains on."""
+"""Which of the sampled groups a rollout batch trains on."""
 
 import math
 import statistics
@@ -8,7 +8,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
+from megatron_rl.algorithms.flags import POSITIVE, Range, RunPlan, flag, megatron_flag
+from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group
+
+_AT_LEAST_ONE = Range("1 or more", lambda value: 1 <= value < math.inf)
 
 
 class FilterResult(IntEnum):
@@ -26,13 +30,31 @@ class Candidate(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class GroupFilter:
-    constant: Literal["none", "reward", "accuracy"] = "none"
-    """Drop the groups in which this does not vary, and sample more."""
-    rounds: int = 10
-    oversample: float = 1.0
-    accuracy_bounds: Sequence[float] = (0.0, 1.0)
-    cut_off: bool = False
-    """Hold back the groups with a response at, or one token short of, the limit."""
+    constant: Literal["none", "reward", "accuracy"] = flag(
+        "--rl-filter-groups", "none", "replace groups where this is constant"
+    )
+    same_reward: bool = megatron_flag("--grpo-filter-groups-with-same-reward", False)
+    rounds: int = flag("--rl-filter-rounds N", 10, "rounds of sampling to replace them in", POSITIVE)
+    oversample: float = flag(
+        "--rl-oversample-factor F", 1.0, "sample F times the prompts, and keep the best groups", _AT_LEAST_ONE
+    )
+    accuracy_bounds: tuple[float, float] = flag(
+        "--rl-accuracy-bounds A", (0.0, 1.0), "the best groups' accuracy lies in these"
+    )
+    cut_off: bool = flag("--rl-filter-cut-off", False, "the best groups have no response near the limit")
+
+    def check_settings(self, run: RunPlan) -> None:
+        low, high = self.accuracy_bounds
+        if not 0 <= low <= high <= 1:
+            raise UserError("--rl-accuracy-bounds must be two numbers from 0 to 1, the lower first")
+        if self.same_reward and self.constant != "reward":
+            raise UserError("--grpo-filter-groups-with-same-reward contradicts --rl-filter-groups; remove one of them")
+        if self.constant == "none":
+            run.no_effect(["rl_filter_rounds"], "when constant groups are kept")
+        if not self.is_active:
+            run.no_effect(["rl_accuracy_bounds", "rl_filter_cut_off"], "without --rl-oversample-factor above 1")
+        if self.oversample > 1 and self == type(self)(oversample=self.oversample):
+            run.warn("--rl-oversample-factor has no filter to choose by; add --rl-accuracy-bounds")
 
     @property
     def max_rounds(self) -> int:

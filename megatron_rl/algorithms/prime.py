@@ -1,40 +1,75 @@
 """PRIME: a language model trained on outcomes gives each token a reward, its log-ratio to a reference."""
 
+from __future__ import annotations
+
 import itertools
 import math
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass
 from statistics import fmean
-from typing import Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 import numpy as np
-import torch.nn.functional as F
-from torch import Tensor
 
-from megatron_rl.algorithms.auxiliary import ModelRunner, Optimisation, Outputs, RewardModel, pair_accuracy
+from megatron_rl.algorithms.auxiliary import (
+    AuxiliaryModel,
+    ModelRunner,
+    Optimisation,
+    Outputs,
+    optimizer_flags,
+    pair_accuracy,
+)
 from megatron_rl.algorithms.clipped import Clipped
+from megatron_rl.algorithms.flags import FRACTION, NOT_NEGATIVE, POSITIVE, FlagValues, RunPlan, flag
 from megatron_rl.algorithms.tokens import Responses
 from megatron_rl.rollout import Group, Rollout
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 @dataclass(frozen=True, kw_only=True)
 class PRIME(Clipped):
-    beta: float = 0.05
-    reference: Literal["frozen", "old"] = "frozen"
-    discount: float = 0.0
-    """λ"""
-    uses_ground_truth: bool = False
-    granularity: Literal["token", "whole"] = "token"
-    norm: Literal["batch_norm", "none"] = "batch_norm"
-    reward_loss: Literal["ce", "dpo", "bon_acc", "bon_rm"] = "ce"
-    update: Literal["none", "before", "after", "reverse"] = "before"
-    outcome_weight: float = 5.0
-    process_weight: float = 5.0
-    optimisation: Optimisation = field(default_factory=Optimisation)
-    reward_batch_size: int = 64
+    presets: ClassVar[Mapping[str, FlagValues]] = {
+        "prime": {
+            "grpo_iterations": 1,
+            "grpo_prompts_per_step": 64,
+            "grpo_group_size": 4,
+            "lr_decay_style": "constant",
+            "grpo_clamp_eps_lower": 0.2,
+            "grpo_clamp_eps_upper": 0.2,
+            "grpo_kl_beta": 0.0,
+            "rl_dual_clip": 3.0,
+            "rl_entropy": "true",
+            "grpo_entropy_term_weight": 0.001,
+            "rl_oversample_factor": 4.0,
+            "rl_accuracy_bounds": [0.2, 0.8],
+            "rl_filter_cut_off": True,
+            "rl_reward_model_lr": 1e-6,
+            "rl_reward_model_clip_grad": 10.0,
+        }
+    }
+
+    beta: float = flag("--prime-beta B", 0.05, "the scale of process rewards", POSITIVE)
+    reference: Literal["frozen", "old"] = flag("--prime-reference", "frozen", "what the reward model is compared with")
+    discount: float = flag("--prime-lambda L", 0.0, "a token's reward includes later ones, at this discount", FRACTION)
+    uses_ground_truth: bool = flag("--prime-use-gt", False, "make a response's rewards sum to its accuracy first")
+    granularity: Literal["token", "whole"] = flag(
+        "--prime-granularity", "token", "a reward for each token, or one at the end"
+    )
+    norm: Literal["batch_norm", "none"] = flag("--prime-norm", "batch_norm", "divide them by the largest return")
+    reward_loss: Literal["ce", "dpo", "bon_acc", "bon_rm"] = flag("--prime-loss", "ce", "the reward model's loss")
+    update: Literal["none", "before", "after", "reverse"] = flag(
+        "--prime-update", "before", "when it learns, relative to scoring"
+    )
+    reward_batch_size: int = flag("--prime-batch-size N", 64, "responses in one of its steps", POSITIVE)
+    outcome_weight: float = flag("--prime-outcome-weight C", 5.0, "of the verifier's advantage", NOT_NEGATIVE)
+    process_weight: float = flag("--prime-process-weight C", 5.0, "of the process rewards' advantage", NOT_NEGATIVE)
+    optimisation: Optimisation = optimizer_flags("reward_model")
 
     @property
-    def reward_model(self) -> RewardModel:
-        return RewardModel(
+    def reward_model(self) -> AuxiliaryModel:
+        return AuxiliaryModel(
             output="logprobs",
             optimisation=None if self.update == "none" else self.optimisation,
             batch_size=self.reward_batch_size,
@@ -54,10 +89,9 @@ class PRIME(Clipped):
         report: dict[str, float] = {}
         if self.update != "none":
             if self.reward_loss != "ce":
-                for group, before in zip(
-                    groups, self._log_ratios(groups, runner.run("reward_model", groups)), strict=True
-                ):
-                    self.note_rivals(group, [ratios.sum() for ratios in before])
+                before = self._log_ratios(groups, runner.run("reward_model", groups))
+                for group, own in zip(groups, before, strict=True):
+                    self.note_rivals(group, [ratios.sum() for ratios in own])
             logprobs, report = runner.train(groups, self.reward_model_loss)
         if self.update in ("none", "before"):
             logprobs = runner.run("reward_model", groups)
@@ -87,6 +121,8 @@ class PRIME(Clipped):
             }
 
     def reward_model_loss(self, logprobs: Tensor, responses: Responses) -> Tensor:
+        import torch.nn.functional as F
+
         notes, total = responses.notes, responses.sum(logprobs - responses.token_notes["reference"])
         if self.reward_loss == "ce":
             return F.binary_cross_entropy_with_logits(self.beta * total, notes["accuracy"], reduction="none")
@@ -122,6 +158,15 @@ class PRIME(Clipped):
     def rate(self, groups: list[Group], runner: ModelRunner) -> list[list[float]]:
         self._note_reference(groups, runner)
         return [[own.sum() for own in group] for group in self._log_ratios(groups, runner.run("reward_model", groups))]
+
+    def check_settings(self, run: RunPlan) -> None:
+        super().check_settings(run)
+        if self.granularity == "whole":
+            run.no_effect(["prime_lambda", "prime_use_gt"], "with --prime-granularity whole")
+        elif not self.discount:
+            run.no_effect(["prime_use_gt"], "with --prime-lambda 0")
+        if self.update == "none":
+            run.no_effect(["prime_loss"], "with --prime-update none")
 
     def _note_reference(self, groups: list[Group], runner: ModelRunner) -> None:
         logprobs = runner.run("reference" if self.reference == "frozen" else "policy", groups)

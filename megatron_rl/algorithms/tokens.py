@@ -1,10 +1,12 @@
 """What a loss is given: one bin's responses, each of them whole under any layout."""
 
-from dataclasses import dataclass, field
-from typing import Literal
+from __future__ import annotations
 
-import torch
-from torch import Tensor
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Literal
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 type KLEstimator = Literal["k1", "k2", "k3"]
 
@@ -22,7 +24,7 @@ class Responses:
 
     def sum(self, values: Tensor) -> Tensor:
         """[tokens] → [responses]. Index the result with `owners` to go back."""
-        totals = values.new_zeros(len(self.lengths), dtype=torch.float64)
+        totals = values.new_zeros(len(self.lengths)).double()
         return totals.index_add(0, self.owners, values.double()).to(values.dtype)
 
     def mean(self, values: Tensor) -> Tensor:
@@ -59,9 +61,11 @@ class Tokens:
     def kl(self, estimator: KLEstimator) -> Tensor:
         """0 without a reference."""
         if self.reference_logprobs is None:
-            return torch.zeros_like(self.logprobs)
+            return self.logprobs.new_zeros(self.logprobs.shape)
         gap = self.logprobs - self.reference_logprobs
-        return gap if estimator == "k1" else gap.square() / 2 if estimator == "k2" else (-gap).expm1() + gap
+        if estimator == "k1":
+            return gap
+        return gap.square() / 2 if estimator == "k2" else (-gap).expm1() + gap
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from megatron_rl.config import options
+from megatron_rl.config import algorithm, options
+from megatron_rl.errors import UserError
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.failures import Failures
 from megatron_rl.runtime.heartbeat import HEARTBEAT, quiet_ctrl_c
@@ -27,7 +28,11 @@ if TYPE_CHECKING:
 def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Store"]]:
     """Yield Megatron's run config, the trainer and the ranks' store. A user's mistake exits with status 2."""
     if {"-h", "--help"} & set(sys.argv[1:]):
-        print(options.short_help())
+        try:
+            print(options.short_help(algorithm.named_in(sys.argv[1:])))
+        except UserError as error:
+            print(f"error: {error}", file=sys.stderr)
+            sys.exit(2)
         sys.exit(0)
     with (
         quiet_ctrl_c(),
@@ -54,7 +59,7 @@ def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Stor
                     from megatron_rl.config.folders import Claim
 
             if "--help-all" in sys.argv:
-                print(options.full_help(), file=log.out)
+                print(options.full_help(algorithm.named_in(sys.argv[1:])), file=log.out)
                 sys.exit(0)
             cleanup.callback((claim := Claim()).release)
             config, trainer = assemble(sys.argv[1:], store, console, claim)

@@ -1,80 +1,88 @@
-"""From `--rl-algorithm` and its flags to an algorithm. Flags that it has no use for, or that clash, are refused."""
+"""From `--rl-algorithm` and the flags that its class declares to an algorithm. Nothing here imports torch."""
 
+import argparse
 import dataclasses
+import operator
+import re
+import types
+import typing
+from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from megatron_rl import algorithms
-from megatron_rl.algorithms import Algorithm
-from megatron_rl.config.algorithm_flags import FIELDS, MEGATRON_FIELDS, PRESETS
+from megatron_rl.algorithms import BUILT_IN, Algorithm, AuxiliaryModel
+from megatron_rl.algorithms.flags import Flag, FlagValues, RunPlan, declared_flags
 from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError, describe, located, suggestion
 from megatron_rl.loading import is_import_path, load_object
-from megatron_rl.rollouts.data_cursor import Schedule
 
+if typing.TYPE_CHECKING:
+    from megatron_rl.rollouts.data_cursor import Schedule
+
+PRESETS = {name: kind for kind in BUILT_IN for name in kind.presets}
+DEFAULT = next(iter(PRESETS))
+_GENERAL = "Variants of the advantage and the loss"
 # The reruns and the two caches belong to the process, and would mix the models up. The last would part their steps.
-_FOR_ONE_MODEL = (
-    "rerun_mode",
-    "ckpt_assume_constant_structure",
-    "ckpt_pg_tensors_cache_path",
-    "override_ckpt_iteration",
-)
+_FOR_ONE_MODEL = "rerun_mode ckpt_assume_constant_structure ckpt_pg_tensors_cache_path override_ckpt_iteration"
 
 
-def adopt_preset(flags: Flags) -> tuple[Flags, type[Algorithm]]:
-    """Give the arguments that the user did not the algorithm's defaults."""
-    name = flags.rl_algorithm
+@dataclass(frozen=True)
+class Declared:
+    """What an algorithm's class says before any flag is read."""
+
+    plain: Algorithm
+    """With every field at its default."""
+    fields: dict[str, Flag]
+    """By the path of the field that each fills."""
+
+    @classmethod
+    def of(cls, kind: type[Algorithm]) -> "Declared":
+        return cls(plain := kind(), declared_flags(plain, BUILT_IN))
+
+    @property
+    def weights(self) -> list[Flag]:
+        """The flags that name the auxiliary models' starting weights."""
+        text = "its starting weights, given like the reference's (default: the starting policy)"
+        return [Flag("--rl-{model} M", text, model=name) for name in self.plain.auxiliary_models]
+
+    @property
+    def flags(self) -> list[Flag]:
+        return [*self.weights, *self.fields.values()]
+
+    @property
+    def own_flags(self) -> list[Flag]:
+        """Those that no built-in algorithm has."""
+        return [flag for flag in self.flags if flag not in BUILT_IN_FLAGS]
+
+    @property
+    def field_defaults(self) -> dict[str, object]:
+        return {flag.argument: operator.attrgetter(path)(self.plain) for path, flag in self.fields.items()}
+
+    @property
+    def defaults(self) -> dict[str, object]:
+        """The method's that it extends, then its own flags', then the fields that it sets, then `flag_defaults`."""
+        kind, field_defaults = type(self.plain), self.field_defaults
+        own = {flag.argument: field_defaults.get(flag.argument) for flag in self.own_flags}
+        users = {name for base in kind.__mro__ if not base.__module__.startswith("megatron_rl.") for name in vars(base)}
+        attributes = {flag.argument: getattr(kind, path) for path, flag in self.fields.items() if path in users}
+        return {**next(iter(kind.presets.values()), {}), **own, **attributes, **kind.flag_defaults}
+
+
+BUILT_IN_FLAGS = list(dict.fromkeys(flag for kind in BUILT_IN for flag in Declared.of(kind).flags))
+
+
+def named_in(words: Sequence[str]) -> str:
+    """The value of `--rl-algorithm`, which says what other flags the parser needs."""
+    parser = argparse.ArgumentParser(prog="megatron-rl", add_help=False, allow_abbrev=False)
+    parser.add_argument("--rl-algorithm", nargs="?", const=DEFAULT, default=DEFAULT)
+    return parser.parse_known_args(words)[0].rl_algorithm
+
+
+def load(name: str) -> Declared:
     if name in PRESETS:
-        kind, defaults = getattr(algorithms, PRESETS[name][0]), PRESETS[name][1]
-    elif is_import_path(name):
-        kind = _users_class(name)
-        defaults = _users_defaults(kind)
-    else:
+        return Declared.of(PRESETS[name])
+    if not is_import_path(name):
         raise UserError(f"unknown --rl-algorithm {name!r}; {suggestion(name, PRESETS)} (or write file.py:Class)")
-    for unknown in defaults.keys() - flags.values.keys():
-        raise UserError(f"{name} has a default for the unknown argument {unknown!r}; {suggestion(unknown, FIELDS)}")
-    flags = flags.with_defaults(**defaults)
-
-    own = {field.name for field in dataclasses.fields(kind)}
-    for argument, path in FIELDS.items():
-        if argument in flags.given and path.partition(".")[0] not in own:
-            if argument not in MEGATRON_FIELDS or (flags.changed(argument) and flags[argument]):
-                raise UserError(f"{flags.given[argument]} does not go with --rl-algorithm {name}; remove one of them")
-            flags.no_effect([argument], f"with --rl-algorithm {name}")  # launch scripts spell out Megatron's defaults
-    if "kl_beta" not in own:
-        flags = flags.with_values(grpo_kl_beta=0.0)
-    if flags.grpo_filter_groups_with_same_reward:
-        flags = flags.with_defaults(rl_filter_groups="reward")
-    if flags.oreal_reward_model is False:
-        flags = flags.with_defaults(oreal_trajectories="all", oreal_freeze_steps=0)
-    if issubclass(kind, algorithms.OREAL) and "rl_reward_model_min_lr" not in defaults:
-        flags = flags.with_defaults(rl_reward_model_min_lr=flags.rl_reward_model_lr / 5)  # as published
-    if flags.rl_overlong_buffer and not flags.rl_overlong_penalty:
-        flags = flags.with_defaults(rl_overlong_penalty=1.0)
-    return flags, kind
-
-
-def build_algorithm(kind: type[Algorithm], flags: Flags, schedule: Schedule) -> Algorithm:
-    try:
-        plain = kind()
-    except Exception as error:
-        raise UserError(f"--rl-algorithm {flags.rl_algorithm} {describe(error)}; give every field a default") from error
-    values: dict[str, Any] = {"max_new_tokens": flags.rl_max_new_tokens or flags.inference_max_seq_length}
-    values["max_length"] = flags.inference_max_seq_length
-    own = {field.name for field in dataclasses.fields(kind)}
-    for argument, path in FIELDS.items():
-        name, _, part = path.partition(".")
-        if name in own and (value := flags[argument]) is not None:
-            values[name] = (
-                dataclasses.replace(values.get(name, getattr(plain, name)), **{part: value}) if part else value
-            )
-    algorithm = kind(**values)
-    _refuse_contradictions(flags, algorithm, schedule)
-    _note_idle_flags(flags, algorithm, schedule)
-    return algorithm
-
-
-def _users_class(name: str) -> type[Algorithm]:
     with located("--rl-algorithm"):
         kind = load_object(name, Path.cwd())
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
@@ -84,98 +92,169 @@ def _users_class(name: str) -> type[Algorithm]:
     for method in ("advantages", "loss"):
         if getattr(kind, method) is getattr(Algorithm, method):
             raise UserError(f"--rl-algorithm {name} has no {method} method; define it")
-    shadowed = ({field.name for field in dataclasses.fields(kind)} & vars(kind).keys()) - set(FIELDS.values())
+    if any(isinstance(value, dataclasses.Field) for base in kind.__mro__ for value in vars(base).values()):
+        raise UserError(f"--rl-algorithm {name} declares fields; put @dataclass(frozen=True, kw_only=True) above it")
+    try:
+        declared = Declared.of(kind)
+        models = list(declared.plain.auxiliary_models)
+    except Exception as error:
+        raise UserError(f"--rl-algorithm {name} {describe(error)}; give every field a default") from error
+    shadowed = ({field.name for field in dataclasses.fields(kind)} & vars(kind).keys()) - declared.fields.keys()
     if shadowed and "__dataclass_fields__" not in vars(kind):
         raise UserError(f"--rl-algorithm {name} sets {shadowed.pop()}, which flags fill; put those in flag_defaults")
-    return kind
+    for model in models:
+        if not re.fullmatch(r"[a-z][a-z0-9_]*_model", model) or model == "starting_model":
+            raise UserError(f"--rl-algorithm {name} has an auxiliary model {model!r}; name it like value_model")
+    return declared
 
 
-def _users_defaults(kind: type[Algorithm]) -> dict[str, Any]:
-    """Those of the method that it extends, then the fields that it sets, then its `flag_defaults`."""
-    extended = (preset for base, preset in PRESETS.values() if issubclass(kind, getattr(algorithms, base)))
-    own = {name for base in kind.__mro__ if not base.__module__.startswith("megatron_rl.") for name in vars(base)}
-    fields = {argument: getattr(kind, path) for argument, path in FIELDS.items() if path in own}
-    return next(extended, {}) | fields | dict(kind.flag_defaults)
+def options(name: str) -> dict[str, dict[str, dict[str, typing.Any]]]:
+    """By section of the help and by flag, argparse's keywords: for all built-in algorithms, and for this one."""
+    sections: dict[str, dict[str, dict[str, typing.Any]]] = {_GENERAL: {}}
+    seen = set[Flag]()
+    for declared in [*map(Declared.of, BUILT_IN), load(name)]:
+        kind, defaults = type(declared.plain), declared.field_defaults | declared.defaults
+        title = _GENERAL if kind is PRESETS[DEFAULT] else kind.__name__
+        for flag in declared.flags:
+            if flag in seen or flag.help is None:
+                continue
+            if any(flag.name == other.name for other in seen):
+                raise clash(name, flag.name)
+            seen.add(flag)
+            depends_on_the_algorithm = flag.model and flag in BUILT_IN_FLAGS
+            default = None if depends_on_the_algorithm else defaults.get(flag.argument)
+            text = flag.help if default is None else f"{flag.help} (default: {shown(default)})"
+            section = sections.setdefault(f"The {role(flag.model)}" if flag.model else title, {})
+            section[flag.name] = {**_parsing(flag), "help": text}
+    return sections
 
 
-def _refuse_contradictions(flags: Flags, algorithm: Algorithm, schedule: Schedule) -> None:
-    second = algorithm.reward_model
-    low, high = algorithm.filter.accuracy_bounds
-    optimisation = second.optimisation if second else None
-    levels = [level for level in (flags.oreal_positive_level, flags.oreal_negative_level) if level is not None]
-    clashes = {
-        "--rl-ratio-against generator is a correction itself; remove --rl-inference-logprobs-is-correction": (
-            flags.rl_ratio_against == "generator" and flags.rl_inference_logprobs_is_correction
-        ),
-        "--rl-importance-sampling-mask has no weights to mask; add --rl-inference-logprobs-is-correction and "
-        "--rl-importance-sampling-truncation-coef": flags.rl_importance_sampling_mask
-        and not (flags.rl_inference_logprobs_is_correction and flags.rl_importance_sampling_truncation_coef),
-        "--rl-dual-clip does not go with the cispo loss, which clips only a weight; remove it": (
-            flags.rl_policy_loss == "cispo" and flags.rl_dual_clip and "rl_dual_clip" in flags.given
-        ),
-        "--grpo-filter-groups-with-same-reward contradicts --rl-filter-groups; remove one of them": (
-            flags.grpo_filter_groups_with_same_reward and algorithm.filter.constant != "reward"
-        ),
-        "with --grpo-group-size 1 every group is constant, and would be filtered out; raise it": (
-            schedule.group_size == 1
-            and (algorithm.filter.constant != "none" or second is not None)
-            and not flags.skip_train
-        ),
-        "--rl-accuracy-bounds must be two numbers from 0 to 1, the lower first": not 0 <= low <= high <= 1,
-        f"--rl-overlong-buffer exceeds the limit of {algorithm.max_new_tokens} tokens; lower it": (
-            (flags.rl_overlong_buffer or 0) > algorithm.max_new_tokens
-        ),
-        f"--rl-algorithm {flags.rl_algorithm} takes one step a collection; remove --grpo-iterations and "
-        "--global-batch-size": algorithm.is_on_policy and schedule.steps_per_rollout_batch > 1,
-        "--oreal-freeze-steps would train nothing under --no-oreal-reward-model; remove one of them": (
-            second is None and flags.oreal_freeze_steps
-        ),
-        "a threshold of 1 or a top-k share of 0 leaves no token; change --oreal-positive-level or -negative-level": (
-            (0 if flags.oreal_token_weights == "top-k" else 1) in levels
-        ),
-        "--rl-reward-model-min-lr may not exceed --rl-reward-model-lr; lower it": (
-            optimisation and (optimisation.min_lr or 0) > optimisation.lr
-        ),
-    }
-    for message, holds in clashes.items():
-        if holds:
-            raise UserError(message)
-    for name in filter(flags.changed, _FOR_ONE_MODEL if optimisation else ()):
-        raise UserError(f"{flags.given[name]} does not go with a second trained model; remove it")
-    if second is not None and type(algorithm).rate is Algorithm.rate and flags.langrl_env_config and flags.eval_iters:
-        raise UserError(f"--rl-algorithm {flags.rl_algorithm} has a reward model but no rate method; define it")
-    if second is None:
-        for name in flags.given:
-            if name.startswith(("rl_reward_model", "oreal_token_weights", "oreal_positive_l", "oreal_negative_l")):
-                raise UserError(f"{flags.given[name]} needs a reward model, and this algorithm has none; remove it")
+def weights_arguments(flags: Flags) -> list[str]:
+    """Those that name the starting weights of this algorithm's auxiliary models."""
+    return [flag.argument for flag in load(flags.rl_algorithm).weights]
 
 
-def _note_idle_flags(flags: Flags, algorithm: Algorithm, schedule: Schedule) -> None:
-    second, groups = algorithm.reward_model, algorithm.filter
-    estimator = getattr(getattr(algorithm, "baseline", None), "estimator", None)
-    training = [name for name in FIELDS if name.startswith("rl_reward_model")]
-    idle = [
-        (
-            not (algorithm.needs_reference or (second and second.needs_reference)),
-            "rl_reference_model",
-            "with --grpo-kl-beta 0",
-        ),
-        (flags.grpo_kl_beta == 0, "rl_kl_estimator", "with --grpo-kl-beta 0"),
-        (estimator != "grpo", "rl_advantage_std rl_advantage_eps", f"with the {estimator} advantage"),
-        (flags.rl_ratio_against != "generator", "rl_ratio_clamp", "without --rl-ratio-against generator"),
-        (not flags.rl_overlong_penalty, "rl_overlong_buffer", "with --rl-overlong-penalty 0"),
-        (groups.constant == "none", "rl_filter_rounds", "when constant groups are kept"),
-        (not groups.is_active, "rl_accuracy_bounds rl_filter_cut_off", "without --rl-oversample-factor above 1"),
-        (flags.prime_granularity == "whole", "prime_lambda prime_use_gt", "with --prime-granularity whole"),
-        (not flags.prime_lambda and flags.prime_granularity != "whole", "prime_use_gt", "with --prime-lambda 0"),
-        (flags.prime_update == "none", " ".join(["prime_loss", *training]), "with --prime-update none"),
-    ]
-    for holds, names, reason in idle:
-        if holds:
-            flags.no_effect(names.split(), reason)
-    if groups.oversample > 1 and groups == dataclasses.replace(type(groups)(), oversample=groups.oversample):
-        flags.warn("--rl-oversample-factor has no filter to choose by; add --rl-accuracy-bounds")
-    if second and second.optimisation is None and flags.rl_reward_model is None:
-        flags.warn("the reward model is the starting policy and never learns; pass --rl-reward-model")
-    if schedule.iterations and not any(map(algorithm.trains_policy, range(schedule.iterations))):
-        flags.warn(f"the policy is frozen in all {schedule.iterations} steps; lower --oreal-freeze-steps")
+def own_arguments(flags: Flags) -> set[str]:
+    """Those that a user's algorithm adds."""
+    return {flag.argument for flag in load(flags.rl_algorithm).own_flags}
+
+
+def clash(name: str, flag: str) -> UserError:
+    return UserError(f"--rl-algorithm {name} declares {flag}, which is a flag already; give it another name")
+
+
+def role(model: str) -> str:
+    """An auxiliary model as messages and a run's identity name it."""
+    return model.replace("_", " ")
+
+
+def shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    if isinstance(value, list | tuple):
+        return " ".join(map(shown, value))
+    return f"{value:g}".replace("e-0", "e-") if isinstance(value, float) else str(value)
+
+
+def _parsing(flag: Flag) -> dict[str, object]:
+    kind = flag.annotation.__value__ if isinstance(flag.annotation, typing.TypeAliasType) else flag.annotation
+    if typing.get_origin(kind) in (types.UnionType, typing.Union):
+        kind = next(each for each in typing.get_args(kind) if each is not types.NoneType)
+    origin, members, metavar = typing.get_origin(kind), typing.get_args(kind), flag.usage.partition(" ")[2] or "X"
+    if kind is bool:
+        return {"action": argparse.BooleanOptionalAction}
+    if kind in (int, float, str):
+        return {"type": kind, "metavar": metavar}
+    if origin is typing.Literal and all(isinstance(each, str) for each in members):
+        return {"choices": members}
+    if origin is tuple and members[0] in (int, float, str):
+        return {"type": members[0], "metavar": metavar, "nargs": "+" if ... in members else len(members)}
+    raise UserError(f"{flag.name} fills a {kind}; use bool, int, float, str, a Literal of strings or a tuple")
+
+
+def adopt_preset(flags: Flags) -> tuple[Flags, Declared]:
+    """Refuse other algorithms' flags and values out of range, and give the rest this algorithm's defaults."""
+    name, declared = flags.rl_algorithm, load(flags.rl_algorithm)
+    defaults = PRESETS[name].presets[name] if name in PRESETS else declared.defaults
+    arguments = {flag.argument for flag in declared.flags}
+    for flag in BUILT_IN_FLAGS:
+        if flag.argument in flags.given and flag.argument not in arguments:
+            if flag.help is not None or (flags.changed(flag.argument) and flags[flag.argument]):
+                raise UserError(
+                    f"{flags.given[flag.argument]} does not go with --rl-algorithm {name}; remove one of them"
+                )
+            flags.no_effect([flag.argument], f"with --rl-algorithm {name}")  # launch scripts spell out Megatron's own
+    for flag in declared.flags:
+        if flag.valid and flag.argument in flags.given:
+            value = flags[flag.argument]
+            if not all(map(flag.valid.holds, value if isinstance(value, list) else [value])):
+                raise UserError(f"{flags.given[flag.argument]} is {value}; it must be {flag.valid.description}")
+    flags = _with_defaults(flags, defaults)
+    if "grpo_kl_beta" not in arguments:
+        flags = flags.with_values(grpo_kl_beta=0.0)
+    return _with_defaults(flags, _filled(declared, flags).dependent_defaults()), declared
+
+
+def build_algorithm(declared: Declared, flags: Flags, schedule: "Schedule") -> Algorithm:
+    algorithm = _filled(declared, flags)
+    algorithm.check_settings(
+        RunPlan(
+            algorithm_name=flags.rl_algorithm,
+            group_size=schedule.group_size,
+            steps=schedule.iterations,
+            steps_per_rollout_batch=schedule.steps_per_rollout_batch,
+            trains=not flags.skip_train,
+            evaluates=bool(flags.langrl_env_config and flags.eval_iters),
+            given=flags.given,
+            warn=flags.warn,
+            no_effect=flags.no_effect,
+        )
+    )
+    models = algorithm.auxiliary_models
+    if models.keys() != declared.plain.auxiliary_models.keys():
+        raise UserError(
+            f"--rl-algorithm {flags.rl_algorithm} must name the same auxiliary models under all flags; "
+            "give None for one that it does not use"
+        )
+    for weights in declared.weights:
+        _check_model(flags, declared, weights, models[weights.model])
+    if not (algorithm.needs_reference or any(spec and spec.needs_reference for spec in models.values())):
+        flags.no_effect(["rl_reference_model"], "with --grpo-kl-beta 0")
+    return algorithm
+
+
+def _with_defaults(flags: Flags, defaults: FlagValues) -> Flags:
+    if unknown := min(defaults.keys() - flags.values.keys(), default=None):
+        hint = suggestion(unknown, [flag.argument for flag in BUILT_IN_FLAGS])
+        raise UserError(f"{flags.rl_algorithm} has a default for the unknown argument {unknown!r}; {hint}")
+    return flags.with_defaults(**defaults)
+
+
+def _filled(declared: Declared, flags: Flags) -> Algorithm:
+    """A flag whose value is None leaves its field's default."""
+    length = flags.inference_max_seq_length
+    values = {"max_new_tokens": flags.rl_max_new_tokens or length, "max_length": length}
+    for path, flag in declared.fields.items():
+        if (value := flags[flag.argument]) is not None:
+            name, _, inner = path.partition(".")
+            value = tuple(value) if isinstance(value, list) else value
+            if inner:
+                value = dataclasses.replace(values.get(name, getattr(declared.plain, name)), **{inner: value})
+            values[name] = value
+    return type(declared.plain)(**values)
+
+
+def _check_model(flags: Flags, declared: Declared, weights: Flag, spec: AuxiliaryModel | None) -> None:
+    name = role(weights.model)
+    optimizer = [flag.argument for flag in declared.fields.values() if flag.model == weights.model]
+    if spec is None:
+        if given := [flags.given[argument] for argument in (weights.argument, *optimizer) if argument in flags.given]:
+            raise UserError(f"{given[0]} needs a {name}, and this algorithm has none; remove it")
+    elif spec.optimisation is None:
+        flags.no_effect(optimizer, f"as the {name} is frozen")
+        if flags[weights.argument] is None:
+            flags.warn(f"the {name} is the starting policy and never learns; pass {weights.name}")
+    elif (spec.optimisation.min_lr or 0) > spec.optimisation.lr:
+        raise UserError(f"{weights.name}-min-lr may not exceed {weights.name}-lr; lower it")
+    elif shared := flags.first_changed(_FOR_ONE_MODEL.split()):
+        raise UserError(f"{flags.given[shared]} does not go with a second trained model; remove it")

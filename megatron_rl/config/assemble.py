@@ -66,7 +66,7 @@ def assemble(
     HEARTBEAT.checkpoint = start.iteration if start.is_own else 0
 
     # What follows from the flags, the model and the machine.
-    flags, kind = adopt_preset(flags)
+    flags, declared = adopt_preset(flags)
     flags, graphs = _resolve_model(flags, start)
     if flags.langrl_env_config is None and (flags.rl_replay_rollouts is None or flags.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
@@ -78,7 +78,7 @@ def assemble(
     flags = sizes.resolve_batch_size(layout.resolve_training_layout(flags))
     schedule = sizes.schedule_of(flags, start)
     flags = sizes.resolve_lengths(flags)
-    algorithm = build_algorithm(kind, flags, schedule)
+    algorithm = build_algorithm(declared, flags, schedule)
     tokenizer = models.load_tokenizer(flags, start)
     flags = models.resolve_vocabulary(flags, tokenizer)
     flags, memory = _resolve_memory(flags, start, algorithm, graphs)

@@ -6,6 +6,7 @@ import re
 from collections.abc import Mapping
 from pathlib import Path
 
+from megatron_rl.config.algorithm import own_arguments
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.identity import (
     ORDER,
@@ -79,7 +80,8 @@ def find_position(flags: Flags, start: Start, changes: Changes, schedule: Schedu
     has_new_term = any(
         name in changes and not changes[name][0] for name in ("grpo_kl_beta", "grpo_entropy_term_weight")
     )
-    if position.began_at is not None and (has_new_term or any(map(changes_the_rollouts, changes))):
+    has_other_rollouts = any(map(changes_the_rollouts, changes)) or changes.keys() & own_arguments(flags)
+    if position.began_at is not None and (has_new_term or has_other_rollouts):
         flags.warn("the checkpoint's unfinished rollout batch does not fit the changes, and is sampled again")
         return Position(position.collection, backlog=position.backlog)
     return position.at(iteration, schedule.steps_per_rollout_batch)
@@ -135,7 +137,8 @@ def _settings_digest(flags: Flags, identity: Identity) -> str:
     """Equal for two commands that take the same steps."""
     defaults = as_stored(flags.defaults)
     chosen = {name: value for name, value in identity.settings.items() if value != defaults.get(name)}
-    relevant = sorted((name, value) for name, value in chosen.items() if changes_the_weights(name))
+    own = own_arguments(flags)  # their names say nothing of what they change
+    relevant = sorted((name, value) for name, value in chosen.items() if name in own or changes_the_weights(name))
     return digest([relevant, identity.models, identity.data])
 
 
@@ -151,6 +154,6 @@ def _described(name: str, old: object, new: object) -> str:
         )
     if env_id:
         return f"the weight of environment {env_id} changed from {old} to {new}"
-    if name in ("reference", "reward model", REPLAY):
+    if name in ("reference", REPLAY) or name.endswith(" model"):
         return f"the {name.removeprefix('the ')} changed"
     return f"--{name.replace('_', '-')} changed from {old} to {new}"

@@ -5,7 +5,6 @@ import functools
 import sys
 from pathlib import Path
 
-from megatron_rl.algorithms import OREAL
 from megatron_rl.config import layout, megatron_args, models, sizes
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.sampling import lag_of, sampling_of
@@ -39,8 +38,8 @@ def resolve_environments(
     entries = load_environments(Path(flags.langrl_env_config), context, only_evaluates=flags.skip_train)
     prompts = settings.algorithm.filter.prompts_per_round(schedule.prompts)
     mix = Mix(entries, prompts, flags.seed)
-    if isinstance(settings.algorithm, OREAL) and not flags.rl_replay_rollouts:
-        _warn_of_a_second_pass(flags, mix, schedule.iterations)
+    if (warning := settings.algorithm.second_epoch_warning) and not flags.rl_replay_rollouts:
+        _warn_of_a_second_pass(flags, mix, schedule.iterations, warning)
     if not (mix.shares or flags.rl_replay_rollouts or flags.skip_train):
         raise UserError(f"{flags.langrl_env_config} has only evaluation_only entries; add one to train on")
     held_out = mix.eval_prompts(evaluation.prompts)
@@ -103,9 +102,9 @@ def _evaluation_of(flags: Flags) -> Evaluation:
     )
 
 
-def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int) -> None:
+def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int, warning: str) -> None:
     for env_id, share in mix.shares.items():
         agent = mix.agents[env_id]
         if isinstance(agent, DatasetAgent) and share * iterations > len(agent.epoch_rows):
             steps = max(1, len(agent.epoch_rows) // share)
-            flags.warn(f"OREAL as published ends after one pass over the data: for {env_id}, --train-iters {steps}")
+            flags.warn(f"{warning}: for {env_id}, --train-iters {steps}")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
+from megatron_rl.config import algorithm
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import ARCHITECTURE_MEGATRON_OMITS, Start
 from megatron_rl.digests import digest
@@ -28,7 +29,7 @@ _ARCHITECTURE = f"""
 # What these name is known by its content, or is where and on what the run lives.
 _PLACES = """
     hf_model tokenizer_model pretrained_checkpoint load save langrl_env_config rl_output_dir rl_replay_rollouts
-    rl_reference_model rl_reward_model rl_model_family rl_dry_run dataset eval_dataset
+    rl_reference_model rl_model_family rl_dry_run dataset eval_dataset
     rl_vllm_url rl_vllm_push rl_vllm_weights_dir rl_vllm_timeout rl_reference_url rl_offload_reference
     rl_inference_layers rl_peak_tflops"""
 _TEXT_FOR_A_TOKENIZER = "What is 76 + 1?\n\n  Ça dépend: $\\frac{x_1}{2}$ 答案"
@@ -66,17 +67,22 @@ def describe_run(
         or (start.huggingface and start.huggingface.fingerprint()),
         "tokenizer": tokenizer and digest(tokenizer.encode_piece(_TEXT_FOR_A_TOKENIZER, special=False)),
         "reference": weights_of(flags.rl_reference_model),
-        "reward model": weights_of(flags.rl_reward_model),
     }
+    declared = algorithm.load(flags.rl_algorithm)
+    for flag in declared.weights:
+        models[algorithm.role(flag.model)] = weights_of(flags[flag.argument])
     trained_on = [] if recorded else [entry for entry in entries if entry.weight > 0]
     data = {entry.agent.env_id: _data_digest(entry.agent, start) for entry in trained_on}
     data |= {REPLAY: _sampled_bytes(recorded[:1])} if recorded else {}
+    of_algorithms = [*algorithm.BUILT_IN_FLAGS, *declared.own_flags]
+    names = {flag.argument for flag in of_algorithms}
     presets = {
-        name: value for name, value in flags.values.items() if name.startswith(("rl_", "grpo_", "oreal", "prime"))
+        name: value for name, value in flags.values.items() if name.startswith(("rl_", "grpo_")) or name in names
     }
+    places = {*_PLACES.split(), *(flag.argument for flag in of_algorithms if flag.names_weights)}
     settings = {**presets, **flags.typed, **flags.recorded}
     settings = {name: value for name, value in settings.items() if name in flags.defaults}
-    settings = {name: value for name, value in settings.items() if name not in _PLACES.split()}
+    settings = {name: value for name, value in settings.items() if name not in places}
     settings["inference_max_seq_length"] = flags.inference_max_seq_length  # it follows --seq-length, unless given
     for entry in trained_on:
         settings |= {f"{entry.agent.env_id}: {name}": value for name, value in _environment(entry).items()}

@@ -13,6 +13,7 @@ from megatron.training.vocab_utils import calculate_padded_vocab_size
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.algorithms.auxiliary import AuxiliaryModel
 from megatron_rl.config import megatron_args
+from megatron_rl.config.algorithm import weights_arguments
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.lora import adapter_hooks
 from megatron_rl.config.options import IMAGE_SETTINGS
@@ -227,7 +228,8 @@ def check_image_flags(flags: Flags, start: Start) -> None:
         return
     if not vision.has_whole_tiles and (flags.rl_generator == "vllm" or flags.rl_reference_url):
         raise UserError("vLLM takes tiles of the vision tower's own size alone; change --rl-image-tile-size to that")
-    for name in ["rl_reward_model"] if flags.rl_reference_url else ["rl_reward_model", "rl_reference_model"]:
+    local_reference = [] if flags.rl_reference_url else ["rl_reference_model"]
+    for name in (*weights_arguments(flags), *local_reference):
         other = flags[name]
         if other and not checkpoint_exists(other) and not vision.is_in(open_model(other, flags.rl_model_family)):
             raise UserError(

@@ -4,7 +4,7 @@ import argparse
 import textwrap
 from typing import Any
 
-from megatron_rl.config.algorithm_flags import GENERAL, PRESETS, REWARD_MODEL, options
+from megatron_rl.config import algorithm
 from megatron_rl.runtime.command import positive
 
 _ADDED: dict[str, dict[str, Any]] = {
@@ -22,8 +22,9 @@ _ADDED: dict[str, dict[str, Any]] = {
     },
     "--rl-algorithm": {
         "metavar": "NAME",
-        "default": "grpo",
-        "help": f"a set of defaults, over which flags win: {', '.join(PRESETS)}; or your own, as file.py:Class",
+        "default": algorithm.DEFAULT,
+        "help": f"a set of defaults, over which flags win: {', '.join(algorithm.PRESETS)}; or your own, as "
+        "file.py:Class",
     },
     "--rl-max-new-tokens": {
         "metavar": "N",
@@ -162,10 +163,6 @@ IMAGES: dict[str, dict[str, Any]] = {
     },
 }
 IMAGE_SETTINGS = [flag[2:].replace("-", "_") for flag in IMAGES]
-_REWARD_MODEL = {
-    "--rl-reward-model": {"metavar": "M", "help": "its starting weights, given like the reference's"},
-    **options(REWARD_MODEL),
-}
 
 MEGATRON_RL = {
     "--langrl-env-config FILE": "the environment file: datasets and rewards",
@@ -232,12 +229,18 @@ MEGATRON_COMMON = {
 }
 
 
-def add_flags(parser: argparse.ArgumentParser) -> None:
+def add_flags(parser: argparse.ArgumentParser, algorithm_name: str = algorithm.DEFAULT) -> None:
     group = parser.add_argument_group("megatron_rl")
-    for flag, parsing in (_ADDED | _LORA | SERVERS | IMAGES | options(GENERAL) | _REWARD_MODEL).items():
+    for flag, parsing in (_ADDED | _LORA | SERVERS | IMAGES).items():
         group.add_argument(flag, **parsing)
     for name in ("dist_ckpt_optim_fully_reshardable", "moe_permute_fusion"):  # Megatron has these off by default
         group.add_argument(f"--no-{name.replace('_', '-')}", action="store_false", dest=name)
+    for section in algorithm.options(algorithm_name).values():
+        for flag, parsing in section.items():
+            taken = {*parser._option_string_actions, *(action.dest for action in parser._actions), "rank", "world_size"}
+            if taken & {flag, f"--no-{flag[2:]}", flag[2:].replace("-", "_")}:
+                raise algorithm.clash(algorithm_name, flag)
+            group.add_argument(flag, **parsing)
 
 
 _FOR_EVALUATION = """
@@ -246,7 +249,7 @@ _FOR_EVALUATION = """
     --rl-generator --rl-vllm-url"""
 
 
-def short_help() -> str:
+def short_help(algorithm_name: str = algorithm.DEFAULT) -> str:
     usage = "usage: megatron-rl train --hf-model M --langrl-env-config ENV.yaml --train-iters N --lr LR [flags]"
     sections = {
         "RL flags": _described(_ADDED) | MEGATRON_RL,
@@ -254,8 +257,7 @@ def short_help() -> str:
         "LoRA": _described(_LORA),
         "vLLM servers, and where the reference lives": _described(SERVERS),
         "Images": _described(IMAGES),
-        "Variants of the advantage and the loss": _described(options(GENERAL)),
-        "The reward model of OREAL and PRIME": _described(_REWARD_MODEL),
+        **{title: _described(table) for title, table in algorithm.options(algorithm_name).items()},
     }
     return _help(usage, sections)
 
@@ -294,11 +296,11 @@ def _help(usage: str, sections: dict[str, dict[str, str]]) -> str:
     return "\n".join(lines)
 
 
-def full_help() -> str:
+def full_help(algorithm_name: str) -> str:
     from megatron.training.arguments import add_megatron_arguments
 
     parser = argparse.ArgumentParser(usage=argparse.SUPPRESS, add_help=False, formatter_class=_PlainFormatter)
-    return f"{short_help()}\n\nAll of Megatron's flags:\n\n{add_megatron_arguments(parser).format_help()}"
+    return f"{short_help(algorithm_name)}\n\nAll of Megatron's flags:\n\n{add_megatron_arguments(parser).format_help()}"
 
 
 class _PlainFormatter(argparse.HelpFormatter):

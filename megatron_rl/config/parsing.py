@@ -8,6 +8,7 @@ from typing import NoReturn
 
 from megatron.training.arguments import parse_args
 
+from megatron_rl.config import algorithm
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.options import add_flags
 from megatron_rl.device import machine
@@ -66,7 +67,7 @@ def parse_flags(words: Sequence[str]) -> Flags:
             close = difflib.get_close_matches(unknown, parser._option_string_actions, n=1)
             raise UserError(f"{message}; " + (f"did you mean {close[0]}?" if close else "see --help"))
 
-        add_flags(parser)
+        add_flags(parser, algorithm.named_in(words))
         parser._option_string_actions["--rl-sequence-packing-algo"].choices = ["balanced", "fifo", "round-robin"]
         parser.set_defaults(**_DEFAULTS, **({} if machine.has_gpu() else _CPU_DEFAULTS))
         parser.error = refuse  # type: ignore[method-assign]

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.config import megatron_args
+from megatron_rl.config.algorithm import weights_arguments
 from megatron_rl.config.damage import last_sound, require_sound_weights
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.options import IMAGE_SETTINGS
@@ -65,7 +66,7 @@ def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> t
     """A checkpoint in `--save` is always continued, so that a requeued command never starts again."""
     start = _find_sound_checkpoints(flags, on_first_rank)
     _protect_earlier_results(flags, output_dir, start)
-    others = [(flags.rl_reference_model, None), (flags.rl_reward_model, None)]
+    others = [(flags[name], None) for name in ("rl_reference_model", *weights_arguments(flags))]
     require_sound_weights(flags, [(start.checkpoint, start.checkpoint_step), *others], on_first_rank)
     if start.is_own and (start.state or start.checkpoint or flags.finetune or _loads_elsewhere(flags)):
         flags = _let_starting_flags_lapse(flags, start)
@@ -191,7 +192,7 @@ def _protect_earlier_results(flags: Flags, output_dir: Path, start: Start) -> No
             f"{flags.save} continues from step {start.iteration} but holds step {later[-1]} too, which a requeue would "
             "take up; move the later ones away, or pass it as --load with a new --rl-output-dir and --save"
         )
-    for name in ("hf_model", "rl_reference_model", "rl_reward_model"):
+    for name in ("hf_model", "rl_reference_model", *weights_arguments(flags)):
         if name in flags.given and Path(flags[name]).resolve().is_relative_to((output_dir / "hf").resolve()):
             raise UserError(f"{flags.given[name]} is an export that this run would replace; change --rl-output-dir")
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from megatron_rl.config.algorithm import weights_arguments
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.options import MEGATRON_RL
 from megatron_rl.device.machine import gpu_lack
@@ -133,7 +134,7 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         lambda value: 0 < value < math.inf,
         """
         grpo_prompts_per_step grpo_group_size grpo_iterations rl_eval_samples rl_max_new_tokens rl_dry_run
-        rl_sequence_packing_max_sequences_per_bin rl_importance_sampling_truncation_coef seed seq_length
+        rl_sequence_packing_max_sequences_per_bin seed seq_length
         train_iters train_samples global_batch_size micro_batch_size log_interval save_interval
         inference_max_seq_length inference_max_requests inference_dynamic_batching_max_requests
         inference_dynamic_batching_block_size inference_dynamic_batching_buffer_size_gb
@@ -141,27 +142,18 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         expert_model_parallel_size expert_tensor_parallel_size refit_execution_batch_bytes
         rl_inference_tensor_model_parallel_size rl_inference_pipeline_model_parallel_size
         rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers
-        rl_ratio_clamp rl_overlong_buffer rl_filter_rounds prime_beta prime_batch_size max_tokens_to_oom
-        rl_keep_checkpoints rl_keep_rollouts rl_keep_exports save_retain_interval ckpt_step exit_interval
-        distributed_timeout_minutes distributed_timeout_seconds_after_init rl_peak_tflops""",
+        max_tokens_to_oom rl_keep_checkpoints rl_keep_rollouts rl_keep_exports save_retain_interval ckpt_step
+        exit_interval distributed_timeout_minutes distributed_timeout_seconds_after_init rl_peak_tflops""",
     ),
     "positive, or -1 for all": (lambda value: value > 0 or value == -1, "rl_prompts_per_eval"),
     "0 or more": (
         lambda value: 0 <= value < math.inf,
         """
-        grpo_clamp_eps_lower grpo_clamp_eps_upper grpo_kl_beta lr min_lr weight_decay rl_default_temperature
-        rl_eval_temperature rl_export_hf_interval rl_advantage_eps rl_overlong_penalty rl_reward_model_lr
-        rl_reward_model_min_lr rl_reward_model_warmup_iters rl_reward_model_weight_decay rl_reward_model_clip_grad
-        oreal_freeze_steps oreal_positive_weight oreal_negative_weight prime_outcome_weight prime_process_weight
+        lr min_lr weight_decay rl_default_temperature rl_eval_temperature rl_export_hf_interval
         rl_rollout_bank_max_bytes inference_logging_step_interval rl_save_interval_minutes rl_max_empty_batches""",
     ),
-    "1 or more": (lambda value: 1 <= value < math.inf, "rl_oversample_factor"),
-    "above 1, or 0 for off": (lambda value: value == 0 or 1 < value < math.inf, "rl_dual_clip"),
-    "finite": (math.isfinite, "grpo_entropy_term_weight rl_generation_lag"),
-    "between 0 and 1": (
-        lambda value: 0 <= value <= 1,
-        "rl_default_top_p rl_max_failed_share oreal_positive_level oreal_negative_level prime_lambda",
-    ),
+    "finite": (math.isfinite, "rl_generation_lag"),
+    "between 0 and 1": (lambda value: 0 <= value <= 1, "rl_default_top_p rl_max_failed_share"),
 }
 
 
@@ -227,7 +219,7 @@ def _note_idle_flags(flags: Flags) -> None:
         flags.no_effect(["rl_profile_dir"], "without --rl-profile")
     if flags.rl_rollout_only:
         flags.no_effect(
-            ["lr", "rl_export_hf_interval", "rl_reference_model", "rl_reward_model"], "with --rl-rollout-only"
+            ["lr", "rl_export_hf_interval", "rl_reference_model", *weights_arguments(flags)], "with --rl-rollout-only"
         )
     if flags.rl_rollout_only or flags.skip_train or not flags.hf_model or flags.rl_export_hf_interval == 0:
         flags.no_effect(["rl_keep_exports"], "when nothing is exported")

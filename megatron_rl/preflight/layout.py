@@ -5,6 +5,7 @@ import math
 import re
 from dataclasses import dataclass
 
+from megatron_rl.config.algorithm import BUILT_IN_FLAGS
 from megatron_rl.errors import UserError
 from megatron_rl.preflight.workload import Size
 
@@ -14,7 +15,7 @@ SEPARATE_MODEL = r"^--rl-inference-.*-parallel-size"
 GENERATION = r"^--(rl-)?inference-|^--refit-|^--rl-(offload|kv)-|routing-replay|chunked-prefill"
 # The checks choose the model, the data, the loss, the optimizer's settings and the folders.
 _NOT_THE_USERS = re.compile(
-    r"^--(hf-model|langrl-|grpo-|oreal-|prime-|train-|(min-)?lr|adam-|optimizer$|weight-decay|clip-grad|seq-length"
+    r"^--(hf-model|langrl-|grpo-|train-|(min-)?lr|adam-|optimizer$|weight-decay|clip-grad|seq-length"
     r"|global-batch-size|inference-max-seq-length|(no-)?save|(no-)?load|pretrained-|finetune|exit-|eval-|skip-train)"
     r"|^--rl-(?!inference-.*-parallel-size|inference-layers|offload-|kv-|.*cuda-graph|.*sequence-packing|prefix-sharing)"
 )
@@ -38,7 +39,8 @@ class Layout:
                 raise UserError(f"{word} is not a flag; give the layout's flags alone, without a recipe or command")
             else:
                 values.append(word)
-        if own := next(filter(_NOT_THE_USERS.search, flags), None):
+        of_algorithms = {flag.name for flag in BUILT_IN_FLAGS}
+        if own := next((flag for flag in flags if flag in of_algorithms or _NOT_THE_USERS.search(flag)), None):
             raise UserError(f"{own} is for the checks to choose; give only flags for layout, precision and memory")
         if "--fp16" in flags:
             raise UserError("the checks have no tolerances for --fp16; remove it")

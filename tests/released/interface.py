@@ -57,7 +57,7 @@ def classes():
     found = {name: getattr(package, name) for package in (envs, algorithms) for name in package.__all__}
     found |= {name: getattr(rollout, name) for name in ("Prompt", "Rollout", "Group", "Image")}
     _, found["what prepare receives"], _ = typing.get_type_hints(algorithms.Algorithm.prepare).values()
-    found["Tokens.totals"] = typing.get_type_hints(algorithms.Tokens)["totals"]
+    found["Tokens.totals"] = typing.get_type_hints(algorithms.Tokens, localns={"Tensor": object})["totals"]
     return found
 
 

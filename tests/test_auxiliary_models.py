@@ -268,7 +268,7 @@ def test_the_reward_model_starts_from_a_checkpoint_and_is_clipped_on_its_own(tmp
         ("--rl-reward-model x", "needs a reward model"),
         ("--rl-algorithm oreal --no-oreal-reward-model --rl-reward-model-lr 1", "needs a reward model"),
         ("--rl-algorithm oreal --no-oreal-reward-model --oreal-freeze-steps 1", "would train nothing"),
-        ("--rl-algorithm oreal --grpo-iterations 2", "one step a collection"),
+        ("--rl-algorithm oreal --grpo-iterations 2", "one step a rollout batch"),
         ("--rl-algorithm oreal --oreal-positive-level 1", "leaves no token"),
         ("--rl-algorithm oreal --rl-reward-model-min-lr 1", "may not exceed"),
         ("--rl-algorithm prime --rl-reward-model ./gone", "not found"),
