@@ -18,7 +18,7 @@ PRESETS = ("grpo", "dr-grpo", "dapo", "gspo", "cispo", "rloo", "oreal", "prime")
 SCORE, RANKING = "eval/sums/pass@1", "eval/sums/reward_model_accuracy"
 TASK = ["--hf-model", "HuggingFaceTB/SmolLM2-135M-Instruct", "--rl-max-new-tokens", "16", "--seq-length", "1024"]
 TASK += ["--langrl-env-config", str(EXAMPLES / "quickstart" / "env.yaml")]
-# Eight collections, each trained on twice: with one pass the ratio is 1, and the presets' clipping would not differ.
+# Eight rollout batches, each trained on twice: with one pass the ratio is 1, and no preset would clip.
 FAMILY = "--grpo-prompts-per-step 8 --grpo-group-size 8 --train-iters 16 --lr 1e-5 --lr-decay-style linear"
 FAMILY += " --eval-interval 4 --rl-prompts-per-eval 64"
 

@@ -180,7 +180,8 @@ def test_the_pages_that_the_source_names_exist():
 def known_flags():
     from megatron.training.arguments import add_megatron_arguments
 
-    add_flags(train := add_megatron_arguments(argparse.ArgumentParser()))
+    train = add_megatron_arguments(argparse.ArgumentParser())
+    add_flags(train, f"{ROOT}/examples/own_algorithm/learned_baseline.py:LearnedBaseline")
     parsed = {
         flag for parser in (train, *flags_page.command_parsers().values()) for flag in parser._option_string_actions
     }

@@ -65,7 +65,7 @@ def grpo(model, old, reference, batch, low=0.01, high=0.01, beta=0.0, eta=0.0, c
 
 
 def descend(folder, reference, batches, lr, **options):
-    """Plain gradient descent over one collection's batches: each step's (metrics, gradients, new weights)."""
+    """Plain gradient descent over one rollout batch's mini-batches: each step's (metrics, gradients, new weights)."""
     model, old, frozen = load(folder), load(folder), load(reference)
     history = []
     for batch in batches:

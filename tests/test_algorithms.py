@@ -94,7 +94,7 @@ def assert_same_with_gradients(actual, expected, responses, *names):
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-6)
 
 
-class Bench:
+class Runner:
     """One rank, whose reward model gives each response's `model` and never changes."""
 
     def __init__(self, rng, responses):
@@ -180,9 +180,9 @@ def test_oreal(seed):
             r["adv"] = [2 * (size - right if r["correct"] else -right) / (size - 1)] * rollout.loss_tokens
             r["weight"] = specification.oreal_weights(r["scores"], r["correct"], mode, levels[r["correct"]])
             r["weight"] = r["weight"] if has_model else [1] * rollout.loss_tokens
-    algorithm.prepare(groups, bench := Bench(rng, responses))
+    algorithm.prepare(groups, runner := Runner(rng, responses))
     if has_model:
-        assert_same_with_gradients(bench.loss, specification.oreal_reward_loss(responses), responses, "model")
+        assert_same_with_gradients(runner.loss, specification.oreal_reward_loss(responses), responses, "model")
     expected = sum(specification.oreal_loss(responses, **options))
     assert_same_with_gradients(packed_loss(rng, algorithm, groups, responses), expected, responses, "now")
 
@@ -201,9 +201,9 @@ def test_prime(seed):
             own - base for own, base in zip(r["model"], r["ref" if reference == "frozen" else "old"], strict=True)
         ]
         r["q_before"] = specification.sg(sum(r["q"]))
-    algorithm.prepare(rng.sample(groups, len(groups)), bench := Bench(rng, responses))
+    algorithm.prepare(rng.sample(groups, len(groups)), runner := Runner(rng, responses))
     losses = [specification.prime_reward_loss(r, by_group[r["group"]], kind, 0.3) for r in responses]
-    assert_same_with_gradients(bench.loss, sum(losses) / len(losses), responses, "model")
+    assert_same_with_gradients(runner.loss, sum(losses) / len(losses), responses, "model")
     specification.prime_advantages(by_group, **options)
     for rollout in (rollout for group in groups for rollout in group.rollouts):
         assert rollout.token_notes["advantage"] == pytest.approx(responses[rollout.row]["adv"], abs=1e-6)
@@ -223,8 +223,8 @@ def test_prime(seed):
 )
 def test_prime_runs_only_the_passes_that_it_needs(update, loss, passes):
     groups, responses = draw(rng := random.Random(0))
-    PRIME(update=update, reward_loss=loss).prepare(groups, bench := Bench(rng, responses))
-    assert bench.calls == ["reference", *passes]
+    PRIME(update=update, reward_loss=loss).prepare(groups, runner := Runner(rng, responses))
+    assert runner.calls == ["reference", *passes]
 
 
 def test_oreal_on_paper():

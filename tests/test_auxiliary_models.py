@@ -26,17 +26,17 @@ from tests.test_mistakes import refused
 
 # OREAL's trunk gets a gradient in proportion to its head, and a small one would drown in the weights' rounding.
 RATES = {"oreal": 4, "prime": 1}
-SECOND = {
+REWARD_MODEL = {
     method: f"--rl-reward-model-lr {rate} --rl-reward-model-min-lr {rate} --rl-reward-model-weight-decay 0 "
     "--rl-reward-model-clip-grad 1e9"
     for method, rate in RATES.items()
 }
 METHODS = {
     "gspo": "--rl-algorithm gspo --global-batch-size 8 --grpo-iterations 1 --grpo-clamp-eps-upper 0.3",
-    "oreal": f"--rl-algorithm oreal --oreal-freeze-steps 0 --oreal-token-weights top-k {SECOND['oreal']} "
+    "oreal": f"--rl-algorithm oreal --oreal-freeze-steps 0 --oreal-token-weights top-k {REWARD_MODEL['oreal']} "
     "--save-interval 1",
-    "prime": f"--rl-algorithm prime --rl-oversample-factor 1 --prime-loss bon_rm --prime-lambda 0.5 {SECOND['prime']} "
-    "--grpo-entropy-term-weight 0.3 --save-interval 1",
+    "prime": f"--rl-algorithm prime --rl-oversample-factor 1 --prime-loss bon_rm --prime-lambda 0.5 "
+    f"{REWARD_MODEL['prime']} --grpo-entropy-term-weight 0.3 --save-interval 1",
 }
 
 

@@ -17,7 +17,7 @@ def advantages(*rewards, **baseline):
 
 
 def tokens_of(ratios, advantages, lengths, generator=math.nan, reference=None, totals=None):
-    """Every token had probability 0.25 at collection time."""
+    """Every token had probability 0.25 when it was sampled."""
     logprobs, lengths = (0.25 * torch.tensor(ratios)).log().requires_grad_(), torch.tensor(lengths)
     old, sampled, frozen = (
         None if p is None else torch.full_like(logprobs, p).log() for p in (0.25, generator, reference)

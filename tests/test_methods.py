@@ -19,8 +19,8 @@ from tests.launcher import command, train
 from tests.test_gradients import DESCENT, LR
 
 REWARD_LR = 0.2
-SECOND = f"--rl-reward-model-lr {REWARD_LR} --rl-reward-model-min-lr {REWARD_LR} --rl-reward-model-weight-decay 0"
-SECOND += " --rl-reward-model-clip-grad 0 --save-interval 1"
+REWARD_MODEL = f"--rl-reward-model-lr {REWARD_LR} --rl-reward-model-min-lr {REWARD_LR} --rl-reward-model-weight-decay 0"
+REWARD_MODEL += " --rl-reward-model-clip-grad 0 --save-interval 1"
 
 
 def saved_tensors(folder, iteration):
@@ -85,13 +85,13 @@ def assert_reward_model_moved_alike(run, iteration, start, trained):
 
 
 @pytest.fixture(scope="module")
-def collections(tmp_path_factory):
+def rollout_batches(tmp_path_factory):
     """The awkward rollouts, all with the generator's log-probs, and some cut off."""
     made = [tiny.awkward_rollouts(seed) for seed in range(3)]
     for rollouts in made:
         rollouts[2]["logprobs"] = [-4.0] * 4
         rollouts[14]["finish_reason"] = "length"
-    return tiny.record(tmp_path_factory.mktemp("collections"), *made), made
+    return tiny.record(tmp_path_factory.mktemp("rollout_batches"), *made), made
 
 
 MEGATRON = {"clip_low": 0.01, "clip_high": 0.01, "kl_beta": 0.001}
@@ -127,8 +127,8 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize(("flags", "baseline", "options"), VARIANTS.values(), ids=VARIANTS)
-def test_the_grpo_family(out, model, collections, flags, baseline, options):
-    folder, (rollouts, *_) = collections
+def test_the_grpo_family(out, model, rollout_batches, flags, baseline, options):
+    folder, (rollouts, *_) = rollout_batches
     common = "--train-iters 2 --seq-length 48 --rl-default-temperature 0.8"
     run = train(out, "--hf-model", model, "--rl-replay-rollouts", folder, common, DESCENT, flags)
     policy, start, rollouts = oracle.load(model), oracle.load(model), copy.deepcopy(rollouts)
@@ -159,13 +159,15 @@ def test_the_grpo_family(out, model, collections, flags, baseline, options):
         ),
     ],
 )
-def test_oreal(out, model, collections, flags, mode, temperature, options):
+def test_oreal(out, model, rollout_batches, flags, mode, temperature, options):
     """Sampling had temperature 0.8, and `temperature` is that of the log-probs."""
     common = "--rl-algorithm oreal --train-iters 3 --seq-length 48 --oreal-freeze-steps 1 --rl-default-temperature 0.8"
-    run = train(out, "--hf-model", model, "--rl-replay-rollouts", collections[0], common, DESCENT, SECOND, flags)
-    policy, start, second = (oracle.load(model) for _ in range(3))
+    run = train(
+        out, "--hf-model", model, "--rl-replay-rollouts", rollout_batches[0], common, DESCENT, REWARD_MODEL, flags
+    )
+    policy, start, reward_model = (oracle.load(model) for _ in range(3))
     head = torch.zeros(32, requires_grad=True)
-    for iteration, rollouts in enumerate(collections[1], 1):
+    for iteration, rollouts in enumerate(rollout_batches[1], 1):
         responses, line = responses_of(rollouts, policy, policy, start, temperature), run.steps[iteration - 1]
         for first in range(0, 16, 4):
             signs = [None if r["correct"] is None else 2 * r["correct"] - 1 for r in responses[first : first + 4]]
@@ -177,11 +179,11 @@ def test_oreal(out, model, collections, flags, mode, temperature, options):
         assert len(drawn) == (11 if "mixed" in flags else 6)
         for r in kept:
             tokens = torch.tensor([r["rollout"]["prompt_tokens"] + r["rollout"]["response_tokens"]])
-            hidden = second.model(tokens).last_hidden_state[0, len(r["rollout"]["prompt_tokens"]) - 1 : -1]
+            hidden = reward_model.model(tokens).last_hidden_state[0, len(r["rollout"]["prompt_tokens"]) - 1 : -1]
             r["scores"] = (hidden @ head).double()[r["kept"]]
             r["weight"] = specification.oreal_weights(r["scores"], r["correct"], mode, 0.5)
         loss = specification.oreal_reward_loss(kept)
-        gradients = descend({"head": head, **dict(second.named_parameters())}, loss, REWARD_LR)
+        gradients = descend({"head": head, **dict(reward_model.named_parameters())}, loss, REWARD_LR)
         norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).norm().item()
         assert [line["reward_model/loss"], line["reward_model/grad_norm"]] == pytest.approx(
             [loss.item(), norm], rel=1e-4
@@ -195,7 +197,7 @@ def test_oreal(out, model, collections, flags, mode, temperature, options):
         assert line["oreal/advantage_mean"] == pytest.approx(sum(r["adv"][0] for r in kept) / len(kept))
         assert line["oreal/avg_gen_entropy"] == pytest.approx(-torch.cat([r["now"] for r in kept]).mean().item())
         assert_policy_step(run, iteration, policy, sum(parts))
-    assert_reward_model_moved_alike(run, 3, start, second)
+    assert_reward_model_moved_alike(run, 3, start, reward_model)
     saved = saved_tensors(out / "checkpoints" / "reward_model", 3)["output_layer.weight"]
     torch.testing.assert_close(saved[0].float(), head.detach(), rtol=1e-4, atol=1e-6)
 
@@ -210,22 +212,22 @@ def test_oreal(out, model, collections, flags, mode, temperature, options):
         ("none", "ce", "", {}),
     ],
 )
-def test_prime(out, tmp_path, model, collections, update, kind, flags, options):
-    """The reward model takes three steps a collection, the last on two responses. Sampling had temperature 0.8."""
+def test_prime(out, tmp_path, model, rollout_batches, update, kind, flags, options):
+    """The reward model takes three steps a rollout batch, the last on two responses. Sampling had temperature 0.8."""
     own_start = tiny.make_model(tmp_path / "second", seed=3)
     common = "--rl-algorithm prime --train-iters 2 --seq-length 48 --rl-default-temperature 0.8 --prime-beta 0.1"
     common += f" --rl-oversample-factor 1 --prime-batch-size 6 --prime-update {update} --prime-loss {kind}"
-    files = "--rl-replay-rollouts", collections[0], "--rl-reward-model", own_start
-    run = train(out, "--hf-model", model, *files, common, DESCENT, SECOND, flags)
-    policy, start, second = oracle.load(model), oracle.load(model), oracle.load(own_start)
+    files = "--rl-replay-rollouts", rollout_batches[0], "--rl-reward-model", own_start
+    run = train(out, "--hf-model", model, *files, common, DESCENT, REWARD_MODEL, flags)
+    policy, start, reward_model = oracle.load(model), oracle.load(model), oracle.load(own_start)
 
     def score(responses):
         for r in responses:
             with torch.no_grad():
                 base = oracle.logprobs(policy if "old" in flags else start, r["rollout"])
-            r["q"] = (oracle.logprobs(second, r["rollout"]) - base)[r["kept"]]
+            r["q"] = (oracle.logprobs(reward_model, r["rollout"]) - base)[r["kept"]]
 
-    for iteration, rollouts in enumerate(collections[1][:2], 1):
+    for iteration, rollouts in enumerate(rollout_batches[1][:2], 1):
         responses = [
             r for r in responses_of(rollouts, policy, policy, start, 0.8) if r["correct"] is not None and len(r["now"])
         ]
@@ -236,7 +238,7 @@ def test_prime(out, tmp_path, model, collections, update, kind, flags, options):
         for first in range(0, len(responses) * (update != "none"), 6):
             score(batch := responses[first : first + 6])
             losses = [specification.prime_reward_loss(r, groups[r["group"]], kind, 0.1) for r in batch]
-            descend(dict(second.named_parameters()), sum(losses) / len(batch), REWARD_LR)
+            descend(dict(reward_model.named_parameters()), sum(losses) / len(batch), REWARD_LR)
             total += sum(losses).item()
         if update == "before":
             score(responses)
@@ -253,7 +255,7 @@ def test_prime(out, tmp_path, model, collections, update, kind, flags, options):
         loss = specification.clipped_loss(responses, dual_clip=3, entropy="true", entropy_weight=0.001)
         assert_policy_step(run, iteration, policy, loss)
     if update != "none":
-        assert_reward_model_moved_alike(run, 2, oracle.load(own_start), second)
+        assert_reward_model_moved_alike(run, 2, oracle.load(own_start), reward_model)
 
 
 def test_bon_rm_counts_a_response_in_its_own_rank_even_once_its_score_has_fallen():
@@ -294,10 +296,10 @@ def test_oreals_k1_is_policy_less_reference_and_a_mean_over_all_kept_tokens():
     assert on_paper(OREAL(kl_beta=1, kl_estimator="k1"), reference_logprobs=reference) == pytest.approx(8 / 4)
 
 
-def test_a_users_own_algorithm(out, model, collections):
+def test_a_users_own_algorithm(out, model, rollout_batches):
     name = f"{Path(__file__).parent.parent}/examples/own_algorithm/best_of_group.py:BestOfGroup"
     flags = "--train-iters 1 --rl-algorithm", name
-    run = train(out, "--hf-model", model, "--rl-replay-rollouts", collections[0], *flags, DESCENT)
-    policy, best = oracle.load(model), [collections[1][0][index] for index in (0, 5, 13)]
+    run = train(out, "--hf-model", model, "--rl-replay-rollouts", rollout_batches[0], *flags, DESCENT)
+    policy, best = oracle.load(model), [rollout_batches[1][0][index] for index in (0, 5, 13)]
     assert_policy_step(run, 1, policy, -torch.cat([oracle.logprobs(policy, rollout) for rollout in best]).mean())
     assert run.steps[0]["best/response_length"] == pytest.approx(19 / 3)

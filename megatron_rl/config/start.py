@@ -252,7 +252,8 @@ def _check_users_family(flags: Flags) -> None:
     if (path := flags.rl_model_family) is None:
         return
     family = load_family(path)
-    models = [flags.hf_model, flags.rl_reward_model, None if flags.rl_reference_url else flags.rl_reference_model]
+    auxiliary = [flags[name] for name in weights_arguments(flags)]
+    models = [flags.hf_model, *auxiliary, None if flags.rl_reference_url else flags.rl_reference_model]
     if not any(family_of(name, path) is family for name in models if name):
         flags.no_effect(["rl_model_family"], f"as no model has the model_type {' or '.join(family.model_types)}")
 
