@@ -111,7 +111,7 @@ MOVED = {
     "training.course": "rollouts.data_cursor",
     "training.diagnostics": "metrics.rollouts",
     "training.evaluation": "metrics.evaluation",
-    "training.event_files": "metrics.event_files",
+    "training.event_files": "metrics.record",
     "training.flops": "metrics.flops",
     "training.handover": "rollouts.offload",
     "training.lookahead": "rollouts.buffer",

@@ -1,6 +1,6 @@
 """Makes tests/stored/format_N.tar.xz, once for each format: python -m tests.stored_runs. Old ones are never remade.
 
-It holds a PRIME run that was signalled inside a collection and then killed, with its inputs and its rollout bank,
+It holds a PRIME run that was signalled inside a rollout batch and then killed, with its inputs and its rollout bank,
 and what the run gives when it is left alone.
 """
 

@@ -18,7 +18,7 @@ STEPS = "--train-iters 6 --save-interval 2 --lr-decay-style constant --rl-export
 
 @pytest.fixture(scope="module")
 def original(tmp_path_factory, model, coin_env):
-    """It has checkpoints after each collection of two steps, and one inside the second."""
+    """It has checkpoints after each rollout batch of two steps, and one inside the second."""
     folder = tmp_path_factory.mktemp("original") / "run"
     flags = "--hf-model", model, "--langrl-env-config", coin_env, LIVE, STEPS, "--grpo-kl-beta 0"
     train(folder, *flags, before=at("update", 3, terminate))

@@ -243,7 +243,7 @@ def test_the_bank_a_checkpoint_and_a_replay_bring_the_pictures_back(tmp_path, vl
     flags = "--grpo-iterations 2 --rl-durable-rollout-bank --eval-iters 0"
     whole, out = live(tmp_path / "whole", flags), tmp_path / "run"
     assert live(out, flags, before=at("update", 1, kill), check=False).statuses == [-signal.SIGKILL]
-    live(out, flags, before=at("update", 1, terminate), check=False)  # saves inside the collection
+    live(out, flags, before=at("update", 1, terminate), check=False)  # saves inside the rollout batch
     run = live(out, flags)
     assert run.steps[0]["bank/restored_groups"] == 6 and "continuing from the checkpoint of step 1" in run.out
     assert oracle.assert_same_tensors(exported(run, 2), exported(whole, 2)) == 0

@@ -53,7 +53,7 @@ def flags(model, env):
     return "--hf-model", model, "--langrl-env-config", env, LIVE
 
 
-def collections(run):
+def rollout_batches(run):
     return {int(path.stem[5:]): run.rollouts(int(path.stem[5:])) for path in sorted(run.folder.glob("rollouts/*"))}
 
 
@@ -63,9 +63,9 @@ def versions(rollout):
 
 
 def assert_each_prompt_once_and_fresh(run, bound):
-    rows = Counter(r["row"] for rollouts in collections(run).values() for r in rollouts)
+    rows = Counter(r["row"] for rollouts in rollout_batches(run).values() for r in rollouts)
     assert rows == dict.fromkeys(range(STEPS * PROMPTS), 2)
-    for step, rollouts in collections(run).items():
+    for step, rollouts in rollout_batches(run).items():
         assert sorted(Counter(r["group"] for r in rollouts).values()) == [2] * (len(rollouts) // 2)
         ages, line = [step - 1 - version for r in rollouts for version in versions(r)], run.steps[step - 1]
         assert min(ages) >= 0 and max(ages) == line["rl/staleness_max"] <= bound
@@ -76,7 +76,7 @@ def assert_sampled_by_the_named_weights(run, model, has_fresh_caches):
     """With a kept cache, a later version reads keys that an earlier one wrote, which transformers cannot repeat."""
     load = functools.cache(lambda v: oracle.load(run.folder / "hf" / f"iter_{v:07d}" if v else model))
     spanning = 0
-    for rollout in (r for rollouts in collections(run).values() for r in rollouts):
+    for rollout in (r for rollouts in rollout_batches(run).values() for r in rollouts):
         own = versions(rollout)
         spanning += own[0] != own[-1]
         for version in set(own) if has_fresh_caches else own[:1]:
@@ -161,7 +161,7 @@ def test_a_prompt_that_is_half_read_at_an_update_samples_from_the_new_weights(ou
     run = train(out, *flags, PARTIAL, AS_THEY_FINISH, more, "--inference-max-requests 4", before=before)
     noted = {(tuple(tokens), tuple(logprobs)): own for tokens, logprobs, own in read_lines(tmp_path / "passes")}
     assert (tmp_path / "half-read").exists()
-    for rollout in (r for rollouts in collections(run).values() for r in rollouts):
+    for rollout in (r for rollouts in rollout_batches(run).values() for r in rollouts):
         assert versions(rollout) == noted[tuple(rollout["response_tokens"]), tuple(rollout["logprobs"])]
 
 
@@ -197,7 +197,7 @@ def test_a_late_sibling_does_not_copy_the_cache_of_older_weights(out, flags, mod
 
 def test_with_weights_that_stand_still_the_samples_are_the_synchronous_ones(tmp_path, flags):
     def samples(run):
-        return {step: [(r["row"], r["response_tokens"]) for r in own] for step, own in collections(run).items()}
+        return {step: [(r["row"], r["response_tokens"]) for r in own] for step, own in rollout_batches(run).items()}
 
     flags += ("--lr 0 --rl-algorithm dapo --rl-filter-rounds 2",)  # with second rounds
     synchronous = train(tmp_path / "0", *flags)
@@ -244,7 +244,7 @@ def test_a_killed_run_skips_no_prompt(out, flags, model, more, bound):
     run = train(out, *flags, ranks=2)
     assert_each_prompt_once_and_fresh(run, bound)
     assert "bank" not in more or sum(line["bank/restored_groups"] for line in run.steps) > 0
-    assert all(len(rollouts) == 2 * PROMPTS for rollouts in collections(run).values())
+    assert all(len(rollouts) == 2 * PROMPTS for rollouts in rollout_batches(run).values())
     assert_sampled_by_the_named_weights(run, model, has_fresh_caches=False)
 
 
@@ -254,7 +254,7 @@ def test_a_synchronous_run_pays_what_an_asynchronous_one_owes(out, flags):
     state = json.loads((out / "checkpoints/iter_0000003/megatron_rl/state.json").read_text())
     assert state["position"]["backlog"]["owed"]
     run = train(out, *flags, "--train-iters 13 --override-opt-param-scheduler")
-    resampled = [r["row"] for step, own in collections(run).items() if step != 3 for r in own]
+    resampled = [r["row"] for step, own in rollout_batches(run).items() if step != 3 for r in own]
     assert Counter(resampled) == dict.fromkeys(range(STEPS * PROMPTS), 2)
 
 
@@ -276,4 +276,4 @@ def test_an_episode_keeps_its_turns_and_its_time_across_updates(out, tmp_path, f
     more = "--rl-generation-lag 1 --inference-max-requests 6 --train-iters 3 --langrl-env-config", tmp_path / "env.yaml"
     run = train(out, *flags, PARTIAL, *more, before=at("update", None, functools.partial(time.sleep, 3.2)))
     assert all(line["rl/turns_mean"] == 3 and line["rl/failed_share"] == 0 for line in run.steps)
-    assert any(len(set(versions(r))) > 1 for rollouts in collections(run).values() for r in rollouts)
+    assert any(len(set(versions(r))) > 1 for rollouts in rollout_batches(run).values() for r in rollouts)

@@ -23,7 +23,7 @@ LIVE = "--grpo-prompts-per-step 4 --grpo-group-size 4 --rl-max-new-tokens 6 --lr
 PRIME = "--rl-algorithm prime --rl-reward-model-lr 1e-2 --global-batch-size 8"
 # PRIME's rewards are differences of log-probs. After small steps they would be mostly rounding, which a layout changes.
 LARGE_STEPS = "--adam-eps 5 --lr 1 --rl-reward-model-lr 1"
-# Four steps to a collection in GRPO and two in PRIME, so that there are old log-probs and notes to carry over.
+# Four steps to a rollout batch in GRPO and two in PRIME, so that there are old log-probs and notes to carry over.
 METHODS = {
     "grpo": "--global-batch-size 8 --grpo-kl-beta 0.1 --train-iters 12 --save-interval 4 --eval-interval 4",
     "oreal": "--rl-algorithm oreal --oreal-freeze-steps 1 --rl-reward-model-lr 1e-2 --train-iters 6 --save-interval 2",
@@ -185,7 +185,7 @@ def test_saving_in_the_background(out, wholes, method, more, ranks):
     ],
 )
 def test_a_checkpoint_continues_under_another_layout(tmp_path, model, recorded, method, first, second):
-    """It is taken inside a collection, and the steps after it need the old log-probs and Adam's moments."""
+    """It is taken inside a rollout batch, and the steps after it need the old log-probs and Adam's moments."""
     flags = "--hf-model", model, "--rl-replay-rollouts", recorded, "--seq-length 48 --train-iters 5 --lr 1e-2"
     flags += ("--adam-eps 1e-3 --rl-export-hf-interval 1", method)
     whole = train(tmp_path / "whole", *flags, first, ranks=2)

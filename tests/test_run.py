@@ -145,14 +145,14 @@ def test_nan_stops_the_run(out, tmp_path, recorded, env, source):
 
 
 def test_a_spiky_loss_is_reported(out, tmp_path, model):
-    def collection(long):
+    def rollout_batch(long):
         return [
             {"group": group, "prompt_tokens": [5], "response_tokens": [6] * length, "reward": reward}
             for group in range(55)
             for length, reward in ((long, 0), (1, 1))
         ]
 
-    files = tiny.record(tmp_path / "files", collection(2), collection(60))
+    files = tiny.record(tmp_path / "files", rollout_batch(2), rollout_batch(60))
     flags = "--train-iters 2 --grpo-iterations 1 --lr 1e-5 --no-rl-use-sequence-packing --check-for-spiky-loss"
     assert "Spiky loss" in train(out, "--hf-model", model, "--rl-replay-rollouts", files, flags).log
 

@@ -17,7 +17,7 @@ from tests.test_resume import LIVE, assert_bit_equal, names
 
 @pytest.fixture(scope="module")
 def whole(tmp_path_factory, model, coin_env):
-    """A collection lasts two steps."""
+    """A rollout batch lasts two steps."""
     flags = "--hf-model", model, "--langrl-env-config", coin_env, LIVE, "--train-iters 6 --rl-export-hf-interval 0"
     flags += ("--rl-reward-workers 1",)
     return flags, train(tmp_path_factory.mktemp("whole") / "run", *flags)
@@ -91,7 +91,7 @@ def test_by_default_a_run_saves_every_half_hour_and_keeps_two(out, whole):
     flags, expected = whole
     slow = functools.partial(minutes_pass, 31)
     train(out, *flags, check=False, before=together(slow, at("update", 4)))
-    assert CheckpointFolder(out / "checkpoints").steps() == [2, 3]  # the second is inside a collection
+    assert CheckpointFolder(out / "checkpoints").steps() == [2, 3]  # the second is inside a rollout batch
     run = train(out, *flags, "--rl-save-interval-minutes 0", before=slow)
     assert "checkpoint of step 3" in run.out and "sampled again" not in run.err
     assert names(out / "checkpoints") == ["iter_0000002", "iter_0000003", "iter_0000006"]

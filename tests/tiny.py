@@ -114,7 +114,7 @@ def awkward_rollouts(seed=0):
     return rollouts
 
 
-def record(folder, *collections):
-    for number, rollouts in enumerate(collections, 1):
+def record(folder, *rollout_batches):
+    for number, rollouts in enumerate(rollout_batches, 1):
         write_lines(folder / f"iter_{number:07d}.jsonl", rollouts)
     return folder

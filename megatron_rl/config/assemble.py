@@ -5,6 +5,7 @@ In this package `resolve_*` returns new flags with defaults derived, `*_of` buil
 """
 
 import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -46,6 +47,7 @@ from megatron_rl.runtime.launch import FirstRank
 from megatron_rl.storage.checkpoints import CheckpointFolder
 from megatron_rl.storage.state import Identity
 from megatron_rl.training.trainer import Trainer
+from megatron_rl.training.worker import Worker
 
 _START_UP_SECONDS = 3600  # downloading and loading weights give no sign of progress
 
@@ -134,7 +136,8 @@ def assemble(
         console.say("dry run: the flags and the data are accepted")
         sys.exit(0)
     resumption = continuation.resolve_continuation(flags, start, identity, position, run)
-    return config, Trainer(settings, console, environments, replayed, reference, auxiliary, resumption)
+    build = functools.partial(Worker, settings, console, environments, replayed, reference, auxiliary, resumption)
+    return config, Trainer(settings, console, build)
 
 
 def _resolve_model(flags: Flags, start: Start) -> tuple[Flags, Graphs | None]:

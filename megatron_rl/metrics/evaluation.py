@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from statistics import fmean
 
+from megatron_rl.algorithms import Algorithm
+from megatron_rl.algorithms.auxiliary import ModelRunner, pair_accuracy
 from megatron_rl.envs.pass_at_k import held_out_scores, interval
-from megatron_rl.metrics.rollouts import GroupSummary
+from megatron_rl.metrics.rollouts import GroupSummary, by_key
+from megatron_rl.rollout import Group
 
 
 @dataclass(frozen=True)
@@ -17,24 +20,16 @@ class HeldOut:
     scores: dict[str, float]
 
     @classmethod
-    def by_environment(cls, groups: list[GroupSummary]) -> list["HeldOut"]:
+    def by_environment(cls, groups: list[GroupSummary], more_scores: dict[str, dict[str, float]]) -> list["HeldOut"]:
         results = []
-        for env_id in dict.fromkeys(group.env_id for group in groups):
-            own = [group for group in groups if group.env_id == env_id]
+        for env_id, own in by_key((group.env_id, group) for group in groups).items():
             samples, rewards = len(own[0].lengths), [reward for group in own for reward in group.rewards]
             scores = held_out_scores([group.correct for group in own], samples)
             scores |= {"reward_mean": fmean(rewards)} if rewards else {}
             scores["cut_off_share"] = fmean(group.cut_off / samples for group in own)
             scores["unscored_share"] = 1 - len(rewards) / (samples * len(own))
-            results.append(cls(env_id, len(own), samples, scores))
+            results.append(cls(env_id, len(own), samples, scores | more_scores.get(env_id, {})))
         return results
-
-    @staticmethod
-    def ranking(shares: list[float]) -> dict[str, float]:
-        """From the reward model's share of rightly ordered pairs, for each prompt with right and wrong answers."""
-        mean, name = fmean(shares), "reward_model_accuracy"
-        low, high = interval(mean, len(shares))
-        return {name: mean, f"{name}_low": low, f"{name}_high": high, "reward_model_prompts": len(shares)}
 
     @property
     def metrics(self) -> dict[str, float]:
@@ -50,3 +45,19 @@ class HeldOut:
         size = f"{self.prompts} prompts" + (f" × {self.samples}" if self.samples > 1 else "")
         unscored = [f"unscored {share:.0%}"] if (share := scores["unscored_share"]) else []
         return "  ".join([self.env_id, *passes, *unscored, f"cut off {scores['cut_off_share']:.0%}", size])
+
+
+def reward_model_scores(groups: list[Group], algorithm: Algorithm, runner: ModelRunner) -> dict[str, dict[str, float]]:
+    """How often the reward model puts a prompt's right answers above its wrong ones, by environment."""
+    judged = [Group(g.index, [r for r in g.rollouts if r.correct is not None and r.loss_tokens]) for g in groups]
+    mixed = [group for group in judged if len({rollout.correct for rollout in group.rollouts}) == 2]
+    mine = [
+        (group.rollouts[0].env_id, pair_accuracy(scores, [bool(rollout.correct) for rollout in group.rollouts]))
+        for group, scores in zip(mixed, algorithm.rate(mixed, runner), strict=True)
+    ]
+    results, name = {}, "reward_model_accuracy"
+    for env_id, shares in by_key((env_id, share or 0.0) for env_id, share in runner.gather(mine)).items():
+        mean, prompts = fmean(shares), len(shares)
+        low, high = interval(mean, prompts)
+        results[env_id] = {name: mean, f"{name}_low": low, f"{name}_high": high, "reward_model_prompts": prompts}
+    return results

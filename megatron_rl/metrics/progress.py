@@ -30,46 +30,44 @@ class _Streak:
         return f"{self.groups} groups of the last {self.batches} rollout batches"
 
 
+@dataclass
 class Progress:
     """It reads only metrics that are the same on every rank, so all of them stop together."""
 
-    def __init__(
-        self,
-        prompts: int,
-        group_size: int,
-        max_empty: int | None,
-        output_dir: Path,
-        console: Console,
-        has_updated: bool,
-    ) -> None:
-        self._prompts, self._group_size, self._max_empty = prompts, group_size, max_empty
-        self._output_dir, self._console, self._has_updated = output_dir, console, has_updated
+    prompts: int
+    group_size: int
+    max_empty_batches: int | None
+    output_dir: Path
+    console: Console
+    has_updated: bool
+
+    def __post_init__(self) -> None:
         self._empty, self._constant = _Streak(), _Streak()
-        self._is_new, self._batches = not has_updated, 0
+        self._is_new, self._batches = not self.has_updated, 0
         self._has_warned, self._last = False, dict[str, float]()
 
     def after_rollout_batch(self, metrics: Metrics) -> None:
         self._last, self._batches = dict(metrics), self._batches + 1
-        groups = int(metrics.get("rl/sampled_groups", self._prompts))
+        groups = int(metrics.get("rl/sampled_groups", self.prompts))
         is_empty = metrics["rl/kept_share"] == 0
         self._empty.extend(is_empty, groups)
         self._constant.extend(not is_empty and metrics["rl/constant_group_share"] == 1, groups)
-        limit = self._max_empty
+        limit = self.max_empty_batches
         is_too_long = self._is_long(self._empty) if limit is None else 0 < limit <= self._empty.batches
         if is_too_long:
             raise NothingToTrainOn(
                 f"nothing to train on: the filters dropped all {self._empty}, and {_cause(metrics)}; check the rewards "
-                f"and the responses in {self._output_dir / 'rollouts'}, or pass --rl-max-empty-batches 0"
+                f"and the responses in {self.output_dir / 'rollouts'}, or pass --rl-max-empty-batches 0"
             )
         if self._is_long(self._constant):
             self._warn_of_constant_rewards()
 
     def after_step(self, metrics: Metrics) -> None:
-        self._has_updated |= is_an_update(metrics)
+        self.has_updated |= is_an_update(metrics)
 
     def finish(self) -> str | None:
         """Why the run has made no update, if it has made none."""
-        if self._has_updated:
+        if self.has_updated:
             if self._constant.batches == self._batches and self._is_new:
                 self._warn_of_constant_rewards()  # weight decay gives the KL term a gradient, which is no learning
             return None
@@ -80,13 +78,13 @@ class Progress:
         return f"{dropped}{_cause(self._last)}" if is_explained else "no step had a gradient"
 
     def _is_long(self, streak: _Streak) -> bool:
-        groups = _GROUPS_AFTER_AN_UPDATE if self._has_updated else _GROUPS_AT_FIRST
+        groups = _GROUPS_AFTER_AN_UPDATE if self.has_updated else _GROUPS_AT_FIRST
         return streak.batches >= _BATCHES and streak.groups >= groups
 
     def _warn_of_constant_rewards(self) -> None:
-        if not self._has_warned and self._group_size > 1:  # a size of 1 has its own warning
+        if not self._has_warned and self.group_size > 1:  # a size of 1 has its own warning
             self._has_warned = True
-            self._console.warn(
+            self.console.warn(
                 f"the rewards teach nothing: they vary within none of the {self._constant}, and {_cause(self._last)}"
             )
 

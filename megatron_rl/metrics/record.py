@@ -4,17 +4,21 @@ import json
 import math
 import os
 import shutil
+import struct
 import tempfile
 import time
 from collections.abc import Container
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
 from megatron.training import get_tensorboard_writer, get_wandb_writer
+from tensorboard.compat.proto.event_pb2 import Event
 
-from megatron_rl.metrics.event_files import offset_of_step
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.checkpoints import iteration_name, step_of
 from megatron_rl.storage.files import write_atomically
+
+_HEADER, _CHECKSUM_BYTES = struct.Struct("<Q4x"), 4  # around each event in a TensorBoard file
 
 
 class MetricsFile:
@@ -84,10 +88,32 @@ class Record:
                 os.renames(file, self.superseded / file.relative_to(self._folder))
             # Not in a --tensorboard-dir elsewhere, which other runs may share.
             for events in (self._folder / "tensorboard").glob("events.out.tfevents.*"):
-                if (offset := offset_of_step(events, start + 1 if start else 0)) is not None:
+                if (offset := _offset_of_step(events, start + 1 if start else 0)) is not None:
                     shutil.copy(events, self.superseded)
                     os.truncate(events, offset)
         return MetricsFile(path, kept)
+
+
+def _offset_of_step(path: Path, step: int) -> int | None:
+    """Where the scalars from this step on begin in a TensorBoard file. None if none precede its end, or any damage.
+
+    TensorBoard's own `purge_step` would also hide Megatron's curves over samples, whose "steps" are all larger.
+    """
+    offset, size = 0, path.stat().st_size
+    with path.open("rb") as file:
+        while offset + _HEADER.size <= size:
+            (length,) = _HEADER.unpack(file.read(_HEADER.size))
+            if (end := offset + _HEADER.size + length + _CHECKSUM_BYTES) > size:
+                break
+            try:
+                event = Event.FromString(file.read(length))
+            except DecodeError:
+                break
+            scalars = (value.tag for value in event.summary.value if value.HasField("simple_value"))
+            if event.step >= step and any(not tag.endswith(" vs samples") for tag in scalars):
+                return offset
+            offset = file.seek(end)
+    return None
 
 
 def keep_last(output_dir: Path, folder: str, count: int | None) -> None:

@@ -64,24 +64,22 @@ class _Flight:
     is_restored: bool = False
 
 
+@dataclass
 class RolloutBuffer:
     """Groups start in the order of the data, up to `lag.ahead` rollout batches early, and none is ever dropped."""
 
-    def __init__(
-        self,
-        scheduler: Scheduler,
-        mix: Mix,
-        lag: Lag,
-        schedule: Schedule,
-        sampling: Sampling,
-        seed: int,
-        places: range,
-        bank: Bank | None,
-    ) -> None:
-        """`places` are this rank's, among the prompts of a rollout batch."""
-        self._scheduler, self._mix, self._lag, self._bank = scheduler, mix, lag, bank
-        self._schedule, self._sampling, self._seed = schedule, sampling, seed
-        self._places, self._count = places, mix.prompts_per_rollout_batch
+    scheduler: Scheduler
+    mix: Mix
+    lag: Lag
+    schedule: Schedule
+    sampling: Sampling
+    seed: int
+    places: range
+    """This rank's, among the prompts of a rollout batch."""
+    bank: Bank | None
+
+    def __post_init__(self) -> None:
+        lag, self._count = self.lag, self.mix.prompts_per_rollout_batch
         self._flights: list[_Flight] = []
         self._due: list[_Flight] = []
         self._chosen: list[_Flight] = []
@@ -90,15 +88,15 @@ class RolloutBuffer:
         self._first_iteration, self._stand_ins = 0, dict[Ticket, Ticket]()
         self._gates = None
         if lag.submission != "B":
-            size = schedule.group_size if lag.submission == "R" else 1
-            gate = asyncio.Semaphore(max(1, int((lag.batches + 1) * len(self._places) * size + 1e-9)))
+            size = self.schedule.group_size if lag.submission == "R" else 1
+            gate = asyncio.Semaphore(max(1, int((lag.batches + 1) * len(self.places) * size + 1e-9)))
             self._gates = Gates(episode=gate) if lag.submission == "R" else Gates(group=gate)
 
     def begin(self, number: int, round: int, iteration: int, backlog: Backlog) -> None:
         """Start what may start, and settle what this round of rollout batch `number` waits for."""
-        lag, schedule = self._lag, self._schedule
+        lag, schedule = self.lag, self.schedule
         if round:  # replacements for filtered groups are never sampled ahead, as nobody knows that they are needed
-            tickets = {round * self._count + place: self._mix.ticket(number, place) for place in self._places}
+            tickets = {round * self._count + place: self.mix.ticket(number, place) for place in self.places}
             self._due = [self._start(ticket, number, iteration, index, round) for index, ticket in tickets.items()]
             return
         if self._unstarted is None:  # a prompt that is owed takes the turn of one that was used early
@@ -107,23 +105,23 @@ class RolloutBuffer:
         later = (schedule.iterations - iteration - 1) // schedule.steps_per_rollout_batch
         for starting in range(self._unstarted, number + min(lag.ahead, later) + 1):
             its_iteration = iteration + (starting - number) * schedule.steps_per_rollout_batch
-            for place in self._places:
-                ticket = self._mix.ticket(starting, place)
+            for place in self.places:
+                ticket = self.mix.ticket(starting, place)
                 self._start(self._stand_ins.get(ticket, ticket), starting + lag.patience, its_iteration, place)
             self._unstarted = starting + 1
         self._due = [flight for flight in self._flights if flight.due <= number or not later]
 
     def count(self) -> tuple[int, int]:
         """(Groups that are played, groups that are wanted)."""
-        return sum(flight.play.is_played for flight in self._choice()), len(self._places)
+        return sum(flight.play.is_played for flight in self._choice()), len(self.places)
 
     def take(self, round: int) -> list[Group]:
         """Those that were wanted, with their rewards, numbered as this rank's places."""
         chosen = set(self._choice())
         self._chosen = [flight for flight in self._flights if flight in chosen]
         self._flights = [flight for flight in self._flights if flight not in chosen]
-        groups = self._scheduler.scores([flight.play for flight in self._chosen])
-        indices = (round * self._count + place for place in self._places)
+        groups = self.scheduler.scores([flight.play for flight in self._chosen])
+        indices = (round * self._count + place for place in self.places)
         return [Group(index, group.rollouts) for index, group in zip(indices, groups, strict=False)]
 
     def taken(self) -> list[Taken]:
@@ -134,23 +132,23 @@ class RolloutBuffer:
         """Bank the groups with failed rewards only now that they will be trained on. An outage should not outlive
         a restart, but the later rollout batches in the bank follow from these very rewards."""
         for flight in self._chosen:
-            if self._bank and not flight.is_restored and (group := flight.play.group) and _has_failed(group):
-                self._bank.add(flight.iteration, group)
+            if self.bank and not flight.is_restored and (group := flight.play.group) and _has_failed(group):
+                self.bank.add(flight.iteration, group)
 
     def _choice(self) -> list[_Flight]:
         """Those that are due, and then the oldest finished ones."""
         due = set(self._due)
         finished = (flight for flight in self._flights if flight.play.is_played and flight not in due)
-        return [*self._due, *itertools.islice(finished, len(self._places) - len(due))]
+        return [*self._due, *itertools.islice(finished, len(self.places) - len(due))]
 
     def _start(self, ticket: Ticket, due: int, iteration: int, index: int, round: int = 0) -> _Flight:
-        prompt, seed = self._mix.prompt(ticket, round), (self._seed, SeedStream.TRAINING, iteration, index)
-        job = Job(index, self._mix.agents[prompt.env_id], prompt, self._schedule.group_size, self._sampling, seed)
-        group = self._bank.take(iteration, index) if self._bank else None
+        prompt, seed = self.mix.prompt(ticket, round), (self.seed, SeedStream.TRAINING, iteration, index)
+        job = Job(index, self.mix.agents[prompt.env_id], prompt, self.schedule.group_size, self.sampling, seed)
+        group = self.bank.take(iteration, index) if self.bank else None
         if group is not None and self._fits(group, job, iteration):
             flight = _Flight(ticket, due, iteration, Play(job, True, group), is_restored=True)
         else:
-            play = self._scheduler.start(job, functools.partial(self._deposit, iteration), self._gates)
+            play = self.scheduler.start(job, functools.partial(self._deposit, iteration), self._gates)
             flight = _Flight(ticket, due, iteration, play)
         self._flights.append(flight)
         return flight
@@ -158,16 +156,16 @@ class RolloutBuffer:
     def _fits(self, group: Group, job: Job, iteration: int) -> bool:
         """Whether this run could have sampled a group from the bank."""
         versions = [version for rollout in group.rollouts for _, version in rollout.policy_versions]
-        oldest = iteration - self._lag.ahead * self._schedule.steps_per_rollout_batch - self._lag.push_delay
+        oldest = iteration - self.lag.ahead * self.schedule.steps_per_rollout_batch - self.lag.push_delay
         # Taken as they finish, groups come in another order after a restart, and lead to other weights.
-        newest = self._first_iteration if self._lag.patience else iteration
+        newest = self._first_iteration if self.lag.patience else iteration
         is_its_prompt = (group.rollouts[0].env_id, group.rollouts[0].row) == (job.prompt.env_id, job.prompt.row)
         return is_its_prompt and all(oldest <= version <= newest for version in versions)
 
     def _deposit(self, iteration: int, play: Play) -> None:
         # A stop signal may have ended a program that a reward was running, too.
-        if self._bank is not None and play.group and not (HEARTBEAT.stopping or _has_failed(play.group)):
-            self._bank.add(iteration, play.group)
+        if self.bank is not None and play.group and not (HEARTBEAT.stopping or _has_failed(play.group)):
+            self.bank.add(iteration, play.group)
 
 
 def _has_failed(group: Group) -> bool:

@@ -146,6 +146,7 @@ class LiveSource:
         )
         self._fitted_at: int | None = None
         self._taken: list[Taken] = []
+        self.has_held_out = bool(settings.held_out)
 
     def sample(self, number: int, round: int, iteration: int, backlog: Backlog) -> tuple[list[Group], Backlog]:
         mix, label = self._settings.mix, f"generating, round {round + 1}" if round else "generating"

@@ -3,6 +3,7 @@
 import time
 from dataclasses import dataclass, field
 from statistics import fmean
+from typing import Protocol
 
 import numpy as np
 
@@ -13,10 +14,26 @@ from megatron_rl.metrics.rollouts import rollout_metrics
 from megatron_rl.rollout import Group
 from megatron_rl.rollouts.data_cursor import DataCursor, SeedStream
 from megatron_rl.rollouts.recorder import RolloutRecorder
-from megatron_rl.rollouts.source import RolloutSource
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.state import Backlog
+
+
+class RolloutSource(Protocol):
+    """Where scored groups come from. Every rank calls every method."""
+
+    @property
+    def is_live(self) -> bool:
+        """Whether it generates and scores its rollouts now. Only then is it asked to replace filtered groups."""
+
+    def sample(self, number: int, round: int, iteration: int, backlog: Backlog) -> tuple[list[Group], Backlog]:
+        """This rank's scored groups of rollout batch `number`, and the backlog of prompts once those are taken.
+
+        Rounds after the first replace filtered groups. Their groups are numbered on from the last round's.
+        """
+
+    def take_metrics(self) -> dict[str, float]:
+        """The source's own metrics since the last call."""
 
 
 @dataclass
@@ -35,6 +52,7 @@ class RolloutBatch:
     seconds: float = 0.0
     """Spent sampling, by the slowest rank."""
     backlog: Backlog = field(default_factory=Backlog)
+    """The prompts that are owed, or were taken early, once these are trained on."""
 
 
 @dataclass

@@ -1,7 +1,6 @@
 """The frozen reference: beside the policy, in host memory between uses, on vLLM servers, or the policy unadapted."""
 
 import contextlib
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -28,15 +27,13 @@ class Reference(Protocol):
     def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
         """For each bin of each batch, at least on the last pipeline stage. Every rank calls this."""
 
-    def close(self) -> None: ...
-
 
 @dataclass(frozen=True)
 class LocalSource:
     model: ModelSource
     offloads: bool
 
-    def build(self, policy: Policy) -> Reference:
+    def build(self, policy: Policy, cleanup: contextlib.ExitStack) -> Reference:
         return LocalReference(self.model.build(policy.chunks), self.offloads, current_device())
 
 
@@ -50,13 +47,14 @@ class RemoteSource:
     is_the_policy: bool
     """Whether it should equal the policy now, as the starting policy does before the first step."""
 
-    def build(self, policy: Policy) -> Reference:
+    def build(self, policy: Policy, cleanup: contextlib.ExitStack) -> Reference:
         ranks, head = policy.ranks, policy.head.plain()
-        reference = RemoteReference(RemoteScorer(self.urls, self.name, self.timeout, HEARTBEAT.beat), ranks)
+        scorer = RemoteScorer(self.urls, self.name, self.timeout, HEARTBEAT.beat)
+        cleanup.callback(scorer.close)
         tokens = [token % head.vocab_size for token in range(7, 7 + self.max_length)]
-        for server in reference.scorer.servers:
+        for server in scorer.servers:
             # At full length, so that a server with too little room says so now.
-            mine = reference.scorer.logprobs([Rollout(tokens[:1], tokens[1:])], server) if ranks.rank == 0 else []
+            mine = scorer.logprobs([Rollout(tokens[:1], tokens[1:])], server) if ranks.rank == 0 else []
             logprobs = ranks.gather([own[:16].tolist() for own in mine])[0][0]
             probe = Rollout(tokens[:1], tokens[1:17], logprobs=logprobs)
             if self.is_the_policy and (gap := policy.largest_gap(probe, head)) > policy.tolerance:
@@ -64,11 +62,11 @@ class RemoteSource:
                     f"log-probs on {server.url} are {gap:.3g} off the starting policy's; start it on that model with "
                     f"--dtype {policy.dtype_name}, or name the model that it serves in --rl-reference-model"
                 )
-        return reference
+        return RemoteReference(scorer, ranks)
 
 
 class WithoutAdapters:
-    def build(self, policy: Policy) -> Reference:
+    def build(self, policy: Policy, cleanup: contextlib.ExitStack) -> Reference:
         return AdapterlessReference(policy.chunks)
 
 
@@ -85,18 +83,11 @@ class LocalReference:
         self._leave_device()
 
     def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
-        with self._on_device():
-            return [compute_outputs(self._model, batch.bins, head) for batch in batches]
-
-    def close(self) -> None:
-        self._on_host.clear()
-
-    @contextlib.contextmanager
-    def _on_device(self) -> Iterator[None]:
         for parameter, host in self._on_host:
             parameter.data = host.to(self._device, non_blocking=True, copy=True)
-        yield
+        outputs = [compute_outputs(self._model, batch.bins, head) for batch in batches]
         self._leave_device()
+        return outputs
 
     def _leave_device(self) -> None:
         for parameter, host in self._on_host:
@@ -111,19 +102,17 @@ class AdapterlessReference:
         with adapters_off(self.policy):
             return [compute_outputs(self.policy, batch.bins, head) for batch in batches]
 
-    def close(self) -> None:
-        """It holds nothing of its own."""
 
-
+@dataclass(frozen=True)
 class RemoteReference:
     """Each replica's first rank asks for its rollouts, and tells the others."""
 
-    def __init__(self, scorer: RemoteScorer, ranks: Ranks) -> None:
-        self.scorer, self._ranks = scorer, ranks
+    scorer: RemoteScorer
+    ranks: Ranks
 
     def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
         assert head.temperature == 1
-        ranks, rollouts = self._ranks, [each for batch in batches for bin in batch.rollouts for each in bin]
+        ranks, rollouts = self.ranks, [each for batch in batches for bin in batch.rollouts for each in bin]
         scores = iter(ranks.exchange({ranks.replica: self.scorer.logprobs(rollouts)} if ranks.leads_replica else {}))
 
         def of_bin(own: list[Rollout]) -> Tensor:
@@ -131,6 +120,3 @@ class RemoteReference:
             return torch.from_numpy(np.concatenate(parts)).to(current_device())
 
         return [list(map(of_bin, batch.rollouts)) for batch in batches]
-
-    def close(self) -> None:
-        self.scorer.close()

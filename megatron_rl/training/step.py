@@ -46,16 +46,9 @@ class MicroBatch:
 def micro_batches(
     batch: Batch, head: LogProbHead, algorithm: Algorithm, samples: int, ranks: Ranks
 ) -> list[MicroBatch]:
+    is_first_shard = ranks.sharding.shard == 0
     return [
-        MicroBatch(
-            bin,
-            batch,
-            head,
-            algorithm,
-            is_first_shard=ranks.sharding.shard == 0,
-            counts=index == 0 and ranks.replica == 0,
-            samples=samples,
-        )
+        MicroBatch(bin, batch, head, algorithm, is_first_shard, counts=ranks.replica == index == 0, samples=samples)
         for index, bin in enumerate(batch.bins)
     ]
 

@@ -1,7 +1,7 @@
 """The object that Megatron's loop calls. Once the model exists it builds a `Worker`, which does the work."""
 
 import contextlib
-import functools
+from collections.abc import Callable
 
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.rerun_state_machine import RerunDataIterator
@@ -11,34 +11,21 @@ from megatron.training.global_vars import get_run_config
 
 from megatron_rl.device.patches.startup import outlast_wandb
 from megatron_rl.metrics.profile import TIMERS
-from megatron_rl.rollouts.data_cursor import Continuation
-from megatron_rl.rollouts.live import LiveSettings
-from megatron_rl.rollouts.replay import Replay
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
-from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.reference import ReferenceSource
 from megatron_rl.training.settings import Settings
 from megatron_rl.training.worker import Worker
 
+type BuildWorker = Callable[[CallbackContext, contextlib.ExitStack], Worker]
 type Iterators = RerunDataIterator | list[RerunDataIterator]
 
 
 class Trainer(Callback):
     """The hooks are in the order in which Megatron calls them."""
 
-    def __init__(
-        self,
-        settings: Settings,
-        console: Console,
-        live: LiveSettings | None,
-        replay: Replay | None,
-        reference: ReferenceSource | None,
-        auxiliary: dict[str, ModelSource],
-        continuation: Continuation,
-    ) -> None:
-        self.settings, self._console, self._cleanup = settings, console, contextlib.ExitStack()
-        self._build = functools.partial(Worker, settings, console, live, replay, reference, auxiliary, continuation)
+    def __init__(self, settings: Settings, console: Console, build: BuildWorker) -> None:
+        self.settings, self._console, self._build = settings, console, build
+        self._cleanup = contextlib.ExitStack()
         self._worker: Worker | None = None
 
     @property

@@ -15,6 +15,7 @@ from megatron.training.training import force_param_sync, set_seqlen_stats_in_ite
 from megatron_rl.device.machine import current_device
 from megatron_rl.device.patches.adam import skip_next_update
 from megatron_rl.device.patches.checkpoints import around_saving
+from megatron_rl.metrics.evaluation import HeldOut, reward_model_scores
 from megatron_rl.metrics.flops import Flops
 from megatron_rl.metrics.profile import Profile
 from megatron_rl.metrics.progress import Progress, has_updated
@@ -33,7 +34,6 @@ from megatron_rl.storage.bank import Bank
 from megatron_rl.training import optimizer_hooks
 from megatron_rl.training.auxiliary import AuxiliaryModels
 from megatron_rl.training.batches import Batch
-from megatron_rl.training.evaluator import Evaluator
 from megatron_rl.training.exporting import export_policy
 from megatron_rl.training.model_runner import MegatronModelRunner
 from megatron_rl.training.model_source import ModelSource
@@ -85,7 +85,7 @@ class Worker:
         self._flops = Flops.of_model(self.model, settings.head.vocab_size, ranks)
 
         policy = Policy(self.model, settings.head, batching.route_shape, batching.packer.bins_multiple, ranks)
-        self._reference = cleanup.enter_context(contextlib.closing(reference.build(policy))) if reference else None
+        self._reference = reference.build(policy, cleanup) if reference else None
         models = AuxiliaryModels(auxiliary, algorithm, settings.head, self.model, start)
         self._runner = MegatronModelRunner(
             batching, settings.head, settings.schedule.iterations, ranks, self.model, self._reference, models.by_name
@@ -94,14 +94,11 @@ class Worker:
         bank = Bank(continuation.bank, console.warn) if continuation.bank else None
         if bank is not None:
             bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
-        recorder = RolloutRecorder(settings.output_dir, settings.keep_rollouts, ranks, console)
-        self.live = self._evaluator = None
-        if live is not None:  # after all models, since its cache takes a share of the memory that is left
-            self.live = LiveSource(live, policy, context.optimizer, bank, recorder, console)
+        self._recorder = recorder = RolloutRecorder(settings.output_dir, settings.keep_rollouts, ranks, console)
+        # After all models, since the generator's cache takes a share of the memory that is left.
+        self.live = LiveSource(live, policy, context.optimizer, bank, recorder, console) if live else None
+        if self.live is not None:
             cleanup.callback(self.live.close)
-            if live.held_out:
-                rates = algorithm.reward_model is not None and not settings.only_collects
-                self._evaluator = Evaluator(self.live, recorder, algorithm, self._runner if rates else None)
         self._record = Record(settings.output_dir, ranks, start)
         self._profile = Profile(settings.profile_dir, ranks, start)
         source = ReplaySource(replay, ranks) if replay else self.live
@@ -217,12 +214,17 @@ class Worker:
             self.evaluate(start)
 
     def evaluate(self, iteration: int) -> None:
-        if self._evaluator is None or self._record.has_evaluation(iteration):
+        if self.live is None or not self.live.has_held_out or self._record.has_evaluation(iteration):
             return
         self._sync_parameters()
         with self.saving.if_sampling_ends_the_run(iteration), self._profile.phase("evaluate"):
+            groups, algorithm = self.live.sample_held_out(iteration), self._settings.algorithm
+            summaries = self._recorder.record("eval", iteration, groups)
+            self._recorder.warn_of_failures(summaries)
+            has_reward_model = algorithm.reward_model is not None and not self._settings.only_collects
+            ranking = reward_model_scores(groups, algorithm, self._runner) if has_reward_model else {}
             metrics: dict[str, float] = {}
-            for result in self._evaluator.evaluate(iteration):
+            for result in HeldOut.by_environment(summaries, ranking):
                 metrics |= result.metrics
                 self._console.say(f"held-out at step {iteration}:  {result}")
             self._record.metrics(iteration, metrics)  # at once, or a resumed run would take half of it for all
