@@ -89,7 +89,7 @@ def main():
     with mistakes_exit_2():
         check_packages()
     from megatron_rl.device.machine import describe
-    from megatron_rl.preflight.machine import Machine
+    from megatron_rl.preflight.checks import Machine
     from megatron_rl.preflight.workload import SIZES
 
     if not (machine := Machine.here()).has_gpu:

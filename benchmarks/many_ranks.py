@@ -1,7 +1,7 @@
 """Scheduling, advantages and packing of 65,536 rollouts, as rank 0 of 512 data-parallel ranks sees them.
 
-One process runs the product's `Scheduler`, `RolloutBuffer`, `RolloutManager` and `PackedBatch` on that rank's tokens.
-Stand-ins: the generator hands over ready-made tokens after one engine step for each, rewards take no time, and the
+One process runs the real `Scheduler`, `RolloutBuffer`, `RolloutManager` and `PackedBatch` on that rank's tokens.
+Stand-ins: the generator returns ready-made tokens after one engine step for each, rewards take no time, and the
 collectives supply the other ranks' pickled messages and count bytes. So no time on a network is measured.
 """
 

@@ -10,7 +10,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_rl.models.as_trained import as_trained, write_files
+from megatron_rl.models.export import as_trained, write_files
 from megatron_rl.models.huggingface import open_model
 from tests import tiny
 from tests.launcher import command, train

@@ -152,7 +152,7 @@ def note_each_pass(path):
     wrap("megatron_rl.generation.megatron.controller:Controller._run_async_sched_forward", forward)
     wrap("megatron_rl.generation.megatron.controller:Controller._dynamic_step_sample_logits", sampling)
     wrap("megatron_rl.generation.megatron.generator:EngineGenerator._note_version", entering)
-    wrap("megatron_rl.generation.megatron.responses:Responses.complete", ending)
+    wrap("megatron_rl.generation.megatron.controller:Responses.complete", ending)
 
 
 def test_a_prompt_that_is_half_read_at_an_update_samples_from_the_new_weights(out, tmp_path, flags):

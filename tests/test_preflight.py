@@ -24,10 +24,9 @@ from megatron_rl.device.patching import replace
 from megatron_rl.errors import UserError
 from megatron_rl.packing.bins import Sharding
 from megatron_rl.preflight import reference, workload
-from megatron_rl.preflight.checks import CHECKS, STEPS
+from megatron_rl.preflight.checks import CHECKS, STEPS, Machine
 from megatron_rl.preflight.launching import Processes
 from megatron_rl.preflight.layout import Layout
-from megatron_rl.preflight.machine import Machine
 from megatron_rl.preflight.report import Plan, make_checks, report
 from megatron_rl.preflight.runs import RunFailed, Runs
 from megatron_rl.rollout import Rollout
@@ -377,11 +376,11 @@ def test_missing_packages_are_named_in_one_line(tmp_path):
 
 
 @pytest.fixture(scope="module")
-def bench():
+def gpu_script():
     return runpy.run_path(str(ROOT / "benchmarks" / "gpu.py"))
 
 
-def test_the_flop_formula_agrees_with_torchs_counter(tmp_path, bench):
+def test_the_flop_formula_agrees_with_torchs_counter(tmp_path, gpu_script):
     model, (prompt, response) = reference.load(workload.write_model(tmp_path, TINY)), (9, 12)
 
     def count(prompt, response):
@@ -389,21 +388,21 @@ def test_the_flop_formula_agrees_with_torchs_counter(tmp_path, bench):
         with FlopCounterMode(display=False) as counter:
             reference.logprobs(model, rollout).sum().backward()
         length, counts = prompt + response - 1, counter.get_flop_counts()
-        masked = 12 * TINY.layers * TINY.heads * TINY.head_width * length * (length - 1) // 2
+        masked = 12 * TINY.layers * TINY.heads * TINY.head_dim * length * (length - 1) // 2
         rope = sum(sum(own.values()) for name, own in counts.items() if name.endswith("rotary_emb"))
         return counter.get_total_flops() - masked - rope
 
-    assert bench["training_flops"](TINY, prompt, [response]) == count(prompt, response)
+    assert gpu_script["training_flops"](TINY, prompt, [response]) == count(prompt, response)
     shared_prompt = count(prompt, 1) - 6 * TINY.vocabulary * TINY.hidden
     assert (
-        bench["training_flops"](TINY, prompt, [response, 3])
+        gpu_script["training_flops"](TINY, prompt, [response, 3])
         == count(prompt, response) + count(prompt, 3) - shared_prompt
     )
 
 
-def test_the_benchmark_reports_its_figures_or_why_not(tmp_path, bench):
+def test_the_benchmark_reports_its_figures_or_why_not(tmp_path, gpu_script):
     sizes = {"bin_tokens": 256, "bins": 2, "prompts": 2, "new_tokens": 4}
-    rows = {name: text for name, text, _ in bench["benchmark"](tmp_path, TINY, CPU, forked(), 0.01, **sizes)}
+    rows = {name: text for name, text, _ in gpu_script["benchmark"](tmp_path, TINY, CPU, forked(), 0.01, **sizes)}
     training, generation = rows.pop("training, local layers"), rows.pop("eager generation, local layers")
     rates = sorted(
         line["throughput/trained_tokens_per_s"] for line in read_lines(tmp_path / "1-training/metrics.jsonl")[2:]

@@ -159,7 +159,7 @@ class StandIn:
         return {}
 
     def _place(self, prompt, engine):
-        """Unless told the engine, vLLM deals a burst of requests round, whatever their prompts."""
+        """Unless told the engine, vLLM spreads a burst of requests over all of them, whatever their prompts."""
         is_local = self.parallel.get("data_parallel_hybrid_lb") or self.parallel.get("data_parallel_external_lb")
         count = self.parallel["data_parallel_size_local" if is_local else "data_parallel_size"]
         if engine is not None and not 0 <= int(engine) < count:

@@ -71,7 +71,7 @@ def forward_flops(job: Job) -> float:
         mlp=model.intermediate_size,
         heads=model.num_attention_heads,
         kv_heads=model.num_key_value_heads,
-        head_width=model.head_dim,
+        head_dim=model.head_dim,
         vocabulary=model.vocab_size,
     )
     return sum(training_flops(size, prompt, [job.new_tokens] * job.group) for prompt in prompt_lengths(job)) / 3

@@ -22,15 +22,14 @@ from megatron_rl.device.patches.startup import load_tokenizers_with
 from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.inference_model import InferenceLayout
-from megatron_rl.models.as_trained import as_trained
 from megatron_rl.models.checkpoint_names import guard_checkpoint_names
+from megatron_rl.models.export import as_trained
 from megatron_rl.models.huggingface import HuggingFaceModel, open_model, same_setting
 from megatron_rl.models.hybrid import BinHybridStack, is_hybrid_checkpoint
 from megatron_rl.models.quantised import check_sizes, quantise_only_in_training
 from megatron_rl.models.score_head import has_score_layer, install_score_layer
 from megatron_rl.models.spec import layer_spec
-from megatron_rl.models.tokenizer import PromptTokenizer
-from megatron_rl.models.tokenizer_files import explained, from_pretrained
+from megatron_rl.models.tokenizer import PromptTokenizer, explained, from_pretrained
 from megatron_rl.models.weights import load_weights
 from megatron_rl.storage.checkpoints import auxiliary_folder
 from megatron_rl.training.model_source import ModelSource

@@ -10,8 +10,7 @@ if TYPE_CHECKING:
 def load_tokenizer(model: str, skips_bos: bool = False, args: Mapping[str, Any] | None = None) -> "PromptTokenizer":
     """`args` may hold `--rl-model-family` and the `--rl-image-*` flags."""
     from megatron_rl.models.huggingface import HuggingFaceModel, family_of
-    from megatron_rl.models.tokenizer import PromptTokenizer
-    from megatron_rl.models.tokenizer_files import explained, from_pretrained
+    from megatron_rl.models.tokenizer import PromptTokenizer, explained, from_pretrained
     from megatron_rl.models.vision import ImageSettings
 
     with explained(model, "check --hf-model"):

@@ -1,4 +1,4 @@
-"""Prompts to scored groups: plays their episodes, keeps the generator fed, and hands each group to the scorer."""
+"""Prompts to scored groups: plays their episodes, keeps the generator fed, and passes each group to the scorer."""
 
 import asyncio
 import contextlib
@@ -11,8 +11,9 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from contextvars import Context
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -20,7 +21,8 @@ from megatron_rl.envs.agent import Agent
 from megatron_rl.envs.episode import Episode
 from megatron_rl.generation.protocol import Generator, Request, Sampling
 from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.rollout import Completion, Group, Image, Prompt
+from megatron_rl.rewards.verdict import Failure, Score
+from megatron_rl.rollout import Completion, Group, Image, Prompt, Rollout
 
 _LOOP_ROUNDS = 18  # at most, between two engine steps; an HTTP call in an episode takes several
 _STEPS_BETWEEN_TALKS = 16  # so that a replica's ranks agree to stop, at little cost when nothing else needs saying
@@ -56,8 +58,8 @@ class Limits:
 class Gates:
     """What a group, and each of its episodes, must hold while it is played."""
 
-    group: AbstractAsyncContextManager[Any] = field(default_factory=contextlib.nullcontext)
-    episode: AbstractAsyncContextManager[Any] = field(default_factory=contextlib.nullcontext)
+    group: AbstractAsyncContextManager[object] = field(default_factory=contextlib.nullcontext)
+    episode: AbstractAsyncContextManager[object] = field(default_factory=contextlib.nullcontext)
 
 
 @dataclass(eq=False)
@@ -83,8 +85,8 @@ class Replica(Protocol):
 class _Threads(ThreadPoolExecutor):
     """For `asyncio.to_thread`. A stuck call cannot be ended, so neither another call nor the exit waits for it."""
 
-    def submit(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        future: Future[Any] = Future()
+    def submit[**P, T](self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
+        future: Future[T] = Future()
 
         def run() -> None:
             try:
@@ -106,9 +108,11 @@ class _Loop(asyncio.SelectorEventLoop):
         super().__init__()
         self.set_default_executor(_Threads())
 
-    def call_soon(self, *args: Any, **kwargs: Any) -> asyncio.Handle:  # type: ignore[override]
+    def call_soon[*Ts](
+        self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
+    ) -> asyncio.Handle:
         self._has_callbacks = True
-        return super().call_soon(*args, **kwargs)
+        return super().call_soon(callback, *args, context=context)
 
     def run_while_ready(self) -> bool:
         """Run what need not wait, which at most engine steps is nothing. Returns whether any task went on."""
@@ -142,7 +146,7 @@ class Scheduler:
         limits: Limits,
         replica: Replica,
         scorer: Scorer,
-        around_episodes: Callable[[], AbstractContextManager[Any]] = contextlib.nullcontext,
+        around_episodes: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
         beat: Callable[[], None] = lambda: None,
         must_stop: Callable[[], bool] = lambda: False,
     ) -> None:
@@ -199,8 +203,8 @@ class Scheduler:
                     is_done = played >= wanted and ((others_are_done() and bool(self._tasks)) or is_idle)
                     if stops := self._must_stop():
                         others_are_done()  # so that replicas which this one keeps in step do not go on
-                    looks_ahead = len(self._tasks) > wanted - played or has_earlier_work
-                    news = requests, looks_ahead or any(self._tasks.values()), is_done or stops
+                    runs_ahead = len(self._tasks) > wanted - played or has_earlier_work
+                    news = requests, runs_ahead or any(self._tasks.values()), is_done or stops
                     requests, talks, leaves = self._replica.broadcast(news)
                     for request in requests:
                         self._generator.submit(request)
@@ -211,7 +215,7 @@ class Scheduler:
                     self._step()
                     settled = self._generator.tokens_sampled - first_token + self._unused_tokens
                     by_tokens = min(settled, self._allowed_tokens), self._allowed_tokens
-                    progress(*((played, wanted) if looks_ahead else by_tokens))
+                    progress(*((played, wanted) if runs_ahead else by_tokens))
                 self._take_scored(wait=False)
         self._allowed_tokens = self._unused_tokens = 0
 
@@ -270,13 +274,13 @@ class Scheduler:
         seeds = np.random.SeedSequence(job.seed).generate_state(job.size, np.uint64) >> np.uint64(1)
         budget = agent.budget(room)
 
-        async def play_episode(episode: Episode) -> Any:
+        async def play_episode(episode: Episode) -> Score | Failure:
             async with gates.episode:
                 outcome = await episode.play(agent.episode)
             self._unused_tokens += room - episode.rollout.loss_tokens
             return outcome
 
-        def take(ticket: Future[Any]) -> None:
+        def take(ticket: Future[Sequence[Rollout]]) -> None:
             play.group = Group(job.index, list(ticket.result()))
             scored(play)
 

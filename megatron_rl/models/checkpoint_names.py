@@ -6,9 +6,10 @@ load whose names do not match with `strict=False`, which would leave these weigh
 
 import re
 from pathlib import Path
-from typing import Any
 
-from torch.distributed.checkpoint import FileSystemReader
+from megatron.core.models.gpt import GPTModel
+from torch import Tensor
+from torch.distributed.checkpoint import FileSystemReader, TensorStorageMetadata
 
 from megatron_rl.errors import UserError
 from megatron_rl.storage.checkpoints import CheckpointFolder
@@ -26,22 +27,23 @@ def local_name(name: str) -> str:
     return re.sub(r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$", r".experts.local_experts.\2.\1", name)
 
 
-def saved_tensors(checkpoint: str, step: int | None) -> dict[str, Any] | None:
-    """Each one's metadata, by name. None for the legacy format, which has no index."""
+def saved_tensors(checkpoint: str, step: int | None) -> dict[str, TensorStorageMetadata] | None:
+    """Each saved tensor's metadata, by name. None for the legacy format, which has no index."""
     folder = CheckpointFolder(Path(checkpoint)).find(step)
     if folder is None or not (folder / ".metadata").exists():
         return None
-    return FileSystemReader(folder).read_metadata().state_dict_metadata
+    saved = FileSystemReader(folder).read_metadata().state_dict_metadata
+    return {name: entry for name, entry in saved.items() if isinstance(entry, TensorStorageMetadata)}
 
 
-def guard_checkpoint_names(chunks: list[Any]) -> list[Any]:
+def guard_checkpoint_names(chunks: list[GPTModel]) -> list[GPTModel]:
     """One of Megatron's pre-wrap hooks."""
     for chunk in chunks:
         chunk.register_load_state_dict_pre_hook(_rename_and_check)
     return chunks
 
 
-def _rename_and_check(module: Any, state: dict[str, Any], prefix: str, *unused: Any) -> None:
+def _rename_and_check(module: GPTModel, state: dict[str, Tensor], prefix: str, *unused: object) -> None:
     own = module.state_dict(prefix=prefix, keep_vars=True)
     names = {local_name(name): name for name in own}
     for name in list(state):
@@ -51,7 +53,7 @@ def _rename_and_check(module: Any, state: dict[str, Any], prefix: str, *unused: 
     # Those hold delayed scaling's history at most, as a pickle that Transformer Engine refuses to load.
     state.update({name: value for name, value in own.items() if "._extra_state" in name})
     for name, parameter in module.named_parameters():
-        saved = state.get(prefix + name)
-        if saved is None or saved.shape != parameter.shape:
-            found = "is missing" if saved is None else f"is {list(saved.shape)}, not {list(parameter.shape)}"
+        tensor = state.get(prefix + name)
+        if tensor is None or tensor.shape != parameter.shape:
+            found = "is missing" if tensor is None else f"is {list(tensor.shape)}, not {list(parameter.shape)}"
             raise UserError(f"the checkpoint's {name} {found}; give the architecture flags it was saved with")

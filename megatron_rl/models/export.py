@@ -3,21 +3,27 @@
 import contextlib
 import json
 import shutil
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Protocol
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
-from megatron_rl.models.as_trained import write_files
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.model_files import GENERATION_CONFIG, MORE_TEMPLATES, TEMPLATE, TOKENIZER_CONFIG, ModelFiles
 from megatron_rl.models.weight_files import INDEX_FILE, SINGLE_FILE
 from megatron_rl.storage.files import partial_path, publish
 
+_PROCESSORS_TEMPLATE = "chat_template.json"
 _FILE_BYTES = 10**9
 _DTYPE_KEYS = {"dtype", "torch_dtype"}
+
+
+class Gather(Protocol):
+    def __call__[T](self, value: T, /) -> list[T]:
+        """Every rank's value."""
 
 
 def write_export(
@@ -26,11 +32,11 @@ def write_export(
     folder: Path,
     dtype: torch.dtype,
     rank: int = 0,
-    gather: Callable[[Any], list[Any]] = lambda value: [value],
+    gather: Gather = lambda value: [value],
 ) -> None:
     """Each rank writes the tensors it yields. `folder` appears only once it is whole, and replaces any there."""
     tensors = model.with_vision_tower(tensors) if rank == 0 else tensors
-    with appearing_whole(folder, is_in_charge=rank == 0) as partial:
+    with folder_appearing_whole(folder, is_in_charge=rank == 0) as partial:
         gather(None)
         written = []
         for number, batch in enumerate(_batches(tensors, dtype, model.family.float32_tensors)):
@@ -53,7 +59,7 @@ def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
 
 
 @contextlib.contextmanager
-def appearing_whole(folder: Path, is_in_charge: bool = True) -> Iterator[Path]:
+def folder_appearing_whole(folder: Path, is_in_charge: bool = True) -> Iterator[Path]:
     partial = partial_path(folder)
     if is_in_charge:
         shutil.rmtree(partial, ignore_errors=True)
@@ -101,3 +107,50 @@ def _copy_configs(model: HuggingFaceModel, folder: Path, dtype: torch.dtype) -> 
             config[name] = {key: value for key, value in part.items() if key not in _DTYPE_KEYS}
     config.pop("transformers_weights", None)  # it names a file of the source
     (folder / "config.json").write_text(json.dumps(config, indent=2))
+
+
+def as_trained(
+    model: HuggingFaceModel, tokenizer: str | None, templates: Mapping[str, str | None], stop_tokens: Collection[int]
+) -> dict[str, bytes]:
+    """The files beside an export's weights, changed so that it prompts and stops as it did in training.
+
+    `tokenizer` names one other than the model's. `templates` are by environment, with None for the tokenizer's.
+    """
+    files = dict(model.companion_files)
+    if tokenizer is not None:
+        replaced = model.files.tokenizer_contents()
+        files = {name: content for name, content in files.items() if name not in replaced}
+        files |= ModelFiles(tokenizer).tokenizer_contents()
+    used = set(templates.values())
+    if len(used) == 1 and (template := used.pop()) is not None:
+        files = {n: c for n, c in files.items() if not n.startswith((MORE_TEMPLATES, _PROCESSORS_TEMPLATE))}
+        files[TEMPLATE] = template.encode()
+        if "chat_template" in (config := json.loads(files.get(TOKENIZER_CONFIG, "{}"))):
+            files[TOKENIZER_CONFIG] = _json({key: value for key, value in config.items() if key != "chat_template"})
+    elif named := {env_id: template for env_id, template in templates.items() if template is not None}:
+        # Once there are files, transformers reads no template from the config.
+        default = json.loads(files.get(TOKENIZER_CONFIG, "{}")).get("chat_template")
+        files.setdefault(TEMPLATE, (default if isinstance(default, str) else next(iter(named.values()))).encode())
+        files |= {f"{MORE_TEMPLATES}/{name.replace('/', '_')}.jinja": text.encode() for name, text in named.items()}
+    own = {key: value for key, value in model.raw_config.items() if key.endswith("_token_id")}
+    generation = json.loads(files[GENERATION_CONFIG]) if GENERATION_CONFIG in files else own
+    listed = generation.get("eos_token_id")
+    listed = [listed] if isinstance(listed, int) else listed or []
+    if missing := sorted(set(stop_tokens) - set(listed)):
+        generation.pop("_from_model_config", None)  # or transformers may make it anew from the model's config
+        files[GENERATION_CONFIG] = _json(generation | {"eos_token_id": [*listed, *missing]})
+    return files
+
+
+def write_files(files: Mapping[str, bytes], folder: Path) -> None:
+    for name, content in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(content)
+
+
+def read_files(folder: Path) -> dict[str, bytes]:
+    return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def _json(content: object) -> bytes:
+    return json.dumps(content, indent=2).encode()

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from megatron_rl.digests import digest
 from megatron_rl.errors import UserError, describe
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.models.families import BUILT_IN, by_model_type
 from megatron_rl.models.families.base import EMBEDDING, Family, Source
 from megatron_rl.models.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, ModelFiles
@@ -78,7 +79,7 @@ class HuggingFaceModel:
 
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
-        """Those of the generation config, or without one those of the model's config."""
+        """The stop tokens of the generation config, or without one those of the model's config."""
         ids = self.json(GENERATION_CONFIG).get("eos_token_id", self.config.eos_token_id)
         return {ids} if isinstance(ids, int) else set(ids or ())
 
@@ -149,7 +150,7 @@ class HuggingFaceModel:
         return [name for name in names if name != HEAD or self.flags[_UNTIED]]
 
     def fingerprint(self) -> str | None:
-        """None without weights."""
+        """A digest of the weights, or None without any."""
         try:
             own = self._weights.fingerprint() if self._weights.places else None
         except UserError:
@@ -159,7 +160,7 @@ class HuggingFaceModel:
     def file(self, name: str) -> Path | None:
         return self.files.path(name) or self.files.base.path(name)
 
-    def json(self, name: str) -> dict[str, Any]:
+    def json(self, name: str) -> JsonObject:
         """The content of one of its files, which is empty if there is no such file."""
         return (self.files if self.files.path(name) else self.files.base).json(name) or {}
 

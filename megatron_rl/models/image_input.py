@@ -2,21 +2,21 @@
 
 import contextlib
 from collections.abc import Iterator
-from typing import Any
 
 import torch
+from megatron.core.transformer import MegatronModule
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 
 @contextlib.contextmanager
-def showing_images(model: Any, index: Tensor | None, features: Tensor | None) -> Iterator[None]:
+def showing_images(model: MegatronModule, index: Tensor | None, features: Tensor | None) -> Iterator[None]:
     """For one forward pass. `index` has each token's row of `features`, or -1 for text."""
     if index is None or features is None or not unwrap_model(model).pre_process:
         yield
         return
 
-    def replace(embedding: Any, inputs: Any, output: Tensor) -> Tensor:
+    def replace(embedding: MegatronModule, inputs: object, output: Tensor) -> Tensor:
         own = index
         if embedding.config.sequence_parallel:
             own = index.chunk(embedding.tp_group.size())[embedding.tp_group.rank()]

@@ -22,7 +22,7 @@ from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.weights import cut, source_of
 
 type _Output = tuple[Tensor, Tensor | None]
-"""Of one of Megatron's linear layers: the result, and any bias that is yet to be added."""
+"""What Megatron's linear layers return: the result, and any bias that is yet to be added."""
 
 
 @dataclass(frozen=True)
@@ -67,7 +67,7 @@ class Pair(nn.Module):
 
 
 class _Adapter:
-    """Of one Megatron layer, which may fuse several Hugging Face modules. Lives on in the layer's hook."""
+    """The adapter of one Megatron layer, which may fuse several Hugging Face modules. The layer's hook keeps it."""
 
     def __init__(self, lora: Lora, linear: MegatronModule, source: Source, chunk: GPTModel, seed: int) -> None:
         self._lora, self._linear, self._config = lora, linear, chunk.config

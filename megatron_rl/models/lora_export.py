@@ -1,15 +1,14 @@
 """Adapters as peft reads them, or merged into the starting model's weights."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
+from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
-from megatron_rl.models.as_trained import write_files
-from megatron_rl.models.export import appearing_whole, save_tensors
+from megatron_rl.models.export import Gather, folder_appearing_whole, save_tensors, write_files
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.lora import Lora, is_adapter
 
@@ -20,7 +19,7 @@ def by_module(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     return {name.replace("/", "."): tensor.detach().to("cpu", copy=True) for name, tensor in own}
 
 
-def gather_adapters(chunks: list[Any], gather: Callable[[Any], list[Any]]) -> dict[str, Tensor]:
+def gather_adapters(chunks: list[GPTModel], gather: Gather) -> dict[str, Tensor]:
     leading = (chunk for chunk in chunks if chunk.pg_collection.tp.rank() == chunk.pg_collection.dp_cp.rank() == 0)
     own = by_module(named for chunk in leading for named in chunk.named_parameters())
     return {name: tensor for part in gather(own) for name, tensor in part.items()}
@@ -42,7 +41,7 @@ def write_adapter(
         "bias": "none",
         "inference_mode": True,
     }
-    with appearing_whole(folder) as partial:
+    with folder_appearing_whole(folder) as partial:
         tensors = {
             f"base_model.model.{name}.weight": tensor.to(dtype).contiguous() for name, tensor in adapters.items()
         }

@@ -4,13 +4,13 @@ import functools
 import json
 import re
 from pathlib import Path
-from typing import Any
 
 from huggingface_hub import hf_hub_download, try_to_load_from_cache
 from huggingface_hub.errors import EntryNotFoundError
 
 from megatron_rl.endpoints import raise_if_outage
 from megatron_rl.errors import Outage, UserError
+from megatron_rl.jsonl import JsonObject
 
 CONFIG, ADAPTER_CONFIG, GENERATION_CONFIG = "config.json", "adapter_config.json", "generation_config.json"
 TOKENIZER_CONFIG, TEMPLATE, MORE_TEMPLATES = "tokenizer_config.json", "chat_template.jinja", "additional_chat_templates"
@@ -39,7 +39,7 @@ class ModelFiles:
             return path if (path := Path(self.name) / file).is_file() else None
         return _download(self.name, file)
 
-    def json(self, file: str) -> dict[str, Any] | None:
+    def json(self, file: str) -> JsonObject | None:
         if (path := self.path(file)) is None:
             return None
         try:

@@ -1,10 +1,10 @@
 """Reading a `torch_dist` checkpoint as Hugging Face tensors, a layer at a time and with no model built."""
 
 import re
+from argparse import Namespace
 from collections import defaultdict
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import torch
 from megatron.core import dist_checkpointing
@@ -33,7 +33,7 @@ class SavedCheckpoint:
                 f"{folder} is not a torch_dist checkpoint; convert it with --ckpt-convert-format torch_dist"
             )
         self._folder = str(folder)
-        self.args: Any = dist_checkpointing.load_common_state_dict(self._folder).get("args")
+        self.args: Namespace | None = dist_checkpointing.load_common_state_dict(self._folder).get("args")
         everything = dist_checkpointing.load_tensors_metadata(self._folder)
         self._saved = {key: entry for key, entry in everything.items() if key.startswith(_MODEL_PREFIXES)}
         self.dtype: torch.dtype = self._saved.get(EMBEDDING, next(iter(self._saved.values()))).dtype
@@ -55,7 +55,7 @@ class SavedCheckpoint:
                 )
 
     def tensors(self, model: HuggingFaceModel) -> Iterator[tuple[str, Tensor]]:
-        parts: dict[Any, dict[str, Any]] = defaultdict(dict)  # a layer, or one of the other tensors
+        parts: dict[int | str, dict[str, int | None]] = defaultdict(dict)  # a layer, or one of the other tensors
         for key, entry in self._saved.items():
             if numbered := re.match(r"decoder\.layers\.(\d+)\.", key):
                 parts[int(numbered[1])][key] = None
@@ -81,7 +81,7 @@ class SavedCheckpoint:
         loaded = dist_checkpointing.load(wanted, self._folder, validate_access_integrity=False)
         return by_module((key, loaded[key]) for key in wanted)
 
-    def _request(self, key: str, layer: int | None) -> Any:
+    def _request(self, key: str, layer: int | None) -> dist_checkpointing.ShardedTensor:
         key, shape, dtype = self._saved[key].key, self._saved[key].global_shape, self._saved[key].dtype
         if layer is None:
             return dist_checkpointing.ShardedTensor.from_rank_offsets(key, torch.empty(shape, dtype=dtype))

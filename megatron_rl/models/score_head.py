@@ -1,10 +1,10 @@
 """A hidden → 1 head in place of the vocabulary's, which makes a language model a token-level reward model."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_rl.models.attention import BinParams
@@ -15,13 +15,13 @@ from megatron_rl.models.head import Head
 class ScoreLayer(torch.nn.Module):
     """Every tensor-parallel rank holds all of it and sees every row, so its gradient needs no reduction."""
 
-    def __init__(self, replaced: Any, like: Tensor) -> None:
+    def __init__(self, replaced: tensor_parallel.ColumnParallelLinear, like: Tensor) -> None:
         super().__init__()
         self.tp_group, self.sequence_parallel = replaced.tp_group, replaced.sequence_parallel
         self.weight = torch.nn.Parameter(like.new_zeros(1, len(like)))
 
 
-def install_score_layer(chunks: list[Any]) -> list[Any]:
+def install_score_layer(chunks: list[GPTModel]) -> list[GPTModel]:
     """A pre-wrap hook, to follow those that load a language model's weights. A second call changes nothing."""
     for chunk in chunks:
         chunk.share_embeddings_and_output_weights = False
@@ -41,7 +41,9 @@ def has_score_layer(checkpoint: str, step: int | None) -> bool | None:
 
 @dataclass(frozen=True, kw_only=True)
 class ScoreHead(Head):
-    def project(self, hidden_states: Tensor, output_layer: Any, packed_seq_params: BinParams, **unused: Any) -> Tensor:
+    def project(
+        self, hidden_states: Tensor, output_layer: ScoreLayer, packed_seq_params: BinParams, **unused: object
+    ) -> Tensor:
         if output_layer.sequence_parallel:
             hidden_states = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden_states, tensor_parallel_output_grad=False, group=output_layer.tp_group

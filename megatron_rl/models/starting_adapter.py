@@ -24,7 +24,7 @@ class StartingAdapter:
         self._files, self._config = files, files.json(ADAPTER_CONFIG) or {}
         if (kind := self._config.get("peft_type")) != "LORA":
             raise self._refusal(f"is of type {kind}")
-        for key in filter(self._config.get, _NOT_A_SUM):
+        if key := next(filter(self._config.get, _NOT_A_SUM), None):
             raise self._refusal(f"sets {key}")
         if _CHANGES_THE_BASE.match(str(self._config.get("init_lora_weights"))):
             raise self._refusal(f"was initialised with {self._config['init_lora_weights']}")

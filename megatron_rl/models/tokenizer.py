@@ -1,24 +1,40 @@
-"""A transformers tokenizer, or one of Megatron's, as environments use it."""
+"""Loading a tokenizer so that it reads text as its files say, and wrapping it for the environments."""
 
 import contextlib
 import functools
 import re
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
+from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+
+from megatron_rl.endpoints import raise_if_outage
 from megatron_rl.envs.images import MARK, Vision
-from megatron_rl.errors import UserError
+from megatron_rl.errors import Outage, UserError
+from megatron_rl.models.model_files import ModelFiles
 from megatron_rl.rollout import Messages
+
+_PROBE = "one and 2 is 3"
+_SPELLINGS_OF_A_SPACE = ("Ġ", "▁")
+if TYPE_CHECKING:
+    from megatron.core.tokenizers.text.text_tokenizer import MegatronTokenizerText
 
 
 class PromptTokenizer:
+    """A transformers tokenizer, or one of Megatron's, as environments use it."""
+
     def __init__(
-        self, tokenizer: Any, stop_tokens: set[int], skips_bos: bool = False, vision: Vision | None = None
+        self,
+        tokenizer: "PreTrainedTokenizerBase | MegatronTokenizerText",
+        stop_tokens: set[int],
+        skips_bos: bool = False,
+        vision: Vision | None = None,
     ) -> None:
         self.vision = vision
         self._tokenizer, self._skips_bos = tokenizer, skips_bos
         library = getattr(tokenizer, "library", None)  # only Megatron's have one
-        self._huggingface: Any = None if library else tokenizer
+        self._huggingface: PreTrainedTokenizerBase = None if library else tokenizer
         if library == "huggingface":
             self._huggingface = tokenizer._tokenizer.tokenizer
         self.has_chat_template = bool(tokenizer.chat_template or (vision and vision.chat_template))
@@ -26,7 +42,7 @@ class PromptTokenizer:
         self.stop_tokens = stop_tokens
         self.bos = self._huggingface.bos_token_id if self._huggingface is not None else _megatron_bos(tokenizer)
 
-    def render(self, messages: Messages, template: str | None, variables: dict[str, Any]) -> str:
+    def render(self, messages: Messages, template: str | None, variables: dict[str, object]) -> str:
         if self.vision is not None:
             template = template or self.vision.chat_template or self._tokenizer.chat_template
             if "image" in template:  # one that knows of images reads a message as a list of parts
@@ -56,7 +72,7 @@ class PromptTokenizer:
             tokens = self._without_added_extras(tokens, text)
         has_bos = self.bos is not None and tokens[:1] == [self.bos]
         if self._skips_bos:
-            return tokens[has_bos:]
+            return tokens[1:] if has_bos else tokens
         return tokens if has_bos or self.bos is None or self._huggingface is not None else [self.bos, *tokens]
 
     def encode_piece(self, text: str, special: bool) -> list[int]:
@@ -117,9 +133,67 @@ def _parts(text: str) -> list[dict[str, str]]:
     return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
 
 
-def _megatron_bos(tokenizer: Any) -> int | None:
+def _megatron_bos(tokenizer: "MegatronTokenizerText") -> int | None:
     try:
         bos = tokenizer.bos_id
     except (AttributeError, NotImplementedError):
         return None
     return bos if bos is not None and bos >= 0 else None
+
+
+def from_pretrained(pretrained_model_name_or_path: str, **options: object) -> PreTrainedTokenizerBase:
+    """`AutoTokenizer`'s, unless that chooses a class which Megatron cannot use, or which misreads the files."""
+    files = ModelFiles(pretrained_model_name_or_path).of_tokenizer
+    if (tekken := files.path("tekken.json")) and not (files.path("tokenizer.json") or files.path("tokenizer.model")):
+        return _from_tekken(tekken)
+    name = files.name
+    tokenizer = AutoTokenizer.from_pretrained(name, **options)
+    # Where mistral-common is installed, Mistral's models get a class with no templates and no added tokens.
+    # And older releases of transformers rebuild a byte-level tokenizer that calls itself Llama's as SentencePiece.
+    if type(tokenizer).__name__ == "MistralCommonBackend" or _loses_spaces(tokenizer):
+        tokenizer = PreTrainedTokenizerFast.from_pretrained(name)
+    if _loses_spaces(tokenizer):
+        raise UserError(
+            f"the tokenizer of {name} turns {_PROBE!r} into {_round_trip(tokenizer)!r}; "
+            "give it the tokenizer.json that the model was trained with"
+        )
+    return tokenizer
+
+
+@contextlib.contextmanager
+def explained(name: str, fix: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # each tokenizer library has its own, and Megatron wraps them
+        for own in (error, error.__context__):
+            if isinstance(own, UserError | Outage):
+                raise own from None
+        raise_if_outage(error, f"the tokenizer of {name}")
+        raise UserError(f"cannot load the tokenizer of {name} ({error!s:.300}); {fix}") from error
+
+
+def _from_tekken(path: Path) -> PreTrainedTokenizerBase:
+    """`AutoTokenizer` would give it no BOS, no EOS and no template."""
+    try:
+        from transformers.integrations.mistral.tokenizer import convert_tekken_tokenizer
+
+        tokenizer = convert_tekken_tokenizer(str(path))
+    except ImportError:
+        raise UserError(
+            f"{path} has no tokenizer.json beside it; run: pip install --upgrade transformers mistral-common"
+        ) from None
+    tokenizer.add_bos_token = True
+    return tokenizer
+
+
+def _round_trip(tokenizer: PreTrainedTokenizerBase) -> str:
+    return tokenizer.decode(tokenizer.encode(_PROBE, add_special_tokens=False))
+
+
+def _loses_spaces(tokenizer: PreTrainedTokenizerBase) -> bool:
+    """A toy vocabulary may lack a space, or the letters. That is no misreading."""
+    if (text := _round_trip(tokenizer)).strip() == _PROBE:
+        return False
+    letters = "".join(char for char in text if char.isascii() and char.isalnum())
+    is_joined = " " not in text.strip() and letters == _PROBE.replace(" ", "")
+    return is_joined and any(token.startswith(_SPELLINGS_OF_A_SPACE) for token in tokenizer.get_vocab())

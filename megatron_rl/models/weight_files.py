@@ -71,7 +71,7 @@ class WeightFiles:
             raise self._damaged(f"{name} from ", place.file, error) from error
 
     def fingerprint(self) -> str:
-        """Of the first numbers of tensors from all over the model, however its files are cut."""
+        """A digest of the first numbers of tensors from all over the model, however its files are cut."""
         names = sorted(self.places)[:: -(-len(self.places) // _TENSORS_FOR_A_FINGERPRINT) or 1]
         return digest([self.tensor(name, rows=2).flatten()[:1024].float().numpy().tobytes() for name in names])
 

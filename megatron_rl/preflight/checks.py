@@ -5,10 +5,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
+
+from megatron_rl.device import machine
+from megatron_rl.device.gpu import transformer_engine
 from megatron_rl.preflight import reference, workload
 from megatron_rl.preflight.layout import FP8, GENERATION, GRAPHS, SEPARATE_MODEL, Layout
-from megatron_rl.preflight.machine import Machine
-from megatron_rl.preflight.measures import TOLERANCES, TOLERANCES_WITH_EXPERTS, Measure, Tolerance, largest, least
+from megatron_rl.preflight.measures import TOLERANCES, TOLERANCES_WITH_EXPERTS, Measure, Tolerance
 from megatron_rl.preflight.reference import Tensors
 from megatron_rl.preflight.runs import Run, Runs
 
@@ -30,6 +33,27 @@ class Skipped(Exception):
     pass
 
 
+@dataclass(frozen=True)
+class Machine:
+    """What the checks may ask of it. Each lack is a reason to skip, or None."""
+
+    has_gpu: bool
+    graphs_lack: str | None
+    transformer_engine_lack: str | None
+    fp8_lack: Callable[[str], str | None]
+    """For a recipe."""
+
+    @classmethod
+    def here(cls) -> "Machine":
+        lacks = _reason(machine.gpu_lack()), _reason(transformer_engine.lack())
+        return cls(machine.has_gpu(), *lacks, lambda recipe: _reason(transformer_engine.fp8_lack(recipe)))
+
+
+def _reason(lack: str | None) -> str | None:
+    """The user has typed no flag to remove."""
+    return lack and lack.removesuffix("; remove it")
+
+
 class Inputs:
     """What all runs share. Each is written when it is first needed."""
 
@@ -48,7 +72,7 @@ class Inputs:
     @functools.cached_property
     def rollouts(self) -> Path:
         lengths = workload.uneven_lengths(self.size, self.prompts)
-        return workload.write_rollouts(self._folder / "rollouts", self.size, lengths, collections=3)
+        return workload.write_rollouts(self._folder / "rollouts", self.size, lengths, rollout_batches=3)
 
 
 @dataclass
@@ -87,7 +111,7 @@ class Checks:
         yield from self._replayed(run)
         yield from self._agreement(run, tolerance)
         # The two runs sample other tokens, so each engine is held against the trainer on its own.
-        gaps = [largest(each.metric("rl/logprob_mismatch_mean")) for each in (run, self._live("eager", self._plain))]
+        gaps = [_largest(each, "rl/logprob_mismatch_mean") for each in (run, self._live("eager", self._plain))]
         ratio = gaps[0] / max(gaps[1], TOLERANCES["fp32"].logprob_mean)
         yield Measure("mean gap to the trainer, over the eager engine's", ratio, at_most=3)
 
@@ -111,7 +135,8 @@ class Checks:
         yield from _compare(next(gradients), next(gradients), self._precision, tolerance, at_least=_LEAST_FP8_ERROR)
         has_graphs = self.fp8_with_graphs and not self.machine.graphs_lack
         run = self._live("fp8", layout | self._graphs if has_graphs else layout)
-        yield from self._replayed(run) if has_graphs else ()
+        if has_graphs:
+            yield from self._replayed(run)
         yield from self._agreement(run, tolerance)
         yield _learned(run)
 
@@ -169,7 +194,7 @@ class Checks:
 
     @property
     def _lr(self) -> float:
-        """Adam moves every weight by about this, so its effect grows with the model's width and depth."""
+        """Adam moves every weight by about this, so its effect grows with the hidden size and the depth."""
         return 0.1 / (self.inputs.size.hidden * self.inputs.size.layers**0.5)
 
     def _tolerance(self, precision: str | None = None) -> Tolerance:
@@ -205,7 +230,7 @@ class Checks:
 
     def _replayed(self, run: Run) -> Iterator[Measure]:
         """Steps that read a prompt may run eagerly."""
-        share = least(run.metric("inference/graph_step_share"))
+        share = float(np.min(run.metric("inference/graph_step_share")))
         yield Measure("least share of engine steps on graphs", share, at_least=0.5)
         first, *_, last = run.metric("inference/graph_captures")
         yield Measure("captures in the first step", first, at_least=1)
@@ -216,7 +241,7 @@ class Checks:
     def _agreement(self, run: Run, tolerance: Tolerance) -> Iterator[Measure]:
         """The sampler's log-probs of its own tokens: the trainer's at every step, and transformers' at the last."""
         for name, limit in (("mean", tolerance.logprob_mean), ("max", tolerance.logprob_max)):
-            gap = largest(run.metric(f"rl/logprob_mismatch_{name}"))
+            gap = _largest(run, f"rl/logprob_mismatch_{name}")
             yield Measure(f"{name} log-prob gap to the trainer", gap, at_most=limit)
         rollouts = run.rollouts(STEPS)
         rollouts = rollouts[:: len(rollouts) // 16]
@@ -234,6 +259,10 @@ def _compare(actual: Tensors, expected: Tensors, what: str, limit: Tolerance, at
     yield Measure(f"worst gradient error against {what}, in {name}", error, at_least, limit.gradient)
     excess = abs(reference.norm(actual) / reference.norm(expected) - 1)
     yield Measure("error in the gradient's norm", excess, at_most=limit.gradient_norm)
+
+
+def _largest(run: Run, metric: str) -> float:
+    return float(np.max(run.metric(metric)))  # Python's `max` can pass over a NaN
 
 
 def _learned(run: Run) -> Measure:

@@ -73,7 +73,7 @@ def main() -> None:
 
 def _lead(args: argparse.Namespace, flags: list[str], processes: Processes) -> int:
     from megatron_rl.device.machine import describe
-    from megatron_rl.preflight.machine import Machine
+    from megatron_rl.preflight.checks import Machine
     from megatron_rl.preflight.report import Plan, make_checks, report
 
     folder = (args.output_dir or new_folder("preflight")).absolute()

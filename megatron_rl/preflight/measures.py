@@ -43,13 +43,3 @@ class Measure:
         limits = {"at least": self.at_least, "at most": self.at_most}
         wanted = ", ".join(f"{words} {limit:.3g}" for words, limit in limits.items() if math.isfinite(limit))
         return f"{self.name}: {self.value:.3g} ({wanted})"
-
-
-def largest(values: list[float]) -> float:
-    """Python's `max` can pass over a NaN."""
-    return math.nan if any(map(math.isnan, values)) else max(values)
-
-
-def least(values: list[float]) -> float:
-    """Python's `min` can pass over a NaN."""
-    return math.nan if any(map(math.isnan, values)) else min(values)

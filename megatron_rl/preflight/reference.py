@@ -3,20 +3,19 @@
 import math
 from pathlib import Path
 from statistics import fmean, pstdev
-from typing import Any
 
 import torch
 import transformers
 from torch import Tensor
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.preflight.runs import RunFailed
 
 type Tensors = dict[str, Tensor]
-type Rollouts = list[dict[str, Any]]
 
 
-def load(folder: Path) -> Any:
+def load(folder: Path) -> transformers.PreTrainedModel:
     model, found = transformers.AutoModelForCausalLM.from_pretrained(
         folder,
         dtype=torch.float32,
@@ -37,15 +36,15 @@ def minus(ends: Tensors, starts: Tensors, divisor: float = 1) -> Tensors:
     return {name: (ends[name] - starts[name]) / divisor for name in starts}
 
 
-def logprobs(model: Any, rollout: dict[str, Any]) -> Tensor:
+def logprobs(model: transformers.PreTrainedModel, rollout: JsonObject) -> Tensor:
     response = torch.tensor(rollout["response_tokens"], device=model.device)
     tokens = torch.tensor([rollout["prompt_tokens"] + rollout["response_tokens"][:-1]], device=model.device)
     logits = model(tokens, logits_to_keep=len(response), use_cache=False).logits[0]
     return logits.float().log_softmax(dim=1).gather(1, response[:, None])[:, 0]
 
 
-def gradient(model: Any, rollouts: Rollouts) -> Tensors:
-    """Of GRPO's loss at its first step, where every ratio is 1: −Σ advantage × log-prob / tokens."""
+def gradient(model: transformers.PreTrainedModel, rollouts: list[JsonObject]) -> Tensors:
+    """The gradient of GRPO's loss at its first step, where every ratio is 1: −Σ advantage × log-prob / tokens."""
     tokens = sum(len(rollout["response_tokens"]) for rollout in rollouts)
     for rollout in rollouts:
         rewards = [other["reward"] for other in rollouts if other["group"] == rollout["group"]]
@@ -55,7 +54,7 @@ def gradient(model: Any, rollouts: Rollouts) -> Tensors:
 
 
 @torch.no_grad()
-def logprob_gaps(model: Any, rollouts: Rollouts) -> Tensor:
+def logprob_gaps(model: transformers.PreTrainedModel, rollouts: list[JsonObject]) -> Tensor:
     """For each sampled token, how far the sampler's log-prob is from the model's."""
     return torch.cat([logprobs(model, each).cpu() - torch.tensor(each["logprobs"]) for each in rollouts]).abs()
 

@@ -11,9 +11,8 @@ import transformers
 
 from megatron_rl.device.machine import NO_GPU
 from megatron_rl.errors import UserError, suggestion
-from megatron_rl.preflight.checks import CHECKS, Checks, Inputs, Skipped
+from megatron_rl.preflight.checks import CHECKS, Checks, Inputs, Machine, Skipped
 from megatron_rl.preflight.layout import Layout
-from megatron_rl.preflight.machine import Machine
 from megatron_rl.preflight.measures import Measure
 from megatron_rl.preflight.runs import Launcher, RunFailed, Runs
 from megatron_rl.preflight.workload import SIZES
@@ -42,8 +41,8 @@ class Result:
 
 def make_checks(plan: Plan, machine: Machine, launch: Launcher, ranks: int = 1) -> Iterator[Result]:
     """A check that fails does not stop the rest."""
-    for name in set(plan.checks) - CHECKS.keys():
-        raise UserError(f"unknown check {name!r}; {suggestion(name, CHECKS)}")
+    if unknown := [name for name in plan.checks if name not in CHECKS]:
+        raise UserError(f"unknown check {unknown[0]!r}; {suggestion(unknown[0], CHECKS)}")
     if plan.folder.exists() and any(plan.folder.iterdir()):
         raise UserError(f"{plan.folder} is not empty; give another --output-dir")
     layout = Layout.parse(plan.flags)
@@ -87,7 +86,8 @@ def report(results: Iterator[Result], allows_skips: bool) -> int:
         outcomes.append(result.outcome)
         lines = [f"{result.outcome:8}{result.check}, on {result.layers} layers, at {time.monotonic() - started:.0f} s"]
         lines += [f"{'' if measure.holds else '  wrong':10}{measure}" for measure in result.measures]
-        lines += [f"{'':10}{one_line(result.reason)}"] if result.reason else []
+        if result.reason:
+            lines.append(f"{'':10}{one_line(result.reason)}")
         print("\n".join(lines), flush=True)
     passed, failed, skipped = map(outcomes.count, ("passed", "FAILED", "skipped"))
     skips_fail = skipped and not allows_skips

@@ -5,11 +5,10 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from megatron_rl.jsonl import read_jsonl
+from megatron_rl.jsonl import JsonObject, read_jsonl
 from megatron_rl.preflight.limited import last_error
 from megatron_rl.storage.checkpoints import iteration_name
 
@@ -36,13 +35,13 @@ class Run:
         return "".join(path.read_text(errors="replace") for path in sorted((self.folder / "output").glob("*.txt")))
 
     def metric(self, name: str) -> list[float]:
-        """At each step. Every step must have it, and a number that was not finite is NaN."""
+        """Its value at each step. Every step must have it, and a number that was not finite is NaN."""
         steps = [line for _, line in read_jsonl(self.folder / "metrics.jsonl") if line["iteration"] > 0]
         if not steps or not all(name in line for line in steps):
             raise RunFailed(f"the run in {self.folder} did not report {name} at every step")
         return [float("nan") if line[name] is None else line[name] for line in steps]
 
-    def rollouts(self, step: int) -> list[dict[str, Any]]:
+    def rollouts(self, step: int) -> list[JsonObject]:
         return [line for _, line in read_jsonl(self.folder / "rollouts" / f"{iteration_name(step)}.jsonl")]
 
     def export(self, step: int) -> Path:
@@ -78,7 +77,7 @@ class Runs:
         return self._ended[words]
 
     def remove_weights(self) -> None:
-        """Gigabytes. The logs, metrics and rollouts stay, and so does the model, to run a command again."""
+        """They take gigabytes. The logs, metrics and rollouts stay, and so does the model, to run a command again."""
         for run in self._ended.values():
             for name in ("hf", "checkpoints"):
                 shutil.rmtree(run.folder / name, ignore_errors=True)

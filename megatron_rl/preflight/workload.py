@@ -25,7 +25,7 @@ class Size:
     mlp: int
     heads: int
     kv_heads: int
-    head_width: int
+    head_dim: int
     vocabulary: int
     longest: int
     """Prompts and recorded responses each have up to this many tokens."""
@@ -54,7 +54,7 @@ def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
         intermediate_size=size.mlp,
         num_attention_heads=size.heads,
         num_key_value_heads=size.kv_heads,
-        head_dim=size.head_width,
+        head_dim=size.head_dim,
         vocab_size=size.vocabulary,
         max_position_embeddings=40960,
         rope_parameters={"rope_type": "default", "rope_theta": 1e6},
@@ -110,10 +110,10 @@ def uneven_lengths(size: Size, groups: int) -> list[tuple[int, list[int]]]:
     return extremes + others
 
 
-def write_rollouts(folder: Path, size: Size, lengths: list[tuple[int, list[int]]], collections: int) -> Path:
+def write_rollouts(folder: Path, size: Size, lengths: list[tuple[int, list[int]]], rollout_batches: int) -> Path:
     rng = random.Random(0)
     folder.mkdir(parents=True)
-    for number in range(1, collections + 1):
+    for number in range(1, rollout_batches + 1):
         rollouts = []
         for group, (prompt_length, responses) in enumerate(lengths):
             shared = {"group": group, "prompt_tokens": _tokens(rng, size, prompt_length)}

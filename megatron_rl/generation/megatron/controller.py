@@ -1,25 +1,75 @@
 """Megatron's controller of an engine step, with this package's sampler and one wait for the device a step."""
 
+import itertools
+import math
+from dataclasses import dataclass, field
 from types import SimpleNamespace
-from typing import Any
 
+import numpy as np
 import torch
+from megatron.core.inference.batch_dimensions_utils import InferenceBatchDimensions
+from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
 from megatron.core.inference.text_generation_controllers.text_generation_controller import (
     TextGenerationController,
 )
 from torch import Tensor
 
 from megatron_rl.device.machine import upload
-from megatron_rl.generation.megatron.responses import Responses
+from megatron_rl.envs.prompting import Tokenizer
 from megatron_rl.generation.megatron.sampler import Sampler
 from megatron_rl.generation.megatron.settings import EngineSettings
+from megatron_rl.generation.protocol import Request
+from megatron_rl.generation.stop_words import Pieces, StopWords
+from megatron_rl.rollout import Completion, FinishReason
+
+
+@dataclass(slots=True)
+class Response:
+    versions: dict[int, int]
+    """The policy's versions, by the token at which each begins."""
+    stop_words: StopWords | None
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    has_stop_word: bool = False
+
+
+class Responses(dict[int, Response]):
+    """What the unfinished requests have sampled so far, by request id."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._pieces = Pieces(tokenizer)
+
+    def begin(self, request: Request, version: int) -> None:
+        self[request.id] = Response({0: version}, self._pieces.watch(request.stop))
+
+    def extend(self, ids: list[int], tokens: list[int], logprobs: list[float]) -> list[int]:
+        """Add a token to each of these requests. Returns the places in the list of those that now hold a stop word."""
+        stopped = []
+        for request_id, token, logprob in zip(ids, tokens, logprobs, strict=True):
+            response = self[request_id]
+            response.tokens.append(token)
+            response.logprobs.append(logprob)
+            if response.stop_words is not None and response.stop_words.end(response.tokens):
+                response.has_stop_word = True
+                stopped.append(request_id)
+        return list(map(ids.index, stopped))
+
+    def complete(self, request_id: int, reason: FinishReason, routes: np.ndarray | None) -> Completion:
+        """`reason` is the engine's, which knows nothing of stop words."""
+        response = self.pop(request_id)
+        if not math.isfinite(sum(response.logprobs)):
+            raise RuntimeError("the policy's logits are NaN or infinite, so its weights are damaged or diverged")
+        runs = [run for run in response.versions.items() if run[0] < len(response.tokens)]
+        (_, first), *later = (next(same) for _, same in itertools.groupby(runs, key=lambda run: run[1]))
+        reason = "stop" if response.has_stop_word else reason
+        return Completion(request_id, response.tokens, response.logprobs, reason, first, routes, tuple(later))
 
 
 class Controller(TextGenerationController):
     """Megatron is asked for no log-probs, for which it would keep the whole vocabulary's. They go from the sampler to
     `responses`. It is written for a step of one token a request, so not for speculative decoding."""
 
-    def __init__(self, wrapped_model: Any, settings: EngineSettings) -> None:
+    def __init__(self, wrapped_model: GPTInferenceWrapper, settings: EngineSettings) -> None:
         # The engine sees no text. All it asks of a tokenizer is which tokens end a response.
         stops = sorted(settings.tokenizer.stop_tokens)
         tokenizer = SimpleNamespace(eod=stops[0] if stops else -1, generation_config={"eos_token_id": stops})
@@ -31,10 +81,10 @@ class Controller(TextGenerationController):
         self._host_tokens = torch.empty(context.max_requests, dtype=torch.int64, device="cpu", pin_memory=True)
         self._host_logprobs = torch.empty(context.max_requests, dtype=torch.float32, device="cpu", pin_memory=True)
         self._is_on_host = torch.cuda.Event()
-        self._is_uploaded: Any = None
+        self._is_uploaded: torch.cuda.Event | None = None
 
     def requests_ahead(self) -> set[int]:
-        """Those whose next logits are computed already, as they are between two asynchronous steps."""
+        """The requests whose next logits are computed already, as they are between two asynchronous steps."""
         if not (self.responses and self._async_sched_forward.is_valid):
             return set()
         return set(self._context.request_ids[self._active_rows()].tolist()) - {self._context.chunked_prefill_request_id}
@@ -44,11 +94,11 @@ class Controller(TextGenerationController):
 
     def _dynamic_step_context_init(
         self,
-        construct_graph_dimensions: Any = None,
+        construct_graph_dimensions: InferenceBatchDimensions | None = None,
         is_dummy_forward: bool = False,
         transfer_bookkeeping_to_gpu: bool = True,
         record_bookkeeping_done_event: bool = False,
-    ) -> Any:
+    ) -> tuple[Tensor | None, ...]:
         """Megatron's upload of a step's layout blocks, unless it records an event. After a dummy pass it must, since
         the host's copy is cleared at once."""
         is_real = construct_graph_dimensions is None and not is_dummy_forward
@@ -57,7 +107,7 @@ class Controller(TextGenerationController):
         )
         return *inputs, None
 
-    def _run_async_sched_prepare(self) -> Any:
+    def _run_async_sched_prepare(self) -> tuple[Tensor, Tensor]:
         # This overwrites the host's copy. A step that admitted requests has not waited since it began that upload,
         # on an idle device, so this wait is all but never needed.
         if self._is_uploaded is not None and not self._is_uploaded.query():
@@ -74,7 +124,7 @@ class Controller(TextGenerationController):
         self._sampled_tokens_cuda[:count].copy_(tokens)
         self._host_logprobs[:count].copy_(logprobs, non_blocking=True)
 
-    def _copy_async_sched_sample_to_cpu(self, tokens: Tensor) -> tuple[Tensor, None, None, Any]:
+    def _copy_async_sched_sample_to_cpu(self, tokens: Tensor) -> tuple[Tensor, None, None, torch.cuda.Event]:
         """On the model's stream, so that one event covers the tokens, their log-probs and the next upload."""
         on_host = self._host_tokens[: len(tokens)].copy_(tokens, non_blocking=True)
         self._is_on_host.record()

@@ -1,34 +1,36 @@
 """Megatron's engine, with this package's cache keys, and without its work on each token for features not in use."""
 
 import copy
-from typing import Any
+from asyncio import Future
 
 import torch
-from megatron.core.inference.engines.dynamic.requests import _weight_scoped_salt
+from megatron.core.inference.engines.dynamic.requests import RequestEntry, _weight_scoped_salt
 from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
 from megatron.core.inference.inference_request import DynamicInferenceRequest, Status
 from megatron.core.inference.sampling_params import SamplingParams
 from megatron.core.parallel_state import get_global_memory_buffer
 from torch import Tensor
 
+from megatron_rl.generation.megatron.controller import Controller
+from megatron_rl.generation.megatron.group_context import GroupContext
 from megatron_rl.generation.protocol import Request
 
 
 class _Params(SamplingParams):
     """Megatron copies these deeply for each request, though they hold only numbers."""
 
-    def __deepcopy__(self, memo: Any) -> "_Params":
+    def __deepcopy__(self, memo: object) -> "_Params":
         return copy.copy(self)
 
 
 class Engine(DynamicInferenceEngine):
-    def __init__(self, controller: Any, context: Any) -> None:
+    def __init__(self, controller: Controller, context: GroupContext) -> None:
         self.image_keys: dict[int, str] = {}
         super().__init__(controller=controller, context=context)
         self.captures = 0
 
     def add(self, requests: list[Request]) -> None:
-        """They have one prompt. `add_request` would hash it for each, and send it to the device and back."""
+        """The requests have one prompt. `add_request` would hash it for each, and copy it to the device and back."""
         prompt, hashes = torch.tensor(requests[0].prompt_tokens, dtype=torch.int64), list[int]()
         salt = _weight_scoped_salt(self._weight_epoch, None)
         for request in requests:
@@ -61,7 +63,7 @@ class Engine(DynamicInferenceEngine):
                 if request.generated_tokens:
                     request.routing_indices = self._routing_from_blocks(request)
 
-    def _add_request(self, request: Any, **options: Any) -> Any:
+    def _add_request(self, request: DynamicInferenceRequest, **options: object) -> Future[DynamicInferenceRequest]:
         self._salt_with_images(request)
         return super()._add_request(request, **options)
 
@@ -71,7 +73,7 @@ class Engine(DynamicInferenceEngine):
         for request_id in self.requests:
             self._salt_with_images(self.get_request(request_id))
 
-    def _salt_with_images(self, request: Any) -> None:
+    def _salt_with_images(self, request: DynamicInferenceRequest) -> None:
         """The prefix cache knows a block by its tokens, which are the same for any two images of one size."""
         key, salt = self.image_keys.get(request.request_id), request.block_hash_salt or ""
         if key and not salt.endswith(key):
@@ -82,8 +84,8 @@ class Engine(DynamicInferenceEngine):
         return self.context.chunked_prefill_request_id == -1 and super()._should_run_async_sched_overlap()
 
     def _process_request_outputs(
-        self, request_ids: Tensor, finished_request_ids: Tensor, sample: Tensor, *args: Any, **kwargs: Any
-    ) -> tuple[list[int], list[Any], dict[int, Any]]:
+        self, request_ids: Tensor, finished_request_ids: Tensor, sample: Tensor, *args: object, **kwargs: object
+    ) -> tuple[list[int], list[DynamicInferenceRequest], dict[int, object]]:
         """A step calls this for the requests that have finished, and then for the others, which only gain a token."""
         chosen, finished = kwargs["process_request_ids"], set(finished_request_ids.tolist())
         if chosen == finished or self.track_generated_token_events:
@@ -95,7 +97,7 @@ class Engine(DynamicInferenceEngine):
                 entries[request_id].record.requests[-1].generated_tokens.append(token)
         return [request_id for request_id in ids if request_id not in finished] if finished else ids, [], {}
 
-    def _finalize_request(self, entry: Any) -> Any:
+    def _finalize_request(self, entry: RequestEntry) -> DynamicInferenceRequest:
         """Megatron builds a new request from the parts that evictions left, even if there is only one."""
         if len(entry.record.requests) > 1 or entry.record[0].status != Status.COMPLETED:
             return super()._finalize_request(entry)

@@ -5,12 +5,12 @@ import dataclasses
 import sys
 from collections import deque
 from collections.abc import Iterator
-from typing import Any
 
 import numpy as np
 import torch.distributed as dist
 from megatron.core.inference.config import KVCacheManagementMode
-from megatron.core.inference.inference_request import Status
+from megatron.core.inference.inference_request import DynamicInferenceRequest, Status
+from megatron.core.transformer import MegatronModule
 from megatron.core.transformer.cuda_graphs import delete_cuda_graphs
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
@@ -32,7 +32,7 @@ from megatron_rl.rollout import Completion, Image
 
 
 class EngineGenerator:
-    def __init__(self, model: Any, settings: EngineSettings) -> None:
+    def __init__(self, model: MegatronModule, settings: EngineSettings) -> None:
         self.statistics = EngineStatistics(settings.setup)
         self._model, self._vision = model, settings.tokenizer.vision
         groups, has_experts = unwrap_model(model).pg_collection, bool(model.config.num_moe_experts)
@@ -161,7 +161,7 @@ class EngineGenerator:
             self._wrapper.show(request)
         self._engine.add(requests)
 
-    def _completion(self, request: Any, routes: np.ndarray | None) -> Completion:
+    def _completion(self, request: DynamicInferenceRequest, routes: np.ndarray | None) -> Completion:
         del self._context.siblings[request.request_id], self._engine.image_keys[request.request_id]
         self._wrapper.forget(request.request_id)
         if request.status != Status.COMPLETED:
@@ -169,12 +169,12 @@ class EngineGenerator:
         self.statistics.after_request(request)
         return self._controller.responses.complete(request.request_id, request.finish_reason, routes)
 
-    def _routes(self, requests: list[Any]) -> list[np.ndarray | None]:
+    def _routes(self, requests: list[DynamicInferenceRequest]) -> list[np.ndarray | None]:
         """Each pipeline stage has recorded its own layers."""
         own = [request.routing_indices for request in requests]
         if self._stages is None or not requests:
             return own
-        stages: list[Any] = [None] * self._stages.size()
+        stages = [own] * self._stages.size()
         dist.all_gather_object(stages, own, group=self._stages)
         by_request = zip(*stages, strict=True)
         return [np.concatenate([part for part in parts if part is not None], axis=1) for parts in by_request]

@@ -3,23 +3,25 @@
 import contextlib
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from megatron.core.inference.utils import set_decode_expert_padding
+from megatron.core.transformer import MegatronModule
+from megatron.core.transformer.enums import InferenceCudaGraphScope
 from megatron.core.transformer.moe.moe_layer import MoELayer
 from megatron.core.transformer.utils import toggle_cuda_graphs
 from megatron.core.utils import unwrap_model
+from megatron.training.models.gpt import GPTModelConfig
 
 from megatron_rl.device.patches.generation import adapt_graphs
 
 
 @dataclass(frozen=True)
 class Graphs:
-    scope: Any
-    """Megatron's `InferenceCudaGraphScope`: a graph for each layer, or one for the whole model."""
+    scope: InferenceCudaGraphScope
+    """A graph for each layer, or one for the whole model."""
     in_training: bool
 
-    def enable(self, model_config: Any) -> None:
+    def enable(self, model_config: GPTModelConfig) -> None:
         """Set late: the config would refuse graphs beside full recomputation, though only one phase has each."""
         adapt_graphs()
         config = model_config.transformer
@@ -28,7 +30,7 @@ class Graphs:
         pads = bool(config.num_moe_experts) and config.transformer_impl != "inference_optimized"
         config.moe_pad_experts_for_cuda_graph_inference = pads
 
-    def rest(self, model: Any) -> None:
+    def rest(self, model: MegatronModule) -> None:
         """Ready a model for training."""
         if self.in_training:
             return
@@ -41,7 +43,7 @@ class Graphs:
             )
 
     @contextlib.contextmanager
-    def generating(self, model: Any) -> Iterator[None]:
+    def generating(self, model: MegatronModule) -> Iterator[None]:
         toggle_cuda_graphs(unwrap_model(model), "local")
         yield
         if model.config.moe_pad_experts_for_cuda_graph_inference:

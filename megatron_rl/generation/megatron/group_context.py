@@ -1,11 +1,13 @@
 """The engine's KV cache, extended so that a group's whole prompt is computed once."""
 
 import dataclasses
-from typing import Any
 
 import numpy as np
 import torch
-from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
+from megatron.core.inference.config import InferenceConfig
+from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext, PrefixMatch
+from megatron.core.inference.inference_request import DynamicInferenceRequest as Request
+from megatron.core.transformer import TransformerConfig
 from torch import Tensor
 
 from megatron_rl.device.cpu.memory import use_small_pages
@@ -32,7 +34,7 @@ class GroupContext(DynamicInferenceContext):
     # Megatron pads every step to 64 tokens, which is most of the work once a few long responses remain.
     TOKEN_ROUNDER = 4
 
-    def __init__(self, model_config: Any, config: Any) -> None:
+    def __init__(self, model_config: TransformerConfig, config: InferenceConfig) -> None:
         self._tensor_ranks = model_config.tensor_model_parallel_size
         super().__init__(model_config, config)
         self.siblings: dict[int, Siblings] = {}
@@ -58,14 +60,14 @@ class GroupContext(DynamicInferenceContext):
             if self.kv_cache_management_mode.value == "recompute" and self.mamba_slot_allocator is not None:
                 self.mamba_slot_allocator.reset()  # at fixed addresses it would outlive the blocks that it refers to
 
-    def check_availability(self, req: Any, prefill_chunk_length: int | None = None) -> tuple[bool, bool, bool]:
+    def check_availability(self, req: Request, prefill_chunk_length: int | None = None) -> tuple[bool, bool, bool]:
         """Whether there is a row for the request, room in the step for its tokens, and cache for them."""
         if self._donor_row(req, prefill_chunk_length) is None:
             return super().check_availability(req, prefill_chunk_length)
         has_row = self.total_request_count < self.max_requests and not self.paused_request_count
         return has_row, self.active_token_count < self.max_tokens, self.kv_block_allocator.is_memory_available(1)
 
-    def add_request(self, req: Any, prefill_chunk_length: int | None = None) -> None:
+    def add_request(self, req: Request, prefill_chunk_length: int | None = None) -> None:
         if (donor := self._donor_row(req, prefill_chunk_length)) is not None:
             self._add_sibling(req, donor)
         else:
@@ -78,7 +80,7 @@ class GroupContext(DynamicInferenceContext):
         if not req.finished_chunk_token_count:
             self.siblings[req.request_id].donors.append(req.request_id)
 
-    def update_requests(self, active_requests_mask: Tensor, new_tokens: Tensor, *speculative: None) -> Any:
+    def update_requests(self, active_requests_mask: Tensor, new_tokens: Tensor, *speculative: None) -> Tensor | None:
         """Megatron pauses every request that needs a block, and resumes it. While blocks last, the simpler update
         of its asynchronous scheduling does the same."""
         is_simple = not self.paused_request_count and self.chunked_prefill_request_id == -1
@@ -90,7 +92,7 @@ class GroupContext(DynamicInferenceContext):
         self.commit_sampled_tokens(new_tokens[survivors])
         return None
 
-    def capture_prompt_logprob_writes(self) -> list[Any]:
+    def capture_prompt_logprob_writes(self) -> list[object]:
         """No request asks for its prompt's log-probs, which Megatron would find out anew at each step."""
         return []
 
@@ -105,13 +107,15 @@ class GroupContext(DynamicInferenceContext):
             raise RuntimeError("the inference engine skipped a prefix whose Mamba state it no longer has")
         super()._execute_pending_mamba_ops()
 
-    def _compute_prefix_match(self, req: Any, prefill_chunk_length: int, record_mamba_match: bool = False) -> Any:
+    def _compute_prefix_match(
+        self, req: Request, prefill_chunk_length: int, record_mamba_match: bool = False
+    ) -> PrefixMatch:
         match = super()._compute_prefix_match(req, prefill_chunk_length, record_mamba_match)
         if self._donor_row(req, prefill_chunk_length) is None:
             return match
         return dataclasses.replace(match, prefix_skip_tokens=prefill_chunk_length - 1, effective_prefill_chunk_length=1)
 
-    def _donor_row(self, req: Any, chunk_length: int | None) -> int | None:
+    def _donor_row(self, req: Request, chunk_length: int | None) -> int | None:
         """The row of a sibling that has the request's whole prompt in the cache."""
         siblings = self.siblings[req.request_id]
         length = siblings.prompt_length
@@ -130,7 +134,7 @@ class GroupContext(DynamicInferenceContext):
                     return int(row)
         return None
 
-    def _add_sibling(self, req: Any, donor: int) -> None:
+    def _add_sibling(self, req: Request, donor: int) -> None:
         """What `add_request` writes for a prompt's last token, after blocks that are all the donor's but the last."""
         row, token, position = self.total_request_count, self.active_token_count, req.prompt_tokens.shape[0] - 1
         shared, slot = divmod(position, self.block_size_tokens)

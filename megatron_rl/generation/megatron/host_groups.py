@@ -1,10 +1,11 @@
-"""What the engine's ranks tell one another through host memory. On NCCL each word would be a wait for the GPU."""
+"""What the engine's ranks tell one another through host memory. On NCCL each message would be a wait for the GPU."""
 
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from megatron.core.process_groups_config import ProcessGroupCollection
 
 _PATIENCE = timedelta(days=7)  # the watchdog tells a slow replica from a hang
 _STEPS_BETWEEN_MEETINGS = 16
@@ -14,13 +15,13 @@ def on_host(group: Any) -> Any:
     """A gloo group of the same ranks, or None for one rank. Every rank calls this, each with its own group."""
     if group.size() == 1:
         return None
-    groups: list[Any] = [None] * dist.get_world_size()
+    groups: list[tuple[int, ...]] = [()] * dist.get_world_size()
     dist.all_gather_object(groups, tuple(dist.get_process_group_ranks(group)))
     members = [list(ranks) for ranks in sorted(set(groups))]
     return dist.new_subgroups_by_enumeration(members, timeout=_PATIENCE, backend="gloo")[0]
 
 
-def _largest(group: Any, *values: int) -> list[int]:
+def _largest(group: dist.ProcessGroup | None, *values: int) -> list[int]:
     largest = torch.tensor(values, device="cpu")
     dist.all_reduce(largest, dist.ReduceOp.MAX, group=group)
     return largest.tolist()
@@ -30,7 +31,7 @@ class Lockstep:
     """Replicas that share experts must enter every layer together, even with nothing to do. They count their steps,
     and meet only once in many to ask whether any is still busy."""
 
-    def __init__(self, groups: Any, has_experts: bool) -> None:
+    def __init__(self, groups: ProcessGroupCollection, has_experts: bool) -> None:
         self._group, self._steps = None, 0
         if has_experts and groups.tp.size() % groups.tp_ep.size():
             self._group = on_host(dist.group.WORLD if groups.tp_ep.size() % groups.tp.size() else groups.tp_ep)
@@ -48,7 +49,7 @@ class Lockstep:
 class StepSizes:
     """Ranks that share experts must replay graphs of one size. This takes the place of Megatron's ZeroMQ channel."""
 
-    def __init__(self, group: Any) -> None:
+    def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._group = group
 
     def sync_all_reduce_max(self, *values: int) -> list[int]:

@@ -1,11 +1,12 @@
 """The engine's forward pass, with each request's images in the part of its prompt that the step reads."""
 
 from bisect import bisect_left
-from typing import Any
 
 import torch
 from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
+from megatron.core.transformer import MegatronModule
 
+from megatron_rl.generation.megatron.group_context import GroupContext
 from megatron_rl.generation.protocol import Request
 from megatron_rl.models.image_input import showing_images
 from megatron_rl.rollout import image_places
@@ -14,7 +15,7 @@ from megatron_rl.rollout import image_places
 class ImageWrapper(GPTInferenceWrapper):
     """Megatron's VLM requests run its own tower for each request, and keep a copy of the result on the device."""
 
-    def __init__(self, model: Any, context: Any) -> None:
+    def __init__(self, model: MegatronModule, context: GroupContext) -> None:
         super().__init__(model, context)
         self._shown: dict[int, tuple[list[int], Request]] = {}
 
@@ -26,7 +27,7 @@ class ImageWrapper(GPTInferenceWrapper):
     def forget(self, request_id: int) -> None:
         self._shown.pop(request_id, None)
 
-    def _forward(self, inference_input: dict[str, Any]) -> Any:
+    def _forward(self, inference_input: dict[str, torch.Tensor]) -> torch.Tensor:
         tokens, index, features = inference_input["tokens"], None, None
         rows, parts = self._in_this_step() if self._shown else ([], [])
         if rows:

@@ -3,15 +3,18 @@
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 import torch.distributed as dist
 from megatron.core.inference.shards import build_inference_pg_collection
 from megatron.core.inference.utils import InferenceMode
+from megatron.core.models.gpt import GPTModel
+from megatron.core.process_groups_config import ProcessGroupCollection
 from megatron.core.resharding.refit import swap_model_weights
+from megatron.core.transformer import MegatronModule, TransformerConfig
 from megatron.core.transformer.moe.experts import InferenceGroupedMLP
 from megatron.core.utils import unwrap_model
+from megatron.training.models.gpt import GPTModelConfig
 
 from megatron_rl.device.gpu import multicast
 from megatron_rl.device.machine import current_device
@@ -21,7 +24,7 @@ from megatron_rl.models.weights import whole_model_name
 
 @dataclass(frozen=True)
 class InferenceLayout:
-    model_config: Any
+    model_config: GPTModelConfig
     refit_method: str
     refit_batch_bytes: int | None
     verifies: bool
@@ -36,13 +39,13 @@ class _Refittable(torch.nn.ModuleList):
     their number on a rank, which silently swaps experts when the expert-parallel size changes.
     """
 
-    def __init__(self, chunks: list[Any]) -> None:
+    def __init__(self, chunks: list[GPTModel]) -> None:
         super().__init__(getattr(chunk, "adapters", chunk) for chunk in chunks)  # beside those, nothing changes
         self._chunks = chunks
 
-    def refit_modules(self) -> Iterator[tuple[str, Any, Any]]:
+    def refit_modules(self) -> Iterator[tuple[str, torch.nn.Module, ProcessGroupCollection]]:
         for chunk, changing in zip(self._chunks, self, strict=True):
-            covered: set[Any] = set()  # a Mamba mixer has weights of its own, and modules with more
+            covered: set[torch.nn.Module] = set()  # a Mamba mixer has weights of its own, and modules with more
             for name, module in changing.named_modules():
                 if module not in covered and next(module.parameters(recurse=False), None) is not None:
                     covered.update(module.modules())
@@ -50,7 +53,7 @@ class _Refittable(torch.nn.ModuleList):
                     yield pattern.format(*numbers), module, chunk.pg_collection
 
 
-def _choose_collectives(config: Any, groups: Any) -> bool:
+def _choose_collectives(config: TransformerConfig, groups: ProcessGroupCollection) -> bool:
     """Megatron's own kernels over NVLink's switch, where that joins the ranks. Returns whether it joins them all."""
     for_tensors = multicast.reaches(groups.tp)
     config.inference_disable_triton_nvls_kernels = not for_tensors
@@ -65,7 +68,7 @@ def _choose_collectives(config: Any, groups: Any) -> bool:
     return has_all
 
 
-def _settle_weights(model: Any) -> None:
+def _settle_weights(model: GPTModel) -> None:
     """Megatron stacks the experts' weights at their first use, which is too late for a store that offloads them. And
     its fused layers hold on to the next norm's weight, which may have moved to the device since."""
     with InferenceMode.active():
@@ -77,7 +80,7 @@ def _settle_weights(model: Any) -> None:
 
 
 class InferenceModel:
-    def __init__(self, layout: InferenceLayout, policy: list[Any]) -> None:
+    def __init__(self, layout: InferenceLayout, policy: list[MegatronModule]) -> None:
         self.layout = layout
         self._source = _Refittable(unwrap_model(policy))
         config = layout.model_config

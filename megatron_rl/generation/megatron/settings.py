@@ -2,7 +2,8 @@
 
 import dataclasses
 from dataclasses import dataclass
-from typing import Any
+
+from megatron.training.config.inference_config import InferenceSetupConfig
 
 from megatron_rl.envs.prompting import Tokenizer
 from megatron_rl.generation.megatron.graphs import Graphs
@@ -10,8 +11,8 @@ from megatron_rl.generation.megatron.graphs import Graphs
 
 @dataclass(frozen=True)
 class EngineSettings:
-    setup: Any
-    """Megatron's `InferenceSetupConfig`: the `--inference-*` flags."""
+    setup: InferenceSetupConfig
+    """The `--inference-*` flags."""
     vocab_size: int
     tokenizer: Tokenizer
     least_cache_gb: float | None = None

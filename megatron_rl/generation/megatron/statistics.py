@@ -1,24 +1,27 @@
-"""How full the engine is, and what its tracking and logging flags measure, over a collection."""
+"""How full the engine is, and what its tracking and logging flags measure, over a rollout batch."""
 
 import itertools
 from collections import defaultdict
-from typing import Any
 
 from megatron.core.inference.inference_request import DynamicInferenceEventType as Event
+from megatron.core.inference.inference_request import DynamicInferenceRequest
+from megatron.training.config.inference_config import InferenceSetupConfig
+
+from megatron_rl.generation.megatron.engine import Engine
 
 TOTALS = ("inference/evictions", "inference/tokens_read_again")
-"""These are sums over a collection and its replicas. All others are means."""
+"""These are sums over a rollout batch and its replicas. All others are means."""
 
 
 class EngineStatistics:
     """Megatron would send each engine step to W&B as a step of its own, after which W&B drops training's."""
 
-    def __init__(self, setup: Any) -> None:
+    def __init__(self, setup: InferenceSetupConfig) -> None:
         self._setup = setup
         self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
         self._totals = self._taken = (0, 0)
 
-    def after_step(self, engine: Any, sampled: int) -> None:
+    def after_step(self, engine: Engine, sampled: int) -> None:
         self._add("engine_utilisation", sampled / engine.context.max_requests, "throughput")
         self._totals = engine.evicted_request_count, engine.context.tokens_read_again
         if engine.captures:
@@ -30,13 +33,13 @@ class EngineStatistics:
             for name, value in engine.context.get_kvcache_utilization_stats().items():
                 self._add(name, value * (100 if "utilization" in name else 1))  # in percent, as Megatron logs it
 
-    def after_request(self, request: Any) -> None:
+    def after_request(self, request: DynamicInferenceRequest) -> None:
         if self._setup.inference_dynamic_batching_track_paused_request_events:
             self._add("pauses_per_request", sum(event.type == Event.PAUSE for event in request.events))
         if self._setup.inference_dynamic_batching_track_generated_token_events:
             times = [event.timestamp for event in request.events if event.type == Event.GENERATED_TOKEN]
-            for first in times[:1]:
-                self._add("time_to_first_token_s", first - request.events[0].timestamp)
+            if times:
+                self._add("time_to_first_token_s", times[0] - request.events[0].timestamp)
             for before, after in itertools.pairwise(times):
                 self._add("time_per_token_s", after - before)
 

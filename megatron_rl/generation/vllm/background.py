@@ -4,7 +4,6 @@ import asyncio
 import concurrent.futures
 import threading
 from collections.abc import Callable, Coroutine
-from typing import Any
 
 _POLL_SECONDS = 0.5
 
@@ -16,10 +15,10 @@ class Background:
         self._thread = threading.Thread(target=self._loop.run_forever, name="vllm-client", daemon=True)
         self._thread.start()
 
-    def start[T](self, work: Coroutine[Any, Any, T]) -> concurrent.futures.Future[T]:
+    def start[T](self, work: Coroutine[object, None, T]) -> concurrent.futures.Future[T]:
         return asyncio.run_coroutine_threadsafe(work, self._loop)
 
-    def run[T](self, work: Coroutine[Any, Any, T]) -> T:
+    def run[T](self, work: Coroutine[object, None, T]) -> T:
         """The wait counts as progress, so `work` needs a time limit of its own."""
         future = self.start(work)
         while not concurrent.futures.wait([future], _POLL_SECONDS).done:

@@ -11,7 +11,6 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Container
-from typing import Any
 
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.generation.protocol import Request
@@ -49,7 +48,7 @@ class Member:
         self.is_doubted = False
         """A request has failed on it, and it has not answered since."""
         self.refusals = 0
-        self.streams: set[asyncio.Task[Any]] = set()
+        self.streams: set[asyncio.Task[str | None]] = set()
         self.streams_by_engine: Counter[int | None] = Counter()
         self.heard_at = time.monotonic()
         self.looked_for: int | None = None
@@ -159,7 +158,7 @@ class Fleet:
         return home
 
     async def watch(self, member: Member) -> None:
-        """For as long as the run lasts."""
+        """Poll a server, and push the wanted weights whenever it lacks them, for as long as the run lasts."""
         while True:
             member.wake.clear()
             timeout = member.server.timeout
@@ -202,7 +201,7 @@ class Fleet:
             await server.call("/pause?mode=abort")
             await server.set_label(f"{ours}:loading")
             await load(server, is_new)
-            if not (await server.call("/reset_prefix_cache") or {}).get("success"):
+            if not (await server.call("/reset_prefix_cache")).get("success"):
                 raise ErrorReply(f"{server.url} could not reset its prefix cache")
             await server.call("/resume")
             if await server.label(server.timeout) != f"{ours}:loading":

@@ -8,9 +8,9 @@ import queue
 import resource
 import time
 import uuid
-from collections.abc import Callable, Container, Coroutine, Iterator
+from collections.abc import Awaitable, Callable, Container, Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -38,6 +38,8 @@ class Transfer(Protocol):
 
 
 class Everyone(Protocol):
+    """All the ranks of the run."""
+
     rank: int
 
     def gather[T](self, value: T) -> list[T]: ...
@@ -192,11 +194,12 @@ class VllmGenerator:
 
     def _watch(self) -> None:
         """Ranks that have no requests leave the servers alone."""
-        for member in () if self._is_watching else self._fleet.members:
-            self._background.start(self._guarded(self._fleet.watch(member)))
+        if not self._is_watching:
+            for member in self._fleet.members:
+                self._background.start(self._guarded(self._fleet.watch(member)))
         self._is_watching = True
 
-    async def _guarded(self, work: Coroutine[Any, Any, None]) -> None:
+    async def _guarded(self, work: Awaitable[None]) -> None:
         try:
             await work
         except Exception as error:

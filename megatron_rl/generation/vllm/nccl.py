@@ -10,7 +10,7 @@ import functools
 import socket
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import httpx
 import torch
@@ -23,13 +23,16 @@ from megatron_rl.generation.vllm.folder import Tensors
 from megatron_rl.generation.vllm.generator import Everyone
 from megatron_rl.generation.vllm.server import ErrorReply, Fault, Server
 
+if TYPE_CHECKING:
+    from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+
 
 class NcclTransfer:
     """Each server has a group of its own with the first rank, so that one that dies leaves the others' intact."""
 
     def __init__(self, tensors: Tensors, dtype: torch.dtype, everyone: Everyone) -> None:
         self._tensors, self._dtype, self._everyone, self._device = tensors, dtype, everyone, current_device()
-        self._groups: dict[str, Any] = {}
+        self._groups: dict[str, PyNcclCommunicator] = {}
 
     def publish(self, version: int) -> Load:
         return functools.partial(self._load, self._on_first_rank())
@@ -68,7 +71,7 @@ class NcclTransfer:
         await server.call("/finish_weight_update", {})
         self._groups[server.url] = group
 
-    async def _join(self, server: Server) -> Any:
+    async def _join(self, server: Server) -> "PyNcclCommunicator":
         from vllm.distributed.weight_transfer.nccl_common import trainer_init
 
         workers = (await server.call("/get_world_size", method="GET"))["world_size"]
@@ -77,7 +80,7 @@ class NcclTransfer:
         body = {"init_info": {**meeting, "rank_offset": 1, "packed": False}}
         return await self._meet(server, "/init_weight_transfer_engine", body, lambda: trainer_init(meeting))
 
-    def _send(self, group: Any, weights: dict[str, Tensor]) -> None:
+    def _send(self, group: "PyNcclCommunicator", weights: dict[str, Tensor]) -> None:
         stream = torch.cuda.Stream() if self._device.type == "cuda" else None  # training's may be busy
         with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
             for tensor in weights.values():
@@ -85,9 +88,9 @@ class NcclTransfer:
         if stream is not None:
             stream.synchronize()
 
-    async def _meet(self, server: Server, path: str, body: dict[str, Any], own_side: Callable[[], Any]) -> Any:
+    async def _meet[T](self, server: Server, path: str, body: object, own_side: Callable[[], T]) -> T:
         """The call and `own_side` each block until the other has come. If the server dies, NCCL may never return."""
-        outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
         outcome.set_running_or_notify_cancel()
 
         def work() -> None:

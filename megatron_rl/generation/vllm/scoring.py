@@ -23,7 +23,7 @@ class RemoteScorer:
         self._background = Background(beat)
 
     def logprobs(self, rollouts: Sequence[Rollout], only: Server | None = None) -> list[np.ndarray]:
-        """Of each one's loss tokens, at temperature 1."""
+        """The log-probs of each rollout's loss tokens, at temperature 1."""
 
         async def score_all() -> list[np.ndarray]:
             servers = [only] if only else self.servers

@@ -1,6 +1,7 @@
 """The HTTP calls to one vLLM server."""
 
 import asyncio
+import base64
 import contextlib
 import functools
 import json
@@ -8,17 +9,17 @@ import re
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import httpx
 
 from megatron_rl.errors import UserError
 from megatron_rl.generation.protocol import Sampling
-from megatron_rl.generation.vllm.images import ROUTE, check_expansion, prompt_with_images
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.rollout import Image
 
+_IMAGE_ROUTE = "/inference/v1/generate"
 ATTEMPTS = 5
-"""At one thing, in a row and with no progress."""
+"""How often one thing is tried in a row, with no progress."""
 OLDEST_VERSION = "0.32"
 # The limit on one reply. vLLM describes itself in well under a megabyte, and a token in well under a kilobyte.
 _REPLY_BYTES, _BYTES_FOR_A_TOKEN = 16 * 2**20, 4 * 2**10
@@ -56,9 +57,11 @@ class Server:
     url: str
     timeout: float
 
-    async def call(self, path: str, body: Any = None, method: str = "POST", timeout: float | None = None) -> Any:
+    async def call(
+        self, path: str, body: object = None, method: str = "POST", timeout: float | None = None
+    ) -> JsonObject:
         async with self._answer(method, path, body, timeout or self.timeout) as answer:
-            return answer
+            return answer or {}
 
     async def describe(self) -> Description:
         async with self._answer("GET", "/server_info?config_format=json", None, self.timeout) as info:
@@ -119,7 +122,7 @@ class Server:
             "logprobs": 0,
         }
         if images:
-            path, body = ROUTE, {**prompt_with_images(prompt, images), "sampling_params": params}
+            path, body = _IMAGE_ROUTE, {**_prompt_with_images(prompt, images), "sampling_params": params}
         else:
             path = "/v1/completions"
             body = {"prompt": prompt, **params, "return_token_ids": True, "return_tokens_as_token_ids": True}
@@ -134,7 +137,7 @@ class Server:
                 if "error" in chunk:
                     raise self._error(path, chunk["error"].get("code", 500), line)
                 if not is_checked:
-                    check_expansion(self.url, chunk["prompt_token_ids"], prompt)
+                    _check_expansion(self.url, chunk["prompt_token_ids"], prompt)
                     is_checked = True
                 for choice in chunk["choices"]:
                     if choice["token_ids"]:
@@ -146,17 +149,19 @@ class Server:
         """The log-prob of each token but the first, at temperature 1."""
         params = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
         if images:
-            path, body = ROUTE, {**prompt_with_images(tokens, images), "sampling_params": params}
+            path, body = _IMAGE_ROUTE, {**_prompt_with_images(tokens, images), "sampling_params": params}
         else:
             path, body = "/v1/completions", {"prompt": tokens, **params}
         async with self._answer("POST", path, body | {"model": model}, self.timeout, len(tokens)) as answer:
             if images:
-                check_expansion(self.url, answer["prompt_token_ids"], tokens)
+                _check_expansion(self.url, answer["prompt_token_ids"], tokens)
             places = (answer if images else answer["choices"][0])["prompt_logprobs"]
             return [float(at[str(token)]["logprob"]) for token, at in zip(tokens[1:], places[1:], strict=True)]
 
     @contextlib.asynccontextmanager
-    async def _answer(self, method: str, path: str, body: Any, seconds: float, tokens: int = 0) -> AsyncIterator[Any]:
+    async def _answer(
+        self, method: str, path: str, body: object, seconds: float, tokens: int = 0
+    ) -> AsyncIterator[JsonObject]:
         """A whole JSON reply. The limit is on all of the call: httpx's own begins anew with each byte."""
         try:
             async with asyncio.timeout(seconds), self._reply(method, path, body, seconds, tokens) as pieces:
@@ -166,7 +171,13 @@ class Server:
 
     @contextlib.asynccontextmanager
     async def _reply(
-        self, method: str, path: str, body: Any, timeout: float | httpx.Timeout, tokens: int, engine: int | None = None
+        self,
+        method: str,
+        path: str,
+        body: object,
+        timeout: float | httpx.Timeout,
+        tokens: int,
+        engine: int | None = None,
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The body of a reply about so many tokens. An error in reading it, inside the block, is the server's."""
         headers = {"Accept-Encoding": "identity"}  # so that the bytes counted are the bytes kept
@@ -201,15 +212,35 @@ class Server:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             text = json.loads(text.removeprefix("data: "))["error"]["message"]
         answer = f"{self.url} answered {path} with {status} ({' '.join(text.split())[:300]})"
-        if status == 403 and path == ROUTE:
+        if status == 403 and path == _IMAGE_ROUTE:
             return UserError(f"{answer}; for prompts with images, start it with --enable-scale-out")
-        if status == 404 and not path.startswith(("/v1/", ROUTE)):
+        if status == 404 and not path.startswith(("/v1/", _IMAGE_ROUTE)):
             return UserError(f"{answer}; start vLLM {OLDEST_VERSION} or later there, with VLLM_SERVER_DEV_MODE=1")
         if status in (401, 403):
             return UserError(f"{answer}; start it without --api-key, on a private network")
         if status in (400, 404, 405, 422):
             return UserError(f"{answer}; change the server's flags or the run's")
         return ErrorReply(answer)
+
+
+def _prompt_with_images(tokens: list[int], images: Sequence[Image]) -> dict[str, object]:
+    """The files, and one placeholder for each. The server expands the first ones, so any sampled ones stay tokens."""
+    short, parts, rest = [], [], tokens
+    for image in images:
+        start = rest.index(image.placeholder) - image.tokens.index(image.placeholder)
+        short += [*rest[:start], image.placeholder]
+        rest = rest[start + len(image.tokens) :]
+        kind, data = "png" if image.data[1:4] == b"PNG" else "jpeg", base64.b64encode(image.data).decode()
+        parts.append({"type": "image_url", "url": f"data:image/{kind};base64,{data}"})
+    return {"token_ids": short + rest, "content_parts": parts, "return_token_ids": True}
+
+
+def _check_expansion(url: str, theirs: list[int], ours: list[int]) -> None:
+    if theirs != ours:
+        raise UserError(
+            f"{url} makes {len(theirs)} tokens of a prompt with images, which differ from the trainer's {len(ours)}; "
+            "give it the run's size and do_image_splitting in --mm-processor-kwargs"
+        )
 
 
 async def _joined(pieces: AsyncIterator[bytes]) -> bytes:
@@ -233,5 +264,5 @@ def _certificates() -> ssl.SSLContext:
 
 
 def pause_after(failures: int, timeout: float) -> float:
-    """Doubles each time. Those between all attempts add up to less than a twentieth of the timeout."""
+    """The pause doubles each time. Those between all attempts add up to less than a twentieth of the timeout."""
     return timeout / 600 * 2**failures

@@ -45,7 +45,7 @@ class Family(abc.ABC):
         """The language model's."""
 
     def flags(self) -> dict[str, object]:
-        """Megatron's arguments, by their names in its namespace. A reference model inherits the policy's others."""
+        """Megatron's arguments, by their names in its namespace. Those left out keep the run's values."""
         config = self.config
         return {
             "num_layers": config.num_hidden_layers,

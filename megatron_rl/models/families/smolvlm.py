@@ -45,33 +45,36 @@ class SmolVision(VisionTower):
         self.placeholder = self._config.image_token_id
         jinja = model.file(TEMPLATE)
         self.chat_template = jinja.read_text("utf-8") if jinja else model.json(_TEMPLATE).get("chat_template")
+        self._pixels_a_token = self._config.vision_config.patch_size * self._config.scale_factor
         self._tokens_by_grid: dict[tuple[int, int], tuple[int, ...]] = {}
 
         # Older releases of transformers give the image processor a file, and newer ones a part of the processor's.
         self._files = {name: model.json(name) for name in (_PROCESSOR, _IMAGE_PROCESSOR)}
-        places = [
-            each for each in (self._files[_PROCESSOR].get("image_processor"), self._files[_IMAGE_PROCESSOR]) if each
-        ]
-        if not places:
+        copies = [self._files[_PROCESSOR].get("image_processor"), self._files[_IMAGE_PROCESSOR]]
+        if not any(copies):
             raise UserError(f"model {model.name} has no {_IMAGE_PROCESSOR}; save its processor beside it")
-        self._image_processor = own = places[0]
-        trained = self._config.vision_config.image_size
+        self._image_processor = copies[0] or copies[1]
+        tile, size, splits = self._checked(settings)
+        for each in filter(None, copies):
+            each.update(size={"longest_edge": size}, max_image_size={"longest_edge": tile}, do_image_splitting=splits)
+        self._files[_PROCESSOR]["image_seq_len"] = self._tokens_a_tile = (tile // self._pixels_a_token) ** 2
+        self.has_whole_tiles = tile == self._config.vision_config.image_size
+
+    def _checked(self, settings: ImageSettings) -> tuple[int, int, bool]:
+        """A tile's side, an image's longer side, and whether images are split. The processor's are the defaults."""
+        own, trained, step = self._image_processor, self._config.vision_config.image_size, self._pixels_a_token
         tile = settings.tile_size or own.get("max_image_size", {}).get("longest_edge", trained)
         size = settings.size or own.get("size", {}).get("longest_edge", 4 * tile)
         splits = own.get("do_image_splitting", True) if settings.splitting is None else settings.splitting
-        step = self._config.vision_config.patch_size * self._config.scale_factor  # the pixels along a token's side
         if tile % step or not 0 < tile <= trained:
             raise UserError(
-                f"--rl-image-tile-size is {tile}; for {model.name} give a multiple of {step}, up to {trained}"
+                f"--rl-image-tile-size is {tile}; for {self.model.name} give a multiple of {step}, up to {trained}"
             )
         if not 0 < size <= _LARGEST_SIZE or (splits and size % tile):
             raise UserError(
                 f"--rl-image-size is {size}; give a multiple of the tile's {tile} pixels, up to {_LARGEST_SIZE}"
             )
-        for place in places:
-            place.update(size={"longest_edge": size}, max_image_size={"longest_edge": tile}, do_image_splitting=splits)
-        self._files[_PROCESSOR]["image_seq_len"] = self._tokens_a_tile = (tile // step) ** 2
-        self.has_whole_tiles = tile == trained
+        return tile, size, splits
 
     def processor_files(self) -> dict[str, bytes]:
         others = (_TEMPLATE, "video_preprocessor_config.json")
