@@ -4,7 +4,7 @@ from typing import Any
 
 FORMULA = (
     "FLOPs = 6 × layer weights × computed tokens + 6 × head weights × loss tokens "
-    "+ 12 × layers × query width × attended pairs"
+    "+ 12 × layers × heads × head dimension × attended pairs"
 )
 _BF16_BYTES = 2
 

@@ -1,7 +1,7 @@
 """How far rounding alone moves the preflight's figures: transformers in bf16, and with emulated FP8, against fp32.
 
 FP8 is emulated as the hybrid format with one scale a tensor: each layer's weights and inputs are rounded to E4M3, and
-its output's gradient to E5M2. Products are taken in fp32 and rounded, as tensor cores do, which is also quick on a CPU.
+its output's gradient to E5M2. Matmuls are taken in fp32 and rounded, as tensor cores do, which is also quick on a CPU.
 """
 
 import argparse
@@ -23,7 +23,7 @@ def rounded(tensor, dtype):
     return (tensor.float() * scale).to(dtype).float() / scale
 
 
-class Product(torch.autograd.Function):
+class Matmul(torch.autograd.Function):
     @staticmethod
     def forward(context, inputs, weight, forward_type, backward_type):
         context.save_for_backward(inputs, weight)
@@ -41,7 +41,7 @@ def measure(folder, size, rollouts, precision):
     def linear(inputs, weight, bias=None):
         is_fp8 = precision == "fp8" and len(weight) not in (size.vocabulary, size.experts)  # the head, and routers
         types = (torch.float8_e4m3fn, torch.float8_e5m2) if is_fp8 else (torch.bfloat16,) * 2
-        return Product.apply(inputs, weight, *types)
+        return Matmul.apply(inputs, weight, *types)
 
     model = reference.load(folder)
     for parameter in model.parameters() if precision != "fp32" else ():

@@ -21,7 +21,7 @@ GATHERED = "--distrib-optim-fully-reshardable-mem-efficient"
 TWO_STEPS = "--train-iters 2 --save-interval 1 --grpo-iterations 1 --grpo-kl-beta 0 --seq-length 48"
 TWO_STEPS += " --lr 1e-2 --lr-decay-style constant --adam-eps 1e-3"
 
-# Qwen3-8B at 1/32 of each width, with a quarter of the layers and of that vocabulary: each kind of matrix keeps its
+# Qwen3-8B at 1/32 of each size, with a quarter of the layers and of that vocabulary: each kind of matrix keeps its
 # share of the parameters. Single layers and the ranks' messages weigh more than they really do, so the counts err high.
 PARAMETERS_OF_8B, SHRINKAGE = 8_190_735_360, 32**2 * 4
 MINIATURE = {"hidden_size": 128, "intermediate_size": 384, "vocab_size": 1188, "num_hidden_layers": 9, "head_dim": 16}

@@ -14,7 +14,7 @@ _VARIANTS = {"": "", " with training's layers": "--rl-inference-layers training"
 
 
 def main() -> None:
-    print("\n## The first rank's counts, at the recipe's depth and a miniature's width\n")
+    print("\n## The first rank's counts, at the recipe's depth and a miniature's sizes\n")
     print(f"| | {' | '.join(name.capitalize() for name in NAMES)} |\n{'|---' * (len(NAMES) + 1)}|")
     with tempfile.TemporaryDirectory() as root, contextlib.closing(te_on_cpu.Launcher()) as under_te:
         for name, miniature in miniatures.MINIATURES.items():

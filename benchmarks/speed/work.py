@@ -78,7 +78,7 @@ def forward_flops(job: Job) -> float:
 
 
 class MatrixRate:
-    """The best float32 rate of a large product, PyTorch's or this package's, in FLOP/s.
+    """The best float32 rate of a large matmul, PyTorch's or this package's, in FLOP/s.
 
     Sample it between turns, as the machine's speed drifts.
     """

@@ -1,6 +1,6 @@
 """`transformer_engine_torch` in plain PyTorch, as far as this project reaches it. Any other function raises.
 
-FP8 has one scale a tensor (the tensorwise and delayed recipes). As on an H100, a product reads the transposed copy
+FP8 has one scale a tensor (the tensorwise and delayed recipes). As on an H100, a matmul reads the transposed copy
 of an operand where it needs one, and refuses sizes that cuBLAS would.
 """
 
@@ -178,7 +178,7 @@ def fused_multi_row_unpadding(source, out, padded_rows, rows):
         place.copy_(part[: len(place)])
 
 
-# Products and norms
+# Matmuls and norms
 
 
 @torch.no_grad()
@@ -192,7 +192,7 @@ def generic_gemm(
     left, right = _values(b, by_columns=transb), _values(a, by_columns=not transa).flatten(0, -2)
     left, right = left.flatten(0, -2).T if transb else left, right.T if transa else right
     if _is_fp8(a):
-        assert not (right.shape[0] % 16 or right.shape[1] % 16), f"an FP8 product of {left.shape} and {right.shape}"
+        assert not (right.shape[0] % 16 or right.shape[1] % 16), f"an FP8 matmul of {left.shape} and {right.shape}"
     result, bias_grad = left @ right, None
     if bias is not None and grad:
         bias_grad = left.sum(1).to(bias.dtype)
@@ -233,7 +233,7 @@ def rmsnorm_bwd(grad, x, rsigma, weight, sm_margin, zero_centered):
 def get_fused_attn_backend(params):
     if _torch_dtype(params.qkv_dtype).itemsize == 2 and params.head_dim_qk % 8 == 0:
         return NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen, ""
-    return NVTE_Fused_Attn_Backend.NVTE_No_Backend, "cuDNN takes 16-bit heads whose width is a multiple of 8"
+    return NVTE_Fused_Attn_Backend.NVTE_No_Backend, "cuDNN takes 16-bit heads whose dimension is a multiple of 8"
 
 
 def _attend(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, layout, mask, bottom_right):
