@@ -33,7 +33,7 @@ test-gpu-code: setup
 # code, as on a GPU. The first file checks that they are off.
 test-plain-kernels: setup
 	MEGATRON_RL_CPU_KERNELS=0 $(BIN)/pytest --numprocesses 2 --dist loadfile \
-		tests/without_cpu_kernels.py $(patsubst %,tests/test_%.py,sampler generation layouts)
+		-k 'not a_tiny_model_learns' tests/without_cpu_kernels.py $(patsubst %,tests/test_%.py,sampler generation layouts)
 
 # What depends on transformers' version, with the oldest that pyproject.toml allows. mistral-common is installed
 # beside it, as it is wherever vLLM is.

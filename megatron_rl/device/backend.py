@@ -32,7 +32,7 @@ class Backend(Protocol):
         """`total += left @ right`, where `total` has the operands' type or is float32."""
 
     def sums_in_float32(self, dtype: torch.dtype) -> bool:
-        """Whether a matmul of such operands can hand over its float32 sums unrounded."""
+        """Whether a matmul of such operands can return its float32 sums unrounded."""
 
     def logit_statistics(self, logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
         """[4, rows], of z = logits / temperature: the target's z or 0, max z, Σ exp(z − max), and

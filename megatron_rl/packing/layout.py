@@ -43,7 +43,7 @@ class Layout:
 
     @functools.cached_property
     def spans(self) -> Spans:
-        """The same, for a variable-length kernel."""
+        """The form that a variable-length kernel takes."""
         spans = build_spans(self.chunks, list(self._branches()), self.key_order)
         return spans if self.fixed_spans is None else spans.padded_to(self.fixed_spans)
 

@@ -54,7 +54,7 @@ class Packer:
         return Plan(forest, places // each, places % each, each)
 
     def plan(self, shapes: Sequence[Shape]) -> list[list[PlannedBin]]:
-        """The same, as every rank's bins."""
+        """Every rank's bins, as objects. A run takes only its own, from `place`."""
         return list(map(self.place(np.array(shapes, SHAPE)).bins_of, range(self.ranks)))
 
     def _trees(self, shapes: np.ndarray) -> np.ndarray:

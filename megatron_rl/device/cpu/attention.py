@@ -88,7 +88,7 @@ class _Batch(NamedTuple):
     heads: Tensor
     """[reads, queries, groups], in [rows × heads]. A group's query heads stand in as its sequence."""
     places: Tensor
-    """The same, flattened, but with padding in a row after the last."""
+    """`heads` flattened, but with padding in a row after the last."""
     slots: Tensor
     """[reads, most keys], in a layer's cache."""
     mask: Tensor

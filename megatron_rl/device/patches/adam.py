@@ -8,6 +8,7 @@ from megatron.core.optimizer import Adam, HybridDeviceOptimizer, MegatronOptimiz
 from torch.optim.optimizer import StateDict
 
 from megatron_rl.device.machine import has_gpu
+from megatron_rl.device.patches.optimizer_settings import parts_of
 from megatron_rl.device.patching import wrap
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -39,9 +40,9 @@ def _with_resumable_state(build_optimizer: Callable[..., MegatronOptimizer]) -> 
 
     def build(*args: object, **kwargs: object) -> MegatronOptimizer:
         optimizer = build_optimizer(*args, **kwargs)
-        for part in getattr(optimizer, "chained_optimizers", [optimizer]):
+        for part in parts_of(optimizer):
             adam = part.optimizer
-            if adam is None or "betas" not in adam.defaults or part.config.optimizer != "adam":
+            if "betas" not in adam.defaults or part.config.optimizer != "adam":
                 continue
             if isinstance(adam, HybridDeviceOptimizer):
                 _create_hybrid_state(adam)

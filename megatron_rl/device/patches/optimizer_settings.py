@@ -25,7 +25,7 @@ def adapt_megatron() -> None:
 def _with_free_settings(build_optimizer: Callable[..., MegatronOptimizer]) -> Callable[..., MegatronOptimizer]:
     def build(*args: object, **kwargs: object) -> MegatronOptimizer:
         optimizer = build_optimizer(*args, **kwargs)
-        for part in _parts(optimizer):
+        for part in parts_of(optimizer):
             part.settings_from_flags = [_some(group, _RATES + _OTHERS) for group in part.optimizer.param_groups]
             part.load_state_dict = functools.partial(_load_at_any_rate, part, part.load_state_dict)
         return optimizer
@@ -35,7 +35,7 @@ def _with_free_settings(build_optimizer: Callable[..., MegatronOptimizer]) -> Ca
 
 def follow_flags(optimizer: MegatronOptimizer, keeps_saved_rates: bool = False) -> None:
     """After a load, put back what the command asked for."""
-    for part in _parts(optimizer):
+    for part in parts_of(optimizer):
         for group, settings in zip(part.optimizer.param_groups, part.settings_from_flags, strict=True):
             group.update(_some(settings, _OTHERS) if keeps_saved_rates else settings)
 
@@ -48,7 +48,7 @@ def _load_at_any_rate(part: MegatronOptimizer, load: Callable[[StateDict], None]
     load(state)
 
 
-def _parts(optimizer: MegatronOptimizer) -> Iterator[MegatronOptimizer]:
+def parts_of(optimizer: MegatronOptimizer) -> Iterator[MegatronOptimizer]:
     return (part for part in getattr(optimizer, "chained_optimizers", [optimizer]) if part.optimizer is not None)
 
 

@@ -153,31 +153,31 @@ struct Logits {
 
 extern "C" void logit_statistics(const Logits &p, int threads) {
   for_each_row(p.rows, p.size, threads, [=](long row) {
-    float coldness = 1 / p.temperature, &logits = p.logits(row), top = -INFINITY;
+    float logit_scale = 1 / p.temperature, &logits = p.logits(row), top = -INFINITY;
     __m256 tops = all(top), total = {}, moment = {};
     along(p.size, [&](Columns c) { tops = _mm256_max_ps(tops, c.read(logits, -INFINITY)); });
-    for (long lane = 0; lane < 8; lane++) top = max(top, tops[lane] * coldness);
+    for (long lane = 0; lane < 8; lane++) top = max(top, tops[lane] * logit_scale);
     double totals = 0, moments = 0;  // a long sum in float32 would stop noticing the rarest tokens
     for (long first = 0; first < p.size; first += 256, total = moment = all(0)) {
       along(min(256L, p.size - first), [&](Columns c) {
-        __m256 below = _mm256_max_ps(all(-100), c.read((&logits)[first], -INFINITY) * coldness - top);
+        __m256 below = _mm256_max_ps(all(-100), c.read((&logits)[first], -INFINITY) * logit_scale - top);
         __m256 weight = exponential(below);
         total += weight, moment += weight * below;
       });
       totals += sum(total), moments += sum(moment);
     }
     long target = p.targets(row);
-    p.terms(0, row) = 0 <= target && target < p.size ? p.logits(row, target) * coldness : 0;
+    p.terms(0, row) = 0 <= target && target < p.size ? p.logits(row, target) * logit_scale : 0;
     p.terms(1, row) = top, p.terms(2, row) = totals, p.terms(3, row) = moments;
   });
 }
 
 extern "C" void logit_gradient(const Logits &p, int threads) {
   for_each_row(p.rows, p.size, threads, [=](long row) {
-    float coldness = 1 / p.temperature, shift = p.terms(1, row), scale = p.terms(2, row);
+    float logit_scale = 1 / p.temperature, shift = p.terms(1, row), scale = p.terms(2, row);
     float mean = p.terms(3, row), slope = p.terms(4, row);
     along(p.size, [&](Columns c) {
-      __m256 z = c.read(p.logits(row)) * coldness;
+      __m256 z = c.read(p.logits(row)) * logit_scale;
       c.write(p.logits(row), exponential(z - shift) * (scale + (z - mean) * slope));
     });
     long target = p.targets(row);

@@ -57,16 +57,16 @@ def _(
 
 
 @triton.jit
-def _statistics(logits, targets, result, size, coldness, WITH_ENTROPY: tl.constexpr, COLUMNS: tl.constexpr):
+def _statistics(logits, targets, result, size, logit_scale, WITH_ENTROPY: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0)
     rows = tl.num_programs(0)
     line = logits + row.to(tl.int64) * size
-    top = tl.load(line) * coldness
+    top = tl.load(line) * logit_scale
     total = tl.zeros([], tl.float32)
     moment = tl.zeros([], tl.float32)
     for first in range(0, size, COLUMNS):
         columns = first + tl.arange(0, COLUMNS)
-        z = tl.load(line + columns, columns < size, other=float("-inf")) * coldness
+        z = tl.load(line + columns, columns < size, other=float("-inf")) * logit_scale
         new_top = tl.maximum(top, tl.max(z, 0))
         shrink = tl.exp(top - new_top)
         weights = tl.exp(z - new_top)
@@ -76,20 +76,20 @@ def _statistics(logits, targets, result, size, coldness, WITH_ENTROPY: tl.conste
         total = total * shrink + tl.sum(weights, 0)
         top = new_top
     target = tl.load(targets + row)
-    tl.store(result + row, tl.load(line + target, (target >= 0) & (target < size), other=0.0) * coldness)
+    tl.store(result + row, tl.load(line + target, (target >= 0) & (target < size), other=0.0) * logit_scale)
     tl.store(result + rows + row, top)
     tl.store(result + 2 * rows + row, total)
     tl.store(result + 3 * rows + row, moment)
 
 
 @triton.jit
-def _gradient(logits, targets, terms, result, size, coldness, WITH_ENTROPY: tl.constexpr, COLUMNS: tl.constexpr):
+def _gradient(logits, targets, terms, result, size, logit_scale, WITH_ENTROPY: tl.constexpr, COLUMNS: tl.constexpr):
     row = tl.program_id(0)
     rows = tl.num_programs(0)
     columns = tl.program_id(1) * COLUMNS + tl.arange(0, COLUMNS)
     places = row.to(tl.int64) * size + columns
     shift = tl.load(terms + rows + row)
-    z = tl.where(columns < size, tl.load(logits + places, columns < size, other=0.0) * coldness, shift)
+    z = tl.where(columns < size, tl.load(logits + places, columns < size, other=0.0) * logit_scale, shift)
     scale = tl.load(terms + 2 * rows + row)
     if WITH_ENTROPY:
         scale = (z - tl.load(terms + 3 * rows + row)) * tl.load(terms + 4 * rows + row) + scale

@@ -10,7 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from megatron_rl.device.gpu.kernels import truncation
-from megatron_rl.device.gpu.kernels.vocabulary import CHUNK, OPTIONS, TILE, coldness_of, read_chunk, read_summary
+from megatron_rl.device.gpu.kernels.vocabulary import CHUNK, OPTIONS, TILE, log2_scale_of, read_chunk, read_summary
 
 
 @torch.library.custom_op("megatron_rl::sample", mutates_args=())
@@ -70,9 +70,9 @@ def _summarise(logits, row_stride, temperature, summary, VOCAB: tl.constexpr, RA
     below = x - tl.where(tops == float("-inf"), 0.0, tops)[:, None]
     places = summary + row * (3 * TILES) + tiles
     tl.store(places, tops, tiles < TILES)
-    tl.store(places + TILES, tl.sum(tl.exp2(below * coldness_of(tl.load(temperature + row))), 1), tiles < TILES)
+    tl.store(places + TILES, tl.sum(tl.exp2(below * log2_scale_of(tl.load(temperature + row))), 1), tiles < TILES)
     if RAW:
-        tl.store(places + 2 * TILES, tl.sum(tl.exp2(below * coldness_of(1.0)), 1), tiles < TILES)
+        tl.store(places + 2 * TILES, tl.sum(tl.exp2(below * log2_scale_of(1.0)), 1), tiles < TILES)
 
 
 @triton.jit
@@ -108,8 +108,8 @@ def _finish(
     row = tl.program_id(0).to(tl.int64)
     line = logits + row * row_stride
     heat = tl.load(temperature + row)
-    coldness = coldness_of(heat)
-    top, tops, masses = read_summary(summary, row, coldness, VOCAB, PADDED_TILES, False)
+    log2_scale = log2_scale_of(heat)
+    top, tops, masses = read_summary(summary, row, log2_scale, VOCAB, PADDED_TILES, False)
     token = tl.full([], -1, tl.int32)
     if TRUNCATES:
         token = tl.load(tokens + row).to(tl.int32)
@@ -124,11 +124,11 @@ def _finish(
         if heat == 0:
             place = tl.min(tl.where(x == top, tl.arange(0, TILE), TILE), 0)
         else:
-            place, draw = _invert(tl.exp2((x - top) * coldness), draw, TILE)
+            place, draw = _invert(tl.exp2((x - top) * log2_scale), draw, TILE)
         token = tl.minimum(tile * TILE + place, VOCAB - 1)  # NaN equals no maximum
     below = tl.load(line + token).to(tl.float32) - top
     if RAW:
-        top, tops, masses = read_summary(summary, row, coldness_of(1.0), VOCAB, PADDED_TILES, True)
+        top, tops, masses = read_summary(summary, row, log2_scale_of(1.0), VOCAB, PADDED_TILES, True)
     else:
         below = below / tl.where(heat == 0, 1.0, heat)
     tl.store(tokens + row, token)

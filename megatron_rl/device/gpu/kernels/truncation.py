@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.device.gpu.kernels.vocabulary import CHUNK, OPTIONS, TILE, coldness_of, read_chunk, read_summary
+from megatron_rl.device.gpu.kernels.vocabulary import CHUNK, OPTIONS, TILE, log2_scale_of, read_chunk, read_summary
 
 _UNIT = tl.constexpr(2.0**44)
 """The mass of level 0. That of a whole row fits 63 bits."""
@@ -58,18 +58,18 @@ def draw(
 
 @triton.jit
 def _settings(temperature, top_k, top_p, row, VOCAB: tl.constexpr):
-    """The coldness, k, p, and the range of the stages that the row has: 0 is top-k and 1 is top-p."""
+    """The log2_scale, k, p, and the range of the stages that the row has: 0 is top-k and 1 is top-p."""
     heat = tl.load(temperature + row)
     k = tl.load(top_k + row)
     p = tl.load(top_p + row).to(tl.float32)
     first = tl.where((k > 0) & (k < VOCAB), 0, 1)
     stop = tl.where(heat == 0, 0, tl.where((p > 0) & (p < 1), 2, 1))
-    return coldness_of(heat), k.to(tl.int32), p, first, stop
+    return log2_scale_of(heat), k.to(tl.int32), p, first, stop
 
 
 @triton.jit
-def _levels(x, top, coldness):
-    return tl.maximum((x - top) * coldness, _LOWEST)
+def _levels(x, top, log2_scale):
+    return tl.maximum((x - top) * log2_scale, _LOWEST)
 
 
 @triton.jit
@@ -131,12 +131,12 @@ def _bracket(
     ROOM: tl.constexpr,
 ):
     row = tl.program_id(0).to(tl.int64)
-    coldness, k, p, first, stop = _settings(temperature, top_k, top_p, row, VOCAB)
+    log2_scale, k, p, first, stop = _settings(temperature, top_k, top_p, row, VOCAB)
     plan = plans + row * 6
     if first >= stop:
         tl.store(plan + 5, 0.0)
         return
-    top, tops, masses = read_summary(summary, row, coldness, VOCAB, PADDED_TILES, False)
+    top, tops, masses = read_summary(summary, row, log2_scale, VOCAB, PADDED_TILES, False)
     total = tl.sum(masses, 0)
     tl.store(plan + 4, top)
     tl.store(plan + 5, tl.where(total > 0, total, 0.0))  # 0 for NaN too: the later kernels leave such a row alone
@@ -146,7 +146,7 @@ def _bracket(
 
     # Fewer than n tiles have a token over the n-th greatest maximum, and at least n tokens reach it.
     FITTING: tl.constexpr = ROOM // TILE if VOCAB > ROOM else PADDED_TILES + 1
-    tops = _levels(tops, top, coldness)
+    tops = _levels(tops, top, log2_scale)
     floor = _search(tops, 1, tl.where(first == 0, tl.minimum(k, FITTING), FITTING), _LOWEST)
     spare = (1 - p) * total
     if first == 0:
@@ -161,7 +161,7 @@ def _bracket(
     elif VOCAB > ROOM:
         picks = tl.arange(0, _SAMPLE)
         columns = picks // _RUN * (VOCAB // _RUN) // (_SAMPLE // _RUN) * _RUN + picks % _RUN
-        sample = _levels(tl.load(logits + row * row_stride + columns).to(tl.float32), top, coldness)
+        sample = _levels(tl.load(logits + row * row_stride + columns).to(tl.float32), top, log2_scale)
         weights = tl.exp2(sample)
         # What is estimated is the mass that is dropped: a sample would miss the few tokens that hold most of the rest.
         dropped = spare * (_SAMPLE / VOCAB)
@@ -209,16 +209,16 @@ def _collect(
     plan = plans + row * 6
     if tl.load(plan + 5) == 0:
         return
-    coldness, _, _, first, stop = _settings(temperature, top_k, top_p, row, VOCAB)
+    log2_scale, _, _, first, stop = _settings(temperature, top_k, top_p, row, VOCAB)
     stop = _list_of(stop - 1, first, plan) + 1
     top = tl.load(plan + 4)
     tiles = chunk * (CHUNK // TILE) + tl.arange(0, CHUNK // TILE)
-    tops = _levels(tl.load(summary + row * (3 * TILES) + tiles, tiles < TILES, other=float("-inf")), top, coldness)
+    tops = _levels(tl.load(summary + row * (3 * TILES) + tiles, tiles < TILES, other=float("-inf")), top, log2_scale)
     wanted = (tops >= tl.minimum(tl.load(plan + 2 * first), tl.load(plan + 2 * stop - 2))) & (tops > _LOWEST)
     if tl.max(wanted.to(tl.int32), 0) == 0:
         tl.store(tallies + (row * 8 + tl.arange(0, 8)) * PADDED_CHUNKS + chunk, 0)
         return
-    levels = _levels(tl.reshape(read_chunk(logits + row * row_stride, chunk, wanted, VOCAB), [CHUNK]), top, coldness)
+    levels = _levels(tl.reshape(read_chunk(logits + row * row_stride, chunk, wanted, VOCAB), [CHUNK]), top, log2_scale)
     for stage in tl.static_range(2):  # a real loop would keep the masses in registers, and few programs would fit
         if (first <= stage) & (stage < stop):
             target = row * 2 + stage
@@ -256,13 +256,13 @@ def _append(levels, chosen, chunk, size, listed, owners, ROOM: tl.constexpr):
 
 
 @triton.jit
-def _chunk_levels(line, chunk, top, coldness, VOCAB: tl.constexpr):
+def _chunk_levels(line, chunk, top, log2_scale, VOCAB: tl.constexpr):
     columns = chunk * CHUNK + tl.arange(0, CHUNK)
-    return _levels(tl.load(line + columns, columns < VOCAB, other=float("-inf")).to(tl.float32), top, coldness)
+    return _levels(tl.load(line + columns, columns < VOCAB, other=float("-inf")).to(tl.float32), top, log2_scale)
 
 
 @triton.jit
-def _search_row(line, top, coldness, stage, target, VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr):
+def _search_row(line, top, log2_scale, stage, target, VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr):
     """As `_search`, with a pass over the row for each step. Also each chunk's kept mass, and the number kept."""
     low = tl.full([], _LOWEST, tl.float32)
     high = tl.zeros([], tl.float32)
@@ -272,7 +272,7 @@ def _search_row(line, top, coldness, stage, target, VOCAB: tl.constexpr, PADDED_
         next_low = high
         next_high = low
         for chunk in range((VOCAB + CHUNK - 1) // CHUNK):
-            levels = _chunk_levels(line, chunk, top, coldness, VOCAB)
+            levels = _chunk_levels(line, chunk, top, log2_scale, VOCAB)
             amount += tl.sum(tl.where(levels >= middle, tl.where(stage == 0, 1, _masses(levels)), 0), 0)
             next_low = tl.min(tl.where(levels >= middle, tl.minimum(levels, next_low), next_low), 0)
             next_high = tl.max(tl.where(levels >= middle, next_high, tl.maximum(levels, next_high)), 0)
@@ -281,7 +281,7 @@ def _search_row(line, top, coldness, stage, target, VOCAB: tl.constexpr, PADDED_
     masses = tl.zeros([PADDED_CHUNKS], tl.int64)
     count = tl.zeros([], tl.int64)
     for chunk in range((VOCAB + CHUNK - 1) // CHUNK):
-        levels = _chunk_levels(line, chunk, top, coldness, VOCAB)
+        levels = _chunk_levels(line, chunk, top, log2_scale, VOCAB)
         mass = tl.sum(tl.where(levels >= low, _masses(levels), 0), 0)
         masses = tl.where(tl.arange(0, PADDED_CHUNKS) == chunk, mass, masses)
         count += tl.sum((levels >= low).to(tl.int32), 0)
@@ -313,7 +313,7 @@ def _draw(
         tl.store(tokens + row, -1)
         return
     line = logits + row * row_stride
-    coldness, k, p, first, stop = _settings(temperature, top_k, top_p, row, VOCAB)
+    log2_scale, k, p, first, stop = _settings(temperature, top_k, top_p, row, VOCAB)
     top = tl.load(plan + 4)
     chunks = tl.arange(0, PADDED_CHUNKS)
     places = tl.arange(0, ROOM)
@@ -355,7 +355,7 @@ def _draw(
             reached = tl.where(stage == 0, count, tl.sum(unlisted, 0) + tl.sum(kept, 0))
             is_exact = is_exact & ((reached >= target) | (low == _LOWEST))
         if is_exact.to(tl.int32) == 0:
-            level, unlisted, count = _search_row(line, top, coldness, stage, target, VOCAB, PADDED_CHUNKS)
+            level, unlisted, count = _search_row(line, top, log2_scale, stage, target, VOCAB, PADDED_CHUNKS)
             kept = tl.zeros([ROOM], tl.int64)
         # Tokens that tie with the k-th are kept, but top-p takes its share of k tokens.
         whole = (tl.sum(unlisted, 0) + tl.sum(kept, 0) - (count - k) * _masses(level)).to(tl.float64)
@@ -374,6 +374,6 @@ def _draw(
         chunk = tl.where(mass <= point, later, chunk)
         before = tl.where(mass <= point, mass, before)
         step = step // 2
-    last = _chunk_levels(line, chunk, top, coldness, VOCAB)
+    last = _chunk_levels(line, chunk, top, log2_scale, VOCAB)
     running = tl.cumsum(tl.where(last >= level, _masses(last), 0), 0)
     tl.store(tokens + row, chunk * CHUNK + tl.sum((running <= point - before).to(tl.int32), 0))

@@ -12,7 +12,7 @@ OPTIONS = {"enable_fp_fusion": False}
 
 
 @triton.jit
-def coldness_of(temperature):
+def log2_scale_of(temperature):
     """The factor from logits to base-2 logarithms of weights. A greedy row is weighed at temperature 1."""
     return 1.4426950408889634 / tl.where(temperature == 0, 1.0, temperature)
 
@@ -30,7 +30,7 @@ def read_chunk(line, chunk, wanted, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def read_summary(summary, row, coldness, VOCAB: tl.constexpr, PADDED_TILES: tl.constexpr, RAW: tl.constexpr):
+def read_summary(summary, row, log2_scale, VOCAB: tl.constexpr, PADDED_TILES: tl.constexpr, RAW: tl.constexpr):
     """The row's greatest logit, each tile's, and each tile's mass, where the greatest logit weighs 1."""
     TILES: tl.constexpr = (VOCAB + TILE - 1) // TILE
     tiles = tl.arange(0, PADDED_TILES)
@@ -38,4 +38,4 @@ def read_summary(summary, row, coldness, VOCAB: tl.constexpr, PADDED_TILES: tl.c
     tops = tl.load(places, tiles < TILES, other=float("-inf"))
     sums = tl.load(places + (2 * TILES if RAW else TILES), tiles < TILES, other=0.0)
     top = tl.max(tops, 0)
-    return top, tops, sums * tl.exp2((tops - top) * coldness)
+    return top, tops, sums * tl.exp2((tops - top) * log2_scale)
