@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run a recipe, or any `megatron-rl train ...`, on this machine under torchrun:
 #   [RANKS=2] launch/local.sh RECIPE [flags]
+# RECIPE may be a config file, which ends in .yaml.
 # RANKS defaults to the number of GPUs, or else 1. Ctrl-C or SIGTERM saves and stops; Ctrl-\ kills.
 set -euo pipefail
 
@@ -9,6 +10,7 @@ refuse() { echo "error: $*" >&2; exit 2; }
 [[ $# -gt 0 && $1 != -* ]] || refuse "usage: [RANKS=N] launch/local.sh RECIPE [flags]"
 command -v megatron-rl >/dev/null || PATH=$(cd "$(dirname "$0")/.." && pwd)/.venv/bin:$PATH
 command -v megatron-rl >/dev/null || refuse "megatron-rl is not on PATH; run make setup, or pip install ."
+[[ $1 != *.yaml && $1 != *.yml ]] || set -- megatron-rl train --config "$@"
 [[ -x $(command -v "$1") ]] || refuse "$1 is neither an executable file nor a command"
 ranks=${RANKS:-$(python3 -W ignore -c 'import torch; print(max(torch.cuda.device_count(), 1))')}
 [[ $ranks =~ ^[1-9][0-9]*$ ]] || refuse "RANKS must be a number from 1, not '$ranks'"

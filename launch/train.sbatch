@@ -1,6 +1,7 @@
 #!/usr/bin/env bash
 # Run a recipe, or any `megatron-rl train ...`, as a SLURM job that requeues itself until the run is finished:
 #   sbatch --nodes 4 --ntasks-per-node 8 --gpus-per-node 8 --time 4:00:00 launch/train.sbatch RECIPE [flags]
+# RECIPE may be a config file, which ends in .yaml.
 # docs/cluster.md describes MAX_ATTEMPTS, the CONTAINER_ variables, and those that give some nodes to vLLM servers.
 # The CPUs and memory below suit a node of eight GPUs. Options on the sbatch line override them.
 #SBATCH --job-name=megatron-rl
@@ -18,6 +19,7 @@ refuse() { say "error: $*" >&2; exit 2; }
 
 max_attempts=${MAX_ATTEMPTS:-3}
 [[ $# -gt 0 && -n ${SLURM_JOB_ID:-} ]] || refuse "usage: sbatch [options] launch/train.sbatch RECIPE [flags]"
+[[ $1 != *.yaml && $1 != *.yml ]] || set -- megatron-rl train --config "$@"
 [[ $max_attempts =~ ^[1-9][0-9]*$ ]] || refuse "MAX_ATTEMPTS must be a number from 1, not '$max_attempts'"
 if ((${SLURM_GPUS_ON_NODE:-0} > 1)) && [[ -z ${SLURM_NTASKS_PER_NODE:-}${SLURM_NTASKS:-} ]]; then
   refuse "each node would use one of its GPUs; give sbatch --ntasks-per-node $SLURM_GPUS_ON_NODE"

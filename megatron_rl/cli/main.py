@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import megatron_rl
+from megatron_rl.config.file import CommandLine
 from megatron_rl.config.options import evaluation_help
 from megatron_rl.errors import suggestion
 
@@ -20,6 +21,7 @@ commands, each with its own --help:
   eval        measure a model's pass@k on held-out prompts
   report      write one HTML page of runs' curves, time, groups and usual failures
   export      convert a checkpoint to a Hugging Face folder
+  examples    write out the examples and the launch scripts
   doctor      show versions, devices and the kernels that will be used
   preflight   check gradients, generation and resuming on this machine and layout
   --version   print the version"""
@@ -37,11 +39,14 @@ def _evaluate() -> None:
         print(evaluation_help())
         return
     for index, word in enumerate(words):
-        is_positional = index == 0 or (word.endswith((".yaml", ".yml")) and words[index - 1] != "--langrl-env-config")
+        is_a_value = words[index - 1] in ("--langrl-env-config", "--config")
+        is_positional = index == 0 or (word.endswith((".yaml", ".yml")) and not is_a_value)
         if is_positional and not word.startswith("-"):
             words.insert(index, "--langrl-env-config")
             break
-    sys.argv[1:] = ["--skip-train", "--rl-prompts-per-eval=-1", *words]
+    if CommandLine.read_if_sound(words).value("--rl-prompts-per-eval") is None:
+        words.append("--rl-prompts-per-eval=-1")
+    sys.argv[1:] = ["--skip-train", *words]
     _train()
 
 
@@ -52,7 +57,9 @@ def _imported_when_run(name: str) -> Callable[[], None]:
 _COMMANDS = {
     "train": _train,
     "eval": _evaluate,
-    **{name: _imported_when_run(f"cli.{name}") for name in ("check", "score", "report", "export", "doctor")},
+    **{
+        name: _imported_when_run(f"cli.{name}") for name in ("check", "score", "report", "export", "examples", "doctor")
+    },
     "preflight": _imported_when_run("preflight.command"),
     "--version": lambda: print(megatron_rl.__version__),
     "--help": lambda: print(_USAGE),

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from megatron_rl.config import algorithm, options
+from megatron_rl.config.file import CommandLine
 from megatron_rl.errors import UserError
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.failures import Failures
@@ -34,20 +35,21 @@ def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Stor
             print(f"error: {error}", file=sys.stderr)
             sys.exit(2)
         sys.exit(0)
+    command_line = CommandLine.read_if_sound(sys.argv[1:])
     with (
         quiet_ctrl_c(),
         outliving_the_reader(),
-        Log(verbose="--rl-verbose" in sys.argv) as log,
+        Log(verbose=command_line.is_on("--rl-verbose")) as log,
         contextlib.ExitStack() as cleanup,
     ):
-        failures = Failures(log.err)
+        failures = Failures(log.err, command_line.with_sources)
         cleanup.callback(failures.stop_watching)
         try:
             launch = Launch.from_environment()
             if launch.rank == 0 and (status_file := os.environ.get("MEGATRON_RL_STATUS_FILE")):
                 HEARTBEAT.status_file = Path(status_file)
             check_megatron_version()
-            console = Console(log.out, log.err, speaks=launch.rank == 0)
+            console = Console(log.out, log.err, speaks=launch.rank == 0, with_sources=command_line.with_sources)
             with _never_collected():
                 store = launch.connect()
                 failures.watch(store, launch.rank, launch.world_size)

@@ -12,6 +12,7 @@ from pathlib import Path
 
 from megatron_rl.algorithms import BUILT_IN, Algorithm, AuxiliaryModel
 from megatron_rl.algorithms.flags import Flag, FlagValues, RunPlan, declared_flags
+from megatron_rl.config.file import CommandLine
 from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError, describe, located, suggestion
 from megatron_rl.loading import is_import_path, load_object
@@ -73,9 +74,7 @@ BUILT_IN_FLAGS = list(dict.fromkeys(flag for kind in BUILT_IN for flag in Declar
 
 def named_in(words: Sequence[str]) -> str:
     """The value of `--rl-algorithm`, which says what other flags the parser needs."""
-    parser = argparse.ArgumentParser(prog="megatron-rl", add_help=False, allow_abbrev=False)
-    parser.add_argument("--rl-algorithm", nargs="?", const=DEFAULT, default=DEFAULT)
-    return parser.parse_known_args(words)[0].rl_algorithm
+    return CommandLine.read_if_sound(words).value("--rl-algorithm") or DEFAULT
 
 
 def load(name: str) -> Declared:

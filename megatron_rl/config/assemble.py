@@ -4,12 +4,13 @@ In this package `resolve_*` returns new flags with defaults derived, `*_of` buil
 `check_*` refuses or warns. None of them changes the flags that it is given.
 """
 
+import contextlib
 import dataclasses
-import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
+from megatron.training.callbacks import CallbackContext
 from megatron.training.config import PretrainConfigContainer
 from torch.distributed import Store
 
@@ -17,6 +18,7 @@ from megatron_rl.algorithms import Algorithm
 from megatron_rl.config import continuation, layout, megatron_args, models, replay, sizes, vllm
 from megatron_rl.config.algorithm import adopt_preset, build_algorithm
 from megatron_rl.config.environments import resolve_environments
+from megatron_rl.config.file import CONFIG_FILE, write_config
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.folders import Claim, resolve_output_dir
 from megatron_rl.config.footprint import Models
@@ -124,7 +126,10 @@ def assemble(
         claim.take(output_dir, save, creates=True)
         if start.is_own and start.damaged:  # only now, so that a refused command changes nothing
             CheckpointFolder(Path(flags.save)).set_aside(list(start.damaged))
-        return continuation.register_run(flags, start, identity, changes) if save else {}
+        record = continuation.register_run(flags, start, identity, changes) if save else {}
+        if not (output_dir / CONFIG_FILE).exists():
+            write_config(output_dir, flags.as_config)
+        return record
 
     run = {} if flags.rl_dry_run else on_first_rank(register)
     config.logger.wandb_run_id = flags.wandb_run_id or run.get("wandb_run_id")
@@ -136,7 +141,13 @@ def assemble(
         console.say("dry run: the flags and the data are accepted")
         sys.exit(0)
     resumption = continuation.resolve_continuation(flags, start, identity, position, run)
-    build = functools.partial(Worker, settings, console, environments, replayed, reference, auxiliary, resumption)
+
+    def build(context: CallbackContext, cleanup: contextlib.ExitStack) -> Worker:
+        worker = Worker(settings, console, environments, replayed, reference, auxiliary, resumption, context, cleanup)
+        if flags.rank == 0:  # only now, since loading the checkpoint may still refuse a continuation
+            write_config(output_dir, flags.as_config)
+        return worker
+
     return config, Trainer(settings, console, build)
 
 

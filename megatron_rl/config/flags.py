@@ -32,6 +32,8 @@ class Flags:
     defaults: Mapping[str, Any]
     sections: Mapping[str, str]
     """Each argument's group in Megatron's parser."""
+    as_config: Mapping[str, object] = field(default_factory=dict)
+    """What the user gave, as the keys of a config file that repeats it."""
     recorded: Mapping[str, object] = field(default_factory=dict)
     """Defaults that depend on the machine and change the results. A checkpoint keeps them as if they were typed."""
     notices: Notices = field(default_factory=Notices)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from megatron_rl.config import algorithm
+from megatron_rl.config.file import is_same_path
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import ARCHITECTURE_MEGATRON_OMITS, Start
 from megatron_rl.digests import digest
@@ -84,6 +85,8 @@ def describe_run(
     settings = {name: value for name, value in settings.items() if name in flags.defaults}
     settings = {name: value for name, value in settings.items() if name not in places}
     settings["inference_max_seq_length"] = flags.inference_max_seq_length  # it follows --seq-length, unless given
+    saved = start.state.identity.settings if start.state else {}
+    settings |= {name: saved[name] for name in settings if is_same_path(name, saved.get(name), settings[name])}
     for entry in trained_on:
         settings |= {f"{entry.agent.env_id}: {name}": value for name, value in _environment(entry).items()}
     known = {role: value for role, value in models.items() if value}

@@ -8,6 +8,10 @@ from megatron_rl.config import algorithm
 from megatron_rl.runtime.command import positive
 
 _ADDED: dict[str, dict[str, Any]] = {
+    "--config": {
+        "metavar": "FILE",
+        "help": "a YAML file of flags, as in 'train_iters: 10'; the command line wins, and so does a later file",
+    },
     "--hf-model": {
         "metavar": "NAME_OR_DIR",
         "help": "Hugging Face model: architecture, tokenizer, chat template, stop tokens and weights",
@@ -246,7 +250,7 @@ def add_flags(parser: argparse.ArgumentParser, algorithm_name: str = algorithm.D
 _FOR_EVALUATION = """
     --hf-model --rl-eval-samples --rl-eval-temperature --rl-default-top-k --rl-default-top-p --rl-max-new-tokens
     --inference-max-seq-length --rl-skip-bos-token --rl-reward-workers --rl-output-dir --seed
-    --rl-generator --rl-vllm-url"""
+    --rl-generator --rl-vllm-url --config"""
 
 
 def short_help(algorithm_name: str = algorithm.DEFAULT) -> str:

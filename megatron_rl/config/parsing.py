@@ -9,6 +9,7 @@ from typing import NoReturn
 from megatron.training.arguments import parse_args
 
 from megatron_rl.config import algorithm
+from megatron_rl.config.file import CommandLine, add_opposites, repeatable
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.options import add_flags
 from megatron_rl.device import machine
@@ -59,7 +60,8 @@ _CPU_DEFAULTS = {
 
 
 def parse_flags(words: Sequence[str]) -> Flags:
-    parsers: list[argparse.ArgumentParser] = []
+    command_line = CommandLine.read(words)
+    parsed: list[tuple[argparse.ArgumentParser, list[str]]] = []
 
     def extend(parser: argparse.ArgumentParser) -> argparse.ArgumentParser:
         def refuse(message: str) -> NoReturn:
@@ -70,15 +72,17 @@ def parse_flags(words: Sequence[str]) -> Flags:
         add_flags(parser, algorithm.named_in(words))
         parser._option_string_actions["--rl-sequence-packing-algo"].choices = ["balanced", "fifo", "round-robin"]
         parser.set_defaults(**_DEFAULTS, **({} if machine.has_gpu() else _CPU_DEFAULTS))
+        add_opposites(parser)
+        all_words = command_line.words(parser)
         parser.error = refuse  # type: ignore[method-assign]
-        parser.parse_args = functools.partial(parser.parse_args, words)  # type: ignore[assignment]
-        parsers.append(parser)
+        parser.parse_args = functools.partial(parser.parse_args, all_words)  # type: ignore[assignment]
+        parsed.append((parser, all_words))
         return parser
 
     if any(word.partition("=")[0] == "--yaml-cfg" for word in words):
         raise UserError("--yaml-cfg is not supported; pass its settings as flags")
     values = vars(parse_args(extend))
-    (parser,) = parsers
+    ((parser, words),) = parsed
     options = parser._option_string_actions
     spelled = [word.partition("=")[0] for word in words]
     given = {options[flag].dest: flag for flag in spelled if flag in options}
@@ -88,6 +92,7 @@ def parse_flags(words: Sequence[str]) -> Flags:
         typed={name: values[name] for name in given},
         defaults=vars(parser.parse_known_args([])[0]),
         sections={action.dest: group.title or "" for group in parser._action_groups for action in group._group_actions},
+        as_config=repeatable(words, parser),
     )
     if flags.rl_dry_run is not None:
         flags = flags.with_values(rank=0, world_size=flags.rl_dry_run)

@@ -32,8 +32,9 @@ def one_line(text: object) -> str:
 class Console:
     """Holds the real output streams, while Megatron's printing goes to the log."""
 
-    def __init__(self, out: TextIO, err: TextIO, speaks: bool) -> None:
-        self._out, self._err, self._speaks = out, err, speaks
+    def __init__(self, out: TextIO, err: TextIO, speaks: bool, with_sources: Callable[[str], str] = str) -> None:
+        """`with_sources` adds to a warning which config file sets the flags that it names."""
+        self._out, self._err, self._speaks, self._with_sources = out, err, speaks, with_sources
 
     def say(self, line: str) -> None:
         if self._speaks:
@@ -44,7 +45,7 @@ class Console:
             self.warn_from_any_rank(line)
 
     def warn_from_any_rank(self, line: str) -> None:
-        print(f"warning: {one_line(line)}", file=self._err, flush=True)
+        print(f"warning: {one_line(self._with_sources(line))}", file=self._err, flush=True)
 
     def acknowledge_ctrl_c(self) -> None:
         """Past the stream's buffer, since a signal's handler may run in the middle of a `print`."""

@@ -9,6 +9,7 @@ import sys
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -27,8 +28,9 @@ _NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 class Failures:
-    def __init__(self, err: TextIO) -> None:
-        self._err = err
+    def __init__(self, err: TextIO, with_sources: Callable[[str], str] = str) -> None:
+        """`with_sources` adds to a mistake which config file sets the flags that it names."""
+        self._err, self._with_sources = err, with_sources
         self._store: Any = None
         self._world_size = 1
         self._finished = threading.Event()
@@ -54,7 +56,7 @@ class Failures:
         status = 2 if cause else 1
         if isinstance(error, Outage):
             cause = f"{error}; once it serves again, the same command continues from its last checkpoint"
-        text = one_line(cause) if cause else "".join(traceback.format_exception(error)).rstrip()
+        text = one_line(self._with_sources(cause)) if cause else "".join(traceback.format_exception(error)).rstrip()
         if not cause and log is not None:
             text += f"\nMegatron's output is in {log}"
         if self._world_size == 1:
