@@ -48,10 +48,10 @@ test-oldest: .venv/oldest/ready
 		mistral-common==1.13.1 "$$(grep -o 'transformers>=[0-9.]*' pyproject.toml | tr '>' =)"
 	@touch $@
 
-# Every command in the README and the docs, on tiny models.
+# Every command in the README and the docs, and scripts that use the Python API, on tiny models.
 .PHONY: test-docs
 test-docs: setup
-	$(BIN)/pytest tests/in_docs.py
+	$(BIN)/pytest tests/in_docs.py tests/from_python.py
 
 # The file's name keeps it out of `make test`.
 test-slurm: setup

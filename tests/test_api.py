@@ -1,0 +1,64 @@
+"""`megatron_rl.train` against the command. tests/from_python.py has the slower tests."""
+
+import functools
+import subprocess
+import sys
+import threading
+
+import pytest
+
+import megatron_rl
+from tests.launcher import read_lines, train, untimed
+
+SIZES = {"train_iters": 2, "lr": 1e-3, "grpo_prompts_per_step": 2, "grpo_group_size": 4, "rl_max_new_tokens": 6}
+SIZES |= {"rl_reward_workers": 1}
+FLAGS = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in SIZES.items())
+
+
+def weights(folder):
+    return (folder / "model.safetensors").read_bytes()
+
+
+def test_a_list_and_a_closure_train_as_files_do_and_the_config_repeats_it(tmp_path, model, env, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    offset = 0.3
+
+    def digits(completions, **other):
+        assert other["trainer_state"].max_steps == 2
+        return [sum(c.isdigit() for c in text) / max(len(text), 1) - offset for text in completions]
+
+    rows, held_out = (read_lines(env.with_name(name)) for name in ("train.jsonl", "eval.jsonl"))
+    run = megatron_rl.train(SIZES, hf_model=model, dataset=rows, eval_dataset=held_out, rewards=digits, env_id="toy")
+    assert "step 2/2" in capsys.readouterr().out
+    assert run.output_dir.parent == tmp_path / "runs" and run.model_dir == run.output_dir / "hf" / "iter_0000002"
+
+    typed = train(tmp_path / "typed", "--hf-model", model, "--langrl-env-config", env, FLAGS)
+    repeated = train(tmp_path / "elsewhere" / "repeated", "--config", run.output_dir / "config.yaml")
+    for other in (typed, repeated):
+        assert untimed(run) == untimed(other)
+        assert weights(run.model_dir) == weights(other.folder / "hf" / "iter_0000002")
+
+
+@pytest.mark.parametrize(
+    ("keywords", "cause"),
+    [
+        ({"rewards": functools.partial(max, threading.Lock())}, "rewards: max cannot be pickled"),
+        ({"dataset": iter([])}, "dataset must be a datasets.Dataset"),
+        ({"dataset": []}, "dataset has no rows"),
+        ({"dataset": [{"prompt": object()}]}, "dataset holds what neither JSON nor Arrow can"),
+        ({"langrl_env_config": "env.yaml"}, "stand for langrl_env_config"),
+        ({"config": "missing.yaml"}, "cannot read the config file missing.yaml"),
+        ({"ranks": 0}, "ranks is 0"),
+    ],
+)
+def test_a_mistake_is_an_exception_and_leaves_nothing_behind(tmp_path, monkeypatch, keywords, cause):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(megatron_rl.UserError, match=cause):
+        megatron_rl.train(**{"dataset": [{"prompt": "?"}], "rewards": "math"} | keywords)
+    assert not list(tmp_path.iterdir())
+
+
+def test_importing_the_package_is_light():
+    code = "import sys, megatron_rl; print({'torch', 'numpy', 'datasets', 'yaml'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
