@@ -11,6 +11,7 @@ import datasets
 import pytest
 import yaml
 
+from megatron_rl.config.file import add_opposites
 from megatron_rl.config.options import add_flags
 from tests import flags_page, tiny, tiny_vlm
 from tests.launcher import write_lines
@@ -97,6 +98,7 @@ def checkout(tmp_path_factory):
 def test_the_readme_and_the_first_page_end_in_exported_models(checkout):
     for run in ("quickstart", "first"):
         assert list((checkout / "runs" / run / "hf" / "iter_0000012").glob("*.safetensors"))
+    assert list(checkout.glob("runs/2*/hf/iter_0000008/*.safetensors")), "from the README's Python"
 
 
 @pytest.mark.parametrize(
@@ -182,6 +184,7 @@ def known_flags():
 
     train = add_megatron_arguments(argparse.ArgumentParser())
     add_flags(train, f"{ROOT}/examples/own_algorithm/learned_baseline.py:LearnedBaseline")
+    add_opposites(train)
     parsed = {
         flag for parser in (train, *flags_page.command_parsers().values()) for flag in parser._option_string_actions
     }

@@ -73,6 +73,12 @@ def test_local_gives_a_recipe_its_flags_intact_on_every_rank(tmp_path):
         assert words[0] == "train" and words[-len(AWKWARD) :] == AWKWARD
 
 
+def test_local_takes_a_config_file_as_a_recipe(tmp_path):
+    write_script(tmp_path / "bin" / "megatron-rl", PRINT_ARGUMENTS)
+    assert run(tmp_path, LOCAL, "my run.yaml", "--lr", "1", RANKS=1).returncode == 0
+    assert arguments(tmp_path / "arguments.0") == ["train", "--config", "my run.yaml", "--lr", "1"]
+
+
 def test_local_signals_the_ranks_and_not_torchrun_which_would_cut_a_save_short(tmp_path):
     body = """
         trap 'touch "asked.$RANK"; until [[ -e saved ]]; do sleep 0.05; done; exit 0' TERM
@@ -138,6 +144,11 @@ def test_sbatch_gives_every_recipe_its_flags_intact(tmp_path, attempt):
         assert attempt(*command, *AWKWARD).returncode == 0
         words = arguments(tmp_path / "arguments.0")
         assert words[0] == "train" and words[-len(AWKWARD) :] == AWKWARD
+
+
+def test_sbatch_takes_a_config_file_as_a_recipe(tmp_path, attempt):
+    assert attempt("my run.yaml", "--lr", "1").returncode == 0
+    assert arguments(tmp_path / "arguments.0") == ["train", "--config", "my run.yaml", "--lr", "1"]
 
 
 def test_sbatch_names_the_first_nodes_address_whatever_it_inherits(attempt):
