@@ -23,15 +23,16 @@ ROOT = Path(__file__).parent.parent
 SCRIPT = """
 import asyncio, dataclasses, functools, json, sys
 import datasets, megatron_rl
-from megatron_rl.algorithms import GRPO
+from megatron_rl.algorithms import GRPO, flag
 import neighbour
 
 DIGITS = set("0123456789")
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class Doubled(GRPO):
+class Scaled(GRPO):
+    factor: float = flag("--scale-factor F", 1.0, "of each advantage")
     def advantages(self, group):
-        return [2 * each for each in super().advantages(group)]
+        return [self.factor * each for each in super().advantages(group)]
 
 @dataclasses.dataclass
 class Share:
@@ -48,7 +49,8 @@ def constant(value):
 
 rows = datasets.Dataset.from_list([{"prompt": f"What is {a}?"} for a in range(12)])
 rewards = [Share(DIGITS), functools.partial(slow, seconds=0.3), constant(VALUE), constant(0.0), neighbour.odd, "length"]
-arguments = dict(dataset=rows.train_test_split(2, seed=0), rewards=rewards, rl_algorithm=Doubled, **SIZES)
+arguments = dict(dataset=rows.train_test_split(2, seed=0), rewards=rewards, **SIZES)
+arguments |= dict(rl_algorithm=Scaled, scale_factor=2)
 """
 
 
@@ -60,7 +62,9 @@ def start(folder, sizes, ending, value=1.0, padding=0):
     (folder / "script.py").write_text("\n" * padding + constants + SCRIPT + textwrap.dedent(ending))
     env = os.environ | {"PYTHONPATH": str(ROOT), "OMP_NUM_THREADS": "1", "PYTHONHASHSEED": str(padding)}
     streams = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
-    return subprocess.Popen([sys.executable, "script.py"], cwd=folder, env=env, process_group=0, **streams)
+    # A suite that runs in the background inherits an ignored SIGINT.
+    as_on_a_terminal = {"process_group": 0, "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)}
+    return subprocess.Popen([sys.executable, "script.py"], cwd=folder, env=env, **as_on_a_terminal, **streams)
 
 
 def read_until(process, text):

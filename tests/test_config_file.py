@@ -15,17 +15,20 @@ from tests.launcher import command, train, untimed
 
 ALGORITHM = """
 from dataclasses import dataclass
-from megatron_rl.algorithms import GRPO
+from megatron_rl.algorithms import GRPO, flag
 
 @dataclass(frozen=True, kw_only=True)
 class Scaled(GRPO):
+    factor: float = flag("--scale-factor F", 1.0, "of each advantage")
+
     def advantages(self, group):
-        return [2 * each for each in super().advantages(group)]
+        return [self.factor * each for each in super().advantages(group)]
 """
 CONFIG = """
 hf_model: llama
 langrl-env-config: toy/env.yaml
 rl_algorithm: scaled.py:Scaled
+scale_factor: 2
 rl_output_dir: run
 save: run/saved
 train_iters: 3
@@ -42,7 +45,7 @@ grpo_kl_beta:
 """
 FLAGS = """--hf-model llama --langrl-env-config toy/env.yaml --rl-algorithm scaled.py:Scaled --train-iters 3 --lr 0.001
     --grpo-prompts-per-step 2 --grpo-group-size 4 --rl-max-new-tokens 6 --rl-prompts-per-eval 2 --rl-reward-workers 1
-    --no-rl-prefix-sharing"""
+    --no-rl-prefix-sharing --scale-factor 2"""
 
 
 @pytest.fixture(scope="module")
