@@ -11,7 +11,7 @@ from tests.launcher import read_lines, train
 
 # Waits, launches, kernels, collectives and host collectives, with two layers; and bytes.
 BUDGETS = {
-    "8B": {"decoding": ((1, 11, 51, 8, 0), 761_132), "training": ((0, 273, 273, 25, 0), 2_327_232)},
+    "8B": {"decoding": ((1, 11, 51, 8, 0), 761_132), "training": ((0, 272, 272, 25, 0), 2_327_216)},
     "30B": {"decoding": ((2, 13, 62, 5, 0), 393_768), "training": ((5, 139, 139, 18, 0), 4_147_430)},
 }
 
