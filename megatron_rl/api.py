@@ -48,7 +48,7 @@ def _run(command: str, config: Config, ranks: int, flags: Mapping[str, object]) 
     if not isinstance(config, str | os.PathLike | Mapping | None):
         raise UserError(f"config is a {type(config).__name__}; give a config file's path, or a mapping")
     stored = {str(key).replace("-", "_"): value for key, value in config.items()} if isinstance(config, Mapping) else {}
-    keywords = {key: value for key, value in {**stored, **flags}.items() if value is not None}
+    keywords = {key: value for key, value in (*stored.items(), *flags.items()) if value is not None}
     words = [f"--config={os.fspath(config)}"] if isinstance(config, str | os.PathLike) else []
     output_dir = _output_dir(CommandLine.read(words), keywords)
     folder = output_dir.absolute() / "inputs"
@@ -63,7 +63,11 @@ def _run(command: str, config: Config, ranks: int, flags: Mapping[str, object]) 
         if environment := inputs.take_environment(keywords, only_evaluates=command == "eval"):
             keywords["langrl_env_config"] = environment
         for key, value in (keywords | {"rl_output_dir": output_dir}).items():
-            words += flag_words(flag_of(key), folder / inputs.store_callable(key, value) if callable(value) else value)
+            if callable(value):
+                value = folder / inputs.store_callable(key, value)
+            elif isinstance(value, str | Path) and str(value).startswith("~/"):  # as a shell would
+                value = os.path.expanduser(value)
+            words += flag_words(flag_of(key), value)
         try:
             run_ranks([command, *words], ranks, reword)
         except KeyboardInterrupt as interrupt:
