@@ -53,7 +53,7 @@ def load(tmp_path):
 
 
 def prompt_at(mix, rollout_batch, index):
-    return mix.prompt(mix.ticket(rollout_batch, index))
+    return mix.prompt(mix.prompt_id(rollout_batch, index))
 
 
 def test_each_epoch_is_a_seeded_shuffle_of_every_row(load):

@@ -65,8 +65,8 @@ def _score(args: argparse.Namespace, out: TextIO) -> None:
     failures: list[str | None] = []
     unscored: list[bool] = []
 
-    def finish(ticket: Future[Sequence[Rollout]]) -> None:
-        for rollout in ticket.result():
+    def finish(future: Future[Sequence[Rollout]]) -> None:
+        for rollout in future.result():
             fields: tuple[str, ...] = ("reward", "correct", "rewards", "failure") if args.details else ("reward",)
             fields += ("logged",) if args.details and rollout.logged else ()
             print(json.dumps({name: getattr(rollout, name) for name in fields}), file=out)
@@ -74,14 +74,14 @@ def _score(args: argparse.Namespace, out: TextIO) -> None:
             unscored.append(rollout.reward is None and rollout.failure is None)
 
     with Scorer(args.rl_reward_workers) as scorer:
-        tickets: deque[Future[Sequence[Rollout]]] = deque()
+        futures: deque[Future[Sequence[Rollout]]] = deque()
         for prompt, group in itertools.groupby(rows(), key=lambda pair: pair[0]):
             for rollouts in itertools.batched((rollout for _, rollout in group), _LARGEST_GROUP):
-                tickets.append(scorer.submit(agents[prompt.env_id].rubric, prompt, rollouts))
-            while len(tickets) > _GROUPS_IN_FLIGHT:
-                finish(tickets.popleft())
-        while tickets:
-            finish(tickets.popleft())
+                futures.append(scorer.submit(agents[prompt.env_id].rubric, prompt, rollouts))
+            while len(futures) > _GROUPS_IN_FLIGHT:
+                finish(futures.popleft())
+        while futures:
+            finish(futures.popleft())
     out.flush()
     if any(unscored):
         warn(f"no reward applied to {sum(unscored)} of {len(unscored)} rows: see their gold answers and data_source")

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from megatron_rl.envs.agent import Agent
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Prompt
-from megatron_rl.storage.state import Ticket
+from megatron_rl.storage.state import PromptId
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Mix:
                     "raise its weight or --grpo-prompts-per-step"
                 )
 
-    def ticket(self, rollout_batch: int, index: int) -> Ticket:
+    def prompt_id(self, rollout_batch: int, index: int) -> PromptId:
         """A rollout batch's `index`-th group: its environment, and its place in that one's endless order."""
         for env_id, share in self.shares.items():
             if index < share:
@@ -44,9 +44,10 @@ class Mix:
             index -= share
         raise IndexError(index)
 
-    def prompt(self, ticket: Ticket, round: int = 0) -> Prompt:
+    def prompt(self, prompt_id: PromptId, round: int = 0) -> Prompt:
         """Each later round of sampling has a shuffle of its own."""
-        return self.agents[ticket[0]].train_prompt(ticket[1], self._seed + (round << 32))
+        env_id, position = prompt_id
+        return self.agents[env_id].train_prompt(position, self._seed + (round << 32))
 
     def drawn_before(self, rollout_batch: int) -> dict[str, int]:
         return {env_id: self._offsets.get(env_id, 0) + rollout_batch * share for env_id, share in self.shares.items()}

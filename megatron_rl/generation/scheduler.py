@@ -280,8 +280,8 @@ class Scheduler:
             self._unused_tokens += room - episode.rollout.loss_tokens
             return outcome
 
-        def take(ticket: Future[Sequence[Rollout]]) -> None:
-            play.group = Group(job.index, list(ticket.result()))
+        def take(future: Future[Sequence[Rollout]]) -> None:
+            play.group = Group(job.index, list(future.result()))
             scored(play)
 
         try:
@@ -294,8 +294,8 @@ class Scheduler:
             self._news.set()
         play.is_played = True
         self._played += 1
-        ticket = self._scorer.submit(agent.rubric, job.prompt, [episode.rollout for episode in episodes], outcomes)
-        ticket.add_done_callback(lambda done: self._scored.put(functools.partial(take, done)))
+        future = self._scorer.submit(agent.rubric, job.prompt, [episode.rollout for episode in episodes], outcomes)
+        future.add_done_callback(lambda done: self._scored.put(functools.partial(take, done)))
 
     def _prepare(self, image: Image) -> Image:
         self._beat()

@@ -14,7 +14,7 @@ from megatron_rl.rollout import Group
 from megatron_rl.rollouts.data_cursor import Schedule, SeedStream
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.storage.bank import Bank
-from megatron_rl.storage.state import Backlog, Ticket
+from megatron_rl.storage.state import Backlog, PromptId
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class Lag:
 class Taken(NamedTuple):
     """Where a group's prompt came from."""
 
-    ticket: Ticket
+    prompt_id: PromptId
     skipped: int
     """Over-long rows that were passed over for it."""
     is_restored: bool
@@ -55,7 +55,7 @@ class Taken(NamedTuple):
 
 @dataclass(eq=False)
 class _Flight:
-    ticket: Ticket
+    prompt_id: PromptId
     due: int
     """The last rollout batch that may take it."""
     iteration: int
@@ -85,7 +85,7 @@ class RolloutBuffer:
         self._chosen: list[_Flight] = []
         self._unstarted: int | None = None
         """The first rollout batch of which no group has started."""
-        self._first_iteration, self._stand_ins = 0, dict[Ticket, Ticket]()
+        self._first_iteration, self._stand_ins = 0, dict[PromptId, PromptId]()
         self._gates = None
         if lag.submission != "B":
             size = self.schedule.group_size if lag.submission == "R" else 1
@@ -96,8 +96,10 @@ class RolloutBuffer:
         """Start what may start, and settle what this round of rollout batch `number` waits for."""
         lag, schedule = self.lag, self.schedule
         if round:  # replacements for filtered groups are never sampled ahead, as nobody knows that they are needed
-            tickets = {round * self._count + place: self.mix.ticket(number, place) for place in self.places}
-            self._due = [self._start(ticket, number, iteration, index, round) for index, ticket in tickets.items()]
+            self._due = [
+                self._start(self.mix.prompt_id(number, place), number, iteration, round * self._count + place, round)
+                for place in self.places
+            ]
             return
         if self._unstarted is None:  # a prompt that is owed takes the turn of one that was used early
             self._unstarted, self._first_iteration = number, iteration
@@ -106,8 +108,8 @@ class RolloutBuffer:
         for starting in range(self._unstarted, number + min(lag.ahead, later) + 1):
             its_iteration = iteration + (starting - number) * schedule.steps_per_rollout_batch
             for place in self.places:
-                ticket = self.mix.ticket(starting, place)
-                self._start(self._stand_ins.get(ticket, ticket), starting + lag.patience, its_iteration, place)
+                prompt_id = self.mix.prompt_id(starting, place)
+                self._start(self._stand_ins.get(prompt_id, prompt_id), starting + lag.patience, its_iteration, place)
             self._unstarted = starting + 1
         self._due = [flight for flight in self._flights if flight.due <= number or not later]
 
@@ -126,7 +128,7 @@ class RolloutBuffer:
 
     def taken(self) -> list[Taken]:
         """One for each group of the last `take`."""
-        return [Taken(flight.ticket, flight.play.job.prompt.skipped, flight.is_restored) for flight in self._chosen]
+        return [Taken(each.prompt_id, each.play.job.prompt.skipped, each.is_restored) for each in self._chosen]
 
     def accept_failures(self) -> None:
         """Bank the groups with failed rewards only now that they will be trained on. An outage should not outlive
@@ -141,15 +143,15 @@ class RolloutBuffer:
         finished = (flight for flight in self._flights if flight.play.is_played and flight not in due)
         return [*self._due, *itertools.islice(finished, len(self.places) - len(due))]
 
-    def _start(self, ticket: Ticket, due: int, iteration: int, index: int, round: int = 0) -> _Flight:
-        prompt, seed = self.mix.prompt(ticket, round), (self.seed, SeedStream.TRAINING, iteration, index)
+    def _start(self, prompt_id: PromptId, due: int, iteration: int, index: int, round: int = 0) -> _Flight:
+        prompt, seed = self.mix.prompt(prompt_id, round), (self.seed, SeedStream.TRAINING, iteration, index)
         job = Job(index, self.mix.agents[prompt.env_id], prompt, self.schedule.group_size, self.sampling, seed)
         group = self.bank.take(iteration, index) if self.bank else None
         if group is not None and self._fits(group, job, iteration):
-            flight = _Flight(ticket, due, iteration, Play(job, True, group), is_restored=True)
+            flight = _Flight(prompt_id, due, iteration, Play(job, True, group), is_restored=True)
         else:
             play = self.scheduler.start(job, functools.partial(self._deposit, iteration), self._gates)
-            flight = _Flight(ticket, due, iteration, play)
+            flight = _Flight(prompt_id, due, iteration, play)
         self._flights.append(flight)
         return flight
 

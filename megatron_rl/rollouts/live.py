@@ -163,8 +163,8 @@ class LiveSource:
         self._stop_if_needed(groups, "rollouts", iteration + 1)
         self._buffer.accept_failures()
         if round == 0:
-            in_turn = [mix.ticket(number, place) for place in range(mix.prompts_per_rollout_batch)]
-            backlog = backlog.after(in_turn, [each.ticket for each in taken])
+            in_turn = [mix.prompt_id(number, place) for place in range(mix.prompts_per_rollout_batch)]
+            backlog = backlog.after(in_turn, [each.prompt_id for each in taken])
         return groups, backlog
 
     def take_metrics(self) -> dict[str, float]:

@@ -23,20 +23,20 @@ class Identity:
     """The step of the Megatron checkpoint that the run started from, whose folder may since have gained later ones."""
 
 
-type Ticket = tuple[str, int]
-"""An environment, and a place in its order of prompts."""
+type PromptId = tuple[str, int]
+"""An environment's `env_id`, and a position in its order of prompts."""
 
 
 @dataclass(frozen=True)
 class Backlog:
     """Where the rollout batches so far depart from the data's order, as when groups are taken as they finish."""
 
-    owed: tuple[Ticket, ...] = ()
+    owed: tuple[PromptId, ...] = ()
     """Prompts that were passed over, and are still to be trained on."""
-    taken: tuple[Ticket, ...] = ()
+    taken: tuple[PromptId, ...] = ()
     """Prompts that were trained on before their turn."""
 
-    def after(self, in_turn: Collection[Ticket], trained_on: Collection[Ticket]) -> "Backlog":
+    def after(self, in_turn: Collection[PromptId], trained_on: Collection[PromptId]) -> "Backlog":
         asked, given = {*self.owed, *in_turn}, {*self.taken, *trained_on}
         return Backlog(tuple(sorted(asked - given)), tuple(sorted(given - asked)))
 
