@@ -57,8 +57,11 @@ class Algorithm:
     def check_settings(self, run: RunPlan) -> None:
         """Raise `UserError` for settings that contradict each other, and warn of those that have no effect."""
         self.filter.check_settings(run)
-        if run.group_size == 1 and run.trains and (self.filter.constant != "none" or self.reward_model):
-            raise UserError("with --grpo-group-size 1 every group is constant, and would be filtered out; raise it")
+        if run.group_size == 1 and run.trains:
+            if self.filter.constant != "none" or self.reward_model:
+                raise UserError("with --grpo-group-size 1 every group is constant, and would be filtered out; raise it")
+            if not any(self.auxiliary_models.values()):  # a critic or a teacher needs no group
+                run.warn("with --grpo-group-size 1 every advantage is 0, so rewards teach nothing")
         if self.is_on_policy and run.steps_per_rollout_batch > 1:
             raise UserError(
                 f"--rl-algorithm {run.algorithm_name} takes one step a rollout batch; remove --grpo-iterations and "

@@ -44,8 +44,6 @@ def schedule_of(flags: Flags, start: Start) -> Schedule:
             raise UserError(f"the run has no steps; pass --train-iters N, or --train-samples of {batch_size} or more")
         if flags.lr is not None or not flags.rl_rollout_only:
             _check_learning_rate(flags, iterations, batch_size)
-    if group_size == 1 and not flags.skip_train:
-        flags.warn("with --grpo-group-size 1 every advantage is 0, so rewards teach nothing")
     schedule = Schedule(
         prompts, group_size, batch_size, flags.grpo_iterations, iterations, is_in_samples=bool(flags.train_samples)
     )
