@@ -83,12 +83,12 @@ def test_a_new_kl_weight_is_against_the_starting_model(out, original, model):
     assert branch.steps[0]["rl/kl_term"] == pytest.approx(expected, rel=1e-3) and expected > 0
 
 
-def test_a_first_kl_term_cannot_use_a_collection_that_was_begun_without_one(out, original):
+def test_a_first_kl_term_cannot_use_a_rollout_batch_that_was_begun_without_one(out, original):
     branch = train(out, *original[1], "--ckpt-step 3 --grpo-kl-beta 1e-9")
     assert "sampled again" in branch.err and branch.steps[0]["rl/logprob_mismatch_max"] < 1e-4
 
 
-def test_another_reward_scores_the_unfinished_collections_prompts_anew(out, tmp_path, original):
+def test_another_reward_scores_an_unfinished_rollout_batch_anew(out, tmp_path, original):
     run, flags = original
     branch = train(out, *flags, "--ckpt-step 3 --langrl-env-config", tiny.make_environment(tmp_path))
     assert "the code of environment toy changed" in branch.out and "sampled again" in branch.err

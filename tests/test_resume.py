@@ -99,7 +99,7 @@ def test_killed_again_and_again_it_ends_with_the_same_weights(out, wholes, metho
 
 
 @pytest.mark.parametrize(("method", "more", "ranks"), [("grpo", "", 1), ("grpo", PP2, 2), ("prime", OVERLAP, 2)])
-def test_sigterm_saves_inside_a_collection_or_while_generating(out, tmp_path, wholes, method, more, ranks):
+def test_sigterm_saves_inside_a_rollout_batch_or_while_generating(out, tmp_path, wholes, method, more, ranks):
     flags, whole = wholes(method, more, ranks)
     status, steps = tmp_path / "status", 4 if method == "grpo" else 2
     reporting = with_variables(MEGATRON_RL_STATUS_FILE=status)

@@ -59,7 +59,7 @@ class _Flight:
     due: int
     """The last rollout batch that may take it."""
     iteration: int
-    """That of the rollout batch it was drawn for. With the job's index, this names it in seeds and in the bank."""
+    """The first step of the batch it was drawn for. With the job's index, this names it in seeds and in the bank."""
     play: Play
     is_restored: bool = False
 
@@ -114,11 +114,11 @@ class RolloutBuffer:
         self._due = [flight for flight in self._flights if flight.due <= number or not later]
 
     def count(self) -> tuple[int, int]:
-        """(Groups that are played, groups that are wanted)."""
+        """(The groups whose episodes have ended, the groups that this round wants)."""
         return sum(flight.play.is_played for flight in self._choice()), len(self.places)
 
     def take(self, round: int) -> list[Group]:
-        """Those that were wanted, with their rewards, numbered as this rank's places."""
+        """The groups that `begin` asked for, with their rewards, numbered as this rank's places."""
         chosen = set(self._choice())
         self._chosen = [flight for flight in self._flights if flight in chosen]
         self._flights = [flight for flight in self._flights if flight not in chosen]

@@ -78,7 +78,7 @@ class DataCursor:
         )
 
     def for_checkpoint(self, iteration: int) -> Position:
-        """With the prompts that each environment has given, so that a run with other sizes can go on from it."""
+        """The position with the prompts taken from each environment, so that a run with other sizes can go on."""
         position = self.at(iteration)
         return dataclasses.replace(position, prompts=self._mix.drawn_before(position.collection) if self._mix else {})
 

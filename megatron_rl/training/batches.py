@@ -31,7 +31,7 @@ class Batching:
 
 @dataclass(frozen=True)
 class Batch:
-    """One optimizer step. The counts are over all ranks."""
+    """A mini-batch: one optimizer step's bins on this rank. The counts are over all ranks."""
 
     bins: list[Bin]
     shapes: list[list[Shape]]
@@ -109,9 +109,9 @@ def return_to_groups(
     outgoing: dict[int, list[tuple[tuple[int, int], np.ndarray]]] = defaultdict(list)
     for batch, by_bin in zip(batches, outputs, strict=True):
         for shapes, values in zip(batch.shapes, by_bin, strict=True):
-            pieces = values.cpu().split([shape.loss_tokens for shape in shapes]) if values is not None else ()
-            for shape, own in zip(shapes, pieces, strict=False):
-                outgoing[shape.holder].append(((shape.group, shape.member), own.numpy()))
+            if values is not None:
+                for shape, own in zip(shapes, values.cpu().split([s.loss_tokens for s in shapes]), strict=False):
+                    outgoing[shape.holder].append(((shape.group, shape.member), own.numpy()))
     return dict(ranks.deliver(outgoing))
 
 

@@ -63,7 +63,7 @@ class PackedBatch:
         return self._groups
 
     def _have_old_logprobs(self) -> list[bool]:
-        """For each batch, the same on every rank."""
+        """Whether each mini-batch has its old log-probs on all ranks. Every rank calls this."""
         mine = [
             not self._ranks.reports_loss or all(b.old_logprobs is not None or not len(b.lengths) for b in batch.bins)
             for batch in self._batches
