@@ -50,7 +50,7 @@ class SmolVision(VisionTower):
 
         # Older releases of transformers give the image processor a file, and newer ones a part of the processor's.
         self._files = {name: model.json(name) for name in (_PROCESSOR, _IMAGE_PROCESSOR)}
-        copies = [self._files[_PROCESSOR].get("image_processor"), self._files[_IMAGE_PROCESSOR]]
+        copies = [self._files[_PROCESSOR].get("image_processor") or {}, self._files[_IMAGE_PROCESSOR]]
         if not any(copies):
             raise UserError(f"model {model.name} has no {_IMAGE_PROCESSOR}; save its processor beside it")
         self._image_processor = copies[0] or copies[1]
