@@ -151,3 +151,51 @@ def test_calls_follow_one_another_in_a_notebook(tmp_path, model, env, monkeypatc
     assert scores.model_dir is None and "warning" not in capsys.readouterr().out
     evaluated = [name for name in scores.metrics[0] if name.startswith("eval/")]
     assert evaluated and all(scores.metrics[0][name] == pytest.approx(run.metrics[-1][name]) for name in evaluated)
+
+
+NOTEBOOK = """
+import dataclasses, enum, functools, re
+from megatron_rl.algorithms import GRPO, flag
+
+class Kind(enum.Enum):
+    ONE = 1
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Scaled(GRPO):
+    factor: float = flag("--scale-factor F", VALUE, "of each advantage")
+
+@dataclasses.dataclass
+class Share:
+    of: set
+    clean: object = lambda text: text
+    def __call__(self, completions):
+        return [Kind.ONE.value * VALUE * (text in self.of) for text in completions]
+
+def closure(value, pattern=re.compile("a")):
+    def again(completions):
+        return again(completions) if pattern is None else [value * (text in {"a", "b", "c"}) for text in completions]
+    return again
+
+objects = [Scaled, Share(set("0123456789")), closure(VALUE), functools.partial(closure(1), VALUE), lambda: VALUE]
+"""
+STORE = """
+import json, pathlib, sys
+from megatron_rl.config.inputs import Inputs
+
+def names(value, padding):
+    scope = {"__name__": "__main__", "__file__": f"cell{padding}.py", "VALUE": value}
+    exec(compile("\\n" * padding + sys.argv[1], scope["__file__"], "exec"), scope)
+    return [Inputs(pathlib.Path()).store_callable("rewards", each) for each in scope["objects"]]
+
+print(json.dumps([names(1.0, int(sys.argv[2])), names(2.0, 0)]))
+"""
+
+
+def test_equal_code_is_stored_under_one_name_in_any_process_and_changed_values_are_not(tmp_path):
+    found = []
+    for seed in ("1", "2"):
+        env = os.environ | {"PYTHONHASHSEED": seed, "PYTHONPATH": str(ROOT)}
+        words = [sys.executable, "-c", STORE, NOTEBOOK, seed]
+        found.append(json.loads(subprocess.check_output(words, cwd=tmp_path, env=env)))
+    assert found[0] == found[1]
+    assert not set(found[0][0]) & set(found[0][1])

@@ -1,13 +1,19 @@
 """`megatron_rl.train` against the command. tests/from_python.py has the slower tests."""
 
 import functools
+import io
 import subprocess
 import sys
 import threading
 
+import datasets
+import PIL.Image
 import pytest
+import yaml
 
 import megatron_rl
+from megatron_rl.config.inputs import Inputs
+from megatron_rl.envs.tables import open_table
 from tests.launcher import read_lines, train, untimed
 
 SIZES = {"train_iters": 2, "lr": 1e-3, "grpo_prompts_per_step": 2, "grpo_group_size": 4, "rl_max_new_tokens": 6}
@@ -62,3 +68,15 @@ def test_a_mistake_is_an_exception_and_leaves_nothing_behind(tmp_path, monkeypat
 def test_importing_the_package_is_light():
     code = "import sys, megatron_rl; print({'torch', 'numpy', 'datasets', 'yaml'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"
+
+
+def test_a_list_may_hold_images_and_a_dataset_is_stored_by_its_rows(tmp_path):
+    def stored(data):
+        path = Inputs(tmp_path).take_environment({"dataset": data}, only_evaluates=False)
+        return yaml.safe_load(path.read_text())[0]["agent_args"]["dataset"]
+
+    picture = PIL.Image.new("RGB", (3, 2), "red")
+    row = open_table(stored([{"prompt": "?", "images": [picture]}]), tmp_path)[0]
+    assert PIL.Image.open(io.BytesIO(row["images"][0]["bytes"])).tobytes() == picture.tobytes()
+    rows = datasets.Dataset.from_dict({"prompt": list("abc")})
+    assert stored(rows.select([2, 0])) == stored(datasets.Dataset.from_dict({"prompt": list("ca")})) != stored(rows)

@@ -7,19 +7,20 @@ import contextlib
 import functools
 import hashlib
 import inspect
+import io
 import json
 import keyword
 import os
 import pickle
 import re
 import sys
-import tempfile
-import warnings
+import types
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import cloudpickle
 import datasets
+import pyarrow.parquet as pq
 import yaml
 
 from megatron_rl.config.file import with_file_placed
@@ -32,6 +33,8 @@ from megatron_rl.storage.files import write_atomically
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 _DATA_FILE = re.compile(r".*\.((nd)?jsonl?|[ct]sv|parquet|xlsx|gz)", re.IGNORECASE)
 _HELD_OUT_SPLITS = ("validation", "test")
+_BATCH_ROWS = 1000
+_ADDRESS, _RANDOM_ID = re.compile(r" at 0x[0-9a-f]+>"), re.compile(r"[0-9a-f]{32}")
 _LOADER = '''\
 """Written by megatron_rl, to load the pickle of the same name: {stem}."""
 
@@ -98,14 +101,14 @@ class Inputs:
         """Returns `file.py:name`, relative to the folder."""
         name = _name_of(function)
         try:
-            pickled = cloudpickle.dumps(function)
+            pickled, fingerprint = cloudpickle.dumps(function), _fingerprint(function)
         except Exception as error:  # whatever the objects that it refers to may raise
             raise UserError(
                 f"{key}: {name} cannot be pickled for the run's processes ({error}); open connections, locks and "
                 "files inside it, or keep it in a module"
             ) from error
         source = _users_source(function)
-        stem = f"{name}-{digest([_fingerprint(function, pickled), source])}"
+        stem = f"{name}-{digest([fingerprint, source])}"
         if isinstance(function, type):
             definition = _CLASS.format(name=name)
         else:
@@ -218,10 +221,11 @@ def _rows_as_file(key: str, rows: list[dict[str, object]]) -> tuple[bytes, str]:
 
 
 def _as_parquet(dataset: datasets.Dataset) -> bytes:
-    with tempfile.TemporaryFile() as file:
-        dataset.with_format(None).to_parquet(file, batch_size=1000)
-        file.seek(0)
-        return file.read()
+    file = io.BytesIO()
+    with pq.ParquetWriter(file, dataset.features.arrow_schema) as writer:
+        for batch in dataset.with_format("arrow").iter(_BATCH_ROWS):
+            writer.write_table(batch.combine_chunks())  # equal rows give equal bytes, however they were put together
+    return file.getvalue()
 
 
 def _inner(function: object) -> object:
@@ -249,13 +253,33 @@ def _with_distinct_names(rewards: list[object] | tuple[object, ...]) -> list[obj
     return entries
 
 
-def _fingerprint(function: object, pickled: bytes) -> str:
-    """Unlike the pickle, it does not change with the function's place in its file, or with a set's order."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return datasets.fingerprint.Hasher.hash(function)
-    except Exception:  # it pickles with dill, which fails on a few things that cloudpickle takes
-        return digest(pickled)
+class _Fingerprinter(cloudpickle.Pickler):
+    """Writes what an object means, and not what differs between two processes. Nothing can load the result."""
+
+    def persistent_id(self, value: object) -> object:
+        if isinstance(value, str):  # as new bytes, or it would matter which equal strings are one object
+            return _ADDRESS.sub("", value).encode(errors="replace")
+        if isinstance(value, set | frozenset):
+            return sorted(map(_fingerprint, value))
+        if isinstance(value, types.CodeType):  # without its file and lines
+            return value.co_code, value.co_consts, value.co_names, value.co_varnames, value.co_argcount
+        return None
+
+    def reducer_override(self, value: object) -> object:
+        reduced = super().reducer_override(value)
+        if reduced is NotImplemented or len(reduced) < 3:  # by its name
+            return reduced
+        maker, arguments, (attributes, slots), *_ = reduced
+        slots.pop("_cloudpickle_submodules", None)  # those that happen to be imported
+        if isinstance(value, types.FunctionType):  # the other arguments hold its file's path
+            return maker, (value.__code__,), (attributes, slots)
+        kept = tuple(each for each in arguments if not (isinstance(each, str) and _RANDOM_ID.fullmatch(each)))
+        return maker, kept, (attributes, slots)
+
+
+def _fingerprint(value: object) -> str:
+    _Fingerprinter(file := io.BytesIO()).dump(value)
+    return digest(file.getvalue())
 
 
 def _users_source(function: object) -> bytes:
