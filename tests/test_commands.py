@@ -9,7 +9,7 @@ from statistics import fmean
 
 import pytest
 
-from megatron_rl.envs.pass_at_k import held_out_scores, interval, pass_at_k
+from megatron_rl.metrics.evaluation import held_out_scores, interval, pass_at_k
 from tests import tiny
 from tests.launcher import command, read_lines, train, write_lines
 

@@ -191,7 +191,7 @@ def test_a_broken_parquet_row_gets_its_number(tmp_path):
 def test_layouts_of_real_files(tmp_path, data, name, layout, rows, gold):
     agent = open_agent(tmp_path, max_length=4000, dataset=data / name, rewards=["math" if gold else "length"])
     prompts = epoch(agent)
-    assert (agent.training.reading.layout.name, len(prompts), prompts[0].gold) == (layout, rows, gold)
+    assert (agent.training.layout.name, len(prompts), prompts[0].gold) == (layout, rows, gold)
 
 
 def test_named_columns_override_the_layout(tmp_path):

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from megatron_rl.digests import digest
-from megatron_rl.envs import row_cache, scan, spreadsheets
+from megatron_rl.envs import row_cache, split, spreadsheets
 from megatron_rl.errors import UserError
 from tests.characters import open_agent
 from tests.launcher import write_lines
@@ -151,11 +151,11 @@ def test_a_folder_keeps_the_name_that_earlier_checkpoints_know_it_by(tmp_path, m
 
 
 def test_a_second_start_checks_no_row_again(tmp_path, monkeypatch):
-    monkeypatch.setattr(scan, "_ROWS_WORTH_KEEPING", 1)
+    monkeypatch.setattr(split, "_ROWS_WORTH_KEEPING", 1)
     monkeypatch.setattr(row_cache, "_QUICK_TO_READ_BYTES", 0)
     monkeypatch.setattr(row_cache, "_SETTLED_SECONDS", 0)
-    scans, run = [], scan._Scan.run
-    monkeypatch.setattr(scan._Scan, "run", lambda self: scans.append(self) or run(self))
+    scans, run = [], split._Scan.run
+    monkeypatch.setattr(split._Scan, "run", lambda self: scans.append(self) or run(self))
 
     def start(**keys):
         return read(tmp_path, "a.jsonl", warnings=(said := []), **{"skip_broken_rows": True} | keys), said

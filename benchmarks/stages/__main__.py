@@ -14,7 +14,7 @@ from benchmarks.stages.plan import ROOT, STAGES, Plan
 from benchmarks.stages.results import Results
 from benchmarks.stages.supervisor import supervise
 from megatron_rl.errors import UserError, suggestion
-from megatron_rl.preflight.limited import interrupt_on_signals
+from megatron_rl.preflight.launching import interrupt_on_signals
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive
 
 WHEELS = ROOT / ".wheels"

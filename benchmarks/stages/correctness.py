@@ -9,7 +9,7 @@ from pathlib import Path
 from benchmarks.stages.plan import ROOT
 from benchmarks.stages.stage import Stage
 from megatron_rl.preflight.checks import Machine
-from megatron_rl.preflight.limited import last_error
+from megatron_rl.preflight.launching import last_error
 from megatron_rl.preflight.report import Plan, make_checks
 from megatron_rl.preflight.runs import RunFailed
 

@@ -19,8 +19,8 @@ from benchmarks.stages.results import Results
 from megatron_rl.device import machine
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.preflight.checks import CHECKS
+from megatron_rl.preflight.launching import killed, running
 from megatron_rl.preflight.layout import Layout
-from megatron_rl.preflight.limited import killed, running
 from megatron_rl.preflight.runs import Launcher, RunFailed
 from megatron_rl.preflight.workload import SIZES
 

@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks.stages.plan import Plan
 from benchmarks.stages.results import Results
 from megatron_rl.errors import UserError
-from megatron_rl.preflight.limited import dumping, end, last_error
+from megatron_rl.preflight.launching import dumping, end, last_error
 
 _EVIDENCE = ("output/*", "metrics.jsonl", "logs/*.log")
 _BYTES_FROM_EACH_END = 100_000

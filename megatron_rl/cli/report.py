@@ -5,7 +5,8 @@ import re
 from pathlib import Path
 
 from megatron_rl.errors import UserError
-from megatron_rl.report.limits import ALL_STEPS, Limits
+from megatron_rl.report.groups import Limits
+from megatron_rl.report.lines import ALL_STEPS
 from megatron_rl.report.page import describe_run, render, run_names
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive
 from megatron_rl.runtime.console import one_line
@@ -13,7 +14,7 @@ from megatron_rl.storage.files import write_atomically
 
 _LIMITS = {
     "points": "points on a curve; beyond that, neighbouring steps merge",
-    "files": "collections of each run, and as many evaluations, evenly spaced",
+    "files": "rollout batches of each run, and as many evaluations, evenly spaced",
     "groups": "groups from each of those",
     "responses": "responses of each group",
     "characters": "characters of each prompt and response",

@@ -4,16 +4,15 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal
 
 import numpy as np
 
-from megatron_rl.digests import digest
 from megatron_rl.envs.agent import Agent, Context
 from megatron_rl.envs.layouts import Field, Layout, label, require_field
-from megatron_rl.envs.scan import Reading
 from megatron_rl.envs.split import Split
 from megatron_rl.envs.tables import Table, as_the_library_reads, has_splits, open_table
 from megatron_rl.errors import UserError, located
@@ -101,7 +100,9 @@ class DatasetAgent(Agent):
         epoch, offset = divmod(position, len(self.epoch_rows))
         index, skipped = self._shuffle(seed, epoch)[offset], 0
         while (prompt := self.training.prompt(int(index))) is None:
-            self._refuse_if_asked(self.training, int(index))
+            if self.overlong_prompts == "refuse":
+                where = self.training.table.where(int(index))
+                raise UserError(f"{where}: the prompt leaves no room to answer; raise --seq-length")
             skipped += 1
             index = np.random.default_rng([seed, position, skipped]).choice(self.epoch_rows)
         return dataclasses.replace(prompt, skipped=skipped)
@@ -119,8 +120,8 @@ class DatasetAgent(Agent):
         counts.append(f"{len(self.held_out.rows) if self.held_out else 0:,} held out")
         split = self.training or self.held_out
         assert split is not None
-        layout = split.reading.layout
-        roles = {"prompt": split.reading.fields, "answer": [layout.answer], "routing": [layout.source]}
+        layout = split.layout
+        roles = {"prompt": split.fields, "answer": [layout.answer], "routing": [layout.source]}
         roles["images"] = [layout.images]
         roles["tools"] = [layout.tools if any("tools" in each.template_variables for each in split.examples) else None]
         found = [f"{role} from {' and '.join(map(label, fields))}" for role, fields in roles.items() if all(fields)]
@@ -133,7 +134,7 @@ class DatasetAgent(Agent):
     def fingerprint(self) -> str:
         if self.training is None:
             return super().fingerprint()
-        return digest([self.training.table.fingerprint(), len(self.training.rows), *self.training.image_digests])
+        return self.training.fingerprint(self.training.table)
 
     def former_fingerprint(self) -> str | None:
         """Checkpoints of the first release know a folder of data files by the rows that `datasets` read from it."""
@@ -141,7 +142,7 @@ class DatasetAgent(Agent):
             return None
         with contextlib.suppress(Exception):  # then no such checkpoint exists
             table = as_the_library_reads(self.training.table.name, self.dataset_config, self.split)
-            return digest([table.fingerprint(), len(self.training.rows), *self.training.image_digests])
+            return self.training.fingerprint(table)
         return None
 
     def _table(self, source: str | list[str], split: str | None, key: str) -> Table:
@@ -162,28 +163,31 @@ class DatasetAgent(Agent):
         content = type(self).content
         with located(table.name):
             layout = self.layout(first)
-            reading = Reading(
-                self.env_id,
-                layout,
-                lambda row: self.content(row, layout),
-                self.prompting,
-                self.rubric,
-                needs_scores=self.is_one_turn,
-                fields=self.prompt_fields(layout, first),
-                pass_rate=require_field(first, "pass_rate", "difficulty_balancing") if balances else None,
-                skips_broken_rows=self.skip_broken_rows,
-                content_name=content.__qualname__ if content.__module__.startswith("megatron_rl.") else None,
-            )
-        split = Split(table, rows, reading)
+            fields = self.prompt_fields(layout, first)
+            pass_rate = require_field(first, "pass_rate", "difficulty_balancing") if balances else None
+        split = Split(
+            table,
+            rows,
+            self.env_id,
+            layout,
+            lambda row: self.content(row, layout),
+            self.prompting,
+            self.rubric,
+            needs_scores=self.is_one_turn,
+            fields=fields,
+            pass_rate=pass_rate,
+            skips_broken_rows=self.skip_broken_rows,
+            content_name=content.__qualname__ if content.__module__.startswith("megatron_rl.") else None,
+        )
         self._report(split)
         return split
 
     def _report(self, split: Split) -> None:
         warn, table, total = self.context.warn, split.table, len(split.rows)
         if self.image_column is True and (late := Layout.of([dict.fromkeys(split.columns)]).images):
-            if split.reading.layout.images is None:
+            if split.layout.images is None:
                 raise UserError(f"{table.name}: only later rows have {label(late)!r}; give the first row an empty one")
-            warn(f"{table.name}: the model is shown {label(split.reading.layout.images)!r}, and not {label(late)!r}")
+            warn(f"{table.name}: the model is shown {label(split.layout.images)!r}, and not {label(late)!r}")
         for name in split.hidden_columns:
             warn(f"{table.name}: rewards do not get the column {name!r}, as one of their arguments has that name")
         if split.broken:
@@ -197,11 +201,12 @@ class DatasetAgent(Agent):
                 f"{table.where(doubtful[0])}; set answer_column, or add a judge"
             )
         self._report_templating(split)
-        if split.has_system_messages:
+        if any(not isinstance(each.content, str) and each.content[0]["role"] == "system" for each in split.examples):
             self.no_effect(["system_prompt"], "on the rows that have a system message of their own")
-        if split.unscored.total() == total and self.is_one_turn:
-            raise UserError(f"{table.name}: no row can be scored, as {next(iter(split.unscored))}; add it to routes")
-        for cause, count in split.unscored.most_common(5):
+        unscored = Counter(split.findings.unscored)
+        if unscored.total() == total and self.is_one_turn:
+            raise UserError(f"{table.name}: no row can be scored, as {next(iter(unscored))}; add it to routes")
+        for cause, count in unscored.most_common(5):
             warn(f"{table.name}: {count:,} of {total:,} rows get no reward, as {cause}")
         if split.overlong:
             some = f"{'about ' if split.is_estimate else ''}{split.overlong_estimate:,} of {total:,} prompts"
@@ -236,10 +241,6 @@ class DatasetAgent(Agent):
             prompt.template_variables.keys() - {"tools"} for prompt in split.examples
         ):
             warn(f"{split.table.name}: chat_template_kwargs has no effect on prompts that go through no template")
-
-    def _refuse_if_asked(self, split: Split, index: int) -> None:
-        if self.overlong_prompts == "refuse":
-            raise UserError(f"{split.table.where(index)}: the prompt leaves no room to answer; raise --seq-length")
 
     def _fill_epoch(self, split: Split) -> None:
         """An epoch has each row that fits once, or as often as the first interval that holds its pass rate says."""

@@ -8,8 +8,7 @@ import time
 from pathlib import Path
 
 from megatron_rl.errors import UserError
-from megatron_rl.preflight.launching import RUN_SECONDS, Processes
-from megatron_rl.preflight.limited import interrupt_on_signals
+from megatron_rl.preflight.launching import RUN_SECONDS, Processes, interrupt_on_signals
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive
 from megatron_rl.runtime.launch import check_megatron_version
 

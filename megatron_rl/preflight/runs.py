@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from megatron_rl.jsonl import JsonObject, read_jsonl
-from megatron_rl.preflight.limited import last_error
+from megatron_rl.preflight.launching import last_error
 from megatron_rl.storage.checkpoints import iteration_name
 
 type Launcher = Callable[[list[str], Path], int]

@@ -25,7 +25,7 @@ class Finding:
         return f"{self.title}{self.where and f' ({self.where})'}: {self.evidence} {self.remedy}"
 
 
-def findings(history: History, last_collected: int = 0) -> list[Finding]:
+def findings(history: History, last_sampled: int = 0) -> list[Finding]:
     overall = list(_outcomes(history, "rl/"))
     # One broken environment can hide in the mean of several.
     hidden = [
@@ -34,7 +34,7 @@ def findings(history: History, last_collected: int = 0) -> list[Finding]:
         for finding in _outcomes(history, f"env/{env_id}/", env_id)
         if finding.title not in {each.title for each in overall}
     ]
-    ending = [*_not_finite(history), *_untrained(history, last_collected)]
+    ending = [*_not_finite(history), *_untrained(history, last_sampled)]
     return [*ending, *overall, *hidden, *_mismatch(history), *_entropy(history)]
 
 
@@ -54,12 +54,12 @@ def _not_finite(history: History) -> Iterator[Finding]:
         )
 
 
-def _untrained(history: History, last_collected: int) -> Iterator[Finding]:
+def _untrained(history: History, last_sampled: int) -> Iterator[Finding]:
     """Failing rewards and a loss of NaN end a run before it writes that step's metrics."""
-    if last_collected > max(history.steps, default=0):
+    if last_sampled > max(history.steps, default=0):
         yield Finding(
             "Unfinished step",
-            f"Step {last_collected:,} has responses but no metrics, and their advantages may not be computed.",
+            f"Step {last_sampled:,} has responses but no metrics, and their advantages may not be computed.",
             "If the run is not still going, the end of logs/rank_0.log says why it stopped.",
         )
 

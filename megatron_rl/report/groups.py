@@ -5,6 +5,7 @@ import math
 import re
 from collections import Counter
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
 
@@ -13,8 +14,7 @@ from pydantic_core import core_schema
 from megatron_rl.errors import UserError, located
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.keys import Kind, Validator
-from megatron_rl.report.limits import Limits
-from megatron_rl.report.lines import number, records, rounded
+from megatron_rl.report.lines import ALL_STEPS, number, records, rounded
 from megatron_rl.storage.checkpoints import step_of
 from megatron_rl.storage.files import check_format
 
@@ -35,6 +35,18 @@ _LINE = Validator(
     required=["group"],
     record_name="a rollout",
 )
+
+
+@dataclass(frozen=True)
+class Limits:
+    """How much of each run the page holds, which keeps that of a long run small."""
+
+    steps: range = ALL_STEPS
+    points: int = 300
+    files: int = 8
+    groups: int = 8
+    responses: int = 16
+    characters: int = 2000
 
 
 def sample_files(folder: Path, kind: str, limits: Limits, note: Callable[[str], None]) -> list[Shown]:

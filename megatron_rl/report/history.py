@@ -8,8 +8,7 @@ from statistics import fmean
 
 from megatron_rl.errors import UserError, located
 from megatron_rl.jsonl import JsonObject
-from megatron_rl.report.limits import ALL_STEPS
-from megatron_rl.report.lines import number, records, rounded
+from megatron_rl.report.lines import ALL_STEPS, number, records, rounded
 
 type Metrics = dict[str, float | None]
 

@@ -6,6 +6,7 @@ from pathlib import Path
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import JsonObject, parse_object, read_lines
 
+ALL_STEPS = range(2**53)  # what a script can count exactly
 _LARGEST = 1e300  # so that sums and differences stay finite
 
 

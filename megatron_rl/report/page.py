@@ -13,9 +13,9 @@ from string import Template
 import megatron_rl
 from megatron_rl.errors import UserError
 from megatron_rl.report.findings import findings
-from megatron_rl.report.groups import Shown, sample_files
+from megatron_rl.report.groups import Limits, Shown, sample_files
 from megatron_rl.report.history import History, profiled_seconds
-from megatron_rl.report.limits import ALL_STEPS, Limits
+from megatron_rl.report.lines import ALL_STEPS
 
 _SCRIPTS = ("text.js", "charts.js", "groups.js", "page.js")
 
@@ -70,13 +70,13 @@ def describe_run(folder: Path, name: str, limits: Limits) -> Shown:
 
 def _left_out(files: list[Shown], history: History, limits: Limits) -> list[str]:
     groups = [group for file in files for group in file["groups"]]
-    collected = [file["step"] for file in files if file["kind"] == "rollouts"]
+    sampled = [file["step"] for file in files if file["kind"] == "rollouts"]
     trained = history.curves["time/step"].ends if "time/step" in history.curves else []
     notes = []
-    if trained and not collected:
+    if trained and not sampled:
         notes.append("There are no rollout files for these steps; --rl-keep-rollouts prunes them.")
-    elif trained and collected[0] > trained[0][0] and limits.files > 1:
-        notes.append(f"The rollout files begin at step {collected[0]:,}, as after --rl-keep-rollouts or a branch.")
+    elif trained and sampled[0] > trained[0][0] and limits.files > 1:
+        notes.append(f"The rollout files begin at step {sampled[0]:,}, as after --rl-keep-rollouts or a branch.")
     if (total := sum(file["total"] for file in files)) > len(groups):
         notes.append(f"{len(groups):,} of {total:,} groups read are shown: each environment's first (--groups).")
     if any(group["size"] > limits.responses for group in groups):

@@ -116,11 +116,6 @@ class Reward:
     def returns_a_list(self) -> bool:
         return self.verl_arguments != VERL_ARGUMENTS
 
-    @property
-    def is_for_one_response(self) -> bool:
-        """Whether the function is called for each response apart."""
-        return self.is_builtin or not self.returns_a_list
-
     def accepts(self, score: object) -> bool:
         """Whether this score of its own says that the answer is right."""
         return score.correct if isinstance(score, Verdict) else isinstance(score, float) and score > self.correct_above

@@ -5,32 +5,33 @@ import itertools
 import os
 import threading
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import Future
-from typing import Self
+from contextlib import AbstractContextManager
 
 from megatron_rl.rewards.builtin import VERIFIERS
 from megatron_rl.rewards.call import Call, Result, TrainerState
-from megatron_rl.rewards.isolation import Isolation
-from megatron_rl.rewards.judge import Judge, JudgeClient
-from megatron_rl.rewards.pool import Pool
+from megatron_rl.rewards.judge import JudgeClient
+from megatron_rl.rewards.pool import Lost, Pool
 from megatron_rl.rewards.reasoning import opening_tag, unfinished_reasoning
 from megatron_rl.rewards.reward import Reward
 from megatron_rl.rewards.rubric import EPISODE, Rubric
 from megatron_rl.rewards.verdict import Failure, Score, Verdict
-from megatron_rl.rollout import Messages, Prompt, Rollout, Row
+from megatron_rl.rollout import Messages, Prompt, Rollout
+
+_AWAITING_CALLS_A_WORKER = 16
+_GROUPS_TO_GIVE_UP = 4
+
+type CallFor = Callable[[Sequence[int]], Call]
+"""The call about some of a group's responses."""
 
 
-def default_workers() -> int:
-    return min(8, os.cpu_count() or 1)
-
-
-class Scorer:
+class Scorer(AbstractContextManager["Scorer"]):
     def __init__(self, workers: int | None = None) -> None:
-        self._pool = Pool(workers or default_workers())
+        self._pool = Pool(workers or min(8, os.cpu_count() or 1))
         self.state = TrainerState()
         """How far the run is, for the groups that are submitted from now on."""
-        self._isolations: dict[tuple[str, str, str, float], Isolation] = {}
+        self._isolations: dict[tuple[str, str, str, float], _Isolation] = {}
         self._clients: dict[str, JudgeClient] = {}
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="scorer", daemon=True)
@@ -42,17 +43,11 @@ class Scorer:
         """Return at once. The future gives the rollouts, with their rewards. `own` are the episodes' own scores."""
         return asyncio.run_coroutine_threadsafe(self._score(rubric, prompt, rollouts, own, self.state), self._loop)
 
-    def ask(self, judge: Judge, question: str, gold: str, response: str) -> Future[bool | Failure]:
-        return asyncio.run_coroutine_threadsafe(self._ask(judge, question, gold, response), self._loop)
-
     def close(self) -> None:
         asyncio.run_coroutine_threadsafe(self._close(), self._loop).result()
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join()
         self._loop.close()
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
@@ -88,7 +83,7 @@ class Scorer:
 
         key = reward.name, reward.path, str(reward.folder), reward.timeout
         if key not in self._isolations:
-            self._isolations[key] = Isolation(reward, self._pool)
+            self._isolations[key] = _Isolation(reward, self._pool)
         results = await self._isolations[key].results(call_for, len(rollouts))
         return await asyncio.gather(
             *(self._appeal(reward, prompt, *pair) for pair in zip(rollouts, results, strict=True))
@@ -102,17 +97,13 @@ class Scorer:
             return score
         if prompt.gold is None and judge.needs_gold:
             return None if reward.path == VERIFIERS["judge"] else score
-        verdict = await self._ask(judge, _question(prompt.content), prompt.gold, _last_turn(rollout), prompt.columns)
+        if repr(judge) not in self._clients:
+            self._clients[repr(judge)] = JudgeClient(judge)
+        client = self._clients[repr(judge)]
+        verdict = await client.agrees(_question(prompt.content), prompt.gold, _last_turn(rollout), prompt.columns)
         if isinstance(verdict, Failure):
             return verdict
         return Verdict(1.0, True) if verdict else 0.0 if isinstance(score, Failure) else score
-
-    async def _ask(
-        self, judge: Judge, question: str, gold: object, response: str, columns: Row | None = None
-    ) -> bool | Failure:
-        if repr(judge) not in self._clients:
-            self._clients[repr(judge)] = JudgeClient(judge)
-        return await self._clients[repr(judge)].agrees(question, gold, response, columns)
 
     async def _close(self) -> None:
         unfinished = asyncio.all_tasks() - {asyncio.current_task()}
@@ -120,6 +111,75 @@ class Scorer:
             task.cancel()
         await asyncio.gather(*unfinished, return_exceptions=True)
         await asyncio.gather(self._pool.close(), *(client.close() for client in self._clients.values()))
+
+
+class _Isolation:
+    """Calls one reward so that a response which breaks it costs the others nothing, and a dead one costs no hours."""
+
+    def __init__(self, reward: Reward, pool: Pool) -> None:
+        self._reward, self._pool = reward, pool
+        # The rest wait here, and not in the pool, where no news of an outage would reach them.
+        self._turns = asyncio.Semaphore(pool.size * (_AWAITING_CALLS_A_WORKER if reward.is_async else 2))
+        self._probes = itertools.count()
+        self._last_answered: Call | None = None
+        self._is_checking = False
+        self._lost_groups: set[CallFor] = set()
+        """The groups in which the reward hung or died on a single response, since it last answered."""
+        self._outage: Failure | None = None
+
+    async def results(self, call_for: CallFor, count: int) -> list[Result]:
+        everyone, outage = range(count), self._outage
+        if self._reward.is_builtin or not self._reward.returns_a_list:  # these are called for each response apart
+            return await asyncio.gather(*(self._alone(call_for, index, outage) for index in everyone))
+        async with self._turns:
+            reply = await self._call(call_for, everyone, outage)
+            if not isinstance(reply, Failure) or count == 1:
+                return _spread(reply, count)
+            # One response is tried before any further group, to learn soon whether the function answers at all.
+            probe = (0, count - 1, count // 2, count // 4)[next(self._probes) % 4]
+            first = _spread(await self._call(call_for, [probe], outage), 1)[0]
+        results = await asyncio.gather(*(self._alone(call_for, index, outage) for index in everyone if index != probe))
+        results.insert(probe, first)
+        sound = [index for index in everyone if not isinstance(results[index].score, Failure)]
+        if len(sound) < 2:
+            return [Result(reply) if isinstance(each.score, Failure) else each for each in results]
+        # A function may compare the responses that it is given, so their scores come from one call.
+        async with self._turns:
+            together = _spread(await self._call(call_for, sound, outage), len(sound))
+        for index, result in zip(sound, together, strict=True):
+            results[index] = result
+        return results
+
+    async def _alone(self, call_for: CallFor, index: int, known_outage: Failure | None) -> Result:
+        async with self._turns:
+            return _spread(await self._call(call_for, [index], known_outage), 1)[0]
+
+    async def _call(
+        self, call_for: CallFor, indices: Sequence[int], known_outage: Failure | None
+    ) -> list[Result] | Failure:
+        if self._outage is not None and self._outage is not known_outage:
+            return self._outage  # found while this one queued: a long queue must not time out one by one
+        reply = await self._ask(call_for(indices))
+        if isinstance(reply, Lost) and len(indices) == 1 and not self._reward.is_builtin:  # only a response hangs those
+            self._lost_groups.add(call_for)
+            if len(self._lost_groups) >= _GROUPS_TO_GIVE_UP and not self._is_checking:
+                # Responses that hang gather in the workers, and time out together. That alone is no outage.
+                self._is_checking = True
+                if self._last_answered is None or isinstance(await self._ask(self._last_answered), Lost):
+                    self._outage = reply
+                self._is_checking = False
+        return reply
+
+    async def _ask(self, call: Call) -> list[Result] | Failure:
+        reply = await self._pool.call(call, self._reward.timeout, self._reward.is_async)
+        if not isinstance(reply, Lost):
+            self._last_answered, self._outage = call, None
+            self._lost_groups.clear()
+        return reply
+
+
+def _spread(reply: list[Result] | Failure, count: int) -> list[Result]:
+    return [Result(reply)] * count if isinstance(reply, Failure) else reply
 
 
 def failure_report(failures: Iterable[str | None]) -> tuple[float, str]:
