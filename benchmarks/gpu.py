@@ -11,8 +11,8 @@ from statistics import median
 
 from benchmarks.gpu_work import COMMON, GROUP, TARGET_MFU, WARM_UP, FullBins
 from benchmarks.roofline import FORMULA, training_flops
+from megatron_rl.cli.preflight import check_packages, new_folder
 from megatron_rl.device.gpu.datasheets import datasheet
-from megatron_rl.preflight.command import check_packages, new_folder
 from megatron_rl.preflight.launching import Processes, interrupt_on_signals
 from megatron_rl.runtime.command import mistakes_exit_2
 

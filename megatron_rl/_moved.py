@@ -108,6 +108,7 @@ MOVED = {
     "models.te_attention": "device.gpu.attention",
     "models.tokenizer_files": "models.tokenizer",
     "packing.dealing": "packing.balancing",
+    "preflight.command": "cli.preflight",
     "preflight.limited": "preflight.launching",
     "preflight.machine": "preflight.checks",
     "report.limits": "report.groups",

@@ -5,8 +5,8 @@ import json
 import sys
 
 from benchmarks.stages.plan import STAGES, Plan
+from megatron_rl.cli.preflight import check_packages
 from megatron_rl.errors import UserError
-from megatron_rl.preflight.command import check_packages
 from megatron_rl.runtime.command import mistakes_exit_2
 
 

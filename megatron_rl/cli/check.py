@@ -10,7 +10,7 @@ from statistics import fmean
 
 import numpy as np
 
-from megatron_rl.config.options import IMAGE_SETTINGS, IMAGES
+from megatron_rl.config.options import IMAGE_SETTINGS, IMAGES, add_table
 from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.agent import Context
@@ -52,8 +52,7 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("--rl-model-family", metavar="FILE.py:CLASS", help="as in training")
     parser.add_argument("--rl-skip-bos-token", action="store_true", help="as in training")
     parser.add_argument("--rows", type=positive, default=200, metavar="N", help="gold answers to try (default: 200)")
-    for flag, parsing in IMAGES.items():
-        parser.add_argument(flag, **parsing)
+    add_table(parser, IMAGES)
     return parser.parse_args()
 
 

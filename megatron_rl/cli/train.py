@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import gc
 import os
+import runpy
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -23,6 +24,11 @@ if TYPE_CHECKING:
     from torch.distributed import Store
 
     from megatron_rl.training.trainer import Trainer
+
+
+def main() -> None:
+    # By its path, not by import: Megatron-LM has a train_rl.py too, which may come first on PYTHONPATH.
+    runpy.run_path(str(Path(__file__).parents[2] / "train_rl.py"))["main"]()
 
 
 @contextlib.contextmanager

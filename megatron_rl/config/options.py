@@ -2,177 +2,91 @@
 
 import argparse
 import textwrap
+from collections.abc import Callable
 from typing import Any
 
 from megatron_rl.config import algorithm
 from megatron_rl.runtime.command import positive
 
-_ADDED: dict[str, dict[str, Any]] = {
-    "--config": {
-        "metavar": "FILE",
-        "help": "a YAML file of flags, as in 'train_iters: 10'; the command line wins, and so does a later file",
-    },
-    "--hf-model": {
-        "metavar": "NAME_OR_DIR",
-        "help": "Hugging Face model: architecture, tokenizer, chat template, stop tokens and weights",
-    },
-    "--rl-model-family": {
-        "metavar": "FILE.py:CLASS",
-        "help": "your own model family, for every model of the run that has one of its model_types",
-    },
-    "--rl-output-dir": {
-        "metavar": "DIR",
-        "help": "where the run writes, and continues from (default: --save, or a new folder in runs/)",
-    },
-    "--rl-algorithm": {
-        "metavar": "NAME",
-        "default": algorithm.DEFAULT,
-        "help": f"a set of defaults, over which flags win: {', '.join(algorithm.PRESETS)}; or your own, as "
-        "file.py:Class",
-    },
-    "--rl-max-new-tokens": {
-        "metavar": "N",
-        "type": int,
-        "help": "limit on each response (default: up to --inference-max-seq-length in all)",
-    },
-    "--rl-reference-model": {
-        "metavar": "M",
-        "help": "KL reference: a Hugging Face model or a Megatron checkpoint (default: the starting policy)",
-    },
-    "--rl-replay-rollouts": {"metavar": "DIR", "help": "train on recorded rollout files, without generating"},
-    "--rl-export-hf-interval": {
-        "metavar": "N",
-        "type": int,
-        "help": "export for transformers every N steps, as well as last; 0 for never",
-    },
-    "--rl-save-interval-minutes": {
-        "metavar": "M",
-        "type": float,
-        "default": 30.0,
-        "help": "also save after M minutes without a checkpoint, and keep the last two such; 0 for never (default: 30)",
-    },
-    "--rl-keep-checkpoints": {
-        "metavar": "N",
-        "type": int,
-        "help": "keep only the last N checkpoints, beside those of --save-retain-interval",
-    },
-    "--rl-keep-rollouts": {"metavar": "N", "type": int, "help": "likewise for rollout files, and for evaluations'"},
-    "--rl-keep-exports": {"metavar": "N", "type": int, "help": "likewise for exports"},
-    "--rl-dry-run": {
-        "metavar": "RANKS",
-        "type": int,
-        "help": "check the flags and data for a launch of that size, in this one process, and stop",
-    },
-    "--rl-eval-temperature": {
-        "metavar": "T",
-        "type": float,
-        "default": 0.0,
-        "help": "temperature for held-out prompts (default: greedy for one sample, else as in training)",
-    },
-    "--rl-eval-samples": {
-        "metavar": "N",
-        "type": int,
-        "help": "responses to each held-out prompt, for pass@k up to N (default: the environment's max_k, or 1)",
-    },
-    "--rl-reward-workers": {
-        "metavar": "N",
-        "type": int,
-        "help": "processes that run rewards, for each generating replica (default: the cores, up to 8)",
-    },
-    "--rl-max-failed-share": {
-        "metavar": "S",
-        "type": float,
-        "default": 0.5,
-        "help": "stop when rewards or episodes fail on more than this share of a collection (default: 0.5)",
-    },
-    "--rl-max-empty-batches": {
-        "metavar": "N",
-        "type": int,
-        "help": "stop when the filters keep nothing of N collections in a row; 0 for never (default: 3, or more if "
-        "they are small)",
-    },
-    "--rl-prefix-sharing": {
-        "action": argparse.BooleanOptionalAction,
-        "default": True,
-        "help": "compute a group's prompt once in training (default: on)",
-    },
-    "--rl-inference-layers": {
-        "choices": ["auto", "optimized", "training"],
-        "default": "auto",
-        "help": "generate with Megatron's inference-optimised layers, or with training's (default: the first, on GPUs "
-        "where they help)",
-    },
-    "--rl-peak-tflops": {
-        "metavar": "T",
-        "type": float,
-        "help": "one GPU's dense bf16 peak, for throughput/mfu (default: by the GPU's name)",
-    },
-    "--rl-verbose": {
-        "action": "store_true",
-        "help": "print Megatron's output instead of logging it to a file",
-    },
+# Each table gives a flag as it is typed, and its help. `add_table` reads the type of its value from there.
+_GENERAL = {
+    "--config FILE": "a YAML file of flags, as in 'train_iters: 10'; the command line wins, and so does a later file",
+    "--hf-model NAME_OR_DIR": "Hugging Face model: architecture, tokenizer, chat template, stop tokens and weights",
+    "--rl-model-family FILE.py:CLASS": "your own model family, for every model of the run that has one of its "
+    "model_types",
+    "--rl-output-dir DIR": "where the run writes, and continues from (default: --save, or a new folder in runs/)",
+    "--rl-algorithm NAME": f"a set of defaults, over which flags win: {', '.join(algorithm.PRESETS)}; or your own, "
+    "as file.py:Class",
+    "--rl-max-new-tokens N": "limit on each response (default: up to --inference-max-seq-length in all)",
+    "--rl-reference-model M": "KL reference: a Hugging Face model or a Megatron checkpoint (default: the starting "
+    "policy)",
+    "--rl-replay-rollouts DIR": "train on recorded rollout files, without generating",
+    "--rl-export-hf-interval N": "export for transformers every N steps, as well as last; 0 for never",
+    "--rl-save-interval-minutes T": "also save after T minutes without a checkpoint, and keep the last two such; 0 for "
+    "never (default: 30)",
+    "--rl-keep-checkpoints N": "keep only the last N checkpoints, beside those of --save-retain-interval",
+    "--rl-keep-rollouts N": "keep only the last N rollout files, and N of evaluations",
+    "--rl-keep-exports N": "keep only the last N exports",
+    "--rl-dry-run RANKS": "check the flags and data for a launch of that size, in this one process, and stop",
+    "--rl-eval-temperature T": "temperature for held-out prompts (default: greedy for one sample, else as in training)",
+    "--rl-eval-samples N": "responses to each held-out prompt, for pass@k up to N (default: the environment's max_k, "
+    "or 1)",
+    "--rl-reward-workers N": "processes that run rewards, for each generating replica (default: the cores, up to 8)",
+    "--rl-max-failed-share S": "stop when rewards or episodes fail on more than this share of a rollout batch "
+    "(default: 0.5)",
+    "--rl-max-empty-batches N": "stop when the filters keep nothing of N rollout batches in a row; 0 for never "
+    "(default: 3, or more if they are small)",
+    "--[no-]rl-prefix-sharing": "compute a group's prompt once in training (default: on)",
+    "--rl-inference-layers auto|optimized|training": "generate with Megatron's inference-optimised layers, or with "
+    "training's (default: the first, on GPUs where they help)",
+    "--rl-peak-tflops T": "one GPU's dense bf16 peak, for throughput/mfu (default: by the GPU's name)",
+    "--rl-verbose": "print Megatron's output instead of logging it to a file",
 }
-_LORA: dict[str, dict[str, Any]] = {
-    "--rl-lora-rank": {"metavar": "N", "type": int, "help": "train only low-rank adapters, of this rank"},
-    "--rl-lora-alpha": {"metavar": "A", "type": float, "help": "they are scaled by A / rank (default: twice the rank)"},
-    "--rl-lora-dropout": {"metavar": "P", "type": float, "default": 0.0, "help": "on their inputs (default: 0)"},
-    "--rl-lora-targets": {
-        "metavar": "NAME…",
-        "nargs": "+",
-        "help": "Hugging Face modules, such as q_proj v_proj (default: all-linear)",
-    },
-    "--rl-lora-export": {
-        "choices": ["adapter", "merged"],
-        "default": "adapter",
-        "help": "export an adapter for peft (default), or whole weights",
-    },
+_LORA = {
+    "--rl-lora-rank N": "train only low-rank adapters, of this rank",
+    "--rl-lora-alpha A": "they are scaled by A / rank (default: twice the rank)",
+    "--rl-lora-dropout P": "on their inputs (default: 0)",
+    "--rl-lora-targets NAME...": "Hugging Face modules, such as q_proj v_proj (default: all-linear)",
+    "--rl-lora-export adapter|merged": "export an adapter for peft (default), or whole weights",
 }
-SERVERS: dict[str, dict[str, Any]] = {
-    "--rl-generator": {
-        "choices": ["megatron", "vllm"],
-        "default": "megatron",
-        "help": "who generates: the training ranks (default), or vLLM servers",
-    },
-    "--rl-vllm-url": {"metavar": "URL...", "nargs": "+", "help": "those servers, such as http://127.0.0.1:8000"},
-    "--rl-vllm-push": {
-        "choices": ["folder", "nccl"],
-        "default": "folder",
-        "help": "how weights reach them: a shared folder (default), or vLLM's weight-transfer API",
-    },
-    "--rl-vllm-push-interval": {"metavar": "N", "type": int, "default": 1, "help": "every N steps (default: 1)"},
-    "--rl-vllm-weights-dir": {"metavar": "DIR", "help": "that folder (default: the output folder)"},
-    "--rl-vllm-timeout": {
-        "metavar": "S",
-        "type": float,
-        "default": 600.0,
-        "help": "seconds that a server may take to start, to load weights or to send a token (default: 600)",
-    },
-    "--rl-reference-url": {"metavar": "URL...", "nargs": "+", "help": "vLLM servers that hold the reference"},
-    "--rl-offload-reference": {"action": "store_true", "help": "keep the reference in host memory between uses"},
+_SERVERS = {
+    "--rl-generator megatron|vllm": "who generates: the training ranks (default), or vLLM servers",
+    "--rl-vllm-url URL...": "those servers, such as http://127.0.0.1:8000",
+    "--rl-vllm-push folder|nccl": "how weights reach them: a shared folder (default), or vLLM's weight-transfer API",
+    "--rl-vllm-push-interval N": "every N steps (default: 1)",
+    "--rl-vllm-weights-dir DIR": "that folder (default: the output folder)",
+    "--rl-vllm-timeout S": "seconds that a server may take to start, to load weights or to send a token (default: 600)",
+    "--rl-reference-url URL...": "vLLM servers that hold the reference",
+    "--rl-offload-reference": "keep the reference in host memory between uses",
 }
-IMAGES: dict[str, dict[str, Any]] = {
-    "--rl-image-size": {
-        "metavar": "PIXELS",
-        "type": positive,
-        "help": "an image's longer side is scaled to this (default: the processor's)",
-    },
-    "--rl-image-splitting": {
-        "action": argparse.BooleanOptionalAction,
-        "help": "whether it is then cut into tiles, or seen as one (default: the processor's)",
-    },
-    "--rl-image-tile-size": {
-        "metavar": "PIXELS",
-        "type": positive,
-        "help": "a tile's side; below the tower's own it is quicker and sees worse (default: the processor's)",
-    },
+IMAGES = {
+    "--rl-image-size PIXELS": "an image's longer side is scaled to this (default: the processor's)",
+    "--[no-]rl-image-splitting": "whether it is then cut into tiles, or seen as one (default: the processor's)",
+    "--rl-image-tile-size PIXELS": "a tile's side; below the tower's own it is quicker and sees worse (default: the "
+    "processor's)",
 }
-IMAGE_SETTINGS = [flag[2:].replace("-", "_") for flag in IMAGES]
+IMAGE_SETTINGS = ["rl_image_size", "rl_image_splitting", "rl_image_tile_size"]
+_TYPES: dict[str, Callable[[str], float]] = {"N": int, "RANKS": int, "PIXELS": positive, **dict.fromkeys("APST", float)}
+_DEFAULTS = {
+    "rl_algorithm": algorithm.DEFAULT,
+    "rl_save_interval_minutes": 30.0,
+    "rl_eval_temperature": 0.0,
+    "rl_max_failed_share": 0.5,
+    "rl_prefix_sharing": True,
+    "rl_inference_layers": "auto",
+    "rl_lora_dropout": 0.0,
+    "rl_lora_export": "adapter",
+    "rl_generator": "megatron",
+    "rl_vllm_push": "folder",
+    "rl_vllm_push_interval": 1,
+    "rl_vllm_timeout": 600.0,
+}
 
 MEGATRON_RL = {
     "--langrl-env-config FILE": "the environment file: datasets and rewards",
-    "--grpo-prompts-per-step N": "prompts in a collection (default: 32)",
+    "--grpo-prompts-per-step N": "prompts in a rollout batch (default: 32)",
     "--grpo-group-size N": "responses to each prompt (default: 2)",
-    "--grpo-iterations N": "passes over a collection (default: 2)",
+    "--grpo-iterations N": "passes over a rollout batch (default: 2)",
     "--grpo-clamp-eps-lower E": "the ratio is clipped below 1 - E (default: 0.01)",
     "--grpo-clamp-eps-upper E": "the ratio is clipped above 1 + E (default: 0.01)",
     "--grpo-kl-beta B": "weight of the KL term; 0 needs no reference (default: 0.001)",
@@ -189,17 +103,17 @@ MEGATRON_RL = {
     "--rl-sequence-packing-algo A": "bins to ranks: balanced (default), fifo or round-robin",
     "--rl-sequence-packing-max-sequences-per-bin N": "responses in one bin (default: 50)",
     "--rl-inference-tensor-model-parallel-size N": "generate on a separate model with this layout",
-    "--rl-inference-pipeline-model-parallel-size N": "likewise",
-    "--rl-inference-expert-model-parallel-size N": "likewise",
-    "--rl-inference-expert-tensor-model-parallel-size N": "likewise",
+    "--rl-inference-pipeline-model-parallel-size N": "that model's pipeline stages",
+    "--rl-inference-expert-model-parallel-size N": "its expert parallelism",
+    "--rl-inference-expert-tensor-model-parallel-size N": "its experts' tensor parallelism",
     "--refit-method M": "how weights reach that model: nccl, gloo, nvshmem or nixl (default: nccl; gloo on CPUs)",
     "--refit-execution-batch-bytes N": "limit on the memory that a refit stages at once",
     "--rl-verify-model-weights-swap": "compare the two models' log-probs after the first refit",
     "--rl-partial-rollouts": "let responses go on across weight updates",
-    "--rl-generation-lag L": "collections generated ahead of training (default: 0, or enough to fill the engine)",
+    "--rl-generation-lag L": "rollout batches generated ahead of training (default: 0, or enough to fill the engine)",
     "--rl-max-inflight-requests N": "the same, as (L + 1) x prompts x group size",
-    "--rl-submission-granularity R|G|B": "start a rollout, a group or a whole collection (default) at a time",
-    "--rl-consumption-granularity G|B": "train on groups as they finish, or on collections in order (default)",
+    "--rl-submission-granularity R|G|B": "start a rollout, a group or a whole rollout batch (default) at a time",
+    "--rl-consumption-granularity G|B": "take groups as they finish, or rollout batches in order (default)",
     "--rl-durable-rollout-bank": "write each finished group to disk, so that a killed run reuses it",
     "--rl-rollout-bank-dir DIR": "where (default: rollout_bank in --save)",
     "--rl-rollout-bank-max-bytes N": "warn when the bank is larger",
@@ -233,10 +147,26 @@ MEGATRON_COMMON = {
 }
 
 
+def add_table(parser: argparse._ActionsContainer, table: dict[str, str]) -> None:
+    for usage, text in table.items():
+        flag, _, value = usage.replace("[no-]", "").partition(" ")
+        default = _DEFAULTS.get(flag[2:].replace("-", "_"))
+        if "[no-]" in usage:
+            parser.add_argument(flag, action=argparse.BooleanOptionalAction, default=default, help=text)
+        elif not value:
+            parser.add_argument(flag, action="store_true", help=text)
+        elif "|" in value:
+            parser.add_argument(flag, choices=value.split("|"), default=default, help=text)
+        else:
+            nargs = "+" if value.endswith("...") else None
+            parser.add_argument(
+                flag, type=_TYPES.get(value, str), nargs=nargs, metavar=value, default=default, help=text
+            )
+
+
 def add_flags(parser: argparse.ArgumentParser, algorithm_name: str = algorithm.DEFAULT) -> None:
     group = parser.add_argument_group("megatron_rl")
-    for flag, parsing in (_ADDED | _LORA | SERVERS | IMAGES).items():
-        group.add_argument(flag, **parsing)
+    add_table(group, _GENERAL | _LORA | _SERVERS | IMAGES)
     for name in ("dist_ckpt_optim_fully_reshardable", "moe_permute_fusion"):  # Megatron has these off by default
         group.add_argument(f"--no-{name.replace('_', '-')}", action="store_false", dest=name)
     for section in algorithm.options(algorithm_name).values():
@@ -256,11 +186,11 @@ _FOR_EVALUATION = """
 def short_help(algorithm_name: str = algorithm.DEFAULT) -> str:
     usage = "usage: megatron-rl train --hf-model M --langrl-env-config ENV.yaml --train-iters N --lr LR [flags]"
     sections = {
-        "RL flags": _described(_ADDED) | MEGATRON_RL,
+        "RL flags": _GENERAL | MEGATRON_RL,
         "Common Megatron flags": MEGATRON_COMMON,
-        "LoRA": _described(_LORA),
-        "vLLM servers, and where the reference lives": _described(SERVERS),
-        "Images": _described(IMAGES),
+        "LoRA": _LORA,
+        "vLLM servers, and where the reference lives": _SERVERS,
+        "Images": IMAGES,
         **{title: _described(table) for title, table in algorithm.options(algorithm_name).items()},
     }
     return _help(usage, sections)
@@ -272,9 +202,9 @@ def evaluation_help() -> str:
         "Prints pass@k, with its 95% interval, for each environment's held-out prompts. Training's launchers and its\n"
         "flags for layouts, tokenizers and checkpoints work here too."
     )
-    known = _described(_ADDED | SERVERS) | MEGATRON_RL | MEGATRON_COMMON
+    known = _GENERAL | _SERVERS | MEGATRON_RL | MEGATRON_COMMON
     table = {flag: text for flag, text in known.items() if flag.split()[0] in _FOR_EVALUATION.split()}
-    table |= {"--rl-prompts-per-eval N": "prompts from each environment (default: all)"} | _described(IMAGES)
+    table |= {"--rl-prompts-per-eval N": "prompts from each environment (default: all)"} | IMAGES
     return _help(usage, {"flags": table})
 
 
@@ -282,8 +212,8 @@ def _described(table: dict[str, dict[str, Any]]) -> dict[str, str]:
     described = {}
     for flag, parsing in table.items():
         name = f"--[no-]{flag[2:]}" if parsing.get("action") is argparse.BooleanOptionalAction else flag
-        count = parsing.get("nargs", 1)
-        value = " ".join([parsing.get("metavar") or "|".join(parsing.get("choices", ""))] * (count == "+" or count))
+        count = parsing["nargs"] if isinstance(parsing.get("nargs"), int) else 1
+        value = " ".join([parsing.get("metavar") or "|".join(parsing.get("choices", ""))] * count)
         described[f"{name} {value}"] = parsing["help"]
     return described
 

@@ -5,10 +5,10 @@ The tables list argument names, separated by white space.
 
 import importlib.util
 import math
-from collections.abc import Callable
 
 import numpy as np
 
+from megatron_rl.algorithms.flags import FRACTION, NOT_NEGATIVE, POSITIVE, Range
 from megatron_rl.config.algorithm import weights_arguments
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.options import MEGATRON_RL
@@ -129,10 +129,8 @@ _UNSUPPORTED = {
     "it changes which experts a token is sent to": "moe_router_padding_for_quantization moe_router_padding_for_fp8",
 }
 
-_RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
-    "positive": (
-        lambda value: 0 < value < math.inf,
-        """
+_RANGES = {
+    POSITIVE: """
         grpo_prompts_per_step grpo_group_size grpo_iterations rl_eval_samples rl_max_new_tokens rl_dry_run
         rl_sequence_packing_max_sequences_per_bin seed seq_length
         train_iters train_samples global_batch_size micro_batch_size log_interval save_interval
@@ -143,24 +141,21 @@ _RANGES: dict[str, tuple[Callable[[float], bool], str]] = {
         rl_inference_tensor_model_parallel_size rl_inference_pipeline_model_parallel_size
         rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers
         max_tokens_to_oom rl_keep_checkpoints rl_keep_rollouts rl_keep_exports save_retain_interval ckpt_step
-        exit_interval distributed_timeout_minutes distributed_timeout_seconds_after_init rl_peak_tflops""",
-    ),
-    "positive, or -1 for all": (lambda value: value > 0 or value == -1, "rl_prompts_per_eval"),
-    "0 or more": (
-        lambda value: 0 <= value < math.inf,
-        """
+        exit_interval distributed_timeout_minutes distributed_timeout_seconds_after_init rl_peak_tflops
+        rl_vllm_timeout rl_vllm_push_interval""",
+    Range("positive, or -1 for all", lambda value: value > 0 or value == -1): "rl_prompts_per_eval",
+    NOT_NEGATIVE: """
         lr min_lr weight_decay rl_default_temperature rl_eval_temperature rl_export_hf_interval
         rl_rollout_bank_max_bytes inference_logging_step_interval rl_save_interval_minutes rl_max_empty_batches""",
-    ),
-    "finite": (math.isfinite, "rl_generation_lag"),
-    "between 0 and 1": (lambda value: 0 <= value <= 1, "rl_default_top_p rl_max_failed_share"),
+    Range("finite", math.isfinite): "rl_generation_lag",
+    FRACTION: "rl_default_top_p rl_max_failed_share",
 }
 
 
 def check_flags(flags: Flags) -> None:
     """Refuse what is not implemented or out of range, and note what will do nothing."""
     _refuse_unsupported(flags)
-    for wanted, (is_valid, names) in _RANGES.items():
+    for (wanted, is_valid), names in _RANGES.items():
         for name in names.split():
             if name in flags.given and not is_valid(flags[name]):
                 raise UserError(f"{flags.given[name]} is {flags[name]}; it must be {wanted}")

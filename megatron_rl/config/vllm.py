@@ -1,7 +1,6 @@
 """From the flags to what a run asks of vLLM servers, as its generator and as its reference."""
 
 import importlib.util
-import math
 from pathlib import Path
 
 import httpx
@@ -26,8 +25,6 @@ _COLDEST, _HOTTEST = 0.01, 2.0  # vLLM's range of temperatures, besides 0
 
 def resolve_vllm(flags: Flags) -> Flags:
     """Before the algorithm is built, since this may switch off its correction."""
-    if not 0 < flags.rl_vllm_timeout < math.inf or flags.rl_vllm_push_interval < 1:
-        raise UserError("--rl-vllm-timeout and --rl-vllm-push-interval must be positive")
     generators, references = _urls(flags, "rl_vllm_url"), _urls(flags, "rl_reference_url")
     if shared := set(generators) & set(references):
         raise UserError(f"{shared.pop()} cannot hold both the policy and the reference; start a server for each")
