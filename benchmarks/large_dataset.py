@@ -54,7 +54,7 @@ def memory_mb(field: str) -> float:
 
 def measure(env: Path, model: str) -> None:
     """From a process that already has its tokenizer, to the first rollout batch's prompts. Library imports count."""
-    from megatron_rl.config.tokenizer import load_tokenizer
+    from megatron_rl.runtime.command import load_tokenizer
 
     tokenizer = load_tokenizer(model)
     before, start = memory_mb("VmRSS"), time.perf_counter()

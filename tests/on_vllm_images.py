@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 import torch
 
-from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs.images import read_images
 from megatron_rl.generation.vllm.scoring import RemoteScorer
 from megatron_rl.rollout import Rollout
+from megatron_rl.runtime.command import load_tokenizer
 from tests import oracle, tiny_vlm
 from tests.launcher import train
 from tests.on_vllm import Vllm, wait_until

@@ -5,10 +5,10 @@ import re
 import datasets
 import pytest
 
-from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs.mix import Mix, largest_remainder
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Rollout
+from megatron_rl.runtime.command import load_tokenizer
 from tests.characters import epoch, open_agent, open_file, text
 from tests.launcher import write_lines
 

@@ -9,12 +9,12 @@ import pytest
 import torch
 import transformers
 
-from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs import Agent
 from megatron_rl.envs.episode import Budget, Episode
 from megatron_rl.envs.prompting import Prompting
 from megatron_rl.rewards.verdict import Failure
 from megatron_rl.rollout import Completion, Prompt
+from megatron_rl.runtime.command import load_tokenizer
 from tests import tiny
 from tests.launcher import train
 

@@ -15,13 +15,13 @@ import PIL.Image
 import pytest
 import torch
 
-from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.device.patching import wrap
 from megatron_rl.envs import images
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
 from megatron_rl.errors import UserError
 from megatron_rl.rollouts.rollout_files import RolloutReader
+from megatron_rl.runtime.command import load_tokenizer
 from tests import gpu_on_cpu, oracle, tiny, tiny_vlm
 from tests.disturb import at, kill, terminate
 from tests.launcher import command, read_lines, train, write_lines

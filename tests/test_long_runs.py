@@ -39,9 +39,9 @@ class WatchdogsClock:
     now = readings = 0
 
     def install(self):
-        from megatron_rl.runtime import failures, watchdog
+        from megatron_rl.runtime import failures
 
-        watchdog.time, failures._POLL_SECONDS = self, 0.005
+        failures.time, failures._POLL_SECONDS = self, 0.005
 
     def monotonic(self):
         self.readings += 1

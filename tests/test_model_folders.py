@@ -15,11 +15,11 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.models import model_files
 from megatron_rl.models.export import write_export
 from megatron_rl.models.huggingface import open_model
+from megatron_rl.runtime.command import load_tokenizer
 from megatron_rl.storage.state import Identity
 from tests import tiny
 from tests.test_prompts import make_tokenizer

@@ -11,7 +11,6 @@ from statistics import fmean
 import numpy as np
 
 from megatron_rl.config.options import IMAGE_SETTINGS, IMAGES, add_table
-from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
@@ -26,7 +25,7 @@ from megatron_rl.rewards.rubric import Rubric
 from megatron_rl.rewards.scorer import Scorer, failure_report
 from megatron_rl.rewards.verdict import Failure
 from megatron_rl.rollout import Prompt, Rollout
-from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive, warn
+from megatron_rl.runtime.command import Parser, load_tokenizer, mistakes_exit_2, positive, warn
 from megatron_rl.runtime.console import one_line
 
 _ROWS_FOR_LENGTHS = 2000

@@ -11,7 +11,6 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TextIO
 
-from megatron_rl.config.tokenizer import load_tokenizer
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.config import read_environments
 from megatron_rl.envs.layouts import Layout, as_text, find_field, value_at
@@ -21,7 +20,7 @@ from megatron_rl.jsonl import MAX_ROW_CHARACTERS, JsonObject, read_jsonl
 from megatron_rl.rewards.reward import RESERVED_ARGUMENTS
 from megatron_rl.rewards.scorer import Scorer, failure_report
 from megatron_rl.rollout import Prompt, Rollout
-from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive, warn
+from megatron_rl.runtime.command import Parser, load_tokenizer, mistakes_exit_2, positive, warn
 
 _OWN_FIELDS = ("completion", "finish_reason", "env_id", *RESERVED_ARGUMENTS)
 _GROUPS_IN_FLIGHT, _LARGEST_GROUP = 256, 16

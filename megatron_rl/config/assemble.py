@@ -28,8 +28,7 @@ from megatron_rl.config.identity import describe_run
 from megatron_rl.config.inference_layers import choose_inference_layers
 from megatron_rl.config.layers import resolve_kernels, resolve_layers
 from megatron_rl.config.lora import resolve_lora
-from megatron_rl.config.memory import resolve_memory
-from megatron_rl.config.memory_defaults import fit_to_memory
+from megatron_rl.config.memory import fit_to_memory, resolve_memory
 from megatron_rl.config.parsing import parse_flags
 from megatron_rl.config.saved_optimizer import fit_optimizer
 from megatron_rl.config.settings import checkpointing_of, settings_of

@@ -2,12 +2,13 @@
 
 import dataclasses
 import functools
+import math
 import sys
 from pathlib import Path
 
 from megatron_rl.config import layout, megatron_args, models, sizes
 from megatron_rl.config.flags import Flags
-from megatron_rl.config.sampling import lag_of, sampling_of
+from megatron_rl.config.settings import sampling_of
 from megatron_rl.config.start import Start
 from megatron_rl.config.vllm import servers_of
 from megatron_rl.envs import DatasetAgent
@@ -67,7 +68,7 @@ def resolve_environments(
     )
     trains_live = not (flags.skip_train or flags.rl_replay_rollouts)
     if flags.rl_generator == "vllm":
-        lag = lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
+        lag = _lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
         servers = servers_of(flags, tokenizer, start, settings)
         return live_settings(engine=servers, layout=None, lag=lag)
     if not all(agent.is_one_turn for agent in mix.agents.values()):  # a turn's cache must outlive its request
@@ -87,7 +88,7 @@ def resolve_environments(
         megatron_args.engine_config(flags), flags.vocab_size, tokenizer, least_gb, offloads, settings.graphs
     )
     slots = flags.inference_dynamic_batching_max_requests * replicas
-    lag = lag_of(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
+    lag = _lag_of(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
     return live_settings(engine=engine, layout=separate, lag=lag, memory=memory)
 
 
@@ -108,3 +109,30 @@ def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int, warning: str
         if isinstance(agent, DatasetAgent) and share * iterations > len(agent.epoch_rows):
             steps = max(1, len(agent.epoch_rows) // share)
             flags.warn(f"{warning}: for {env_id}, --train-iters {steps}")
+
+
+def _lag_of(flags: Flags, requests: int, slots: int) -> Lag:
+    """A rollout batch has `requests`, and all generators together run `slots` at once."""
+    batches = flags.rl_generation_lag
+    if flags.rl_max_inflight_requests is not None:
+        batches = flags.rl_max_inflight_requests / requests - 1
+    elif batches is None:  # enough to fill every slot twice, so that one is rarely empty
+        batches = max(1, math.ceil(2 * slots / requests) - 1) if flags.rl_partial_rollouts else 0
+    lag = Lag(
+        batches, flags.rl_submission_granularity, flags.rl_consumption_granularity, flags.rl_vllm_push_interval - 1
+    )
+    if lag.submission == "B" and batches != lag.ahead:
+        flags.warn(
+            f"whole batches are submitted, so a lag of {batches:g} acts as {lag.ahead}; "
+            "pass --rl-partial-rollouts with --rl-submission-granularity G or R"
+        )
+    if not lag.ahead and lag.consumption == "G":
+        flags.no_effect(["rl_consumption_granularity"], "without a lag above 0")
+    asked = {**flags.values, **flags.typed}  # a correction that had to be switched off has its own warning
+    corrects = asked["rl_inference_logprobs_is_correction"] or asked["rl_ratio_against"] == "generator"
+    if (lag.ahead or lag.push_delay) and not (corrects or flags.rl_rollout_only):
+        flags.warn(
+            "rollouts will come from older weights, and the loss does not correct for that; pass "
+            "--rl-inference-logprobs-is-correction or --rl-ratio-against generator"
+        )
+    return lag

@@ -1,20 +1,26 @@
-"""From the flags that move memory between the phases to `Memory`."""
+"""Fitting a run to a GPU's memory: the size of a bin, recomputation, and what is offloaded between the phases."""
 
 import dataclasses
 import importlib.util
+import math
 import os
 
-from megatron_rl.config.flags import Flags
-from megatron_rl.config.layout import has_inference_model, uses_engine
+from megatron_rl.config import footprint, sizes
+from megatron_rl.config.flags import Flags, first_obstacle
+from megatron_rl.config.layout import RECOMPUTE, count_replicas, generation_sizes, has_inference_model, uses_engine
 from megatron_rl.device import machine
 from megatron_rl.device.offload import MovingWeights, PausedWeights, UnifiedWeights, WeightStore
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.graphs import Graphs
-from megatron_rl.rollouts.offload import Memory
+from megatron_rl.rollouts.offload import STAYING_CACHE_SHARE, Memory
 
 _UNIFIED = ["inference_dynamic_batching_unified_memory_level", "rl_inference_model_unified_memory_level"]
 _WEIGHTS = ["rl_offload_inference_model_weights", "rl_inference_model_unified_memory_level"]
 _SAVER = "under CUDA graphs needs fixed addresses; run pip install torch_memory_saver, or "
+_BIN_TOKENS, _BIN_MULTIPLE = 8192, 1024
+"""For each context-parallel rank. Larger bins hardly raise a GPU's throughput."""
+_LEAST_GAIN = 0.05
+"""Offloading the optimizer takes about a second a step, so it must add this share to the cache."""
 
 
 def has_memory_saver() -> bool:
@@ -85,3 +91,101 @@ def resolve_memory(flags: Flags, graphs: Graphs | None, planned: Memory) -> tupl
         offloads_weights=offloads_weights,
         moves_cache=mode != "persist",
     )
+
+
+def fit_to_memory(flags: Flags, models: footprint.Models, graphs: Graphs | None) -> tuple[Flags, Memory]:
+    """Defaults for the flags that the user did not give, and the part of the plan for which there are no flags."""
+    if (total := machine.gpu_memory_bytes()) is None:
+        return flags, Memory()
+    if flags.hybrid_layer_pattern:
+        flags.skip_default("bins and the KV cache are not fitted to the GPU's memory", "a hybrid model")
+        return flags, Memory()
+    generation = generation_sizes(flags)
+    engine_bytes = footprint.dispatch_bytes(generation or flags)
+    if not models.trains:
+        return flags, Memory(engine_bytes=engine_bytes)
+    needs = footprint.estimate(flags, generation, models, total)
+    wanted = _wanted_cache(flags, generation or flags) if uses_engine(flags) else 0
+    staying = min(wanted, needs.room * STAYING_CACHE_SHARE)
+    obstacle, moves = _why_the_cache_stays(flags, graphs), flags.kv_cache_management_mode != "persist"
+    flags = _fit_bins(flags, needs, needs.room - (staying if obstacle and not moves else 0), graphs)
+    activations = (
+        0 if flags.recompute_granularity == "full" else needs.token * flags.seq_length * flags.micro_batch_size
+    )
+
+    is_tight = wanted > 0 and (wanted > staying or wanted + activations > needs.room)
+    if is_tight and not (moves or obstacle):
+        flags, moves = flags.with_values(kv_cache_management_mode="recompute"), True
+        flags.notices.memory.append("the KV cache is freed during training")
+    elif is_tight and not moves and "kv_cache_management_mode" not in flags.given:
+        flags.skip_default("the KV cache stays during training, in half of the free memory", str(obstacle))
+    if not moves:  # an evaluation may want more than training's requests do
+        most = max(staying, needs.room - activations) if needs.room > 0 else math.inf
+        return flags, Memory(most_cache_bytes=most, engine_bytes=engine_bytes)
+    if wanted > needs.room + needs.gradients:
+        flags = _offload_optimizer(flags, needs)
+    return flags, Memory(frees_gradients=wanted > needs.room, engine_bytes=engine_bytes)
+
+
+def _wanted_cache(flags: Flags, generation: Flags) -> float:
+    if "inference_dynamic_batching_buffer_size_gb" in flags.given:
+        return flags.inference_dynamic_batching_buffer_size_gb * 2**30
+    replicas = max(1, count_replicas(generation))  # a layout that has too few ranks is refused later
+    prompts = math.ceil(flags.grpo_prompts_per_step * (flags.rl_oversample_factor or 1) / replicas)
+    return footprint.cache_bytes(generation, sizes.count_slots(flags, prompts * flags.grpo_group_size))
+
+
+def _why_the_cache_stays(flags: Flags, graphs: Graphs | None) -> str | None:
+    keeps_graphs = (graphs is not None and graphs.in_training) or flags.static_kv_memory_pointers
+    can_keep = has_memory_saver() and (
+        flags.static_kv_memory_pointers or "static_kv_memory_pointers" not in flags.given
+    )
+    named = ("kv_cache_management_mode", "inference_dynamic_batching_unified_memory_level")
+    return first_obstacle(
+        {flags.given[name]: True for name in named if name in flags.given}
+        | {
+            "graphs that only torch_memory_saver could keep": graphs and keeps_graphs and not can_keep,
+            "expandable_segments:True beside torch_memory_saver": graphs and saver_conflicts(),
+        }
+    )
+
+
+def _fit_bins(flags: Flags, needs: footprint.Footprint, room: float, graphs: Graphs | None) -> Flags:
+    trains_in_graphs = graphs is not None and graphs.in_training
+    fitting = int(max(0, room) / needs.token)
+    chose_recomputation = any(name in flags.given for name in RECOMPUTE)
+    if fitting < flags.seq_length * flags.micro_batch_size and not chose_recomputation:
+        if trains_in_graphs:
+            flags.skip_default("activations are not recomputed, though they may not fit", "--rl-training-cuda-graphs")
+        else:
+            flags = flags.with_defaults(
+                recompute_granularity="full", recompute_method="uniform", recompute_num_layers=1
+            )
+            flags.notices.memory.append("activations are recomputed, since a bin's would not fit")
+    if "seq_length" in flags.given or not flags.rl_use_sequence_packing or trains_in_graphs:  # those bins are padded
+        return flags
+    multiple = _BIN_MULTIPLE * flags.context_parallel_size
+    most = min(_BIN_TOKENS * flags.context_parallel_size, flags.max_position_embeddings)
+    if flags.recompute_granularity != "full":
+        most = min(most, fitting)
+    flags = flags.with_values(
+        seq_length_before_fitting=flags.seq_length
+    )  # checkpoints keep it, for --use-checkpoint-args
+    flags = flags.with_values(seq_length=max(flags.seq_length, most // multiple * multiple))
+    flags.notices.memory.append(f"bins of {flags.seq_length} tokens")
+    return flags
+
+
+def _offload_optimizer(flags: Flags, needs: footprint.Footprint) -> Flags:
+    gains_little = needs.optimizer < _LEAST_GAIN * (needs.room + needs.gradients)
+    if gains_little or "rl_offload_optimizer_during_inference" in flags.given:
+        return flags
+    # torch rounds each pinned allocation up to a power of two, and the ranks need host memory of their own.
+    has_no_room = 3 * needs.optimizer * machine.local_ranks(flags.world_size) > machine.host_memory_bytes()
+    if obstacle := first_obstacle(
+        {"MXFP8 parameters": gathers_in_gradients(flags), "too little host memory": has_no_room}
+    ):
+        flags.skip_default("the optimizer stays on the GPU during generation", obstacle)
+        return flags
+    flags.notices.memory.append("the optimizer is offloaded during generation")
+    return flags.with_values(rl_offload_optimizer_during_inference=True)

@@ -8,12 +8,12 @@ from megatron_rl.algorithms import Algorithm
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.layout import count_replicas
 from megatron_rl.config.lora import lora_of
-from megatron_rl.config.sampling import logprob_temperature
 from megatron_rl.config.start import Start
 from megatron_rl.device.gpu.datasheets import datasheet
 from megatron_rl.device.machine import describe
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.graphs import Graphs
+from megatron_rl.generation.protocol import Sampling
 from megatron_rl.models.experts import has_experts
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.plan import Packer
@@ -102,3 +102,13 @@ def _export_of(flags: Flags, start: Start, schedule: Schedule) -> Export | None:
         return None
     adapter = lora_of(flags.values) if flags.rl_lora_export == "adapter" else None
     return Export(start.huggingface, flags.rl_export_hf_interval or schedule.iterations, adapter, flags.rl_keep_exports)
+
+
+def sampling_of(flags: Flags) -> Sampling:
+    return Sampling(flags.rl_default_temperature, max(flags.rl_default_top_k, 0), flags.rl_default_top_p)
+
+
+def logprob_temperature(flags: Flags) -> float:
+    """That of the trainer's log-probs, which a generator's must match."""
+    is_raw = flags.inference_dynamic_batching_logprobs_mode == "raw_logprobs"
+    return 1.0 if is_raw else sampling_of(flags).logprob_temperature

@@ -8,7 +8,7 @@ import httpx
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.config import models
 from megatron_rl.config.flags import Flags
-from megatron_rl.config.sampling import logprob_temperature, sampling_of
+from megatron_rl.config.settings import logprob_temperature, sampling_of
 from megatron_rl.config.start import Start
 from megatron_rl.device.machine import NO_GPU, has_gpu
 from megatron_rl.digests import digest
