@@ -2,6 +2,7 @@
 
 import ast
 import dataclasses
+import re
 from pathlib import Path
 
 import pytest
@@ -53,3 +54,15 @@ def test_no_derived_flags_are_dropped():
     statements = nodes(ast.Expr, PACKAGE / "config")
     calls = [(path, node.value) for path, node in statements if isinstance(node.value, ast.Call)]
     assert not [(path, call.lineno) for path, call in calls if called(call) in deriving]
+
+
+def test_the_architecture_page_names_files_and_functions_that_exist():
+    page = (PACKAGE.parent / "docs" / "architecture.md").read_text()
+    for name in re.findall(r"`([\w/]+(?:\.py|/))`", page):
+        assert (PACKAGE / name).exists() or (PACKAGE.parent / name).exists(), name
+    steps = re.findall(r"^\| \d+ \| `(\S+)` \| `(\S+)` \|", page, re.MULTILINE)
+    assert len(steps) > 10
+    for file, function in steps:
+        scope = ast.parse((PACKAGE / file).read_text())
+        for name in function.split("."):
+            (scope,) = (node for node in scope.body if getattr(node, "name", None) == name)

@@ -122,15 +122,15 @@ def register_run(flags: Flags, start: Start, identity: Identity, changes: Change
 def resolve_continuation(
     flags: Flags, start: Start, identity: Identity, position: Position, run: JsonObject
 ) -> Continuation:
-    bank, collection = None, None
+    bank, unfinished = None, None
     if flags.rl_durable_rollout_bank and flags.langrl_env_config and not (flags.rl_replay_rollouts or flags.skip_train):
         folder = Path(flags.rl_rollout_bank_dir or Path(flags.save) / "rollout_bank") / run.get("id", "run")
         key = digest([_settings_digest(flags, identity), run.get("origin")])
         repeats_steps = flags.rl_rollout_only or not (start.is_own and flags.no_load_optim)
         bank = BankSettings(folder, key, flags.rl_rollout_bank_max_bytes, repeats_steps)
     if position.began_at is not None and start.state is not None and start.resumes:
-        collection = Path(start.resumes) / iteration_name(start.iteration) / STATE, start.state.collection_files
-    return Continuation(identity, position, collection, bank)
+        unfinished = Path(start.resumes) / iteration_name(start.iteration) / STATE, start.state.collection_files
+    return Continuation(identity, position, unfinished, bank)
 
 
 def _settings_digest(flags: Flags, identity: Identity) -> str:

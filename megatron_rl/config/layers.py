@@ -174,7 +174,7 @@ def _resolve_optimizer(flags: Flags) -> Flags:
 
 
 def attention_shape(flags: Flags) -> tuple[torch.dtype, int]:
-    """What decides the kernel, before Megatron has filled it in: the dtype, and a head's width."""
+    """What decides the kernel, before Megatron has filled it in: the dtype, and the head dimension."""
     dtype = torch.bfloat16 if flags.bf16 else torch.float16 if flags.fp16 else torch.float32
     return dtype, flags.kv_channels or flags.hidden_size // flags.num_attention_heads
 
@@ -183,17 +183,17 @@ def resolve_kernels(flags: Flags) -> Flags:
     if machine.has_gpu():
         if lack := kernels.lack():
             raise UserError(f"the GPU kernels cannot be built: {lack}")
-        flags.no_effect(["apply_rope_fusion"], "on this package's own rotation kernel")
-    dtype, width = attention_shape(flags)
+        flags.no_effect(["apply_rope_fusion"], "on this package's own RoPE kernel")
+    dtype, head_dim = attention_shape(flags)
     pinned = flags.flash_attention_version
-    has_flash = kernel_choice.generation_kernel(dtype, width, kernel_choice.FLASH_BLOCK_SIZE) == "flash-attn"
+    has_flash = kernel_choice.generation_kernel(dtype, head_dim, kernel_choice.FLASH_BLOCK_SIZE) == "flash-attn"
     if has_flash and (pinned or kernel_choice.best_flash_version()):
         flags = flags.with_defaults(inference_dynamic_batching_block_size=kernel_choice.FLASH_BLOCK_SIZE)
     if pinned is None:
         return flags
     if pinned not in kernel_choice.flash_versions():
         flags.require("flash_attention_version", f"{pinned} is not installed; install it, or remove the flag")
-    elif kernel_choice.generation_kernel(dtype, width, flags.inference_dynamic_batching_block_size) != "flash-attn":
+    elif kernel_choice.generation_kernel(dtype, head_dim, flags.inference_dynamic_batching_block_size) != "flash-attn":
         needs = f"an A100 or later, bf16 or fp16, and KV blocks of a multiple of {kernel_choice.FLASH_BLOCK_SIZE}"
         flags.require("flash_attention_version", f"needs {needs}; remove it")
     return flags
