@@ -67,7 +67,7 @@ def test_a_run_and_its_inputs_may_move(tmp_path, stopped, original):
     assert_bit_equal(run, original[1])
 
 
-def test_no_prompt_is_skipped_or_repeated_when_a_collection_changes_size(tmp_path, model):
+def test_no_prompt_is_skipped_or_repeated_when_a_rollout_batch_changes_size(tmp_path, model):
     env = tiny.make_coin_environment(tmp_path)
     write_lines(tmp_path / "train.jsonl", [{"prompt": f"What is {n}?"} for n in range(20)])
     flags = "--hf-model", model, "--langrl-env-config", env, LIVE, "--train-iters 6 --grpo-iterations 1 --eval-iters 0"

@@ -18,7 +18,7 @@ from tests import launcher, optimised_on_cpu
 ROOT = Path(__file__).resolve().parents[2]
 REQUESTS = 8
 """Of each replica that generates."""
-_WIDTHS = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
+_SIZES = {"hidden_size": 64, "num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 16}
 _EXPERTS = {"num_experts": 32, "num_experts_per_tok": 2, "moe_intermediate_size": 16, "norm_topk_prob": True}
 
 
@@ -58,7 +58,7 @@ def _on_counted_h100s(path: Path) -> None:
 def run(miniature: Miniature, layers: int, folder: Path, under_te: Any, more: str = "") -> launcher.Run:
     """Only the model, the data and the sizes differ from the recipe. `under_te` is a `tests.te_on_cpu.Launcher`."""
     folder.mkdir(parents=True, exist_ok=True)
-    model = make_model(folder / "model", torch.bfloat16, num_hidden_layers=layers, **_WIDTHS, **miniature.config)
+    model = make_model(folder / "model", torch.bfloat16, num_hidden_layers=layers, **_SIZES, **miniature.config)
     prompts = miniature.replicas * REQUESTS // 4
     launcher.write_lines(folder / "prompts.jsonl", [{"prompt": f"{number:5}?"} for number in range(prompts)])
     settings = {"dataset": "prompts.jsonl", "rewards": [f"{ROOT / 'benchmarks' / 'speed' / 'job.py'}:scatter"]}
