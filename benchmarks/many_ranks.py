@@ -27,7 +27,8 @@ from megatron_rl.envs.prompting import Prompting
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.scheduler import Limits, Scheduler
 from megatron_rl.packing.bins import Sharding
-from megatron_rl.packing.plan import Packer, Shape
+from megatron_rl.packing.plan import Packer
+from megatron_rl.packing.shapes import SHAPE, Shape
 from megatron_rl.rollout import Completion, Group, Prompt, Rollout
 from megatron_rl.rollouts.buffer import Lag, RolloutBuffer
 from megatron_rl.rollouts.data_cursor import Continuation, DataCursor, Schedule
@@ -87,13 +88,27 @@ WORKLOADS = [
 ]
 
 
+def plan_of(packer, shapes):
+    """Every rank's bins. A run takes only its own."""
+    return list(map(packer.place(np.array(shapes, SHAPE)).bins_of, range(packer.ranks)))
+
+
+def tokens_in(trees):
+    return sum(tree[0].prompt_length + sum(shape.response_length - 1 for shape in tree) for tree in trees)
+
+
+def attention_pairs(tree):
+    prompt, branches = tree[0].prompt_length, [shape.response_length - 1 for shape in tree]
+    return prompt * prompt // 2 + sum(prompt * length + length * length // 2 for length in branches)
+
+
 def plan_figures(workload, plan):
     """Fullness is packed tokens over the room of all bins, fillers included. Padding is never counted."""
     prompts, responses = workload.lengths()
-    needed, packed = int(prompts.sum() + (responses - 1).sum()), sum(bin.length for bins in plan for bin in bins)
+    needed, packed = int(prompts.sum() + (responses - 1).sum()), sum(tokens_in(bin) for bins in plan for bin in bins)
     one_each = workload.ranks * workload.bin_tokens
-    trees = [[tree for bin in bins for tree in bin.trees] for bins in plan]
-    costs = [sum(tree.length + PAIR_COST * tree.attention_pairs for tree in own) for own in trees]
+    trees = [[tree for bin in bins for tree in bin] for bins in plan]
+    costs = [tokens_in(own) + PAIR_COST * sum(map(attention_pairs, own)) for own in trees]
     fewest_trees = np.ceil((responses - 1).sum(axis=1) / (workload.bin_tokens - prompts)).clip(1)
     return {
         "bins_a_rank": len(plan[0]),
@@ -192,10 +207,10 @@ class Step:
         said = [self._said_by(rank) for rank in range(workload.ranks)]
         self._said = list(zip(*said[1:], strict=True))
         shapes = np.concatenate([pickle.loads(own[-1]) for own in said]).tolist()
-        plan = workload.packer.plan(sorted(map(Shape._make, shapes)))
+        plan = plan_of(workload.packer, sorted(map(Shape._make, shapes)))
         self.figures = plan_figures(workload, plan)
         sent, prompt = defaultdict(list), functools.cache(lambda group: _tokens(self._prompts[group])[0])
-        for shape in (s for bin in plan[0] for tree in bin.trees for s in tree.shapes if s.holder):
+        for shape in (s for bin in plan[0] for tree in bin for s in tree if s.holder):
             tokens, logprobs = _tokens(shape.response_length)
             rollout = Rollout(prompt(shape.group), tokens, None, [1] * len(tokens), logprobs, advantage=1.0)
             sent[shape.holder].append((shape, rollout))

@@ -110,6 +110,7 @@ MOVED = {
     "packing.dealing": "packing.balancing",
     "preflight.command": "cli.preflight",
     "preflight.limited": "preflight.launching",
+    "packing.spans": "packing.layout",
     "preflight.machine": "preflight.checks",
     "report.limits": "report.groups",
     "rewards.equivalence": "rewards.math_answers",

@@ -46,7 +46,7 @@ def by_blocks(query, key, value, bin, kernel=None, spec=SPEC):
     """Without a kernel, the CPU's back end chooses."""
     if kernel is None:
         return CpuAttention(spec).over_bin(query, key, value, bin.layout, None)
-    return blocks.block_attention(query, key, value, bin.blocks, spec, kernel)
+    return blocks.block_attention(query, key, value, bin.layout.blocks, spec, kernel)
 
 
 def by_spans(query, key, value, spans):
@@ -77,7 +77,7 @@ def test_trees_attend_like_separate_sequences(monkeypatch, kernel, shards, seed)
     actual = {}
     for bin in bins:
         if kernel == "spans":
-            output = by_spans(q[bin.tokens], k[gathered], v[gathered], bin.spans)
+            output = by_spans(q[bin.tokens], k[gathered], v[gathered], bin.layout.spans)
         else:
             output = by_blocks(q[bin.tokens], k[keys], v[keys], bin, kernel)
         actual |= {row: vector for row, vector in zip(bin.tokens.tolist(), output, strict=True) if row}
@@ -118,7 +118,7 @@ def test_spans_keep_no_copy_of_a_prompt_and_sum_its_gradient_exactly():
         return GpuAttention(SPEC).attend(query, keys, values, spans)
 
     gpu_on_cpu.fused_spans()
-    output = over_spans(attend, q, k, v, bin.spans)
+    output = over_spans(attend, q, k, v, bin.layout.spans)
     assert len(copies) == 2 and all(copy.expired() for copy in copies)
     output[6:].sum().backward()  # each of 299 responses gives each prompt token a sixth
     assert v.grad[:5].flatten().tolist() == pytest.approx([299 / 6] * 5 * HEAD_DIM, rel=2**-7)
@@ -127,8 +127,8 @@ def test_spans_keep_no_copy_of_a_prompt_and_sum_its_gradient_exactly():
 @pytest.mark.parametrize("lengths", [[], [1], [9, 1, 4], [20, 20, 20, 1]])
 def test_fixed_bins_have_one_shape(lengths):
     bin = build_bin([[Rollout([1], [2] * count)] for count in lengths], Sharding(multiple=8, fixed=(61, 4)))
-    starts = bin.spans.query_starts
-    assert len(bin.tokens) == starts[-1] == 64 and len(starts) == 6 and bin.spans.key_rows is None
+    starts = bin.layout.spans.query_starts
+    assert len(bin.tokens) == starts[-1] == 64 and len(starts) == 6 and bin.layout.spans.key_rows is None
     assert starts.diff()[: len(lengths)].tolist() == lengths and starts.diff().min() >= 0
 
 

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 import torch.distributed as dist
 
-from benchmarks.many_ranks import Workload, plan_figures, traffic
+from benchmarks.many_ranks import Workload, plan_figures, plan_of, traffic
 from megatron_rl.device.patching import wrap
 from megatron_rl.errors import UserError
 from megatron_rl.runtime import shared_file
@@ -34,7 +34,7 @@ from tests.test_packing import shapes_of
 def test_bins_are_full_and_ranks_have_equal_work(workload):
     workload = replace(workload, rollouts=8192, ranks=16)  # so many bins a rank that rounding them up costs little
     prompts, responses = workload.lengths()
-    plan = workload.packer.plan(shapes_of(*zip(prompts.tolist(), responses.tolist(), strict=True)))
+    plan = plan_of(workload.packer, shapes_of(*zip(prompts.tolist(), responses.tolist(), strict=True)))
     figures = plan_figures(workload, plan)
     assert figures["fullness"] >= 0.97 and figures["cost_spread"] <= 0.03
     assert figures["repeated_share"] <= figures["repeated_share_bound"] + 0.02

@@ -5,6 +5,7 @@ import random
 import pytest
 import torch
 
+from benchmarks.many_ranks import attention_pairs, plan_of, tokens_in
 from megatron_rl.packing.bins import Sharding, build_bin
 from megatron_rl.packing.plan import Packer, Shape
 from megatron_rl.rollout import Rollout
@@ -19,7 +20,7 @@ def shapes_of(*groups):
 
 
 def groups_by_rank(plan):
-    return [[tree.shapes[0].group for bin in bins for tree in bin.trees] for bins in plan]
+    return [[tree[0].group for bin in bins for tree in bin] for bins in plan]
 
 
 @pytest.mark.parametrize("seed", range(200))
@@ -36,31 +37,30 @@ def test_every_response_is_placed_once_within_the_limits(seed):
         bins_multiple=rng.randint(1, 2),
     )
     shapes = shapes_of(*groups)
-    plan = packer.plan(shapes)
+    plan = plan_of(packer, shapes)
     assert len(plan) == packer.ranks
     (count,) = {len(bins) for bins in plan}
     assert count >= 1 and count % packer.bins_multiple == 0
     placed = []
     for bin in (bin for bins in plan for bin in bins):
-        inside = [shape for tree in bin.trees for shape in tree.shapes]
-        prompts = sum(tree.shapes[0].prompt_length for tree in bin.trees)
-        assert bin.length == prompts + sum(shape.response_length - 1 for shape in inside) <= packer.max_tokens
+        inside = [shape for tree in bin for shape in tree]
+        assert tokens_in(bin) <= packer.max_tokens
         assert len(inside) <= packer.max_sequences
-        assert all(len({shape.group for shape in tree.shapes}) == 1 for tree in bin.trees)
+        assert all(len({shape.group for shape in tree}) == 1 for tree in bin)
         placed += inside
     assert sorted(placed, key=lambda shape: (shape.group, shape.member)) == shapes
 
 
 def test_a_prompt_is_repeated_only_when_its_group_does_not_fit():
     shapes = shapes_of((10, [11] * 4))
-    assert [bin.length for bin in Packer(50, 50).plan(shapes)[0]] == [50]
-    assert [bin.length for bin in Packer(49, 50).plan(shapes)[0]] == [40, 20]
+    assert [tokens_in(bin) for bin in plan_of(Packer(50, 50), shapes)[0]] == [50]
+    assert [tokens_in(bin) for bin in plan_of(Packer(49, 50), shapes)[0]] == [40, 20]
 
 
 def test_a_tree_is_cut_to_save_a_bin_only_if_its_prompt_is_short():
     def lengths(prompt):
         shapes = shapes_of(*[(prompt, [301 - prompt // 2] * 2)] * 3)  # three trees of 600
-        return sorted(bin.length for bin in Packer(1000, 50).plan(shapes)[0])
+        return sorted(tokens_in(bin) for bin in plan_of(Packer(1000, 50), shapes)[0])
 
     assert lengths(prompt=10) == [905, 905]
     assert lengths(prompt=100) == [600, 600, 600]
@@ -68,27 +68,27 @@ def test_a_tree_is_cut_to_save_a_bin_only_if_its_prompt_is_short():
 
 def test_a_tree_is_not_cut_if_whole_ones_need_no_more_bins():
     shapes = shapes_of(*((2, [length // 2] * 2) for length in (500, 460, 340, 320, 300)))
-    assert sorted(bin.length for bin in Packer(1000, 50).plan(shapes)[0]) == [960, 960]
+    assert sorted(tokens_in(bin) for bin in plan_of(Packer(1000, 50), shapes)[0]) == [960, 960]
 
 
 @pytest.mark.parametrize("seed", range(5))
 def test_groups_that_span_several_bins_leave_hardly_any_room(seed):
     rng = random.Random(seed)
     shapes = shapes_of(*[(20, [rng.randint(1, 4076) for _ in range(16)]) for _ in range(256)])
-    (bins,) = Packer(8192, 50).plan(shapes)
-    needed = 256 * 20 + sum(shape.branch_length for shape in shapes)  # so that a repeated prompt counts as waste
+    (bins,) = plan_of(Packer(8192, 50), shapes)
+    needed = 256 * 20 + sum(shape.response_length - 1 for shape in shapes)  # so that a repeated prompt counts as waste
     assert needed / (len(bins) * 8192) > 0.993
 
 
 def test_one_group_still_keeps_every_rank_busy():
-    plan = Packer(1000, 50, ranks=2).plan(shapes_of((10, [11] * 4)))
-    assert [[bin.length for bin in bins] for bins in plan] == [[30], [30]]
+    plan = plan_of(Packer(1000, 50, ranks=2), shapes_of((10, [11] * 4)))
+    assert [[tokens_in(bin) for bin in bins] for bins in plan] == [[30], [30]]
 
 
 def test_distributions():
     shapes = shapes_of(*((length, [1]) for length in (90, 80, 70, 60)))
     plans = {
-        how: Packer(100, 50, distribution=how, ranks=2).plan(shapes) for how in ("fifo", "round-robin", "balanced")
+        how: plan_of(Packer(100, 50, distribution=how, ranks=2), shapes) for how in ("fifo", "round-robin", "balanced")
     }
     assert groups_by_rank(plans["fifo"]) == [[0, 1], [2, 3]]
     assert groups_by_rank(plans["round-robin"]) == [[0, 2], [1, 3]]
@@ -98,8 +98,8 @@ def test_distributions():
 def test_ranks_get_similar_work():
     rng = random.Random(0)
     groups = [(rng.randint(50, 500), [rng.randint(1, 3000) for _ in range(8)]) for _ in range(256)]
-    plan = Packer(8192, 50, ranks=8, pair_cost=1e-4).plan(shapes_of(*groups))
-    costs = [sum(tree.length + 1e-4 * tree.attention_pairs for bin in bins for tree in bin.trees) for bins in plan]
+    plan = plan_of(Packer(8192, 50, ranks=8, pair_cost=1e-4), shapes_of(*groups))
+    costs = [sum(tokens_in(bin) + 1e-4 * sum(map(attention_pairs, bin)) for bin in bins) for bins in plan]
     assert max(costs) / min(costs) < 1.03
 
 
@@ -116,9 +116,9 @@ def test_layout_of_a_tree():
 
 def test_a_bin_builds_only_the_form_of_attention_that_is_asked_for():
     bin = build_bin([[Rollout([1, 2], [3, 4])] * 2], Sharding()).to(torch.device("cpu"))
-    assert len(bin.blocks) == 4 and "spans" not in vars(bin.layout)
+    assert len(bin.layout.blocks) == 4 and "spans" not in vars(bin.layout)
     moved = build_bin([[Rollout([1, 2], [3, 4])] * 2], Sharding()).to(torch.device("meta"))
-    assert moved.spans.key_rows.is_meta and "blocks" not in vars(moved.layout)
+    assert moved.layout.spans.key_rows.is_meta and "blocks" not in vars(moved.layout)
 
 
 def test_context_shards_share_the_targets_and_the_attention_work():

@@ -28,7 +28,9 @@ class Head:
         }
         params = BinParams(**packed, bin=bin)
         fixed = (
-            FixedBinParams(**packed, positions=bin.positions, starts=bin.spans.query_starts) if bin.is_fixed else None
+            FixedBinParams(**packed, positions=bin.positions, starts=bin.layout.spans.query_starts)
+            if bin.layout.fixed_spans
+            else None
         )
         with showing_images(model, bin.image_index, bin.image_features):
             return model(

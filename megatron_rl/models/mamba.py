@@ -18,7 +18,7 @@ class FusedMixer(MambaMixer):
     """On mamba-ssm's kernels in training, and Megatron's own in generation. Not yet run on a GPU."""
 
     def _ssm_training(self, projected: Tensor, packed_seq_params: BinParams, **kwargs: object) -> Tensor:
-        spans = packed_seq_params.bin.spans
+        spans = packed_seq_params.bin.layout.spans
         assert spans.key_rows is None, "the kernel starts each sequence from no state, so none can share a prompt"
         sequences = PackedSeqParams(qkv_format="thd", cu_seqlens_q=spans.query_starts, cu_seqlens_kv=spans.query_starts)
         return super()._ssm_training(projected, sequences, **kwargs)
@@ -36,7 +36,7 @@ class TorchMixer(MambaMixer):
         super().__init__(*args, chunk_size=1, **kwargs)  # so the prefix cache may ask for the state after any token
 
     def _ssm_training(self, projected: Tensor, packed_seq_params: BinParams, **unused: object) -> Tensor:
-        blocks = packed_seq_params.bin.blocks
+        blocks = packed_seq_params.bin.layout.blocks
         segments = [block.queries for block in blocks if block.causal]
         trees = [block for block in blocks if not block.causal]
         empty = _State(*(torch.zeros(1, *shape) for shape in self.mamba_state_shapes_per_request()))

@@ -11,8 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from megatron_rl.packing.balancing import partition
-from megatron_rl.packing.layout import Block, Layout
-from megatron_rl.packing.spans import Spans
+from megatron_rl.packing.layout import Layout
 from megatron_rl.rollout import Rollout, image_places
 
 _CHUNKS_PER_SHARD = 8
@@ -57,18 +56,6 @@ class Bin:
     reference_logprobs: Tensor | None = None  # [all]
     image_index: Tensor | None = None  # [rows]: each one's row of `image_features`, or -1 for text
     image_features: Tensor | None = None  # [placeholders, hidden size]
-
-    @property
-    def blocks(self) -> list[Block]:
-        return self.layout.blocks
-
-    @property
-    def spans(self) -> Spans:
-        return self.layout.spans
-
-    @property
-    def is_fixed(self) -> bool:
-        return self.layout.fixed_spans is not None
 
     def to(self, device: torch.device) -> "Bin":
         def moved(value: Any) -> Any:

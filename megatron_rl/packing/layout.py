@@ -2,14 +2,13 @@
 
 import copy
 import functools
+import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
-
-from megatron_rl.packing.spans import Spans, build_spans
 
 
 class Block(NamedTuple):
@@ -19,6 +18,26 @@ class Block(NamedTuple):
     keys: slice
     causal: bool
     """A causal block is a square on the diagonal; in the others every query sees every key."""
+
+
+@dataclass(frozen=True)
+class Spans:
+    """A bin's attention as one variable-length call, which is the form that fused GPU kernels take.
+
+    A span is a run of queries whose list of keys ends with their own, so its mask is causal, from the bottom right.
+    """
+
+    query_starts: Tensor  # [spans + 1], int32
+    key_starts: Tensor  # [spans + 1], int32
+    key_rows: Tensor | None
+    """The lists, end to end, as rows of the concatenated shards. None if that is every row, in order."""
+    most_queries: int
+    most_keys: int
+
+    def to(self, device: torch.device) -> "Spans":
+        starts = self.query_starts.to(device), self.key_starts.to(device)
+        key_rows = None if self.key_rows is None else self.key_rows.to(device)
+        return Spans(*starts, key_rows, self.most_queries, self.most_keys)
 
 
 @dataclass
@@ -43,9 +62,21 @@ class Layout:
 
     @functools.cached_property
     def spans(self) -> Spans:
-        """The form that a variable-length kernel takes."""
-        spans = build_spans(self.chunks, list(self._branches()), self.key_order)
-        return spans if self.fixed_spans is None else spans.padded_to(self.fixed_spans)
+        """One for each branch's part in each of this shard's chunks."""
+        queries, keys = [], []
+        for chunk, (prefix, own) in itertools.product(self.chunks, self._branches()):
+            if rows := _overlap(chunk, own):
+                queries.append(len(rows))
+                keys.append((prefix, range(own.start, rows.stop)))
+        counts = [len(prefix) + len(own) for prefix, own in keys]
+        key_rows = None
+        if not sum(queries) == sum(counts) == len(self.key_order):
+            key_rows = self.key_order[torch.cat([torch.arange(run.start, run.stop) for runs in keys for run in runs])]
+        if self.fixed_spans is not None:
+            assert key_rows is None
+            starts = _starts(queries + [0] * (self.fixed_spans - len(queries)))
+            return Spans(starts, starts, None, max(queries), max(counts))
+        return Spans(_starts(queries), _starts(counts), key_rows, max(queries), max(counts))
 
     def to(self, device: torch.device) -> "Layout":
         """A GPU gets its spans now, since a copy in the middle of a pass would wait for the device."""
@@ -68,7 +99,7 @@ class Layout:
                     yield Block(_slice(own, shift), _slice(prompt), causal=False)
 
     def _branches(self) -> Iterator[tuple[range, range]]:
-        """A prompt and its first response are one sequence. The other responses have the prompt as their prefix."""
+        """(A prefix's rows, the branch's own). A prompt and its first response are one; it is the others' prefix."""
         rest = iter(filter(None, self.segments))
         for prompt, responses in self.prompts:
             next(rest)
@@ -85,3 +116,7 @@ def _overlap(first: range, second: range) -> range:
 
 def _slice(rows: range, shift: int = 0) -> slice:
     return slice(rows.start + shift, rows.stop + shift)
+
+
+def _starts(lengths: list[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32)

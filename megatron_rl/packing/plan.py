@@ -1,7 +1,6 @@
 """Which responses go in which bin, and which bin to which rank. Lengths only: no tokens are needed."""
 
 import itertools
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
@@ -9,7 +8,7 @@ import numpy as np
 
 from megatron_rl.packing.balancing import partition, rebalance
 from megatron_rl.packing.filling import Capacity, Filling, fill_evenly, fill_tightly, spread
-from megatron_rl.packing.shapes import SHAPE, Forest, PlannedBin, Shape, Tree
+from megatron_rl.packing.shapes import Forest, Shape, Tree
 
 type Distribution = Literal["balanced", "fifo", "round-robin"]
 
@@ -23,14 +22,14 @@ class Plan:
     bins: np.ndarray  # [responses]: and in which of its bins
     bins_each: int
 
-    def bins_of(self, replica: int) -> list[PlannedBin]:
-        """Trees, and their responses, come longest first."""
+    def bins_of(self, replica: int) -> list[list[Tree]]:
+        """Trees, and their responses, come longest first. A bin with none keeps its rank in step with the others."""
         forest, own = self.forest, (self.replicas == replica).nonzero()[0]
         trees = forest.tree_of[own]
         own = own[np.lexsort((-forest.branches[own], trees, -forest.lengths[trees]))]
-        bins = [PlannedBin([]) for _ in range(self.bins_each)]
+        bins: list[list[Tree]] = [[] for _ in range(self.bins_each)]
         for (bin, _), members in itertools.groupby(own, lambda each: (self.bins[each], forest.tree_of[each])):
-            bins[bin].trees.append(Tree([Shape(*forest.shapes[each].item()) for each in members]))
+            bins[bin].append([Shape(*forest.shapes[each].item()) for each in members])
         return bins
 
 
@@ -52,10 +51,6 @@ class Packer:
         forest, each = filling.forest, filling.bins // self.ranks
         places = self._assign_to_ranks(filling).flatten().argsort()[filling.bin_of[forest.tree_of]]
         return Plan(forest, places // each, places % each, each)
-
-    def plan(self, shapes: Sequence[Shape]) -> list[list[PlannedBin]]:
-        """Every rank's bins, as objects. A run takes only its own, from `place`."""
-        return list(map(self.place(np.array(shapes, SHAPE)).bins_of, range(self.ranks)))
 
     def _trees(self, shapes: np.ndarray) -> np.ndarray:
         """Each response's tree. Longest first, it joins the first of its prompt's trees that has room."""

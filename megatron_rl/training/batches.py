@@ -84,10 +84,10 @@ def _outgoing(
 def _batch(step: np.ndarray, plan: Plan, rollouts: dict[Shape, Rollout], settings: Batching, ranks: Ranks) -> Batch:
     """`step` has the shapes of all its rollouts, also of those that are not computed."""
     own, forest = plan.bins_of(ranks.replica), plan.forest
-    layouts = [[[rollouts[shape] for shape in tree.shapes] for tree in bin.trees] for bin in own]
+    layouts = [[[rollouts[shape] for shape in tree] for tree in bin] for bin in own]
     return Batch(
         bins=[build_bin(trees, ranks.sharding, settings.route_shape).to(current_device()) for trees in layouts],
-        shapes=[[shape for tree in bin.trees for shape in tree.shapes] for bin in own],
+        shapes=[[shape for tree in bin for shape in tree] for bin in own],
         rollouts=[[rollout for tree in trees for rollout in tree] for trees in layouts],
         totals=Totals(
             responses=len(step),

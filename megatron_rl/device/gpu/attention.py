@@ -11,8 +11,7 @@ from megatron_rl.device.attention import Attention, AttentionSpec, StepLayout
 from megatron_rl.device.block_attention import TILED, block_attention
 from megatron_rl.device.gpu import kernel_choice
 from megatron_rl.errors import UserError
-from megatron_rl.packing.layout import Layout
-from megatron_rl.packing.spans import Spans
+from megatron_rl.packing.layout import Layout, Spans
 
 _NO_KERNEL = (
     "Transformer Engine has no fused attention for this model's packed sequences on this GPU "

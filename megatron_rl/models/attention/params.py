@@ -7,7 +7,7 @@ from megatron.core.packed_seq_params import PackedSeqParams
 from torch import Tensor
 
 from megatron_rl.packing.bins import Bin
-from megatron_rl.packing.spans import Spans
+from megatron_rl.packing.layout import Spans
 
 
 @dataclass(kw_only=True)
@@ -27,6 +27,4 @@ class FixedBinParams(PackedSeqParams):
     @property
     def bin(self) -> SimpleNamespace:
         spans = Spans(self.starts, self.starts, None, len(self.positions), len(self.positions))
-        return SimpleNamespace(
-            positions=self.positions, spans=spans, layout=SimpleNamespace(spans=spans), key_order=None
-        )
+        return SimpleNamespace(positions=self.positions, layout=SimpleNamespace(spans=spans), key_order=None)
