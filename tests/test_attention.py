@@ -204,7 +204,7 @@ def test_paged_attention_reads_only_what_was_written(cpu_kernels):
 def test_a_layer_that_no_back_end_can_compute_is_refused(settings, refused):
     from megatron.core.transformer import TransformerConfig
 
-    from megatron_rl.models.attention.modules import attention_spec
+    from megatron_rl.models.attention import attention_spec
 
     config = TransformerConfig(num_layers=2, hidden_size=32, num_attention_heads=2)
     vars(config).update(settings)

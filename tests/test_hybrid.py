@@ -8,7 +8,6 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from megatron_rl.models.scan import scan
 from tests import oracle, tiny
 from tests.launcher import command, train, untimed
 from tests.mamba_on_cpu import as_on_a_gpu, recurrence

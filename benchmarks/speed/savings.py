@@ -24,7 +24,7 @@ def _pad_bins() -> None:
 
 def _project_every_row() -> None:
     def project(head: Any, hidden_states: Any, output_layer: Any, output_weight: Any, **given: Any) -> Any:
-        bin, weight = given["packed_seq_params"].bin, output_layer.weight if output_weight is None else output_weight
+        bin, weight = given["bin"], output_layer.weight if output_weight is None else output_weight
         return (hidden_states.squeeze(1) @ weight[: head.vocab_size].T).log_softmax(dim=1)[bin.target_rows, bin.targets]
 
     replace("megatron_rl.models.head:LogProbHead.project", project)

@@ -70,7 +70,7 @@ def _convert(
     from megatron_rl.config.lora import lora_of
     from megatron_rl.models.export import read_files, write_export
     from megatron_rl.models.huggingface import open_model
-    from megatron_rl.models.lora_export import merged, write_adapter
+    from megatron_rl.models.lora import merged, write_adapter
     from megatron_rl.models.saved_checkpoint import SavedCheckpoint
     from megatron_rl.models.vision import ImageSettings
 

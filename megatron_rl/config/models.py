@@ -22,12 +22,12 @@ from megatron_rl.device.patches.startup import load_tokenizers_with
 from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.inference_model import InferenceLayout
-from megatron_rl.models.checkpoint_names import guard_checkpoint_names
+from megatron_rl.models.checkpoint_names import guard_checkpoint_names, has_score_layer, is_hybrid_checkpoint
 from megatron_rl.models.export import as_trained
+from megatron_rl.models.head import install_score_layer
 from megatron_rl.models.huggingface import HuggingFaceModel, open_model, same_setting
-from megatron_rl.models.hybrid import BinHybridStack, is_hybrid_checkpoint
+from megatron_rl.models.hybrid import BinHybridStack
 from megatron_rl.models.quantised import check_sizes, quantise_only_in_training
-from megatron_rl.models.score_head import has_score_layer, install_score_layer
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer, explained, from_pretrained
 from megatron_rl.models.weights import load_weights

@@ -1,4 +1,4 @@
-"""Loading a checkpoint into other layers than those that saved it.
+"""What kind of model a checkpoint holds, and loading it into other layers than those that saved it.
 
 Transformer Engine keeps each norm inside the next linear layer, and may keep all experts in one. Megatron retries a
 load whose names do not match with `strict=False`, which would leave these weights untrained without a word.
@@ -27,13 +27,27 @@ def local_name(name: str) -> str:
     return re.sub(r"\.experts\.(linear_fc\d\.(?:weight|bias))(\d+)$", r".experts.local_experts.\2.\1", name)
 
 
-def saved_tensors(checkpoint: str, step: int | None) -> dict[str, TensorStorageMetadata] | None:
+def _saved_tensors(checkpoint: str, step: int | None) -> dict[str, TensorStorageMetadata] | None:
     """Each saved tensor's metadata, by name. None for the legacy format, which has no index."""
     folder = CheckpointFolder(Path(checkpoint)).find(step)
     if folder is None or not (folder / ".metadata").exists():
         return None
     saved = FileSystemReader(folder).read_metadata().state_dict_metadata
     return {name: entry for name, entry in saved.items() if isinstance(entry, TensorStorageMetadata)}
+
+
+def is_hybrid_checkpoint(checkpoint: str, step: int | None) -> bool | None:
+    """None for the legacy format, whose load checks every name."""
+    tensors = _saved_tensors(checkpoint, step)
+    return None if tensors is None else "decoder.final_norm.weight" in tensors
+
+
+def has_score_layer(checkpoint: str, step: int | None) -> bool | None:
+    """Megatron would pad or cut either head into the other. None for the legacy format, whose load checks shapes."""
+    if (tensors := _saved_tensors(checkpoint, step)) is None:
+        return None
+    head = tensors.get("output_layer.weight")
+    return head is not None and head.size[0] == 1
 
 
 def guard_checkpoint_names(chunks: list[GPTModel]) -> list[GPTModel]:

@@ -1,6 +1,7 @@
-"""The log-prob head: only rows that carry a loss are projected."""
+"""The heads, for log-probs or a token-level reward model's scores. Only rows that carry a loss are projected."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +14,16 @@ from megatron_rl.models.image_input import showing_images
 from megatron_rl.models.logprobs import target_logprobs
 from megatron_rl.packing.bins import Bin
 
+from dataclasses import dataclass
+
+import torch
+from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
+from torch import Tensor
+
+from megatron_rl.models.attention import BinParams
+from megatron_rl.models.checkpoint_names import saved_tensors
+
 
 @dataclass(frozen=True, kw_only=True)
 class Head:
@@ -21,24 +32,17 @@ class Head:
 
     def __call__(self, model: Callable[..., Tensor], bin: Bin) -> Tensor:
         """A float32 for each target on the last pipeline stage; hidden states on the others."""
-        packed: dict[str, object] = {
-            "qkv_format": "thd",
-            "max_seqlen_q": self.max_length,
-            "max_seqlen_kv": self.max_length,
-        }
-        params = BinParams(**packed, bin=bin)
-        fixed = (
-            FixedBinParams(**packed, positions=bin.positions, starts=bin.layout.spans.query_starts)
-            if bin.layout.fixed_spans
-            else None
-        )
+        packed = {"qkv_format": "thd", "max_seqlen_q": self.max_length, "max_seqlen_kv": self.max_length}
+        params: BinParams | FixedBinParams = BinParams(**packed, bin=bin)
+        if bin.layout.fixed_spans is not None:
+            params = FixedBinParams(**packed, positions=bin.positions, starts=bin.layout.spans.query_starts)
         with showing_images(model, bin.image_index, bin.image_features):
             return model(
                 bin.tokens.unsqueeze(0),
                 bin.positions.unsqueeze(0),
                 None,
-                packed_seq_params=fixed or params,
-                output_processor=lambda **given: self.project(**given | {"packed_seq_params": params}),
+                packed_seq_params=params,
+                output_processor=functools.partial(self.project, bin=bin),
             )
 
     def project(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -64,11 +68,11 @@ class LogProbHead(Head):
         hidden_states: Tensor,
         output_layer: tensor_parallel.ColumnParallelLinear,
         output_weight: Tensor | None,
-        packed_seq_params: BinParams,
+        bin: Bin,
         scale_logits: Callable[[Tensor], Tensor],
         **unused: object,
     ) -> Tensor:
-        bin, group = packed_seq_params.bin, output_layer.tp_group
+        group = output_layer.tp_group
         weight = output_layer.weight if output_weight is None else output_weight
         # Bypassing the output layer also bypasses its communication. Either call sums the hidden
         # states' gradient over the tensor-parallel ranks, once.
@@ -78,3 +82,37 @@ class LogProbHead(Head):
             hidden_states = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
         hidden = scale_logits(hidden_states.squeeze(1).index_select(0, bin.target_rows))
         return target_logprobs(hidden, weight, bin.targets, self.vocab_size, self.temperature, group, self.with_entropy)
+
+
+
+
+class ScoreLayer(torch.nn.Module):
+    """Hidden → 1. Each tensor-parallel rank holds all of it and sees every row, so its gradient needs no reduction."""
+
+    def __init__(self, replaced: tensor_parallel.ColumnParallelLinear, like: Tensor) -> None:
+        super().__init__()
+        self.tp_group, self.sequence_parallel = replaced.tp_group, replaced.sequence_parallel
+        self.weight = torch.nn.Parameter(like.new_zeros(1, len(like)))
+
+
+def install_score_layer(chunks: list[GPTModel]) -> list[GPTModel]:
+    """A pre-wrap hook, to follow those that load a language model's weights. A second call changes nothing."""
+    for chunk in chunks:
+        chunk.share_embeddings_and_output_weights = False
+        if chunk.post_process and not isinstance(chunk.output_layer, ScoreLayer):
+            norm = getattr(chunk.decoder, "final_norm", None) or chunk.decoder.final_layernorm  # a hybrid's, or not
+            chunk.output_layer = ScoreLayer(chunk.output_layer, norm.weight)
+    return chunks
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScoreHead(Head):
+    def project(
+        self, hidden_states: Tensor, output_layer: ScoreLayer, bin: Bin, **unused: object
+    ) -> Tensor:
+        if output_layer.sequence_parallel:
+            hidden_states = tensor_parallel.gather_from_sequence_parallel_region(
+                hidden_states, tensor_parallel_output_grad=False, group=output_layer.tp_group
+            )
+        hidden = hidden_states.squeeze(1).index_select(0, bin.target_rows)
+        return hidden.float() @ output_layer.weight[0].float()

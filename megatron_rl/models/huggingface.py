@@ -54,6 +54,7 @@ class HuggingFaceModel:
             if families[model_type] in BUILT_IN or isinstance(error, UserError):
                 raise UserError(f"model {name} has an unsupported config: {error}") from error
             raise UserError(f"--rl-model-family {users_family} {describe(error)}; correct it for {name}") from error
+        self._root = self._embedding.partition(".")[0] + "."
 
     def source(self, name: str, numbers: Sequence[object]) -> Source:
         """The tensors behind Megatron's parameter `name`, with the layer's and expert's `numbers` for its `{}`."""
@@ -129,19 +130,14 @@ class HuggingFaceModel:
         if run.architecture.get(_UNTIED) is False and self._has_tied_config and self.flags[_UNTIED]:
             differences.append(f"without its own {HEAD}")
             self._tie(True)
-        return (
-            f"the run began with {self.name} read {' and '.join(differences)}, and goes on so" if differences else None
-        )
+        if not differences:
+            return None
+        return f"the run began with {self.name} read {' and '.join(differences)}, and goes on so"
 
     def tensor(self, name: str) -> Tensor:
-        stored, pair = name, {HEAD: self._embedding, self._embedding: HEAD}
-        if (
-            self._has_tied_config
-            and name in pair
-            and name not in self._weights.places
-            and pair[name] in self._weights.places
-        ):
-            stored = pair[name]  # a file may hold a tied tensor under either name
+        stored, twin = name, {HEAD: self._embedding, self._embedding: HEAD}.get(name)
+        if self._has_tied_config and twin and twin in self._weights.places and name not in self._weights.places:
+            stored = twin  # a file may hold a tied tensor under either name
         tensor = self._weights.tensor(stored)
         return self.adapter.apply(name, tensor) if self.adapter else tensor
 
@@ -177,10 +173,6 @@ class HuggingFaceModel:
 
     def _weight_files(self, files: ModelFiles, *candidates: str) -> WeightFiles:
         return WeightFiles(files, candidates, self._root, self.flags.get("num_experts") or 0)
-
-    @property
-    def _root(self) -> str:
-        return self._embedding.partition(".")[0] + "."
 
     def _tie(self, is_tied: bool) -> None:
         if self.flags[_UNTIED] == is_tied:

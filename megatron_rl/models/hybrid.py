@@ -50,9 +50,3 @@ def _mamba_layer(uses_te: bool) -> ModuleSpec:
         layer.norm, layer.sharded_state_dict_keys_map = Norm, {"norm.": "mixer.in_proj.layer_norm_"}
     layer.mixer = ModuleSpec(FusedMixer if machine.has_gpu() else TorchMixer, submodules=linears)
     return ModuleSpec(MambaLayer, submodules=layer)
-
-
-def is_hybrid_checkpoint(checkpoint: str, step: int | None) -> bool | None:
-    """None for the legacy format, whose load checks every name."""
-    tensors = saved_tensors(checkpoint, step)
-    return None if tensors is None else "decoder.final_norm.weight" in tensors

@@ -14,8 +14,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.models.checkpoint_names import local_name
 from megatron_rl.models.families.base import EMBEDDING
 from megatron_rl.models.huggingface import HuggingFaceModel, same_setting
-from megatron_rl.models.lora import is_adapter
-from megatron_rl.models.lora_export import by_module
+from megatron_rl.models.lora import by_module, is_adapter
 from megatron_rl.models.weights import join
 
 _MODEL_PREFIXES = ("embedding.", "decoder.", "output_layer.", "adapters.")

@@ -17,8 +17,7 @@ from torch import Tensor
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.algorithms.auxiliary import AuxiliaryModel, Optimisation, ResponseLoss
 from megatron_rl.device.patches.optimizer_settings import follow_flags
-from megatron_rl.models.head import Head, LogProbHead
-from megatron_rl.models.score_head import ScoreHead, install_score_layer
+from megatron_rl.models.head import Head, LogProbHead, ScoreHead, install_score_layer
 from megatron_rl.runtime.passes import backward_response_loss
 from megatron_rl.storage.checkpoints import auxiliary_folder
 from megatron_rl.training.batches import Batch

@@ -10,8 +10,7 @@ from megatron_rl.device.offload import release_pinned_memory
 from megatron_rl.metrics.record import keep_last
 from megatron_rl.models.export import write_export
 from megatron_rl.models.huggingface import HuggingFaceModel
-from megatron_rl.models.lora import Lora
-from megatron_rl.models.lora_export import gather_adapters, write_adapter
+from megatron_rl.models.lora import Lora, gather_adapters, write_adapter
 from megatron_rl.models.weights import gather_weights
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.ranks import Ranks
