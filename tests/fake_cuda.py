@@ -30,8 +30,7 @@ from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device import machine
 from megatron_rl.device.cpu import as_cuda
 from megatron_rl.device.patches import generation
-from megatron_rl.generation.megatron.generator import EngineGenerator
-from megatron_rl.generation.megatron.settings import EngineSettings
+from megatron_rl.generation.megatron.generator import EngineGenerator, EngineSettings
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.spec import layer_spec

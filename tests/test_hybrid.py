@@ -107,6 +107,8 @@ def assert_true_gradients(out, model, reference, files, *flags, train=train, **o
 
 @pytest.mark.parametrize("length", [1, 64, 65, 200])
 def test_the_scan_is_the_recurrence(length):
+    from megatron_rl.models.mamba import scan
+
     torch.manual_seed(0)
     x, (B, C), state = torch.randn(2, length, 2, 3, 4), torch.randn(2, 2, length, 2, 5), torch.randn(2, 2, 3, 4, 5)
     dt, A = torch.randn(2, length, 2, 3).mul(3).exp(), -torch.logspace(-4, 2, 6).view(2, 3)  # exp(Σ dt A) underflows

@@ -141,8 +141,8 @@ def note_each_pass(path):
         return drawing
 
     def ending(complete):
-        def completing(responses, request_id, *args):
-            completion = complete(responses, request_id, *args)
+        def completing(controller, request_id, *args):
+            completion = complete(controller, request_id, *args)
             with path.open("a") as file:
                 print(json.dumps([completion.tokens, completion.logprobs, sampled[request_id]]), file=file)
             return completion
@@ -152,7 +152,7 @@ def note_each_pass(path):
     wrap("megatron_rl.generation.megatron.controller:Controller._run_async_sched_forward", forward)
     wrap("megatron_rl.generation.megatron.controller:Controller._dynamic_step_sample_logits", sampling)
     wrap("megatron_rl.generation.megatron.generator:EngineGenerator._note_version", entering)
-    wrap("megatron_rl.generation.megatron.controller:Responses.complete", ending)
+    wrap("megatron_rl.generation.megatron.controller:Controller.complete", ending)
 
 
 def test_a_prompt_that_is_half_read_at_an_update_samples_from_the_new_weights(out, tmp_path, flags):

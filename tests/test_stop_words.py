@@ -7,7 +7,7 @@ import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from megatron_rl.envs.prompting import stop_word_in, stop_word_reach
-from megatron_rl.generation.stop_words import Pieces
+from megatron_rl.generation.response import Pieces
 from megatron_rl.models.tokenizer import PromptTokenizer
 
 WORDS = ["</answer>", "\n\n", "\nQuestion:", " so ", "  ", "a .", "答案", "é!", "🙂", "<|end|>", "end", "###"]

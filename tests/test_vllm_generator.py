@@ -18,11 +18,9 @@ import transformers
 from megatron_rl.config.vllm import _check_temperature
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.generation.protocol import Request, Sampling
-from megatron_rl.generation.vllm.folder import FolderTransfer
+from megatron_rl.generation.vllm.fleet import PROCESSED, RAW, VllmSettings, fitting_modes
 from megatron_rl.generation.vllm.generator import VllmGenerator
-from megatron_rl.generation.vllm.nccl import NcclTransfer
 from megatron_rl.generation.vllm.server import ErrorReply, Fault, Server
-from megatron_rl.generation.vllm.settings import PROCESSED, RAW, VllmSettings, fitting_modes
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.tokenizer import PromptTokenizer
 from tests import tiny
@@ -55,10 +53,7 @@ class Client:
         def tensors():
             return versions[self.version].named_parameters() if everyone.rank == 0 else ()
 
-        transfer = NcclTransfer(tensors, torch.float32, everyone)
-        if folder is not None:
-            transfer = FolderTransfer(folder, source, tensors, torch.float32, everyone)
-        self.generator = VllmGenerator(settings, transfer, everyone, warn=self.warnings.append)
+        self.generator = VllmGenerator(settings, tensors, torch.float32, everyone, warn=self.warnings.append)
 
     def enter(self, version, exactly=False):
         self.version = version
@@ -144,7 +139,7 @@ def test_responses_go_on_outside_serving_and_across_a_push(serve, connect, tmp_p
     assert all(len(each.tokens) == 16 and each.finish_reason == "length" for each in done)
     assert sum(each.later_versions[0][0] for each in done if each.later_versions) == 12
     assert len({request["seed"] for request in server.requests}) == len({str(r["prompt"]) for r in server.requests})
-    assert client.generator.statistics.take()["vllm/retries"] == 0
+    assert client.generator.take_metrics()["vllm/retries"] == 0
     assert [path.name for path in (tmp_path / "weights").iterdir()] == ["iter_0000001"]
     client.generator.close()
     assert not (tmp_path / "weights").exists()
@@ -236,10 +231,10 @@ def test_a_dead_server_holds_up_neither_responses_nor_pushes_and_joins_again(ser
     client = connect(dying, other).enter(0)
     client.submit(4, 8).finish()
     client.enter(1).submit(2, 2).finish()
-    metrics = client.generator.statistics.take()
+    metrics = client.generator.take_metrics()
     assert metrics["vllm/servers_ready"] == 1 and metrics["vllm/retries"] >= 1
     dying.start()
-    wait_until(lambda: client.generator.statistics.take()["vllm/servers_ready"] == 2)
+    wait_until(lambda: client.generator.take_metrics()["vllm/servers_ready"] == 2)
     before = len(dying.requests)
     client.submit(4, 2).finish()
     assert len(dying.requests) > before
@@ -258,8 +253,8 @@ def test_requests_leave_a_server_that_has_gone_silent(serve, connect, frozen):
         client.finish()
         if frozen == ["token"]:  # it will still take weights
             client.set_timeout(20, slow)
-        wait_until(lambda: client.generator.statistics.take()["vllm/servers_ready"] == 3 - len(frozen))
-        assert client.enter(1).generator.statistics.take()["vllm/servers_ready"] == 3 - len(frozen)
+        wait_until(lambda: client.generator.take_metrics()["vllm/servers_ready"] == 3 - len(frozen))
+        assert client.enter(1).generator.take_metrics()["vllm/servers_ready"] == 3 - len(frozen)
     finally:
         thaw.set()
     assert slow.requests and len(other.requests) >= 4

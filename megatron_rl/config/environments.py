@@ -16,7 +16,7 @@ from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
 from megatron_rl.envs.mix import Mix
 from megatron_rl.errors import UserError
-from megatron_rl.generation.megatron.settings import EngineSettings
+from megatron_rl.generation.megatron.generator import EngineSettings
 from megatron_rl.generation.scheduler import Limits
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.rollouts.buffer import Lag

@@ -14,7 +14,7 @@ from megatron_rl.device.machine import NO_GPU, has_gpu
 from megatron_rl.digests import digest
 from megatron_rl.endpoints import is_plain_url
 from megatron_rl.errors import UserError
-from megatron_rl.generation.vllm.settings import VllmSettings, fitting_modes
+from megatron_rl.generation.vllm.fleet import VllmSettings, fitting_modes
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.training.reference import LocalSource, ReferenceSource, RemoteSource, WithoutAdapters
 from megatron_rl.training.settings import Settings

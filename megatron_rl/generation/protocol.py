@@ -36,18 +36,13 @@ class Request:
     """From `Generator.prepare`."""
 
 
-class Statistics(Protocol):
-    def take(self) -> dict[str, float]:
-        """The metrics since the last call."""
-
-
 class Generator(Protocol):
     @property
     def tokens_sampled(self) -> int:
         """A running total, unfinished responses included."""
 
-    @property
-    def statistics(self) -> Statistics: ...
+    def take_metrics(self) -> dict[str, float]:
+        """Those since the last call."""
 
     def serving(self, policy_version: int, exactly: bool = False) -> AbstractContextManager[None]:
         """Every rank enters this, and `submit` and `step` are called inside it. The policy has had `policy_version`

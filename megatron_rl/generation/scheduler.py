@@ -6,12 +6,9 @@ import dataclasses
 import functools
 import itertools
 import queue
-import threading
-import time
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
-from contextvars import Context
 from dataclasses import dataclass, field
 from typing import Protocol
 
@@ -19,12 +16,12 @@ import numpy as np
 
 from megatron_rl.envs.agent import Agent
 from megatron_rl.envs.episode import Episode
+from megatron_rl.generation.loops import EpisodeLoop
 from megatron_rl.generation.protocol import Generator, Request, Sampling
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rewards.verdict import Failure, Score
 from megatron_rl.rollout import Completion, Group, Image, Prompt, Rollout
 
-_LOOP_ROUNDS = 18  # at most, between two engine steps; an HTTP call in an episode takes several
 _STEPS_BETWEEN_TALKS = 16  # so that a replica's ranks agree to stop, at little cost when nothing else needs saying
 _POLL_SECONDS = 0.5
 _EVALUATED_GROUPS_WITH_IMAGES = 256  # at a time, since each holds its images' features
@@ -82,60 +79,6 @@ class Replica(Protocol):
         """The first rank's value."""
 
 
-class _Threads(ThreadPoolExecutor):
-    """For `asyncio.to_thread`. A stuck call cannot be ended, so neither another call nor the exit waits for it."""
-
-    def submit[**P, T](self, function: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        future: Future[T] = Future()
-
-        def run() -> None:
-            try:
-                future.set_result(function(*args, **kwargs))
-            except BaseException as error:
-                future.set_exception(error)
-
-        future.set_running_or_notify_cancel()
-        threading.Thread(target=run, name="tool", daemon=True).start()
-        return future
-
-
-class _Loop(asyncio.SelectorEventLoop):
-    """Its clock stands still during training, when no episode runs, so that their timeouts do not run out."""
-
-    def __init__(self) -> None:
-        self._behind, self._stopped_at = 0.0, time.monotonic()
-        self._has_callbacks = False
-        super().__init__()
-        self.set_default_executor(_Threads())
-
-    def call_soon[*Ts](
-        self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None
-    ) -> asyncio.Handle:
-        self._has_callbacks = True
-        return super().call_soon(callback, *args, context=context)
-
-    def run_while_ready(self) -> bool:
-        """Run what need not wait, which at most engine steps is nothing. Returns whether any task went on."""
-        went_on = self._has_callbacks
-        for _ in range(_LOOP_ROUNDS):
-            self._has_callbacks = False
-            self.stop()  # so the loop polls once, runs what is ready, and returns
-            self.run_forever()
-            if not self._has_callbacks:
-                break
-            went_on = True
-        return went_on
-
-    def time(self) -> float:
-        return time.monotonic() - self._behind
-
-    @contextlib.contextmanager
-    def ticking(self) -> Iterator[None]:
-        self._behind += time.monotonic() - self._stopped_at
-        yield
-        self._stopped_at = time.monotonic()
-
-
 class Scheduler:
     """Episodes run on this thread, between engine steps. So unless they wait for the outside world,
     requests reach the engine at the same steps in every run. Only a replica's first rank has jobs."""
@@ -153,7 +96,7 @@ class Scheduler:
         """`beat` is called whenever tokens were sampled, and during any wait that has a time limit of its own."""
         self._generator, self._limits, self._replica, self._scorer = generator, limits, replica, scorer
         self._around_episodes, self._beat, self._must_stop = around_episodes, beat, must_stop
-        self._loop = _Loop()  # one for the whole run, so that an agent can keep its connections
+        self._loop = EpisodeLoop()  # one for the whole run, so that an agent can keep its connections
         self._ids = itertools.count()
         self._requests: list[Request] = []
         self._answers: dict[int, asyncio.Future[Completion]] = {}
@@ -216,14 +159,16 @@ class Scheduler:
                     settled = self._generator.tokens_sampled - first_token + self._unused_tokens
                     by_tokens = min(settled, self._allowed_tokens), self._allowed_tokens
                     progress(*((played, wanted) if runs_ahead else by_tokens))
-                self._take_scored(wait=False)
+                self._take_scored()
         self._allowed_tokens = self._unused_tokens = 0
 
     def scores(self, plays: Sequence[Play]) -> list[Group]:
         """Wait for the rewards of groups that are played. Once the run must stop, some may be missing."""
         while any(play.group is None for play in plays) and not self._must_stop():
             self._beat()
-            self._take_scored(wait=True)
+            with contextlib.suppress(queue.Empty):
+                self._scored.get(timeout=_POLL_SECONDS)()
+            self._take_scored()
         return [play.group for play in plays if play.group is not None]
 
     def close(self) -> None:
@@ -252,10 +197,7 @@ class Scheduler:
         requests, self._requests = self._requests, []
         return requests
 
-    def _take_scored(self, wait: bool) -> None:
-        if wait:
-            with contextlib.suppress(queue.Empty):
-                self._scored.get(timeout=_POLL_SECONDS)()
+    def _take_scored(self) -> None:
         while not self._scored.empty():
             self._scored.get()()
 

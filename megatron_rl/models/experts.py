@@ -26,7 +26,8 @@ class BinMoELayer(MoELayer):
         if self.router.router_replay is not None and packed_seq_params is not None:
             # The routes travel with the bin, so pipelining and recomputation cannot mix them up.
             assert packed_seq_params.bin.routes is not None
-            routes = packed_seq_params.bin.routes[:, self._moe_index()]
+            earlier_expert_layers = sum(has_experts(self.config)[: self.layer_number - 1])
+            routes = packed_seq_params.bin.routes[:, earlier_expert_layers]
             if self.config.sequence_parallel:
                 routes = routes.chunk(self.attn_tp_group.size())[self.attn_tp_group.rank()]
             self.router.router_replay.set_router_replay_action(RouterReplayAction.REPLAY_FORWARD)
@@ -44,9 +45,6 @@ class BinMoELayer(MoELayer):
         longest = hidden_states.new_full((), len(hidden_states), dtype=torch.long)
         dist.all_reduce(longest, dist.ReduceOp.MAX, group=group)
         return int(longest) - len(hidden_states)
-
-    def _moe_index(self) -> int:
-        return sum(has_experts(self.config)[: self.layer_number - 1])
 
 
 def has_experts(config: TransformerConfig) -> list[bool]:

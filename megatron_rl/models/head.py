@@ -6,23 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from megatron.core import tensor_parallel
+from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_rl.models.attention import BinParams, FixedBinParams
 from megatron_rl.models.image_input import showing_images
 from megatron_rl.models.logprobs import target_logprobs
 from megatron_rl.packing.bins import Bin
-
-from dataclasses import dataclass
-
-import torch
-from megatron.core import tensor_parallel
-from megatron.core.models.gpt import GPTModel
-from torch import Tensor
-
-from megatron_rl.models.attention import BinParams
-from megatron_rl.models.checkpoint_names import saved_tensors
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +76,6 @@ class LogProbHead(Head):
         return target_logprobs(hidden, weight, bin.targets, self.vocab_size, self.temperature, group, self.with_entropy)
 
 
-
-
 class ScoreLayer(torch.nn.Module):
     """Hidden → 1. Each tensor-parallel rank holds all of it and sees every row, so its gradient needs no reduction."""
 
@@ -105,11 +95,8 @@ def install_score_layer(chunks: list[GPTModel]) -> list[GPTModel]:
     return chunks
 
 
-@dataclass(frozen=True, kw_only=True)
 class ScoreHead(Head):
-    def project(
-        self, hidden_states: Tensor, output_layer: ScoreLayer, bin: Bin, **unused: object
-    ) -> Tensor:
+    def project(self, hidden_states: Tensor, output_layer: ScoreLayer, bin: Bin, **unused: object) -> Tensor:
         if output_layer.sequence_parallel:
             hidden_states = tensor_parallel.gather_from_sequence_parallel_region(
                 hidden_states, tensor_parallel_output_grad=False, group=output_layer.tp_group

@@ -17,9 +17,15 @@ from megatron_rl.jsonl import JsonObject
 from megatron_rl.models.families import BUILT_IN, by_model_type
 from megatron_rl.models.families.base import EMBEDDING, Family, Source
 from megatron_rl.models.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, ModelFiles
-from megatron_rl.models.starting_adapter import StartingAdapter
 from megatron_rl.models.vision import ImageSettings, VisionTower
-from megatron_rl.models.weight_files import HEAD, IN_TRANSFORMERS_ORDER, INDEX_FILE, SINGLE_FILE, WeightFiles
+from megatron_rl.models.weight_files import (
+    HEAD,
+    IN_TRANSFORMERS_ORDER,
+    INDEX_FILE,
+    SINGLE_FILE,
+    StartingAdapter,
+    WeightFiles,
+)
 from megatron_rl.storage.state import Identity
 
 _UNTIED = "untie_embeddings_and_output_weights"

@@ -14,13 +14,12 @@ from megatron.core.utils import unwrap_model
 from megatron_rl.envs import Agent, DatasetAgent, Episode
 from megatron_rl.envs.images import Vision
 from megatron_rl.envs.mix import Mix
-from megatron_rl.generation.megatron.generator import EngineGenerator
+from megatron_rl.generation.megatron.engine import TOTALS
+from megatron_rl.generation.megatron.generator import EngineGenerator, EngineSettings
 from megatron_rl.generation.megatron.inference_model import InferenceLayout, InferenceModel
-from megatron_rl.generation.megatron.settings import EngineSettings
-from megatron_rl.generation.megatron.statistics import TOTALS
 from megatron_rl.generation.protocol import Generator, Sampling
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
-from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.generation.vllm.fleet import VllmSettings
 from megatron_rl.metrics.rollouts import by_key
 from megatron_rl.rewards.call import TrainerState
 from megatron_rl.rewards.scorer import Scorer, failure_report
@@ -168,7 +167,7 @@ class LiveSource:
         return groups, backlog
 
     def take_metrics(self) -> dict[str, float]:
-        engines = self._ranks.gather(self._generator.statistics.take() if self._leads else {})
+        engines = self._ranks.gather(self._generator.take_metrics() if self._leads else {})
         values = by_key(item for own in engines for item in own.items())
         metrics = {name: sum(each) if name in TOTALS else fmean(each) for name, each in sorted(values.items())}
         metrics["rl/overlong_prompts_skipped"] = sum(each.skipped for each in self._taken)
@@ -189,7 +188,7 @@ class LiveSource:
             jobs.append(Job(index, agent, prompt, size, evaluation.sampling_for(size), seed))
         with self._generating(iteration), self._console.progress("evaluating") as progress:
             groups = self._scheduler.run(jobs, iteration, progress)
-        self._generator.statistics.take()
+        self._generator.take_metrics()
         self._stop_if_needed(groups, "eval", iteration)
         return groups
 

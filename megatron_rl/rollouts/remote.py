@@ -13,10 +13,8 @@ from torch import Tensor
 from megatron_rl.envs.images import Vision, read_images
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.generation.protocol import Request, Sampling
-from megatron_rl.generation.vllm.folder import FolderTransfer
-from megatron_rl.generation.vllm.generator import Transfer, VllmGenerator
-from megatron_rl.generation.vllm.nccl import NcclTransfer
-from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.generation.vllm.fleet import VllmSettings
+from megatron_rl.generation.vllm.generator import VllmGenerator
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollout import Rollout
@@ -43,13 +41,8 @@ def remote_generator(
         if ranks.rank == 0:
             yield from vllm.model.with_vision_tower(())
 
-    transfer: Transfer = (
-        NcclTransfer(tensors, dtype, ranks)
-        if vllm.weights_dir is None
-        else FolderTransfer(vllm.weights_dir, vllm.model, tensors, dtype, ranks)
-    )
     check = _Check(vllm, policy, sampling, seed, vision, console)
-    return VllmGenerator(vllm, transfer, ranks, HEARTBEAT.beat, console.warn, lambda: HEARTBEAT.stopping, check)
+    return VllmGenerator(vllm, tensors, dtype, ranks, HEARTBEAT.beat, console.warn, lambda: HEARTBEAT.stopping, check)
 
 
 @dataclass

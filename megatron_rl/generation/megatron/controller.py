@@ -1,8 +1,7 @@
 """Megatron's controller of an engine step, with this package's sampler and one wait for the device a step."""
 
-import itertools
 import math
-from dataclasses import dataclass, field
+from bisect import bisect_left
 from types import SimpleNamespace
 
 import numpy as np
@@ -16,81 +15,80 @@ from torch import Tensor
 
 from megatron_rl.device.machine import upload
 from megatron_rl.envs.prompting import Tokenizer
-from megatron_rl.generation.megatron.sampler import Sampler
-from megatron_rl.generation.megatron.settings import EngineSettings
+from megatron_rl.generation.megatron.sampler import choose_tokens, uniform
 from megatron_rl.generation.protocol import Request
-from megatron_rl.generation.stop_words import Pieces, StopWords
+from megatron_rl.generation.response import Pieces, Response
+from megatron_rl.models.image_input import showing_images
 from megatron_rl.rollout import Completion, FinishReason
 
 
-@dataclass(slots=True)
-class Response:
-    versions: dict[int, int]
-    """The policy's versions, by the token at which each begins."""
-    stop_words: StopWords | None
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    has_stop_word: bool = False
+class ImageWrapper(GPTInferenceWrapper):
+    """The forward pass, with each request's images in the part of its prompt that the step reads. Megatron's VLM
+    requests run its own tower for each request, and keep a copy of the result on the device."""
 
+    def _forward(self, inference_input: dict[str, Tensor]) -> Tensor:
+        tokens, index, features = inference_input["tokens"], None, None
+        rows, parts = self._in_this_step()
+        if rows:
+            index = torch.full((tokens.shape[1],), -1).index_put((torch.tensor(rows),), torch.arange(len(rows)))
+            index, features = index.to(tokens.device), torch.cat(parts).to(tokens.device)
+        with showing_images(self.model, index, features):
+            return super()._forward(inference_input)
 
-class Responses(dict[int, Response]):
-    """What the unfinished requests have sampled so far, by request id."""
-
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._pieces = Pieces(tokenizer)
-
-    def begin(self, request: Request, version: int) -> None:
-        self[request.id] = Response({0: version}, self._pieces.watch(request.stop))
-
-    def extend(self, ids: list[int], tokens: list[int], logprobs: list[float]) -> list[int]:
-        """Add a token to each of these requests. Returns the places in the list of those that now hold a stop word."""
-        stopped = []
-        for request_id, token, logprob in zip(ids, tokens, logprobs, strict=True):
-            response = self[request_id]
-            response.tokens.append(token)
-            response.logprobs.append(logprob)
-            if response.stop_words is not None and response.stop_words.end(response.tokens):
-                response.has_stop_word = True
-                stopped.append(request_id)
-        return list(map(ids.index, stopped))
-
-    def complete(self, request_id: int, reason: FinishReason, routes: np.ndarray | None) -> Completion:
-        """`reason` is the engine's, which knows nothing of stop words."""
-        response = self.pop(request_id)
-        if not math.isfinite(sum(response.logprobs)):
-            raise RuntimeError("the policy's logits are NaN or infinite, so its weights are damaged or diverged")
-        runs = [run for run in response.versions.items() if run[0] < len(response.tokens)]
-        (_, first), *later = (next(same) for _, same in itertools.groupby(runs, key=lambda run: run[1]))
-        reason = "stop" if response.has_stop_word else reason
-        return Completion(request_id, response.tokens, response.logprobs, reason, first, routes, tuple(later))
+    def _in_this_step(self) -> tuple[list[int], list[Tensor]]:
+        """The step's tokens that stand for images, and their features."""
+        context, first_row = self.inference_context, 0
+        columns = context.request_ids, context.request_kv_length_offsets, context.request_query_lengths
+        rows, parts = [], []
+        for request_id, cached, count in zip(
+            *(column[context.active_rows].tolist() for column in columns), strict=True
+        ):
+            siblings = context.siblings.get(request_id)  # a dummy request has none
+            if siblings is not None and siblings.images and cached <= siblings.image_places[-1]:
+                places = siblings.image_places
+                read = slice(bisect_left(places, cached), bisect_left(places, cached + count))
+                rows += [first_row + place - cached for place in places[read]]
+                parts.append(torch.cat([image.features for image in siblings.images])[read])
+            first_row += count
+        return rows, parts
 
 
 class Controller(TextGenerationController):
     """Megatron is asked for no log-probs, for which it would keep the whole vocabulary's. They go from the sampler to
     `responses`. It is written for a step of one token a request, so not for speculative decoding."""
 
-    def __init__(self, wrapped_model: GPTInferenceWrapper, settings: EngineSettings) -> None:
+    def __init__(self, wrapped_model: GPTInferenceWrapper, tokenizer: Tokenizer, vocab_size: int, is_raw: bool) -> None:
+        """`is_raw` asks for log-probs before the temperature."""
         # The engine sees no text. All it asks of a tokenizer is which tokens end a response.
-        stops = sorted(settings.tokenizer.stop_tokens)
-        tokenizer = SimpleNamespace(eod=stops[0] if stops else -1, generation_config={"eos_token_id": stops})
-        super().__init__(wrapped_model, tokenizer)
-        self.responses = Responses(settings.tokenizer)
+        stops = sorted(tokenizer.stop_tokens)
+        ends = SimpleNamespace(eod=stops[0] if stops else -1, generation_config={"eos_token_id": stops})
+        super().__init__(wrapped_model, ends)
+        self.responses: dict[int, Response] = {}
+        """The unfinished ones, by request id."""
         self.tokens_sampled = 0
         self._context = context = wrapped_model.inference_context
-        self._sampler = Sampler(settings.vocab_size, settings.has_raw_logprobs)
+        self._pieces, self._real_vocab_size, self._is_raw = Pieces(tokenizer), vocab_size, is_raw
         self._host_tokens = torch.empty(context.max_requests, dtype=torch.int64, device="cpu", pin_memory=True)
         self._host_logprobs = torch.empty(context.max_requests, dtype=torch.float32, device="cpu", pin_memory=True)
         self._is_on_host = torch.cuda.Event()
         self._is_uploaded: torch.cuda.Event | None = None
 
+    def begin(self, request: Request, version: int) -> None:
+        self.responses[request.id] = Response(request, self._pieces.watch(request.stop), {0: version})
+
+    def complete(self, request_id: int, reason: FinishReason, routes: np.ndarray | None) -> Completion:
+        """`reason` is the engine's, which knows nothing of stop words."""
+        response = self.responses.pop(request_id)
+        if not math.isfinite(sum(response.logprobs)):
+            raise RuntimeError("the policy's logits are NaN or infinite, so its weights are damaged or diverged")
+        return response.completion(response.finish_reason or reason, routes)
+
     def requests_ahead(self) -> set[int]:
         """The requests whose next logits are computed already, as they are between two asynchronous steps."""
         if not (self.responses and self._async_sched_forward.is_valid):
             return set()
-        return set(self._context.request_ids[self._active_rows()].tolist()) - {self._context.chunked_prefill_request_id}
-
-    def _active_rows(self) -> slice:
-        return slice(self._context.paused_request_count, self._context.total_request_count)
+        context = self._context
+        return set(context.request_ids[context.active_rows].tolist()) - {context.chunked_prefill_request_id}
 
     def _dynamic_step_context_init(
         self,
@@ -115,12 +113,14 @@ class Controller(TextGenerationController):
         return super()._run_async_sched_prepare()
 
     def _dynamic_step_sample_logits(self, sequence_lengths: Tensor | None = None) -> None:
-        rows, context = self._active_rows(), self._context
+        rows, context = self._context.active_rows, self._context
         count = rows.stop - rows.start
         # With asynchronous scheduling the context is a step ahead, and Megatron passes this step's lengths.
         positions = context.get_active_sequence_lengths() if sequence_lengths is None else sequence_lengths
-        settings = {name: context.request_metadata[name][rows] for name in ("temperature", "top_k", "top_p", "seed")}
-        tokens, logprobs = self._sampler(self._all_logits_cuda[0, :count], positions, **settings)
+        settings = {name: context.request_metadata[name][rows] for name in ("temperature", "top_k", "top_p")}
+        logits = self._all_logits_cuda[0, :count][:, : self._real_vocab_size]
+        draws = uniform(context.request_metadata["seed"][rows], positions)
+        tokens, logprobs = choose_tokens(logits, draws, has_raw_logprobs=self._is_raw, **settings)
         self._sampled_tokens_cuda[:count].copy_(tokens)
         self._host_logprobs[:count].copy_(logprobs, non_blocking=True)
 
@@ -145,8 +145,16 @@ class Controller(TextGenerationController):
         if ids[-1] == self._context.chunked_prefill_request_id:  # its prompt is still being read
             ids.pop()
         self.tokens_sampled += len(ids)
-        sampled = self._host_tokens[: len(ids)].tolist(), self._host_logprobs[: len(ids)].tolist()
-        if stopped := self.responses.extend(ids, *sampled):
+        tokens, logprobs = self._host_tokens[: len(ids)].tolist(), self._host_logprobs[: len(ids)].tolist()
+        stopped = []
+        for request_id, token, logprob in zip(ids, tokens, logprobs, strict=True):
+            response = self.responses[request_id]
+            response.tokens.append(token)
+            response.logprobs.append(logprob)
+            if response.stop_words is not None and response.stop_words.end(response.tokens):
+                response.finish_reason = "stop"
+                stopped.append(ids.index(request_id))
+        if stopped:
             goes_on[stopped] = 0
 
     def _compact_async_sched_forward(self, survivors: Tensor) -> None:

@@ -1,19 +1,26 @@
-"""Megatron's engine, with this package's cache keys, and without its work on each token for features not in use."""
+"""Megatron's engine, with this package's cache keys and metrics, and without its work for features not in use."""
 
 import copy
+import itertools
 from asyncio import Future
+from collections import defaultdict
 
 import torch
 from megatron.core.inference.engines.dynamic.requests import RequestEntry, _weight_scoped_salt
 from megatron.core.inference.engines.dynamic_engine import DynamicInferenceEngine
+from megatron.core.inference.inference_request import DynamicInferenceEventType as Event
 from megatron.core.inference.inference_request import DynamicInferenceRequest, Status
 from megatron.core.inference.sampling_params import SamplingParams
 from megatron.core.parallel_state import get_global_memory_buffer
+from megatron.training.config.inference_config import InferenceSetupConfig
 from torch import Tensor
 
 from megatron_rl.generation.megatron.controller import Controller
 from megatron_rl.generation.megatron.group_context import GroupContext
 from megatron_rl.generation.protocol import Request
+
+TOTALS = ("inference/evictions", "inference/tokens_read_again")
+"""These are sums over a rollout batch and its replicas. All others are means."""
 
 
 class _Params(SamplingParams):
@@ -25,7 +32,6 @@ class _Params(SamplingParams):
 
 class Engine(DynamicInferenceEngine):
     def __init__(self, controller: Controller, context: GroupContext) -> None:
-        self.image_keys: dict[int, str] = {}
         super().__init__(controller=controller, context=context)
         self.captures = 0
 
@@ -34,7 +40,6 @@ class Engine(DynamicInferenceEngine):
         prompt, hashes = torch.tensor(requests[0].prompt_tokens, dtype=torch.int64), list[int]()
         salt = _weight_scoped_salt(self._weight_epoch, None)
         for request in requests:
-            self.image_keys[request.id] = " ".join(image.digest for image in request.images)
             added = DynamicInferenceRequest(
                 request_id=request.id,
                 uid=str(request.id),
@@ -75,7 +80,8 @@ class Engine(DynamicInferenceEngine):
 
     def _salt_with_images(self, request: DynamicInferenceRequest) -> None:
         """The prefix cache knows a block by its tokens, which are the same for any two images of one size."""
-        key, salt = self.image_keys.get(request.request_id), request.block_hash_salt or ""
+        key = " ".join(image.digest for image in self.context.siblings[request.request_id].images)
+        salt = request.block_hash_salt or ""
         if key and not salt.endswith(key):
             request.resalt_block_hashes(f"{salt} {key}")
 
@@ -103,3 +109,47 @@ class Engine(DynamicInferenceEngine):
             return super()._finalize_request(entry)
         self.finished_request_count += 1
         return entry.record[0]
+
+
+class EngineStatistics:
+    """Megatron would send each engine step to W&B as a step of its own, after which W&B drops training's."""
+
+    def __init__(self, setup: InferenceSetupConfig) -> None:
+        self._setup = setup
+        self._sums: dict[str, list[float]] = defaultdict(lambda: [0.0, 0])
+        self._totals = self._taken = (0, 0)
+
+    def after_step(self, engine: Engine, sampled: int) -> None:
+        self._add("engine_utilisation", sampled / engine.context.max_requests, "throughput")
+        self._totals = engine.evicted_request_count, engine.context.tokens_read_again
+        if engine.captures:
+            self._add("graph_step_share", engine.context.using_cuda_graph_this_step())
+            self._sums["inference/graph_captures"] = [engine.captures, 1]
+        interval = self._setup.inference_logging_step_interval or 1
+        if self._setup.inference_wandb_logging and engine.context.step_count % interval == 0:
+            self._add("waiting_queue_len", len(engine.waiting_request_ids))
+            for name, value in engine.context.get_kvcache_utilization_stats().items():
+                self._add(name, value * (100 if "utilization" in name else 1))  # in percent, as Megatron logs it
+
+    def after_request(self, request: DynamicInferenceRequest) -> None:
+        if self._setup.inference_dynamic_batching_track_paused_request_events:
+            self._add("pauses_per_request", sum(event.type == Event.PAUSE for event in request.events))
+        if self._setup.inference_dynamic_batching_track_generated_token_events:
+            times = [event.timestamp for event in request.events if event.type == Event.GENERATED_TOKEN]
+            if times:
+                self._add("time_to_first_token_s", times[0] - request.events[0].timestamp)
+            for before, after in itertools.pairwise(times):
+                self._add("time_per_token_s", after - before)
+
+    def take(self) -> dict[str, float]:
+        means = {name: total / count for name, (total, count) in self._sums.items()}
+        if utilisation := self._sums.get("throughput/engine_utilisation"):
+            means["throughput/engine_steps"] = utilisation[1]
+        totals = {name: now - then for name, now, then in zip(TOTALS, self._totals, self._taken, strict=True)}
+        self._sums.clear()
+        self._taken = self._totals
+        return means | totals
+
+    def _add(self, name: str, value: float, section: str = "inference") -> None:
+        self._sums[f"{section}/{name}"][0] += value
+        self._sums[f"{section}/{name}"][1] += 1

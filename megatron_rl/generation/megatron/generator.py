@@ -5,35 +5,63 @@ import dataclasses
 import sys
 from collections import deque
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 import torch.distributed as dist
 from megatron.core.inference.config import KVCacheManagementMode
 from megatron.core.inference.inference_request import DynamicInferenceRequest, Status
+from megatron.core.inference.model_inference_wrappers.gpt.gpt_inference_wrapper import GPTInferenceWrapper
 from megatron.core.transformer import MegatronModule
 from megatron.core.transformer.cuda_graphs import delete_cuda_graphs
 from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
+from megatron.training.config.inference_config import InferenceSetupConfig
 
 from megatron_rl.device.offload import unified_pool
 from megatron_rl.device.patches.fp8 import prepare_for_generation
 from megatron_rl.device.patches.generation import record_routes_only_of
 from megatron_rl.device.patches.whole_sequences import WholeSequences
 from megatron_rl.envs.images import required
-from megatron_rl.generation.megatron.controller import Controller
-from megatron_rl.generation.megatron.engine import Engine
+from megatron_rl.envs.prompting import Tokenizer
+from megatron_rl.generation.megatron.controller import Controller, ImageWrapper
+from megatron_rl.generation.megatron.engine import Engine, EngineStatistics
+from megatron_rl.generation.megatron.graphs import Graphs
 from megatron_rl.generation.megatron.group_context import GroupContext, Siblings
 from megatron_rl.generation.megatron.host_groups import Lockstep, StepSizes, on_host
-from megatron_rl.generation.megatron.image_wrapper import ImageWrapper
-from megatron_rl.generation.megatron.settings import EngineSettings
-from megatron_rl.generation.megatron.statistics import EngineStatistics
 from megatron_rl.generation.protocol import Request
-from megatron_rl.rollout import Completion, Image
+from megatron_rl.rollout import Completion, Image, image_places
+
+
+@dataclass(frozen=True)
+class EngineSettings:
+    setup: InferenceSetupConfig
+    """The `--inference-*` flags."""
+    vocab_size: int
+    tokenizer: Tokenizer
+    least_cache_gb: float | None = None
+    """If set, the cache may shrink to this, to fit the free memory."""
+    offloads_cache: bool = False
+    """To plain host memory, which Megatron's flags allow only with the fixed addresses that graphs need."""
+    graphs: Graphs | None = None
+
+    @property
+    def cache_stays(self) -> bool:
+        return self.setup.kv_cache_management_mode == "persist" and not self.offloads_cache
+
+    def fitted_to(self, room_gb: float) -> "EngineSettings":
+        if self.least_cache_gb is None:
+            return self
+        room_gb -= self.setup.inference_dynamic_batching_prefix_caching_mamba_gb or 0
+        size = max(self.least_cache_gb, min(room_gb, self.setup.inference_dynamic_batching_buffer_size_gb))
+        return dataclasses.replace(
+            self, setup=dataclasses.replace(self.setup, inference_dynamic_batching_buffer_size_gb=size)
+        )
 
 
 class EngineGenerator:
     def __init__(self, model: MegatronModule, settings: EngineSettings) -> None:
-        self.statistics = EngineStatistics(settings.setup)
+        self._statistics = EngineStatistics(settings.setup)
         self._model, self._vision = model, settings.tokenizer.vision
         groups, has_experts = unwrap_model(model).pg_collection, bool(model.config.num_moe_experts)
         self._lockstep = Lockstep(groups, has_experts)
@@ -50,10 +78,11 @@ class EngineGenerator:
         if config.unified_memory_level:
             unified_pool()
         self._graphs, self._whole_sequences = settings.graphs, WholeSequences(model)
+        is_raw = settings.setup.inference_dynamic_batching_logprobs_mode == "raw_logprobs"
         with self._set_for_generation():
             self._context = GroupContext(model.config, config)
-            self._wrapper = ImageWrapper(model, self._context)
-            self._controller = Controller(self._wrapper, settings)
+            wrapper = ImageWrapper(model, self._context) if self._vision else GPTInferenceWrapper(model, self._context)
+            self._controller = Controller(wrapper, settings.tokenizer, settings.vocab_size, is_raw)
             self._engine = Engine(self._controller, self._context)
         if has_experts and self._graphs is not None:
             self._context.set_ep_zmq_communicator(StepSizes(on_host(groups.ep)))
@@ -67,6 +96,9 @@ class EngineGenerator:
     @property
     def tokens_sampled(self) -> int:
         return self._controller.tokens_sampled
+
+    def take_metrics(self) -> dict[str, float]:
+        return self._statistics.take()
 
     @contextlib.contextmanager
     def serving(self, policy_version: int, exactly: bool = False) -> Iterator[None]:
@@ -123,7 +155,7 @@ class EngineGenerator:
     def _advance(self) -> list[Completion]:
         before = self.tokens_sampled
         finished = self._engine.step_modern()["finished_requests"]
-        self.statistics.after_step(self._engine, self.tokens_sampled - before)
+        self._statistics.after_step(self._engine, self.tokens_sampled - before)
         return list(map(self._completion, finished, self._routes(finished)))
 
     def _note_version(self, version: int) -> None:
@@ -149,7 +181,8 @@ class EngineGenerator:
             self._send_ahead(self._queued.popleft())
 
     def _send_ahead(self, group: list[Request]) -> None:
-        siblings = Siblings(len(group[0].prompt_tokens))
+        prompt, images = group[0].prompt_tokens, group[0].images
+        siblings = Siblings(len(prompt), images, image_places(prompt, images) if images else [])
         self._context.siblings |= {request.id: siblings for request in group}
         self._add(group[:1])
         if len(group) > 1:
@@ -157,17 +190,15 @@ class EngineGenerator:
 
     def _add(self, requests: list[Request]) -> None:
         for request in requests:
-            self._controller.responses.begin(request, self._policy_version)
-            self._wrapper.show(request)
+            self._controller.begin(request, self._policy_version)
         self._engine.add(requests)
 
     def _completion(self, request: DynamicInferenceRequest, routes: np.ndarray | None) -> Completion:
-        del self._context.siblings[request.request_id], self._engine.image_keys[request.request_id]
-        self._wrapper.forget(request.request_id)
+        del self._context.siblings[request.request_id]
         if request.status != Status.COMPLETED:
             raise RuntimeError(f"the inference engine refused a request: {request.events}")
-        self.statistics.after_request(request)
-        return self._controller.responses.complete(request.request_id, request.finish_reason, routes)
+        self._statistics.after_request(request)
+        return self._controller.complete(request.request_id, request.finish_reason, routes)
 
     def _routes(self, requests: list[DynamicInferenceRequest]) -> list[np.ndarray | None]:
         """Each pipeline stage has recorded its own layers."""

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_rl.device.cpu.memory import use_small_pages
 from megatron_rl.device.gpu.kernel_choice import generation_kernel
 from megatron_rl.device.machine import upload
+from megatron_rl.rollout import Image
 
 
 @dataclasses.dataclass
@@ -20,6 +21,8 @@ class Siblings:
     """Requests with one prompt."""
 
     prompt_length: int
+    images: tuple[Image, ...]
+    image_places: list[int]
     donors: list[int] = dataclasses.field(default_factory=list)
     """The ids of those that today's weights have begun to read."""
 
@@ -43,6 +46,10 @@ class GroupContext(DynamicInferenceContext):
         """After an eviction, or after the cache was freed for training."""
         kernel = generation_kernel(model_config.params_dtype, model_config.kv_channels, self.block_size_tokens)
         self._uses_flash_attn = kernel == "flash-attn"
+
+    @property
+    def active_rows(self) -> slice:
+        return slice(self.paused_request_count, self.total_request_count)
 
     def round_up_tokens(self, value: int, tp_size: int | None = None) -> int:
         """Megatron would round for training's tensor-parallel size, and this model may have another."""

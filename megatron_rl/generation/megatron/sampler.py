@@ -8,25 +8,20 @@ from torch import Tensor
 from megatron_rl.device import machine
 
 
-class Sampler:
-    def __init__(self, vocab_size: int, has_raw_logprobs: bool = False) -> None:
-        self._vocab_size, self._has_raw_logprobs = vocab_size, has_raw_logprobs
+def choose_tokens(
+    logits: Tensor, draws: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, has_raw_logprobs: bool
+) -> tuple[Tensor, Tensor]:
+    """A token for each row, and its log-prob. All but the logits are host tensors."""
+    if machine.has_gpu():
+        from megatron_rl.device.gpu.kernels import sampler as in_triton
 
-    def __call__(
-        self, logits: Tensor, positions: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, seed: Tensor
-    ) -> tuple[Tensor, Tensor]:
-        """A token for each row, and its log-prob. All but the logits are host tensors."""
-        logits, draws = logits[:, : self._vocab_size], uniform(seed, positions)
-        if machine.has_gpu():
-            from megatron_rl.device.gpu.kernels import sampler as in_triton
-
-            truncates = bool(top_k.any() or top_p.any())
-            draws, temperature, top_k, top_p = _upload_together(draws, temperature, top_k, top_p)
-            return in_triton.sample(logits, temperature, top_k, top_p, draws, self._has_raw_logprobs, truncates)
-        tokens, logprobs = sample(logits, temperature, top_k, top_p, draws)
-        if self._has_raw_logprobs and (temperature != 1).any():
-            logprobs = logits.float().log_softmax(dim=1)
-        return tokens, logprobs.gather(1, tokens[:, None]).squeeze(1)
+        truncates = bool(top_k.any() or top_p.any())
+        draws, temperature, top_k, top_p = _upload_together(draws, temperature, top_k, top_p)
+        return in_triton.sample(logits, temperature, top_k, top_p, draws, has_raw_logprobs, truncates)
+    tokens, logprobs = sample(logits, temperature, top_k, top_p, draws)
+    if has_raw_logprobs and (temperature != 1).any():
+        logprobs = logits.float().log_softmax(dim=1)
+    return tokens, logprobs.gather(1, tokens[:, None]).squeeze(1)
 
 
 def _upload_together(*vectors: Tensor) -> list[Tensor]:

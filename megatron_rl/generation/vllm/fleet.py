@@ -11,9 +11,12 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import Awaitable, Callable, Container
+from dataclasses import dataclass
+from pathlib import Path
 
+from megatron_rl.envs.prompting import Tokenizer
 from megatron_rl.errors import Outage, UserError
-from megatron_rl.generation.protocol import Request
+from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.vllm.server import (
     ATTEMPTS,
     OLDEST_VERSION,
@@ -23,11 +26,12 @@ from megatron_rl.generation.vllm.server import (
     Server,
     pause_after,
 )
-from megatron_rl.generation.vllm.settings import VllmSettings
+from megatron_rl.models.huggingface import HuggingFaceModel
 
 type Load = Callable[[Server, bool], Awaitable[None]]
 """Puts one version's weights into a paused server. The flag says that its process is new to this run."""
 
+RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 _OURS = "megatron_rl"
 UNSEEDED = ":unseeded"
 """A label ends with this to tell every rank that the server must get no seeds."""
@@ -35,6 +39,27 @@ _ENGINES = ":engines="
 """In a label, this tells every rank how many data-parallel engines the server has."""
 _LEAD_FOR_A_SHARED_PROMPT = 16  # how many more requests an engine may have, and still get one whose prompt it knows
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many ranks have requests
+
+
+def fitting_modes(sampling: Sampling, temperature: float) -> tuple[str, ...]:
+    """The `--logprobs-mode`s that give a trainer's log-probs at `temperature`, which know no top-k or top-p."""
+    truncates = sampling.temperature > 0 and (sampling.top_k > 0 or 0 < sampling.top_p < 1)
+    fits = {PROCESSED: not truncates and temperature == sampling.logprob_temperature, RAW: temperature == 1}
+    return tuple(mode for mode in fits if fits[mode])
+
+
+@dataclass(frozen=True)
+class VllmSettings:
+    urls: tuple[str, ...]
+    model: HuggingFaceModel
+    tokenizer: Tokenizer
+    max_length: int
+    logprobs_modes: tuple[str, ...]
+    """Those that fit. With none, the servers' log-probs are dropped."""
+    weights_dir: Path | None
+    """None if the weights go by NCCL."""
+    push_interval: int = 1
+    timeout: float = 600.0
 
 
 class Member:
@@ -212,21 +237,37 @@ class Fleet:
         except Fault as fault:
             member.fault = str(fault)
             member.refusals += isinstance(fault, ErrorReply)
-            if member.refusals >= ATTEMPTS:
-                raise self._cannot_load(member) from None
-            return False
+            if member.refusals < ATTEMPTS:
+                return False
+            failure = f"{ATTEMPTS} pushes in a row failed; last, {member.fault}"
+            folder = f", and that it can read {self._settings.weights_dir}" if self._settings.weights_dir else ""
+            advice = f"check that it serves the architecture of {self._settings.model.name}{folder}"
+            raise (Outage(failure) if member.has_served else UserError(f"{failure}; {advice}")) from None
         member.refusals = 0
         if is_new and member.has_served:
             self._warn(f"{server.url} was restarted, and has been given the weights of step {version} again")
         return True
 
-    def _check(self, member: Member, description: Description) -> None:
-        url = member.server.url
-        if description.is_too_old and not (member.has_served or member.refusals):
-            self._warn(
-                f"{url} runs vLLM {description.version}, which is not supported; start {OLDEST_VERSION} or later"
+    def _check(self, member: Member, server: Description) -> None:
+        url, settings = member.server.url, self._settings
+        if server.is_too_old and not (member.has_served or member.refusals):
+            self._warn(f"{url} runs vLLM {server.version}, which is not supported; start {OLDEST_VERSION} or later")
+        modes = settings.logprobs_modes or (PROCESSED, RAW)
+        if server.logprobs_mode not in modes:
+            raise UserError(
+                f"{url} reports {server.logprobs_mode}, which with these sampling settings are not the trainer's "
+                f"log-probs; start it with --logprobs-mode {modes[0]}"
             )
-        self._settings.check(url, description)
+        if server.max_length < settings.max_length:
+            raise UserError(
+                f"{url} takes {server.max_length} tokens, and sequences may reach {settings.max_length}; raise its "
+                f"--max-model-len, or pass --inference-max-seq-length {server.max_length}"
+            )
+        if settings.weights_dir is None and server.transfer_backend != "nccl":
+            raise UserError(
+                f"""{url} cannot receive weights by NCCL; start it with --weight-transfer-config '{{"backend": """
+                """"nccl"}', or pass --rl-vllm-push folder"""
+            )
 
     async def _until(self, holds: Callable[[], bool]) -> bool:
         with contextlib.suppress(TimeoutError):
@@ -243,9 +284,3 @@ class Fleet:
         return Outage(
             f"no vLLM server has been usable for {self._settings.timeout:g} s (--rl-vllm-timeout): {self._faults()}"
         )
-
-    def _cannot_load(self, member: Member) -> Exception:
-        failure = f"{ATTEMPTS} pushes in a row failed; last, {member.fault}"
-        folder = f", and that it can read {self._settings.weights_dir}" if self._settings.weights_dir else ""
-        advice = f"check that it serves the architecture of {self._settings.model.name}{folder}"
-        return Outage(failure) if member.has_served else UserError(f"{failure}; {advice}")

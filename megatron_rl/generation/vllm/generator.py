@@ -9,50 +9,22 @@ import resource
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Container, Iterator
-from dataclasses import dataclass, field
-from typing import Protocol
+from dataclasses import dataclass
 
 import numpy as np
+import torch
 
 from megatron_rl.errors import Outage
+from megatron_rl.generation.loops import Background
 from megatron_rl.generation.protocol import Request
-from megatron_rl.generation.stop_words import Pieces, StopWords
-from megatron_rl.generation.vllm.background import Background
-from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Load, Member
+from megatron_rl.generation.response import Pieces, Response
+from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Member, VllmSettings
 from megatron_rl.generation.vllm.server import ATTEMPTS, Fault, pause_after
-from megatron_rl.generation.vllm.settings import VllmSettings
-from megatron_rl.rollout import Completion, FinishReason, Image, Rollout
+from megatron_rl.generation.vllm.transfer import Everyone, FolderTransfer, NcclTransfer, Tensors
+from megatron_rl.rollout import Completion, Image, Rollout
 
 _STEP_SECONDS = 0.5
 _MOST_OPEN_FILES = 2**16
-
-
-class Transfer(Protocol):
-    def publish(self, version: int) -> Load:
-        """Every rank calls this. The first rank's result works from any thread, however the policy moves on."""
-
-    def retire(self) -> None:
-        """On the first rank: forget all but the last version."""
-
-    def close(self) -> None: ...
-
-
-class Everyone(Protocol):
-    """All the ranks of the run."""
-
-    rank: int
-
-    def gather[T](self, value: T) -> list[T]: ...
-
-
-@dataclass
-class _Response:
-    request: Request
-    stop_words: StopWords | None
-    tokens: list[int] = field(default_factory=list)
-    logprobs: list[float] = field(default_factory=list)
-    versions: list[tuple[int, int]] = field(default_factory=list)
-    finish_reason: FinishReason | None = None
 
 
 @dataclass(frozen=True)
@@ -65,25 +37,12 @@ class Probe:
     fault: str = ""
 
 
-class VllmStatistics:
-    def __init__(self, fleet: Fleet) -> None:
-        self.retries, self.push_seconds, self._fleet = 0, 0.0, fleet
-
-    def take(self) -> dict[str, float]:
-        metrics = {
-            "vllm/servers_ready": sum(member.label is not None for member in self._fleet.members),
-            "vllm/retries": self.retries,
-            "time/push_weights": self.push_seconds,
-        }
-        self.retries, self.push_seconds = 0, 0.0
-        return metrics
-
-
 class VllmGenerator:
     def __init__(
         self,
         settings: VllmSettings,
-        transfer: Transfer,
+        tensors: Tensors,
+        dtype: torch.dtype,
         everyone: Everyone,
         beat: Callable[[], None] = lambda: None,
         warn: Callable[[str], None] = lambda line: None,
@@ -92,16 +51,30 @@ class VllmGenerator:
     ) -> None:
         """Every rank makes one."""
         self.tokens_sampled = 0
-        self._settings, self._transfer, self._everyone = settings, transfer, everyone
+        self._settings, self._everyone = settings, everyone
+        self._transfer = (
+            NcclTransfer(tensors, dtype, everyone)
+            if settings.weights_dir is None
+            else FolderTransfer(settings.weights_dir, settings.model, tensors, dtype, everyone)
+        )
         self._beat, self._must_stop, self._after_push = beat, must_stop, after_push
         self._fleet = Fleet(settings, everyone.gather(uuid.uuid4().hex)[0], everyone.rank, warn)
-        self.statistics = VllmStatistics(self._fleet)
+        self._retries, self._push_seconds = 0, 0.0
         self._finished: queue.SimpleQueue[Completion | None] = queue.SimpleQueue()
         self._error: Exception | None = None
         self._connections = asyncio.Semaphore(_allow_open_files() // 2)
         self._background = Background(beat)
         self._is_watching = False
         self._pieces = Pieces(settings.tokenizer)
+
+    def take_metrics(self) -> dict[str, float]:
+        metrics = {
+            "vllm/servers_ready": sum(member.label is not None for member in self._fleet.members),
+            "vllm/retries": self._retries,
+            "time/push_weights": self._push_seconds,
+        }
+        self._retries, self._push_seconds = 0, 0.0
+        return metrics
 
     @contextlib.contextmanager
     def serving(self, policy_version: int, exactly: bool = False) -> Iterator[None]:
@@ -142,7 +115,7 @@ class VllmGenerator:
         fleet = self._fleet
 
         async def ask(member: Member) -> Probe:
-            url, response = member.server.url, _Response(request, self._pieces.watch(request.stop))
+            url, response = member.server.url, Response(request, self._pieces.watch(request.stop))
             try:
                 async with asyncio.timeout(seconds):
                     fault = member.fault if member.label is None else await self._stream(response, member)
@@ -190,7 +163,7 @@ class VllmGenerator:
             self._transfer.retire()
         self._everyone.gather(None)
         self._background.run(fleet.look_again())
-        self.statistics.push_seconds += time.perf_counter() - started
+        self._push_seconds += time.perf_counter() - started
 
     def _watch(self) -> None:
         """Ranks that have no requests leave the servers alone."""
@@ -213,7 +186,7 @@ class VllmGenerator:
 
     async def _complete(self, request: Request) -> Completion:
         """However often its stream is cut, by a push or by a fault, a response goes on from its tokens so far."""
-        response, fleet, failed_on = _Response(request, self._pieces.watch(request.stop)), self._fleet, list[Member]()
+        response, fleet, failed_on = Response(request, self._pieces.watch(request.stop)), self._fleet, list[Member]()
         while response.finish_reason is None:
             member, engine = await fleet.choose(request, failed_on)
             had, version = len(response.tokens), fleet.version
@@ -221,17 +194,15 @@ class VllmGenerator:
             if len(response.tokens) > had:
                 failed_on.clear()
             if fault is not None and response.finish_reason is None and version == fleet.version:
-                self.statistics.retries += 1
+                self._retries += 1
                 failed_on.append(member)
                 member.doubt(fault)
                 if len(failed_on) >= ATTEMPTS:
                     raise Outage(f"a request to vLLM failed {ATTEMPTS} times in a row; last, {fault}")
                 await asyncio.sleep(pause_after(len(failed_on), self._settings.timeout))
-        (_, first), *later = response.versions
-        tokens, logprobs, reason = response.tokens, response.logprobs, response.finish_reason
-        return Completion(request.id, tokens, logprobs, reason, first, later_versions=tuple(later))
+        return response.completion(response.finish_reason)
 
-    async def _stream(self, response: _Response, member: Member, engine: int | None = None) -> str | None:
+    async def _stream(self, response: Response, member: Member, engine: int | None = None) -> str | None:
         """What went wrong, if anything. The reading is a task of its own, which the fleet may cancel."""
         assert member.label is not None and self._fleet.version is not None
         if not member.streams:
@@ -251,9 +222,10 @@ class VllmGenerator:
             member.streams_by_engine[engine] -= 1
 
     async def _read(
-        self, response: _Response, member: Member, engine: int | None, label: str, version: int
+        self, response: Response, member: Member, engine: int | None, label: str, version: int
     ) -> str | None:
         request, had = response.request, len(response.tokens)
+        response.versions[had] = version
         prompt = request.prompt_tokens + response.tokens
         # vLLM may begin a seed's draws anew with each request, and a continuation must not repeat them.
         seed = int(np.random.SeedSequence([request.seed, len(prompt)]).generate_state(1, np.uint64)[0]) >> 1
@@ -270,16 +242,14 @@ class VllmGenerator:
                     return member.fault
                 member.heard_at = time.monotonic()
                 for token, logprob in sampled:
-                    self._append(response, token, logprob, version)
+                    self._append(response, token, logprob)
                     if response.finish_reason is not None:
                         return None
         return f"{member.server.url} ended a response early"
 
-    def _append(self, response: _Response, token: int, logprob: float | None, version: int) -> None:
+    def _append(self, response: Response, token: int, logprob: float | None) -> None:
         if logprob is None or not math.isfinite(logprob):
             raise RuntimeError("vLLM's logits are NaN or infinite, so the policy's weights are damaged or diverged")
-        if not response.versions or response.versions[-1][1] != version:
-            response.versions.append((len(response.tokens), version))
         response.tokens.append(token)
         response.logprobs.append(logprob)
         self.tokens_sampled += 1

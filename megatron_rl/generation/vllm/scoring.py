@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from megatron_rl.errors import Outage
-from megatron_rl.generation.vllm.background import Background
+from megatron_rl.generation.loops import Background
 from megatron_rl.generation.vllm.server import ATTEMPTS, ErrorReply, Fault, Server, pause_after
 from megatron_rl.rollout import Image, Rollout
 

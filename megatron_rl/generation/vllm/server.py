@@ -121,11 +121,9 @@ class Server:
             "stop_token_ids": stop_tokens,
             "logprobs": 0,
         }
-        if images:
-            path, body = _IMAGE_ROUTE, {**_prompt_with_images(prompt, images), "sampling_params": params}
-        else:
-            path = "/v1/completions"
-            body = {"prompt": prompt, **params, "return_token_ids": True, "return_tokens_as_token_ids": True}
+        path, body = _generation_call(prompt, images, params)
+        if not images:
+            body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         is_checked = not images
         # No limit on a read: a request may queue behind others for long, and the fleet watches the server.
         timeout, tokens = httpx.Timeout(self.timeout, read=None), len(prompt) + count
@@ -147,11 +145,7 @@ class Server:
 
     async def score(self, tokens: list[int], model: str | None, images: Sequence[Image] = ()) -> list[float]:
         """The log-prob of each token but the first, at temperature 1."""
-        params = {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0}
-        if images:
-            path, body = _IMAGE_ROUTE, {**_prompt_with_images(tokens, images), "sampling_params": params}
-        else:
-            path, body = "/v1/completions", {"prompt": tokens, **params}
+        path, body = _generation_call(tokens, images, {"max_tokens": 1, "temperature": 0, "prompt_logprobs": 0})
         async with self._answer("POST", path, body | {"model": model}, self.timeout, len(tokens)) as answer:
             if images:
                 _check_expansion(self.url, answer["prompt_token_ids"], tokens)
@@ -223,8 +217,11 @@ class Server:
         return ErrorReply(answer)
 
 
-def _prompt_with_images(tokens: list[int], images: Sequence[Image]) -> dict[str, object]:
-    """The files, and one placeholder for each. The server expands the first ones, so any sampled ones stay tokens."""
+def _generation_call(tokens: list[int], images: Sequence[Image], params: JsonObject) -> tuple[str, JsonObject]:
+    """Its path and body. An image goes as its file and one placeholder. The server expands the first placeholders,
+    so any sampled ones stay tokens."""
+    if not images:
+        return "/v1/completions", {"prompt": tokens, **params}
     short, parts, rest = [], [], tokens
     for image in images:
         start = rest.index(image.placeholder) - image.tokens.index(image.placeholder)
@@ -232,7 +229,8 @@ def _prompt_with_images(tokens: list[int], images: Sequence[Image]) -> dict[str,
         rest = rest[start + len(image.tokens) :]
         kind, data = "png" if image.data[1:4] == b"PNG" else "jpeg", base64.b64encode(image.data).decode()
         parts.append({"type": "image_url", "url": f"data:image/{kind};base64,{data}"})
-    return {"token_ids": short + rest, "content_parts": parts, "return_token_ids": True}
+    body = {"token_ids": short + rest, "content_parts": parts, "return_token_ids": True, "sampling_params": params}
+    return _IMAGE_ROUTE, body
 
 
 def _check_expansion(url: str, theirs: list[int], ours: list[int]) -> None:

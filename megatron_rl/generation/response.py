@@ -1,9 +1,15 @@
-"""Finding stop words as a response grows, without decoding it at every token."""
+"""A response as it grows, and finding its stop words without decoding it at every token."""
 
 import functools
+import itertools
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
 
 from megatron_rl.envs.prompting import Tokenizer, stop_word_in, stop_word_reach
+from megatron_rl.generation.protocol import Request
+from megatron_rl.rollout import Completion, FinishReason
 
 _PART_OF_A_CHARACTER = "\ufffd"
 
@@ -42,9 +48,22 @@ class StopWords:
         self._tail = tail = self._tail[-self._reach :] + piece
         for sign in self._signs:
             if sign in tail:
-                return self._is_in(tokens)
+                return stop_word_in(tokens[-self._reach :], self._words, self._pieces.tokenizer) is not None
         # A special token has no piece, and is a stop word only as a whole.
         return not piece and self._pieces.special(tokens[-1]) in self._words
 
-    def _is_in(self, tokens: list[int]) -> bool:
-        return stop_word_in(tokens[-self._reach :], self._words, self._pieces.tokenizer) is not None
+
+@dataclass(slots=True)
+class Response:
+    request: Request
+    stop_words: StopWords | None
+    versions: dict[int, int] = field(default_factory=dict)
+    """The policy's versions, by the token at which each begins."""
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    finish_reason: FinishReason | None = None
+
+    def completion(self, reason: FinishReason, routes: np.ndarray | None = None) -> Completion:
+        runs = [run for run in self.versions.items() if run[0] < len(self.tokens)]
+        (_, first), *later = (next(same) for _, same in itertools.groupby(runs, key=lambda run: run[1]))
+        return Completion(self.request.id, self.tokens, self.logprobs, reason, first, routes, tuple(later))

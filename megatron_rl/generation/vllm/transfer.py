@@ -1,16 +1,17 @@
-"""Weights to the servers by vLLM's weight-transfer API, over NCCL. Not yet run on a GPU.
+"""Weights to the servers, through a folder that they share with the trainer, or over NCCL.
 
-The first rank keeps the last version in host memory, so that it can serve a restarted server while training goes on.
+Every rank calls `publish`. The first rank's result works from any thread, however the policy moves on, and its
+`retire` forgets all but the last version.
 """
 
 import asyncio
-import concurrent.futures
 import contextlib
 import functools
+import shutil
 import socket
-import threading
-from collections.abc import Callable
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import TYPE_CHECKING, Protocol
 
 import httpx
 import torch
@@ -18,17 +19,61 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.generation.loops import DaemonThreads
 from megatron_rl.generation.vllm.fleet import Load
-from megatron_rl.generation.vllm.folder import Tensors
-from megatron_rl.generation.vllm.generator import Everyone
 from megatron_rl.generation.vllm.server import ErrorReply, Fault, Server
+from megatron_rl.models.export import write_export
+from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.storage.checkpoints import iteration_name
 
 if TYPE_CHECKING:
     from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
 
+type Tensors = Callable[[], Iterable[tuple[str, Tensor]]]
+"""The policy's present weights under their Hugging Face names, each on one rank."""
+
+
+class Everyone(Protocol):
+    """All the ranks of the run."""
+
+    rank: int
+
+    def gather[T](self, value: T) -> list[T]: ...
+
+
+class FolderTransfer:
+    """Each version is an export of its own, which appears only once it is whole."""
+
+    def __init__(
+        self, folder: Path, model: HuggingFaceModel, tensors: Tensors, dtype: torch.dtype, everyone: Everyone
+    ) -> None:
+        self._folder, self._model, self._tensors, self._dtype, self._everyone = folder, model, tensors, dtype, everyone
+        self._last: Path | None = None
+
+    def publish(self, version: int) -> Load:
+        self._last = self._folder / iteration_name(version)
+        write_export(self._model, self._tensors(), self._last, self._dtype, self._everyone.rank, self._everyone.gather)
+        return functools.partial(_reload, self._last)
+
+    def retire(self) -> None:
+        for path in self._folder.glob("*iter_*"):
+            if path != self._last:
+                shutil.rmtree(path, ignore_errors=True)
+
+    def close(self) -> None:
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+async def _reload(path: Path, server: Server, is_new: bool) -> None:
+    await server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})
+
 
 class NcclTransfer:
-    """Each server has a group of its own with the first rank, so that one that dies leaves the others' intact."""
+    """By vLLM's weight-transfer API. Not yet run on a GPU.
+
+    The first rank keeps the last version in host memory, so that it can serve a restarted server while training goes
+    on. It has a group with each server, so that one that dies leaves the others' intact.
+    """
 
     def __init__(self, tensors: Tensors, dtype: torch.dtype, everyone: Everyone) -> None:
         self._tensors, self._dtype, self._everyone, self._device = tensors, dtype, everyone, current_device()
@@ -90,18 +135,16 @@ class NcclTransfer:
 
     async def _meet[T](self, server: Server, path: str, body: object, own_side: Callable[[], T]) -> T:
         """The call and `own_side` each block until the other has come. If the server dies, NCCL may never return."""
-        outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        outcome.set_running_or_notify_cancel()
 
-        def work() -> None:
+        def work() -> T:
             try:
                 if self._device.type == "cuda":
                     torch.cuda.set_device(self._device)
-                outcome.set_result(own_side())
+                return own_side()
             except Exception as error:
-                outcome.set_exception(ErrorReply(f"the NCCL transfer to {server.url} failed ({error!r})"))
+                raise ErrorReply(f"the NCCL transfer to {server.url} failed ({error!r})") from None
 
-        threading.Thread(target=work, name="vllm-transfer", daemon=True).start()
+        outcome = DaemonThreads(thread_name_prefix="vllm-transfer").submit(work)
         try:
             async with asyncio.timeout(server.timeout):
                 return (await asyncio.gather(asyncio.wrap_future(outcome), server.call(path, body)))[0]
