@@ -5,9 +5,11 @@ values are the same under any layout, and only `rank` numbers a token pass betwe
 """
 
 import contextlib
+import json
 import zlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -17,20 +19,10 @@ from megatron.core.transformer import MegatronModule
 from megatron.core.utils import unwrap_model
 from torch import Tensor, nn
 
+from megatron_rl.models.export import Gather, folder_appearing_whole, save_tensors, write_files
 from megatron_rl.models.families import Source
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.weights import cut, source_of
-
-import json
-from collections.abc import Iterable, Iterator
-from pathlib import Path
-
-import torch
-from megatron.core.models.gpt import GPTModel
-from torch import Tensor
-
-from megatron_rl.models.export import Gather, folder_appearing_whole, save_tensors, write_files
-from megatron_rl.models.huggingface import HuggingFaceModel
 
 type _Output = tuple[Tensor, Tensor | None]
 """What Megatron's linear layers return: the result, and any bias that is yet to be added."""
@@ -181,8 +173,6 @@ def adapters_off(model: list[GPTModel]) -> Iterator[None]:
     switch(True)
 
 
-
-
 def by_module(tensors: Iterable[tuple[str, Tensor]]) -> dict[str, Tensor]:
     """From a model's or a checkpoint's names to those like `model.layers.0.self_attn.q_proj.lora_A`."""
     own = ((name.removeprefix("adapters."), tensor) for name, tensor in tensors if is_adapter(name))
@@ -222,6 +212,7 @@ def write_adapter(
 
 
 def merged(lora: Lora, model: HuggingFaceModel, adapters: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+    """The starting model's tensors, with the adapters added in."""
     for name in model.tensor_names():
         tensor, module = model.tensor(name), name.removesuffix(".weight")
         if (down := adapters.get(f"{module}.lora_A")) is not None:

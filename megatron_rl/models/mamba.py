@@ -12,7 +12,6 @@ from torch import Tensor
 
 from megatron_rl.models.attention import BinParams
 
-
 _CHUNK = 64
 
 
@@ -101,8 +100,6 @@ class TorchMixer(MambaMixer):
     def _gate(self, output: Tensor, projected: Tensor) -> Tensor:
         gate = projected[..., : self.d_inner_local_tp]
         return self.norm(output.view_as(gate), gate)
-
-
 
 
 def convolve(inputs: Tensor, window: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:

@@ -79,7 +79,8 @@ def build_bin(
     unit = sharding.chunks * sharding.multiple
     least_rows, sequences = sharding.fixed or (1, len(trees))
     padding = -(-max(rows.count, least_rows) // unit) * unit - rows.count
-    rows.add_padding(padding, sequences + 1 - len(trees))
+    for piece in np.array_split(np.zeros(padding, np.int64), sequences + 1 - len(trees)):
+        rows.add(piece, piece)  # short pieces attend to little
 
     positions = _joined(rows.positions, np.int64)
     chunks = _chunks_by_shard(positions, sharding)
@@ -131,19 +132,14 @@ class _Rows:
 
     def add_tree(self, prompt: np.ndarray, responses: list[np.ndarray]) -> list[np.ndarray]:
         """Returns the row that predicts each token of each response."""
-        first, predictors = self._add(prompt, np.arange(len(prompt))), []
+        first, predictors = self.add(prompt, np.arange(len(prompt))), []
         for response in responses:
-            own = self._add(response[:-1], len(prompt) + np.arange(len(response) - 1))
+            own = self.add(response[:-1], len(prompt) + np.arange(len(response) - 1))
             predictors.append(np.append(first[-1], np.arange(own.start, own.stop)))
         self.prompts.append((first, range(first.stop, self.count)))
         return predictors
 
-    def add_padding(self, count: int, pieces: int) -> None:
-        """Short pieces attend to little."""
-        for piece in np.array_split(np.zeros(count, np.int64), pieces):
-            self._add(piece, piece)
-
-    def _add(self, tokens: np.ndarray, positions: np.ndarray) -> range:
+    def add(self, tokens: np.ndarray, positions: np.ndarray) -> range:
         self.tokens.append(tokens)
         self.positions.append(positions)
         self.segments.append(range(self.count, self.count + len(tokens)))

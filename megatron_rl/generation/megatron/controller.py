@@ -38,11 +38,10 @@ class ImageWrapper(GPTInferenceWrapper):
     def _in_this_step(self) -> tuple[list[int], list[Tensor]]:
         """The step's tokens that stand for images, and their features."""
         context, first_row = self.inference_context, 0
+        active = context.active_rows
         columns = context.request_ids, context.request_kv_length_offsets, context.request_query_lengths
         rows, parts = [], []
-        for request_id, cached, count in zip(
-            *(column[context.active_rows].tolist() for column in columns), strict=True
-        ):
+        for request_id, cached, count in zip(*(column[active].tolist() for column in columns), strict=True):
             siblings = context.siblings.get(request_id)  # a dummy request has none
             if siblings is not None and siblings.images and cached <= siblings.image_places[-1]:
                 places = siblings.image_places
