@@ -36,8 +36,7 @@ from megatron_rl.rollouts.manager import RolloutManager
 from megatron_rl.rollouts.recorder import RolloutRecorder
 from megatron_rl.runtime.ranks import Ranks, ReplicaGroup
 from megatron_rl.storage.state import Backlog, Position
-from megatron_rl.training.batches import Batching
-from megatron_rl.training.packed_batch import PackedBatch
+from megatron_rl.training.batches import Batching, PackedBatch
 
 PAIR_COST = 2 * 4096 / (4096 * 3 * (4096 + 12288))  # Qwen3-8B's
 

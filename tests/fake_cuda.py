@@ -179,7 +179,8 @@ def train(model, algorithm, sharding):
     model.zero_grad()
     bin.reference_logprobs = torch.zeros_like(bin.advantages)
     head = LogProbHead(max_length=64, vocab_size=100, temperature=0.7, with_entropy=algorithm.needs_entropy)
-    micro = step.MicroBatch(bin, SimpleNamespace(totals=Totals(3, 16, 4)), head, algorithm, True, True, 3, {})
+    batch, ranks = SimpleNamespace(bins=[bin], totals=Totals(3, 16, 4)), SimpleNamespace(replica=0, sharding=Sharding())
+    micro = step.MicroBatch(bin, batch, head, algorithm, ranks, 3)
     config = SimpleNamespace(rerun_state_machine=SimpleNamespace(rerun_mode="disabled"))
     with mock.patch.multiple(step, get_timers=mock.MagicMock(), get_run_config=lambda: config), no_waiting():
         output, loss_func = step.forward_step(iter([micro]), model)

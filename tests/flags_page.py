@@ -59,7 +59,7 @@ def _shown(value):
 def _algorithms_default(dest):
     """Under each built-in class that has the flag."""
     values = {}
-    for declared in map(algorithm.Declared.of, algorithm.BUILT_IN):
+    for declared in map(algorithm.Declared, algorithm.BUILT_IN):
         if dest in declared.field_defaults:
             values[type(declared.plain).__name__] = _shown((declared.field_defaults | declared.defaults)[dest])
     if len(set(values.values())) == 1:

@@ -19,7 +19,7 @@ from megatron_rl.device.patching import wrap
 
 PHASES = {
     "save": "megatron_rl.training.saving:Saving.save",
-    "export": "megatron_rl.training.worker:export_policy",
+    "export": "megatron_rl.training.saving:Export.write",
     "load": "megatron.core.dist_checkpointing:load",
     "restore": "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.load_state_dict",
     "describe": "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer.sharded_state_dict",

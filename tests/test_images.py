@@ -20,7 +20,7 @@ from megatron_rl.envs import images
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import load_environments
 from megatron_rl.errors import UserError
-from megatron_rl.rollouts.rollout_files import RolloutReader
+from megatron_rl.rollouts.replay import RolloutReader
 from megatron_rl.runtime.command import load_tokenizer
 from tests import gpu_on_cpu, oracle, tiny, tiny_vlm
 from tests.disturb import at, kill, terminate

@@ -14,7 +14,7 @@ import torch.distributed as dist
 from benchmarks.many_ranks import Workload, plan_figures, plan_of, traffic
 from megatron_rl.device.patching import wrap
 from megatron_rl.errors import UserError
-from megatron_rl.runtime import shared_file
+from megatron_rl.rollouts import recorder
 from tests import tiny
 from tests.launcher import train
 from tests.test_packing import shapes_of
@@ -96,7 +96,7 @@ def write_on_threads(paths, pieces):
 
     with ThreadPoolExecutor(len(paths)) as pool:
         ranks = [SimpleNamespace(rank=rank, gather=functools.partial(gather, rank)) for rank in range(len(paths))]
-        writes = [pool.submit(shared_file.write_together, *own) for own in zip(paths, pieces, ranks, strict=True)]
+        writes = [pool.submit(recorder.write_together, *own) for own in zip(paths, pieces, ranks, strict=True)]
         return [write.exception() for write in writes]
 
 
@@ -113,8 +113,8 @@ def test_a_folder_that_is_not_shared_is_refused(tmp_path):
 
 
 def test_a_file_system_that_loses_a_writer_is_refused(tmp_path, monkeypatch):
-    write = shared_file._write
-    monkeypatch.setattr(shared_file, "_write", lambda path, placed: write(path, placed) if placed[0][0] else None)
+    write = recorder._write
+    monkeypatch.setattr(recorder, "_write", lambda path, placed: write(path, placed) if placed[0][0] else None)
     errors = write_on_threads([tmp_path / "file"] * 2, [{0: b"0\n"}, {1: b"1\n"}])
     assert all(isinstance(error, UserError) and "replaced another's" in str(error) for error in errors)
     assert not list(tmp_path.iterdir())

@@ -7,7 +7,7 @@ import pytest
 from megatron_rl.algorithms import GRPO, TokenLoss
 from megatron_rl.rewards.rubric import Rubric
 from megatron_rl.rollout import Prompt, Rollout
-from megatron_rl.rollouts.rollout_files import RolloutReader
+from megatron_rl.rollouts.replay import RolloutReader
 from tests.characters import epoch, open_agent
 from tests.launcher import train, write_lines
 

@@ -6,11 +6,12 @@ import pytest
 
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group, Rollout
-from megatron_rl.rollouts import rollout_files
-from megatron_rl.storage.files import write_atomically
+from megatron_rl.rollout_json import encode_lines
+from megatron_rl.rollouts.replay import RolloutReader
+from megatron_rl.storage.files import FORMAT, write_atomically
 from tests.launcher import write_lines
 
-READER = rollout_files.RolloutReader(vocab_size=50, max_length=6)
+READER = RolloutReader(vocab_size=50, max_length=6)
 MINIMAL = {"group": 0, "prompt_tokens": [1, 2], "response_tokens": [3, 4], "reward": 1}
 
 
@@ -18,7 +19,7 @@ def test_round_trip_keeps_any_text_on_one_line(tmp_path):
     text = 'a\nb\r\u2028\x85"}\x1b[2J\ud800 é'
     rollout = Rollout([1], [2, 3], 0.1, [0, 1], [-1e-9, -2.5], "stop", False, "e", 3, {"a": [1]}, {"r": None}, "x", 0.7)
     rollout = dataclasses.replace(rollout, policy_versions=[[0, 4]], prompt=text, response=text)
-    write_atomically(tmp_path / "f", [rollout_files.format_group(Group(0, [rollout] * 2))])
+    write_atomically(tmp_path / "f", [encode_lines(Group(0, [rollout] * 2), FORMAT)])
     assert len((tmp_path / "f").read_text().splitlines()) == 2
     assert READER.groups(tmp_path / "f", lambda index: True) == [
         Group(0, [dataclasses.replace(rollout, advantage=0)] * 2)

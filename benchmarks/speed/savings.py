@@ -38,7 +38,7 @@ def _take_old_logprobs() -> None:
         for bin, logprobs in zip(bins, compute_outputs(policy, bins, head), strict=True):
             bin.old_logprobs = logprobs
 
-    replace("megatron_rl.training.packed_batch:PackedBatch.compute_logprobs", take)
+    replace("megatron_rl.training.batches:PackedBatch.compute_logprobs", take)
 
 
 def _leave_the_cpu_untuned() -> None:

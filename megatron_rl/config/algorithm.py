@@ -7,7 +7,6 @@ import re
 import types
 import typing
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.algorithms import BUILT_IN, Algorithm, AuxiliaryModel
@@ -27,28 +26,20 @@ _GENERAL = "Variants of the advantage and the loss"
 _FOR_ONE_MODEL = "rerun_mode ckpt_assume_constant_structure ckpt_pg_tensors_cache_path override_ckpt_iteration"
 
 
-@dataclass(frozen=True)
 class Declared:
     """What an algorithm's class says before any flag is read."""
 
-    plain: Algorithm
-    """With every field at its default."""
-    fields: dict[str, Flag]
-    """By the path of the field that each fills."""
-
-    @classmethod
-    def of(cls, kind: type[Algorithm]) -> "Declared":
-        return cls(plain := kind(), declared_flags(plain, BUILT_IN))
-
-    @property
-    def weights(self) -> list[Flag]:
-        """The flags that name the auxiliary models' starting weights."""
+    def __init__(self, kind: type[Algorithm]) -> None:
+        self.kind, self.plain = kind, kind()
+        self.fields = declared_flags(self.plain, BUILT_IN)
+        """The flags by the path of the field that each fills."""
         text = "its starting weights, given like the reference's (default: the starting policy)"
-        return [Flag("--rl-{model} M", text, model=name) for name in self.plain.auxiliary_models]
-
-    @property
-    def flags(self) -> list[Flag]:
-        return [*self.weights, *self.fields.values()]
+        self.weights = [Flag("--rl-{model} M", text, model=name) for name in self.plain.auxiliary_models]
+        """The flags that name the auxiliary models' starting weights."""
+        self.flags = [*self.weights, *self.fields.values()]
+        self.field_defaults: dict[str, object] = {
+            flag.argument: operator.attrgetter(path)(self.plain) for path, flag in self.fields.items()
+        }
 
     @property
     def own_flags(self) -> list[Flag]:
@@ -56,20 +47,16 @@ class Declared:
         return [flag for flag in self.flags if flag not in BUILT_IN_FLAGS]
 
     @property
-    def field_defaults(self) -> dict[str, object]:
-        return {flag.argument: operator.attrgetter(path)(self.plain) for path, flag in self.fields.items()}
-
-    @property
     def defaults(self) -> dict[str, object]:
         """The method's that it extends, then its own flags', then the fields that it sets, then `flag_defaults`."""
-        kind, field_defaults = type(self.plain), self.field_defaults
-        own = {flag.argument: field_defaults.get(flag.argument) for flag in self.own_flags}
+        kind = self.kind
+        own = {flag.argument: self.field_defaults.get(flag.argument) for flag in self.own_flags}
         users = {name for base in kind.__mro__ if not base.__module__.startswith("megatron_rl.") for name in vars(base)}
         attributes = {flag.argument: getattr(kind, path) for path, flag in self.fields.items() if path in users}
         return {**next(iter(kind.presets.values()), {}), **own, **attributes, **kind.flag_defaults}
 
 
-BUILT_IN_FLAGS = list(dict.fromkeys(flag for kind in BUILT_IN for flag in Declared.of(kind).flags))
+BUILT_IN_FLAGS = list(dict.fromkeys(flag for kind in BUILT_IN for flag in Declared(kind).flags))
 
 
 def named_in(words: Sequence[str]) -> str:
@@ -79,7 +66,7 @@ def named_in(words: Sequence[str]) -> str:
 
 def load(name: str) -> Declared:
     if name in PRESETS:
-        return Declared.of(PRESETS[name])
+        return Declared(PRESETS[name])
     if not is_import_path(name):
         raise UserError(f"unknown --rl-algorithm {name!r}; {suggestion(name, PRESETS)} (or write file.py:Class)")
     with located("--rl-algorithm"):
@@ -94,14 +81,13 @@ def load(name: str) -> Declared:
     if any(isinstance(value, dataclasses.Field) for base in kind.__mro__ for value in vars(base).values()):
         raise UserError(f"--rl-algorithm {name} declares fields; put @dataclass(frozen=True, kw_only=True) above it")
     try:
-        declared = Declared.of(kind)
-        models = list(declared.plain.auxiliary_models)
+        declared = Declared(kind)
     except Exception as error:
         raise UserError(f"--rl-algorithm {name} {describe(error)}; give every field a default") from error
     shadowed = ({field.name for field in dataclasses.fields(kind)} & vars(kind).keys()) - declared.fields.keys()
     if shadowed and "__dataclass_fields__" not in vars(kind):
         raise UserError(f"--rl-algorithm {name} sets {shadowed.pop()}, which flags fill; put those in flag_defaults")
-    for model in models:
+    for model in declared.plain.auxiliary_models:
         if not re.fullmatch(r"[a-z][a-z0-9_]*_model", model) or model == "starting_model":
             raise UserError(f"--rl-algorithm {name} has an auxiliary model {model!r}; name it like value_model")
     return declared
@@ -111,8 +97,8 @@ def options(name: str) -> dict[str, dict[str, dict[str, typing.Any]]]:
     """By section of the help and by flag, argparse's keywords: for all built-in algorithms, and for this one."""
     sections: dict[str, dict[str, dict[str, typing.Any]]] = {_GENERAL: {}}
     seen = set[Flag]()
-    for declared in [*map(Declared.of, BUILT_IN), load(name)]:
-        kind, defaults = type(declared.plain), declared.field_defaults | declared.defaults
+    for declared in [*map(Declared, BUILT_IN), load(name)]:
+        kind, defaults = declared.kind, declared.field_defaults | declared.defaults
         title = _GENERAL if kind is PRESETS[DEFAULT] else kind.__name__
         for flag in declared.flags:
             if flag in seen or flag.help is None:
@@ -240,7 +226,7 @@ def _filled(declared: Declared, flags: Flags) -> Algorithm:
             if inner:
                 value = dataclasses.replace(values.get(name, getattr(declared.plain, name)), **{inner: value})
             values[name] = value
-    return type(declared.plain)(**values)
+    return declared.kind(**values)
 
 
 def _check_model(flags: Flags, declared: Declared, weights: Flag, spec: AuxiliaryModel | None) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import read_jsonl
-from megatron_rl.rollouts import rollout_files
-from megatron_rl.rollouts.replay import Replay
+from megatron_rl.rollouts.replay import Replay, RolloutReader, find_files
 from megatron_rl.storage.state import Position
 from megatron_rl.training.settings import Settings
 
@@ -15,7 +14,7 @@ from megatron_rl.training.settings import Settings
 def recorded_files(flags: Flags, output_dir: Path) -> list[Path]:
     if flags.rl_replay_rollouts is None:
         return []
-    files = rollout_files.find_files(Path(flags.rl_replay_rollouts))
+    files = find_files(Path(flags.rl_replay_rollouts))
     if files[0].parent.resolve() == (output_dir / "rollouts").resolve():
         raise UserError(f"the run would write over the rollouts it replays in {output_dir}; change --rl-output-dir")
     return files
@@ -52,7 +51,7 @@ def replay_of(flags: Flags, files: list[Path], settings: Settings, position: Pos
             f"{began_at + (len(files) - first) * schedule.steps_per_rollout_batch} steps; "
             "lower --train-iters, or raise --grpo-iterations"
         )
-    reader = rollout_files.RolloutReader(flags.vocab_size, flags.inference_max_seq_length, settings.batching.vision)
+    reader = RolloutReader(flags.vocab_size, flags.inference_max_seq_length, settings.batching.vision)
     for path in files[first:needed] if flags.rl_dry_run else files[first + flags.rank : needed : flags.world_size]:
         has_logprobs = [bool(r.logprobs or not r.loss_tokens) for _, r in reader.rollouts(path)]
         if not has_logprobs:

@@ -19,8 +19,7 @@ from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.plan import Packer
 from megatron_rl.rollouts.data_cursor import Schedule
 from megatron_rl.training.batches import Batching
-from megatron_rl.training.exporting import Export
-from megatron_rl.training.saving import Checkpointing
+from megatron_rl.training.saving import Checkpointing, Export
 from megatron_rl.training.settings import Settings
 
 _FOR_MEGATRONS_WORKER = """

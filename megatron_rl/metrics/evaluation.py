@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 from statistics import NormalDist, fmean
 
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.algorithms.auxiliary import ModelRunner, pair_accuracy
 from megatron_rl.metrics.rollouts import GroupSummary, by_key
 from megatron_rl.rollout import Group
+from megatron_rl.runtime.console import Console
 
 _Z = NormalDist().inv_cdf(0.975)
 
@@ -35,41 +35,32 @@ def held_out_scores(correct: Sequence[int], samples: int) -> dict[str, float]:
     return scores
 
 
-@dataclass(frozen=True)
-class HeldOut:
-    """One environment's results. A response that could not be scored counts as wrong."""
+def report_held_out(
+    iteration: int, groups: list[GroupSummary], more_scores: dict[str, dict[str, float]], console: Console
+) -> dict[str, float]:
+    """Print a line for each environment, and return the metrics. A response without a score counts as wrong."""
+    metrics: dict[str, float] = {}
+    for env_id, own in by_key((group.env_id, group) for group in groups).items():
+        samples, rewards = len(own[0].lengths), [reward for group in own for reward in group.rewards]
+        scores = held_out_scores([group.correct for group in own], samples)
+        scores |= {"reward_mean": fmean(rewards)} if rewards else {}
+        scores["cut_off_share"] = fmean(group.cut_off / samples for group in own)
+        scores["unscored_share"] = 1 - len(rewards) / (samples * len(own))
+        scores |= more_scores.get(env_id, {})
+        metrics |= {f"eval/{env_id}/{name}": value for name, value in scores.items()}
+        size = f"{len(own)} prompts" + (f" × {samples}" if samples > 1 else "")
+        console.say(f"held-out at step {iteration}:  {env_id}  {_described(scores)}  {size}")
+    return metrics
 
-    env_id: str
-    prompts: int
-    samples: int
-    scores: dict[str, float]
 
-    @classmethod
-    def by_environment(cls, groups: list[GroupSummary], more_scores: dict[str, dict[str, float]]) -> list["HeldOut"]:
-        results = []
-        for env_id, own in by_key((group.env_id, group) for group in groups).items():
-            samples, rewards = len(own[0].lengths), [reward for group in own for reward in group.rewards]
-            scores = held_out_scores([group.correct for group in own], samples)
-            scores |= {"reward_mean": fmean(rewards)} if rewards else {}
-            scores["cut_off_share"] = fmean(group.cut_off / samples for group in own)
-            scores["unscored_share"] = 1 - len(rewards) / (samples * len(own))
-            results.append(cls(env_id, len(own), samples, scores | more_scores.get(env_id, {})))
-        return results
-
-    @property
-    def metrics(self) -> dict[str, float]:
-        return {f"eval/{self.env_id}/{name}": value for name, value in self.scores.items()}
-
-    def __str__(self) -> str:
-        scores = self.scores
-        passes = [
-            f"{name} {value:.3f} ({scores[f'{name}_low']:.3f} to {scores[f'{name}_high']:.3f})"
-            for name, value in scores.items()
-            if f"{name}_low" in scores
-        ]
-        size = f"{self.prompts} prompts" + (f" × {self.samples}" if self.samples > 1 else "")
-        unscored = [f"unscored {share:.0%}"] if (share := scores["unscored_share"]) else []
-        return "  ".join([self.env_id, *passes, *unscored, f"cut off {scores['cut_off_share']:.0%}", size])
+def _described(scores: dict[str, float]) -> str:
+    passes = [
+        f"{name} {value:.3f} ({scores[f'{name}_low']:.3f} to {scores[f'{name}_high']:.3f})"
+        for name, value in scores.items()
+        if f"{name}_low" in scores
+    ]
+    unscored = [f"unscored {share:.0%}"] if (share := scores["unscored_share"]) else []
+    return "  ".join([*passes, *unscored, f"cut off {scores['cut_off_share']:.0%}"])
 
 
 def reward_model_scores(groups: list[Group], algorithm: Algorithm, runner: ModelRunner) -> dict[str, dict[str, float]]:

@@ -21,47 +21,23 @@ from megatron_rl.storage.files import write_atomically
 _HEADER, _CHECKSUM_BYTES = struct.Struct("<Q4x"), 4  # around each event in a TensorBoard file
 
 
-class MetricsFile:
-    """One object an iteration. A step's line is written at once, and written again if evaluation follows."""
-
-    def __init__(self, path: Path, lines: list[str]) -> None:
-        self._path = path
-        write_atomically(path, lines)
-        self.last: dict[str, float | None] = json.loads(lines[-1]) if lines else {}
-        self._last_start = sum(len(line.encode()) for line in lines[:-1])
-
-    def add(self, iteration: int, metrics: dict[str, float]) -> None:
-        if self.last.get("iteration") != iteration:
-            self.last, self._last_start = {"iteration": iteration}, self._path.stat().st_size
-        # JSON has no NaN or infinity.
-        self.last |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
-        with self._path.open("r+b") as file:
-            file.seek(self._last_start)
-            before, line = file.read(), json.dumps(self.last).encode() + b"\n"
-            file.write(line[len(before) :])  # the longer line's end first: a full disk leaves the old one whole
-            file.flush()
-            file.seek(self._last_start)
-            file.write(line)
-            file.truncate()
-            os.fsync(file.fileno())  # before any checkpoint that counts on it
-
-
 class Record:
     """Every rank calls every method. Rank 0 writes the metrics; Megatron puts its writers on the last rank."""
 
     def __init__(self, folder: Path, ranks: Ranks, start: int) -> None:
-        self._folder, self._ranks = folder, ranks
+        self._folder, self._path, self._ranks = folder, folder / "metrics.jsonl", ranks
         self.superseded: Path | None = None
-        self._metrics = self._continue_from(start) if ranks.rank == 0 else None
+        lines = self._continue_from(start) if ranks.rank == 0 else []
+        self._last: dict[str, float | None] = json.loads(lines[-1]) if lines else {}
+        self._last_start = sum(len(line.encode()) for line in lines[:-1])
 
     def has_evaluation(self, iteration: int) -> bool:
-        last = self._metrics.last if self._metrics else {}
-        found = last.get("iteration") == iteration and any(name.startswith("eval/") for name in last)
+        found = self._last.get("iteration") == iteration and any(name.startswith("eval/") for name in self._last)
         return self._ranks.gather(found)[0]
 
     def metrics(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
-        if self._metrics is not None:
-            self._metrics.add(iteration, metrics)
+        if self._ranks.rank == 0:
+            self._write_line(iteration, metrics)
         own = {name: value for name, value in metrics.items() if name not in logged_by_megatron}
         if tensorboard := get_tensorboard_writer():
             for name, value in own.items():
@@ -70,10 +46,25 @@ class Record:
         if wandb := get_wandb_writer():
             wandb.log(own, iteration)
 
-    def _continue_from(self, start: int) -> MetricsFile:
-        """Move what an earlier attempt wrote after iteration `start` into `superseded/`."""
-        path = self._folder / "metrics.jsonl"
-        lines = path.read_text(errors="replace").splitlines(keepends=True) if path.exists() else []
+    def _write_line(self, iteration: int, metrics: dict[str, float]) -> None:
+        """One object an iteration. A step's line is written at once, and written again if evaluation follows."""
+        if self._last.get("iteration") != iteration:
+            self._last, self._last_start = {"iteration": iteration}, self._path.stat().st_size
+        # JSON has no NaN or infinity.
+        self._last |= {name: value if math.isfinite(value) else None for name, value in metrics.items()}
+        with self._path.open("r+b") as file:
+            file.seek(self._last_start)
+            before, line = file.read(), json.dumps(self._last).encode() + b"\n"
+            file.write(line[len(before) :])  # the longer line's end first: a full disk leaves the old one whole
+            file.flush()
+            file.seek(self._last_start)
+            file.write(line)
+            file.truncate()
+            os.fsync(file.fileno())  # before any checkpoint that counts on it
+
+    def _continue_from(self, start: int) -> list[str]:
+        """Move what an earlier attempt wrote after iteration `start` into `superseded/`. Returns the lines left."""
+        lines = self._path.read_text(errors="replace").splitlines(keepends=True) if self._path.exists() else []
         kept = [line for line in lines if start > 0 and iteration_of(line) <= start]
         rollouts = [file for name in ("rollouts", "eval") for file in (self._folder / name).glob("iter_*.jsonl")]
         stale = [file for file in rollouts if file.stem > iteration_name(start)]
@@ -83,7 +74,7 @@ class Record:
             self.superseded = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self._folder / "superseded"))
             self.superseded.chmod(self._folder.stat().st_mode)
             if lines:  # a copy, so that a kill at this point takes no history with it
-                shutil.copy(path, self.superseded)
+                shutil.copy(self._path, self.superseded)
             for file in stale:
                 os.renames(file, self.superseded / file.relative_to(self._folder))
             # Not in a --tensorboard-dir elsewhere, which other runs may share.
@@ -91,7 +82,8 @@ class Record:
                 if (offset := _offset_of_step(events, start + 1 if start else 0)) is not None:
                     shutil.copy(events, self.superseded)
                     os.truncate(events, offset)
-        return MetricsFile(path, kept)
+        write_atomically(self._path, kept)
+        return kept
 
 
 def _offset_of_step(path: Path, step: int) -> int | None:

@@ -4,57 +4,36 @@ import itertools
 import math
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field
 from statistics import fmean, pstdev
 
 from megatron_rl.rollout import Group, Rollout
 
 
-@dataclass(frozen=True)
 class GroupSummary:
     """A group without its tokens."""
 
-    index: int
-    env_id: str
-    rewards: list[float]
-    parts: dict[str, list[float]]
-    """Each reward function's scores."""
-    lengths: list[int]
-    """Sampled tokens, without the environment's turns."""
-    correct: int
-    kept: int
-    failures: list[str | None]
-    turns: int
-    cut_off: int
-    surprisal: float
-    tokens_with_logprobs: int
-    versions: dict[int, int]
-    """Sampled tokens, by the steps that their weights had had."""
-    logged: dict[str, list[float]] = field(default_factory=dict)
-    """The numbers that rewards reported beside their scores."""
-
-    @classmethod
-    def of(cls, group: Group) -> "GroupSummary":
+    def __init__(self, group: Group) -> None:
         rollouts = group.rollouts
         logprobs = list(itertools.chain.from_iterable(map(_logprobs_with_loss, rollouts)))
-        return cls(
-            index=group.index,
-            env_id=rollouts[0].env_id,
-            rewards=[r.reward for r in rollouts if r.reward is not None],
-            parts=by_key((name, score) for r in rollouts for name, score in r.rewards.items() if score is not None),
-            lengths=[r.sampled_tokens for r in rollouts],
-            correct=sum(bool(r.correct) for r in rollouts),
-            kept=sum(r.kept for r in rollouts),
-            failures=[r.failure for r in rollouts],
-            turns=sum(sum(turn["role"] == "assistant" for turn in r.turns) if r.turns else 1 for r in rollouts),
-            cut_off=sum(r.finish_reason == "length" for r in rollouts),
-            surprisal=-math.fsum(logprobs),
-            tokens_with_logprobs=len(logprobs),
-            versions=dict(total_counts(map(_tokens_by_version, rollouts))),
-            logged=by_key(
-                (name, float(v)) for r in rollouts for name, v in r.logged.items() if isinstance(v, int | float)
-            ),
-        )
+        self.index = group.index
+        self.env_id = rollouts[0].env_id
+        self.rewards = [r.reward for r in rollouts if r.reward is not None]
+        self.parts = by_key((name, score) for r in rollouts for name, score in r.rewards.items() if score is not None)
+        """Each reward function's scores."""
+        self.lengths = [r.sampled_tokens for r in rollouts]
+        """Sampled tokens, without the environment's turns."""
+        self.correct = sum(bool(r.correct) for r in rollouts)
+        self.kept = sum(r.kept for r in rollouts)
+        self.failures = [r.failure for r in rollouts]
+        self.turns = sum(sum(turn["role"] == "assistant" for turn in r.turns) if r.turns else 1 for r in rollouts)
+        self.cut_off = sum(r.finish_reason == "length" for r in rollouts)
+        self.surprisal = -math.fsum(logprobs)
+        self.tokens_with_logprobs = len(logprobs)
+        self.versions = dict(total_counts(map(_tokens_by_version, rollouts)))
+        """Sampled tokens, by the steps that their weights had had."""
+        logged = (item for r in rollouts for item in r.logged.items())
+        self.logged = by_key((name, float(value)) for name, value in logged if isinstance(value, int | float))
+        """The numbers that rewards reported beside their scores."""
 
 
 def _logprobs_with_loss(rollout: Rollout) -> Iterable[float]:
@@ -66,8 +45,7 @@ def total_counts(counters: Iterable[dict[int, int]]) -> Counter[int]:
     """The sum, without counts of 0. `sum` would copy the total for each one."""
     total = Counter[int]()
     for counter in counters:
-        for key, count in counter.items():
-            total[key] += count
+        total.update(counter)
     return +total
 
 

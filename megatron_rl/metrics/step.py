@@ -1,10 +1,12 @@
-"""An optimizer step's metrics: its losses, the mismatch with the generator, its time and its memory."""
+"""An optimizer step's metrics: its losses, the mismatch with the generator, its time, FLOPs and memory."""
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
 
 import torch
+from megatron.core.transformer import MegatronModule, TransformerConfig
+from megatron.core.transformer.attention import Attention
+from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from megatron_rl.device.machine import peak_memory_bytes
@@ -16,48 +18,35 @@ _CLIP_METRICS = ("rl/truncated_from_above", "rl/truncated_from_below")
 _BUCKETS_PER_DECADE = 50
 
 
-@dataclass(frozen=True)
 class TokenSummary:
     """One replica's tokens in one step."""
 
-    sums: dict[str, tuple[float, int]]
-    """The algorithm's metrics, each with its count."""
-    clipped_share: float
-    mismatch_max: float
-    mismatch_sum: float
-    mismatch_buckets: dict[int, int]
-    """Counts on a log scale, from which a percentile can be read without gathering the tokens."""
-
-    @classmethod
-    def of(cls, bins: list[Bin], by_bin: list[dict[str, tuple[Tensor, int]]]) -> "TokenSummary":
+    def __init__(self, bins: list[Bin], by_bin: list[dict[str, tuple[Tensor, int]]]) -> None:
         gaps = torch.cat([b.old_logprobs - b.generator_logprobs for b in bins if b.old_logprobs is not None])
-        sums = _added({name: (float(s), count) for name, (s, count) in own.items()} for own in by_bin)
-        clipped = sum(sums[name][0] for name in _CLIP_METRICS if name in sums)
+        self.sums = _added({name: (float(s), count) for name, (s, count) in own.items()} for own in by_bin)
+        """The algorithm's metrics, each with its count."""
+        self.clipped_share = sum(self.sums[name][0] for name in _CLIP_METRICS if name in self.sums) / max(1, len(gaps))
         known = gaps[gaps.isfinite()].abs().double().cpu()
+        self.mismatch_max = float(known.max()) if len(known) else 0.0
+        self.mismatch_sum = float(known.sum())
         scaled = (known.clamp(min=1e-12).log10() * _BUCKETS_PER_DECADE).ceil().long()
         buckets, counts = (each.tolist() for each in scaled.unique(return_counts=True))
-        by_bucket = dict(zip(buckets, counts, strict=True))
-        largest = float(known.max()) if len(known) else 0.0
-        return cls(sums, clipped / max(1, len(gaps)), largest, float(known.sum()), by_bucket)
+        self.mismatch_buckets: dict[int, int] = dict(zip(buckets, counts, strict=True))
+        """Counts on a log scale, from which a percentile can be read without gathering the tokens."""
 
 
 class StepReport:
     """What all ranks saw of one step. Every rank builds one, and gets the same."""
 
     def __init__(
-        self,
-        losses: dict[str, Tensor],
-        tokens: TokenSummary | None,
-        own: dict[str, float],
-        seconds: float,
-        ranks: Ranks,
+        self, losses: dict[str, Tensor], tokens: TokenSummary | None, own: dict[str, float], ranks: Ranks
     ) -> None:
         """`losses` are Megatron's. Of each metric in `own`, the largest over the ranks is reported."""
-        mine = {name: float(value) for name, value in losses.items()}, tokens, own, seconds, peak_memory_bytes()
-        all_losses, all_tokens, all_own, all_seconds, memory = zip(*ranks.gather(mine), strict=True)
+        own = own | {"memory/peak_gb": peak_memory_bytes() / 1e9}
+        mine = {name: float(value) for name, value in losses.items()}, tokens, own
+        all_losses, all_tokens, all_own = zip(*ranks.gather(mine), strict=True)
         self._tokens = [summary for summary in all_tokens if summary]
         self._largest = {name: max(each[name] for each in all_own) for name in own}
-        self._seconds, self._memory = max(all_seconds), max(memory)
         sums = _added(summary.sums for summary in self._tokens)
         self.algorithm = {name: total / max(count, 1) for name, (total, count) in sums.items()}
         """The metrics that the algorithm's loss gave."""
@@ -65,21 +54,19 @@ class StepReport:
 
     def metrics(self, bins: int, tokens: int, flops_per_gpu: float, peak_tflops: float | None) -> dict[str, float]:
         """All but the losses, for a step that put `tokens` through the model."""
-        generating = self._largest["time/generate"]
-        training = self._seconds - generating
+        seconds, generating = self._largest["time/step"], self._largest["time/generate"]
+        training = seconds - generating
         tflops = flops_per_gpu / training / 1e12
         return {
             **_token_metrics(self._tokens),
             **self._largest,
             "rl/bins": bins,
             "rl/computed_tokens": tokens,
-            "time/step": self._seconds,
             "time/train": training,
             "throughput/trained_tokens_per_s": tokens / training,
             "throughput/tflops_per_gpu": tflops,
             **({"throughput/mfu": tflops / peak_tflops} if peak_tflops else {}),
-            "throughput/trainer_idle_share": generating / self._seconds,
-            "memory/peak_gb": self._memory / 1e9,
+            "throughput/trainer_idle_share": generating / seconds,
         }
 
 
@@ -101,3 +88,33 @@ def _token_metrics(ranks: list[TokenSummary]) -> dict[str, float]:
             "rl/logprob_mismatch_p99": min(largest, 10 ** (p99 / _BUCKETS_PER_DECADE)),
         }
     return metrics
+
+
+class Flops:
+    """Of a forward and a backward pass. A shared prompt counts once, and nothing that is computed again counts."""
+
+    def __init__(self, policy: list[MegatronModule], vocab_size: int, ranks: Ranks) -> None:
+        """Every rank calls this. A weight costs 2 in each of three matmuls, or of two if it is frozen."""
+        chunks, config = unwrap_model(policy), policy[0].config
+        weights = attention_layers = 0.0
+        for chunk in chunks:
+            attention_layers += sum(isinstance(module, Attention) for module in chunk.modules())
+            for name, parameter in chunk.decoder.named_parameters():
+                if parameter.ndim == 2:
+                    weights += (6 if parameter.requires_grad else 4) * _used_by_a_token(name, parameter, config)
+        copies = ranks.size / config.pipeline_model_parallel_size
+        self._token, attention_layers = (sum(ranks.gather(own)) / copies for own in (weights, attention_layers))
+        self._loss_token: float = (4 if hasattr(chunks[0], "adapters") else 6) * vocab_size * config.hidden_size
+        self._attended_pair: float = 12 * attention_layers * config.num_attention_heads * config.kv_channels
+
+    def of_step(self, tokens: int, loss_tokens: int, attended_pairs: float) -> float:
+        return self._token * tokens + self._attended_pair * attended_pairs + self._loss_token * loss_tokens
+
+
+def _used_by_a_token(name: str, shard: Tensor, config: TransformerConfig) -> float:
+    """How many of the whole model's weights this rank's parameter stands for."""
+    if ".experts." in name:
+        ranks = config.expert_model_parallel_size * config.expert_tensor_parallel_size
+        return shard.numel() * ranks * config.moe_router_topk / config.num_moe_experts
+    is_cut = ".router." not in name and not name.endswith("gate_weight") and "latent_proj" not in name
+    return shard.numel() * (config.tensor_model_parallel_size if is_cut else 1)

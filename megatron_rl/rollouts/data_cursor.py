@@ -68,9 +68,21 @@ class DataCursor:
         return self.position.at(iteration, self.schedule.steps_per_rollout_batch)
 
     def unfinished_groups(self, ranks: Ranks) -> list[Group]:
-        """This rank's share of the rollout batch that the checkpoint was in the middle of."""
+        """This rank's share, under any layout, of the rollout batch that the checkpoint was in the middle of."""
         assert self._unfinished_batch is not None
-        return _read_groups(*self._unfinished_batch, ranks)
+        folder, counts = self._unfinished_batch
+        groups: list[Group] = []
+        for number in range(ranks.rank, len(counts), ranks.size):
+            path = _file(folder, number)
+            try:
+                with path.open("rb") as file:
+                    own = list(map(decode_group, file))
+                if len(own) != counts[number]:
+                    raise ValueError(f"it has {len(own)} groups of {counts[number]}")
+            except (OSError, ValueError) as error:
+                raise UserError(f"cannot read {path} ({error}); restore it, or remove {folder.parent}") from None
+            groups += own
+        return groups
 
     def begin_batch(self, iteration: int, metrics: dict[str, float], backlog: Backlog) -> None:
         self.position = dataclasses.replace(
@@ -90,22 +102,6 @@ def write_groups(folder: Path, groups: list[Group], ranks: Ranks) -> list[int]:
         number = sum(count > 0 for count in counts[: ranks.rank])
         write_atomically(_file(folder, number), map(encode_group, groups))
     return [count for count in counts if count]
-
-
-def _read_groups(folder: Path, counts: list[int], ranks: Ranks) -> list[Group]:
-    """This rank's share of what `write_groups` left, under any layout."""
-    groups: list[Group] = []
-    for number in range(ranks.rank, len(counts), ranks.size):
-        try:
-            with _file(folder, number).open("rb") as file:
-                groups += (own := list(map(decode_group, file)))
-            if len(own) != counts[number]:
-                raise ValueError(f"it has {len(own)} groups of {counts[number]}")
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"cannot read {_file(folder, number)} ({error}); restore it, or remove {folder.parent}"
-            ) from None
-    return groups
 
 
 def _file(folder: Path, number: int) -> Path:

@@ -1,15 +1,24 @@
 """Writing all ranks' groups to a rollout file, and warning of rewards that failed or are missing."""
 
+import os
+from collections.abc import Callable
 from pathlib import Path
 
+import numpy as np
+
+from megatron_rl.errors import UserError
 from megatron_rl.metrics.record import keep_last
 from megatron_rl.metrics.rollouts import GroupSummary, by_key
 from megatron_rl.rewards.scorer import failure_report
 from megatron_rl.rollout import Group
-from megatron_rl.rollouts import rollout_files
+from megatron_rl.rollout_json import encode_lines
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.runtime.shared_file import write_together
+from megatron_rl.storage.checkpoints import iteration_name
+from megatron_rl.storage.files import FORMAT, partial_path, publish
+
+_EDGE = 64  # bytes at each end of a piece that are read back
+_REMEDY = "put --rl-output-dir on a file system that all nodes share, such as Lustre or NFS"
 
 
 class RolloutRecorder:
@@ -22,14 +31,14 @@ class RolloutRecorder:
     def record(self, folder: str, iteration: int, groups: list[Group]) -> list[GroupSummary]:
         """Write the file and delete old ones. Returns the summaries of all ranks' groups, in order."""
         self.write(folder, iteration, groups)
-        summaries = self._ranks.concatenate([GroupSummary.of(group) for group in groups])
+        summaries = self._ranks.concatenate([GroupSummary(group) for group in groups])
         if self._ranks.rank == 0:
             keep_last(self.output_dir, folder, self._files_kept)
         return sorted(summaries, key=lambda summary: summary.index)
 
     def write(self, folder: str, iteration: int, groups: list[Group]) -> None:
-        pieces = {group.index: rollout_files.format_group(group).encode() for group in groups}
-        write_together(self.output_dir / folder / rollout_files.file_name(iteration), pieces, self._ranks)
+        pieces = {group.index: encode_lines(group, FORMAT).encode() for group in groups}
+        write_together(self.output_dir / folder / f"{iteration_name(iteration)}.jsonl", pieces, self._ranks)
 
     def warn_of_failures(self, summaries: list[GroupSummary]) -> None:
         share, report = failure_report(failure for summary in summaries for failure in summary.failures)
@@ -62,3 +71,68 @@ class RolloutRecorder:
         if key not in self._warned:
             self._warned.add(key)
             self._console.warn(line)
+
+
+def write_together(path: Path, pieces: dict[int, bytes], ranks: Ranks) -> None:
+    """Each rank writes its own numbered pieces, so that none has to take in the others'.
+
+    Every rank calls this. The file has all pieces in order of number, or is absent.
+    """
+    partial = partial_path(path)
+    mine = np.array([(number, len(piece)) for number, piece in pieces.items()], np.int64).reshape(-1, 2)
+    table = np.concatenate(ranks.gather(mine))
+    numbers, sizes = table[table[:, 0].argsort()].T
+    assert (np.diff(numbers) > 0).all()
+    starts = (sizes.cumsum() - sizes)[numbers.searchsorted(mine[:, 0])]
+    placed = list(zip(starts.tolist(), pieces.values(), strict=True))
+
+    def on_each(takes_part: bool, action: Callable[[], None]) -> None:
+        """Waits for all ranks. They fail alike, or the removal of the file would hide the first cause."""
+        failure = None
+        try:
+            if takes_part:
+                action()
+        except (OSError, UserError) as error:
+            failure = error
+        if failure := next(filter(None, ranks.gather(failure)), None):
+            raise failure
+
+    try:
+        on_each(ranks.rank == 0, lambda: _create(partial, int(sizes.sum())))
+        on_each(bool(placed), lambda: _write(partial, placed))
+        on_each(bool(placed), lambda: _check(partial, placed))
+        on_each(ranks.rank == 0, lambda: publish(partial, path))
+    finally:
+        if ranks.rank == 0:
+            partial.unlink(missing_ok=True)
+
+
+def _create(path: Path, size: int) -> None:
+    """At its full size: an NFS client would fill a page beyond the end with zeros, over another node's bytes."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with path.open("wb") as file:
+        file.truncate(size)
+
+
+def _write(path: Path, placed: list[tuple[int, bytes]]) -> None:
+    """Write-only, or an NFS client would read whole pages and write them back."""
+    try:
+        descriptor = os.open(path, os.O_WRONLY)
+    except FileNotFoundError:
+        raise UserError(f"a rank cannot see what rank 0 wrote in {path.parent}; {_REMEDY}") from None
+    with open(descriptor, "wb") as file:
+        for start, piece in placed:
+            file.seek(start)
+            file.write(piece)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def _check(path: Path, placed: list[tuple[int, bytes]]) -> None:
+    """A file system that stores whole pages or whole files for each writer loses the ends of pieces."""
+    with path.open("rb", buffering=0) as file:
+        for start, piece in placed:
+            for offset in (0, max(0, len(piece) - _EDGE)):
+                edge = piece[offset : offset + _EDGE]
+                if os.pread(file.fileno(), len(edge), start + offset) != edge:
+                    raise UserError(f"in {path.parent}, one rank's write replaced another's; {_REMEDY}")

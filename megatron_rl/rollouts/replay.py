@@ -1,12 +1,104 @@
-"""Rollouts from recorded files, one rollout batch a file."""
+"""Rollouts from recorded files: one rollout batch a file, one rollout a line."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from megatron_rl.rollout import Group
-from megatron_rl.rollouts.rollout_files import RolloutReader
+from megatron_rl.envs.images import Vision, read_images, required
+from megatron_rl.errors import UserError, located
+from megatron_rl.jsonl import read_jsonl
+from megatron_rl.rollout import Group, Image, Rollout
+from megatron_rl.rollout_json import decode_image, decode_line
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.storage.files import check_format
 from megatron_rl.storage.state import Backlog
+
+_PATTERN = "iter_*.jsonl"
+
+
+def find_files(folder: Path) -> list[Path]:
+    """The rollout files in a folder, or in a run's `rollouts`, in the order they were recorded."""
+    files = list(folder.glob(_PATTERN)) or list(folder.glob(f"rollouts/{_PATTERN}"))
+    if not files:
+        raise UserError(f"{folder} has no {_PATTERN} files; point --rl-replay-rollouts at a run's rollouts folder")
+    return sorted(files, key=lambda path: (len(path.name), path.name))
+
+
+@dataclass(frozen=True)
+class RolloutReader:
+    vocab_size: int
+    max_length: int
+    vision: Vision | None = None
+
+    def rollouts(self, path: Path) -> Iterator[tuple[int, Rollout]]:
+        """Each rollout with its group's index. Groups are numbered as they first appear."""
+        indices: dict[int | str, int] = {}
+        images = _Images(self.vision, path.parent)
+        for line, record in read_jsonl(path):
+            with located(f"{path} line {line}"):
+                check_format(record, "it")
+                rollout = decode_line(record)
+                self._check_fit(rollout.prompt_tokens + rollout.response_tokens)
+                rollout.images = images.of(record.get("images") or [], rollout.prompt_tokens)
+            yield indices.setdefault(record["group"], len(indices)), rollout
+
+    def groups(self, path: Path, wanted: Callable[[int], bool]) -> list[Group]:
+        groups: dict[int, Group] = {}
+        for index, rollout in self.rollouts(path):
+            if wanted(index):
+                groups.setdefault(index, Group(index, [])).rollouts.append(rollout)
+        return list(groups.values())
+
+    def _check_fit(self, tokens: list[int]) -> None:
+        if max(tokens) >= self.vocab_size:
+            raise UserError(
+                f"token {max(tokens)} is outside the vocabulary of {self.vocab_size}; use the model that sampled it"
+            )
+        if len(tokens) > self.max_length:
+            raise UserError(
+                f"its {len(tokens)} tokens exceed the limit of {self.max_length}; "
+                "raise --seq-length and --inference-max-seq-length"
+            )
+
+
+class _Images:
+    """The images of one rollout file, each read once."""
+
+    def __init__(self, vision: Vision | None, folder: Path) -> None:
+        self._vision, self._folder = vision, folder
+        self._stored: dict[str, Image] = {}
+        self._read: dict[str | bytes, Image] = {}
+
+    def of(self, records: list[str | dict[str, str]], prompt: list[int]) -> tuple[Image, ...]:
+        images = tuple(map(self._image, records))
+        if self._vision is not None and not _has_tokens_of(prompt, images, self._vision.placeholder):
+            raise UserError(
+                f"the placeholders in its prompt_tokens are not those of its {len(images)} images; "
+                "give the images, and the --rl-image-* flags, that it was sampled with"
+            )
+        return images
+
+    def _image(self, record: str | dict[str, str]) -> Image:
+        vision = required(self._vision)
+        try:
+            source = record if isinstance(record, str) else decode_image(record, self._stored).data
+        except (ValueError, KeyError, TypeError) as error:
+            raise UserError(f"an image is damaged or missing ({error}); keep its group's first line whole") from None
+        if source not in self._read:
+            self._read[source] = vision.place(*read_images(source, self._folder))
+        return self._read[source]
+
+
+def _has_tokens_of(prompt: list[int], images: tuple[Image, ...], placeholder: int) -> bool:
+    """Whether the prompt has each image's tokens, in order, and no other placeholder."""
+    end = 0
+    for image in images:
+        if placeholder not in prompt[end:]:
+            return False
+        start = prompt.index(placeholder, end) - image.tokens.index(placeholder)
+        if start < end or tuple(prompt[start : (end := start + len(image.tokens))]) != image.tokens:
+            return False
+    return placeholder not in prompt[end:]
 
 
 @dataclass(frozen=True)

@@ -1,21 +1,28 @@
 """Groups, held by many ranks, to each optimizer step's bins on this one."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
+from megatron_rl.algorithms import Algorithm
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device.machine import current_device
 from megatron_rl.envs.images import Vision, required
-from megatron_rl.packing.bins import Bin, build_bin
+from megatron_rl.models.head import LogProbHead
+from megatron_rl.packing.bins import build_bin
 from megatron_rl.packing.plan import Packer, Plan
 from megatron_rl.packing.shapes import SHAPE, Shape
 from megatron_rl.rollout import Group, Image, Rollout
+from megatron_rl.rollouts.data_cursor import Schedule
+from megatron_rl.rollouts.manager import RolloutBatch
 from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
 
 
@@ -29,20 +36,28 @@ class Batching:
     vision: Vision | None = None
 
 
-@dataclass(frozen=True)
 class Batch:
     """A mini-batch: one optimizer step's bins on this rank. The counts are over all ranks."""
 
-    bins: list[Bin]
-    shapes: list[list[Shape]]
-    """Each bin's responses, in order."""
-    rollouts: list[list[Rollout]]
-    """Each bin's rollouts, in the same order."""
-    totals: Totals
-    computed_loss_tokens: int
-    segment_lengths: list[int]
-    """Of every prompt and response that goes through the model."""
-    attended_pairs: float
+    def __init__(
+        self, step: np.ndarray, plan: Plan, rollouts: dict[Shape, Rollout], settings: Batching, ranks: Ranks
+    ) -> None:
+        """`step` has the shapes of all its rollouts, also of those that are not computed."""
+        own, forest, tokens = plan.bins_of(ranks.replica), plan.forest, step["loss_tokens"]
+        layouts = [[[rollouts[shape] for shape in tree] for tree in bin] for bin in own]
+        self.bins = [build_bin(trees, ranks.sharding, settings.route_shape).to(current_device()) for trees in layouts]
+        self.shapes = [[shape for tree in bin for shape in tree] for bin in own]
+        """Each bin's responses, in order."""
+        self.rollouts = [[rollout for tree in trees for rollout in tree] for trees in layouts]
+        self.totals = Totals(len(step), tokens=int(tokens.sum()), correct_tokens=int(tokens[step["correct"]].sum()))
+        self.computed_loss_tokens = int(forest.shapes["loss_tokens"].sum())
+        self.segment_lengths: list[int] = forest.prompts.tolist() + forest.branches.tolist()
+        """Of every prompt and response that goes through the model."""
+        self.attended_pairs = float(forest.attention_pairs.sum())
+
+
+type Reference = Callable[[list[Batch], LogProbHead], list[list[Tensor]]]
+"""The reference's log-probs for each bin of each batch, at least on the last pipeline stage. Every rank calls it."""
 
 
 def make_batches(
@@ -63,41 +78,28 @@ def make_batches(
     steps = [table[start:stop] for start, stop in itertools.pairwise([*starts(len(table)), len(table)])]
     plans = [settings.packer.place(step[step["has_gradient"]]) for step in steps]
     rollouts = dict(ranks.exchange(_outgoing(groups, plans, ranks.rank, settings.vision)))
-    return [_batch(step, plan, rollouts, settings, ranks) for step, plan in zip(steps, plans, strict=True)]
+    return [Batch(step, plan, rollouts, settings, ranks) for step, plan in zip(steps, plans, strict=True)]
 
 
 def _outgoing(
     groups: list[Group], plans: list[Plan], rank: int, vision: Vision | None
 ) -> dict[int, list[tuple[Shape, Rollout]]]:
     """This rank's rollouts, by the replica that computes them."""
-    held, outgoing, encoded = {group.index: group.rollouts for group in groups}, defaultdict(list), dict[Image, Image]()
+
+    @functools.cache  # equal images become one object, which travels once
+    def encoded(image: Image) -> Image:
+        HEARTBEAT.beat()
+        return required(vision).encode(image)  # one from Megatron's engine has its features already
+
+    held, outgoing = {group.index: group.rollouts for group in groups}, defaultdict(list)
     for plan in plans:
         mine = plan.forest.shapes["holder"] == rank
         shapes = map(Shape._make, plan.forest.shapes[mine].tolist())
         for shape, replica in zip(shapes, plan.replicas[mine].tolist(), strict=True):
             rollout = held[shape.group][shape.member]
-            rollout.images = tuple(_encoded(image, encoded, vision) for image in rollout.images)
+            rollout.images = tuple(map(encoded, rollout.images))
             outgoing[replica].append((shape, _for_training(rollout)))
     return outgoing
-
-
-def _batch(step: np.ndarray, plan: Plan, rollouts: dict[Shape, Rollout], settings: Batching, ranks: Ranks) -> Batch:
-    """`step` has the shapes of all its rollouts, also of those that are not computed."""
-    own, forest = plan.bins_of(ranks.replica), plan.forest
-    layouts = [[[rollouts[shape] for shape in tree] for tree in bin] for bin in own]
-    return Batch(
-        bins=[build_bin(trees, ranks.sharding, settings.route_shape).to(current_device()) for trees in layouts],
-        shapes=[[shape for tree in bin for shape in tree] for bin in own],
-        rollouts=[[rollout for tree in trees for rollout in tree] for trees in layouts],
-        totals=Totals(
-            responses=len(step),
-            tokens=int(step["loss_tokens"].sum()),
-            correct_tokens=int(step["loss_tokens"][step["correct"]].sum()),
-        ),
-        computed_loss_tokens=int(forest.shapes["loss_tokens"].sum()),
-        segment_lengths=forest.prompts.tolist() + forest.branches.tolist(),
-        attended_pairs=float(forest.attention_pairs.sum()),
-    )
 
 
 def return_to_groups(
@@ -135,14 +137,6 @@ def _shapes(group: Group, holder: int, has_gradient: Callable[[Rollout], bool], 
     return shapes
 
 
-def _encoded(image: Image, known: dict[Image, Image], vision: Vision | None) -> Image:
-    """One from Megatron's engine has its features already. Equal images become one object, which travels once."""
-    if image not in known:
-        HEARTBEAT.beat()
-        known[image] = required(vision).encode(image)
-    return known[image]
-
-
 def _for_training(rollout: Rollout) -> Rollout:
     """Without its text and dataset row, which need not travel."""
     return Rollout(
@@ -157,3 +151,62 @@ def _for_training(rollout: Rollout) -> Rollout:
         old_logprobs=rollout.old_logprobs,
         images=rollout.images,
     )
+
+
+class PackedBatch:
+    """A rollout batch as the mini-batches of its steps, with the log-probs that come from other weights."""
+
+    def __init__(
+        self, rollouts: RolloutBatch, algorithm: Algorithm, schedule: Schedule, batching: Batching, ranks: Ranks
+    ) -> None:
+        self._groups, self._began_at = rollouts.groups, rollouts.began_at
+        self._algorithm, self._schedule, self._ranks = algorithm, schedule, ranks
+        self._batches = make_batches(
+            rollouts.groups if algorithm.trains_policy(rollouts.began_at) else [],
+            batching,
+            ranks,
+            lambda count: [count * batch // schedule.batches for batch in range(schedule.batches)],
+            algorithm.has_gradient,
+            algorithm.mask_cut_off,
+        )
+
+    def mini_batch(self, iteration: int) -> Batch:
+        return self._batches[(iteration - self._began_at) % len(self._batches)]
+
+    def compute_logprobs(
+        self, iteration: int, policy: list[MegatronModule], head: LogProbHead, reference: Reference | None
+    ) -> None:
+        """For the steps from `iteration` on, the log-probs that their own training pass cannot give."""
+        schedule, algorithm = self._schedule, self._algorithm
+        head, restored = head.without_entropy(), self._have_old_logprobs()
+        end = min(self._began_at + schedule.steps_per_rollout_batch, schedule.iterations, iteration + schedule.batches)
+        batches = {later: self.mini_batch(later) for later in range(iteration, end)}
+        batches = {later: batch for later, batch in batches.items() if batch.computed_loss_tokens}
+        if algorithm.needs_reference and reference is not None and batches:
+            for batch, outputs in zip(batches.values(), reference([*batches.values()], head), strict=True):
+                for bin, logprobs in zip(batch.bins, outputs, strict=False):
+                    bin.reference_logprobs = logprobs
+        for later, batch in batches.items():
+            has_old = restored[(later - self._began_at) % schedule.batches]
+            if later > iteration and algorithm.needs_old_logprobs and not has_old:
+                for bin, logprobs in zip(batch.bins, compute_outputs(policy, batch.bins, head), strict=False):
+                    bin.old_logprobs = logprobs
+
+    def groups_to_store(self) -> list[Group]:
+        """This rank's groups with their old log-probs: by rollout and not by bin, so that any layout can go on."""
+        known = [batch for batch, has_old in zip(self._batches, self._have_old_logprobs(), strict=True) if has_old]
+        values = [[bin.old_logprobs for bin in batch.bins] for batch in known]
+        old = return_to_groups(known, values, self._ranks)
+        for group in self._groups:
+            for member, rollout in enumerate(group.rollouts):
+                own = old.get((group.index, member))
+                rollout.old_logprobs = None if own is None else own.astype(np.float32)
+        return self._groups
+
+    def _have_old_logprobs(self) -> list[bool]:
+        """Whether each mini-batch has its old log-probs on all ranks. Every rank calls this."""
+        mine = [
+            not self._ranks.reports_loss or all(b.old_logprobs is not None or not len(b.lengths) for b in batch.bins)
+            for batch in self._batches
+        ]
+        return [all(ranks) for ranks in zip(*self._ranks.gather(mine), strict=True)]

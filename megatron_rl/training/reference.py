@@ -1,8 +1,8 @@
 """The frozen reference: beside the policy, in host memory between uses, on vLLM servers, or the policy unadapted."""
 
 import contextlib
+import functools
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -19,13 +19,8 @@ from megatron_rl.rollouts.policy import Policy
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
-from megatron_rl.training.batches import Batch
+from megatron_rl.training.batches import Batch, Reference
 from megatron_rl.training.model_source import ModelSource
-
-
-class Reference(Protocol):
-    def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
-        """For each bin of each batch, at least on the last pipeline stage. Every rank calls this."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +29,7 @@ class LocalSource:
     offloads: bool
 
     def build(self, policy: Policy, cleanup: contextlib.ExitStack) -> Reference:
-        return LocalReference(self.model.build(policy.chunks), self.offloads, current_device())
+        return LocalReference(self.model.build(policy.chunks), self.offloads, current_device()).logprobs
 
 
 @dataclass(frozen=True)
@@ -62,12 +57,16 @@ class RemoteSource:
                     f"log-probs on {server.url} are {gap:.3g} off the starting policy's; start it on that model with "
                     f"--dtype {policy.dtype_name}, or name the model that it serves in --rl-reference-model"
                 )
-        return RemoteReference(scorer, ranks)
+        return functools.partial(_remote_logprobs, scorer, ranks)
 
 
 class WithoutAdapters:
     def build(self, policy: Policy, cleanup: contextlib.ExitStack) -> Reference:
-        return AdapterlessReference(policy.chunks)
+        def logprobs(batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
+            with adapters_off(policy.chunks):
+                return [compute_outputs(policy.chunks, batch.bins, head) for batch in batches]
+
+        return logprobs
 
 
 type ReferenceSource = LocalSource | RemoteSource | WithoutAdapters
@@ -94,29 +93,14 @@ class LocalReference:
             parameter.data = host
 
 
-@dataclass(frozen=True)
-class AdapterlessReference:
-    policy: list[MegatronModule]
-
-    def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
-        with adapters_off(self.policy):
-            return [compute_outputs(self.policy, batch.bins, head) for batch in batches]
-
-
-@dataclass(frozen=True)
-class RemoteReference:
+def _remote_logprobs(scorer: RemoteScorer, ranks: Ranks, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
     """Each replica's first rank asks for its rollouts, and tells the others."""
+    assert head.temperature == 1
+    rollouts = [rollout for batch in batches for bin in batch.rollouts for rollout in bin]
+    scores = iter(ranks.exchange({ranks.replica: scorer.logprobs(rollouts)} if ranks.leads_replica else {}))
 
-    scorer: RemoteScorer
-    ranks: Ranks
+    def of_bin(own: list[Rollout]) -> Tensor:
+        parts = [np.empty(0, np.float32), *(next(scores) for _ in own)]
+        return torch.from_numpy(np.concatenate(parts)).to(current_device())
 
-    def logprobs(self, batches: list[Batch], head: LogProbHead) -> list[list[Tensor]]:
-        assert head.temperature == 1
-        ranks, rollouts = self.ranks, [each for batch in batches for bin in batch.rollouts for each in bin]
-        scores = iter(ranks.exchange({ranks.replica: self.scorer.logprobs(rollouts)} if ranks.leads_replica else {}))
-
-        def of_bin(own: list[Rollout]) -> Tensor:
-            parts = [np.empty(0, np.float32), *(next(scores) for _ in own)]
-            return torch.from_numpy(np.concatenate(parts)).to(current_device())
-
-        return [list(map(of_bin, batch.rollouts)) for batch in batches]
+    return [list(map(of_bin, batch.rollouts)) for batch in batches]

@@ -1,12 +1,14 @@
-"""A whole checkpoint: Megatron's of the policy, the auxiliary models', the run's own state, and then the commit."""
+"""What a run saves of its models: checkpoints, and exports of the policy."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 
+from megatron.core.transformer import MegatronModule
+from megatron.core.utils import unwrap_model
 from megatron.training import get_wandb_writer, training
 from megatron.training.callbacks import CallbackContext
 from megatron.training.global_vars import get_run_config
@@ -15,16 +17,46 @@ from megatron_rl.device.offload import release_pinned_memory
 from megatron_rl.device.patches.background_writes import BackgroundWrites
 from megatron_rl.errors import UserError
 from megatron_rl.metrics.progress import NothingToTrainOn
+from megatron_rl.metrics.record import keep_last
+from megatron_rl.models.export import write_export
+from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.lora import Lora, gather_adapters, write_adapter
+from megatron_rl.models.weights import gather_weights
 from megatron_rl.rollouts.data_cursor import DataCursor, write_groups
 from megatron_rl.rollouts.live import Interrupted, TooManyFailures
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.bank import Bank
-from megatron_rl.storage.checkpoints import EXPORT_FILES, CheckpointFolder
+from megatron_rl.storage.checkpoints import EXPORT_FILES, CheckpointFolder, iteration_name
 from megatron_rl.storage.files import write_atomically
 from megatron_rl.storage.state import Identity, RunState
-from megatron_rl.training.auxiliary import AuxiliaryModels
-from megatron_rl.training.packed_batch import PackedBatch
+from megatron_rl.training.auxiliary import LoadedModel
+from megatron_rl.training.batches import PackedBatch
+
+
+@dataclass(frozen=True)
+class Export:
+    model: HuggingFaceModel
+    interval: int
+    """The last iteration is exported too."""
+    adapter: Lora | None = None
+    """If set, only the adapters are."""
+    keep_last: int | None = None
+
+    def write(self, policy: list[MegatronModule], output_dir: Path, iteration: int, ranks: Ranks) -> None:
+        """Every rank calls this."""
+        release_pinned_memory()
+        chunks, folder = unwrap_model(policy), output_dir / "hf" / iteration_name(iteration)
+        dtype = chunks[0].config.params_dtype
+        if self.adapter is None:
+            tensors = HEARTBEAT.beating(gather_weights(self.model, chunks))
+            write_export(self.model, tensors, folder, dtype, ranks.rank, ranks.gather)
+        else:
+            adapters = gather_adapters(chunks, ranks.gather)
+            if ranks.rank == 0:
+                write_adapter(self.adapter, self.model, adapters, folder, dtype)
+        if ranks.rank == 0:
+            keep_last(output_dir, "hf", self.keep_last)
 
 
 @dataclass(frozen=True)
@@ -39,38 +71,38 @@ class Checkpointing:
     """Those that go beside exported weights, if they are not the starting model's own. Checkpoints keep them."""
 
 
+@dataclass
 class Saving:
-    def __init__(
-        self,
-        context: CallbackContext,
-        settings: Checkpointing,
-        identity: Identity,
-        cursor: DataCursor,
-        ranks: Ranks,
-        auxiliary: AuxiliaryModels,
-        bank: Bank | None,
-    ) -> None:
-        self._context, self._settings, self._ranks, self._bank = context, settings, ranks, bank
-        self._identity, self._cursor, self._auxiliary = identity, cursor, auxiliary
+    """A whole checkpoint: the run's own state, the auxiliary models', Megatron's of the policy, and then the commit."""
+
+    context: CallbackContext
+    settings: Checkpointing
+    identity: Identity
+    cursor: DataCursor
+    ranks: Ranks
+    auxiliary: Mapping[str, LoadedModel]
+    bank: Bank | None
+
+    def __post_init__(self) -> None:
         config = get_run_config()
         self._folder = CheckpointFolder(Path(config.checkpoint.save))
-        self._started_at = self._saved_at = context.train_state.iteration
+        self._started_at = self._saved_at = self.context.train_state.iteration
         self._saved_when, self._timed_step = time.monotonic(), -1
         self._background = None
-        if settings.in_background:
+        if self.settings.in_background:
             self._background = BackgroundWrites(timedelta(minutes=config.dist.distributed_timeout_minutes))
 
     def save_unless_saved(self, iteration: int) -> None:
         if iteration > self._saved_at:
-            context = self._context
+            context = self.context
             flops = context.train_state.num_floating_point_operations_so_far
             training.save_checkpoint(iteration, context.model, context.optimizer, context.scheduler, flops)
 
     def is_due(self) -> bool:
         """Whether the interval in minutes has passed. Every rank calls this, and goes by the first one's clock."""
-        if not (minutes := self._settings.interval_minutes):
+        if not (minutes := self.settings.interval_minutes):
             return False
-        return self._ranks.gather(time.monotonic() - self._saved_when >= 60 * minutes)[0]
+        return self.ranks.gather(time.monotonic() - self._saved_when >= 60 * minutes)[0]
 
     def save_timed(self, iteration: int) -> None:
         """A checkpoint that later timed ones replace."""
@@ -85,7 +117,7 @@ class Saving:
     def wait(self) -> None:
         """Every rank waits here until rank 0 has committed the last save."""
         self.check(wait=True)
-        self._ranks.gather(None)
+        self.ranks.gather(None)
 
     @contextlib.contextmanager
     def if_sampling_ends_the_run(self, iteration: int) -> Iterator[None]:
@@ -108,38 +140,39 @@ class Saving:
         self.check(wait=True)  # two copies of the state may not fit in host memory
         release_pinned_memory()
         self._write_state(iteration, packed)
-        if self._ranks.rank == 0 and iteration == self._timed_step:
+        if self.ranks.rank == 0 and iteration == self._timed_step:
             self._folder.mark_as_timed(iteration)
         with self._background.deferring() if self._background else contextlib.nullcontext():
-            self._auxiliary.save(iteration)
+            for model in self.auxiliary.values():
+                model.save(iteration)
             save_policy()
         if get_run_config().checkpoint.ckpt_format == "torch":
             self._folder.sync_legacy_files(iteration)
-        self._ranks.gather(None)
+        self.ranks.gather(None)
         self._saved_at, self._saved_when = iteration, time.monotonic()
-        if self._ranks.rank == 0 and self._background is not None:
+        if self.ranks.rank == 0 and self._background is not None:
             self._folder.point_trackers_at_the_latest()  # Megatron takes the save for done
             self._background.afterwards(lambda: self._commit(iteration))
-        elif self._ranks.rank == 0:
+        elif self.ranks.rank == 0:
             self._commit(iteration)
 
     def _write_state(self, iteration: int, packed: PackedBatch | None) -> None:
-        folder, position, files = self._folder.staging(iteration), self._cursor.for_checkpoint(iteration), []
+        folder, position, files = self._folder.staging(iteration), self.cursor.for_checkpoint(iteration), []
         if position.began_at is not None and packed is not None:
-            files = write_groups(folder, packed.groups_to_store(), self._ranks)
-        if self._ranks.rank == 0:
-            has_optimizer = self._context.optimizer is not None and get_run_config().checkpoint.save_optim
-            RunState(iteration, has_optimizer, position, files, self._identity).write(folder)
-            for name, content in self._settings.export_files.items():
+            files = write_groups(folder, packed.groups_to_store(), self.ranks)
+        if self.ranks.rank == 0:
+            has_optimizer = self.context.optimizer is not None and get_run_config().checkpoint.save_optim
+            RunState(iteration, has_optimizer, position, files, self.identity).write(folder)
+            for name, content in self.settings.export_files.items():
                 write_atomically(folder / EXPORT_FILES / name, content)
-        self._ranks.gather(None)  # the folder marks the checkpoint as incomplete, before any of it exists
+        self.ranks.gather(None)  # the folder marks the checkpoint as incomplete, before any of it exists
 
     def _commit(self, iteration: int) -> None:
         self._folder.commit(iteration)
         self._folder.point_trackers_at_the_latest()
         HEARTBEAT.checkpoint = iteration
         HEARTBEAT.report("running")
-        keep_last, keep_every = self._settings.keep_last, self._settings.keep_every
+        keep_last, keep_every = self.settings.keep_last, self.settings.keep_every
         self._folder.prune(keep_last or (1 if keep_every else None), keep_every)
-        if self._bank is not None:
-            self._bank.compact(iteration)
+        if self.bank is not None:
+            self.bank.compact(iteration)

@@ -1,21 +1,26 @@
-"""`forward_step` and `loss_func`."""
+"""What goes into Megatron's training step: `forward_step`, `loss_func`, the batch size and the learning rate."""
 
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
+from megatron.core.num_microbatches_calculator import reconfigure_num_microbatches_calculator
+from megatron.core.optimizer_param_scheduler import OptimizerParamScheduler
 from megatron.core.transformer import MegatronModule
 from megatron.core.utils import StragglerDetector
 from megatron.training import get_timers
+from megatron.training.callbacks import CallbackContext
 from megatron.training.global_vars import get_run_config
 from megatron.training.losses import build_loss_func
 from torch import Tensor
 
 from megatron_rl.algorithms import Algorithm, Tokens
+from megatron_rl.device.patches.optimizer_settings import follow_flags
 from megatron_rl.errors import UserError
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.bins import Bin
+from megatron_rl.rollouts.data_cursor import Schedule
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.passes import responses_of, whole
 from megatron_rl.runtime.ranks import Ranks
@@ -32,25 +37,12 @@ class MicroBatch:
     batch: Batch
     head: LogProbHead
     algorithm: Algorithm
-    is_first_shard: bool
-    """All context-parallel shards compute the same loss, and only this one reports it."""
-    counts: bool
-    """True for one micro-batch of the step, over all data-parallel ranks."""
+    ranks: Ranks
     samples: int
     """The step's nominal size, whatever the filters left: Megatron's schedules count it."""
     sums: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
     """`loss_func` leaves each metric's sum and count here. The count of a scalar is 0."""
     unchecked: list[Tensor] = field(default_factory=list)
-
-
-def micro_batches(
-    batch: Batch, head: LogProbHead, algorithm: Algorithm, samples: int, ranks: Ranks
-) -> list[MicroBatch]:
-    is_first_shard = ranks.sharding.shard == 0
-    return [
-        MicroBatch(bin, batch, head, algorithm, is_first_shard, counts=ranks.replica == index == 0, samples=samples)
-        for index, bin in enumerate(batch.bins)
-    ]
 
 
 def forward_step(data_iterator: Iterator[MicroBatch], model: MegatronModule) -> tuple[Tensor, Callable[[Tensor], Loss]]:
@@ -90,11 +82,12 @@ def loss_func(micro: MicroBatch, output: Tensor) -> Loss:
     if get_run_config().rerun_state_machine.rerun_mode != "disabled":  # a rerun can be asked for only from here
         check_losses([micro])
 
-    tokens = max(totals.tokens, 1) if micro.counts and micro.is_first_shard else 0
-    share = logprobs.new_full((), tokens, dtype=torch.int)
+    is_first_shard = micro.ranks.sharding.shard == 0  # all context-parallel shards compute the same loss
+    counts = micro.ranks.replica == 0 and bin is micro.batch.bins[0]
+    share = logprobs.new_full((), max(totals.tokens, 1) if counts and is_first_shard else 0, dtype=torch.int)
     report = {
-        "lm loss": torch.stack([loss.detach() if micro.is_first_shard else torch.zeros_like(loss), share]),
-        "_samples_seen": logprobs.new_full((), micro.samples if micro.counts else 0, dtype=torch.long),
+        "lm loss": torch.stack([loss.detach() if is_first_shard else torch.zeros_like(loss), share]),
+        "_samples_seen": logprobs.new_full((), micro.samples if counts else 0, dtype=torch.long),
     }
     return loss, share, report
 
@@ -106,3 +99,32 @@ def check_losses(micro_batches: list[MicroBatch]) -> None:
         while micro.unchecked:
             loss = micro.unchecked.pop()
             check(torch.ones_like(loss), loss)
+
+
+def set_batch_size(global_batch_size: int, micro_batch_size: int, ranks: Ranks) -> None:
+    reconfigure_num_microbatches_calculator(
+        ranks.rank,
+        global_batch_size=global_batch_size,
+        micro_batch_size=micro_batch_size,
+        data_parallel_size=ranks.replicas,
+    )
+
+
+def resume_schedule(context: CallbackContext, schedule: Schedule) -> None:
+    """After a checkpoint is loaded, set the scheduler's clock, and with it the learning rate and weight decay."""
+    config, state = get_run_config(), context.train_state
+    if schedule.is_in_samples:
+        config.train.train_iters, samples = schedule.iterations, state.consumed_train_samples
+    else:  # as if every earlier step had had this batch size
+        samples = state.iteration * schedule.batch_size
+    if context.optimizer is not None:
+        follow_flags(context.optimizer, config.scheduler.use_checkpoint_opt_param_scheduler)
+        context.scheduler.num_steps = samples
+        context.scheduler.step(0)
+
+
+def warm_up_ahead(scheduler: OptimizerParamScheduler, batch_size: int) -> None:
+    """During the warm-up, give this step the next one's rate."""
+    if (ahead := min(batch_size, scheduler.lr_warmup_steps - scheduler.num_steps)) > 0:
+        scheduler.step(ahead)  # sets the rate
+        scheduler.num_steps -= ahead

@@ -2,7 +2,7 @@
 
 import contextlib
 import time
-from collections.abc import Callable, Container
+from collections.abc import Container
 from dataclasses import dataclass, field
 
 import torch
@@ -15,12 +15,11 @@ from megatron.training.training import force_param_sync, set_seqlen_stats_in_ite
 from megatron_rl.device.machine import current_device
 from megatron_rl.device.patches.adam import skip_next_update
 from megatron_rl.device.patches.checkpoints import around_saving
-from megatron_rl.metrics.evaluation import HeldOut, reward_model_scores
-from megatron_rl.metrics.flops import Flops
+from megatron_rl.metrics.evaluation import report_held_out, reward_model_scores
 from megatron_rl.metrics.profile import Profile
 from megatron_rl.metrics.progress import Progress, has_updated
 from megatron_rl.metrics.record import Record
-from megatron_rl.metrics.step import StepReport, TokenSummary
+from megatron_rl.metrics.step import Flops, StepReport, TokenSummary
 from megatron_rl.rollouts.data_cursor import Continuation, DataCursor
 from megatron_rl.rollouts.live import LiveSettings, LiveSource
 from megatron_rl.rollouts.manager import RolloutBatch, RolloutManager
@@ -31,17 +30,13 @@ from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.bank import Bank
-from megatron_rl.training import optimizer_hooks
-from megatron_rl.training.auxiliary import AuxiliaryModels
-from megatron_rl.training.batches import Batch
-from megatron_rl.training.exporting import export_policy
-from megatron_rl.training.model_runner import MegatronModelRunner
+from megatron_rl.training.auxiliary import LoadedModel, MegatronModelRunner
+from megatron_rl.training.batches import Batch, PackedBatch
 from megatron_rl.training.model_source import ModelSource
-from megatron_rl.training.packed_batch import PackedBatch
 from megatron_rl.training.reference import ReferenceSource
 from megatron_rl.training.saving import Saving
 from megatron_rl.training.settings import Settings
-from megatron_rl.training.step import MicroBatch, check_losses, micro_batches
+from megatron_rl.training.step import MicroBatch, check_losses, resume_schedule, set_batch_size, warm_up_ahead
 
 
 @dataclass
@@ -56,9 +51,8 @@ class _Step:
     def batch(self) -> Batch:
         return self.micro_batches[0].batch
 
-    @property
-    def seconds(self) -> float:
-        return time.perf_counter() - self.started
+    def timed_metrics(self) -> dict[str, float]:
+        return self.metrics | {"time/step": time.perf_counter() - self.started}
 
 
 class Worker:
@@ -80,16 +74,18 @@ class Worker:
         start, algorithm, batching = context.train_state.iteration, settings.algorithm, settings.batching
         self._place_model()
         if start:
-            optimizer_hooks.resume_schedule(context, settings.schedule)
+            resume_schedule(context, settings.schedule)
         self._ranks = ranks = Ranks(config.model.transformer, settings.fixed_bins)
-        self._flops = Flops.of_model(self.model, settings.head.vocab_size, ranks)
+        self._flops = Flops(self.model, settings.head.vocab_size, ranks)
 
         policy = Policy(self.model, settings.head, batching.route_shape, batching.packer.bins_multiple, ranks)
         self._reference = reference.build(policy, cleanup) if reference else None
-        models = AuxiliaryModels(auxiliary, algorithm, settings.head, self.model, start)
-        self._runner = MegatronModelRunner(
-            batching, settings.head, settings.schedule.iterations, ranks, self.model, self._reference, models.by_name
-        )
+        models = {
+            name: LoadedModel(name, spec, auxiliary[name], policy, start)
+            for name, spec in algorithm.auxiliary_models.items()
+            if spec is not None and name in auxiliary
+        }
+        self._runner = MegatronModelRunner(policy, self._reference, models, batching, settings.schedule.iterations)
 
         bank = Bank(continuation.bank, console.warn) if continuation.bank else None
         if bank is not None:
@@ -109,7 +105,7 @@ class Worker:
         )
 
         self.saving = Saving(context, settings.checkpointing, continuation.identity, cursor, ranks, models, bank)
-        around_saving(self._save, HEARTBEAT.beat)
+        around_saving(lambda step, save_policy: self.saving.save(step, save_policy, self._packed), HEARTBEAT.beat)
         self.progress = None if settings.only_collects or config.validation.skip_train else self._watch_progress()
         self._packed: PackedBatch | None = None
         self._step = _Step()
@@ -130,8 +126,7 @@ class Worker:
         if self._settings.only_collects:
             if is_used_up:
                 self._next_rollout_batch(iteration)
-            metrics = self._rollouts.cursor.position.metrics | step.metrics | {"time/step": step.seconds}
-            self._finish_step(iteration + 1, metrics)
+            self._finish_step(iteration + 1, self._rollouts.cursor.position.metrics | step.timed_metrics())
             return None
         if is_used_up or self._packed is None:
             self._packed = None  # so that generation has its memory
@@ -140,10 +135,11 @@ class Worker:
         batch, settings, ranks = self._packed.mini_batch(iteration), self._settings, self._ranks
         for chunk in self.model:  # in training mode, filler bins would move the routers' biases
             chunk.train(batch.computed_loss_tokens > 0)
-        step.micro_batches = micro_batches(
-            batch, settings.head, settings.algorithm, settings.schedule.batch_size, ranks
-        )
-        optimizer_hooks.set_batch_size(len(batch.bins) * ranks.replicas, 1, ranks)
+        step.micro_batches = [
+            MicroBatch(bin, batch, settings.head, settings.algorithm, ranks, settings.schedule.batch_size)
+            for bin in batch.bins
+        ]
+        set_batch_size(len(batch.bins) * ranks.replicas, 1, ranks)
         set_seqlen_stats_in_iteration(sum(batch.segment_lengths), sum(n * n for n in batch.segment_lengths))
         self._profile.lap(None)
         return step.micro_batches
@@ -177,9 +173,9 @@ class Worker:
         self._profile.lap("forward_backward")
         # The learning-rate schedule advances by the batch size, which must not be the number of bins.
         batch_size = self._settings.schedule.batch_size
-        optimizer_hooks.set_batch_size(batch_size, self._config.train.micro_batch_size, self._ranks)
+        set_batch_size(batch_size, self._config.train.micro_batch_size, self._ranks)
         if self._settings.algorithm.warms_up_ahead:
-            optimizer_hooks.warm_up_ahead(self._context.scheduler, batch_size)
+            warm_up_ahead(self._context.scheduler, batch_size)
         self._step.metrics["lr"] = get_canonical_lr_for_logging(optimizer.param_groups) or 0.0
         if self._step.batch.computed_loss_tokens == 0:
             skip_next_update(optimizer)
@@ -188,8 +184,8 @@ class Worker:
         """`iteration` steps are now done."""
         self._profile.lap("optimizer")
         step, batch, ranks = self._step, self._step.batch, self._ranks
-        tokens = TokenSummary.of(batch.bins, [m.sums for m in step.micro_batches]) if ranks.reports_loss else None
-        report = StepReport(loss_dict, tokens, step.metrics, step.seconds, ranks)
+        tokens = TokenSummary(batch.bins, [m.sums for m in step.micro_batches]) if ranks.reports_loss else None
+        report = StepReport(loss_dict, tokens, step.timed_metrics(), ranks)
         if loss_dict:  # Megatron's log line shows them too
             loss_dict |= {name: torch.tensor(own, device=current_device()) for name, own in report.algorithm.items()}
         computed = sum(batch.segment_lengths)
@@ -223,10 +219,7 @@ class Worker:
             self._recorder.warn_of_failures(summaries)
             has_reward_model = algorithm.reward_model is not None and not self._settings.only_collects
             ranking = reward_model_scores(groups, algorithm, self._runner) if has_reward_model else {}
-            metrics: dict[str, float] = {}
-            for result in HeldOut.by_environment(summaries, ranking):
-                metrics |= result.metrics
-                self._console.say(f"held-out at step {iteration}:  {result}")
+            metrics = report_held_out(iteration, summaries, ranking, self._console)
             self._record.metrics(iteration, metrics)  # at once, or a resumed run would take half of it for all
 
     def _finish_step(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
@@ -242,11 +235,7 @@ class Worker:
         if export is not None and (iteration % export.interval == 0 or iteration == self._settings.schedule.iterations):
             self._sync_parameters()
             with self._profile.phase("export"):
-                export_policy(export, self.model, self._settings.output_dir, iteration, self._ranks)
-
-    def _save(self, iteration: int, save_policy: Callable[[], object]) -> None:
-        """Runs in place of each of Megatron's saves."""
-        self.saving.save(iteration, save_policy, self._packed)
+                export.write(self.model, self._settings.output_dir, iteration, self._ranks)
 
     def _sync_parameters(self) -> None:
         """An overlapped gather fetches a weight when its layer is called, and the head calls no layer."""
