@@ -40,7 +40,7 @@ def _definitions(node, path=()):
 
 def _patching_lines(node):
     calls = (each for each in ast.walk(node) if isinstance(each, ast.Call) and isinstance(each.func, ast.Name))
-    return {call.lineno for call in calls if call.func.id in ("wrap", "replace")}
+    return {call.lineno for call in calls if call.func.id in ("wrap", "intercept", "replace")}
 
 
 @functools.cache
@@ -52,6 +52,10 @@ def patches():
         found.append((target, wrapper))
         reached.add(inspect.currentframe().f_back.f_lineno)
 
+    def intercept(target, function):
+        found.append((target, lambda original: functools.partial(function, original)))
+        reached.add(inspect.currentframe().f_back.f_lineno)
+
     def replace(target, value):
         found.append((target, lambda original: value))
         reached.add(inspect.currentframe().f_back.f_lineno)
@@ -61,7 +65,7 @@ def patches():
             continue
         reached.clear()
         with (
-            mock.patch.dict(vars(importlib.import_module(name)), wrap=wrap, replace=replace),
+            mock.patch.dict(vars(importlib.import_module(name)), wrap=wrap, intercept=intercept, replace=replace),
             mock.patch("torch.distributed.new_group"),
         ):
             for path, node in _definitions(tree):

@@ -8,7 +8,6 @@ import torch.nn.functional as F
 from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 
 from megatron_rl.device.cpu import matmul, operators
-from megatron_rl.device.cpu.native import rows
 
 
 @pytest.fixture(autouse=True)
@@ -87,7 +86,7 @@ def test_the_norm(native, threads, shape):
     x, weight = torch.randn(shape) + 1, torch.randn(shape[-1])
     x[:1] *= 1e-3  # where eps counts
     assert_same_with_gradients(
-        lambda x, weight: rows.rms_norm(x, weight, 1e-2),
+        lambda x, weight: operators.rms_norm(x, weight, 1e-2),
         lambda x, weight: F.rms_norm(x, shape[-1:], weight, 1e-2),
         x,
         weight,
@@ -98,7 +97,7 @@ def test_the_norm(native, threads, shape):
 def test_the_norm_of_a_strided_input_with_a_frozen_weight(native, columns):
     weight = torch.randn(8)
     assert_same_with_gradients(
-        lambda x: rows.rms_norm(x[..., columns], weight, 1e-5).sum(dim=0),  # whose gradient has a stride of 0
+        lambda x: operators.rms_norm(x[..., columns], weight, 1e-5).sum(dim=0),  # whose gradient has a stride of 0
         lambda x: F.rms_norm(x[..., columns], (8,), weight.double(), 1e-5).sum(dim=0),
         torch.randn(5, 1, 3, 24),
     )
@@ -123,8 +122,8 @@ def test_swiglu(native, threads, shape):
     exact = both.double().requires_grad_()
     expected = F.silu(exact[..., : shape[-1]]) * exact[..., shape[-1] :]
     expected.backward(grad.double())
-    torch.testing.assert_close(rows.swiglu(both), expected.detach().float(), rtol=5e-7, atol=1e-30)
-    torch.testing.assert_close(rows.swiglu_gradient(grad, both), exact.grad.float(), rtol=1e-5, atol=3e-5)
+    torch.testing.assert_close(operators.swiglu(both), expected.detach().float(), rtol=5e-7, atol=1e-30)
+    torch.testing.assert_close(operators.swiglu_gradient(grad, both), exact.grad.float(), rtol=1e-5, atol=3e-5)
 
 
 @pytest.mark.parametrize("column", [0, 10])
@@ -132,9 +131,9 @@ def test_no_kernel_hides_a_nan(native, column):
     x, targets = torch.randn(2, 11), torch.tensor([1, 1])
     x[0, column] = torch.nan
     results = (
-        rows.rms_norm(x, torch.ones(11), 1e-5),
-        rows.swiglu(torch.cat([x, torch.ones(2, 11)], dim=1)),
-        rows.logit_statistics(x, targets, 1.0).T,
+        operators.rms_norm(x, torch.ones(11), 1e-5),
+        operators.swiglu(torch.cat([x, torch.ones(2, 11)], dim=1)),
+        operators.logit_statistics(x, targets, 1.0, with_entropy=True).T,
         matmul.matmul(x, torch.zeros(11, 3)),
     )
     for result in results:

@@ -48,7 +48,9 @@ def test_overlaps_are_found_without_comparing_different_experts():
         for start, end in ((0, 5 + expert), (5 + expert, 24))
         for corner, size in optimizer_shards.rectangles((6, 4), start, end)
     ]
-    find = optimizer_shards._within_each_layer_and_expert(global_plan_validation.find_overlapping_chunks)
+    find = functools.partial(
+        optimizer_shards._within_each_layer_and_expert, global_plan_validation.find_overlapping_chunks
+    )
     compare = mock.Mock(wraps=global_plan_validation.check_box_overlap)
     with mock.patch.object(global_plan_validation, "check_box_overlap", compare):
         assert find(blocks) == [] and compare.call_count < 2 * len(blocks)

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterable
-from typing import Protocol
 
 import torch
 from megatron.core.inference import unified_memory
@@ -54,17 +53,6 @@ def release_pinned_memory() -> None:
     """torch keeps the host copies' memory for the next phase. A save or an export needs that room more."""
     if has_gpu():
         torch._C._host_emptyCache()
-
-
-class WeightStore(Protocol):
-    """Where a model's weights live."""
-
-    def allocating(self) -> contextlib.AbstractContextManager[object]:
-        """Build the model inside this."""
-
-    def leave(self, model: torch.nn.Module) -> None: ...
-
-    def come_back(self, model: torch.nn.Module) -> None: ...
 
 
 class MovingWeights:
@@ -123,6 +111,10 @@ class UnifiedWeights:
         unified_memory.advise_managed_module_parameters_preferred_location(model, device=device)
         unified_memory.prefetch_managed_module_parameters(model, device=device)
         synchronise()
+
+
+type WeightStore = MovingWeights | PausedWeights | UnifiedWeights
+"""Where a model's weights live. Build the model inside the store's `allocating`."""
 
 
 def unified_pool() -> torch.cuda.MemPool:

@@ -16,6 +16,11 @@ def wrap(target: str, wrapper: Callable[..., object]) -> None:
     setattr(owner, name, wrapper(original))
 
 
+def intercept(target: str, function: Callable[..., object]) -> None:
+    """Send each call of the target to `function(original, *args, **kwargs)`."""
+    wrap(target, lambda original: lambda *args, **kwargs: function(original, *args, **kwargs))
+
+
 def replace(target: str, value: object) -> None:
     wrap(target, lambda _: value)
 

@@ -19,7 +19,7 @@ from megatron.training.global_vars import get_run_config
 from torch import Tensor
 
 from megatron_rl.algorithms.auxiliary import AuxiliaryModel, Optimisation, Outputs, ResponseLoss
-from megatron_rl.device.patches.optimizer_settings import follow_flags
+from megatron_rl.device.patches.optimizer import follow_flags
 from megatron_rl.models.head import Head, ScoreHead, install_score_layer
 from megatron_rl.rollout import Group
 from megatron_rl.rollouts.policy import Policy

@@ -16,7 +16,7 @@ from megatron.training.losses import build_loss_func
 from torch import Tensor
 
 from megatron_rl.algorithms import Algorithm, Tokens
-from megatron_rl.device.patches.optimizer_settings import follow_flags
+from megatron_rl.device.patches.optimizer import follow_flags
 from megatron_rl.errors import UserError
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.bins import Bin

@@ -13,8 +13,8 @@ from megatron.training.global_vars import get_run_config
 from megatron.training.training import force_param_sync, set_seqlen_stats_in_iteration
 
 from megatron_rl.device.machine import current_device
-from megatron_rl.device.patches.adam import skip_next_update
 from megatron_rl.device.patches.checkpoints import around_saving
+from megatron_rl.device.patches.optimizer import skip_next_update
 from megatron_rl.metrics.evaluation import report_held_out, reward_model_scores
 from megatron_rl.metrics.profile import Profile
 from megatron_rl.metrics.progress import Progress, has_updated

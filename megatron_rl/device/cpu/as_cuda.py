@@ -12,10 +12,12 @@ from typing import Any
 from unittest import mock
 
 import torch
+from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megatron_rl.device.machine import peak_memory_bytes
 from megatron_rl.device.mamba import GatedNorm
-from megatron_rl.device.patching import nothing, replace, wrap
+from megatron_rl.device.patching import intercept, nothing, replace, wrap
 
 _FACTORIES = (
     *("tensor", "as_tensor", "empty", "zeros", "ones", "full", "arange", "rand", "randn", "randint"),
@@ -25,7 +27,17 @@ _FACTORIES = (
 
 
 def adapt_torch() -> None:
-    _place_tensors_on_the_host()
+    # Wrapping these few functions costs less than a TorchFunctionMode, which taxes every operator.
+    for name in _FACTORIES:
+        wrap(f"torch:{name}", _with_host_device)
+    wrap("torch:Tensor.to", _to_host)
+    replace("torch:Tensor.cuda", lambda tensor, *args, **kwargs: tensor)
+    replace("torch:Tensor.pin_memory", lambda tensor, *args, **kwargs: tensor)
+    replace("torch:Generator", _HostGenerator)
+    # The optimizers sort parameters by comparing `type()` with names such as "torch.cuda.FloatTensor".
+    intercept("torch:Tensor.type", _with_cuda_type_name)
+    # Experts cut by tensor parallelism gather pieces of unequal size, which NCCL can do and gloo cannot.
+    wrap("torch.distributed:all_gather", _with_unequal_pieces)
     _answer_for_cuda()
     # Megatron decorates small functions with torch.compile, which needs a C++ compiler and minutes on a CPU.
     torch.compiler.set_stance("force_eager")
@@ -51,18 +63,10 @@ def adapt_megatron() -> None:
     # The Mamba mixer asks for mamba-ssm, of which it then builds only the norm. models/mamba.py has the rest.
     replace("megatron.core.ssm.mamba_mixer:HAVE_MAMBA_SSM", True)
     replace("megatron.core.ssm.mamba_mixer:ExtendedRMSNorm", GatedNorm)
-
-
-def _place_tensors_on_the_host() -> None:
-    # Wrapping these few functions costs less than a TorchFunctionMode, which taxes every operator.
-    for name in _FACTORIES:
-        wrap(f"torch:{name}", _with_host_device)
-    wrap("torch:Tensor.to", _to_host)
-    replace("torch:Tensor.cuda", lambda tensor, *args, **kwargs: tensor)
-    replace("torch:Tensor.pin_memory", lambda tensor, *args, **kwargs: tensor)
-    replace("torch:Generator", _HostGenerator)
-    # The optimizers sort parameters by comparing `type()` with names such as "torch.cuda.FloatTensor".
-    wrap("torch:Tensor.type", _with_cuda_type_name)
+    # Gloo fills the output on a thread of its own, which is outside the engine's inference mode.
+    for module in ("layers", "mappings"):
+        for name in ("dist_all_gather_func", "dist_reduce_scatter_func"):
+            intercept(f"megatron.core.tensor_parallel.{module}:{name}", _through_a_normal_tensor)
 
 
 def _answer_for_cuda() -> None:
@@ -117,12 +121,9 @@ def _to_host(to: Callable[..., object]) -> Callable[..., object]:
     return lambda tensor, *args, **kwargs: with_keyword(tensor, *map(_on_host, args[:1]), *args[1:], **kwargs)
 
 
-def _with_cuda_type_name(original: Callable[..., object]) -> Callable[..., object]:
-    def type_of(tensor: torch.Tensor, *args: object, **kwargs: object) -> object:
-        result = original(tensor, *args, **kwargs)
-        return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
-
-    return type_of
+def _with_cuda_type_name(original: Callable[..., object], tensor: Tensor, *args: object, **kwargs: object) -> object:
+    result = original(tensor, *args, **kwargs)
+    return result.replace("torch.", "torch.cuda.") if isinstance(result, str) else result
 
 
 def _as_if_moved_to_the_host(tensor: object, as_numpy: bool = False, record_stream: bool = False) -> object:
@@ -133,11 +134,35 @@ def _as_if_cuda_were_available(function: Callable[..., object]) -> Callable[...,
     return mock.patch("torch.cuda.is_available", lambda: True)(function)
 
 
+def _with_unequal_pieces(all_gather: Callable[..., object]) -> Callable[..., object]:
+    def gather(pieces: list[Tensor], own: Tensor, group: ProcessGroup | None = None, async_op: bool = False) -> object:
+        if all(piece.shape == own.shape for piece in pieces):
+            return all_gather(pieces, own, group, async_op)
+        pieces[torch.distributed.get_rank(group)].copy_(own)
+        for rank, piece in enumerate(pieces):
+            torch.distributed.broadcast(piece, group=group, group_src=rank)
+        return None
+
+    return gather
+
+
+def _through_a_normal_tensor(
+    collective: Callable[..., object], output: Tensor, *args: object, **kwargs: object
+) -> object:
+    if not output.is_inference():
+        return collective(output, *args, **kwargs)
+    with torch.inference_mode(False):
+        result = torch.empty_like(output)
+    collective(result, *args, **kwargs)
+    output.copy_(result)
+    return None
+
+
 _Generator = torch.Generator
 _device_generator = _Generator()
 
 
-def _set_device_rng_state(state: torch.Tensor, *args: object, **kwargs: object) -> None:
+def _set_device_rng_state(state: Tensor, *args: object, **kwargs: object) -> None:
     _device_generator.set_state(state)
 
 

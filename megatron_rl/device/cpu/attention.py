@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,9 +11,14 @@ from torch import Tensor
 from megatron_rl.device.attention import Attention, AttentionSpec, StepLayout
 from megatron_rl.device.block_attention import Kernel, block_attention
 from megatron_rl.device.cpu import operators
-from megatron_rl.device.cpu.native import attention as native
+from megatron_rl.device.cpu.native import library
 from megatron_rl.packing.layout import Block, Layout
 
+_MOST_HEAD_DIM = 256
+_LANES = 16
+_MOST_COPIES = 16
+"""In the backward pass each thread sums into its own copy of the keys' gradient."""
+_ONE_PAGE = 2**62
 _MAX_GATHERED_KEYS = 2**13
 _FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
@@ -33,10 +38,10 @@ class CpuAttention(Attention):
     def over_bin(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, key_order: Tensor | None) -> Tensor:
         if key_order is not None:
             key, value = key[key_order], value[key_order]
-        if not native.takes(query, key, value):
+        if not _kernel_takes(query, key, value):
             return block_attention(query, key, value, layout.blocks, self.spec, FUSED)
         # As a view, the values would keep the unrotated queries and keys until the backward pass.
-        return native.Attention.apply(query, key, value.contiguous(), native.reads_of(tuple(layout.blocks)), self.spec)
+        return _KernelAttention.apply(query, key, value.contiguous(), _reads_of_bin(tuple(layout.blocks)), self.spec)
 
     def over_cache(
         self, query: Tensor, keys: Tensor, values: Tensor, layout: StepLayout, in_megatron: Callable[..., Tensor]
@@ -45,61 +50,20 @@ class CpuAttention(Attention):
         return paged_attention(query.squeeze(1), keys, values, *requests, self.spec).unsqueeze(1)
 
 
-class _Read(NamedTuple):
-    """Query rows that read positions `start` to `stop` of these pages. If causal, they are the last of those."""
+class Reads(NamedTuple):
+    """Which query rows read which keys. A row is in one causal read, and may be in others."""
 
-    rows: list[int]
-    pages: tuple[int, ...]
-    start: int
-    stop: int
-    causal: bool
-
-
-class _Requests(NamedTuple):
-    """A step's requests as bytes, so that a plan can be looked up by them."""
-
-    starts: bytes
-    lengths: bytes
-    table: bytes
-    block: int
-
-    @classmethod
-    def of(cls, starts: Tensor, lengths: Tensor, table: Tensor, block: int) -> "_Requests":
-        in_use = table.numpy()[:, : -(-int(lengths.numpy().max()) // block)]
-        arrays = starts.numpy(), lengths.numpy(), in_use
-        first, second, third = (each.astype(np.int32, copy=False).tobytes() for each in arrays)
-        return cls(first, second, third, block)
-
-    def arrays(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        starts, lengths, table = (np.frombuffer(each, np.int32).astype(np.int64) for each in self[:3])
-        return starts, lengths, table.reshape(len(lengths), -1)
+    blocks: Tensor
+    """A line for each read, the causal ones first: its first place in `rows`, its number of rows, its first place in
+    `pages`, the start and stop of its positions in those pages, and whether the rows are the last of those."""
+    rows: Tensor
+    pages: Tensor
+    block_count: int
+    page_size: int
 
 
-class _Sizes(NamedTuple):
-    rows: int
-    heads: int
-    groups: int
-    block: int
-
-
-class _Batch(NamedTuple):
-    """Reads, padded to one shape."""
-
-    heads: Tensor
-    """[reads, queries, groups], in [rows × heads]. A group's query heads stand in as its sequence."""
-    places: Tensor
-    """`heads` flattened, but with padding in a row after the last."""
-    slots: Tensor
-    """[reads, most keys], in a layer's cache."""
-    mask: Tensor
-
-
-class _Plan(NamedTuple):
-    own: list[_Batch]
-    """The keys that each decoding request reads alone."""
-    shared: list[_Batch]
-    prompts: list[tuple[slice, Tensor]]
-    """The rows and slots of each request with several queries."""
+def kernel_fits(dtype: torch.dtype, head_dim: int) -> bool:
+    return dtype == torch.float32 and head_dim <= _MOST_HEAD_DIM and library.lack() is None
 
 
 def paged_attention(
@@ -116,12 +80,12 @@ def paged_attention(
     `query` and the result are [rows, heads, head_dim]; the caches are [blocks, block size, groups, head_dim];
     `query_starts` is [requests + 1], `key_lengths` [requests] and `block_table` [requests, blocks].
     """
-    (rows, heads, head_dim), (_, size, groups, _) = query.shape, key_cache.shape
-    requests = query_starts, key_lengths, block_table, size
+    (rows, heads, head_dim), (_, page_size, groups, _) = query.shape, key_cache.shape
+    reads = reads_of_step(query_starts, key_lengths, block_table, page_size)
     caches = key_cache.flatten(0, 1), value_cache.flatten(0, 1)
-    if native.takes(query, *caches):
-        return native.attend(query, *caches, native_reads(*requests), spec)[0]
-    plan, queries = _plan(_Requests.of(*requests), _Sizes(rows, heads, groups, size)), query.reshape(-1, head_dim)
+    if _kernel_takes(query, *caches):
+        return _attend(query, *caches, reads, spec)[0]
+    plan, queries = _plan(reads, rows, heads, groups), query.reshape(-1, head_dim)
 
     def gather(slots: Tensor) -> list[Tensor]:
         return [_take(cache, slots) for cache in caches]
@@ -148,39 +112,18 @@ def paged_attention(
     return output.to(query.dtype)
 
 
-def native_reads(starts: Tensor, lengths: Tensor, table: Tensor, size: int) -> native.Reads:
-    return _native_plan(_Requests.of(starts, lengths, table, size))
-
-
-def _take(tensor: Tensor, indices: Tensor) -> Tensor:
-    """`tensor[indices]`, which would copy number by number."""
-    return tensor.index_select(0, indices.flatten()).view(*indices.shape, *tensor.shape[1:])
-
-
-@functools.lru_cache(maxsize=1)  # every layer of a step asks for the same
-def _plan(requests: _Requests, sizes: _Sizes) -> _Plan:
-    blocks, rows, pages = (each.tolist() for each in _reads(requests))
-    reads = [
-        _Read(rows[row : row + count], tuple(pages[page : page + -(-stop // sizes.block)]), start, stop, bool(causal))
-        for row, count, page, start, stop, causal in blocks
-    ]
-    own = [read for read in reads if read.causal and len(read.rows) == 1]
-    shared = [read for read in reads if not read.causal]
-    prompts = [read for read in reads if read.causal and len(read.rows) > 1]
-    slots = [(slice(read.rows[0], read.rows[-1] + 1), _batch([read], sizes).slots[0]) for read in prompts]
-    return _Plan([*_batches(own, sizes)], [*_batches(shared, sizes)], slots)
+def reads_of_step(starts: Tensor, lengths: Tensor, table: Tensor, page_size: int) -> Reads:
+    """Every layer of a step asks for the same, so the last answer is kept, and looked up by the tensors' bytes."""
+    in_use = table.numpy()[:, : -(-int(lengths.numpy().max()) // page_size)]
+    as_bytes = [each.astype(np.int32, copy=False).tobytes() for each in (starts.numpy(), lengths.numpy(), in_use)]
+    return _reads_of_requests(page_size, *as_bytes)
 
 
 @functools.lru_cache(maxsize=1)
-def _native_plan(requests: _Requests) -> native.Reads:
-    blocks, rows, pages = map(torch.from_numpy, _reads(requests))
-    return native.Reads(blocks, rows, pages, len(blocks), requests.block)
-
-
-def _reads(requests: _Requests) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The tables of `native.Reads`: what each request reads alone, and then what decoding requests share."""
-    starts, lengths, table = requests.arrays()
-    counts, size = np.diff(starts), requests.block
+def _reads_of_requests(size: int, *as_bytes: bytes) -> Reads:
+    """What each request reads alone, and then what decoding requests share."""
+    starts, lengths, pages = (np.frombuffer(each, np.int32).astype(np.int64) for each in as_bytes)
+    counts, table = np.diff(starts), pages.reshape(len(lengths), -1)
     first_pages = np.arange(len(table)) * table.shape[1]
     # A request joins those with which it has the most leading blocks in common. Its last key stays its own.
     leading = np.arange(table.shape[1]) < np.where(counts == 1, (lengths - 1) // size, 0)[:, None]
@@ -196,27 +139,113 @@ def _reads(requests: _Requests) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     firsts, zeros = readers[places], np.zeros_like(places)
     shared = np.stack([starts[-1] + places, sizes, first_pages[firsts], zeros, shared_blocks[firsts] * size, zeros], 1)
     rows = np.concatenate([np.arange(starts[-1]), starts[readers]])
-    return np.concatenate([own[counts > 0], shared]), rows, table.ravel()
+    blocks = np.concatenate([own[counts > 0], shared])
+    return Reads(torch.from_numpy(blocks), torch.from_numpy(rows), torch.from_numpy(pages), len(blocks), size)
 
 
-def _batches(reads: list[_Read], sizes: _Sizes) -> Iterator[_Batch]:
+@functools.lru_cache(maxsize=1)  # every layer asks for the same
+def _reads_of_bin(blocks: tuple[Block, ...]) -> Reads:
+    """A bin's keys lie in one page."""
+    lines = [(rows.start, rows.stop - rows.start, 0, keys.start, keys.stop, causal) for rows, keys, causal in blocks]
+    every_row = torch.arange(max(block.queries.stop for block in blocks))
+    return Reads(torch.tensor(lines), every_row, torch.zeros(1, dtype=torch.long), len(lines), _ONE_PAGE)
+
+
+def _kernel_takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    is_adjacent = query.stride(2) == key.stride(2) == value.stride(2) == 1
+    return is_adjacent and query.shape[2] == value.shape[2] <= _MOST_HEAD_DIM and library.takes(query, key, value)
+
+
+def _attend(query: Tensor, key: Tensor, value: Tensor, reads: Reads, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+    """In C++. The output, with zeros in rows that read nothing, and each head's log-sum-exp."""
+    output, lse = query.new_zeros(query.shape), query.new_zeros(query.shape[:2])
+    library.call("attention", *_fields(query, key, value, output, lse, reads, spec))
+    return output, lse
+
+
+class _KernelAttention(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, reads: Reads, spec: AttentionSpec) -> Tensor:
+        output, lse = _attend(query, key, value, reads, spec)
+        ctx.save_for_backward(query, key, value, output, lse)
+        ctx.reads, ctx.spec = reads, spec
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        query, key, value, output, lse = ctx.saved_tensors
+        (slots, groups, head_dim), threads = key.shape, min(torch.get_num_threads(), _MOST_COPIES)
+        of_query = torch.zeros_like(output)
+        copies = [key.new_zeros(threads, slots * groups, head_dim + -head_dim % _LANES) for _ in range(2)]
+        inputs = _fields(query, key, value, output, lse, ctx.reads, ctx.spec)
+        library.call("attention_gradient", *inputs, grad.contiguous(), of_query, *copies, threads=threads)
+        return of_query, *(each[..., :head_dim].sum(dim=0).view(key.shape) for each in copies), None, None
+
+
+def _fields(
+    query: Tensor, key: Tensor, value: Tensor, output: Tensor, lse: Tensor, reads: Reads, spec: AttentionSpec
+) -> tuple[Tensor | int | float, ...]:
+    return query, key, value, output, lse, *reads, query.shape[1], *key.shape[1:], float(spec.scale)
+
+
+class _Batch(NamedTuple):
+    """Reads, padded to one shape for PyTorch's kernel."""
+
+    heads: Tensor
+    """[reads, queries, groups], in [rows × heads]. A group's query heads stand in as its sequence."""
+    places: Tensor
+    """`heads` flattened, but with padding in a row after the last."""
+    slots: Tensor
+    """[reads, most keys], in a layer's cache."""
+    mask: Tensor
+
+
+class _Plan(NamedTuple):
+    own: list[_Batch]
+    """The keys that each decoding request reads alone."""
+    shared: list[_Batch]
+    prompts: list[tuple[slice, Tensor]]
+    """The rows and slots of each request with several queries."""
+
+
+@functools.lru_cache(maxsize=1)  # every layer of a step has the same `reads`
+def _plan(reads: Reads, rows: int, heads: int, groups: int) -> _Plan:
+    places = torch.arange((rows + 1) * heads).view(rows + 1, groups, -1).mT
+    _, counts, *_, causal = reads.blocks.T
+    is_causal = causal.bool()
+    own = list(_batches(reads.blocks[is_causal & (counts == 1)], reads, places))
+    shared = list(_batches(reads.blocks[~is_causal], reads, places))
+    prompts = []
+    for line in reads.blocks[is_causal & (counts > 1)]:
+        first, count = line[:2].tolist()
+        prompts.append((slice(first, first + count), _batch(line[None], reads, places).slots[0]))
+    return _Plan(own, shared, prompts)
+
+
+def _batches(lines: Tensor, reads: Reads, places: Tensor) -> Iterator[_Batch]:
     """Reads of like lengths go together, so that little is padding."""
-    reads = sorted(reads, key=lambda read: read.start - read.stop)
-    while reads:
-        count = max(1, _MAX_GATHERED_KEYS // (reads[0].stop - reads[0].start))
-        yield _batch(reads[:count], sizes)
-        del reads[:count]
+    *_, starts, stops, _ = lines.T
+    lengths, order = (stops - starts).sort(descending=True, stable=True)
+    first = 0
+    while first < len(lines):
+        count = max(1, _MAX_GATHERED_KEYS // int(lengths[first]))
+        yield _batch(lines[order[first : first + count]], reads, places)
+        first += count
 
 
-def _batch(reads: list[_Read], sizes: _Sizes) -> _Batch:
-    most_rows, most_blocks = max(len(read.rows) for read in reads), max(len(read.pages) for read in reads)
-    rows = torch.tensor([[*read.rows, *[sizes.rows] * (most_rows - len(read.rows))] for read in reads])
-    table = torch.tensor([read.pages + (0,) * (most_blocks - len(read.pages)) for read in reads])
-    start, stop = torch.tensor([(read.start, read.stop) for read in reads]).T[..., None]
+def _batch(lines: Tensor, reads: Reads, places: Tensor) -> _Batch:
+    """`lines` are of `reads.blocks`. `places` numbers the heads of every row, and of one more for padding."""
+    first_row, count, first_page, start, stop, _ = lines.T[..., None]
+    numbers, padding_row = torch.arange(int(count.max())), len(places) - 1
+    rows = torch.where(numbers < count, reads.rows[first_row + numbers.minimum(count - 1)], padding_row)
     positions = start + torch.arange(int((stop - start).max()))
     # Past its end a read takes its last key again: unwritten cache may hold NaN, which no mask hides.
     taken = positions.minimum(stop - 1)
-    slots = table.gather(1, taken // sizes.block) * sizes.block + taken % sizes.block
+    slots = reads.pages[first_page + taken // reads.page_size] * reads.page_size + taken % reads.page_size
     mask = torch.where(positions < stop, 0.0, -torch.inf)[:, None, None]
-    places = (rows[..., None, None] * sizes.heads + torch.arange(sizes.heads).view(sizes.groups, -1).T).flatten(1, 2)
-    return _Batch(places % (sizes.rows * sizes.heads), places.flatten(), slots, mask)
+    return _Batch(places[rows % padding_row].flatten(1, 2), places[rows].flatten(), slots, mask)
+
+
+def _take(tensor: Tensor, indices: Tensor) -> Tensor:
+    """`tensor[indices]`, which would copy number by number."""
+    return tensor.index_select(0, indices.flatten()).view(*indices.shape, *tensor.shape[1:])

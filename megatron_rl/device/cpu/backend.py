@@ -7,15 +7,17 @@ from torch import Tensor
 
 from megatron_rl.device.attention import AttentionSpec
 from megatron_rl.device.cpu import matmul as matmuls
-from megatron_rl.device.cpu.attention import CpuAttention
-from megatron_rl.device.cpu.native import attention as native
-from megatron_rl.device.cpu.native import library, rows
+from megatron_rl.device.cpu import operators
+from megatron_rl.device.cpu.attention import CpuAttention, kernel_fits
+from megatron_rl.device.cpu.native import library
 
 if TYPE_CHECKING:
     from megatron.core.transformer import TransformerConfig
 
 TILE_LOGITS = 2**21
 TILE_MULTIPLE = 1
+
+logit_statistics, logit_gradient = operators.logit_statistics, operators.logit_gradient
 
 
 def attention(spec: AttentionSpec, config: "TransformerConfig", tensor_ranks: int) -> CpuAttention:
@@ -43,40 +45,12 @@ def sums_in_float32(dtype: torch.dtype) -> bool:
     return dtype == torch.float32
 
 
-def logit_statistics(logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool) -> Tensor:
-    if library.lack() is None:
-        return rows.logit_statistics(logits, targets, temperature)
-    if temperature != 1:
-        logits /= temperature
-    column = targets.clamp(0, logits.shape[1] - 1)
-    chosen = torch.where(column == targets, logits.gather(1, column[:, None]).squeeze(1), 0)
-    top = logits.amax(dim=1)
-    logits.sub_(top[:, None])
-    weights = logits.exp() if with_entropy else logits.exp_()
-    moment = logits.mul_(weights).sum(dim=1) if with_entropy else torch.zeros_like(top)
-    return torch.stack([chosen, top, weights.sum(dim=1), moment])
-
-
-def logit_gradient(
-    logits: Tensor, targets: Tensor, temperature: float, with_entropy: bool, terms: Tensor, dtype: torch.dtype
-) -> Tensor:
-    if library.lack() is None:
-        return rows.logit_gradient(logits, targets, temperature, terms).to(dtype)
-    if temperature != 1:
-        logits /= temperature
-    grad, shift, scale, mean, slope = terms[..., None]
-    if with_entropy:
-        scale = (logits - mean).mul_(slope).add_(scale)
-    column = targets.clamp(0, logits.shape[1] - 1)[:, None]
-    return logits.sub_(shift).exp_().mul_(scale).scatter_add_(1, column, grad * (column == targets[:, None])).to(dtype)
-
-
 def training_kernel(has_transformer_engine: bool, dtype: torch.dtype, head_dim: int) -> str:
-    return "C++" if native.fits(dtype, head_dim) else "PyTorch's fused CPU kernel"
+    return "C++" if kernel_fits(dtype, head_dim) else "PyTorch's fused CPU kernel"
 
 
 def generation_kernel(dtype: torch.dtype, head_dim: int, block_size: int) -> str:
-    return "C++" if native.fits(dtype, head_dim) else "PyTorch"
+    return "C++" if kernel_fits(dtype, head_dim) else "PyTorch"
 
 
 def other_kernels() -> tuple[str, str]:

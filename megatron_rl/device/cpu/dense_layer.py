@@ -13,8 +13,7 @@ from megatron.core.transformer.transformer_layer import TransformerLayer
 from torch import Tensor
 
 from megatron_rl.device.cpu import matmul
-from megatron_rl.device.cpu.attention import native_reads
-from megatron_rl.device.cpu.native import attention as native
+from megatron_rl.device.cpu.attention import kernel_fits, reads_of_step
 from megatron_rl.device.cpu.native import library
 
 _OPTIONAL = {"self_attention.linear_qkv.bias", "self_attention.q_layernorm.weight", "self_attention.k_layernorm.weight"}
@@ -25,7 +24,7 @@ def suits(config: TransformerConfig) -> bool:
     is_swiglu = config.gated_linear_unit and config.activation_func is F.silu and config.bias_activation_fusion
     is_clamped = {config.activation_func_clamp_value, config.activation_func_tanh_clamp_scale} != {None}
     is_unusual = is_clamped or config.num_moe_experts or config.qk_l2_norm or config.rotary_interleaved
-    return is_swiglu and not is_unusual and native.fits(config.params_dtype, config.kv_channels)
+    return is_swiglu and not is_unusual and kernel_fits(config.params_dtype, config.kv_channels)
 
 
 class DenseLayer(TransformerLayer):
@@ -68,7 +67,7 @@ class DenseLayer(TransformerLayer):
         config, attention, view = self.config, self._parts["self_attention"], context.gpu_view
         number = self.layer_number - attention._get_pp_layer_offset_for_inference()
         keys, values, table = context.key_value_cache(number)
-        reads = native_reads(context.cu_query_lengths()[0], context.cu_kv_lengths()[1], table, keys.shape[1])
+        reads = reads_of_step(context.cu_query_lengths()[0], context.cu_kv_lengths()[1], table, keys.shape[1])
         hidden, output = hidden.contiguous(), torch.empty_like(hidden, memory_format=torch.contiguous_format)
         library.call(
             "layer",

@@ -14,18 +14,13 @@ _INSTALL = "use NVIDIA's PyTorch container, or run: pip install --no-build-isola
 _RECIPE_CHECKS = {"mxfp8": "is_mxfp8_available", "blockwise": "is_fp8_block_scaling_available"}
 
 
-def version() -> str | None:
-    """None unless it is installed and loads."""
-    return None if _import_failure() else importlib.import_module("transformer_engine").__version__
-
-
 def lack() -> str | None:
     """Why Transformer Engine's layers cannot run here."""
-    installed = version()
     if not has_gpu():
         return f"{NO_GPU}; remove it"
-    if installed is None:
-        return f"needs Transformer Engine, which {_import_failure()}; {_INSTALL}"
+    if failure := _import_failure():
+        return f"needs Transformer Engine, which {failure}; {_INSTALL}"
+    installed = importlib.import_module("transformer_engine").__version__
     if Version(installed).release < Version(OLDEST).release:
         return f"needs Transformer Engine {OLDEST} or later, and this is {installed}; {_INSTALL}"
     return None

@@ -16,7 +16,7 @@ from megatron.core.dist_checkpointing.dict_utils import nested_values
 from megatron.core.dist_checkpointing.mapping import ShardedStateDict, is_main_replica
 from megatron.core.fp8_utils import is_float8tensor
 
-from megatron_rl.device.patching import wrap
+from megatron_rl.device.patching import intercept
 
 
 class BackgroundWrites:
@@ -25,8 +25,10 @@ class BackgroundWrites:
         self._thread = ThreadPoolExecutor(1, "checkpoint")
         self._unchecked: list[Future[None]] = []
         self._defers = False
-        wrap("megatron.core.dist_checkpointing.strategies.torch:TorchDistSaveShardedStrategy.save", self._from_a_copy)
-        wrap("torch.distributed.checkpoint:save", self._deferred)
+        intercept(
+            "megatron.core.dist_checkpointing.strategies.torch:TorchDistSaveShardedStrategy.save", self._from_a_copy
+        )
+        intercept("torch.distributed.checkpoint:save", self._deferred)
 
     @contextlib.contextmanager
     def deferring(self) -> Iterator[None]:
@@ -51,23 +53,19 @@ class BackgroundWrites:
         while self._unchecked and (wait or self._unchecked[0].done()):
             self._unchecked.pop(0).result()
 
-    def _from_a_copy(self, save: Callable[..., None]) -> Callable[..., None]:
-        def saving(strategy: object, sharded_state_dict: ShardedStateDict, folder: object) -> None:
-            for shard in nested_values(sharded_state_dict) if self._defers else ():
-                # Other objects are pickled before the write is deferred, and other replicas' tensors are dropped.
-                if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id):
-                    data = shard.data.detach()
-                    shard.data = (data.dequantize() if is_float8tensor(data) else data).to("cpu", copy=True)
-            save(strategy, sharded_state_dict, folder)
+    def _from_a_copy(
+        self, save: Callable[..., None], strategy: object, sharded_state_dict: ShardedStateDict, folder: object
+    ) -> None:
+        for shard in nested_values(sharded_state_dict) if self._defers else ():
+            # Other objects are pickled before the write is deferred, and other replicas' tensors are dropped.
+            if isinstance(shard, ShardedTensor) and is_main_replica(shard.replica_id):
+                data = shard.data.detach()
+                shard.data = (data.dequantize() if is_float8tensor(data) else data).to("cpu", copy=True)
+        save(strategy, sharded_state_dict, folder)
 
-        return saving
-
-    def _deferred(self, save: Callable[..., object]) -> Callable[..., object]:
-        def saving(state_dict: object, **options: Any) -> object:
-            if not self._defers:
-                return save(state_dict, **options)
-            options["storage_writer"].per_thread_copy_ahead = 0  # or the thread would open a CUDA stream
-            self.afterwards(functools.partial(save, state_dict, process_group=self._group, **options))
-            return None
-
-        return saving
+    def _deferred(self, save: Callable[..., object], state_dict: object, **options: Any) -> object:
+        if not self._defers:
+            return save(state_dict, **options)
+        options["storage_writer"].per_thread_copy_ahead = 0  # or the thread would open a CUDA stream
+        self.afterwards(functools.partial(save, state_dict, process_group=self._group, **options))
+        return None

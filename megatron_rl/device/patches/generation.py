@@ -1,7 +1,8 @@
 """Patches to Megatron's inference engine and its CUDA graphs, and to the models that they run."""
 
+import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 from megatron.core.fp8_utils import is_float8tensor
@@ -9,9 +10,12 @@ from megatron.core.inference.contexts.dynamic_context import DynamicInferenceCon
 from megatron.core.transformer.cuda_graphs import ArgMetadata
 from megatron.core.transformer.module import MegatronModule
 from megatron.core.transformer.moe.router_replay import RouterReplay
+from megatron.core.utils import unwrap_model
 from torch import Tensor
 
-from megatron_rl.device.patching import replace, wrap
+from megatron_rl.device.patching import intercept, replace, wrap
+
+_SWITCHES = ("sequence_parallel", "scatter_to_sequence_parallel", "reduce_scatter_embeddings")
 
 
 def adapt_megatron() -> None:
@@ -33,7 +37,7 @@ def keep_logits_unrounded() -> None:
     It needs a GPU, and has not yet run on one.
     """
     replace("megatron.core.models.common.language_module.language_module:lm_head_can_emit", lambda *args: True)
-    wrap("megatron.core.tensor_parallel.layers:_linear_forward", _with_unrounded_sums)
+    intercept("megatron.core.tensor_parallel.layers:_linear_forward", _with_unrounded_sums)
 
 
 @functools.cache
@@ -51,13 +55,40 @@ def record_routes_only_of(model: MegatronModule) -> None:
     RouterReplay.global_router_replay_instances[:] = filter(None, routers)
 
 
-def _with_unrounded_sums(linear: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    def forward(rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None) -> Tensor:
-        if dtype is None or dtype == rows.dtype or bias is not None:
-            return linear(rows, weight, bias, dtype)
-        return torch.mm(rows.flatten(0, -2), weight.T, out_dtype=dtype).unflatten(0, rows.shape[:-1])
+class WholeSequences:
+    """Generating without sequence parallelism, which saves memory that a decoding step does not need.
 
-    return forward
+    Its all-gather and reduce-scatter are two collectives where an all-reduce is one, and in decoding each costs its
+    latency alone. Megatron's `set_model_to_sequence_parallel` would switch on afterwards what had been off.
+    """
+
+    def __init__(self, model: MegatronModule) -> None:
+        config, modules = model.config, list(unwrap_model(model).modules())
+        # Experts would get every token from every rank, FP8's padding is set up for shares of a sequence, and the
+        # inference-optimised layers have collectives of their own.
+        needs_it = config.num_moe_experts or config.fp8 or config.transformer_impl == "inference_optimized"
+        self._switches: list[tuple[object, str]] = []
+        if config.sequence_parallel and not (needs_it or config.is_hybrid_model):
+            owners = [*modules, *(module.config for module in modules if hasattr(module, "config"))]
+            self._switches = [(owner, name) for owner in owners for name in _SWITCHES if getattr(owner, name, False)]
+
+    @contextlib.contextmanager
+    def generating(self) -> Iterator[None]:
+        for owner, name in self._switches:
+            setattr(owner, name, False)
+        try:
+            yield
+        finally:
+            for owner, name in self._switches:
+                setattr(owner, name, True)
+
+
+def _with_unrounded_sums(
+    linear: Callable[..., Tensor], rows: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype | None
+) -> Tensor:
+    if dtype is None or dtype == rows.dtype or bias is not None:
+        return linear(rows, weight, bias, dtype)
+    return torch.mm(rows.flatten(0, -2), weight.T, out_dtype=dtype).unflatten(0, rows.shape[:-1])
 
 
 def _with_any_context(check: Callable[[ArgMetadata], None]) -> Callable[[ArgMetadata], None]:

@@ -26,7 +26,7 @@ from megatron.core.optimizer.distrib_optimizer import DistributedOptimizer, Rang
 from torch import Tensor
 from torch.distributed.checkpoint import ChunkStorageMetadata
 
-from megatron_rl.device.patching import replace, wrap
+from megatron_rl.device.patching import intercept, replace
 
 _OPTIMIZER = "megatron.core.optimizer.distrib_optimizer:DistributedOptimizer"
 _VALIDATION = "megatron.core.dist_checkpointing.strategies.global_plan_validation"
@@ -37,10 +37,10 @@ type Weight = ShardedTensor | ShardedTensorFactory
 
 
 def adapt_megatron() -> None:
-    wrap(f"{_OPTIMIZER}.sharded_param_state_fully_reshardable", _unless_asked_to_gather)
+    intercept(f"{_OPTIMIZER}.sharded_param_state_fully_reshardable", _describe_state)
     replace(f"{_OPTIMIZER}.load_parameter_state_from_fully_reshardable", _load_own_state)
     # Among uneven blocks Megatron compares every pair, and one tensor of a 30B model's experts has 12,288 blocks.
-    wrap(f"{_VALIDATION}:find_overlapping_chunks", _within_each_layer_and_expert)
+    intercept(f"{_VALIDATION}:find_overlapping_chunks", _within_each_layer_and_expert)
 
 
 def rectangles(shape: Shape, start: int, end: int) -> Iterator[tuple[Shape, Shape]]:
@@ -57,15 +57,16 @@ def rectangles(shape: Shape, start: int, end: int) -> Iterator[tuple[Shape, Shap
         start += count * strides[axis]
 
 
-def _unless_asked_to_gather(gather: Callable[..., object]) -> Callable[..., object]:
-    def describe(
-        optimizer: DistributedOptimizer, model_state: ShardedStateDict, is_loading: bool, metadata: dict
-    ) -> object:
-        if metadata.get("distrib_optim_fully_reshardable_mem_efficient") and not is_loading:
-            return gather(optimizer, model_state, is_loading, metadata)
-        return _describe_own_state(optimizer, model_state)
-
-    return describe
+def _describe_state(
+    gather: Callable[..., object],
+    optimizer: DistributedOptimizer,
+    model_state: ShardedStateDict,
+    is_loading: bool,
+    metadata: dict,
+) -> object:
+    if metadata.get("distrib_optim_fully_reshardable_mem_efficient") and not is_loading:
+        return gather(optimizer, model_state, is_loading, metadata)
+    return _describe_own_state(optimizer, model_state)
 
 
 def _describe_own_state(optimizer: DistributedOptimizer, model_state: ShardedStateDict) -> Described:
@@ -155,15 +156,13 @@ def _parts(weight: Weight) -> Iterator[tuple[int, ShardedTensor]]:
         offset += part.data.numel()
 
 
-def _within_each_layer_and_expert(find_overlaps: Callable[..., list[object]]) -> Callable[..., list[object]]:
+def _within_each_layer_and_expert(
+    find_overlaps: Callable[..., list[object]], blocks: Sequence[ChunkStorageMetadata]
+) -> list[object]:
     """On an axis where every block has size 1, only blocks at the same index can overlap."""
-
-    def finding(blocks: Sequence[ChunkStorageMetadata]) -> list[object]:
-        by_axis = zip(*(block.sizes for block in blocks), strict=True)
-        thin_axes = [axis for axis, sizes in enumerate(by_axis) if set(sizes) == {1}]
-        cells = defaultdict(list)
-        for block in blocks:
-            cells[tuple(block.offsets[axis] for axis in thin_axes)].append(block)
-        return [pair for cell in cells.values() for pair in find_overlaps(cell)]
-
-    return finding
+    by_axis = zip(*(block.sizes for block in blocks), strict=True)
+    thin_axes = [axis for axis, sizes in enumerate(by_axis) if set(sizes) == {1}]
+    cells = defaultdict(list)
+    for block in blocks:
+        cells[tuple(block.offsets[axis] for axis in thin_axes)].append(block)
+    return [pair for cell in cells.values() for pair in find_overlaps(cell)]

@@ -9,7 +9,7 @@ from unittest import mock
 import torch
 
 from megatron_rl.device.machine import has_gpu
-from megatron_rl.device.patching import nothing, replace, wrap
+from megatron_rl.device.patching import intercept, nothing, replace, wrap
 
 
 def adapt_megatron() -> None:
@@ -43,14 +43,11 @@ def outlast_wandb(warn: Callable[[str], None]) -> None:
     """SLURM's signal ends W&B's service too, and Megatron's next log line would raise before the run has saved."""
     warn_once = functools.cache(warn)
 
-    def forgiving(call: Callable[..., object]) -> Callable[..., None]:
-        def calling(*args: object, **kwargs: object) -> None:
-            try:
-                call(*args, **kwargs)
-            except Exception as error:  # its errors have no common base
-                warn_once(f"W&B no longer takes this run's metrics ({type(error).__name__}); metrics.jsonl has them")
-
-        return calling
+    def forgiving(call: Callable[..., object], *args: object, **kwargs: object) -> None:
+        try:
+            call(*args, **kwargs)
+        except Exception as error:  # its errors have no common base
+            warn_once(f"W&B no longer takes this run's metrics ({type(error).__name__}); metrics.jsonl has them")
 
     for name in ("log", "finish"):
-        wrap(f"wandb:{name}", forgiving)
+        intercept(f"wandb:{name}", forgiving)

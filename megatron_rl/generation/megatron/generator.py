@@ -20,8 +20,7 @@ from megatron.training.config.inference_config import InferenceSetupConfig
 
 from megatron_rl.device.offload import unified_pool
 from megatron_rl.device.patches.fp8 import prepare_for_generation
-from megatron_rl.device.patches.generation import record_routes_only_of
-from megatron_rl.device.patches.whole_sequences import WholeSequences
+from megatron_rl.device.patches.generation import WholeSequences, record_routes_only_of
 from megatron_rl.envs.images import required
 from megatron_rl.envs.prompting import Tokenizer
 from megatron_rl.generation.megatron.controller import Controller, ImageWrapper
