@@ -1,14 +1,16 @@
 """Training and evaluation from a script or a notebook. docs/python.md describes them."""
 
 import contextlib
+import inspect
 import itertools
+import numbers
 import os
 import time
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from megatron_rl.config.file import CONFIG_FILE, CommandLine, flag_of, flag_words
+from megatron_rl.config.file import CONFIG_FILE, CommandLine, flag_of, flag_words, hint_for_trl
 from megatron_rl.config.inputs import Inputs
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import read_jsonl
@@ -63,6 +65,7 @@ def _run(command: str, config: Config, ranks: int, flags: Mapping[str, object]) 
         if environment := inputs.take_environment(keywords, only_evaluates=command == "eval"):
             keywords["langrl_env_config"] = environment
         for key, value in (keywords | {"rl_output_dir": output_dir}).items():
+            _check_value(key, value)
             if callable(value):
                 value = folder / inputs.store_callable(key, value)
             elif isinstance(value, str | Path) and str(value).startswith("~/"):  # as a shell would
@@ -90,6 +93,14 @@ def _check_launch(ranks: int) -> None:
             "this process is one rank of several, and would start ranks of its own; run the script once with "
             "ranks=N, or launch megatron-rl train --config FILE"
         )
+
+
+def _check_value(key: str, value: object) -> None:
+    """A loaded model or a trainer's config would otherwise become a flag's text."""
+    is_plain = isinstance(value, str | os.PathLike | numbers.Number | list | tuple | dict)
+    if not (is_plain or inspect.isclass(value) or inspect.isroutine(value)):
+        hint = hint_for_trl(key) or "a flag takes a name, a path, a number, a list or a class"
+        raise UserError(f"{key} is a {type(value).__name__} object; {hint}")
 
 
 def _output_dir(config: CommandLine, keywords: Mapping[str, object]) -> Path:

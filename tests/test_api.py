@@ -12,13 +12,21 @@ import pytest
 import yaml
 
 import megatron_rl
+from megatron_rl.algorithms import GRPO
 from megatron_rl.config.inputs import Inputs
+from megatron_rl.envs import DatasetAgent
 from megatron_rl.envs.tables import open_table
+from megatron_rl.loading import load_object
 from tests.launcher import read_lines, train, untimed
 
 SIZES = {"train_iters": 2, "lr": 1e-3, "grpo_prompts_per_step": 2, "grpo_group_size": 4, "rl_max_new_tokens": 6}
 SIZES |= {"rl_reward_workers": 1}
 FLAGS = " ".join(f"--{name.replace('_', '-')} {value}" for name, value in SIZES.items())
+
+
+class Seeded(DatasetAgent):
+    seed: int = 0
+    level: int = 0
 
 
 def weights(folder):
@@ -55,6 +63,9 @@ def test_a_list_and_a_closure_train_as_files_do_and_the_config_repeats_it(tmp_pa
         ({"dataset": [{"prompt": object()}]}, "dataset holds what neither JSON nor Arrow can"),
         ({"langrl_env_config": "env.yaml"}, "stand for langrl_env_config"),
         ({"config": "missing.yaml"}, "cannot read the config file missing.yaml"),
+        ({"rl_algorithm": GRPO()}, "rl_algorithm is a GRPO object; a flag takes"),
+        ({"train_dataset": datasets.Dataset.from_dict({})}, "TRL's name, and the nearest here is dataset"),
+        ({"agent_type": Seeded, "seed": 7}, "seed is both a flag and a key"),
         ({"ranks": 0}, "ranks is 0"),
     ],
 )
@@ -63,6 +74,20 @@ def test_a_mistake_is_an_exception_and_leaves_nothing_behind(tmp_path, monkeypat
     with pytest.raises(megatron_rl.UserError, match=cause):
         megatron_rl.train(**{"dataset": [{"prompt": "?"}], "rewards": "math"} | keywords)
     assert not list(tmp_path.iterdir())
+
+
+def test_keywords_reach_the_environment_as_they_were_given(tmp_path):
+    keywords = {"agent_type": Seeded, "agent_args": {"seed": 1}, "seed": 2, "level": 3, "instruction": "Fix a.py:42"}
+    path = Inputs(tmp_path).take_environment(keywords, only_evaluates=False)
+    assert yaml.safe_load(path.read_text())[0]["agent_args"] == {"seed": 1, "level": 3, "instruction": "Fix a.py:42"}
+    assert keywords == {"seed": 2}
+
+
+def test_a_stored_functions_traceback_names_the_file_that_defined_it(tmp_path):
+    name = Inputs(tmp_path).store_callable("rewards", lambda completions: 1 / 0)
+    with pytest.raises(ZeroDivisionError) as raised:
+        load_object(name, tmp_path)([])
+    assert str(raised.traceback[-1].path) == __file__
 
 
 def test_importing_the_package_is_light():

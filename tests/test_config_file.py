@@ -114,6 +114,11 @@ def test_a_later_file_wins_and_its_null_restores_the_default(parse):
     [
         ("train_iter: 1", ": train_iter: unknown key; did you mean train_iters"),
         ("rewards: [math]", ": rewards: it is a key of the environment file"),
+        ("hold-out: 8", ": hold-out: it is a key of the environment file"),
+        ("temperature: 0.7", ": temperature: unknown key; .*TRL.* rl_default_temperature"),
+        ("trainer:\n  total_epochs: 1", ": trainer: a config file has no sections"),
+        ("data.train_batch_size: 8", ": data.train_batch_size: a config file has no sections"),
+        ("rl_output_dir: ${oc.env:HOME}/run", ": rl_output_dir: nothing fills in"),
         ("config: other.yaml", ": config: it has no place"),
         ("lr: 1\nlr: 2", " line 2 .*lr is given twice"),
         ("train_iters: 1\ntrain-iters: 2", ": train-iters: train_iters sets the same"),
@@ -132,6 +137,16 @@ def test_a_later_file_wins_and_its_null_restores_the_default(parse):
 def test_a_mistake_names_the_file_and_the_key(parse, text, cause):
     with pytest.raises(UserError, match=f"^sub/run.yaml{cause}"):
         parse(text)
+
+
+def test_a_typed_name_of_trls_is_answered_with_ours(parse):
+    with pytest.raises(UserError, match=r"unknown flag --learning-rate; .* is lr "):
+        parse("seed: 1", "--learning-rate=1e-6")
+
+
+def test_a_repeat_does_not_push_weights_into_the_first_runs_folder(parse):
+    args = parse("rl_output_dir: first\nrl_vllm_weights_dir: first/weights", "--rl-output-dir second")
+    assert args.rl_vllm_weights_dir == os.path.abspath("second/weights")
 
 
 def test_no_secret_is_written():

@@ -29,7 +29,37 @@ _NAMES_A_PATH = re.compile(
 )
 _NAMES_A_SECRET = re.compile(r".*-(api-key|secret|password|(access|api|auth|hf|hub)-token)")
 _FILE_AND_NAME = re.compile(r"(.+\.py)(:\w+)")
-_WRITTEN_FOLDERS = "--save --load --tensorboard-dir --wandb-save-dir --rl-rollout-bank-dir --rl-profile-dir"
+_INTERPOLATION = re.compile(r"\$\{[\w.:,]+\}")
+_WRITTEN_FOLDERS = """
+    --save --load --tensorboard-dir --wandb-save-dir --rl-rollout-bank-dir --rl-profile-dir --rl-vllm-weights-dir"""
+# For messages only. The closest spelling would mislead: for temperature, it is rl_eval_temperature.
+_TRL_NAMES = {
+    "model": "hf_model",
+    "model_name_or_path": "hf_model",
+    "train_dataset": "dataset",
+    "reward_funcs": "rewards",
+    "output_dir": "rl_output_dir",
+    "learning_rate": "lr",
+    "lr_scheduler_type": "lr_decay_style",
+    "warmup_steps": "lr_warmup_iters",
+    "max_grad_norm": "clip_grad",
+    "num_train_epochs": "train_iters",
+    "per_device_train_batch_size": "global_batch_size",
+    "gradient_accumulation_steps": "global_batch_size",
+    "num_generations": "grpo_group_size",
+    "num_iterations": "grpo_iterations",
+    "max_completion_length": "rl_max_new_tokens",
+    "temperature": "rl_default_temperature",
+    "top_k": "rl_default_top_k",
+    "top_p": "rl_default_top_p",
+    "beta": "grpo_kl_beta",
+    "epsilon": "grpo_clamp_eps_lower",
+    "epsilon_high": "grpo_clamp_eps_upper",
+    "loss_type": "rl_loss_aggregation",
+    "peft_config": "rl_lora_rank",
+    "save_steps": "save_interval",
+    "eval_steps": "eval_interval",
+}
 
 type Value = bool | int | float | str | list[int | float | str]
 
@@ -93,6 +123,9 @@ class CommandLine:
     def words(self, parser: argparse.ArgumentParser) -> list[str]:
         """The typed words, and then the files' for each argument that those leave alone."""
         options = parser._option_string_actions
+        for flag in (word.partition("=")[0] for word in self.typed):
+            if flag.startswith("--") and flag not in options and (hint := hint_for_trl(flag[2:])):
+                raise UserError(f"unknown flag {flag}; {hint}")
         latest: dict[str, tuple[_Entry, list[str]]] = {}
         for entry in self._with_folders_moved():
             with located(f"{entry.file}: {entry.key}"):
@@ -131,6 +164,12 @@ def flag_of(key: str) -> str:
     return f"--{key.replace('_', '-')}"
 
 
+def hint_for_trl(key: str) -> str | None:
+    """The end of a message about an unknown key, if it is one of TRL's."""
+    ours = _TRL_NAMES.get(key.replace("-", "_"))
+    return ours and f"that is TRL's name, and the nearest here is {ours} (see docs/porting.md)"
+
+
 def flag_words(flag: str, value: object) -> list[str]:
     """A Python value as it would be typed. None leaves the flag out."""
     if value is None:
@@ -154,7 +193,11 @@ def add_opposites(parser: argparse.ArgumentParser) -> None:
 def with_file_placed(value: str, folder: Path) -> str:
     """`file.py:Name`, with the file's path starting from `folder`. Any other text is returned as it is."""
     found = _FILE_AND_NAME.fullmatch(value)
-    return f"{folder / Path(found[1]).expanduser()}{found[2]}" if found else value
+    if not found:
+        return value
+    path = folder / os.path.expanduser(found[1])
+    is_prose = " " in value and not os.path.exists(path)  # such as a prompt that ends in "see utils.py:42"
+    return value if is_prose else f"{path}{found[2]}"
 
 
 def repeatable(words: Sequence[str], parser: argparse.ArgumentParser) -> dict[str, Value]:
@@ -216,12 +259,18 @@ def _read_entries(path: Path) -> list[_Entry]:
 
 
 def _action(entry: _Entry, options: Mapping[str, argparse.Action]) -> argparse.Action:
+    from megatron_rl.envs import DatasetAgent  # slow to import, as above
+
     if entry.flag in _NOT_IN_A_FILE:
         raise UserError("it has no place in a config file; remove it")
     if entry.flag in options:
         return options[entry.flag]
-    if entry.key in ("dataset", "eval_dataset", "rewards", "agent_type", "agent_args"):
+    if entry.key.replace("-", "_") in ("agent_type", "agent_args", *DatasetAgent.keys()):
         raise UserError("it is a key of the environment file; move it there, and name that in langrl_env_config")
+    if hint := hint_for_trl(entry.key):
+        raise UserError(f"unknown key; {hint}")
+    if isinstance(entry.value, dict) or "." in entry.key:
+        raise UserError("a config file has no sections; write one flag a line (docs/porting.md translates verl's)")
     close = difflib.get_close_matches(flag_of(entry.key.lower().lstrip("-")), options, n=1)
     hint = f"did you mean {close[0].removeprefix('--').replace('-', '_')}?" if close else "see --help"
     raise UserError(f"unknown key; {hint}")
@@ -242,6 +291,8 @@ def _checked_words(entry: _Entry, action: argparse.Action) -> list[str]:
         raise UserError(f"it takes a list of {action.nargs}")
     if action.nargs == "+" and not items:
         raise UserError("the list is empty; add to it, or write null")
+    if found := _INTERPOLATION.search(str(value)):
+        raise UserError(f"nothing fills in {found[0]}; write the value out, or give it on the command line")
     texts = [_placed(entry.flag, str(item), entry.file.parent, action) for item in items]
     for text in texts:
         _check_text(text, action)

@@ -23,7 +23,8 @@ import datasets
 import pyarrow.parquet as pq
 import yaml
 
-from megatron_rl.config.file import with_file_placed
+from megatron_rl.config.file import flag_of, with_file_placed
+from megatron_rl.config.options import MEGATRON_COMMON
 from megatron_rl.digests import digest
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.errors import UserError
@@ -80,7 +81,12 @@ class Inputs:
         kind, further = keywords.pop("agent_type", "DatasetAgent"), keywords.pop("agent_args", {})
         if not isinstance(further, Mapping):
             raise UserError("agent_args must be a mapping")
-        keys = (kind if isinstance(kind, type) and issubclass(kind, Agent) else DatasetAgent).keys()
+        keys = set((kind if isinstance(kind, type) and issubclass(kind, Agent) else DatasetAgent).keys())
+        common_flags = " ".join(MEGATRON_COMMON).split()
+        also_flags = {key for key in keys & keywords.keys() if flag_of(key) in common_flags}  # such as seed
+        if unclear := sorted(also_flags - further.keys()):
+            raise UserError(f"{unclear[0]} is both a flag and a key of agent_type; give the key in agent_args")
+        keys -= also_flags
         given = {**further, **{key: keywords.pop(key) for key in list(keywords) if key in keys}}
         arguments = _with_splits_chosen({key: value for key, value in given.items() if value is not None})
         if "rewards" in arguments and not isinstance(arguments["rewards"], list | tuple):
@@ -101,7 +107,7 @@ class Inputs:
         """Returns `file.py:name`, relative to the folder."""
         name = _name_of(function)
         try:
-            pickled, fingerprint = cloudpickle.dumps(function), _fingerprint(function)
+            pickled, fingerprint = _pickled(function), _fingerprint(function)
         except Exception as error:  # whatever the objects that it refers to may raise
             raise UserError(
                 f"{key}: {name} cannot be pickled for the run's processes ({error}); open connections, locks and "
@@ -251,6 +257,21 @@ def _with_distinct_names(rewards: list[object] | tuple[object, ...]) -> list[obj
                 reward = {**entry, "name": f"{name}_{seen.count(name)}"}
         entries.append(reward)
     return entries
+
+
+class _Pickler(cloudpickle.Pickler):
+    """Keeps each function's file for tracebacks, where cloudpickle would write <dynamic-code>."""
+
+    def reducer_override(self, value: object) -> object:
+        if not isinstance(value, types.CodeType):
+            return super().reducer_override(value)
+        maker, arguments = self.dispatch_table[types.CodeType](value)
+        return maker, tuple(value.co_filename if each == "<dynamic-code>" else each for each in arguments)
+
+
+def _pickled(value: object) -> bytes:
+    _Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()
 
 
 class _Fingerprinter(cloudpickle.Pickler):
