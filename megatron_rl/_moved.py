@@ -107,7 +107,7 @@ MOVED = {
     "models.as_trained": "models.export",
     "models.block_attention": "device.block_attention",
     "models.dense_layer": "device.cpu.dense_layer",
-    "models.hybrid": "models.spec",
+    "models.hybrid": "models.mamba",
     "models.lora_export": "models.lora",
     "models.paged_attention": "device.cpu.attention",
     "models.scan": "models.mamba",

@@ -26,8 +26,9 @@ from megatron_rl.models.checkpoint_names import guard_checkpoint_names, has_scor
 from megatron_rl.models.export import as_trained
 from megatron_rl.models.head import install_score_layer
 from megatron_rl.models.huggingface import HuggingFaceModel, open_model, same_setting
+from megatron_rl.models.mamba import BinHybridStack
 from megatron_rl.models.quantised import check_sizes, quantise_only_in_training
-from megatron_rl.models.spec import BinHybridStack, layer_spec
+from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer, explained, from_pretrained
 from megatron_rl.models.weights import load_weights
 from megatron_rl.storage.checkpoints import auxiliary_folder
