@@ -149,7 +149,8 @@ def test_a_run_that_hangs_is_killed_with_its_children_and_the_stage_goes_on(stag
 
     monkeypatch.setattr(subprocess.Popen, "wait", wait)
     (log := tmp_path / "output" / "0.txt").parent.mkdir()
-    parent = f"import subprocess, sys; subprocess.run([sys.executable, '-c', {HANGS!r}])"
+    silent = "import faulthandler; faulthandler.disable()"  # or its stack would interleave with the child's
+    parent = f"{silent}; import subprocess, sys; subprocess.run([sys.executable, '-c', {HANGS!r}])"
     with stage.part("hangs") as figures:
         figures["before"] = 1
         Run(tmp_path, stage.python(["-c", parent], log, tmp_path)).check()
