@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from megatron_rl.config import support
+from megatron_rl.config.algorithm import BUILT_IN_FLAGS
 from megatron_rl.config.flags import Notices
 from megatron_rl.config.parsing import parse_flags
 from megatron_rl.errors import UserError
@@ -69,7 +70,8 @@ def test_each_field_of_megatrons_settings_is_read_warned_of_or_refused_by_name()
             refused.add(name)
             continue
         is_read = any(re.search(rf"[.\" ]{name}\b", text) for text in sources) or f"self.{name}" in engine
-        assert is_read or any(flag in warning for warning in flags.notices.warnings), name
+        fills_a_field = any(name == declared.argument for declared in BUILT_IN_FLAGS)
+        assert is_read or fills_a_field or any(flag in warning for warning in flags.notices.warnings), name
     assert refused == set(f"{TRANSPORT_OR_PARSER} {OTHER_ARCHITECTURES}".split())
 
 
