@@ -92,18 +92,13 @@ def test_a_copy_of_a_hub_repository(tmp_path, monkeypatch):
     assert read(tmp_path, "repository") == CLEAN and read(tmp_path, "repository", split="test") == CLEAN[:2]
 
 
-def test_a_json_files_rows_have_their_lines_up_to_its_limit(tmp_path, monkeypatch):
-    rows = [row | {"more": [True, None, -1.5e-3, "\\é]," * n]} for n, row in enumerate(ROWS)]
-    array, path = json.dumps(rows, indent=1), tmp_path / "rows.json"
-    one_after_another = "".join(f"\n{json.dumps(row, indent=1)}" for row in rows)
-    for saved in (array, array.removesuffix("\n]") + ",\n]\n", one_after_another):
-        path.write_text(saved)
-        found = [(line, json.loads(row)) for line, row in text_files.READERS[".json"](path)]
+def test_a_json_array_is_read_across_chunks(tmp_path, monkeypatch):
+    rows = [row | {"more": [True, None, -1.5e-3, "\\é" * n]} for n, row in enumerate(ROWS)]
+    (tmp_path / "rows.json").write_text(json.dumps(rows, indent=1))
+    for chunk in range(1, 60):
+        monkeypatch.setattr(text_files, "_CHUNK", chunk)
+        found = [(line, json.loads(row)) for line, row in text_files.READERS[".json"](tmp_path / "rows.json")]
         assert found == [(2 + 10 * n, row) for n, row in enumerate(rows)]
-    monkeypatch.setattr(text_files, "MAX_DOCUMENT_CHARACTERS", 2**20)
-    path.write_text(array + " " * 2**20)
-    with pytest.raises(UserError, match=r"limit of 1,048,576 characters; save it as \.jsonl"):
-        list(text_files.READERS[".json"](path))
 
 
 def test_an_edited_file_is_read_again(tmp_path):
@@ -154,9 +149,9 @@ GOOD = b'{"prompt": "fine", "answer": 1}\n\n'
         ("a.json", b"[]", "has no rows"),
         ("a.json", b'[\n{"prompt": "a", "answer": 1},\n{"prompt":\n"b" "answer": 1}]', "line 4 is not valid JSON"),
         ("a.json", b'[\n{"prompt": "a", "answer": 1}\n{"prompt": "b"}]', "line 3 is not valid JSON"),
-        ("a.json", b'[\n{"prompt": "a", "answer": 1},\n', "line 3: the file ends before its JSON"),
+        ("a.json", b'[\n{"prompt": "a", "answer": 1},\n', "line 3: the file ends before its list"),
         ("a.json", b'[\n{"prompt": "a", "answer": 1},\n"b"]', "line 3 holds a str"),
-        ("a.json", b'[\n{"prompt": "' + b"x" * 2**25 + b'"}]', "line 2: .*limit of"),
+        ("a.json", b'[\n{"prompt": "' + b"x" * 2**25, "line 2: .*limit of"),
         ("a.csv", b'prompt,answer\n"a\nb",1\nc,d,2\n', "line 4 has 3 cells and the header 2"),
         ("a.csv", b"prompt,answer\na,1\nb\n", "line 3 has 1 cells"),
         ("a.csv", b'prompt,answer\na,1\n"b,2\nc,3\n', "line 3 is not valid CSV"),

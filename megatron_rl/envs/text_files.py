@@ -15,11 +15,10 @@ from megatron_rl.envs.spreadsheets import Rows, csv_rows, workbook_rows
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import MAX_ROW_CHARACTERS, check_decoded, open_text, read_lines, too_large
 
-MAX_DOCUMENT_CHARACTERS = 2**31
-"""The limit for a JSON file, whose text is held in memory while its rows are read."""
+MAX_DOCUMENT_CHARACTERS = 2**28
+"""The limit for one object that holds all the rows, and is read at once."""
 _CHUNK = 2**20
-_TRAILING_COMMA = re.compile(r",(?=\s*\]\s*\Z)")
-_START_OF_A_ROW = re.compile(r"[^\s,\]]")
+_NOT_BLANK = re.compile(r"\S")
 
 
 def _json_lines(path: Path, note: object = None) -> Rows:
@@ -70,30 +69,52 @@ def _is_list_of(kind: type, value: object) -> bool:
 
 
 def _json_values(path: Path) -> Rows:
-    """The items of an array, or values one after another. Streaming parsers know no lines, or refuse Python's NaN."""
+    """An array of objects, or objects one after another. `json` parses each in turn, so only one is held.
+
+    Streaming parsers know no lines, and either refuse the NaN that Python writes or accept a missing comma. Reading
+    the whole text first takes memory for twice the file.
+    """
     with open_text(path) as file:
-        text = "".join(itertools.islice(iter(lambda: file.read(_CHUNK), ""), MAX_DOCUMENT_CHARACTERS // _CHUNK))
-        if file.read(1):
-            raise UserError(f"{path} passes the limit of {MAX_DOCUMENT_CHARACTERS:,} characters; save it as .jsonl")
-    decoder = json.JSONDecoder(object_pairs_hook=len)  # it checks each object, and keeps none
-    start, end, line = 0, 0, 1
-    try:
-        if array := re.match(r"\s*\[", text):
-            decoder.decode(_TRAILING_COMMA.sub("", text))
-            end = array.end()
-        while found := _START_OF_A_ROW.search(text, end):
-            line += text.count("\n", start, found.start())
-            start, end = found.start(), decoder.raw_decode(text, found.start())[1]
-            check_decoded(text[start:end], path, line)
-            yield line, text[start:end]
-    except json.JSONDecodeError as error:
-        if not text[error.pos :].strip():
-            raise UserError(f"{path} line {error.lineno}: the file ends before its JSON does; write it again") from None
-        raise UserError(f"{path} line {error.lineno} is not valid JSON ({error.msg}); correct it") from None
-    except UserError:
-        raise
-    except (ValueError, RecursionError) as error:  # too many digits, or too deep
-        raise UserError(f"{path} is not valid JSON ({error}); correct it") from None
+        decoder, text, at, line = json.JSONDecoder(), "", 0, 1
+        opened, closed, rows, expects_comma = False, False, 0, False
+        while True:
+            start = found.start() if (found := _NOT_BLANK.search(text, at)) else len(text)
+            line, at = line + text.count("\n", at, start), start
+            if at == len(text):
+                text, at = file.read(_CHUNK), 0
+                if not text:
+                    break
+            elif text[at] == "[" and not opened and not rows:
+                opened, at = True, at + 1
+            elif text[at] == "]" and opened and not closed:
+                closed, at = True, at + 1
+            elif text[at] == "," and expects_comma and not closed:
+                expects_comma, at = False, at + 1
+            elif closed or expects_comma:
+                raise UserError(f"{path} line {line} is not valid JSON (unexpected {text[at]!r}); correct it")
+            else:
+                limit = MAX_ROW_CHARACTERS if opened or rows else MAX_DOCUMENT_CHARACTERS
+                try:
+                    _, end = decoder.raw_decode(text, at)
+                except (ValueError, RecursionError) as error:
+                    if _may_continue(error, text) and (more := file.read(max(_CHUNK, len(text) - at))):
+                        if len(text) - at >= limit:
+                            raise too_large(path, line, limit) from None
+                        text, at = text[at:] + more, 0
+                        continue
+                    line += text.count("\n", at, getattr(error, "pos", at))
+                    cause = getattr(error, "msg", error)
+                    raise UserError(f"{path} line {line} is not valid JSON ({cause}); correct it") from None
+                check_decoded(row := text[at:end], path, line)
+                yield line, row
+                line, at, rows, expects_comma = line + row.count("\n"), end, rows + 1, opened
+    if opened and not closed:
+        raise UserError(f"{path} line {line}: the file ends before its list does; copy or write it again")
+
+
+def _may_continue(error: Exception, text: str) -> bool:
+    """Whether the error may come from the text ending where a chunk does."""
+    return isinstance(error, json.JSONDecodeError) and ("Unterminated" in error.msg or error.pos > len(text) - 16)
 
 
 READERS: dict[str, Callable[..., Rows]] = {
