@@ -6,10 +6,12 @@ cd "$(dirname "$0")/.."
 
 packed=$(mktemp -d)
 trap 'rm -rf "$packed"' EXIT
-# TRL needs datasets, which needs the last two.
+# Each line has a package and what it needs. pydantic comes whole, since it refuses a core of another version.
 if ! "${PYTHON:-python3}" -m pip download --quiet --no-deps --only-binary :all: --python-version 3.12 \
-  --platform manylinux_2_28_x86_64 --constraint constraints.txt --dest "$packed" \
-  megatron-core trl==1.20.0 datasets dill==0.4.1 multiprocess==0.70.19; then
+  --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 --constraint constraints.txt --dest "$packed" \
+  megatron-core \
+  pydantic pydantic-core annotated-types typing-extensions typing-inspection \
+  trl==1.20.0 datasets dill==0.4.1 multiprocess==0.70.19; then
   echo "error: could not download the wheels; run this where pip reaches a package index" >&2
   exit 2
 fi

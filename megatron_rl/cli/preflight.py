@@ -14,7 +14,7 @@ from megatron_rl.runtime.launch import check_megatron_version
 
 _CHECKS = "gradients,sampler,learning,refit,graphs,fp8,resume"
 # The toy task needs none of the packages for maths or for the Hub's datasets.
-_MODULES = "megatron torch transformers einops filelock httpx numpy pyarrow safetensors tensorboard yaml"
+_MODULES = "megatron torch transformers einops filelock httpx numpy pyarrow pydantic safetensors tensorboard yaml"
 _PACKAGES = {"megatron": "megatron-core", "yaml": "pyyaml"}
 
 
