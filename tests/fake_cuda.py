@@ -37,6 +37,7 @@ from megatron_rl.models.spec import layer_spec
 from megatron_rl.packing.bins import Sharding, build_bin
 from megatron_rl.rollout import Rollout
 from megatron_rl.training import step
+from tests import qk_norm_on_cpu
 
 CUDA = torch.device("cuda", 0)
 FAKE = FakeTensorMode(allow_non_fake_inputs=True)
@@ -131,6 +132,7 @@ def become_a_gpu_machine():
     torch.Generator = as_cuda._HostGenerator
     torch.compiler.set_stance("force_eager")
     generation.keep_logits_unrounded()
+    qk_norm_on_cpu.install()
     machine.has_gpu, machine.capability = lambda: True, lambda: (9, 0)
     random._get_cuda_rng_state, random._set_cuda_rng_state = lambda *args, **kwargs: None, lambda *args, **kwargs: None
 

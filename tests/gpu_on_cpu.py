@@ -20,6 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from megatron_rl.device.attention import AttentionSpec
 from megatron_rl.device.cpu.attention import paged_attention
 from megatron_rl.generation.megatron.sampler import sample
+from tests import qk_norm_on_cpu
 
 
 def _causal(query, key, value, grad, scale):
@@ -114,6 +115,7 @@ def kernels(interpreted=False):
 
     library.lack = lambda: "this stands for a GPU"  # a graph records only torch's operators
     fused_spans()
+    qk_norm_on_cpu.install()
     h100 = types.SimpleNamespace(has_gpu=lambda: True, capability=lambda: (9, 0), upload=lambda x: machine.upload(x))
     backend.machine = kernel_choice.machine = sampler.machine = h100
     kernel_choice._HALF += (torch.float32,)

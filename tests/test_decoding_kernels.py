@@ -9,12 +9,15 @@ import torch.nn.functional as F
 from torch._subclasses import FakeTensorMode
 
 from benchmarks.kernel_traffic import kernel_traffic
-from tests import kernel_runs
+from megatron_rl.device.attention import AttentionSpec
+from megatron_rl.device.gpu.attention import GpuAttention
+from tests import kernel_runs, qk_norm_on_cpu
 from tests.kernel_runs import (
     DEVICE,
     GPU,
     HALF,
     SHARED_MEMORY,
+    TOLERANCE,
     assert_close,
     compiling_for,
     needs_gpu,
@@ -115,6 +118,41 @@ def check_rounding_before_rope():
 
 def test_queries_round_as_in_training(run):
     run(check_rounding_before_rope)
+
+
+@pytest.mark.parametrize("shape", [(5, 2, 3, 8), *on_gpu(4099, 8, 2, 128)], ids=str)
+def test_trainings_kernel_and_its_gradient_match_the_separate_steps(monkeypatch, shape):
+    """It is Megatron's, and gets each row's own angles. Without a GPU this checks its stand-in."""
+    from megatron.core.fusions import fused_qkv_qknorm_rope
+    from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
+
+    if not GPU:
+        monkeypatch.setattr(fused_qkv_qknorm_rope, "fused_qkv_qknorm_rope", qk_norm_on_cpu.fused)
+    torch.manual_seed(0)
+    rows, groups, group_heads, head_dim = shape
+    inputs = [
+        torch.randn(size).to(DEVICE, HALF).requires_grad_()
+        for size in ((rows, 1, groups, (group_heads + 2) * head_dim), head_dim, head_dim)
+    ]
+    mixed, query_weight, key_weight = exact = [each.detach().double().requires_grad_() for each in inputs]
+    angles = (torch.rand(rows, head_dim // 2) * 40000).repeat(1, 2).to(DEVICE)
+
+    def turned(x, weight):
+        return _apply_rotary_pos_emb_bshd(rms_norm(x, weight), angles.double()[:, None, None])
+
+    heads = mixed.unflatten(3, (-1, head_dim))
+    expected = (
+        turned(heads[..., :-2, :].flatten(2, 3), query_weight),
+        turned(heads[..., -2, :], key_weight),
+        heads[..., -1, :],
+    )
+    attention = GpuAttention(AttentionSpec(scale=1, head_dim=head_dim, value_head_dim=head_dim))
+    actual = attention.split_norm_rope(inputs[0], angles, *inputs[1:], eps=EPS)
+    probes = [torch.randn_like(each) for each in actual]
+    actual += torch.autograd.grad(actual, inputs, probes)
+    expected += torch.autograd.grad(expected, exact, [each.double() for each in probes])
+    for own, wanted in zip(actual, expected, strict=True):
+        assert own.dtype == HALF and (own - wanted).norm() <= TOLERANCE[HALF] * wanted.norm()
 
 
 def check_far_append():

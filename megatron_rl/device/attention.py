@@ -51,6 +51,8 @@ class Attention(ABC):
     """For Megatron's own attention over the cache."""
     norm_rope_append: Callable[..., Tensor] | None = None
     """One kernel, if there is one, that splits the QKV projection, applies QK-norm and RoPE, and fills the cache."""
+    split_norm_rope: Callable[..., tuple[Tensor, ...]] | None = None
+    """The same for training: it returns queries, keys and values, and has a gradient."""
 
     def __init__(self, spec: AttentionSpec) -> None:
         self.spec = spec

@@ -12,7 +12,7 @@ from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
 from megatron.core.transformer.utils import is_layer_window_attention
-from megatron.core.utils import is_using_quantization_scales
+from megatron.core.utils import ensure_params_ready, is_using_quantization_scales
 from torch import Tensor
 
 from megatron_rl.device import backend
@@ -92,7 +92,7 @@ class BinSelfAttention(SelfAttention):
 
     def forward_pre_attn_and_core_attn(self, hidden_states: Tensor, *args: object, **kwargs: Any) -> Tensor:
         params, context, angles = map(kwargs.get, ("packed_seq_params", "inference_context", "rotary_pos_emb"))
-        if context is not None and angles is not None and self._fuses_qkv():
+        if context is not None and angles is not None and self.kernels.norm_rope_append and self._has_plain_qkv():
             return self._generate(hidden_states, context, angles.flatten(1))
         if angles is not None and params is not None:
             # Megatron would count positions from each segment's start; a response continues its prompt's.
@@ -104,9 +104,14 @@ class BinSelfAttention(SelfAttention):
         return super().forward_pre_attn_and_core_attn(hidden_states, *args, **kwargs)
 
     def get_query_key_value_tensors(self, *args: object, **kwargs: object) -> tuple[Tensor, ...]:
+        angles, self._angles = self._angles, None
+        if angles is not None and self.kernels.split_norm_rope and self._norms_and_turns_whole_heads(angles):
+            mixed, _ = super().get_query_key_value_tensors(*args, **kwargs | {"split_qkv": False})
+            weights = self.q_layernorm.weight, self.k_layernorm.weight
+            ensure_params_ready(weights)  # an overlapped gather would wait for their modules to be called
+            return self.kernels.split_norm_rope(mixed, angles, *weights, eps=self.config.layernorm_epsilon)
         query, key, *rest = super().get_query_key_value_tensors(*args, **kwargs)
-        if self._angles is not None:
-            angles, self._angles = self._angles, None
+        if angles is not None:
             query = self.kernels.apply_rope(query.squeeze(1), angles, self.config.rotary_interleaved).unsqueeze(1)
             key = self.kernels.apply_rope(key.squeeze(1), angles, self.config.rotary_interleaved).unsqueeze(1)
         return query, key, *rest
@@ -134,12 +139,17 @@ class BinSelfAttention(SelfAttention):
         skips_rope = self.config.no_rope_freq and self.config.no_rope_freq[self.layer_number - 1]
         return self._yarn_concentration_factor == 1 and not skips_rope
 
-    def _fuses_qkv(self) -> bool:
+    def _has_plain_qkv(self) -> bool:
         config = self.config
         has_other_norm = config.qk_l2_norm or (config.qk_layernorm and config.normalization != "RMSNorm")
         # With fewer key-value heads than ranks, Megatron gathers the projection first.
         is_unusual = has_other_norm or config.attention_output_gate or config.num_query_groups < self.world_size
-        return self.kernels.norm_rope_append is not None and self.fuses_rope() and not is_unusual
+        return self.fuses_rope() and not is_unusual
+
+    def _norms_and_turns_whole_heads(self, angles: Tensor) -> bool:
+        config = self.config
+        is_whole = angles.shape[1] == config.kv_channels and config.kv_channels.bit_count() == 1
+        return config.qk_layernorm and is_whole and not config.rotary_interleaved and self._has_plain_qkv()
 
     def _generate(self, hidden_states: Tensor, context: DynamicInferenceContext, angles: Tensor) -> Tensor:
         """One kernel splits the projection, applies QK-norm and RoPE, and appends to the KV cache."""

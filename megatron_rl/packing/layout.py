@@ -33,11 +33,12 @@ class Spans:
     """The lists, end to end, as rows of the concatenated shards. None if that is every row, in order."""
     most_queries: int
     most_keys: int
+    copy_places: Tensor | None = None
+    """The inverse of `key_rows`: for one row after another, the places in the lists at which it stands."""
+    copy_starts: Tensor | None = None  # [rows], into `copy_places`
 
     def to(self, device: torch.device) -> "Spans":
-        starts = self.query_starts.to(device), self.key_starts.to(device)
-        key_rows = None if self.key_rows is None else self.key_rows.to(device)
-        return Spans(*starts, key_rows, self.most_queries, self.most_keys)
+        return Spans(**{name: each.to(device) if torch.is_tensor(each) else each for name, each in vars(self).items()})
 
 
 @dataclass
@@ -69,14 +70,14 @@ class Layout:
                 queries.append(len(rows))
                 keys.append((prefix, range(own.start, rows.stop)))
         counts = [len(prefix) + len(own) for prefix, own in keys]
-        key_rows = None
-        if not sum(queries) == sum(counts) == len(self.key_order):
-            key_rows = self.key_order[torch.cat([torch.arange(run.start, run.stop) for runs in keys for run in runs])]
-        if self.fixed_spans is not None:
-            assert key_rows is None
-            starts = _starts(queries + [0] * (self.fixed_spans - len(queries)))
+        if sum(queries) == sum(counts) == len(self.key_order):
+            starts = _starts(queries + [0] * ((self.fixed_spans or len(queries)) - len(queries)))
             return Spans(starts, starts, None, max(queries), max(counts))
-        return Spans(_starts(queries), _starts(counts), key_rows, max(queries), max(counts))
+        assert self.fixed_spans is None
+        key_rows = self.key_order[torch.cat([torch.arange(run.start, run.stop) for runs in keys for run in runs])]
+        copies = key_rows.bincount(minlength=len(self.key_order))
+        inverse = key_rows.argsort(stable=True), copies.cumsum(0) - copies
+        return Spans(_starts(queries), _starts(counts), key_rows, max(queries), max(counts), *inverse)
 
     def to(self, device: torch.device) -> "Layout":
         """A GPU gets its spans now, since a copy in the middle of a pass would wait for the device."""

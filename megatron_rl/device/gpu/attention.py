@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from megatron_rl.device.attention import Attention, AttentionSpec, StepLayout
@@ -35,6 +36,13 @@ class GpuAttention(Attention):
         from megatron_rl.device.gpu.kernels.qkv import norm_rope_append
 
         return norm_rope_append(*inputs)
+
+    def split_norm_rope(self, mixed: Tensor, angles: Tensor, *weights: Tensor, eps: float) -> tuple[Tensor, ...]:
+        """Megatron's kernel, which it uses only for sequences that are not packed."""
+        from megatron.core.fusions.fused_qkv_qknorm_rope import fused_qkv_qknorm_rope
+
+        group_heads = mixed.shape[3] // self.spec.head_dim - 2
+        return fused_qkv_qknorm_rope(mixed, angles, None, *weights, group_heads, eps)
 
     def over_bin(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, key_order: Tensor | None) -> Tensor:
         if self.takes_spans(query.dtype):
@@ -127,7 +135,7 @@ def over_spans(
     """Give each span its keys. The backward pass gathers them again, so no layer keeps a prompt's copies."""
     if (rows := spans.key_rows) is None:
         return attend(query, key, value, spans)
-    keys, values = _Gather.apply(key, rows), _Gather.apply(value, rows)
+    keys, values = _Gather.apply(key, spans), _Gather.apply(value, spans)
     sources = {id(keys): key.detach(), id(values): value.detach()}
 
     def pack(tensor: Tensor) -> tuple[Tensor, bool]:
@@ -141,14 +149,16 @@ def over_spans(
 
 
 class _Gather(torch.autograd.Function):
-    """Sums a prompt's gradients in float32. Autograd's own would round to bf16 after each response."""
+    """Sums a prompt's gradients in float32, in one pass and a fixed order. Autograd's own would round to bf16 after
+    each response."""
 
     @staticmethod
-    def forward(ctx: Any, source: Tensor, rows: Tensor) -> Tensor:
-        ctx.shape, ctx.rows = source.shape, rows
-        return source.index_select(0, rows)
+    def forward(ctx: Any, source: Tensor, spans: Spans) -> Tensor:
+        assert spans.key_rows is not None
+        ctx.spans = spans
+        return source.index_select(0, spans.key_rows)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        total = grad.new_zeros(ctx.shape, dtype=torch.float32)
-        return total.index_add_(0, ctx.rows, grad.float()).to(grad.dtype), None
+        sums = F.embedding_bag(ctx.spans.copy_places, grad.flatten(1), ctx.spans.copy_starts, mode="sum")
+        return sums.unflatten(1, grad.shape[1:]), None
