@@ -93,9 +93,8 @@ def _choose_kernels(flags: Flags) -> Flags:
     if flags.rl_prefix_sharing and flags.rl_use_sequence_packing and not flags.skip_train:
         flags.warn("mamba-ssm cannot continue from a prompt's state, so training does not share prompts")
     flags = flags.with_values(rl_prefix_sharing=False)
-    return flags.with_defaults(
-        inference_dynamic_batching_block_size=_KERNEL_CHUNK
-    )  # states are kept only at the ends of both
+    # A state is kept only where a KV block and a kernel's chunk both end.
+    return flags.with_defaults(inference_dynamic_batching_block_size=_KERNEL_CHUNK)
 
 
 def _heads(flags: Flags) -> int:

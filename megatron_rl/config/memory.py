@@ -168,9 +168,8 @@ def _fit_bins(flags: Flags, needs: footprint.Footprint, room: float, graphs: Gra
     most = min(_BIN_TOKENS * flags.context_parallel_size, flags.max_position_embeddings)
     if flags.recompute_granularity != "full":
         most = min(most, fitting)
-    flags = flags.with_values(
-        seq_length_before_fitting=flags.seq_length
-    )  # checkpoints keep it, for --use-checkpoint-args
+    # Checkpoints keep the length that was not fitted, for --use-checkpoint-args.
+    flags = flags.with_values(seq_length_before_fitting=flags.seq_length)
     flags = flags.with_values(seq_length=max(flags.seq_length, most // multiple * multiple))
     flags.notices.memory.append(f"bins of {flags.seq_length} tokens")
     return flags

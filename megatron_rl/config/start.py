@@ -239,9 +239,8 @@ def _adopt_layer_pattern(flags: Flags) -> Flags:
     if (pattern := flags.hybrid_layer_pattern) is None:
         return flags
     if "hybrid_layer_pattern" not in flags.given and pattern.count("|") + 1 != flags.pipeline_model_parallel_size:
-        flags = flags.with_values(
-            hybrid_layer_pattern=pattern.replace("|", "")
-        )  # those were the stages of the checkpoint's run
+        # Those were the stages of the checkpoint's run.
+        flags = flags.with_values(hybrid_layer_pattern=pattern.replace("|", ""))
     count = len(pattern.replace("|", ""))
     if "num_layers" in flags.given and flags.num_layers != count:
         raise UserError(f"--num-layers {flags.num_layers} contradicts the layer pattern, which has {count}; remove it")
@@ -266,10 +265,8 @@ def _adopt_architecture(flags: Flags, model: HuggingFaceModel) -> Flags:
         flags = flags.with_defaults(**{name: value})
     if flags.moe_router_enable_expert_bias:  # as transformers routes, and with a bias that RL leaves alone
         flags = flags.with_defaults(moe_router_dtype="fp32", moe_router_bias_update_rate=0.0)
-    if Path(model.name).is_dir():
-        flags = flags.with_values(
-            hf_model=str(Path(model.name).resolve())
-        )  # `megatron-rl export` reads it from the checkpoint
+    if Path(model.name).is_dir():  # `megatron-rl export` reads the path from the checkpoint
+        flags = flags.with_values(hf_model=str(Path(model.name).resolve()))
     window = getattr(model.config, "sliding_window", None) or math.inf
     return flags.with_defaults(
         max_position_embeddings=min(model.config.max_position_embeddings, window),
