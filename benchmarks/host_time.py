@@ -35,9 +35,9 @@ def make_model(folder: Path, dtype: torch.dtype = torch.float32, **config: objec
 
 
 def unpack(commit: str, folder: Path) -> Path:
-    archive = subprocess.run(
-        ["git", "archive", commit, "megatron_rl", "train_rl.py"], cwd=ROOT, check=True, stdout=subprocess.PIPE
-    )
+    """With its own benchmarks, whose hooks name the modules as they were then."""
+    command = ["git", "archive", commit, "megatron_rl", "train_rl.py", "benchmarks"]
+    archive = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE)
     folder.mkdir()
     subprocess.run(["tar", "-x"], cwd=folder, input=archive.stdout, check=True)
     return folder

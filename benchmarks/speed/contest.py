@@ -30,7 +30,7 @@ class Entry:
     job: Job
     python: str = sys.executable
     package: Path = ROOT
-    """The folder whose `megatron_rl` it imports."""
+    """The folder whose `megatron_rl` and `benchmarks` it imports."""
 
 
 @dataclass
