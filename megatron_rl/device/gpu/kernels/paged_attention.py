@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+_WARPS, _STAGES, _MOST_TILE_KEYS = 4, 2, 64
 _TILE_BYTES = 2**14
 """Of keys, and of values. Two of each and a tile of queries fit the 99 KiB of shared memory of an L4."""
 _DECODE_PROGRAMS = 4096
@@ -30,9 +31,8 @@ def paged_attention(
     rows, heads, head_dim = query.shape
     _, block_size, groups, _ = key_cache.shape
     requests = key_lengths.shape[0]
-    output = query.new_zeros(query.shape)
     if not rows or not requests:
-        return output
+        return query.new_zeros(query.shape)
     assert key_cache.stride() == value_cache.stride() and key_cache.stride(3) == block_table.stride(1) == 1
     assert query_starts.is_contiguous() and key_lengths.is_contiguous()
     if query.stride(2) != 1:
@@ -40,28 +40,29 @@ def paged_attention(
 
     decode, group_heads = most_queries == 1, heads // groups
     padded_dim = max(16, 1 << (head_dim - 1).bit_length())  # `tl.dot` takes no side under 16
-    tile_keys = min(64, max(16, _TILE_BYTES // (padded_dim * query.element_size())))
+    tile_keys = min(_MOST_TILE_KEYS, max(16, _TILE_BYTES // (padded_dim * query.element_size())))
     # Float32 matmuls do without tensor cores, and hold their operands in registers.
     tile_rows = max(16 if decode or query.dtype == torch.float32 else 64, 1 << (group_heads - 1).bit_length())
     if decode:
-        splits = min(_MOST_SPLITS, math.ceil(_DECODE_PROGRAMS / (requests * groups)))
-        grid = (requests, groups, splits)
-        result = query.new_empty((requests, heads, splits, head_dim), dtype=torch.float32)
-        lses = query.new_empty((requests, heads, splits), dtype=torch.float32)
+        tiles, splits = max(rows, requests), min(_MOST_SPLITS, math.ceil(_DECODE_PROGRAMS / (requests * groups)))
+        output = query.new_empty(query.shape)
     else:
-        grid = (rows // (tile_rows // group_heads) + requests, groups, 1)
-        result, lses = output, None
-    _attend[grid](
-        *(query, key_cache, value_cache, query_starts, key_lengths, block_table, result, lses),
-        *(scale * math.log2(math.e), requests, *query.stride()[:2], *key_cache.stride()[:3], block_table.stride(0)),
-        *(heads, group_heads, head_dim, padded_dim, block_size, tile_rows, tile_keys, _SPLIT_MULTIPLE, decode),
-        num_warps=4,
-        num_stages=2,
+        tiles, splits = rows // (tile_rows // group_heads) + requests, 1
+        output = query.new_zeros(query.shape)
+    parts = query.new_empty((requests, heads, splits, head_dim) if splits > 1 else 0, dtype=torch.float32)
+    lses = parts.new_empty(parts.shape[:3])
+    _attend[tiles * groups, splits](
+        *(query, key_cache, value_cache, query_starts, key_lengths, block_table, output, parts, lses),
+        *(scale * math.log2(math.e), rows, requests, *query.stride()[:2], *key_cache.stride()[:3]),
+        *(block_table.stride(0), heads, group_heads, head_dim, padded_dim, block_size),
+        *(tile_rows, tile_keys, _SPLIT_MULTIPLE, decode),
+        num_warps=_WARPS,
+        num_stages=_STAGES,
         enable_fp_fusion=True,
     )
-    if decode:
+    if splits > 1:
         _merge[requests, heads](
-            *(result, lses, query_starts, key_lengths, output, splits),
+            *(parts, lses, query_starts, key_lengths, output, splits),
             *(heads, head_dim, padded_dim, _MOST_SPLITS, _SPLIT_MULTIPLE),
             enable_fp_fusion=True,
         )
@@ -92,7 +93,7 @@ def _request_of(tile, query_starts, requests, TILE_QUERIES: tl.constexpr):
     return low
 
 
-@triton.jit(do_not_specialize=["requests"])
+@triton.jit(do_not_specialize=["row_count", "requests"])
 def _attend(
     query,
     key_cache,
@@ -100,9 +101,11 @@ def _attend(
     query_starts,
     key_lengths,
     block_table,
-    result,
+    output,
+    parts,
     lses,
     scale,
+    row_count,
     requests,
     query_row_stride,
     query_head_stride,
@@ -122,21 +125,34 @@ def _attend(
 ):
     """A tile's rows are all of one group's heads for a few queries, so the group's keys are read once for them.
 
-    A decoding program takes one split of the keys, and leaves its result for `_merge`. Logarithms are to base 2.
+    Where a decoding step splits the keys, a program takes one split and leaves its result for `_merge`. Logarithms are
+    to base 2.
     """
     TILE_QUERIES: tl.constexpr = TILE_ROWS // GROUP_HEADS
-    tile = tl.program_id(0)
-    group = tl.program_id(1)
+    # A slot's groups lie side by side in the cache, so their programs run side by side.
+    tile = tl.program_id(0) // (HEADS // GROUP_HEADS)
+    group = tl.program_id(0) % (HEADS // GROUP_HEADS)
+    split = tl.program_id(1)
+    splits = tl.num_programs(1)
+    lanes = tl.arange(0, TILE_ROWS)
+    heads = group * GROUP_HEADS + lanes % GROUP_HEADS
+    columns = tl.arange(0, PADDED_DIM)[None, :]
     request = tile
-    if not DECODE:
+    if DECODE:
+        if (tile >= tl.load(query_starts + requests)) & (tile < row_count) & (split == 0):  # a row of padding
+            padding = output + (tile.to(tl.int64) * HEADS + heads)[:, None] * HEAD_DIM + columns
+            tl.store(padding, 0.0, (lanes < GROUP_HEADS)[:, None] & (columns < HEAD_DIM))
+        if tile >= requests:
+            return
+    else:
         request = _request_of(tile, query_starts, requests, TILE_QUERIES)
     start = tl.load(query_starts + request).to(tl.int32)
     count = tl.load(query_starts + request + 1).to(tl.int32) - start
     length = tl.load(key_lengths + request).to(tl.int32)
     if DECODE:
-        split_length = _split_length(length, tl.num_programs(2), SPLIT_MULTIPLE)
+        split_length = _split_length(length, splits, SPLIT_MULTIPLE)
         first_query = 0
-        first_key = tl.program_id(2) * split_length
+        first_key = split * split_length
         stop_key = tl.minimum(length, first_key + split_length)
     else:
         first_query = (tile - start // TILE_QUERIES - request) * TILE_QUERIES
@@ -145,13 +161,10 @@ def _attend(
     if (first_query >= count) | (first_key >= stop_key):
         return
 
-    lanes = tl.arange(0, TILE_ROWS)
     queries = first_query + lanes // GROUP_HEADS
-    heads = group * GROUP_HEADS + lanes % GROUP_HEADS
     real = (lanes < TILE_QUERIES * GROUP_HEADS) & (queries < count)
     rows = (start + queries).to(tl.int64)
     last_seen = tl.minimum(length - count + queries, stop_key - 1)
-    columns = tl.arange(0, PADDED_DIM)[None, :]
     inside = real[:, None] & (columns < HEAD_DIM)
     q = tl.load(query + (rows * query_row_stride + heads * query_head_stride)[:, None] + columns, inside, other=0.0)
 
@@ -178,13 +191,14 @@ def _attend(
         weighted = tl.dot(weights.to(v.dtype), v, weighted * shrink[:, None], input_precision="ieee")
         top = new_top
 
-    if DECODE:
-        places = (request.to(tl.int64) * HEADS + heads) * tl.num_programs(2) + tl.program_id(2)
+    attended = weighted / total[:, None]
+    if DECODE and splits > 1:
+        places = (request.to(tl.int64) * HEADS + heads) * splits + split
         tl.store(lses + places, top + tl.log2(total), real)
+        tl.store(parts + places[:, None] * HEAD_DIM + columns, attended, inside)
     else:
         places = rows * HEADS + heads
-    attended = weighted / total[:, None]
-    tl.store(result + places[:, None] * HEAD_DIM + columns, attended.to(result.dtype.element_ty), inside)
+        tl.store(output + places[:, None] * HEAD_DIM + columns, attended.to(output.dtype.element_ty), inside)
 
 
 @triton.jit(do_not_specialize=["splits"])
