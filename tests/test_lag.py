@@ -87,23 +87,24 @@ def assert_sampled_by_the_named_weights(run, model, has_fresh_caches):
 
 
 @pytest.mark.parametrize(
-    ("more", "ranks", "bound"),
+    ("more", "ranks", "replicas", "bound"),
     [
-        (f"--rl-generation-lag 1 {RECOMPUTE}", 1, 1),
-        (f"--rl-generation-lag 2 {ASYNC}", 1, 2),
-        (f"--rl-generation-lag 1 {ASYNC} {RECOMPUTE}", 1, 1),
-        (f"--rl-max-inflight-requests 12 --rl-submission-granularity R {RECOMPUTE}", 1, 1),
-        (f"--rl-generation-lag 1 {AS_THEY_FINISH} {RECOMPUTE} --eval-iters 1 --eval-interval 2", 2, 2),
-        (f"--rl-generation-lag 2 {TP2} {RECOMPUTE}", 2, 2),
-        (f"{PP2} --inference-max-requests 12", 2, 2),
-        (f"--rl-generation-lag 1 {CP2} --rl-verify-model-weights-swap", 2, 1),
+        (f"--rl-generation-lag 1 {RECOMPUTE}", 1, 1, 1),
+        (f"--rl-generation-lag 2 {ASYNC}", 1, 1, 2),
+        (f"--rl-generation-lag 1 {ASYNC} {RECOMPUTE}", 1, 1, 1),
+        (f"--rl-max-inflight-requests 12 --rl-submission-granularity R {RECOMPUTE}", 1, 1, 1),
+        (f"--rl-generation-lag 1 {AS_THEY_FINISH} {RECOMPUTE} --eval-iters 1 --eval-interval 2", 2, 2, 2),
+        (f"--rl-generation-lag 2 {TP2} {RECOMPUTE}", 2, 1, 2),
+        (f"{PP2} --inference-max-requests 12", 2, 1, 2),
+        (f"--rl-generation-lag 1 {CP2} --rl-verify-model-weights-swap", 2, 2, 1),
+        (f"--rl-generation-lag 2 {CP2} --rl-inference-tensor-model-parallel-size 2", 2, 1, 2),
     ],
 )
-def test_each_token_has_the_version_and_log_prob_that_sampled_it(out, flags, model, more, ranks, bound):
+def test_each_token_has_the_version_and_log_prob_that_sampled_it(out, flags, model, more, ranks, replicas, bound):
     run = train(out, *flags, PARTIAL, more, ranks=ranks)
     assert f"at most {bound} steps old" in run.out
     # How far a replica runs ahead while it waits for another is a race. Only the first step is sure to leave work.
-    stale = run.steps if ranks > 1 and AS_THEY_FINISH in more else run.steps[-1:]
+    stale = run.steps if replicas > 1 else run.steps[-1:]
     assert max(line["rl/staleness_max"] for line in stale) > 0
     assert_each_prompt_once_and_fresh(run, bound)
     assert_sampled_by_the_named_weights(run, model, RECOMPUTE in more)
