@@ -38,7 +38,10 @@ class Spans:
     copy_starts: Tensor | None = None  # [rows], into `copy_places`
 
     def to(self, device: torch.device) -> "Spans":
-        return Spans(**{name: each.to(device) if torch.is_tensor(each) else each for name, each in vars(self).items()})
+        starts = self.query_starts.to(device), self.key_starts.to(device)
+        optional = self.key_rows, self.copy_places, self.copy_starts
+        key_rows, *inverse = (None if each is None else each.to(device) for each in optional)
+        return Spans(*starts, key_rows, self.most_queries, self.most_keys, *inverse)
 
 
 @dataclass
