@@ -27,6 +27,7 @@ from megatron_rl.envs.prompting import Prompting
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.scheduler import Limits, Scheduler
 from megatron_rl.packing.bins import Sharding
+from megatron_rl.packing.pieces import Piece
 from megatron_rl.packing.plan import Packer
 from megatron_rl.packing.shapes import SHAPE, Shape
 from megatron_rl.rollout import Completion, Group, Prompt, Rollout
@@ -36,7 +37,7 @@ from megatron_rl.rollouts.manager import RolloutManager
 from megatron_rl.rollouts.recorder import RolloutRecorder
 from megatron_rl.runtime.ranks import Ranks, ReplicaGroup
 from megatron_rl.storage.state import Backlog, Position
-from megatron_rl.training.batches import Batching, PackedBatch
+from megatron_rl.training.batches import Batching, PackedBatch, Work
 
 PAIR_COST = 2 * 4096 / (4096 * 3 * (4096 + 12288))  # Qwen3-8B's
 
@@ -132,7 +133,7 @@ class OtherRank(Ranks):
 
     def gather(self, value):
         self.said.append(pickle.dumps(value))
-        if isinstance(value, np.ndarray):
+        if isinstance(value, tuple):
             raise _AtTheExchange
         return [value]
 
@@ -204,15 +205,15 @@ class Step:
         self._algorithm = GRPO(max_new_tokens=workload.limit)
         self._own_responses = [_tokens(count) for count in self._responses[:: workload.ranks].flat]
         said = [self._said_by(rank) for rank in range(workload.ranks)]
-        self._said = list(zip(*said[1:], strict=True))
-        shapes = np.concatenate([pickle.loads(own[-1]) for own in said]).tolist()
+        self._said = [*zip(*said[1:], strict=True), [pickle.dumps([Work(2**20, 2.0**30)])] * (workload.ranks - 1)]
+        shapes = np.concatenate([pickle.loads(own[-1])[0] for own in said]).tolist()
         plan = plan_of(workload.packer, sorted(map(Shape._make, shapes)))
         self.figures = plan_figures(workload, plan)
-        sent, prompt = defaultdict(list), functools.cache(lambda group: _tokens(self._prompts[group])[0])
+        sent, prompt = defaultdict(list), functools.cache(lambda group: [group, *_tokens(self._prompts[group])[0][1:]])
         for shape in (s for bin in plan[0] for tree in bin for s in tree if s.holder):
             tokens, logprobs = _tokens(shape.response_length)
             rollout = Rollout(prompt(shape.group), tokens, None, [1] * len(tokens), logprobs, advantage=1.0)
-            sent[shape.holder].append((shape, rollout))
+            sent[shape.holder].append((shape, Piece.whole(rollout)))
         self._sent = list(map(pickle.dumps, sent.values()))
 
     def run(self, lag=0):
@@ -241,7 +242,9 @@ class Step:
         size, count, limit = self._workload.ranks, len(self._prompts), self._workload.limit
         agent = Agent(env_id="default", rubric=None)
         agent.prompting = Prompting(SimpleNamespace(decode=lambda tokens: "", stop_tokens=()), limit)
-        agent.train_prompt = lambda place, seed: Prompt("default", place, "", [7] * self._prompts[place % count], {})
+        agent.train_prompt = lambda place, seed: Prompt(
+            "default", place, "", [place] * self._prompts[place % count], {}
+        )
         engine = Engine(self._own_responses * (1 + lag.ahead))
         scheduler = Scheduler(engine, Limits(limit), ReplicaGroup(None), SimpleNamespace(submit=_scored))
         mix = Mix([Entry(agent, 1)], count, 0)
@@ -268,7 +271,7 @@ class Step:
         """By the same code, with ranges in place of tokens."""
         groups, ranks = [], OtherRank(rank)
         for index in range(rank, len(self._prompts), self._workload.ranks):
-            prompt, lengths = range(self._prompts[index]), self._responses[index].tolist()
+            prompt, lengths = range(index, index + self._prompts[index]), self._responses[index].tolist()
             rollouts = [Rollout(prompt, range(length), policy_versions=[(0, 0)]) for length in lengths]
             groups.append(Group(index, _scored(None, None, rollouts, None).result()))
         with contextlib.suppress(_AtTheExchange):

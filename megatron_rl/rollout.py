@@ -1,7 +1,8 @@
 """The records that every part shares.
 
-An environment gives a `Prompt`, and a generator answers it with a `Completion` for each turn. Those make up a
-`Rollout`, which rewards score. An algorithm compares the rollouts of a `Group`. `rollout_json.py` stores them.
+An environment gives a `Prompt`, and a generator answers each model call with a `Completion`. Those make up a
+`Rollout`, which rewards score. An algorithm compares the rollouts of a `Group`. `rollout_json.py` stores them, and
+`calls.py` turns calls into a rollout's tree of tokens, and back.
 """
 
 import hashlib
@@ -96,7 +97,11 @@ class Completion:
 
 @dataclass
 class Rollout:
-    """One response to a prompt. The sampled token ids are the truth; the text is for people."""
+    """One response to a prompt, made of one or more model calls. The token ids are the truth; the text is for people.
+
+    Prompt and response together hold each token of the calls once. A token follows the one before it, except at
+    `forks`. A token's *place* is its index in `prompt_tokens + response_tokens`.
+    """
 
     prompt_tokens: list[int]
     response_tokens: list[int]
@@ -141,11 +146,17 @@ class Rollout:
     """The prompt's images."""
     logged: dict[str, float | str | None] = field(default_factory=dict)
     """What rewards reported beside their scores."""
+    forks: list[tuple[int, int]] = field(default_factory=list)
+    """Pairs of (a response token's index, the place of the token that it follows, or -1 if it starts a sequence)."""
+    call_spans: list[tuple[int, int]] = field(default_factory=list)
+    """The (start, stop) of what each call sampled in `response_tokens`. Empty if that is all of them."""
+    turn_rewards: list[float] = field(default_factory=list)
+    """A reward for each call, if the episode gave any. Their sum is part of `reward`."""
 
     @property
     def sampled_tokens(self) -> int:
         """The response's length, without the environment's turns."""
-        return self.loss_tokens if self.turns else len(self.response_tokens)
+        return self.loss_tokens if self.turns or self.call_spans else len(self.response_tokens)
 
     @property
     def loss_tokens(self) -> int:

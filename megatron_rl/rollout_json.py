@@ -6,6 +6,7 @@ one in `_LINE` for a replay to read it.
 
 import base64
 import dataclasses
+import itertools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +15,8 @@ import numpy as np
 from numpy.typing import ArrayLike
 from pydantic_core import core_schema as schema
 
-from megatron_rl.errors import UserError
+from megatron_rl.calls import Call, rollout_of
+from megatron_rl.errors import UserError, located
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.keys import ANYTHING, Kind, Validator
 from megatron_rl.rollout import Group, Image, Rollout
@@ -31,7 +33,7 @@ def _unpacked(record: JsonObject) -> np.ndarray:
 
 # Field: (to JSON, from JSON), for any value but None.
 _CONVERSIONS: dict[str, tuple[Callable[..., object], Callable[..., object]]] = {
-    "policy_versions": (list, lambda runs: list(map(tuple, runs))),
+    **dict.fromkeys(("policy_versions", "forks", "call_spans"), (list, lambda pairs: list(map(tuple, pairs)))),
     "routes": (_packed, _unpacked),
     "old_logprobs": (_packed, _unpacked),
     "token_notes": (
@@ -42,22 +44,31 @@ _CONVERSIONS: dict[str, tuple[Callable[..., object], Callable[..., object]]] = {
 _FIELDS = [field.name for field in dataclasses.fields(Rollout)]
 _GROUP_FIELDS = [*(name for name in _FIELDS if name != "images"), "images"]
 _LINE_FIELDS = [name for name in _FIELDS if name not in ("routes", "notes", "token_notes", "old_logprobs")]
-_ABSENT_IF_EMPTY = ("images", "logged")
+_ABSENT_IF_EMPTY = ("images", "logged", "forks", "call_spans", "turn_rewards")
+_MOST_CALLS = 10_000
 
 _COUNT = schema.int_schema(ge=0)
 _NUMBER = schema.union_schema([schema.float_schema(allow_inf_nan=False), schema.bool_schema()])
 _BIT = schema.literal_schema([0, 1, False, True, 0.0, 1.0])
 _MESSAGE = schema.typed_dict_schema({"role": schema.typed_dict_field(schema.any_schema())})
 _IMAGE = schema.union_schema([schema.str_schema(min_length=1), schema.dict_schema(min_length=1)])
+_PAIRS = schema.list_schema(schema.list_schema(schema.int_schema(ge=-1), min_length=2, max_length=2))
+_TOKENS = {
+    "prompt_tokens": Kind("one or more token ids", schema.list_schema(_COUNT, min_length=1)),
+    "response_tokens": Kind("a list of token ids", schema.list_schema(_COUNT)),
+    "loss_mask": Kind("a list of 0 and 1", schema.list_schema(_BIT)),
+    "logprobs": Kind("a list of finite numbers", schema.list_schema(_NUMBER)),
+}
+_CALL = Validator(_TOKENS, required=("prompt_tokens", "response_tokens"), record_name="a call")
 # `advantage` and `kept` are not read: the replaying run's algorithm works out its own.
 _LINE = Validator(
     {
         "group": Kind("a number or a name", schema.is_instance_schema((int, str))),
-        "prompt_tokens": Kind("one or more token ids", schema.list_schema(_COUNT, min_length=1)),
-        "response_tokens": Kind("a list of token ids", schema.list_schema(_COUNT)),
+        **_TOKENS,
         "reward": Kind("a finite number or null", schema.nullable_schema(_NUMBER)),
-        "loss_mask": Kind("a list of 0 and 1", schema.list_schema(_BIT)),
-        "logprobs": Kind("a list of finite numbers", schema.list_schema(_NUMBER)),
+        "forks": Kind("[token, place] pairs", _PAIRS),
+        "call_spans": Kind("[start, stop] pairs", _PAIRS),
+        "turn_rewards": Kind("a list of finite numbers", schema.list_schema(_NUMBER)),
         "finish_reason": Kind("stop or length", schema.literal_schema(["stop", "length"])),
         "correct": Kind("true or false", _BIT),
         **dict.fromkeys(("env_id", "failure"), Kind("text", schema.str_schema())),
@@ -85,14 +96,56 @@ def decode_line(record: JsonObject) -> Rollout:
     given = {name: value for name, value in record.items() if name not in _ABSENT_IF_EMPTY or value}
     if isinstance(given.get("reward"), float) and math.isnan(given["reward"]):
         given["reward"] = None
+    if given.get("calls") is not None:
+        given |= _fields_of_calls(given)
     rollout = Rollout(**{name: given[name] for name in _LINE(given) if name not in ("group", "images")})
-    tokens = len(rollout.response_tokens)
-    for name, values in (("loss_mask", rollout.loss_mask), ("logprobs", rollout.logprobs)):
-        if values is not None and len(values) != tokens:
-            raise UserError(f"{name} has {len(values)} entries for {tokens} response tokens; give one for each")
+    _check_lengths(rollout)
+    _check_tree(rollout)
     if "correct" not in record and rollout.reward is not None:
         rollout.correct = rollout.reward > 0
     return rollout
+
+
+def _fields_of_calls(line: JsonObject) -> JsonObject:
+    """The fields that `calls` stands for."""
+    records, calls = line["calls"], []
+    if both := [name for name in (*_TOKENS, "forks", "call_spans", "policy_versions") if line.get(name)]:
+        raise UserError(f"it has both calls and {both[0]}; keep one of them")
+    if not (isinstance(records, list) and records and all(isinstance(each, dict) for each in records)):
+        raise UserError(f"calls is {records!r:.60}; it must list one or more of {{prompt_tokens, response_tokens}}")
+    if len(records) > _MOST_CALLS:
+        raise UserError(f"it has {len(records):,} calls, and a rollout may have {_MOST_CALLS:,}")
+    for number, record in enumerate(records, 1):
+        with located(f"call {number}"):
+            calls.append(Call(**{name: record[name] for name in _CALL(record)}))
+            _check_lengths(calls[-1])
+    calls = [call for call in calls if call.response_tokens] or calls[:1]
+    if len({call.logprobs is None for call in calls}) > 1:
+        raise UserError("only some of its calls have logprobs; give them for all, or for none")
+    rollout = rollout_of(calls)
+    pairs = {name: list(map(list, getattr(rollout, name))) for name in ("forks", "call_spans")}
+    return {name: getattr(rollout, name) for name in _TOKENS} | pairs
+
+
+def _check_lengths(record: Rollout | Call) -> None:
+    tokens = len(record.response_tokens)
+    for name, values in (("loss_mask", record.loss_mask), ("logprobs", record.logprobs)):
+        if values is not None and len(values) != tokens:
+            raise UserError(f"{name} has {len(values)} entries for {tokens} response tokens; give one for each")
+
+
+def _check_tree(rollout: Rollout) -> None:
+    prompt, tokens, mask = len(rollout.prompt_tokens), len(rollout.response_tokens), rollout.loss_mask
+    indices = [-1, *(index for index, _ in rollout.forks), tokens]
+    if indices != sorted(set(indices)) or any(parent >= prompt + index for index, parent in rollout.forks):
+        raise UserError("its forks must be in order, lie in the response, and each name an earlier place")
+    if any(parent < 0 and (mask is None or mask[index]) for index, parent in rollout.forks):
+        raise UserError("a token that starts a sequence cannot carry a loss; give it 0 in loss_mask")
+    edges = [0, *itertools.chain.from_iterable(rollout.call_spans), tokens]
+    if edges != sorted(edges):
+        raise UserError("its call_spans must be in order, and lie in the response")
+    if len(rollout.turn_rewards) not in (0, calls := len(rollout.call_spans) or 1):
+        raise UserError(f"turn_rewards has {len(rollout.turn_rewards)} entries for {calls} calls; give one for each")
 
 
 def encode_group(group: Group) -> str:
@@ -107,7 +160,7 @@ def decode_group(line: str | bytes) -> Group:
         group, rollouts = json.loads(line), []
         for record in group["rollouts"]:
             for name, (_, from_json) in _CONVERSIONS.items():
-                if record[name] is not None:
+                if record.get(name) is not None:
                     record[name] = from_json(record[name])
             record["images"] = tuple(decode_image(image, seen) for image in record.get("images", ()))
             rollouts.append(Rollout(**record))

@@ -90,7 +90,7 @@ def test_trees_attend_like_separate_sequences(monkeypatch, kernel, shards, seed)
 @pytest.mark.parametrize(("heads", "groups", "head_dim"), [(9, 3, 64), (2, 2, 20), (17, 1, 256), (2, 1, 260)])
 def test_long_trees_with_any_heads_match_float64_and_repeat_exactly(native, threads, heads, groups, head_dim):
     torch.manual_seed(0)
-    bin = build_bin([[Rollout([1] * 101, [2] * count) for count in (1, 2, 200, 18)]], Sharding())
+    bin = build_bin([[Rollout([1] * 101, [count] * count) for count in (1, 2, 200, 18)]], Sharding())
     owner = torch.tensor([0] * 101 + [1] + [2] * 199 + [3] * 17)
     visible = ((owner[:, None] == owner) | (owner == 0)).tril()
     fused = torch.randn(len(owner), heads + 2 * groups, head_dim + 1, requires_grad=True)
@@ -109,7 +109,7 @@ def test_long_trees_with_any_heads_match_float64_and_repeat_exactly(native, thre
 
 
 def test_spans_keep_no_copy_of_a_prompt_and_sum_its_gradient_exactly():
-    bin = build_bin([[Rollout([1] * 5, [2, 2]) for _ in range(300)]], Sharding())
+    bin = build_bin([[Rollout([1] * 5, [token, 2]) for token in range(300)]], Sharding())
     q, k, v = (torch.zeros(len(bin.tokens), 1, HEAD_DIM, dtype=torch.bfloat16, requires_grad=True) for _ in range(3))
     copies = []
 
@@ -136,7 +136,7 @@ def test_fixed_bins_have_one_shape(lengths):
 def test_memory_is_linear_in_the_bin(monkeypatch, kernel):
     monkeypatch.setattr(blocks, "_TILE_SCORES", 2**16)
     prompt = [1] * 1000
-    bin = build_bin([[Rollout(prompt, [2] * 1000), *(Rollout(prompt, [3] * 20) for _ in range(40))]], Sharding())
+    bin = build_bin([[Rollout(prompt, [2] * 1000), *(Rollout(prompt, [3 + n] * 20) for n in range(40))]], Sharding())
     q, k, v = (torch.randn(len(bin.tokens), n, HEAD_DIM, requires_grad=True) for n in (HEADS, GROUPS, GROUPS))
     saved = []
     with (

@@ -115,9 +115,10 @@ def test_layout_of_a_tree():
 
 
 def test_a_bin_builds_only_the_form_of_attention_that_is_asked_for():
-    bin = build_bin([[Rollout([1, 2], [3, 4])] * 2], Sharding()).to(torch.device("cpu"))
+    tree = [Rollout([1, 2], [3, 4]), Rollout([1, 2], [5, 4])]
+    bin = build_bin([tree], Sharding()).to(torch.device("cpu"))
     assert len(bin.layout.blocks) == 4 and "spans" not in vars(bin.layout)
-    moved = build_bin([[Rollout([1, 2], [3, 4])] * 2], Sharding()).to(torch.device("meta"))
+    moved = build_bin([tree], Sharding()).to(torch.device("meta"))
     assert moved.layout.spans.key_rows.is_meta and "blocks" not in vars(moved.layout)
 
 

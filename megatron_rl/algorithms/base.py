@@ -82,6 +82,12 @@ class Algorithm:
         return False
 
     @property
+    def is_token_wise(self) -> bool:
+        """True if a token's loss and metrics read no other token's log-probs. A rollout that is too large for one bin
+        then needs no forward pass before the step."""
+        return False
+
+    @property
     def reward_model(self) -> AuxiliaryModel | None:
         """An auxiliary model that `rate` measures on held-out prompts."""
         return None

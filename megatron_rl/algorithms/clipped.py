@@ -85,6 +85,12 @@ class Clipped(KLPenalised):
     def needs_entropy(self) -> bool:
         return self.entropy == "true"
 
+    @property
+    def is_token_wise(self) -> bool:
+        methods = "loss", "ratio", "gain", "_token_weights", "_importance"
+        is_unchanged = all(getattr(type(self), name) is getattr(Clipped, name) for name in methods)
+        return is_unchanged and self.policy_loss != "gspo"
+
     def has_gradient(self, rollout: Rollout) -> bool:
         advantages = rollout.token_notes.get("advantage", [rollout.advantage])
         return any(advantages) or self.kl_beta != 0 or self.entropy_weight != 0

@@ -58,6 +58,20 @@ class Tokens:
     entropy: Tensor | None = None
     """−Σ p·log p over the vocabulary; None unless the algorithm asks for it."""
 
+    def select(self, responses: Tensor, tokens: Tensor) -> Tokens:
+        """Some of the responses, by their numbers and the places of all their tokens."""
+        import torch
+
+        lengths, whole = self.responses.lengths[responses], self.responses
+        chosen = Responses(
+            torch.repeat_interleave(lengths, output_size=len(tokens)),
+            lengths,
+            {name: values[responses] for name, values in whole.notes.items()},
+            {name: values[tokens] for name, values in whole.token_notes.items()},
+        )
+        tensors = {name: values[tokens] for name, values in vars(self).items() if torch.is_tensor(values)}
+        return Tokens(**vars(self) | tensors | {"responses": chosen})
+
     def kl(self, estimator: KLEstimator) -> Tensor:
         """0 without a reference."""
         if self.reference_logprobs is None:

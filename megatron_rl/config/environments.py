@@ -65,13 +65,17 @@ def resolve_environments(
         vision=settings.batching.vision,
         limits=limits,
         reward_workers=flags.rl_reward_workers,
+        endpoint=(flags.rl_endpoint_host, flags.rl_endpoint_port or 0),
     )
     trains_live = not (flags.skip_train or flags.rl_replay_rollouts)
+    has_one_turn = all(agent.is_one_turn for agent in mix.agents.values())
+    if has_one_turn:
+        flags.no_effect(["rl_endpoint_host", "rl_endpoint_port"], "as no environment has an episode of its own")
     if flags.rl_generator == "vllm":
         lag = _lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
         servers = servers_of(flags, tokenizer, start, settings)
         return live_settings(engine=servers, layout=None, lag=lag)
-    if not all(agent.is_one_turn for agent in mix.agents.values()):  # a turn's cache must outlive its request
+    if not has_one_turn:  # a turn's cache must outlive its request
         flags = flags.with_defaults(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
     separate = None
     if generation is not None:

@@ -115,7 +115,7 @@ class Inputs:
             ) from error
         source = _users_source(function)
         stem = f"{name}-{digest([fingerprint, source])}"
-        if isinstance(function, type):
+        if isinstance(function, type) or key == "tools":  # a tool's own hints and docstring make its schema
             definition = _CLASS.format(name=name)
         else:
             is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))

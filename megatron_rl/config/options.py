@@ -32,11 +32,13 @@ _GENERAL = {
     "--rl-eval-samples N": "responses to each held-out prompt, for pass@k up to N (default: the environment's max_k, "
     "or 1)",
     "--rl-reward-workers N": "processes that run rewards, for each generating replica (default: the cores, up to 8)",
+    "--rl-endpoint-host HOST": "the address on which agents reach the policy over HTTP (default: 127.0.0.1)",
+    "--rl-endpoint-port N": "its port on the first replica; the next have N + 1, … (default: any that is free)",
     "--rl-max-failed-share S": "stop when rewards or episodes fail on more than this share of a rollout batch "
     "(default: 0.5)",
     "--rl-max-empty-batches N": "stop when the filters keep nothing of N rollout batches in a row; 0 for never "
     "(default: 3, or more if they are small)",
-    "--[no-]rl-prefix-sharing": "compute a group's prompt once in training (default: on)",
+    "--[no-]rl-prefix-sharing": "compute a token that sequences share once in training (default: on)",
     "--rl-inference-layers auto|optimized|training": "generate with Megatron's inference-optimised layers, or with "
     "training's (default: the first, on GPUs where they help)",
     "--rl-peak-tflops T": "one GPU's dense bf16 peak, for throughput/mfu (default: by the GPU's name)",
@@ -72,6 +74,7 @@ _DEFAULTS = {
     "rl_save_interval_minutes": 30.0,
     "rl_eval_temperature": 0.0,
     "rl_max_failed_share": 0.5,
+    "rl_endpoint_host": "127.0.0.1",
     "rl_prefix_sharing": True,
     "rl_inference_layers": "auto",
     "rl_lora_dropout": 0.0,

@@ -96,7 +96,7 @@ def resolve_lengths(flags: Flags) -> Flags:
     if flags.langrl_env_config and (flags.rl_max_new_tokens or 0) >= longest:
         flags.warn(
             f"no response can reach --rl-max-new-tokens {flags.rl_max_new_tokens}, since prompt and response "
-            f"together end at {longest}; raise --seq-length"
+            f"together end at {longest}; unless episodes fork, raise --seq-length"
         )
     return flags
 

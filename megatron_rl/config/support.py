@@ -141,7 +141,7 @@ _RANGES = {
         rl_inference_tensor_model_parallel_size rl_inference_pipeline_model_parallel_size
         rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers
         max_tokens_to_oom rl_keep_checkpoints rl_keep_rollouts rl_keep_exports save_retain_interval ckpt_step
-        exit_interval distributed_timeout_minutes distributed_timeout_seconds_after_init rl_peak_tflops
+        rl_endpoint_port exit_interval distributed_timeout_minutes distributed_timeout_seconds_after_init rl_peak_tflops
         rl_vllm_timeout rl_vllm_push_interval""",
     Range("positive, or -1 for all", lambda value: value > 0 or value == -1): "rl_prompts_per_eval",
     NOT_NEGATIVE: """
@@ -237,6 +237,5 @@ def _note_idle_flags(flags: Flags) -> None:
         if not (flags.rl_loss_aggregation == "constant" or flags.rl_overlong_penalty or flags.rl_filter_cut_off):
             sampling.append("rl_max_new_tokens")
         evaluation = ["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature", "rl_eval_samples"]
-        flags.no_effect(
-            [*engine, *sampling, *evaluation, "rl_reward_workers", "rl_max_failed_share"], "when nothing is generated"
-        )
+        episodes = ["rl_reward_workers", "rl_max_failed_share", "rl_endpoint_host", "rl_endpoint_port"]
+        flags.no_effect([*engine, *sampling, *evaluation, *episodes], "when nothing is generated")

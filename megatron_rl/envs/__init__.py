@@ -2,7 +2,7 @@
 
 from megatron_rl.envs.agent import Agent
 from megatron_rl.envs.dataset import DatasetAgent
-from megatron_rl.envs.episode import Episode, Turn
+from megatron_rl.envs.episode import ContextTooLong, Episode, Reply, Turn
 from megatron_rl.rewards.verdict import Verdict
 
-__all__ = ["Agent", "DatasetAgent", "Episode", "Turn", "Verdict"]
+__all__ = ["Agent", "ContextTooLong", "DatasetAgent", "Episode", "Reply", "Turn", "Verdict"]

@@ -9,10 +9,13 @@ from pathlib import Path
 from typing import Any
 
 from megatron_rl.digests import digest
-from megatron_rl.envs.episode import Budget, Episode
+from megatron_rl.envs.conversation import ChatStyle
+from megatron_rl.envs.episode import Budget, Episode, Sampler, Session
 from megatron_rl.envs.images import marked, read_images
 from megatron_rl.envs.layouts import Layout, as_text
 from megatron_rl.envs.prompting import Prompting, Tokenizer
+from megatron_rl.envs.tool_calls import named_format
+from megatron_rl.envs.tools import Toolbox, ToolKeys
 from megatron_rl.errors import UserError, located
 from megatron_rl.keys import parameter_kinds
 from megatron_rl.rewards.rubric import Rubric
@@ -51,8 +54,11 @@ class Agent:
     cut_off_reward: float | None = None
     max_k: int = 1
     _own_attributes: tuple[str, ...] = ("folder", "context", "rubric", "prompting")
+    _tool_keys = ToolKeys()
+    _toolbox: Toolbox | None = None
 
-    def __init__(self, **keys: object) -> None:
+    def __init__(self, **keys: Any) -> None:
+        self._tool_keys = ToolKeys(**{name: keys.pop(name) for name in self._tool_kinds() if name in keys})
         vars(self).update(keys)
 
     def train_prompt(self, position: int, seed: int) -> Prompt:
@@ -65,6 +71,8 @@ class Agent:
 
     async def episode(self, episode: Episode) -> Score:
         """Produce one rollout. A score that it returns is added to those of the rewards."""
+        if self._toolbox is not None:
+            return await self._toolbox.play(episode, scores_when_cut_off=self.cut_off_reward is None)
         await episode.generate()
         return None
 
@@ -83,6 +91,15 @@ class Agent:
 
     @classmethod
     def keys(cls) -> dict[str, object]:
+        return cls._own_kinds() | cls._tool_kinds()
+
+    @classmethod
+    def _tool_kinds(cls) -> dict[str, object]:
+        """These are no attributes, so that a subclass with `tools` or `history` of its own keeps them."""
+        return {name: kind for name, kind in typing.get_type_hints(ToolKeys).items() if name not in cls._own_kinds()}
+
+    @classmethod
+    def _own_kinds(cls) -> dict[str, object]:
         kinds = {name: kind for name, kind in typing.get_type_hints(cls).items() if not name.startswith("_")}
         for base in cls.__mro__[:-1]:
             kinds = parameter_kinds(base.__init__) | kinds  # type: ignore[misc]
@@ -93,7 +110,7 @@ class Agent:
 
     @property
     def is_one_turn(self) -> bool:
-        return type(self).episode is Agent.episode
+        return type(self).episode is Agent.episode and self._toolbox is None
 
     def budget(self, tokens: int) -> Budget:
         if self.is_one_turn:
@@ -113,7 +130,9 @@ class Agent:
             raise UserError("in double quotes, YAML reads \\boxed and \\frac as control characters; use single quotes")
         if "" in (self.stop or ()):
             raise UserError("a stop word is empty; remove it")
-        if self.is_one_turn and not self.rewards:
+        self._toolbox = Toolbox.of(self._tool_keys, folder)
+        may_score = type(self).episode is not Agent.episode or (self._toolbox is not None and self._toolbox.may_score)
+        if not (self.rewards or may_score):
             raise UserError("rewards is missing; list one or more, such as [math] or [rewards.py:correct]")
         answer_column = getattr(self, "answer_column", None)
         self.rubric = Rubric.of(self.rewards or [], folder, self.reward_weights, self.routes, answer_column)
@@ -130,6 +149,7 @@ class Agent:
             self._template(),
             self.chat_template_kwargs or {},
         )
+        self._open_chats()
         if doubt := self.rubric.doubt():
             context.warn(f"{self.env_id}: {doubt}")
         if not self.prompting.is_chat:
@@ -139,6 +159,32 @@ class Agent:
             if self.max_turns != 1:
                 idle.append("max_turns")
             self.no_effect(idle, "as its episodes have one turn")
+            for key in (key for key, value in vars(self._tool_keys).items() if value):
+                context.warn(f"{self.env_id}: {key} has no effect as its episodes have one turn")
+
+    def new_episode(
+        self, prompt: Prompt, sampler: Sampler, tokens: int, open_session: Callable[[Episode], Session] | None = None
+    ) -> Episode:
+        """One that may sample so many tokens."""
+        style = getattr(self, "_style", None)
+        return Episode(prompt, self.prompting, sampler, self.budget(tokens), self.stop or (), style, open_session)
+
+    def _open_chats(self) -> None:
+        keys, toolbox = self._tool_keys, self._toolbox
+        self._style = style = ChatStyle(
+            self.prompting,
+            keys.history or "keep",
+            named_format(keys.response_template) if keys.response_template else None,
+            lambda line: self.context.warn(f"{self.env_id}: {line}"),
+        )
+        if toolbox is not None:
+            if "tools" in self.prompting.variables:
+                raise UserError("tools are given in chat_template_kwargs too; remove them there")
+            toolbox.check(style)
+            if toolbox.functions and self.prompting.tokenizer is not None:  # so that a prompt's length counts them
+                self.prompting = style.prompting = self.prompting.with_variables(
+                    {"tools": style.schemas(toolbox.functions)}
+                )
 
     def facts(self) -> dict[str, str]:
         """What `check` and a run's summary say about the opened environment."""

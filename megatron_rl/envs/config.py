@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from megatron_rl.envs.agent import Agent, Context
+from megatron_rl.envs.command import CommandAgent
 from megatron_rl.envs.dataset import DatasetAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.envs.presets import PRESETS
@@ -15,7 +16,7 @@ from megatron_rl.keys import checked
 from megatron_rl.loading import is_import_path, load_object
 
 _ENTRY_KEYS = {"agent_type": str, "agent_args": dict, "weight": float, "evaluation_only": bool}
-_AGENTS: dict[str, type[Agent]] = {"DatasetAgent": DatasetAgent, **PRESETS}
+_AGENTS: dict[str, type[Agent]] = {"DatasetAgent": DatasetAgent, "CommandAgent": CommandAgent, **PRESETS}
 _MEGATRON_MODULES = ("examples.rl.", "megatron.rl.")
 _REFUSED = ("RemoteAgent", "NemoGymAgent")
 

@@ -1,14 +1,20 @@
-"""`Episode`: one rollout in the making. An agent calls `generate`, and answers with `reply` or `append`."""
+"""`Episode`: one rollout in the making. Every model call of an agent goes through it, and is recorded."""
 
 import asyncio
+import contextlib
+import dataclasses
+import itertools
+import math
 import re
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
-import numpy as np
-
+from megatron_rl.calls import Call, RolloutBuilder
+from megatron_rl.envs.conversation import ChatStyle, Conversation, Message, Tool
 from megatron_rl.envs.prompting import Prompting, stop_word_in
 from megatron_rl.errors import UserError, describe
+from megatron_rl.rewards.reasoning import split_reasoning
 from megatron_rl.rewards.verdict import Failure, Score, checked_score
 from megatron_rl.rollout import Completion, FinishReason, Messages, Prompt, Rollout
 
@@ -30,6 +36,22 @@ class Turn:
 
 
 @dataclass(frozen=True)
+class Reply:
+    """All that is known of one model call."""
+
+    number: int
+    """Its place among the episode's calls, from 0."""
+    prompt_tokens: list[int]
+    completion: Completion
+    text: str
+    stop_word: str | None
+    message: Message = dataclasses.field(default_factory=dict)
+    """For a chat."""
+    problem: str | None = None
+    """What is wrong with a tool call in the text."""
+
+
+@dataclass(frozen=True)
 class Budget:
     tokens: int
     """The most tokens to sample, over all turns."""
@@ -39,15 +61,38 @@ class Budget:
     score_when_spent: float | None = None
 
 
-class _OutOfRoom(BaseException):
-    """Ends an episode from inside `generate`. An agent's `except Exception` must not catch it."""
+class Session(Protocol):
+    """An episode's access over HTTP."""
+
+    base_url: str
+    api_key: str
+
+    def close(self) -> None: ...
+
+
+class ContextTooLong(Exception):
+    """A call's prompt leaves no room to answer. An agent may shorten it and go on; if not, the episode is cut off."""
+
+
+class BudgetSpent(BaseException):
+    """Ends an episode from inside a call. An agent's `except Exception` must not catch it."""
 
 
 class Episode:
-    """Tokens are only ever added: what the model sampled is what it reads in later turns, and what is trained on."""
+    """Sampled tokens are recorded as they are, each with the context that it was sampled in, and trained on once.
+
+    `generate`, `reply` and `append` grow one sequence. `chat` and `complete` take any history, and may run at once.
+    """
 
     def __init__(
-        self, prompt: Prompt, prompting: Prompting, sampler: Sampler, budget: Budget, stop: Sequence[str] = ()
+        self,
+        prompt: Prompt,
+        prompting: Prompting,
+        sampler: Sampler,
+        budget: Budget,
+        stop: Sequence[str] = (),
+        style: ChatStyle | None = None,
+        open_session: Callable[["Episode"], Session] | None = None,
     ) -> None:
         assert prompting.tokenizer is not None
         self.prompt = prompt
@@ -57,39 +102,125 @@ class Episode:
             prompt.tokens, [], env_id=prompt.env_id, row=prompt.row, columns=prompt.columns, prompt=prompt.content
         )
         self.rollout.images = prompt.images
-        self._mask: list[int] = []
-        self._logprobs: list[float] = []
+        self._builder = RolloutBuilder(self.rollout)
+        self._conversation = Conversation(style or ChatStyle(prompting), prompt, self._builder.sequence)
+        self._open_session, self._session = open_session, list[Session]()
         self._turns: Messages = []
-        self._replies: Messages = []  # these two join the rollout only if the model gets to read them
+        self._turn_rewards: dict[int, float] = {}
+        self._calls_begun = self._sampled = self._pauses = 0
+        self._is_out_of_room = self._has_ended = False
+        self._branch_ends: dict[int, int] = {}  # the place of each branch's last token → its number
+        self._with_images: list[int] = []
+        # Of `generate`'s sequence. Replies and appended text join it only if the model gets to read them.
+        self._last_turn: int | None = None
+        self._replies: Messages = []
         self._appended = ""
-        self._turns_taken = 0
         self._generating = False
-        self._stop_word: str | None = None
+        self._trailing_word: tuple[Message, str] | None = None
+
+    @property
+    def messages(self) -> Messages:
+        """The prompt as a new list of messages, with the environment's system prompt and instruction."""
+        return self._prompting.messages(self.prompt.content)
+
+    @property
+    def base_url(self) -> str:
+        """Where an OpenAI client reaches this episode. It ends in /v1; Anthropic's client takes it with or without."""
+        return self._opened().base_url
+
+    @property
+    def api_key(self) -> str:
+        """Names this episode, and works until it ends."""
+        return self._opened().api_key
+
+    async def chat(
+        self,
+        messages: Messages,
+        tools: Sequence[Tool] | None = None,
+        *,
+        stop: str | Sequence[str] = (),
+        max_new_tokens: int | None = None,
+    ) -> Message:
+        """One model call on any history. The assistant's message may have `reasoning_content` and `tool_calls`."""
+        return (await self.chat_reply(messages, tools, stop=stop, max_new_tokens=max_new_tokens)).message
+
+    async def chat_reply(
+        self,
+        messages: Messages,
+        tools: Sequence[Tool] | None = None,
+        *,
+        stop: str | Sequence[str] = (),
+        max_new_tokens: int | None = None,
+        variables: dict[str, object] | None = None,
+        reads_tools: bool = True,
+    ) -> Reply:
+        """`chat`, with the tokens too. `variables` are for the chat template."""
+        if (question := self._conversation.ask(messages, tools, variables or {})) is None:
+            raise self._too_long()
+        reply = await self._call(question.encoded.tokens, max_new_tokens, self._words("chat", stop, max_new_tokens))
+        word = reply.stop_word or ""
+        in_full = reply.text if _CLOSER.match(word) else reply.text.removesuffix(word)
+        text = in_full if word in self._stop else reply.text.removesuffix(word)
+        message, problem = self._conversation.answer(question, reply.number, reply.completion.tokens, text, reads_tools)
+        said = question.encoded.opening + in_full
+        turn: Message = {"role": "assistant", "content": said}
+        if calls := message.get("tool_calls"):
+            reasoning = said.removesuffix(split_reasoning(said)[1])
+            turn |= {"content": reasoning + message["content"], "tool_calls": calls}
+        if not reply.number and question.messages != self.messages:
+            self.rollout.prompt = question.messages
+        read = itertools.takewhile(lambda each: each["role"] != "assistant", reversed(question.messages))
+        self._note(reply, [*read][::-1] if reply.number else [], turn | ({"is_error": True} if problem else {}))
+        return dataclasses.replace(reply, message=message, problem=problem)
+
+    def count_tokens(self, messages: Messages, tools: Sequence[Tool] | None = None) -> int:
+        """Of the prompt that `chat` would make, up to the limit on a sequence."""
+        question = self._conversation.ask(messages, tools, {})
+        return self._prompting.max_length if question is None else len(question.encoded.tokens)
+
+    async def complete(
+        self, tokens: Sequence[int], *, stop: str | Sequence[str] = (), max_new_tokens: int | None = None
+    ) -> Reply:
+        """One model call on token ids, for an agent that renders its own prompts."""
+        if not tokens or not all(type(token) is int and 0 <= token < self._tokenizer.vocab_size for token in tokens):
+            raise UserError(f"a prompt must be one or more token ids, each below {self._tokenizer.vocab_size}")
+        reply = await self._call(list(tokens), max_new_tokens, self._words("complete", stop, max_new_tokens))
+        (_, before), (start, _) = [(0, 0), *self._builder.spans][-2:]
+        read = self._tokenizer.decode(self.rollout.response_tokens[before:start], special=True)
+        if not reply.number and reply.prompt_tokens != self.prompt.tokens:
+            self.rollout.prompt = self._tokenizer.decode(tokens, special=True)
+        given = [{"role": "user", "content": read}] if read else []
+        self._note(reply, given, {"role": "assistant", "content": reply.text})
+        return reply
 
     async def generate(self, stop: str | Sequence[str] = (), max_new_tokens: int | None = None) -> Turn:
         """The model's next turn. With no tokens or turns left, this ends the episode as cut off."""
         if self._generating:
             raise UserError("calls generate() while another call is running; await them one after another")
-        words = self._stop + ((stop,) if isinstance(stop, str) else tuple(stop))
-        if "" in words or (max_new_tokens is not None and max_new_tokens < 1):
-            raise UserError("calls generate() with an empty stop word, or with max_new_tokens below 1")
-        observed = self._observed_tokens()
-        context = self.prompt.tokens + self.rollout.response_tokens + observed
-        room = min(self._prompting.max_length - len(context), self._budget.tokens - sum(self._mask))
-        if room < 1 or self._turns_taken == self._budget.turns:
-            raise _OutOfRoom
+        words, is_first = self._words("generate", stop, max_new_tokens), self._last_turn is None
+        so_far = self.prompt.tokens if self._last_turn is None else self._builder.sequence(self._last_turn)
+        observed = self._observed_tokens(so_far)
         self._generating = True
-        self._clock.reschedule(None)
         try:
-            completion = await self._sampler(context, min(room, max_new_tokens or room), words)
+            reply = await self._call(so_far + observed if observed else so_far, max_new_tokens, words)
+        except ContextTooLong:
+            raise BudgetSpent from None
         finally:
             self._generating = False
-            self._start_clock()
-        return self._add(observed, completion, words)
+        text, opening = reply.text, self.prompt.opening if is_first else ""
+        if self._replies:
+            opening = self._prompting.opened_reasoning(self._tokenizer.decode(observed, special=True))
+        elif opening or not is_first:
+            text = self._seam(reply) + text
+        inline = [{"role": "tool", "content": self._appended, "inline": True}] if self._appended else []
+        self._note(reply, [*self._replies, *inline], {"role": "assistant", "content": opening + text})
+        self._trailing_word = (self._turns[-1], reply.stop_word) if reply.stop_word else None
+        self._replies, self._appended, self._last_turn = [], "", reply.number
+        return Turn(text, reply.completion.finish_reason, reply.stop_word, opening)
 
     def reply(self, content: object, role: str = "user", **fields: object) -> None:
         """End the model's turn, and add a message through the chat template. `role` may also be "tool"."""
-        if not self._turns or self._appended:
+        if self._last_turn is None or self._appended:
             raise UserError("calls reply() before generate(), or straight after append()")
         self._replies.append({"role": role, "content": str(content), **fields})
 
@@ -99,72 +230,165 @@ class Episode:
             raise UserError("calls append() straight after reply(); call generate() between them")
         self._appended += str(text)
 
+    def reward(self, value: float, turn: int = -1) -> None:
+        """Add to the reward of a model call: by default the latest, or else by its number from 0."""
+        calls = range(len(self._builder.spans))
+        if not isinstance(turn, int) or not -len(calls) <= turn < len(calls):
+            raise UserError(f"calls reward() for turn {turn!r}, and the model has had {len(calls)}")
+        if not isinstance(number := checked_score(value), float):
+            raise UserError(f"calls reward() with {value!r:.60}; give a finite number")
+        self._turn_rewards[calls[turn]] = self._turn_rewards.get(calls[turn], 0.0) + number
+
+    def discard(self, turn: int) -> None:
+        """Leave a call out of the loss, such as one whose answer nobody read."""
+        start, stop = self._builder.spans[turn]
+        self._builder.loss_mask[start:stop] = [0] * (stop - start)
+
+    @contextlib.contextmanager
+    def untimed(self) -> Iterator[None]:
+        """What is awaited inside does not count towards `episode_timeout`."""
+        self._pauses += 1
+        self._set_clock()
+        try:
+            yield
+        finally:
+            self._pauses -= 1
+            self._set_clock()
+
     async def play(self, script: Callable[["Episode"], Awaitable[Score]]) -> Score | Failure:
         """Run an agent's `episode`, and complete `rollout` however it ends."""
         outcome: Score | Failure = None
         try:
             async with asyncio.timeout(None) as self._clock:
-                self._start_clock()
+                self._set_clock()
                 outcome = checked_score(await script(self))
-            if not self._turns:
+            if not (self._turns or self._is_out_of_room):
                 outcome = Failure("never called generate()")
-        except _OutOfRoom:
-            self.rollout.finish_reason, outcome = "length", self._budget.score_when_spent
-        except (Exception, SystemExit, asyncio.CancelledError) as error:
+        except (Exception, SystemExit, asyncio.CancelledError, BudgetSpent, BaseExceptionGroup) as error:
             late = f"did not go on within its episode_timeout of {self._budget.seconds} s"
             outcome = Failure(late if self._clock.expired() else describe(error))
-        if self._stop_word and not _CLOSER.match(self._stop_word):  # "\nQuestion:" is no part of the answer
-            self._turns[-1]["content"] = self._turns[-1]["content"].removesuffix(self._stop_word)
-        rollout = self.rollout
-        rollout.loss_mask = self._mask
-        rollout.logprobs = None if np.isnan(self._logprobs).any() else self._logprobs
-        rollout.turns = self._turns if len(self._turns) > 1 else None
-        is_chat = any(turn["role"] != "assistant" and "inline" not in turn for turn in self._turns)
-        rollout.response = ("\n" if is_chat else "").join(turn["content"] for turn in self._turns)
+            if self._is_out_of_room:  # an outside agent raises what its client makes of the refusal
+                outcome = self._budget.score_when_spent
+        self._has_ended = True
+        for session in self._session:
+            session.close()
+        self._finish()
         return outcome
 
-    def _start_clock(self) -> None:
-        if self._budget.seconds is not None and not self._clock.expired():
-            self._clock.reschedule(asyncio.get_running_loop().time() + self._budget.seconds)
+    def _finish(self) -> None:
+        rollout, turns = self._builder.finish(), self._turns
+        if self._is_out_of_room:
+            rollout.finish_reason = "length"
+        if self._trailing_word and not _CLOSER.match(word := self._trailing_word[1]):  # "\nQuestion:" is no answer
+            self._trailing_word[0]["content"] = self._trailing_word[0]["content"].removesuffix(word)
+        if self._turn_rewards:
+            rollout.turn_rewards = [self._turn_rewards.get(call, 0.0) for call in range(len(self._builder.spans))]
+        rollout.turns = turns if len(turns) > 1 or any(turn.keys() - {"role", "content"} for turn in turns) else None
+        is_chat = bool(rollout.forks) or any(turn["role"] != "assistant" and "inline" not in turn for turn in turns)
+        rollout.response = ("\n" if is_chat else "").join(turn["content"] for turn in turns)
 
-    def _observed_tokens(self) -> list[int]:
-        room = self._prompting.max_length - len(self.prompt.tokens) - len(self.rollout.response_tokens)
-        if self._prompting.cannot_fit(self._appended + "".join(reply["content"] for reply in self._replies), room):
-            raise _OutOfRoom
-        if self._replies:
-            return self._prompting.between_turns(self.prompt.content, self._replies, self.rollout.response_tokens[-1])
-        return self._tokenizer.encode_piece(self._appended, special=False) if self._appended else []
+    def _opened(self) -> Session:
+        if self._open_session is None or self._has_ended:
+            raise UserError("asks for the endpoint outside a running episode")
+        self._session = self._session or [self._open_session(self)]
+        return self._session[0]
 
-    def _add(self, observed: list[int], completion: Completion, words: tuple[str, ...]) -> Turn:
-        rollout, tokens = self.rollout, completion.tokens
-        rollout.response_tokens += observed
-        self._turns_taken += 1
-        for first, version in ((0, completion.policy_version), *completion.later_versions):
-            rollout.policy_versions.append((len(rollout.response_tokens) + first, version))
-        rollout.response_tokens += tokens
-        rollout.finish_reason = completion.finish_reason
-        self._mask += [0] * len(observed) + [1] * len(tokens)
-        self._logprobs += [0.0] * len(observed) + completion.logprobs
-        if completion.routes is not None:  # earlier tokens keep the experts that they were sampled with
-            known = completion.routes[:0] if rollout.routes is None else rollout.routes
-            rollout.routes = np.concatenate([known, completion.routes[len(known) :]])
+    def _words(self, method: str, stop: str | Sequence[str], max_new_tokens: int | None) -> tuple[str, ...]:
+        words = self._stop + ((stop,) if isinstance(stop, str) else tuple(stop))
+        if "" in words or (max_new_tokens is not None and max_new_tokens < 1):
+            raise UserError(f"calls {method}() with an empty stop word, or with max_new_tokens below 1")
+        return words
+
+    async def _call(self, tokens: list[int], max_new_tokens: int | None, words: tuple[str, ...]) -> Reply:
+        if len(tokens) >= self._prompting.max_length:
+            raise self._too_long()
+        if self._calls_begun == self._budget.turns:
+            raise self._spent()
+        self._check_images(tokens)
+        room = min(self._prompting.max_length - len(tokens), self._tokens_left(), max_new_tokens or math.inf)
+        self._calls_begun += 1
+        self._is_out_of_room = False
+        with self.untimed():
+            completion = await self._sampler(tokens, int(room), words)
+        completion = _at_most(completion, self._tokens_left())  # calls that ran at once were each offered all of it
+        self._record(tokens, completion)
 
         # A stop token need not be a special one, and it is never part of the answer.
-        said = tokens[: -1 if tokens[-1] in self._tokenizer.stop_tokens else None]
-        text = self._tokenizer.read(said)
-        if not self._replies and (self._turns or self.prompt.opening):
-            # SentencePiece drops the space that a text starts with, and this one goes on from another.
-            before = (rollout.response_tokens[-len(tokens) - 1 : -len(tokens)] or self.prompt.tokens)[-1:]
-            read, start = self._tokenizer.read, said[:_TOKENS_AT_A_SEAM]
-            if read(before + start) == f"{read(before)} {read(start)}":
-                text = f" {text}"
-        word = stop_word_in(tokens, words, self._tokenizer) if words and completion.finish_reason == "stop" else None
+        sampled = completion.tokens
+        text = self._tokenizer.read(sampled[: -1 if sampled[-1] in self._tokenizer.stop_tokens else None])
+        word = stop_word_in(sampled, words, self._tokenizer) if words and completion.finish_reason == "stop" else None
         if word is not None and word in text:
             text = text[: text.index(word) + len(word)]
-        inline = [{"role": "tool", "content": self._appended, "inline": True}] if self._appended else []
-        opening = "" if self._turns else self.prompt.opening
+        return Reply(len(self._builder.spans) - 1, tokens, completion, text, word)
+
+    def _record(self, tokens: list[int], completion: Completion) -> None:
+        rollout = self.rollout
+        self._builder.add(Call(tokens, completion.tokens, completion.logprobs), completion.routes)
+        self._sampled += len(completion.tokens)
+        for first, version in ((0, completion.policy_version), *completion.later_versions):
+            rollout.policy_versions.append((self._builder.spans[-1][0] + first, version))
+        rollout.finish_reason = completion.finish_reason
+
+    def _note(self, reply: Reply, read: Messages, said: Message) -> None:
+        """Add the latest call to the turns, for people and for rewards. Those off the first branch get its number."""
+        prompt, branch = len(self.rollout.prompt_tokens), 0
+        if reply.number:
+            branch = self._branch_ends.pop(self._builder.last_parent, len(self._branch_ends))
+        self._branch_ends[prompt + self._builder.spans[-1][1] - 1] = branch
+        self._turns += [turn | {"branch": branch} if branch else turn for turn in (*read, said)]
+
+    def _tokens_left(self) -> int:
+        if self._has_ended or self._sampled >= self._budget.tokens:
+            raise self._spent()
+        return self._budget.tokens - self._sampled
+
+    def _spent(self) -> BudgetSpent:
+        self._is_out_of_room = True
+        return BudgetSpent()
+
+    def _too_long(self) -> ContextTooLong:
+        self._is_out_of_room = True
+        return ContextTooLong(f"the prompt is too long: the maximum context length is {self._prompting.max_length}")
+
+    def _check_images(self, tokens: list[int]) -> None:
+        """A rollout holds its images once, in its first call's prompt."""
+        if not self.prompt.images:
+            return
+        placeholder = self.prompt.images[0].placeholder
+        places = [place for place, token in enumerate(tokens) if token == placeholder]
+        wanted = self.prompt.tokens.count(placeholder)
+        start = tokens[: places[wanted - 1] + 1] if len(places) >= wanted else []
+        self._with_images = self._with_images or start
+        if not start or start != self._with_images:
+            raise UserError("every call must show the prompt's images, and begin alike up to the last of them")
+
+    def _set_clock(self) -> None:
+        if self._budget.seconds is not None and not (self._has_ended or self._clock.expired()):
+            self._clock.reschedule(None if self._pauses else asyncio.get_running_loop().time() + self._budget.seconds)
+
+    def _observed_tokens(self, so_far: list[int]) -> list[int]:
+        room = self._prompting.max_length - len(so_far)
+        if self._prompting.cannot_fit(self._appended + "".join(reply["content"] for reply in self._replies), room):
+            raise self._spent()
         if self._replies:
-            opening = self._prompting.opened_reasoning(self._tokenizer.decode(observed, special=True))
-        self._turns += [*self._replies, *inline, {"role": "assistant", "content": opening + text}]
-        self._replies, self._appended, self._stop_word = [], "", word
-        return Turn(text, completion.finish_reason, word, opening)
+            return self._prompting.between_turns(self.prompt.content, self._replies, so_far[-1])
+        return self._tokenizer.encode_piece(self._appended, special=False) if self._appended else []
+
+    def _seam(self, reply: Reply) -> str:
+        """SentencePiece drops the space that a text starts with, and this one goes on from another."""
+        read, before, sampled = self._tokenizer.read, reply.prompt_tokens[-1:], reply.completion.tokens
+        start = sampled[: -1 if sampled[-1] in self._tokenizer.stop_tokens else None][:_TOKENS_AT_A_SEAM]
+        return " " if read(before + start) == f"{read(before)} {read(start)}" else ""
+
+
+def _at_most(completion: Completion, tokens: int) -> Completion:
+    if (excess := len(completion.tokens) - tokens) <= 0:
+        return completion
+    return dataclasses.replace(
+        completion,
+        tokens=completion.tokens[:tokens],
+        logprobs=completion.logprobs[:tokens],
+        finish_reason="length",
+        routes=None if completion.routes is None else completion.routes[:-excess],
+        later_versions=tuple(run for run in completion.later_versions if run[0] < tokens),
+    )

@@ -5,9 +5,10 @@ import dataclasses
 import functools
 import itertools
 import re
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from megatron_rl.envs.images import MARK, Vision, required
 from megatron_rl.errors import UserError
@@ -15,6 +16,7 @@ from megatron_rl.rewards.reasoning import before_reasoning, opening_tag, unfinis
 from megatron_rl.rollout import Image, Messages
 
 _SLOT = "QXZ-SLOT-ZXQ"
+_SPELLED = uuid.uuid4().hex  # stands around a special token's number while a template runs, and is in no user's text
 _MOST_CHARACTERS_A_TOKEN = 100
 _CHUNK_CHARACTERS, _TOKENS_LOST_AT_A_CUT = 2**15, 16
 _SHORTEST_TURN_MARK = 7  # "[/INST]"; a shorter one, such as "A:", may well be part of a question
@@ -25,6 +27,7 @@ _CONTINUING: dict[str, object] = {"add_generation_prompt": False, "continue_fina
 
 class Tokenizer(Protocol):
     has_chat_template: bool
+    vocab_size: int
     stop_tokens: set[int]
     vision: Vision | None
     """None for a model that reads only text."""
@@ -45,6 +48,18 @@ class Tokenizer(Protocol):
 
     def read(self, tokens: Sequence[int]) -> str:
         """What the model said: with any tags that are special tokens, and without those that only frame a turn."""
+
+    def special_spellings(self, with_tags: bool) -> re.Pattern[str]:
+        """Matches the text of any special token; or only of those that frame a turn."""
+
+    response_template: dict[str, Any] | None
+    """How transformers parses the model's replies, if the tokenizer's files say."""
+
+    def parse(self, text: str, template: dict[str, Any], prefix: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
+        """A reply as a message, by transformers' parser. Raises ValueError for one that does not fit the template."""
+
+    def tool_schema(self, function: Callable[..., object]) -> dict[str, Any]:
+        """From the function's type hints and docstring."""
 
 
 class Rendered(NamedTuple):
@@ -174,6 +189,36 @@ class Prompting:
             tokens = _with_images(tokens, images, self.tokenizer.vision.placeholder)
         return Encoded(tokens, opening) if len(tokens) < self.max_length else None
 
+    def encode_chat(self, messages: Messages, images: Sequence[Image] = ()) -> Encoded | None:
+        """Like `encode`, for a chat with tools' and the model's words in it. What spells a special token stays text."""
+        assert self.tokenizer is not None
+        tokenizer, spellings = self.tokenizer, list[str]()
+
+        def set_aside(found: re.Match[str]) -> str:
+            if images and found[0] == MARK:
+                return MARK
+            spellings.append(found[0])
+            return f"{_SPELLED}{len(spellings) - 1}{_SPELLED}"
+
+        guarded = [
+            _in_all_text(message, tokenizer.special_spellings(with_tags=message["role"] != "assistant"), set_aside)
+            for message in messages
+        ]
+        if not spellings:
+            return self.encode(messages, images)
+        text, opening = self.render(guarded)
+        if self.cannot_fit(text.replace(_SPELLED, ""), self.max_length):
+            return None
+        first, *rest = text.split(_SPELLED)
+        tokens = tokenizer.encode(first, rendered=True)
+        for number, after in zip(rest[::2], rest[1::2], strict=True):
+            tokens += tokenizer.encode_piece(spellings[int(number)], special=False)
+            tokens += tokenizer.encode_piece(after, special=True)
+        if tokenizer.vision is not None:
+            tokens = _with_images(tokens, images, tokenizer.vision.placeholder)
+        opening = re.sub(rf"{_SPELLED}(\d+){_SPELLED}", lambda found: spellings[int(found[1])], opening)
+        return Encoded(tokens, opening) if len(tokens) < self.max_length else None
+
     def cannot_fit(self, text: str, room: int) -> bool:
         """True only for text of more than `room` tokens. The work is bounded by the room, and not by the text."""
         assert self.tokenizer is not None
@@ -244,6 +289,14 @@ class Prompting:
     def _render(self, messages: Messages) -> str:
         assert self.tokenizer is not None
         return self.tokenizer.render(messages, self.template, self.variables)
+
+
+def _in_all_text(value: Any, pattern: re.Pattern[str], replace: Callable[[re.Match[str]], str]) -> Any:
+    if isinstance(value, dict):
+        return dict(_in_all_text([*map(list, value.items())], pattern, replace))
+    if isinstance(value, list):
+        return [_in_all_text(each, pattern, replace) for each in value]
+    return pattern.sub(replace, value) if isinstance(value, str) else value
 
 
 def _with_images(tokens: list[int], images: Sequence[Image], placeholder: int) -> list[int]:

@@ -1,4 +1,4 @@
-"""Event loops: the episodes', which runs between engine steps, and one in the background for vLLM's requests."""
+"""Event loops: the episodes', which runs between engine steps, and those in the background, for HTTP."""
 
 import asyncio
 import concurrent.futures
@@ -70,10 +70,10 @@ class EpisodeLoop(asyncio.SelectorEventLoop):
 class Background:
     """A loop on a thread of its own, so that requests go on while the main thread trains."""
 
-    def __init__(self, beat: Callable[[], None]) -> None:
+    def __init__(self, beat: Callable[[], None], name: str = "vllm-client") -> None:
         self._beat = beat
         self._loop = asyncio.new_event_loop()
-        self._thread = threading.Thread(target=self._loop.run_forever, name="vllm-client", daemon=True)
+        self._thread = threading.Thread(target=self._loop.run_forever, name=name, daemon=True)
         self._thread.start()
 
     def start[T](self, work: Coroutine[object, None, T]) -> Future[T]:

@@ -18,6 +18,7 @@ from megatron_rl.envs.agent import Agent
 from megatron_rl.envs.episode import Episode
 from megatron_rl.generation.loops import EpisodeLoop
 from megatron_rl.generation.protocol import Generator, Request, Sampling
+from megatron_rl.generation.server.endpoint import Endpoint
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rewards.verdict import Failure, Score
 from megatron_rl.rollout import Completion, Group, Image, Prompt, Rollout
@@ -47,8 +48,10 @@ class Limits:
     max_new_tokens: int | None = None
     """Sampled, over all of an episode's turns."""
 
-    def room(self, prompt: Prompt) -> int:
-        return min(self.max_length - len(prompt.tokens), self.max_new_tokens or self.max_length)
+    def room(self, job: Job) -> int:
+        """What an episode may sample. One that forks is not held to one sequence's length."""
+        most = self.max_new_tokens or self.max_length
+        return min(self.max_length - len(job.prompt.tokens), most) if job.agent.is_one_turn else most
 
 
 @dataclass(frozen=True)
@@ -68,6 +71,23 @@ class Play:
     """Its episodes have ended."""
     group: Group | None = None
     """There once it is scored too."""
+
+
+class _Seed:
+    """An episode's. A draw follows from the seed and the position, so a call that goes back to a position that the last
+    one used needs a new seed."""
+
+    def __init__(self, seed: int) -> None:
+        self._seed = int(seed)
+        self._last: tuple[int, asyncio.Future[Completion]] | None = None
+
+    def for_call(self, prompt_length: int, answer: asyncio.Future[Completion]) -> int:
+        if self._last is not None:
+            start, last = self._last
+            if not last.done() or last.cancelled() or prompt_length < start + len(last.result().tokens):
+                self._seed = int(np.random.SeedSequence(self._seed).generate_state(1, np.uint64)[0]) >> 1
+        self._last = prompt_length, answer
+        return self._seed
 
 
 class Replica(Protocol):
@@ -92,11 +112,13 @@ class Scheduler:
         around_episodes: Callable[[], AbstractContextManager[object]] = contextlib.nullcontext,
         beat: Callable[[], None] = lambda: None,
         must_stop: Callable[[], bool] = lambda: False,
+        endpoint: Endpoint | None = None,
     ) -> None:
         """`beat` is called whenever tokens were sampled, and during any wait that has a time limit of its own."""
         self._generator, self._limits, self._replica, self._scorer = generator, limits, replica, scorer
         self._around_episodes, self._beat, self._must_stop = around_episodes, beat, must_stop
         self._loop = EpisodeLoop()  # one for the whole run, so that an agent can keep its connections
+        self._endpoint = endpoint or Endpoint()
         self._ids = itertools.count()
         self._requests: list[Request] = []
         self._answers: dict[int, asyncio.Future[Completion]] = {}
@@ -115,7 +137,7 @@ class Scheduler:
     def start(self, job: Job, scored: Callable[[Play], None] = lambda play: None, gates: Gates | None = None) -> Play:
         """The job is played during `serve`, in the order of starting."""
         play = Play(job)
-        self._allowed_tokens += job.size * self._limits.room(job.prompt)
+        self._allowed_tokens += job.size * self._limits.room(job)
         task = self._loop.create_task(self._play_group(play, scored, gates or Gates()))
         self._tasks[task] = gates is not None or not job.agent.is_one_turn
         return play
@@ -175,6 +197,7 @@ class Scheduler:
         for task in self._tasks:
             task.cancel()
         self._let_episodes_run()
+        self._endpoint.close()
 
     def _step(self) -> None:
         before, completions = self._generator.tokens_sampled, self._generator.step()
@@ -212,9 +235,9 @@ class Scheduler:
 
     async def _play_group(self, play: Play, scored: Callable[[Play], None], gates: Gates) -> None:
         job = play.job
-        agent, room = job.agent, self._limits.room(job.prompt)
+        agent, room = job.agent, self._limits.room(job)
         seeds = np.random.SeedSequence(job.seed).generate_state(job.size, np.uint64) >> np.uint64(1)
-        budget = agent.budget(room)
+        open_session = functools.partial(self._endpoint.open, agent.prompting, job.sampling)
 
         async def play_episode(episode: Episode) -> Score | Failure:
             async with gates.episode:
@@ -229,8 +252,8 @@ class Scheduler:
         try:
             async with gates.group:
                 prompt = dataclasses.replace(job.prompt, images=tuple(map(self._prepare, job.prompt.images)))
-                samplers = [functools.partial(self._sample, job.sampling, prompt.images, int(seed)) for seed in seeds]
-                episodes = [Episode(prompt, agent.prompting, each, budget, agent.stop or ()) for each in samplers]
+                samplers = [functools.partial(self._sample, job.sampling, prompt.images, _Seed(seed)) for seed in seeds]
+                episodes = [agent.new_episode(prompt, each, room, open_session) for each in samplers]
                 outcomes = await asyncio.gather(*map(play_episode, episodes))
         finally:
             self._news.set()
@@ -247,15 +270,16 @@ class Scheduler:
         self,
         sampling: Sampling,
         images: tuple[Image, ...],
-        seed: int,
+        seed: _Seed,
         tokens: list[int],
         max_new_tokens: int,
         stop: tuple[str, ...],
     ) -> asyncio.Future[Completion]:
-        """Every turn has its episode's seed. Draws also depend on the position, so none repeats."""
-        request = Request(next(self._ids), tokens, max_new_tokens, sampling, seed, stop, images)
+        answer: asyncio.Future[Completion] = self._loop.create_future()
+        own_seed = seed.for_call(len(tokens), answer)
+        request = Request(next(self._ids), tokens, max_new_tokens, sampling, own_seed, stop, images)
         self._requests.append(request)
-        self._answers[request.id] = answer = self._loop.create_future()
+        self._answers[request.id] = answer
         self._news.set()
         return answer
 

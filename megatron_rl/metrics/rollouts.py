@@ -6,6 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable
 from statistics import fmean, pstdev
 
+from megatron_rl.calls import leaves, raw_tokens
 from megatron_rl.rollout import Group, Rollout
 
 
@@ -25,7 +26,10 @@ class GroupSummary:
         self.correct = sum(bool(r.correct) for r in rollouts)
         self.kept = sum(r.kept for r in rollouts)
         self.failures = [r.failure for r in rollouts]
-        self.turns = sum(sum(turn["role"] == "assistant" for turn in r.turns) if r.turns else 1 for r in rollouts)
+        self.turns = sum(map(_turns, rollouts))
+        self.agent_counts = dict(total_counts(map(_agent_counts, rollouts)))
+        """Empty if each rollout is one call, and calls no tool."""
+        self.unique_tokens = sum(len(r.prompt_tokens) + len(r.response_tokens) for r in rollouts)
         self.cut_off = sum(r.finish_reason == "length" for r in rollouts)
         self.surprisal = -math.fsum(logprobs)
         self.tokens_with_logprobs = len(logprobs)
@@ -36,14 +40,31 @@ class GroupSummary:
         """The numbers that rewards reported beside their scores."""
 
 
+def _turns(rollout: Rollout) -> int:
+    return len(rollout.call_spans) or sum(turn["role"] == "assistant" for turn in rollout.turns or ()) or 1
+
+
+def _agent_counts(rollout: Rollout) -> dict[str, int]:
+    if not (rollout.turns or rollout.call_spans or rollout.forks):
+        return {}
+    turns = rollout.turns or []
+    return {
+        "rollouts": 1,
+        "tool_calls": sum(len(calls) for turn in turns if isinstance(calls := turn.get("tool_calls"), list)),
+        "tool_errors": sum(bool(turn.get("is_error")) for turn in turns),
+        "forks": leaves(rollout) - 1,
+        "repeated_tokens": raw_tokens(rollout) - len(rollout.prompt_tokens) - len(rollout.response_tokens),
+    }
+
+
 def _logprobs_with_loss(rollout: Rollout) -> Iterable[float]:
     logprobs = rollout.logprobs or ()
     return logprobs if rollout.loss_mask is None else itertools.compress(logprobs, rollout.loss_mask)
 
 
-def total_counts(counters: Iterable[dict[int, int]]) -> Counter[int]:
+def total_counts[T](counters: Iterable[dict[T, int]]) -> Counter[T]:
     """The sum, without counts of 0. `sum` would copy the total for each one."""
-    total = Counter[int]()
+    total = Counter[T]()
     for counter in counters:
         total.update(counter)
     return +total
@@ -90,6 +111,18 @@ def _outcomes(groups: list[GroupSummary]) -> dict[str, float]:
         "kept_share": sum(group.kept for group in groups) / len(lengths),
         "turns_mean": sum(group.turns for group in groups) / len(lengths),
         "constant_group_share": fmean(len(set(group.rewards)) <= 1 for group in groups),
+        **_agent_outcomes(groups, len(lengths)),
+    }
+
+
+def _agent_outcomes(groups: list[GroupSummary], rollouts: int) -> dict[str, float]:
+    if not (counts := total_counts(group.agent_counts for group in groups)):
+        return {}
+    unique = sum(group.unique_tokens for group in groups)
+    return {
+        **{f"{name}_mean": counts[name] / rollouts for name in ("tool_calls", "tool_errors", "forks")},
+        "raw_tokens": unique + counts["repeated_tokens"],
+        "unique_tokens": unique,
     }
 
 

@@ -22,7 +22,9 @@ class TokenSummary:
     """One replica's tokens in one step."""
 
     def __init__(self, bins: list[Bin], by_bin: list[dict[str, tuple[Tensor, int]]]) -> None:
-        gaps = torch.cat([b.old_logprobs - b.generator_logprobs for b in bins if b.old_logprobs is not None])
+        gaps = torch.cat(
+            [b.computed(b.old_logprobs - b.generator_logprobs) for b in bins if b.old_logprobs is not None]
+        )
         self.sums = _added({name: (float(s), count) for name, (s, count) in own.items()} for own in by_bin)
         """The algorithm's metrics, each with its count."""
         self.clipped_share = sum(self.sums[name][0] for name in _CLIP_METRICS if name in self.sums) / max(1, len(gaps))

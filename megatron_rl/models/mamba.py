@@ -76,24 +76,21 @@ class _State(NamedTuple):
 
 
 class TorchMixer(MambaMixer):
-    """In plain PyTorch and float32. It can also start each response from the state that its prompt left."""
+    """In plain PyTorch and float32. It can also start each branch from the state at its fork."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, chunk_size=1, **kwargs)  # so the prefix cache may ask for the state after any token
 
     def _ssm_training(self, projected: Tensor, packed_seq_params: BinParams, **unused: object) -> Tensor:
-        blocks = packed_seq_params.bin.layout.blocks
-        segments = [block.queries for block in blocks if block.causal]
-        trees = [block for block in blocks if not block.causal]
+        layout = packed_seq_params.bin.layout
         empty = _State(*(torch.zeros(1, *shape) for shape in self.mamba_state_shapes_per_request()))
         rate = -self.A_log.float().exp()
-        pieces = projected.flatten(0, 1).split([rows.stop - rows.start for rows in segments])
-        outputs = []
-        after: dict[int, _State] = {}  # by the row that ends a segment
-        for rows, piece in zip(segments, pieces, strict=True):
-            prompt = next((tree.keys for tree in trees if tree.queries.start <= rows.start < tree.queries.stop), None)
-            output, after[rows.stop] = self._advance(piece[None], after[prompt.stop] if prompt else empty, rate)
+        pieces = projected.flatten(0, 1).split(list(map(len, layout.segments)))
+        outputs, after = [], list[_State]()
+        for piece, parent in zip(pieces, layout.parents, strict=True):
+            output, state = self._advance(piece[None], empty if parent is None else after[parent], rate)
             outputs.append(output[0])
+            after.append(state)
         return self._gate(torch.cat(outputs), projected)
 
     def ssm_dynamic_inference(

@@ -3,11 +3,12 @@
 import contextlib
 import functools
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedTokenizerFast
+from transformers.utils import get_json_schema
 
 from megatron_rl.endpoints import raise_if_outage
 from megatron_rl.envs.images import MARK, Vision
@@ -41,6 +42,7 @@ class PromptTokenizer:
         self.vocab_size: int = tokenizer.vocab_size if library else len(tokenizer)
         self.stop_tokens = stop_tokens
         self.bos = self._huggingface.bos_token_id if self._huggingface is not None else _megatron_bos(tokenizer)
+        self.response_template: dict[str, Any] | None = getattr(self._huggingface, "response_template", None)
 
     def render(self, messages: Messages, template: str | None, variables: dict[str, object]) -> str:
         if self.vision is not None:
@@ -98,6 +100,32 @@ class PromptTokenizer:
             return self.decode(tokens)
         said = [token for token in tokens if token in self._tags or token not in self._special]
         return self.decode(said, special=True)
+
+    def special_spellings(self, with_tags: bool) -> re.Pattern[str]:
+        return self._spellings[with_tags]
+
+    def parse(self, text: str, template: dict[str, Any], prefix: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
+        try:
+            from transformers.utils.chat_parsing import parse_response
+        except ImportError:
+            raise UserError("this transformers parses no tool calls; run: pip install --upgrade transformers") from None
+        return parse_response(text, template, prefix=prefix, tools=tools)
+
+    def tool_schema(self, function: Callable[..., object]) -> dict[str, Any]:
+        try:
+            return get_json_schema(function)
+        except Exception as error:  # transformers has several kinds for this
+            name = getattr(function, "__name__", type(function).__name__)
+            raise UserError(
+                f"the tool {name} needs type hints, and a docstring with its Args in Google's style ({error!s:.200})"
+            ) from None
+
+    @functools.cached_property
+    def _spellings(self) -> dict[bool, re.Pattern[str]]:
+        special = {} if self._huggingface is None else self._special
+        framing = [name for token, name in special.items() if token not in self._tags]
+        choices = {True: list(special.values()), False: framing}
+        return {key: re.compile("|".join(map(re.escape, names)) or "(?!)") for key, names in choices.items()}
 
     @functools.cached_property
     def _special(self) -> dict[int, str]:

@@ -12,6 +12,8 @@ from torch.nn.utils.rnn import pad_sequence
 
 from megatron_rl.packing.balancing import partition
 from megatron_rl.packing.layout import Layout
+from megatron_rl.packing.pieces import Piece, work_keys
+from megatron_rl.packing.trie import Trie
 from megatron_rl.rollout import Rollout, image_places
 
 _CHUNKS_PER_SHARD = 8
@@ -33,9 +35,23 @@ class Sharding:
 
 
 @dataclass
+class Split:
+    """For a bin with pieces of rollouts whose other pieces lie elsewhere. A loss still gets those rollouts whole."""
+
+    computed: Tensor
+    """The places among all the bin's loss tokens of those that it computes, on any shard."""
+    first_responses: Tensor
+    """The responses whose first piece is here. What is reported for a whole response is reported by that bin."""
+    first_tokens: Tensor
+    """The places of their loss tokens."""
+    outputs: Tensor | None = None  # […, all]
+    """The head's outputs from an earlier pass over all bins, which stand in for the tokens that are elsewhere."""
+
+
+@dataclass
 class Bin:
-    """One micro-batch on one rank. `rows` is the shard's length; `targets` counts its loss tokens, and
-    `all` those of the whole bin, on all shards."""
+    """One micro-batch on one rank. `rows` is the shard's length; `targets` counts the loss tokens that it computes, and
+    `all` every loss token of the bin's responses."""
 
     tokens: Tensor  # [rows]
     positions: Tensor  # [rows]
@@ -44,7 +60,7 @@ class Bin:
     """Where each row of the whole bin lies once the shards are concatenated; None for one shard."""
     target_rows: Tensor  # [targets]: the row that predicts each target. A prompt's last row recurs.
     targets: Tensor  # [targets]
-    own_targets: Tensor | None  # [targets]: their places among all; None for one shard
+    own_targets: Tensor | None  # [targets]: their places among all; None if they are all
     owners: Tensor  # [all]: each one's response
     lengths: Tensor  # [responses]
     advantages: Tensor  # [all]
@@ -56,95 +72,144 @@ class Bin:
     reference_logprobs: Tensor | None = None  # [all]
     image_index: Tensor | None = None  # [rows]: each one's row of `image_features`, or -1 for text
     image_features: Tensor | None = None  # [placeholders, hidden size]
+    split: Split | None = None
 
     def to(self, device: torch.device) -> "Bin":
         def moved(value: Any) -> Any:
             if isinstance(value, dict):
                 return {name: moved(each) for name, each in value.items()}
+            if isinstance(value, Split):
+                return Split(**moved(vars(value)))
             return value.to(device) if isinstance(value, Tensor | Layout) else value
 
         return Bin(**moved(vars(self)))
 
+    def computed(self, values: Tensor) -> Tensor:
+        """Of a value for each of the responses' loss tokens, those of the tokens that this bin computes."""
+        return values if self.split is None else values.index_select(-1, self.split.computed)
+
 
 def build_bin(
-    trees: Sequence[Sequence[Rollout]], sharding: Sharding, route_shape: tuple[int, int] | None = None
+    trees: Sequence[Sequence[Rollout | Piece]], sharding: Sharding, route_shape: tuple[int, int] | None = None
 ) -> Bin:
-    """Lay out each tree (rollouts with one prompt) as its prompt followed by its responses."""
-    rollouts = [rollout for tree in trees for rollout in tree]
-    responses = [_array(rollout.response_tokens, np.int64) for rollout in rollouts]
-    rows = _Rows()
-    predictors, unplaced = [], iter(responses)
-    for tree in trees:
-        predictors += rows.add_tree(_array(tree[0].prompt_tokens, np.int64), [next(unplaced) for _ in tree])
+    """Lay out each tree's branches so that whatever they begin with in common is computed once."""
+    forest = [[each if isinstance(each, Piece) else Piece.whole(each) for each in tree] for tree in trees]
+    pieces = [piece for tree in forest for piece in tree]
+    rollouts = [piece.rollout for piece in pieces]
+    rows = _Rows(forest)
     unit = sharding.chunks * sharding.multiple
     least_rows, sequences = sharding.fixed or (1, len(trees))
-    padding = -(-max(rows.count, least_rows) // unit) * unit - rows.count
-    for piece in np.array_split(np.zeros(padding, np.int64), sequences + 1 - len(trees)):
-        rows.add(piece, piece)  # short pieces attend to little
+    unpadded = rows.count
+    rows.pad(-(-max(rows.count, least_rows) // unit) * unit, pieces=sequences + 1 - len(trees))
 
-    positions = _joined(rows.positions, np.int64)
+    positions = torch.from_numpy(rows.positions())
     chunks = _chunks_by_shard(positions, sharding)
     order = torch.cat([torch.arange(chunk.start, chunk.stop) for shard in chunks for chunk in shard])
     key_order = torch.empty_like(order).index_put_((order,), torch.arange(rows.count))
     shard_length = rows.count // sharding.shards
     mine = order.view(sharding.shards, shard_length)[sharding.shard]
-    target_rows = key_order[_joined(predictors, np.int64)] - sharding.shard * shard_length
     has_loss = _by_token(rollouts, [rollout.loss_mask for rollout in rollouts], np.bool_, True)
-    logprobs = _by_token(rollouts, [rollout.logprobs for rollout in rollouts], np.float32, math.nan)
-    kept = has_loss & (target_rows >= 0) & (target_rows < shard_length)
+    predictors = _joined((each.predictors() for each in rows.placed), np.int64)[has_loss]
+    target_rows = key_order[predictors] - sharding.shard * shard_length
+    kept = (predictors >= 0) & (target_rows >= 0) & (target_rows < shard_length)
     lengths = torch.tensor([rollout.loss_tokens for rollout in rollouts], dtype=torch.long)
     owners = torch.arange(len(rollouts)).repeat_interleave(lengths)
+    split = None
+    if any(piece.count > 1 for piece in pieces):
+        is_first = torch.tensor([piece.number == 0 for piece in pieces])
+        split = Split(*(each.nonzero().squeeze(1) for each in (predictors >= 0, is_first, is_first[owners])))
     notes, token_notes = _notes(rollouts)
     advantages = torch.tensor([rollout.advantage for rollout in rollouts], dtype=torch.float32)[owners]
+    logprobs = _by_token(rollouts, [rollout.logprobs for rollout in rollouts], np.float32, math.nan)
     old = [rollout.old_logprobs for rollout in rollouts if rollout.old_logprobs is not None]
-    image_index, image_features = _images(trees, [prompt for prompt, _ in rows.prompts], mine, rows.count)
+    image_index, image_features = _images(rows, mine)
     fixed_spans = sequences + 1 if sharding.fixed else None
     return Bin(
-        tokens=_joined(rows.tokens, np.int64)[mine],
+        tokens=torch.from_numpy(rows.spread([each.tokens for each in rows.placed], np.zeros((), np.int64)))[mine],
         positions=positions[mine],
-        layout=Layout(chunks[sharding.shard], rows.segments, rows.prompts, key_order, fixed_spans),
+        layout=Layout(chunks[sharding.shard], rows.segments, rows.ends, key_order, unpadded, fixed_spans),
         key_order=key_order if sharding.shards > 1 else None,
         target_rows=target_rows[kept],
-        targets=_joined(responses, np.int64)[kept],
-        own_targets=kept[has_loss].nonzero().squeeze(1) if sharding.shards > 1 else None,
+        targets=_joined((each.response for each in rows.placed), np.int64)[has_loss][kept],
+        own_targets=kept.nonzero().squeeze(1) if sharding.shards > 1 or split else None,
         owners=owners,
         lengths=lengths,
         advantages=token_notes.pop("advantage", advantages),
         generator_logprobs=logprobs[has_loss],
         notes=notes,
         token_notes=token_notes,
-        routes=None if route_shape is None else _routes(trees, padding, route_shape)[mine],
+        routes=None if route_shape is None else _routes(rows, route_shape)[mine],
         old_logprobs=torch.from_numpy(np.concatenate(old)) if old and len(old) == len(rollouts) else None,
         image_index=image_index,
         image_features=image_features,
+        split=split,
     )
+
+
+class _Placed:
+    """A piece in a bin. Its arrays have an entry for each place of the rollout."""
+
+    def __init__(self, piece: Piece) -> None:
+        self.piece, rollout = piece, piece.rollout
+        self.tokens = _array(rollout.prompt_tokens + rollout.response_tokens, np.int64)
+        self.response = self.tokens[len(rollout.prompt_tokens) :]
+        self.paths = [np.concatenate([np.arange(run.start, run.stop) for run in own]) for own, _ in piece.branches]
+        self.rows = np.full(len(self.tokens), -1)
+        """The row at which each token is read; -1 if this piece does not read it."""
+
+    def predictors(self) -> np.ndarray:
+        """For each response token, the row that predicts it; -1 if this piece does not."""
+        before, rows = np.zeros_like(self.rows), np.full_like(self.rows, -1)
+        for path, branch in zip(self.paths, self.piece.branches, strict=True):
+            before[path[1:]] = path[:-1]
+            for places in branch.owned:
+                rows[places.start : places.stop] = self.rows[before[places.start : places.stop]]
+        return rows[len(rows) - len(self.response) :]
 
 
 class _Rows:
     """The whole bin's, as they are laid out."""
 
-    def __init__(self) -> None:
+    def __init__(self, forest: list[list[Piece]]) -> None:
         self.count = 0
-        self.tokens: list[np.ndarray] = []
-        self.positions: list[np.ndarray] = []
+        self.placed: list[_Placed] = []
         self.segments: list[range] = []
-        self.prompts: list[tuple[range, range]] = []
+        self.ends: list[int] = []
+        for tree in forest:
+            self._add_tree([_Placed(piece) for piece in tree])
 
-    def add_tree(self, prompt: np.ndarray, responses: list[np.ndarray]) -> list[np.ndarray]:
-        """Returns the row that predicts each token of each response."""
-        first, predictors = self.add(prompt, np.arange(len(prompt))), []
-        for response in responses:
-            own = self.add(response[:-1], len(prompt) + np.arange(len(response) - 1))
-            predictors.append(np.append(first[-1], np.arange(own.start, own.stop)))
-        self.prompts.append((first, range(first.stop, self.count)))
-        return predictors
+    def _add_tree(self, tree: list[_Placed]) -> None:
+        reads = [(each, path[:-1]) for each in tree for path in each.paths]
+        keys = {each: work_keys(each.piece.rollout, each.tokens) for each in tree}
+        trie = Trie([keys[each][places] for each, places in reads], self.count)
+        for (each, places), rows in zip(reads, trie.rows_by_sequence(), strict=True):
+            each.rows[places] = rows
+        self.placed += tree
+        self.segments += [node.rows for node in trie.nodes]
+        self.ends += [node.end for node in trie.nodes]
+        self.count += sum(len(node.rows) for node in trie.nodes)
 
-    def add(self, tokens: np.ndarray, positions: np.ndarray) -> range:
-        self.tokens.append(tokens)
-        self.positions.append(positions)
-        self.segments.append(range(self.count, self.count + len(tokens)))
-        self.count += len(tokens)
-        return self.segments[-1]
+    def pad(self, count: int, pieces: int) -> None:
+        """Up to `count` rows. Short pieces attend to little."""
+        for piece in filter(len, np.array_split(np.arange(self.count, count), pieces)):
+            self.segments.append(range(self.count, self.count + len(piece)))
+            self.count += len(piece)
+            self.ends.append(self.count)
+
+    def positions(self) -> np.ndarray:
+        positions = np.zeros(self.count, np.int64)
+        for each in self.placed:
+            for path in each.paths:
+                positions[each.rows[path[:-1]]] = np.arange(len(path) - 1)
+        return positions
+
+    def spread(self, values: list[np.ndarray], padding: np.ndarray) -> np.ndarray:
+        """From each piece's values by place, to a value for each row."""
+        by_row = np.tile(padding, (self.count, *[1] * padding.ndim))
+        for each, own in zip(self.placed, values, strict=True):
+            places = np.flatnonzero(each.rows >= 0)
+            by_row[each.rows[places]] = own[places]
+        return by_row
 
 
 def _array(values: Sequence[float], dtype: type) -> np.ndarray:
@@ -164,17 +229,17 @@ def _by_token(rollouts: list[Rollout], given: list[Any], dtype: type, default: f
     return _joined(parts, dtype)
 
 
-def _images(
-    trees: Sequence[Sequence[Rollout]], prompts: list[range], mine: Tensor, length: int
-) -> tuple[Tensor | None, Tensor | None]:
-    """Of this shard's rows, which are `mine` among the bin's `length`."""
-    rows: list[int] = []
-    features: list[Tensor] = []
-    for (first, *others), prompt in zip(trees, prompts, strict=True):
-        assert all(other.images == first.images for other in others)
-        if first.images:
-            rows += [prompt[place] for place in image_places(first.prompt_tokens, first.images)]
-            features += [image.features for image in first.images]
+def _images(bin: _Rows, mine: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    """Of this shard's rows, which are `mine` among the bin's."""
+    by_last_row: dict[int, tuple[list[int], Tensor]] = {}
+    for each in bin.placed:
+        rollout = each.piece.rollout
+        places = image_places(rollout.prompt_tokens, rollout.images) if rollout.images and each.paths else []
+        for image in rollout.images if places else ():
+            own, places = each.rows[places[: len(image.features)]].tolist(), places[len(image.features) :]
+            by_last_row[own[-1]] = own, image.features
+    rows = [row for own, _ in by_last_row.values() for row in own]
+    features, length = [own for _, own in by_last_row.values()], bin.count
     if not rows:
         return None, None
     index = torch.full((length,), -1).index_put((torch.tensor(rows),), torch.arange(len(rows)))[mine]
@@ -196,14 +261,11 @@ def _notes(rollouts: Sequence[Rollout]) -> tuple[dict[str, Tensor], dict[str, Te
     return notes, token_notes
 
 
-def _routes(trees: Sequence[Sequence[Rollout]], padding: int, shape: tuple[int, int]) -> Tensor:
+def _routes(rows: _Rows, shape: tuple[int, int]) -> Tensor:
     """In the order of the bin's rows. Padding goes to the first experts."""
-    parts = []
-    for tree in trees:
-        for member, rollout in enumerate(tree):
-            assert rollout.routes is not None
-            parts.append(torch.from_numpy(rollout.routes[len(rollout.prompt_tokens) if member else 0 :]))
-    return torch.cat([*parts, torch.arange(shape[1], dtype=torch.int16).expand(padding, *shape)])
+    routes = [each.piece.rollout.routes for each in rows.placed]
+    known = [own for own in routes if own is not None]
+    return torch.from_numpy(rows.spread(known, np.broadcast_to(np.arange(shape[1], dtype=np.int16), shape)))
 
 
 def _chunks_by_shard(positions: Tensor, sharding: Sharding) -> list[list[range]]:

@@ -51,13 +51,32 @@ class Layout:
     chunks: list[range]
     """This shard's."""
     segments: list[range]
-    """Prompts, responses and pieces of padding, in order."""
-    prompts: list[tuple[range, range]]
-    """(A prompt, all of its responses)."""
+    """Runs of tokens with no fork between them, depth first, and then pieces of padding. None is empty."""
+    ends: list[int]
+    """For each segment, the row after its last descendant's. The rows in between attend to all of it."""
     key_order: Tensor
     """Where each row lies once the shards are concatenated."""
+    tokens: int
+    """The rows before the padding."""
     fixed_spans: int | None = None
     """For CUDA graphs, the number that the spans are padded to."""
+
+    @property
+    def attended_pairs(self) -> float:
+        """Of queries and keys, on all shards and without padding. The diagonal counts half."""
+        real = ((rows, end) for rows, end in zip(self.segments, self.ends, strict=True) if rows.start < self.tokens)
+        return sum(len(rows) * (len(rows) / 2 + end - rows.stop) for rows, end in real)
+
+    @functools.cached_property
+    def parents(self) -> list[int | None]:
+        """The segment that each one goes on from."""
+        parents, above = list[int | None](), list[int]()
+        for number, segment in enumerate(self.segments):
+            while above and self.ends[above[-1]] <= segment.start:
+                above.pop()
+            parents.append(above[-1] if above else None)
+            above.append(number)
+        return parents
 
     @functools.cached_property
     def blocks(self) -> list[Block]:
@@ -71,8 +90,8 @@ class Layout:
         for chunk, (prefix, own) in itertools.product(self.chunks, self._branches()):
             if rows := _overlap(chunk, own):
                 queries.append(len(rows))
-                keys.append((prefix, range(own.start, rows.stop)))
-        counts = [len(prefix) + len(own) for prefix, own in keys]
+                keys.append([*prefix, range(own.start, rows.stop)])
+        counts = [sum(map(len, runs)) for runs in keys]
         if sum(queries) == sum(counts) == len(self.key_order):
             starts = _starts(queries + [0] * ((self.fixed_spans or len(queries)) - len(queries)))
             return Spans(starts, starts, None, max(queries), max(counts))
@@ -98,20 +117,22 @@ class Layout:
                     yield Block(_slice(own, shift), _slice(own), causal=True)
                     if own.start > segment.start:
                         yield Block(_slice(own, shift), slice(segment.start, own.start), causal=False)
-            for prompt, responses in self.prompts:
-                if own := _overlap(chunk, responses):
-                    yield Block(_slice(own, shift), _slice(prompt), causal=False)
+            for segment, end in zip(self.segments, self.ends, strict=True):
+                if own := _overlap(chunk, range(segment.stop, end)):
+                    yield Block(_slice(own, shift), _slice(segment), causal=False)
 
-    def _branches(self) -> Iterator[tuple[range, range]]:
-        """(A prefix's rows, the branch's own). A prompt and its first response are one; it is the others' prefix."""
-        rest = iter(filter(None, self.segments))
-        for prompt, responses in self.prompts:
-            next(rest)
-            own = next(rest) if responses else prompt
-            yield range(0), range(prompt.start, own.stop)
-            while own.stop < responses.stop:
-                yield prompt, (own := next(rest))
-        yield from ((range(0), padding) for padding in rest)
+    def _branches(self) -> list[tuple[list[range], range]]:
+        """(The rows before a branch, its own). A segment and its first child lie side by side, and are one branch."""
+        branches: list[tuple[list[range], range]] = []
+        paths: list[list[range]] = []  # for each segment, the rows up to its end
+        for number, (segment, parent) in enumerate(zip(self.segments, self.parents, strict=True)):
+            if parent == number - 1:
+                prefix, own = branches.pop()
+                branches.append((prefix, range(own.start, segment.stop)))
+            else:
+                branches.append(([] if parent is None else paths[parent], segment))
+            paths.append([*branches[-1][0], branches[-1][1]])
+        return branches
 
 
 def _overlap(first: range, second: range) -> range:

@@ -1,5 +1,6 @@
 """Which responses go in which bin, and which bin to which rank. Lengths only: no tokens are needed."""
 
+import dataclasses
 import itertools
 from dataclasses import dataclass
 from typing import Literal
@@ -8,7 +9,8 @@ import numpy as np
 
 from megatron_rl.packing.balancing import partition, rebalance
 from megatron_rl.packing.filling import Capacity, Filling, fill_evenly, fill_tightly, spread
-from megatron_rl.packing.shapes import Forest, Shape, Tree
+from megatron_rl.packing.shapes import SHAPE, Forest, Shape, Tree
+from megatron_rl.packing.stems import prompt_names
 
 type Distribution = Literal["balanced", "fifo", "round-robin"]
 
@@ -47,10 +49,24 @@ class Packer:
 
     def place(self, shapes: np.ndarray) -> Plan:
         """From a table of `SHAPE`. Each data-parallel rank gets equally many bins, and at least one."""
-        filling = self._fill(Forest(shapes, self._trees(shapes) if self.share_prompts else np.arange(len(shapes))))
+        trees = Forest(shapes, self._trees(shapes) if self.share_prompts else np.arange(len(shapes)))
+        filling = self._fill(trees)
         forest, each = filling.forest, filling.bins // self.ranks
         places = self._assign_to_ranks(filling).flatten().argsort()[filling.bin_of[forest.tree_of]]
-        return Plan(forest, places // each, places % each, each)
+        plan = Plan(forest, places // each, places % each, each)
+        if self.share_prompts and shapes["stem_length"].any():
+            return min(plan, self._place_on_stems(trees), key=lambda choice: choice.bins_each)
+        return plan
+
+    def _place_on_stems(self, trees: Forest) -> Plan:
+        """The same problem one level up: a stem stands for a prompt, and the trees that begin with it for responses."""
+        members = trees.shapes[np.unique(trees.tree_of, return_index=True)[1]]
+        has_stem, upper = members["stem_length"] > 0, np.zeros(len(members), SHAPE)
+        upper["group"] = np.where(has_stem, len(members) + members["stem"], np.arange(len(members)))
+        upper["prompt_length"] = np.where(has_stem, members["stem_length"], trees.prompts)
+        upper["response_length"] = trees.lengths - upper["prompt_length"] + 1
+        plan = dataclasses.replace(self, max_sequences=self.max_sequences // int(trees.sizes.max())).place(upper)
+        return Plan(trees, plan.replicas[trees.tree_of], plan.bins[trees.tree_of], plan.bins_each)
 
     def _trees(self, shapes: np.ndarray) -> np.ndarray:
         """Each response's tree. Longest first, it joins the first of its prompt's trees that has room."""
@@ -91,8 +107,8 @@ class Packer:
             return even
         choices = [even]
         if self.share_prompts:
-            prompts = forest.shapes["group"].astype(np.int64) << 32 | forest.shapes["prompt"]
-            cut = fill_tightly(Forest(forest.shapes, np.unique(prompts, return_inverse=True)[1]), capacity, cuts=True)
+            prompts = np.unique(prompt_names(forest.shapes), return_inverse=True)[1]
+            cut = fill_tightly(Forest(forest.shapes, prompts), capacity, cuts=True)
             if int(cut.forest.lengths.sum()) - tokens <= _MOST_REPEATED * tokens:
                 choices.append(cut)
         over_half = (2 * forest.lengths > capacity.tokens).sum()  # no two of these share a bin

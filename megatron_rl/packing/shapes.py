@@ -6,7 +6,7 @@ import numpy as np
 
 
 class Shape(NamedTuple):
-    """All that every rank learns about one rollout."""
+    """All that every rank learns about one piece of a rollout. Most rollouts are one piece."""
 
     group: int
     member: int
@@ -14,11 +14,17 @@ class Shape(NamedTuple):
     """Equal for the members of a group that have the same prompt tokens and images."""
     prompt_length: int
     response_length: int
+    """The tokens that the model reads after the prompt, on all branches, and one."""
     loss_tokens: int
     has_gradient: bool
     correct: bool = False
     holder: int = 0
     """The rank that has its group."""
+    piece: int = 0
+    pieces: int = 1
+    stem: int = 0
+    """Equal for prompts that have the same first `stem_length` tokens, if that is not 0."""
+    stem_length: int = 0
 
 
 SHAPE = np.dtype([(name, np.bool_ if kind is bool else np.int32) for name, kind in Shape.__annotations__.items()])

@@ -32,3 +32,14 @@ def opening_tag(text: str) -> str:
     """The tag, if the text starts by opening reasoning."""
     tag = _TAG.match(text.lstrip())
     return tag[0] if tag and not _closes(tag) else ""
+
+
+def split_reasoning(text: str) -> tuple[str, str]:
+    """(The reasoning that a text opens with, without its tags; the rest). If it never closes, there is no rest."""
+    if not (opening := opening_tag(text)):
+        return "", text
+    inside = text.lstrip().removeprefix(opening)
+    closing = next(filter(_closes, _TAG.finditer(inside)), None)
+    if closing is None:
+        return inside.strip(), ""
+    return inside[: closing.start()].strip(), inside[closing.end() :].lstrip()

@@ -13,6 +13,8 @@ from megatron_rl.rollout import Rollout
 
 EPISODE = "episode"
 """The name of the score that an episode itself returns."""
+TURN_REWARDS = "turn_rewards"
+"""The name of the sum of the rewards that it gave its turns."""
 _GOLD_COLUMNS = (
     *("answer", "answers", "gold", "gold_answer", "gold_answers", "expected_answer", "solution", "solutions"),
     *("ground_truth", "ground_truths", "reward_model", "target", "label"),
@@ -73,6 +75,8 @@ class Rubric:
                 return
         weights = {EPISODE: 1.0} | {name: reward.weight for name, reward in self.rewards.items()}
         terms = {name: weights[name] * value for name, value in rollout.rewards.items() if value is not None}
+        if rollout.turn_rewards:
+            rollout.rewards[TURN_REWARDS] = terms[TURN_REWARDS] = math.fsum(rollout.turn_rewards)
         if terms:
             rollout.reward = math.fsum(terms.values())
             rollout.correct = self._correct(scores)

@@ -1,6 +1,7 @@
 """Live rollouts: the policy answers the environments' prompts, and their rewards score it."""
 
 import contextlib
+import dataclasses
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -19,6 +20,7 @@ from megatron_rl.generation.megatron.generator import EngineGenerator, EngineSet
 from megatron_rl.generation.megatron.inference_model import InferenceLayout, InferenceModel
 from megatron_rl.generation.protocol import Generator, Sampling
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
+from megatron_rl.generation.server.endpoint import Endpoint
 from megatron_rl.generation.vllm.fleet import VllmSettings
 from megatron_rl.metrics.rollouts import by_key
 from megatron_rl.rewards.call import TrainerState
@@ -80,6 +82,8 @@ class LiveSettings:
     reward_workers: int | None
     lag: Lag
     memory: Memory = field(default_factory=Memory)
+    endpoint: tuple[str, int] = ("127.0.0.1", 0)
+    """Its host, and the first replica's port."""
 
 
 class _Probe(Agent):
@@ -123,6 +127,9 @@ class LiveSource:
             else:  # the ranks of a replica must make the same choices, so their caches must be equal
                 room = min(self._ranks.gather(offloader.room_for_cache_gb(settings.engine.cache_stays)))
                 self._generator = EngineGenerator(model, settings.engine.fitted_to(room))
+        for agent in settings.mix.agents.values():  # until now, their warnings were gathered for the run's summary
+            agent.context = dataclasses.replace(agent.context, warn=console.warn)
+        host, port = settings.endpoint
         self._scheduler = Scheduler(
             self._generator,
             settings.limits,
@@ -131,6 +138,7 @@ class LiveSource:
             console.showing_prints,
             HEARTBEAT.beat,
             lambda: HEARTBEAT.stopping,
+            Endpoint(host, port + self._replicas.rank() if port else 0, console.warn),
         )
         places = self._share_of(settings.mix.prompts_per_rollout_batch)
         self._buffer = RolloutBuffer(

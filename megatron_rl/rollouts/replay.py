@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from megatron_rl.calls import TokenTree
 from megatron_rl.envs.images import Vision, read_images, required
 from megatron_rl.errors import UserError, located
 from megatron_rl.jsonl import read_jsonl
@@ -38,8 +39,9 @@ class RolloutReader:
             with located(f"{path} line {line}"):
                 check_format(record, "it")
                 rollout = decode_line(record)
-                self._check_fit(rollout.prompt_tokens + rollout.response_tokens)
+                self._check_fit(rollout)
                 rollout.images = images.of(record.get("images") or [], rollout.prompt_tokens)
+                _check_forks_keep_images(rollout)
             yield indices.setdefault(record["group"], len(indices)), rollout
 
     def groups(self, path: Path, wanted: Callable[[int], bool]) -> list[Group]:
@@ -49,16 +51,25 @@ class RolloutReader:
                 groups.setdefault(index, Group(index, [])).rollouts.append(rollout)
         return list(groups.values())
 
-    def _check_fit(self, tokens: list[int]) -> None:
+    def _check_fit(self, rollout: Rollout) -> None:
+        tokens, longest = rollout.prompt_tokens + rollout.response_tokens, TokenTree(rollout).longest
         if max(tokens) >= self.vocab_size:
             raise UserError(
                 f"token {max(tokens)} is outside the vocabulary of {self.vocab_size}; use the model that sampled it"
             )
-        if len(tokens) > self.max_length:
+        if longest > self.max_length:
             raise UserError(
-                f"its {len(tokens)} tokens exceed the limit of {self.max_length}; "
+                f"its {longest} tokens{' in one call' if rollout.forks else ''} exceed the limit of {self.max_length}; "
                 "raise --seq-length and --inference-max-seq-length"
             )
+
+
+def _check_forks_keep_images(rollout: Rollout) -> None:
+    if rollout.images and rollout.forks:
+        placeholder = rollout.images[0].placeholder
+        last = max(place for place, token in enumerate(rollout.prompt_tokens) if token == placeholder)
+        if any(parent < last for _, parent in rollout.forks):
+            raise UserError("a call leaves the first call's prompt before its last image; keep that much in all calls")
 
 
 class _Images:

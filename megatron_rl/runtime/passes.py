@@ -18,15 +18,18 @@ from megatron_rl.runtime.heartbeat import HEARTBEAT
 
 
 def whole(values: Tensor, bin: Bin) -> Tensor:
-    """[…, this shard's targets] → […, the bin's], so that a loss sees whole responses under context parallelism.
+    """[…, this shard's targets] → […, all], so that a loss sees whole responses, however they are cut up.
 
-    Every shard then computes the same loss, and passes back the gradient of its own tokens alone.
+    Every shard, and every bin with a piece of a response, computes its whole loss. Each passes back the gradient of its
+    own tokens alone.
     """
     if bin.own_targets is None:
         return values
     everyones = values.new_zeros(*values.shape[:-1], len(bin.owners)).index_copy(-1, bin.own_targets, values.detach())
-    if len(bin.owners):
+    if len(bin.owners) and bin.key_order is not None:
         dist.all_reduce(everyones, group=parallel_state.get_context_parallel_group())
+    if bin.split is not None and bin.split.outputs is not None:
+        everyones = bin.split.outputs.index_copy(-1, bin.split.computed, bin.computed(everyones))
     return everyones.index_copy(-1, bin.own_targets, values)
 
 
@@ -56,11 +59,12 @@ def backward_response_loss(
 
     def loss_func(bin: Bin, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         values = whole(output, bin)
-        total = loss(values, responses_of(bin)).sum() if len(bin.lengths) else values.sum()
+        losses = loss(values, responses_of(bin)) if len(bin.lengths) else values
+        reported = losses if bin.split is None else losses[bin.split.first_responses]
         # As for the policy, one micro-batch on one rank brings the whole denominator.
         count = responses if is_first and bin is bins[0] else 0
-        report = {"values": values.detach(), "loss": total.detach().clone()}
-        return total, output.new_full((), count, dtype=torch.int), report
+        report = {"values": values.detach(), "loss": reported.detach().sum()}
+        return losses.sum(), output.new_full((), count, dtype=torch.int), report
 
     reports: list[dict[str, Tensor]] = _schedule(model, bins, head, loss_func, trains=True)
     return [report["values"] for report in reports], sum(float(report["loss"]) for report in reports)

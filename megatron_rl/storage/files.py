@@ -9,7 +9,7 @@ from pathlib import Path
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.jsonl import JsonObject
 
-FORMAT = 1
+FORMAT = 2
 """The version of checkpoints, rollout files and the bank. A release must still read every earlier one."""
 
 

@@ -55,6 +55,7 @@ class LoadedModel:
         assert self.optimizer is not None and self.spec.optimisation is not None
         for group in self.optimizer.param_groups:
             group["lr"], group["weight_decay"] = lr, self.spec.optimisation.weight_decay * group.get("wd_mult", 1.0)
+        batch.complete_split_rollouts(self.chunks, self.head)
         for _ in range(_ATTEMPTS):
             for chunk in self.chunks:
                 chunk.zero_grad_buffer()

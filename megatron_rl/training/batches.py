@@ -3,10 +3,12 @@
 import functools
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
+import torch
 from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
@@ -14,10 +16,12 @@ from megatron_rl.algorithms import Algorithm
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device.machine import current_device
 from megatron_rl.envs.images import Vision, required
-from megatron_rl.models.head import LogProbHead
-from megatron_rl.packing.bins import build_bin
+from megatron_rl.models.head import Head, LogProbHead
+from megatron_rl.packing.bins import Bin, build_bin
+from megatron_rl.packing.pieces import Piece, pieces_of, work_keys
 from megatron_rl.packing.plan import Packer, Plan
 from megatron_rl.packing.shapes import SHAPE, Shape
+from megatron_rl.packing.stems import MARK, marks_of, note_stems
 from megatron_rl.rollout import Group, Image, Rollout
 from megatron_rl.rollouts.data_cursor import Schedule
 from megatron_rl.rollouts.manager import RolloutBatch
@@ -36,24 +40,78 @@ class Batching:
     vision: Vision | None = None
 
 
+class Work(NamedTuple):
+    """What goes through the model, without padding."""
+
+    tokens: int = 0
+    attended_pairs: float = 0.0
+
+    @classmethod
+    def of(cls, bins: Sequence[Bin]) -> "Work":
+        return cls(sum(bin.layout.tokens for bin in bins), sum(bin.layout.attended_pairs for bin in bins))
+
+
 class Batch:
     """A mini-batch: one optimizer step's bins on this rank. The counts are over all ranks."""
 
     def __init__(
-        self, step: np.ndarray, plan: Plan, rollouts: dict[Shape, Rollout], settings: Batching, ranks: Ranks
+        self, step: np.ndarray, plan: Plan, pieces: dict[Shape, Piece], settings: Batching, ranks: Ranks
     ) -> None:
         """`step` has the shapes of all its rollouts, also of those that are not computed."""
-        own, forest, tokens = plan.bins_of(ranks.replica), plan.forest, step["loss_tokens"]
-        layouts = [[[rollouts[shape] for shape in tree] for tree in bin] for bin in own]
-        self.bins = [build_bin(trees, ranks.sharding, settings.route_shape).to(current_device()) for trees in layouts]
-        self.shapes = [[shape for tree in bin for shape in tree] for bin in own]
+        self._ranks, computed, tokens = ranks, plan.forest.shapes, step["loss_tokens"]
+        self.shapes = [[shape for tree in bin for shape in tree] for bin in plan.bins_of(ranks.replica)]
         """Each bin's responses, in order."""
-        self.rollouts = [[rollout for tree in trees for rollout in tree] for trees in layouts]
-        self.totals = Totals(len(step), tokens=int(tokens.sum()), correct_tokens=int(tokens[step["correct"]].sum()))
-        self.computed_loss_tokens = int(forest.shapes["loss_tokens"].sum())
-        self.segment_lengths: list[int] = forest.prompts.tolist() + forest.branches.tolist()
-        """Of every prompt and response that goes through the model."""
-        self.attended_pairs = float(forest.attention_pairs.sum())
+        own = [[pieces[shape] for shape in shapes] for shapes in self.shapes]
+        trees = [[bin] if settings.packer.share_prompts else [[piece] for piece in bin] for bin in own]
+        bins = [build_bin(each, ranks.sharding, settings.route_shape) for each in trees]
+        self.bins = [bin.to(current_device()) for bin in bins]
+        self.rollouts = [[piece.rollout for piece in bin] for bin in own]
+        responses = int((step["piece"] == 0).sum())
+        self.totals = Totals(responses, tokens=int(tokens.sum()), correct_tokens=int(tokens[step["correct"]].sum()))
+        self.computed_loss_tokens = int(computed["loss_tokens"].sum())
+        self.work = Work.of(bins)
+        """This replica's, until `make_batches` has added the others'."""
+        self._replicas_of: dict[tuple[int, int], set[int]] = defaultdict(set)  # for rollouts in several pieces
+        for row in np.flatnonzero(computed["pieces"] > 1):
+            self._replicas_of[int(computed["group"][row]), int(computed["member"][row])].add(int(plan.replicas[row]))
+
+    def joined(self, outputs: list[Tensor]) -> list[Tensor]:
+        """Each bin's outputs, with those for its rollouts' pieces in other bins filled in. Every rank calls this."""
+        if not self._replicas_of:
+            return outputs
+        outgoing = defaultdict(list)
+        for shape, places, values in self.by_piece(outputs) if self._ranks.reports_loss else ():
+            for replica in self._replicas_of.get((shape.group, shape.member), ()):
+                outgoing[replica].append(((shape.group, shape.member), places, values))
+        received = defaultdict(list)
+        for name, places, values in self._ranks.exchange(outgoing):
+            received[name].append((places, values))
+        joined = [values.to("cpu", copy=True) for values in outputs]
+        for shapes, rollouts, values in zip(self.shapes, self.rollouts, joined, strict=False):
+            by_rollout = values.split([rollout.loss_tokens for rollout in rollouts], dim=-1)
+            for shape, own in zip(shapes, by_rollout, strict=False):
+                for places, part in received.get((shape.group, shape.member), ()):
+                    own[..., places] = torch.from_numpy(part)
+        return [values.to(current_device()) for values in joined]
+
+    def complete_split_rollouts(self, model: list[MegatronModule], head: Head) -> None:
+        """For a loss that reads across a rollout's tokens. If one lies in several bins, this takes a forward pass."""
+        if self._replicas_of:
+            for bin, outputs in zip(self.bins, self.joined(compute_outputs(model, self.bins, head)), strict=False):
+                if bin.split is not None:
+                    bin.split.outputs = outputs
+
+    def by_piece(self, outputs: Sequence[Tensor | None]) -> Iterator[tuple[Shape, np.ndarray, np.ndarray]]:
+        """From each bin's outputs: a piece, the places among its rollout's loss tokens that it computes, and values."""
+        for bin, shapes, rollouts, values in zip(self.bins, self.shapes, self.rollouts, outputs, strict=True):
+            if values is None:
+                continue
+            on_host, first = values.cpu().numpy(), 0
+            computed = np.arange(len(bin.owners)) if bin.split is None else bin.split.computed.cpu().numpy()
+            for shape, rollout in zip(shapes, rollouts, strict=True):
+                places, computed = computed[: shape.loss_tokens], computed[shape.loss_tokens :]
+                yield shape, places - first, on_host[..., places]
+                first += rollout.loss_tokens
 
 
 type Reference = Callable[[list[Batch], LogProbHead], list[list[Tensor]]]
@@ -72,69 +130,105 @@ def make_batches(
 
     Every rank makes the same plan from lengths alone, and then receives only the tokens that it computes.
     """
-    mine = [shape for group in groups for shape in _shapes(group, ranks.rank, has_gradient, masks_cut_off)]
-    table = np.concatenate(ranks.gather(np.array(mine, SHAPE)))
-    table = table[np.lexsort((table["member"], table["group"]))]
-    steps = [table[start:stop] for start, stop in itertools.pairwise([*starts(len(table)), len(table)])]
+    held = _Held(groups, settings, ranks.rank, has_gradient, masks_cut_off)
+    tables, marks = zip(*ranks.gather((np.array(held.shapes, SHAPE), np.array(held.marks, MARK))), strict=True)
+    table = np.concatenate(tables)
+    table = table[np.lexsort((table["piece"], table["member"], table["group"]))]
+    note_stems(table, np.concatenate(marks))
+    firsts = np.flatnonzero(table["piece"] == 0)
+    edges = np.append(firsts, len(table))[[*starts(len(firsts)), len(firsts)]]
+    steps = [table[start:stop] for start, stop in itertools.pairwise(edges)]
     plans = [settings.packer.place(step[step["has_gradient"]]) for step in steps]
-    rollouts = dict(ranks.exchange(_outgoing(groups, plans, ranks.rank, settings.vision)))
-    return [Batch(step, plan, rollouts, settings, ranks) for step, plan in zip(steps, plans, strict=True)]
+    pieces = dict(ranks.exchange(held.outgoing(plans)))
+    batches = [Batch(step, plan, pieces, settings, ranks) for step, plan in zip(steps, plans, strict=True)]
+    # Bins share more than the plan knows of, so only those who built them can count their tokens.
+    by_rank = ranks.gather([batch.work for batch in batches] if ranks.leads_replica else [Work()] * len(batches))
+    for batch, parts in zip(batches, zip(*by_rank, strict=True), strict=True):
+        batch.work = Work(*map(sum, zip(*parts, strict=True)))
+    return batches
 
 
-def _outgoing(
-    groups: list[Group], plans: list[Plan], rank: int, vision: Vision | None
-) -> dict[int, list[tuple[Shape, Rollout]]]:
-    """This rank's rollouts, by the replica that computes them."""
+class _Held:
+    """This rank's rollouts as pieces, and what the other ranks learn of them."""
 
-    @functools.cache  # equal images become one object, which travels once
-    def encoded(image: Image) -> Image:
+    def __init__(
+        self,
+        groups: list[Group],
+        settings: Batching,
+        rank: int,
+        has_gradient: Callable[[Rollout], bool],
+        masks_cut_off: bool,
+    ) -> None:
+        self._settings, self._rank = settings, rank
+        self._has_gradient, self._masks_cut_off = has_gradient, masks_cut_off
+        self._encoded = functools.cache(self._encode)  # equal images become one object, which travels once
+        self._pieces: dict[tuple[int, int, int], Piece] = {}
+        self.shapes: list[Shape] = []
+        self.marks: list[tuple[int, int, int, int]] = []
+        for group in groups:
+            self._add(group)
+
+    def outgoing(self, plans: list[Plan]) -> dict[int, list[tuple[Shape, Piece]]]:
+        """By the replica that computes them."""
+        outgoing = defaultdict(list)
+        for plan in plans:
+            mine = plan.forest.shapes["holder"] == self._rank
+            shapes = map(Shape._make, plan.forest.shapes[mine].tolist())
+            for shape, replica in zip(shapes, plan.replicas[mine].tolist(), strict=True):
+                outgoing[replica].append((shape, self._pieces[shape.group, shape.member, shape.piece]))
+        return outgoing
+
+    def _add(self, group: Group) -> None:
+        packer, prompts = self._settings.packer, dict[bytes, int]()
+        for member, rollout in enumerate(group.rollouts):
+            loss_tokens = 0 if self._masks_cut_off and rollout.finish_reason == "length" else rollout.loss_tokens
+            shape = Shape(group.index, member, 0, 0, 1, loss_tokens, False, bool(rollout.correct), self._rank)
+            if not (loss_tokens and self._has_gradient(rollout)):
+                self.shapes.append(shape)
+                continue
+            rollout.images = tuple(map(self._encoded, rollout.images))
+            keys = work_keys(rollout, np.array(rollout.prompt_tokens))
+            for piece in pieces_of(_for_training(rollout), packer.max_tokens if packer.share_prompts else 0):
+                prompt = keys[: piece.prompt_length]
+                if (name := prompt.tobytes()) not in prompts:
+                    prompts[name] = len(prompts)
+                    self.marks += [(group.index, prompts[name], *mark) for mark in marks_of(prompt)]
+                self._pieces[group.index, member, piece.number] = piece
+                self.shapes.append(
+                    shape._replace(
+                        prompt=prompts[name],
+                        prompt_length=len(prompt),
+                        response_length=piece.rows - len(prompt) + 1,
+                        loss_tokens=piece.loss_tokens,
+                        has_gradient=True,
+                        piece=piece.number,
+                        pieces=piece.count,
+                    )
+                )
+
+    def _encode(self, image: Image) -> Image:
         HEARTBEAT.beat()
-        return required(vision).encode(image)  # one from Megatron's engine has its features already
-
-    held, outgoing = {group.index: group.rollouts for group in groups}, defaultdict(list)
-    for plan in plans:
-        mine = plan.forest.shapes["holder"] == rank
-        shapes = map(Shape._make, plan.forest.shapes[mine].tolist())
-        for shape, replica in zip(shapes, plan.replicas[mine].tolist(), strict=True):
-            rollout = held[shape.group][shape.member]
-            rollout.images = tuple(map(encoded, rollout.images))
-            outgoing[replica].append((shape, _for_training(rollout)))
-    return outgoing
+        return required(self._settings.vision).encode(image)  # one from Megatron's engine has its features already
 
 
 def return_to_groups(
     batches: list[Batch], outputs: Sequence[Sequence[Tensor | None]], ranks: Ranks
 ) -> dict[tuple[int, int], np.ndarray]:
     """From a number for each loss token of each bin, to those of this rank's own rollouts, by (group, member)."""
-    if not ranks.reports_loss:
-        return dict(ranks.deliver({}))
-    outgoing: dict[int, list[tuple[tuple[int, int], np.ndarray]]] = defaultdict(list)
+    outgoing, received = defaultdict(list), defaultdict(list)
     for batch, by_bin in zip(batches, outputs, strict=True):
-        for shapes, values in zip(batch.shapes, by_bin, strict=True):
-            if values is not None:
-                for shape, own in zip(shapes, values.cpu().split([s.loss_tokens for s in shapes]), strict=False):
-                    outgoing[shape.holder].append(((shape.group, shape.member), own.numpy()))
-    return dict(ranks.deliver(outgoing))
+        for shape, places, values in batch.by_piece(by_bin) if ranks.reports_loss else ():
+            outgoing[shape.holder].append(((shape.group, shape.member), places if shape.pieces > 1 else None, values))
+    for name, places, values in ranks.deliver(outgoing):
+        received[name].append((places, values))
+    return {name: _in_order(parts) for name, parts in received.items()}
 
 
-def _shapes(group: Group, holder: int, has_gradient: Callable[[Rollout], bool], masks_cut_off: bool) -> list[Shape]:
-    prompts, shapes = [(rollout.prompt_tokens, rollout.images) for rollout in group.rollouts], []
-    for member, rollout in enumerate(group.rollouts):
-        loss_tokens = 0 if masks_cut_off and rollout.finish_reason == "length" else rollout.loss_tokens
-        shapes.append(
-            Shape(
-                group=group.index,
-                member=member,
-                prompt=prompts.index(prompts[member]),
-                prompt_length=len(rollout.prompt_tokens),
-                response_length=len(rollout.response_tokens),
-                loss_tokens=loss_tokens,
-                has_gradient=loss_tokens > 0 and has_gradient(rollout),
-                correct=bool(rollout.correct),
-                holder=holder,
-            )
-        )
-    return shapes
+def _in_order(parts: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    if len(parts) == 1:
+        return parts[0][1]
+    places, values = map(np.concatenate, zip(*parts, strict=True))
+    return values[places.argsort()]
 
 
 def _for_training(rollout: Rollout) -> Rollout:
@@ -150,6 +244,7 @@ def _for_training(rollout: Rollout) -> Rollout:
         token_notes=rollout.token_notes,
         old_logprobs=rollout.old_logprobs,
         images=rollout.images,
+        forks=rollout.forks,
     )
 
 
@@ -184,12 +279,13 @@ class PackedBatch:
         batches = {later: batch for later, batch in batches.items() if batch.computed_loss_tokens}
         if algorithm.needs_reference and reference is not None and batches:
             for batch, outputs in zip(batches.values(), reference([*batches.values()], head), strict=True):
-                for bin, logprobs in zip(batch.bins, outputs, strict=False):
+                for bin, logprobs in zip(batch.bins, batch.joined(outputs), strict=False):
                     bin.reference_logprobs = logprobs
         for later, batch in batches.items():
             has_old = restored[(later - self._began_at) % schedule.batches]
             if later > iteration and algorithm.needs_old_logprobs and not has_old:
-                for bin, logprobs in zip(batch.bins, compute_outputs(policy, batch.bins, head), strict=False):
+                outputs = batch.joined(compute_outputs(policy, batch.bins, head))
+                for bin, logprobs in zip(batch.bins, outputs, strict=False):
                     bin.old_logprobs = logprobs
 
     def groups_to_store(self) -> list[Group]:

@@ -97,10 +97,12 @@ def _remote_logprobs(scorer: RemoteScorer, ranks: Ranks, batches: list[Batch], h
     """Each replica's first rank asks for its rollouts, and tells the others."""
     assert head.temperature == 1
     rollouts = [rollout for batch in batches for bin in batch.rollouts for rollout in bin]
-    scores = iter(ranks.exchange({ranks.replica: scorer.logprobs(rollouts)} if ranks.leads_replica else {}))
+    distinct = {id(rollout): rollout for rollout in rollouts}  # one in several pieces is scored once
+    asked = {ranks.replica: scorer.logprobs([*distinct.values()])} if ranks.leads_replica else {}
+    scores = dict(zip(distinct, ranks.exchange(asked), strict=True))
 
     def of_bin(own: list[Rollout]) -> Tensor:
-        parts = [np.empty(0, np.float32), *(next(scores) for _ in own)]
+        parts = [np.empty(0, np.float32), *(scores[id(rollout)] for rollout in own)]
         return torch.from_numpy(np.concatenate(parts)).to(current_device())
 
     return [list(map(of_bin, batch.rollouts)) for batch in batches]

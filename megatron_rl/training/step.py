@@ -15,7 +15,7 @@ from megatron.training.global_vars import get_run_config
 from megatron.training.losses import build_loss_func
 from torch import Tensor
 
-from megatron_rl.algorithms import Algorithm, Tokens
+from megatron_rl.algorithms import Algorithm, TokenLoss, Tokens
 from megatron_rl.device.patches.optimizer import follow_flags
 from megatron_rl.errors import UserError
 from megatron_rl.models.head import LogProbHead
@@ -68,17 +68,15 @@ def loss_func(micro: MicroBatch, output: Tensor) -> Loss:
     logprobs, entropy = values if micro.head.with_entropy else (values, None)
     if bin.old_logprobs is None:  # the weights have not moved since the rollouts were sampled
         bin.old_logprobs = logprobs.detach().clone()
-    losses = logprobs  # a filler bin has none, but must still run backward
+    result = counted = TokenLoss(logprobs)  # a filler bin has no tokens, but must still run backward
     if len(bin.lengths):
         others = bin.old_logprobs, bin.generator_logprobs, bin.reference_logprobs, bin.advantages
-        result = micro.algorithm.loss(Tokens(logprobs, *others, responses_of(bin), totals, entropy))
-        if result.loss.shape != logprobs.shape:
-            raise UserError(f"the algorithm's loss has the shape {list(result.loss.shape)}; give one number a token")
-        losses = result.loss
-        for name, value in result.metrics.items():
-            micro.sums[name] = value.detach().float().sum(), value.numel() if value.ndim else 0
-    loss = losses.float().sum()
-    micro.unchecked.append(loss.detach().clone())
+        result, counted = _losses(micro, Tokens(logprobs, *others, responses_of(bin), totals, entropy))
+    for name, value in counted.metrics.items():
+        micro.sums[name] = value.detach().float().sum(), value.numel() if value.ndim else 0
+    loss = result.loss.float().sum()
+    reported = loss.detach().clone() if counted is result else counted.loss.detach().float().sum()
+    micro.unchecked.append(reported)
     if get_run_config().rerun_state_machine.rerun_mode != "disabled":  # a rerun can be asked for only from here
         check_losses([micro])
 
@@ -86,10 +84,26 @@ def loss_func(micro: MicroBatch, output: Tensor) -> Loss:
     counts = micro.ranks.replica == 0 and bin is micro.batch.bins[0]
     share = logprobs.new_full((), max(totals.tokens, 1) if counts and is_first_shard else 0, dtype=torch.int)
     report = {
-        "lm loss": torch.stack([loss.detach() if is_first_shard else torch.zeros_like(loss), share]),
+        "lm loss": torch.stack([reported if is_first_shard else torch.zeros_like(loss), share]),
         "_samples_seen": logprobs.new_full((), micro.samples if counts else 0, dtype=torch.long),
     }
     return loss, share, report
+
+
+def _losses(micro: MicroBatch, tokens: Tokens) -> tuple[TokenLoss, TokenLoss]:
+    """(What gives the gradient, what is reported). A rollout that lies in several bins must be reported only once."""
+    algorithm, bin = micro.algorithm, micro.bin
+    result = algorithm.loss(tokens)
+    if result.loss.shape != tokens.logprobs.shape:
+        raise UserError(f"the algorithm's loss has the shape {list(result.loss.shape)}; give one number a token")
+    if bin.split is None:
+        return result, result
+    if algorithm.is_token_wise:  # the other pieces' log-probs were not even computed
+        own = TokenLoss(bin.computed(result.loss), {name: bin.computed(each) for name, each in result.metrics.items()})
+        return own, own
+    if not len(bin.split.first_responses):
+        return result, TokenLoss(result.loss[:0])
+    return result, algorithm.loss(tokens.select(bin.split.first_responses, bin.split.first_tokens))
 
 
 def check_losses(micro_batches: list[MicroBatch]) -> None:

@@ -133,6 +133,8 @@ class Worker:
             self._packed = self._pack(self._next_rollout_batch(iteration), iteration)
 
         batch, settings, ranks = self._packed.mini_batch(iteration), self._settings, self._ranks
+        if not settings.algorithm.is_token_wise:
+            batch.complete_split_rollouts(self.model, settings.head)
         for chunk in self.model:  # in training mode, filler bins would move the routers' biases
             chunk.train(batch.computed_loss_tokens > 0)
         step.micro_batches = [
@@ -140,7 +142,7 @@ class Worker:
             for bin in batch.bins
         ]
         set_batch_size(len(batch.bins) * ranks.replicas, 1, ranks)
-        set_seqlen_stats_in_iteration(sum(batch.segment_lengths), sum(n * n for n in batch.segment_lengths))
+        set_seqlen_stats_in_iteration(batch.work.tokens, round(2 * batch.work.attended_pairs))
         self._profile.lap(None)
         return step.micro_batches
 
@@ -188,8 +190,8 @@ class Worker:
         report = StepReport(loss_dict, tokens, step.timed_metrics(), ranks)
         if loss_dict:  # Megatron's log line shows them too
             loss_dict |= {name: torch.tensor(own, device=current_device()) for name, own in report.algorithm.items()}
-        computed = sum(batch.segment_lengths)
-        flops = self._flops.of_step(computed, batch.computed_loss_tokens, batch.attended_pairs) / ranks.size
+        computed, attended_pairs = batch.work
+        flops = self._flops.of_step(computed, batch.computed_loss_tokens, attended_pairs) / ranks.size
         metrics = {
             **report.losses,
             **({} if grad_norm is None else {"grad_norm": float(grad_norm)}),

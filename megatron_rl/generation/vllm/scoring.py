@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from megatron_rl.calls import branches_of
 from megatron_rl.errors import Outage
 from megatron_rl.generation.loops import Background
 from megatron_rl.generation.vllm.server import ATTEMPTS, ErrorReply, Fault, Server, pause_after
@@ -36,10 +37,14 @@ class RemoteScorer:
         self._background.close()
 
     async def _score(self, rollout: Rollout, servers: list[Server], slots: asyncio.Semaphore) -> np.ndarray:
-        async with slots:
-            # The last token is scored as part of the prompt, and vLLM insists on room for one more.
-            logprobs = await self._ask(rollout.prompt_tokens + rollout.response_tokens, rollout.images, servers)
-        response = np.array(logprobs[len(rollout.prompt_tokens) - 1 :], dtype=np.float32)
+        tokens = np.array(rollout.prompt_tokens + rollout.response_tokens)
+        by_place = np.zeros(len(tokens), np.float32)
+        for branch in branches_of(rollout):
+            places = np.concatenate([np.arange(run.start, run.stop) for run in branch.path])
+            async with slots:
+                # The last token is scored as part of the prompt, and vLLM insists on room for one more.
+                by_place[places[1:]] = await self._ask(tokens[places].tolist(), rollout.images, servers)
+        response = by_place[len(rollout.prompt_tokens) :]
         return response if rollout.loss_mask is None else response[np.array(rollout.loss_mask, dtype=bool)]
 
     async def _ask(self, tokens: list[int], images: Sequence[Image], servers: list[Server]) -> list[float]:
