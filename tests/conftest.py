@@ -30,6 +30,13 @@ def data():
     return DATA
 
 
+@pytest.fixture(scope="session")
+def bubblewrap():
+    """Where it is installed, a failure to start fails the test."""
+    if not shutil.which("bwrap"):
+        pytest.skip("bubblewrap is not installed")
+
+
 @pytest.fixture(scope="module")
 def scorer():
     with Scorer(2) as scorer:

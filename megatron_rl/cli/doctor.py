@@ -16,6 +16,8 @@ import megatron_rl
 from megatron_rl.device import backend, machine
 from megatron_rl.device.gpu import kernel_choice, kernels, transformer_engine
 from megatron_rl.errors import UserError
+from megatron_rl.rewards.sandbox import Limits
+from megatron_rl.rewards.sandbox.bubblewrap import Bubblewrap
 from megatron_rl.runtime.command import Parser, mistakes_exit_2
 from megatron_rl.runtime.launch import check_megatron_version
 
@@ -82,6 +84,7 @@ def _kernels() -> Iterator[tuple[str, str]]:
 
 
 def _features() -> Iterator[tuple[str, str]]:
+    yield "code sandbox", Bubblewrap().lack(Limits()) or "ready: bubblewrap"
     if not machine.has_gpu():
         yield "need a GPU", "Transformer Engine, FP8, CUDA graphs, flash-attn and unified memory"
         return
