@@ -33,11 +33,17 @@ fi
 echo "installing into .venv ($(.venv/bin/python --version))"
 "$uv" pip install --quiet --python .venv/bin/python --constraint constraints.txt --editable '.[dev]'
 
+# One of reasoning-gym's dependencies is built from C, and nothing else here needs a compiler.
+"$uv" pip install --quiet --python .venv/bin/python --constraint constraints.txt reasoning-gym ||
+  echo "warning: could not install reasoning-gym, which needs a C compiler; its tests will be skipped" >&2
+
 # Transformer Engine's Python half, for tests/te_on_cpu. It stays off the path: without its libraries it fails to import.
 "$uv" pip install --quiet --python .venv/bin/python --constraint constraints.txt --no-deps --compile-bytecode \
   --target .venv/transformer-engine transformer-engine
 
 # Cache the bytecode of what training imports. Where Python may not write it, every start compiles it again.
 PYTHONDONTWRITEBYTECODE='' .venv/bin/python -W ignore -c '
-import datasets, megatron_rl.config.assemble, megatron_rl.rewards.math_answers, torch.utils.tensorboard
-from transformers import AutoTokenizer, LlamaForCausalLM' 2>.venv/first-import.log || { cat .venv/first-import.log >&2; exit 1; }
+import contextlib, datasets, megatron_rl.config.assemble, megatron_rl.rewards.math_answers, torch.utils.tensorboard
+from transformers import AutoTokenizer, LlamaForCausalLM
+with contextlib.suppress(ImportError):
+    import reasoning_gym' 2>.venv/first-import.log || { cat .venv/first-import.log >&2; exit 1; }

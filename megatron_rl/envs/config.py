@@ -10,13 +10,17 @@ from megatron_rl.envs.command import CommandAgent
 from megatron_rl.envs.dataset import DatasetAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.envs.presets import PRESETS
+from megatron_rl.envs.reasoning_gym import ReasoningGymAgent
 from megatron_rl.envs.yaml_file import read_yaml
 from megatron_rl.errors import UserError, describe, located, suggestion
 from megatron_rl.keys import checked
 from megatron_rl.loading import is_import_path, load_object
 
 _ENTRY_KEYS = {"agent_type": str, "agent_args": dict, "weight": float, "evaluation_only": bool}
-_AGENTS: dict[str, type[Agent]] = {"DatasetAgent": DatasetAgent, "CommandAgent": CommandAgent, **PRESETS}
+_AGENTS: dict[str, type[Agent]] = {
+    **{kind.__name__: kind for kind in (DatasetAgent, CommandAgent, ReasoningGymAgent)},
+    **PRESETS,
+}
 _MEGATRON_MODULES = ("examples.rl.", "megatron.rl.")
 _REFUSED = ("RemoteAgent", "NemoGymAgent")
 
