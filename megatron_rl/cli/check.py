@@ -17,8 +17,10 @@ from megatron_rl.envs.config import load_environments
 from megatron_rl.envs.images import MARK
 from megatron_rl.envs.layouts import value_at
 from megatron_rl.envs.prompting import Tokenizer
+from megatron_rl.envs.reasoning_gym import ReasoningGymAgent
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.builtin import VERIFIERS
+from megatron_rl.rewards.code_tests import read_tests
 from megatron_rl.rewards.judge import Judge, JudgeClient
 from megatron_rl.rewards.reward import Reward
 from megatron_rl.rewards.rubric import Rubric
@@ -29,7 +31,7 @@ from megatron_rl.runtime.command import Parser, load_tokenizer, mistakes_exit_2,
 from megatron_rl.runtime.console import one_line
 
 _ROWS_FOR_LENGTHS = 2000
-_SHOWN_CHARACTERS = 2000
+_SHOWN_CHARACTERS, _TRIED_CHARACTERS = 2000, 20_000
 _FORMS = ("\\boxed{%s}", "<answer>%s</answer>", "%s", "#### %s")
 _WRONG = "-918273645"
 
@@ -70,7 +72,8 @@ def main() -> None:
                 agent = entry.agent
                 use = f"{entry.weight / total:.0%} of the training prompts" if entry.weight else "evaluation only"
                 print(one_line(f"{agent.env_id}: {type(agent).__name__}, {use}"))
-                prompts = _sample(agent, entry.weight > 0, max(args.rows, _ROWS_FOR_LENGTHS))
+                is_slow = isinstance(agent, ReasoningGymAgent)  # some tasks search for each puzzle
+                prompts = _sample(agent, entry.weight > 0, args.rows if is_slow else max(args.rows, _ROWS_FOR_LENGTHS))
                 _show_data(agent, prompts, tokenizer)
                 if agent.rubric.rewards:
                     _show("correct", agent.rubric.describe_verifiers())
@@ -132,7 +135,8 @@ def _try_gold_answers(agent: Agent, prompts: Sequence[Prompt], scorer: Scorer) -
     for reward in agent.rubric.rewards.values():
         alone = Rubric({reward.name: dataclasses.replace(reward, judge=None, weight=1.0)}, {})
         routed = [prompt for prompt in prompts if reward in agent.rubric.route(prompt.source)]
-        futures = [scorer.submit(alone, prompt, _attempts(agent, prompt)) for prompt in routed]
+        attempts = ([_idle_program()] if reward.runs_code else _attempts(agent, prompt) for prompt in routed)
+        futures = [scorer.submit(alone, *pair) for pair in zip(routed, attempts, strict=True)]
         groups = [future.result() for future in futures]
         if reward.path != VERIFIERS["judge"]:
             yield _trial(reward, routed, groups)
@@ -156,10 +160,15 @@ def _attempts(agent: Agent, prompt: Prompt) -> list[Rollout]:
     as_stored = value_at(prompt.columns, split.layout.answer) if split else None
     gold = _WRONG if prompt.gold is None else prompt.gold
     texts = [*(form % (gold,) for form in _FORMS), str(gold if as_stored is None else as_stored)]
+    texts = [text[-_TRIED_CHARACTERS:] for text in texts]  # a program's tests may take megabytes
     texts += [form % _WRONG for form in _FORMS]
     tokenizer = agent.prompting.tokenizer
     ids = [tokenizer.encode_piece(text, special=False) if tokenizer else list(text.encode()) for text in texts]
     return [Rollout([], tokens, finish_reason="stop", response=text) for text, tokens in zip(texts, ids, strict=True)]
+
+
+def _idle_program() -> Rollout:
+    return Rollout([], [], finish_reason="stop", response="pass")
 
 
 def _trial(reward: Reward, prompts: Sequence[Prompt], groups: Sequence[Sequence[Rollout]]) -> Trial:
@@ -173,6 +182,12 @@ def _trial(reward: Reward, prompts: Sequence[Prompt], groups: Sequence[Sequence[
     if not scores:
         return Trial(f"{name} applies to none of {len(groups)} rows", f"reward {name} returned None for every row")
     tried = [(prompt, group) for prompt, group in zip(prompts, groups, strict=True) if prompt.gold is not None]
+    if reward.runs_code:  # its gold answers are tests, and no program to try
+        tests = sum(len(read_tests(prompt.gold)) for prompt, _ in tried)
+        idle = [prompt for prompt, group in tried if group[0].correct]
+        doubt = f"a program that does nothing passes the tests of row {idle[0].row + 1}" if idle else report or None
+        found = f"{name} has a sandbox, and {tests:,} tests in {len(tried)} rows"
+        return Trial(f"{found}; a program that does nothing passes {len(idle)} rows", doubt)
     if reward.role == "shaping" or not tried:
         why = "it judges no answer" if tried or reward.role == "shaping" else "there is no gold answer to try"
         return Trial(f"{name} runs, with a mean of {fmean(scores):.3g} on made-up responses; {why}", report or None)

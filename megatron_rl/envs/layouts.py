@@ -12,6 +12,7 @@ from typing import Any
 from megatron_rl.envs.images import MARK
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.rewards.answers import gold_in
+from megatron_rl.rewards.code_tests import holds_tests
 from megatron_rl.rollout import Messages, Row
 
 PROMPT_COLUMNS = ("prompt", "question", "problem")
@@ -129,7 +130,7 @@ class Layout:
     def gold(self, row: Row) -> object:
         value = value_at(row, self.answer)
         value = as_text(value[0] if isinstance(value, list) and len(value) == 1 else value)
-        return (gold_in(value) or None) if isinstance(value, str) else value
+        return (gold_in(value) or None) if isinstance(value, str) and not holds_tests(value) else value
 
     def data_source(self, row: Row) -> str | None:
         if self.source is None:

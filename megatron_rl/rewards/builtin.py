@@ -12,6 +12,7 @@ VERIFIERS = {
     "marked_math": "megatron_rl.rewards.math_answers:marked_math",
     "exact_match": f"{__name__}:exact_match",
     "countdown": f"{__name__}:countdown",
+    "code": "megatron_rl.rewards.code:code",
     "judge": f"{__name__}:left_to_the_judge",
 }
 SHAPING = {"format": f"{__name__}:well_formed", "length": f"{__name__}:length"}

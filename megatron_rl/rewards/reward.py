@@ -14,6 +14,7 @@ from megatron_rl.loading import is_import_path, load_object
 from megatron_rl.rewards.answers import count_words
 from megatron_rl.rewards.builtin import SHAPING, VERIFIERS
 from megatron_rl.rewards.call import TRL_HELPERS, VERL_ARGUMENTS
+from megatron_rl.rewards.code_tests import read_tests
 from megatron_rl.rewards.judge import Judge
 from megatron_rl.rewards.verdict import Verdict
 
@@ -32,6 +33,7 @@ _VERL_FORMS = {"solution_str": VERL_ARGUMENTS, "solution_strs": tuple(f"{name}s"
 _VERLS_THRESHOLD = 0.5  # its functions commonly give 0.1 for a wrong answer in the right form
 _BUILTIN = VERIFIERS | SHAPING
 _SECONDS_FOR_A_RESPONSE, _SECONDS_FOR_A_GROUP = 10.0, 60.0
+_SECONDS_FOR_A_SANDBOX = 900.0  # beside the program's own time: starts, queues and retries
 _LONGEST_GOLD = 500
 _NOT_A_USERS = ("/lib/python", str(Path(__file__).parent.parent))
 
@@ -81,6 +83,11 @@ class Reward:
                 raise UserError("correct_above goes only with a verifier; remove it, or verifier: false")
             if name == "judge" and "judge" not in keys:
                 raise UserError("it needs a judge, as in {judge: {urls: [http://127.0.0.1:8000/v1], model: NAME}}")
+            timeout = keys.get("timeout", _SECONDS_FOR_A_RESPONSE if name in _BUILTIN else _SECONDS_FOR_A_GROUP)
+            if path == VERIFIERS["code"]:  # it keeps the time itself, or a slow program would go unscored
+                options["timeout"] = keys.get("timeout", signature.parameters["timeout"].default)
+                last_test = options.get("seconds", signature.parameters["seconds"].default)
+                timeout = options["timeout"] + last_test + _SECONDS_FOR_A_SANDBOX
             is_verls = not _VERL_FORMS.keys().isdisjoint(signature.parameters)
             reward = cls(
                 name=keys.get("name", name.replace(":", ".").rpartition(".")[2]),
@@ -88,7 +95,7 @@ class Reward:
                 folder=folder,
                 signature=signature,
                 weight=keys.get("weight", 1.0),
-                timeout=keys.get("timeout", _SECONDS_FOR_A_RESPONSE if name in _BUILTIN else _SECONDS_FOR_A_GROUP),
+                timeout=timeout,
                 role="verifier" if verifies else "shaping" if name in SHAPING or "verifier" in keys else "plain",
                 options=options,
                 judge=Judge.of(keys["judge"]) if "judge" in keys else None,
@@ -106,6 +113,10 @@ class Reward:
     @functools.cached_property
     def is_builtin(self) -> bool:
         return self.path in _BUILTIN.values()
+
+    @functools.cached_property
+    def runs_code(self) -> bool:
+        return self.path == VERIFIERS["code"]
 
     @functools.cached_property
     def verl_arguments(self) -> tuple[str, ...]:
@@ -154,6 +165,9 @@ class Reward:
 
     def check_gold(self, gold: object) -> None:
         """A built-in reward would score every response 0 against a structure, or a whole worked solution."""
+        if self.runs_code and gold is not None:
+            read_tests(gold)
+            return
         is_short = gold is None or (type(gold) is str and len(gold) <= _LONGEST_GOLD)
         if not is_short and self.is_builtin and self.needs_gold:
             raise UserError(
