@@ -65,15 +65,23 @@ def test_megatron_accepts_the_recipe(out, tmp_path, recipe, ranks, config):
 
 
 @pytest.mark.parametrize(("recipe", "ranks"), [("oreal/oreal-7b.sh", 32), ("prime/prime-7b.sh", 8)])
-def test_the_published_recipes_are_accepted(out, tmp_path, recipe, ranks):
+def test_the_published_recipes_are_accepted(out, tmp_path, request, recipe, ranks):
     """With Qwen2.5-7B's architecture, and local files in place of the Hub's."""
+    if recipe.startswith("prime"):
+        request.getfixturevalue("bubblewrap")
     examples = shutil.copytree(EXAMPLES, tmp_path / "examples")
     rows = write_lines(tmp_path / "rows.jsonl", [{"question": "1 + 1?", "gold_answer": "2", "pass_rate": 0}] * 1000)
     env = examples / "oreal" / "env.yaml"
     env.write_text(
         env.read_text().replace("internlm/OREAL-RL-Prompts", str(rows)).replace("{instr", f"{{dataset: {rows}, instr")
     )
-    datasets.Dataset.from_list(read_lines(rows)).to_parquet(examples / "prime" / "math.parquet")
+    golds = {"numina_olympiads": "2", "taco": json.dumps({"inputs": ["1 1"], "outputs": ["2"]})}
+    chat = [{"role": "user", "content": "1 + 1?"}]
+    eurus = [{"data_source": name, "prompt": chat, "reward_model": {"ground_truth": golds[name]}} for name in golds]
+    for split in ("train", "validation"):
+        datasets.Dataset.from_list(eurus * 300).to_parquet(tmp_path / "eurus" / f"{split}.parquet")
+    env = examples / "prime" / "env.yaml"
+    env.write_text(env.read_text().replace("PRIME-RL/Eurus-2-RL-Data", str(tmp_path / "eurus")))
     model = architecture_only(tmp_path / "model", QWEN2_7B)
     run = command(out, *recipe_flags(examples / recipe, tmp_path), "--hf-model", model, f"--rl-dry-run {ranks}")
     assert "accepted" in run.out and run.err == ""

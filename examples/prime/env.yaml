@@ -1,6 +1,10 @@
-# PRIME's prompts are in verl's layout. They include coding problems, whose verifier has to execute the model's
-# programs in a sandbox. This package runs no model text, so this file takes a local copy with the math rows alone:
-#   datasets.load_dataset("PRIME-RL/Eurus-2-RL-Data", split="train").filter(
-#       lambda row: row["ability"] == "math").to_parquet("math.parquet")
+# PRIME's math and programming problems, in verl's layout. Programs run under bubblewrap, or with a sandbox_url on a
+# SandboxFusion server: see docs/sandbox.md.
 - agent_type: DatasetAgent
-  agent_args: {env_id: eurus, dataset: math.parquet, hold_out: 512, rewards: [math]}
+  agent_args:
+    env_id: eurus
+    dataset: PRIME-RL/Eurus-2-RL-Data
+    eval_split: validation
+    skip_broken_rows: true  # such as a problem with no tests; nobody can correct a row on the Hub
+    rewards: [math, {function: code, seconds: 5}]
+    routes: {apps: [code], codecontests: [code], codeforces: [code], taco: [code], "*": [math]}

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # PRIME-7B's published settings, laid out for one node of eight 80 GB GPUs. Not yet run on a GPU.
-# The number of steps is this recipe's own, and env.yaml says how to get the data.
+# The number of steps is this recipe's own. Every node needs the sandbox that env.yaml names.
 # This is one rank's command, and extra flags override its own:
 #   launch/local.sh examples/prime/prime-7b.sh
 set -euo pipefail
