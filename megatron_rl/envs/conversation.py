@@ -46,7 +46,10 @@ class ChatStyle:
     def format(self) -> Format:
         if not tool_calls.shows_tools(self.prompting):
             self.warn("the tools do not reach the prompt; set a chat_template that shows tools")
-        return self.given_format or tool_calls.format_of(self.prompting)
+        assert self.prompting.tokenizer is not None
+        chosen = self.given_format or tool_calls.format_of(self.prompting)
+        chosen.check(self.prompting.tokenizer)
+        return chosen
 
     def schemas(self, tools: Sequence[Tool] | None) -> list[Schema]:
         if not isinstance(tools, list | tuple | None) or len(tools or ()) > _MOST_TOOLS:

@@ -1,5 +1,6 @@
 """Reading the tool calls in a model's reply. transformers parses them; this says by which format, and what is wrong."""
 
+import contextlib
 import json
 import re
 from dataclasses import dataclass
@@ -39,6 +40,11 @@ class Format:
     """transformers' `response_template`."""
     mark: re.Pattern[str] | None = None
     """For a built-in format, what begins a call. These read the text after the reasoning, and others the whole turn."""
+
+    def check(self, tokenizer: Tokenizer) -> None:
+        """A template that transformers cannot use is the user's mistake, and must not pass for the model's."""
+        with contextlib.suppress(MalformedCall):
+            Format(self.template).read(tokenizer, "", "", [])
 
     def read(self, tokenizer: Tokenizer, text: str, prefix: str, tools: list[Schema]) -> Parsed:
         if self.mark is not None and not self.mark.search(text):
@@ -81,7 +87,8 @@ def _depth(value: object) -> int:
 
 
 def _built_in(mark: str, **calls: object) -> Format:
-    fields = {"tool_calls": {"repeats": True, **calls}, "content": {"content_args": {"strip": False}, "join": ""}}
+    content = {"content_args": {"strip": False}, "repeats": True, "join": ""}
+    fields = {"tool_calls": {"repeats": True, **calls}, "content": content}
     return Format({"start_anchor_pattern": r"\A", "fields": fields}, re.compile(mark))
 
 

@@ -107,9 +107,14 @@ class PromptTokenizer:
     def parse(self, text: str, template: dict[str, Any], prefix: str, tools: list[dict[str, Any]]) -> dict[str, Any]:
         try:
             from transformers.utils.chat_parsing import parse_response
+            from transformers.utils.chat_parsing.response_templates import load_response_template
+
+            loaded = load_response_template(template)
         except ImportError:
             raise UserError("this transformers parses no tool calls; run: pip install --upgrade transformers") from None
-        return parse_response(text, template, prefix=prefix, tools=tools)
+        except (ValueError, TypeError, KeyError) as error:
+            raise UserError(f"transformers cannot use the response_template ({error!s:.200}); correct it") from None
+        return parse_response(text, loaded, prefix=prefix, tools=tools)
 
     def tool_schema(self, function: Callable[..., object]) -> dict[str, Any]:
         try:
