@@ -29,7 +29,8 @@ def compared(tmp_path_factory):
     good = [step(n, envs=envs, reward_mean=n / 40) | {"env/code/reward_mean": -n} for n in range(1, 31)]
     good = [{"iteration": 0} | scores("sums", 0.2), *good[:-1], good[-1] | scores("sums", 0.8)]
     bad = [step(n, seed=1, kl_term=0, cut_off_share=0.9, entropy=None if n == 7 else 1) for n in range(1, 21)]
-    turns = [{"role": "assistant", "content": "6*7="}, {"role": "tool", "content": "42"}]
+    turns = [{"role": "assistant", "content": "6*7="}, {"role": "tool", "content": "42", "is_error": True}]
+    turns.append({"role": "assistant", "content": "", "branch": 1, "tool_calls": [{"function": {"name": "add"}}]})
     rollouts = [
         *(rollout(0, 1, advantage=0) for _ in range(2)),
         rollout(1, 0, finish_reason="length", response="a" * 5000),

@@ -170,6 +170,6 @@ def test_a_ledger_cut_at_any_byte_gives_its_whole_records(tmp_path):
     assert encode_group(bank.take(5, 1)) == encode_group(group(1)) and bank.scan(6) == {}
     path.write_bytes(whole.replace(b'{"group": 0', bytes(11)))  # a lost node can leave a hole
     assert list(bank.scan(0)) == [(5, 1)] and "line 2 is damaged" in warnings[-1]
-    path.write_bytes(whole.replace(b'"format": 1', b'"format": 2'))
+    path.write_bytes(whole.replace(b'"format": 2', b'"format": 3'))
     with pytest.raises(UserError, match="upgrade megatron_rl"):
         bank.scan(0)

@@ -206,6 +206,28 @@ def test_episodes_replays_and_rollouts_in_any_order(out, shown):
     assert sum(len(message["text"] + message.get("end", "")) for message in response["messages"]) == 400
 
 
+def test_an_agents_turns_tool_calls_and_branches(out, shown):
+    call = {"id": "call00000", "type": "function", "function": {"name": "add", "arguments": {"a": 1}}}
+    turns = [
+        {"role": "assistant", "content": "Adding.", "tool_calls": [call]},
+        {"role": "tool", "name": "add", "tool_call_id": "call00000", "content": "b is missing", "is_error": True},
+        {"role": "user", "content": "Summarise.", "branch": 1},
+        {"role": "assistant", "content": "It failed.", "branch": 1},
+    ]
+    calls = [{"prompt_tokens": [5], "response_tokens": [6, 2]}, {"prompt_tokens": [7], "response_tokens": [2]}]
+    written = {"group": 1, "calls": calls, "reward": 0}
+    write_run(out, [], rollouts_1=[rollout(0, 1, turns=turns, turn_rewards=[-0.5, 0]), written])
+    (played,), (replayed,) = (group["responses"] for group in shown(out)[0]["files"][0]["groups"])
+    assert [played[name] for name in ("turns", "toolCalls", "toolErrors", "branches")] == [2, 1, 1, 2]
+    assert played["messages"] == [
+        {"role": "assistant", "text": 'Adding.\n→ add({"a": 1})', "turn": "1", "reward": "-0.5"},
+        {"role": "tool", "text": "b is missing", "name": "add", "error": True},
+        {"role": "user", "text": "Summarise.", "branch": "1"},
+        {"role": "assistant", "text": "It failed.", "turn": "2", "branch": "1"},
+    ]
+    assert (replayed["turns"], replayed["tokens"], replayed["messages"][0]["text"]) == (2, 3, "6 2 2")
+
+
 def test_a_run_that_is_killed_at_any_byte_of_a_write(out, shown):
     first, old = json.dumps(step(1)) + "\n", json.dumps({"iteration": 2, "grad_norm": 1}) + "\n"
     new = json.dumps(json.loads(old) | scores("a", 0.5)) + "\n"

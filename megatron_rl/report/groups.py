@@ -1,5 +1,6 @@
 """A sample of a run's rollout files, of a bounded size, with their text."""
 
+import itertools
 import json
 import math
 import re
@@ -26,10 +27,16 @@ _GROUP = re.compile(r'\{"format": \d+, "group": (\d+),')
 _SHORTEST_MESSAGE, _LONGEST_LABEL = 100, 200
 # The page shows whatever it can, so this asks less of a line than a replay does.
 _LIST = Kind("a list", core_schema.list_schema())
+_CALL = core_schema.typed_dict_schema(
+    {name: core_schema.typed_dict_field(_LIST.schema) for name in ("prompt_tokens", "response_tokens")}
+)
+_SHOWN_OTHERWISE = ("role", "content", "inline", "branch", "is_error", "name", "tool_call_id", "turn", "reward")
 _LINE = Validator(
     {
         "group": Kind("a whole number or a name", core_schema.is_instance_schema((int, str))),
         **dict.fromkeys(("prompt_tokens", "response_tokens", "loss_mask", "turns", "images"), _LIST),
+        **dict.fromkeys(("call_spans", "turn_rewards"), _LIST),
+        "calls": Kind("a list of calls", core_schema.list_schema(_CALL)),
         "rewards": Kind("an object", core_schema.dict_schema()),
     },
     required=["group"],
@@ -119,12 +126,19 @@ def _group(record: JsonObject, characters: int) -> Shown:
 
 def _response(record: JsonObject, group: Shown, characters: int) -> Shown:
     tokens, mask = record.get("response_tokens") or [], record.get("loss_mask") or []
-    prompt, turns = _prompt(record, characters), record.get("turns") or []
+    prompt, turns, calls = _prompt(record, characters), _turns(record), record.get("calls") or []
+    tokens = tokens or [token for call in calls for token in call["response_tokens"]]
+    said = [turn for turn in turns if isinstance(turn, dict)]
+    tool_calls = [each for turn in said if isinstance(each := turn.get("tool_calls"), list)]
     return {
         "reward": number(record.get("reward"), "reward"),
         "advantage": rounded(number(record.get("advantage"), "advantage")),
         "scores": [[_label(name), number(score, name)] for name, score in (record.get("rewards") or {}).items()],
-        "tokens": mask.count(1) if turns and mask else len(tokens),
+        "tokens": mask.count(1) if (turns or record.get("call_spans")) and mask else len(tokens),
+        "turns": sum("turn" in turn for turn in said) or len(calls or record.get("call_spans") or []),
+        "toolCalls": sum(map(len, tool_calls)),
+        "toolErrors": sum(bool(turn.get("is_error")) for turn in said),
+        "branches": len({_label(turn.get("branch") or 0) for turn in said}),
         "correct": record.get("correct") is True,
         "cutOff": record.get("finish_reason") == "length",
         "dropped": record.get("kept") is False,
@@ -132,6 +146,16 @@ def _response(record: JsonObject, group: Shown, characters: int) -> Shown:
         "prompt": None if prompt == group["prompt"] else prompt,
         "messages": _messages(turns or record.get("response"), tokens, characters),
     }
+
+
+def _turns(record: JsonObject) -> list[object]:
+    """The model's own get their number, and their reward if they have one."""
+    numbers, rewards, turns = itertools.count(1), iter(record.get("turn_rewards") or []), []
+    for turn in record.get("turns") or []:
+        is_the_models = isinstance(turn, dict) and turn.get("role") == "assistant"
+        own = {"turn": next(numbers), "reward": number(next(rewards, None), "turn_rewards")} if is_the_models else {}
+        turns.append(turn | own if own else turn)
+    return turns
 
 
 def _summarised(group: Shown, limit: int) -> Shown:
@@ -149,7 +173,8 @@ def _summarised(group: Shown, limit: int) -> Shown:
 
 
 def _prompt(record: JsonObject, characters: int) -> list[Shown]:
-    return _messages(record.get("prompt"), record.get("prompt_tokens") or [], characters)
+    first = (record.get("calls") or [record])[0]
+    return _messages(record.get("prompt"), first.get("prompt_tokens") or [], characters)
 
 
 def _messages(content: object, tokens: list[object], characters: int) -> list[Shown]:
@@ -159,16 +184,18 @@ def _messages(content: object, tokens: list[object], characters: int) -> list[Sh
     if not (isinstance(content, list) and all(isinstance(message, dict) for message in content)):
         return [_message("", content, characters)]
     half = max(1, characters // _SHORTEST_MESSAGE // 2)
-    pairs = [(_label(message.get("role")), _said(message)) for message in content]
+    pairs = [(_label(message.get("role")), _said(message), _notes(message)) for message in content]
     if (extra := len(pairs) - 2 * half) > 0:
-        pairs[half:-half] = [(f"{extra:,} left out (--characters)", "")]
+        pairs[half:-half] = [(f"{extra:,} left out (--characters)", "", {})]
     share, left = characters, characters
-    for place, length in enumerate(sorted(len(text) for _, text in pairs)):  # what short ones leave goes to long ones
+    for place, length in enumerate(
+        sorted(len(text) for _, text, _ in pairs)
+    ):  # what short ones leave goes to long ones
         share = left // (len(pairs) - place)
         if length > share:
             break
         left -= length
-    return [_message(role, text, share) for role, text in pairs]
+    return [_message(role, text, share) | notes for role, text, notes in pairs]
 
 
 def _said(message: JsonObject) -> str:
@@ -176,8 +203,22 @@ def _said(message: JsonObject) -> str:
     content = message.get("content") or ""
     if isinstance(content, list) and all(isinstance(part, dict) for part in content):
         content = "".join(_text(part.get("text", f"[{part.get('type')}]")) for part in content)
-    rest = {name: value for name, value in message.items() if value and name not in ("role", "content", "inline")}
-    return "\n".join(_text(part) for part in (content, rest) if part)
+    rest = {name: value for name, value in message.items() if value and name not in _SHOWN_OTHERWISE}
+    calls = map(_tool_call, rest.pop("tool_calls")) if isinstance(rest.get("tool_calls"), list) else ()
+    return "\n".join(_text(part) for part in (content, *calls, rest) if part)
+
+
+def _tool_call(call: object) -> str:
+    function = call.get("function") if isinstance(call, dict) else None
+    if not isinstance(function, dict):
+        return _text(call)
+    return f"→ {_label(function.get('name'))}({_text(function.get('arguments', ''))})"
+
+
+def _notes(message: JsonObject) -> Shown:
+    """What stands beside a message's role."""
+    notes = {name: _label(message[name]) for name in ("turn", "branch", "name", "reward") if message.get(name)}
+    return notes | ({"error": True} if message.get("is_error") else {})
 
 
 def _message(role: str, content: object, characters: int) -> Shown:

@@ -11,10 +11,13 @@ const FILTERS = {
 const tag = (text, tone = "plain") => el(`span.tag.${tone}`, text);
 const fileName = (file) => `${file.kind === "eval" ? "evaluation" : "training"}, step ${whole(file.step)}`;
 
-function message({ role, text, omitted, end }) {
+function message({ role, text, omitted, end, turn, branch, name, reward, error }) {
+  const notes = [name, turn && `turn ${turn}`, branch && `branch ${branch}`, reward && `reward ${reward}`];
   const gap = omitted && el("span.gap", `${counted(omitted, "character")} left out`);
-  return el(role && !["assistant", "token ids"].includes(role) ? "div.message.other" : "div.message",
-    role && el("bdi.role", role), text || gap ? el("pre", text, gap, end) : !role && el("p.quiet", "empty"));
+  const kind = role && !["assistant", "token ids"].includes(role) ? "div.message.other" : "div.message";
+  return el(branch ? `${kind}.branch` : kind,
+    role && el("bdi.role", role), notes.map((note) => note && el("bdi.note", note)), error && el("span.note.bad", "error"),
+    text || gap ? el("pre", text, gap, end) : !role && el("p.quiet", "empty"));
 }
 
 function advantageBar(advantage, largest) {
@@ -29,7 +32,10 @@ function response(each, largest, isTraining) {
     isTraining && each.advantage !== null && advantageBar(each.advantage, largest),
     each.scores.length > 1 && each.scores.map(([name, value]) => el("p.quiet", el("bdi", name), score(value))));
   const tags = el("div.tags", each.correct && tag("right", "good"), each.cutOff && tag("cut off", "warn"),
-    each.failure && tag("failed", "bad"), each.dropped && tag("filtered out"), tag(counted(each.tokens, "token")));
+    each.failure && tag("failed", "bad"), each.dropped && tag("filtered out"), tag(counted(each.tokens, "token")),
+    each.turns > 1 && tag(counted(each.turns, "turn")), each.branches > 1 && tag(`${whole(each.branches)} branches`),
+    each.toolCalls > 0 && tag(counted(each.toolCalls, "tool call")),
+    each.toolErrors > 0 && tag(counted(each.toolErrors, "tool error"), "warn"));
   return el("li.response", facts, el("div",
     each.prompt && el("div.prompt", el("h3", "Its own prompt"), each.prompt.map(message)),
     each.messages.map(message), each.failure && el("div.bad", message(each.failure))), tags);
