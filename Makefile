@@ -101,6 +101,10 @@ bench-host: setup
 bench-budget: setup
 	$(BIN)/python -W ignore -m benchmarks.budget
 
+.PHONY: bench-agents
+bench-agents: setup
+	$(BIN)/python -m benchmarks.agents
+
 bench-algorithms: setup
 	$(BIN)/python benchmarks/algorithms.py --seed $(SEED)
 

@@ -1,7 +1,7 @@
 """Makes tests/stored/format_N.tar.xz, once for each format: python -m tests.stored_runs. Old ones are never remade.
 
-It holds a PRIME run, of episodes that fork, that was signalled inside a rollout batch and then killed, with its inputs and its rollout bank,
-and what the run gives when it is left alone.
+It holds a PRIME run, of episodes that fork, that was signalled inside a rollout batch and then killed, with its
+inputs and its rollout bank, and what the run gives when it is left alone.
 """
 
 import shutil

@@ -230,8 +230,35 @@ def test_a_mistaken_call_gets_a_reply(folder, said, words):
 def test_no_reply_of_the_models_fails_an_episode(folder, form):
     rng = random.Random(form)
     pieces = [
-        *"<tool_call> </tool_call> <function=add> </function> <parameter=a> </parameter> <think> </think>".split(),
-        *'<|python_tag|> <s> {"name": "add" ,"parameters": ,"arguments": { } [ ] "a": 1e999 null ; " \\ é'.split(),
+        *[
+            "<tool_call>",
+            "</tool_call>",
+            "<function=add>",
+            "</function>",
+            "<parameter=a>",
+            "</parameter>",
+            "<think>",
+            "</think>",
+        ],
+        *[
+            "<|python_tag|>",
+            "<s>",
+            '{"name":',
+            '"add"',
+            ',"parameters":',
+            ',"arguments":',
+            "{",
+            "}",
+            "[",
+            "]",
+            '"a":',
+            "1e999",
+            "null",
+            ";",
+            '"',
+            "\\",
+            "é",
+        ],
         *("\n", "[" * 300, "9" * 200, call_of("add", a=1, b=2), '{"name": "add", "parameters": {"a": 1, "b": 2}}'),
     ]
     keys = {"tools": ["tools.py:add"], "chat_template": TEMPLATES[form], "max_tool_calling_iterations": 2, **REWARDS}

@@ -5,7 +5,6 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import re
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,12 +12,12 @@ from typing import Protocol
 from megatron_rl.calls import Call, RolloutBuilder
 from megatron_rl.envs.conversation import ChatStyle, Conversation, Message, Tool
 from megatron_rl.envs.prompting import Prompting, stop_word_in
+from megatron_rl.envs.transcript import Transcript, without_stop_word
 from megatron_rl.errors import UserError, describe
 from megatron_rl.rewards.reasoning import split_reasoning
 from megatron_rl.rewards.verdict import Failure, Score, checked_score
 from megatron_rl.rollout import Completion, FinishReason, Messages, Prompt, Rollout
 
-_CLOSER = re.compile(r"\s*(</|[})\]$`])")
 _TOKENS_AT_A_SEAM = 8
 
 type Sampler = Callable[[list[int], int, tuple[str, ...]], Awaitable[Completion]]
@@ -105,18 +104,16 @@ class Episode:
         self._builder = RolloutBuilder(self.rollout)
         self._conversation = Conversation(style or ChatStyle(prompting), prompt, self._builder.sequence)
         self._open_session, self._session = open_session, list[Session]()
-        self._turns: Messages = []
+        self._transcript = Transcript(self._builder)
         self._turn_rewards: dict[int, float] = {}
         self._calls_begun = self._sampled = self._pauses = 0
         self._is_out_of_room = self._has_ended = False
-        self._branch_ends: dict[int, int] = {}  # the place of each branch's last token → its number
         self._with_images: list[int] = []
         # Of `generate`'s sequence. Replies and appended text join it only if the model gets to read them.
         self._last_turn: int | None = None
         self._replies: Messages = []
         self._appended = ""
         self._generating = False
-        self._trailing_word: tuple[Message, str] | None = None
 
     @property
     def messages(self) -> Messages:
@@ -158,19 +155,18 @@ class Episode:
         if (question := self._conversation.ask(messages, tools, variables or {})) is None:
             raise self._too_long()
         reply = await self._call(question.encoded.tokens, max_new_tokens, self._words("chat", stop, max_new_tokens))
-        word = reply.stop_word or ""
-        in_full = reply.text if _CLOSER.match(word) else reply.text.removesuffix(word)
-        text = in_full if word in self._stop else reply.text.removesuffix(word)
+        in_full = without_stop_word(reply.text, reply.stop_word)
+        text = in_full if reply.stop_word in self._stop else reply.text.removesuffix(reply.stop_word or "")
         message, problem = self._conversation.answer(question, reply.number, reply.completion.tokens, text, reads_tools)
         said = question.encoded.opening + in_full
         turn: Message = {"role": "assistant", "content": said}
         if calls := message.get("tool_calls"):
             reasoning = said.removesuffix(split_reasoning(said)[1])
             turn |= {"content": reasoning + message["content"], "tool_calls": calls}
-        if not reply.number and question.messages != self.messages:
+        if not reply.number and question.messages != self.messages:  # the agent has a prompt of its own
             self.rollout.prompt = question.messages
         read = itertools.takewhile(lambda each: each["role"] != "assistant", reversed(question.messages))
-        self._note(reply, [*read][::-1] if reply.number else [], turn | ({"is_error": True} if problem else {}))
+        self._transcript.add([*read][::-1] if reply.number else [], turn | ({"is_error": True} if problem else {}))
         return dataclasses.replace(reply, message=message, problem=problem)
 
     def count_tokens(self, messages: Messages, tools: Sequence[Tool] | None = None) -> int:
@@ -190,7 +186,7 @@ class Episode:
         if not reply.number and reply.prompt_tokens != self.prompt.tokens:
             self.rollout.prompt = self._tokenizer.decode(tokens, special=True)
         given = [{"role": "user", "content": read}] if read else []
-        self._note(reply, given, {"role": "assistant", "content": reply.text})
+        self._transcript.add(given, {"role": "assistant", "content": reply.text})
         return reply
 
     async def generate(self, stop: str | Sequence[str] = (), max_new_tokens: int | None = None) -> Turn:
@@ -213,8 +209,8 @@ class Episode:
         elif opening or not is_first:
             text = self._seam(reply) + text
         inline = [{"role": "tool", "content": self._appended, "inline": True}] if self._appended else []
-        self._note(reply, [*self._replies, *inline], {"role": "assistant", "content": opening + text})
-        self._trailing_word = (self._turns[-1], reply.stop_word) if reply.stop_word else None
+        said = {"role": "assistant", "content": opening + text}
+        self._transcript.add([*self._replies, *inline], said, reply.stop_word)
         self._replies, self._appended, self._last_turn = [], "", reply.number
         return Turn(text, reply.completion.finish_reason, reply.stop_word, opening)
 
@@ -262,8 +258,8 @@ class Episode:
             async with asyncio.timeout(None) as self._clock:
                 self._set_clock()
                 outcome = checked_score(await script(self))
-            if not (self._turns or self._is_out_of_room):
-                outcome = Failure("never called generate()")
+            if not (self._builder.spans or self._is_out_of_room):
+                outcome = Failure("never called generate(), chat() or the endpoint")
         except (Exception, SystemExit, asyncio.CancelledError, BudgetSpent, BaseExceptionGroup) as error:
             late = f"did not go on within its episode_timeout of {self._budget.seconds} s"
             outcome = Failure(late if self._clock.expired() else describe(error))
@@ -276,16 +272,12 @@ class Episode:
         return outcome
 
     def _finish(self) -> None:
-        rollout, turns = self._builder.finish(), self._turns
+        rollout = self._builder.finish()
+        self._transcript.finish()
         if self._is_out_of_room:
             rollout.finish_reason = "length"
-        if self._trailing_word and not _CLOSER.match(word := self._trailing_word[1]):  # "\nQuestion:" is no answer
-            self._trailing_word[0]["content"] = self._trailing_word[0]["content"].removesuffix(word)
         if self._turn_rewards:
             rollout.turn_rewards = [self._turn_rewards.get(call, 0.0) for call in range(len(self._builder.spans))]
-        rollout.turns = turns if len(turns) > 1 or any(turn.keys() - {"role", "content"} for turn in turns) else None
-        is_chat = bool(rollout.forks) or any(turn["role"] != "assistant" and "inline" not in turn for turn in turns)
-        rollout.response = ("\n" if is_chat else "").join(turn["content"] for turn in turns)
 
     def _opened(self) -> Session:
         if self._open_session is None or self._has_ended:
@@ -328,14 +320,6 @@ class Episode:
         for first, version in ((0, completion.policy_version), *completion.later_versions):
             rollout.policy_versions.append((self._builder.spans[-1][0] + first, version))
         rollout.finish_reason = completion.finish_reason
-
-    def _note(self, reply: Reply, read: Messages, said: Message) -> None:
-        """Add the latest call to the turns, for people and for rewards. Those off the first branch get its number."""
-        prompt, branch = len(self.rollout.prompt_tokens), 0
-        if reply.number:
-            branch = self._branch_ends.pop(self._builder.last_parent, len(self._branch_ends))
-        self._branch_ends[prompt + self._builder.spans[-1][1] - 1] = branch
-        self._turns += [turn | {"branch": branch} if branch else turn for turn in (*read, said)]
 
     def _tokens_left(self) -> int:
         if self._has_ended or self._sampled >= self._budget.tokens:

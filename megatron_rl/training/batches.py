@@ -1,6 +1,5 @@
 """Groups, held by many ranks, to each optimizer step's bins on this one."""
 
-import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -15,19 +14,19 @@ from torch import Tensor
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device.machine import current_device
-from megatron_rl.envs.images import Vision, required
+from megatron_rl.envs.images import Vision
 from megatron_rl.models.head import Head, LogProbHead
 from megatron_rl.packing.bins import Bin, build_bin
-from megatron_rl.packing.pieces import Piece, pieces_of, work_keys
+from megatron_rl.packing.pieces import Piece
 from megatron_rl.packing.plan import Packer, Plan
 from megatron_rl.packing.shapes import SHAPE, Shape
-from megatron_rl.packing.stems import MARK, marks_of, note_stems
-from megatron_rl.rollout import Group, Image, Rollout
+from megatron_rl.packing.stems import MARK, note_stems
+from megatron_rl.rollout import Group, Rollout
 from megatron_rl.rollouts.data_cursor import Schedule
 from megatron_rl.rollouts.manager import RolloutBatch
-from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
+from megatron_rl.training.held import HeldRollouts
 
 
 @dataclass(frozen=True)
@@ -130,7 +129,7 @@ def make_batches(
 
     Every rank makes the same plan from lengths alone, and then receives only the tokens that it computes.
     """
-    held = _Held(groups, settings, ranks.rank, has_gradient, masks_cut_off)
+    held = HeldRollouts(groups, settings.packer, settings.vision, ranks.rank, has_gradient, masks_cut_off)
     tables, marks = zip(*ranks.gather((np.array(held.shapes, SHAPE), np.array(held.marks, MARK))), strict=True)
     table = np.concatenate(tables)
     table = table[np.lexsort((table["piece"], table["member"], table["group"]))]
@@ -146,69 +145,6 @@ def make_batches(
     for batch, parts in zip(batches, zip(*by_rank, strict=True), strict=True):
         batch.work = Work(*map(sum, zip(*parts, strict=True)))
     return batches
-
-
-class _Held:
-    """This rank's rollouts as pieces, and what the other ranks learn of them."""
-
-    def __init__(
-        self,
-        groups: list[Group],
-        settings: Batching,
-        rank: int,
-        has_gradient: Callable[[Rollout], bool],
-        masks_cut_off: bool,
-    ) -> None:
-        self._settings, self._rank = settings, rank
-        self._has_gradient, self._masks_cut_off = has_gradient, masks_cut_off
-        self._encoded = functools.cache(self._encode)  # equal images become one object, which travels once
-        self._pieces: dict[tuple[int, int, int], Piece] = {}
-        self.shapes: list[Shape] = []
-        self.marks: list[tuple[int, int, int, int]] = []
-        for group in groups:
-            self._add(group)
-
-    def outgoing(self, plans: list[Plan]) -> dict[int, list[tuple[Shape, Piece]]]:
-        """By the replica that computes them."""
-        outgoing = defaultdict(list)
-        for plan in plans:
-            mine = plan.forest.shapes["holder"] == self._rank
-            shapes = map(Shape._make, plan.forest.shapes[mine].tolist())
-            for shape, replica in zip(shapes, plan.replicas[mine].tolist(), strict=True):
-                outgoing[replica].append((shape, self._pieces[shape.group, shape.member, shape.piece]))
-        return outgoing
-
-    def _add(self, group: Group) -> None:
-        packer, prompts = self._settings.packer, dict[bytes, int]()
-        for member, rollout in enumerate(group.rollouts):
-            loss_tokens = 0 if self._masks_cut_off and rollout.finish_reason == "length" else rollout.loss_tokens
-            shape = Shape(group.index, member, 0, 0, 1, loss_tokens, False, bool(rollout.correct), self._rank)
-            if not (loss_tokens and self._has_gradient(rollout)):
-                self.shapes.append(shape)
-                continue
-            rollout.images = tuple(map(self._encoded, rollout.images))
-            keys = work_keys(rollout, np.array(rollout.prompt_tokens))
-            for piece in pieces_of(_for_training(rollout), packer.max_tokens if packer.share_prompts else 0):
-                prompt = keys[: piece.prompt_length]
-                if (name := prompt.tobytes()) not in prompts:
-                    prompts[name] = len(prompts)
-                    self.marks += [(group.index, prompts[name], *mark) for mark in marks_of(prompt)]
-                self._pieces[group.index, member, piece.number] = piece
-                self.shapes.append(
-                    shape._replace(
-                        prompt=prompts[name],
-                        prompt_length=len(prompt),
-                        response_length=piece.rows - len(prompt) + 1,
-                        loss_tokens=piece.loss_tokens,
-                        has_gradient=True,
-                        piece=piece.number,
-                        pieces=piece.count,
-                    )
-                )
-
-    def _encode(self, image: Image) -> Image:
-        HEARTBEAT.beat()
-        return required(self._settings.vision).encode(image)  # one from Megatron's engine has its features already
 
 
 def return_to_groups(
@@ -229,23 +165,6 @@ def _in_order(parts: list[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
         return parts[0][1]
     places, values = map(np.concatenate, zip(*parts, strict=True))
     return values[places.argsort()]
-
-
-def _for_training(rollout: Rollout) -> Rollout:
-    """Without its text and dataset row, which need not travel."""
-    return Rollout(
-        rollout.prompt_tokens,
-        rollout.response_tokens,
-        loss_mask=rollout.loss_mask,
-        logprobs=rollout.logprobs,
-        advantage=rollout.advantage,
-        routes=rollout.routes,
-        notes=rollout.notes,
-        token_notes=rollout.token_notes,
-        old_logprobs=rollout.old_logprobs,
-        images=rollout.images,
-        forks=rollout.forks,
-    )
 
 
 class PackedBatch:
