@@ -174,7 +174,8 @@ def calls_of(rollout: Rollout) -> list[Call]:
     for start, stop in spans_of(rollout):
         tokens = tree.sequence(len(rollout.prompt_tokens) + stop - 1)
         cut = len(tokens) - (stop - start)
-        logprobs, mask = (each[start:stop] if each else None for each in (rollout.logprobs, rollout.loss_mask))
+        logprobs = rollout.logprobs[start:stop] if rollout.logprobs else None
+        mask = rollout.loss_mask[start:stop] if rollout.loss_mask else None
         calls.append(Call(tokens[:cut], tokens[cut:], logprobs, mask))
     return calls
 

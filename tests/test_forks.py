@@ -261,8 +261,8 @@ def truth(model, other_model):
 
 
 STEP = (
-    "--train-iters 1 --grpo-iterations 1 --grpo-kl-beta 0.3 --rl-loss-aggregation sequence --rl-ratio-against generator "
-    f"--grpo-clamp-eps-lower 0.3 --grpo-clamp-eps-upper 0.3 {INVERTIBLE_ADAM}"
+    "--train-iters 1 --grpo-iterations 1 --grpo-kl-beta 0.3 --rl-loss-aggregation sequence "
+    f"--rl-ratio-against generator --grpo-clamp-eps-lower 0.3 --grpo-clamp-eps-upper 0.3 {INVERTIBLE_ADAM}"
 )
 SMALL_BINS = "--seq-length 64"  # which cut most rollouts into pieces
 LAYOUTS = {

@@ -13,10 +13,12 @@ from megatron_rl.rollout import Prompt
 
 PEOPLE = """
     Alice Bruno Clara David Elena Frank Grace Henry Irene James Karen Louis Maria Nina Oscar Paula Robert Sarah
-    Thomas Victor Wendy Adam Betty Carl Diana Eric Fiona George Helen Ivan Julia Kevin Laura Martin Nancy Peter""".split()  # noqa: SIM905
+    Thomas Victor Wendy Adam Betty Carl Diana Eric Fiona George Helen Ivan Julia Kevin Laura Martin Nancy Peter
+""".split()  # noqa: SIM905
 CITIES = """
     Paris London Berlin Madrid Rome Vienna Dublin Boston Chicago Denver Tokyo Cairo Sydney Toronto Moscow Athens
-    Lisbon Prague Seattle Houston Geneva Munich Milan Dallas Delhi Seoul Miami Venice Warsaw Atlanta""".split()  # noqa: SIM905
+    Lisbon Prague Seattle Houston Geneva Munich Milan Dallas Delhi Seoul Miami Venice Warsaw Atlanta
+""".split()  # noqa: SIM905
 HELD_OUT = 10
 QUESTIONS = [
     "Where does {} work?",

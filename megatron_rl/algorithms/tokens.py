@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Literal
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -69,8 +69,10 @@ class Tokens:
             {name: values[responses] for name, values in whole.notes.items()},
             {name: values[tokens] for name, values in whole.token_notes.items()},
         )
-        tensors = {name: values[tokens] for name, values in vars(self).items() if torch.is_tensor(values)}
-        return Tokens(**vars(self) | tensors | {"responses": chosen})
+        tensors: dict[str, Any] = {
+            name: values[tokens] for name, values in vars(self).items() if torch.is_tensor(values)
+        }
+        return replace(self, responses=chosen, **tensors)
 
     def kl(self, estimator: KLEstimator) -> Tensor:
         """0 without a reference."""

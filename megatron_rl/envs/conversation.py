@@ -202,7 +202,7 @@ def _normalised(messages: Messages) -> Messages:
 
 
 def _text(content: object, number: int) -> str:
-    parts = content if isinstance(content, list) else [{"text": "" if content is None else content}]
+    parts: list[Any] = content if isinstance(content, list) else [{"text": "" if content is None else content}]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise UserError(f"the content of message {number} must be text, or a list of text parts")
     return "".join(part["text"] for part in parts).encode(errors="replace").decode()  # half a surrogate pair

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from megatron_rl.envs.prompting import Prompting, Tokenizer
 from megatron_rl.errors import UserError, suggestion
+from megatron_rl.rollout import Messages
 
 type Schema = dict[str, Any]
 """A tool as chat templates take it: `{"type": "function", "function": {"name", "description", "parameters"}}`."""
@@ -148,7 +149,7 @@ def format_of(prompting: Prompting) -> Format:
     tokenizer = prompting.tokenizer
     assert tokenizer is not None
     call = {"id": "call00000", "type": "function", "function": _PROBE._asdict()}
-    chat = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
+    chat: Messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
     variables = prompting.variables | {"tools": [_PROBE_SCHEMA], "add_generation_prompt": False}
     text = tokenizer.render(chat, prompting.template, variables)
     turn = text.rpartition("?")[2]

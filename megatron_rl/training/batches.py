@@ -28,6 +28,8 @@ from megatron_rl.runtime.passes import compute_outputs
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.training.held import HeldRollouts
 
+_ALL = np.empty(0, np.int64)  # stands for the places of a rollout in one piece, which need not travel
+
 
 @dataclass(frozen=True)
 class Batching:
@@ -86,8 +88,8 @@ class Batch:
         for name, places, values in self._ranks.exchange(outgoing):
             received[name].append((places, values))
         joined = [values.to("cpu", copy=True) for values in outputs]
-        for shapes, rollouts, values in zip(self.shapes, self.rollouts, joined, strict=False):
-            by_rollout = values.split([rollout.loss_tokens for rollout in rollouts], dim=-1)
+        for shapes, rollouts, of_bin in zip(self.shapes, self.rollouts, joined, strict=False):
+            by_rollout = of_bin.split([rollout.loss_tokens for rollout in rollouts], dim=-1)
             for shape, own in zip(shapes, by_rollout, strict=False):
                 for places, part in received.get((shape.group, shape.member), ()):
                     own[..., places] = torch.from_numpy(part)
@@ -154,9 +156,9 @@ def return_to_groups(
     outgoing, received = defaultdict(list), defaultdict(list)
     for batch, by_bin in zip(batches, outputs, strict=True):
         for shape, places, values in batch.by_piece(by_bin) if ranks.reports_loss else ():
-            outgoing[shape.holder].append(((shape.group, shape.member), places if shape.pieces > 1 else None, values))
-    for name, places, values in ranks.deliver(outgoing):
-        received[name].append((places, values))
+            outgoing[shape.holder].append(((shape.group, shape.member), (places if shape.pieces > 1 else _ALL, values)))
+    for name, part in ranks.deliver(outgoing):
+        received[name].append(part)
     return {name: _in_order(parts) for name, parts in received.items()}
 
 

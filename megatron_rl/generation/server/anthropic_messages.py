@@ -100,7 +100,7 @@ class AnthropicMessage(Dialect):
                     names[block.id] = block.name
                     calls.append({"id": block.id, "function": {"name": block.name, "arguments": block.input}})
                 else:
-                    result = {"name": names.get(block.tool_use_id), "tool_call_id": block.tool_use_id}
+                    result: Json = {"name": names.get(block.tool_use_id), "tool_call_id": block.tool_use_id}
                     result |= {"content": _joined(block.content), "is_error": block.is_error or None}
                     chat.append({"role": "tool", **result})
             if texts or calls or own or not message.content:
@@ -158,6 +158,7 @@ def _events(body: Json) -> Iterator[Json]:
     unused = {"usage": body["usage"] | {"output_tokens": 0}}
     yield {"type": "message_start", "message": body | dict.fromkeys(ending) | unused | {"content": []}}
     for index, block in enumerate(body["content"]):
+        empty: Json
         if block["type"] == "tool_use":
             empty, deltas = {"input": {}}, [{"type": "input_json_delta", "partial_json": json.dumps(block["input"])}]
         else:

@@ -153,8 +153,8 @@ class Server:
         return attempt.result.result() if attempt.result.done() else None
 
     def _warn_of_unused(self, asked: Dialect, sampling: Sampling) -> None:
-        own = {"temperature": [sampling.temperature], "top_p": [sampling.top_p or 1], "top_k": [sampling.top_k]}
-        own["top_k"] += [] if sampling.top_k else [-1]
+        own: dict[str, list[float]] = {"temperature": [sampling.temperature], "top_p": [sampling.top_p or 1]}
+        own["top_k"] = [sampling.top_k, sampling.top_k or -1]
         for name, value in asked.unused().items():
             if value not in own.get(name, ()) and name not in self._warned and len(self._warned) < _MOST_WARNINGS:
                 self._warned.add(name)
