@@ -176,7 +176,7 @@ def build_model(dtype=torch.bfloat16, **layout):
 
 def train(model, algorithm, sharding):
 
-    tree = [Rollout([5] * 9, [7] * count, advantage=1.0, notes={"correct": 1.0}) for count in (4, 1, 11)]
+    tree = [Rollout([5] * 9, [count] * count, advantage=1.0, notes={"correct": 1.0}) for count in (4, 1, 11)]
     bin = build_bin([[each] for each in tree] if sharding.fixed else [tree], sharding).to(CUDA)
     model.zero_grad()
     bin.reference_logprobs = torch.zeros_like(bin.advantages)

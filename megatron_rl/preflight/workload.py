@@ -117,7 +117,9 @@ def write_rollouts(folder: Path, size: Size, lengths: list[tuple[int, list[int]]
         rollouts = []
         for group, (prompt_length, responses) in enumerate(lengths):
             shared = {"group": group, "prompt_tokens": _tokens(rng, size, prompt_length)}
-            rollouts += [shared | {"response_tokens": _tokens(rng, size, n), "reward": rng.random()} for n in responses]
+            for member, length in enumerate(responses):  # no two begin alike, so a bin shares only the prompt
+                tokens = [member, *_tokens(rng, size, length)[1:]]
+                rollouts.append(shared | {"response_tokens": tokens, "reward": rng.random()})
         (folder / f"iter_{number:07d}.jsonl").write_text("".join(json.dumps(each) + "\n" for each in rollouts))
     return folder
 
