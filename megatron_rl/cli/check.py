@@ -105,7 +105,7 @@ def _model_problems(args: argparse.Namespace) -> list[str]:
 def _sample(agent: Agent, trains: bool, limit: int) -> list[Prompt]:
     if not trains:
         return agent.eval_prompts(limit)
-    count = min(limit, len(agent.epoch_rows)) if isinstance(agent, DatasetAgent) else limit
+    count = min(limit, len(agent.epoch_rows)) if isinstance(agent, DatasetAgent) and agent.training else limit
     return [agent.train_prompt(position, 0) for position in range(count)]
 
 

@@ -110,7 +110,7 @@ def _evaluation_of(flags: Flags) -> Evaluation:
 def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int, warning: str) -> None:
     for env_id, share in mix.shares.items():
         agent = mix.agents[env_id]
-        if isinstance(agent, DatasetAgent) and share * iterations > len(agent.epoch_rows):
+        if isinstance(agent, DatasetAgent) and agent.training and share * iterations > len(agent.epoch_rows):
             steps = max(1, len(agent.epoch_rows) // share)
             flags.warn(f"{warning}: for {env_id}, --train-iters {steps}")
 

@@ -217,9 +217,8 @@ class LiveSource:
     def _trainer_state(self, iteration: int) -> TrainerState:
         """An epoch is the rows of all the datasets that are trained on."""
         mix, schedule = self._settings.mix, self._settings.schedule
-        rows = sum(
-            len(agent.epoch_rows) for agent in map(mix.agents.get, mix.shares) if isinstance(agent, DatasetAgent)
-        )
+        agents = map(mix.agents.get, mix.shares)
+        rows = sum(len(agent.epoch_rows) for agent in agents if isinstance(agent, DatasetAgent) and agent.training)
         a_step = mix.prompts_per_rollout_batch / schedule.steps_per_rollout_batch / rows if rows else 0.0
         steps = max(1, schedule.iterations)
         return TrainerState(iteration, steps, iteration * a_step, max(1, math.ceil(steps * a_step)))
