@@ -12,6 +12,7 @@ from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import ARCHITECTURE_MEGATRON_OMITS, Start
 from megatron_rl.digests import digest
 from megatron_rl.envs import Agent, DatasetAgent
+from megatron_rl.envs.ecosystems.service import ServiceAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.loading import load_object
@@ -33,6 +34,7 @@ _PLACES = """
     rl_reference_model rl_model_family rl_dry_run dataset eval_dataset
     rl_vllm_url rl_vllm_push rl_vllm_weights_dir rl_vllm_timeout rl_reference_url rl_offload_reference
     rl_inference_layers rl_peak_tflops"""
+_SERVICE_PLACES = ("url", "env_server_host_port", "python", "max_sessions", "startup_timeout")
 _TEXT_FOR_A_TOKENIZER = "What is 76 + 1?\n\n  Ça dépend: $\\frac{x_1}{2}$ 答案"
 _FILES_FOR_A_CHECKPOINT, _BYTES_FROM_A_FILE = 16, 2**16
 
@@ -110,7 +112,8 @@ def _data_digest(agent: Agent, start: Start) -> str:
 
 def _environment(entry: Entry) -> dict[str, object]:
     """As digests, since an environment's arguments may hold a secret."""
-    keys = {name: digest(value) for name, value in entry.arguments.items() if name not in _PLACES.split()}
+    places = [*_PLACES.split(), *(_SERVICE_PLACES if isinstance(entry.agent, ServiceAgent) else ())]
+    keys = {name: digest(value) for name, value in entry.arguments.items() if name not in places}
     if isinstance(entry.agent, DatasetAgent) and entry.agent.training is not None:
         keys[ORDER] = digest(entry.agent.epoch_rows.astype("<i8").tobytes())
     functions = [load_object(each.path, each.folder) for each in entry.agent.rubric.rewards.values()]

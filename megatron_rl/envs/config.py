@@ -8,6 +8,10 @@ from pathlib import Path
 from megatron_rl.envs.agent import Agent, Context
 from megatron_rl.envs.command import CommandAgent
 from megatron_rl.envs.dataset import DatasetAgent
+from megatron_rl.envs.ecosystems.nemo_gym import NemoGymAgent
+from megatron_rl.envs.ecosystems.openenv import OpenEnvAgent
+from megatron_rl.envs.ecosystems.remote import RemoteAgent
+from megatron_rl.envs.ecosystems.verifiers import VerifiersAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.envs.presets import PRESETS
 from megatron_rl.envs.reasoning_gym import ReasoningGymAgent
@@ -19,10 +23,10 @@ from megatron_rl.loading import is_import_path, load_object
 _ENTRY_KEYS = {"agent_type": str, "agent_args": dict, "weight": float, "evaluation_only": bool}
 _AGENTS: dict[str, type[Agent]] = {
     **{kind.__name__: kind for kind in (DatasetAgent, CommandAgent, ReasoningGymAgent)},
+    **{kind.__name__: kind for kind in (NemoGymAgent, OpenEnvAgent, RemoteAgent, VerifiersAgent)},
     **PRESETS,
 }
-_MEGATRON_MODULES = ("examples.rl.", "megatron.rl.")
-_REFUSED = ("RemoteAgent", "NemoGymAgent")
+_MEGATRON_MODULES = ("examples.rl.", "megatron.rl.", "nemogym2mrl.")
 
 
 def read_environments(path: Path) -> list[Entry]:
@@ -71,8 +75,6 @@ def _entry(written: object, folder: Path) -> Entry:
 def _agent_type(name: str, folder: Path) -> type[Agent]:
     if name.startswith(_MEGATRON_MODULES) or not is_import_path(name):
         short = name.replace(":", ".").rpartition(".")[2]
-        if short in _REFUSED:
-            raise UserError(f"{short} is not supported; subclass Agent, and call your service from its episode")
         if short in _AGENTS:
             return _AGENTS[short]
         if not is_import_path(name):
