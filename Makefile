@@ -64,6 +64,10 @@ test-report: setup
 test-vllm: setup
 	scripts/with_vllm.sh $(BIN)/pytest --capture no tests/on_vllm.py tests/on_vllm_images.py
 
+.PHONY: test-ecosystems
+test-ecosystems: setup
+	scripts/with_ecosystems.sh $(BIN)/pytest tests/on_ecosystems.py
+
 # The kernels' tests run whatever the checks find, since they may say why.
 test-gpu:
 	@$(IN_CHECKOUT) -m megatron_rl preflight --allow-skips --both-layers --checks $(CHECKS) $(FLAGS); status=$$?; \
