@@ -142,7 +142,7 @@ class FirstRank(Ranks):
     def __init__(self, size, said, sent):
         """`said` has the other ranks' messages for each gather, and `sent` their parts of the exchange."""
         self.rank, self.replica, self.size, self._replica_of, self.sharding = 0, 0, size, range(size), Sharding()
-        self._said, self._sent, self.bytes = iter(said), sent, Counter()
+        self._said, self._sent, self.bytes, self.leads_replica = iter(said), sent, Counter(), True
 
     def gather(self, value):
         messages = [pickle.dumps(value), *next(self._said)]

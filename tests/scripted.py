@@ -114,5 +114,6 @@ def play(agent, says, folder=None, size=1, max_length=4000, max_new_tokens=None,
 def played(*args, **keys):
     """An episode's failure, such as an assert's, would otherwise pass unseen."""
     result = play(*args, **keys)
-    assert {rollout.failure for rollout in result.rollouts} == {None}
+    failures = {rollout.failure for rollout in result.rollouts}
+    assert failures == {None}, failures
     return result

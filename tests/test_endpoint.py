@@ -1,7 +1,6 @@
 """The endpoint, with OpenAI's and Anthropic's own clients on loopback."""
 
 import asyncio
-import contextlib
 import copy
 import json
 import random
@@ -214,13 +213,20 @@ def test_limits_reach_the_client_as_errors_and_cut_the_episode_off():
     assert (len(rollout.call_spans), rollout.finish_reason, rollout.reward) == (3, "length", -2)
 
 
-def test_a_blocking_client_works_in_a_thread_and_is_told_so_outside_one(monkeypatch):
-    monkeypatch.setattr(app, "_SECONDS_TO_CALL_IT_BLOCKED", 0.5)
+@pytest.mark.parametrize("in_a_task", [False, True])
+def test_a_blocking_client_works_in_a_thread_and_is_told_so_outside_one(monkeypatch, in_a_task):
+    monkeypatch.setattr(app, "_SECONDS_TO_CALL_IT_BLOCKED", 0.3)
+
+    def agent(episode):
+        client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key, max_retries=0)
+        client.chat.completions.create(model="", messages=[user("a")])
+
+    async def blocking(episode):
+        agent(episode)
 
     async def script(episode):
-        client = openai.OpenAI(base_url=episode.base_url, api_key=episode.api_key, max_retries=0)
-        await asyncio.to_thread(client.chat.completions.create, model="", messages=[user("a")])
-        client.chat.completions.create(model="", messages=[user("b")])
+        await asyncio.to_thread(agent, episode)
+        await (asyncio.create_task(blocking(episode)) if in_a_task else blocking(episode))
 
     run = play(script, ["a"])
     assert "asyncio.to_thread" in run.rollout.failure and len(run.asked) == 1
@@ -290,8 +296,7 @@ def test_no_malformed_request_gets_a_500_or_no_answer():
                 assert (await client.request(method, path)).status_code == status
             gzipped = await client.post("/v1/messages", content=b"{}", headers={"Content-Encoding": "gzip"})
             assert gzipped.status_code == 400
-            with contextlib.suppress(httpx.WriteError):
-                assert (await client.post("/v1/messages", content=b" " * (app.MOST_BYTES + 1))).status_code == 413
+            assert (await client.post("/v1/messages", content=b" " * (app.MOST_BYTES + 1))).status_code == 413
 
     says = ["", "é", call_of("f", a=1), "<tool_call>{", '<tool_call>{"name": "f", "arguments": 1}']
     played(script, lambda prompt: rng.choice(says), max_new_tokens=10**6)
@@ -365,7 +370,12 @@ def test_a_command_as_the_agent(tmp_path, then, reward, words):
     (tmp_path / "rows.jsonl").write_text('{"prompt": "hi"}\n')
     keys = {"command": [sys.executable, "-S", "agent.py"], "dataset": "rows.jsonl", "max_processes": 1}
     run = play(
-        CommandAgent, lambda prompt: then, tmp_path, size=2, episode_timeout=2 if "sleep" in then else 60, **keys
+        CommandAgent,
+        lambda prompt: then,
+        tmp_path,
+        size=1 + (words is None),
+        episode_timeout=2 if "sleep" in then else 60,
+        **keys,
     )
     for rollout in run.rollouts:
         assert rollout.reward == reward and (words in rollout.failure if words else rollout.prompt == "hi")

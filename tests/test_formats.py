@@ -31,8 +31,11 @@ def test_a_stored_run_exports_replays_and_continues(tmp_path, version):
     run, whole = command(tmp_path / "run", *flags), Run(tmp_path / "whole", [], [], [])
     assert "checkpoint of step 1" in run.out and "change " not in run.out
     assert [line["bank/restored_groups"] for line in run.steps] == [0, 0, 2, 2]
-    known = [{name: line[name] for name in old} for line, old in zip(run.metrics, whole.metrics, strict=True)]
-    write_lines(run.folder / "metrics.jsonl", known)  # later releases may add metrics
+    # Later releases may add metrics, and a step that comes from the bank has none of the engine's.
+    names = [[name for name in line if not name.startswith("throughput/engine_")] for line in whole.metrics]
+    for each in (run, whole):
+        known = [{name: line[name] for name in own} for line, own in zip(each.metrics, names, strict=True)]
+        write_lines(each.folder / "metrics.jsonl", known)
     assert_same_record(run, whole, (*LAYOUT_DEPENDENT, "bank/", "rl/logprob_mismatch"))
     oracle.assert_same_tensors(exported(run, 4), exported(whole, 4))
 
@@ -46,7 +49,7 @@ def test_a_checkpoint_without_the_runs_state_continues_from_its_step(tmp_path):
 
 
 def test_later_formats_and_damage_are_refused_and_nothing_is_removed(tmp_path):
-    flags = unpack(FORMAT, tmp_path)
+    flags = unpack(1, tmp_path)  # it has no manifest, which would notice the damage first
     state = tmp_path / "run" / "checkpoints" / "iter_0000001" / "megatron_rl"
     for path, damage, words in (
         (state / "state.json", lambda text: json.dumps(json.loads(text) | {"format": FORMAT + 1}), "upgrade"),

@@ -1,6 +1,7 @@
 """`episode.chat`, the formats of tool calls, and TRL's contracts for tools and environments."""
 
 import asyncio
+import contextlib
 import json
 import random
 
@@ -320,10 +321,16 @@ def test_a_subclass_keeps_names_that_it_has_its_own_use_for():
     class Own(Agent):
         tools: int = 1
 
+        _toolbox = "mine"
+
         def history(self):
             return self.tools
 
+        def new_episode(self):
+            return []
+
         async def episode(self, episode):
+            episode.messages = self.new_episode()
             await episode.generate()
             return self.history()
 
@@ -334,3 +341,80 @@ def test_a_template_that_shows_no_tools_gets_a_warning(folder):
     template = TEMPLATES["qwen"].partition("{% endif %}")[2]
     run = played(Agent, ["a"], folder, tools=["tools.py:add"], chat_template=template, **REWARDS)
     assert len(run.warnings) == 1 and "do not reach the prompt" in run.warnings[0]
+
+
+async def too_long(episode):
+    with contextlib.suppress(ContextTooLong):
+        await episode.chat([user("x" * 999)])
+
+
+async def fails_after_recovering(episode):
+    await too_long(episode)
+    raise KeyError("a bug")
+
+
+async def finishes_after_recovering(episode):
+    await episode.chat(episode.messages)
+    await too_long(episode)
+    return 1
+
+
+async def overflows_beside_another_call(episode):
+    async with asyncio.TaskGroup() as tasks:
+        for text in ("x" * 999, "y"):
+            tasks.create_task(episode.chat([user(text)]))
+
+
+@pytest.mark.parametrize(
+    ("script", "reward", "finish_reason"),
+    [
+        (fails_after_recovering, None, None),
+        (finishes_after_recovering, 1, "stop"),
+        (overflows_beside_another_call, -1, "length"),
+    ],
+)
+def test_only_a_want_of_room_that_ends_the_episode_cuts_it_off(script, reward, finish_reason):
+    rollout = play(script, lambda prompt: "a", max_length=99, cut_off_reward=-1).rollout
+    assert (rollout.reward, rollout.finish_reason, bool(rollout.failure)) == (reward, finish_reason, reward is None)
+
+
+def test_cut_off_reward_also_holds_when_the_tokens_end_inside_a_turn(folder):
+    keys = {"columns": {"start": 7}, "environment_factory": "tools.py:Counter", "max_new_tokens": 5}
+    assert played(Agent, ["a long answer"], folder, **keys).rollout.reward == 7
+    assert played(Agent, ["a long answer"], folder, cut_off_reward=-1, **keys).rollout.reward == -1
+
+
+def test_a_discarded_call_is_neither_trained_on_nor_graded():
+    async def script(episode):
+        await episode.chat(episode.messages)
+        await episode.chat([user("again")], max_new_tokens=1)
+        episode.discard(-1)
+
+    rollout = played(script, ["right", "wrong"]).rollout
+    assert (rollout.final_turn, rollout.finish_reason, rollout.loss_tokens) == ("right", "stop", 6)
+
+
+@pytest.mark.parametrize(
+    ("form", "said", "is_mistaken"),
+    [
+        ("qwen-xml", "<tool_call><function=add><parameter=a>1</parameter><parameter=b>2</function></tool_call>", True),
+        ("qwen-xml", '<tool_call>\n<function=add>\n{"a": 1}', True),
+        ("llama", '{"name": "add", "parameters": {"a": ', True),
+        ("llama", '{"name": "Alice", "age": 3}', False),
+    ],
+)
+def test_half_a_call_is_a_mistake_and_plain_json_is_none(folder, form, said, is_mistaken):
+    keys = {"tools": ["tools.py:add"], "chat_template": TEMPLATES[form], **REWARDS}
+    rollout = played(Agent, [said, "sorry"], folder, **keys).rollout
+    assert rollout.final_turn == ("sorry" if is_mistaken else said)
+    assert not any("tool_calls" in turn for turn in rollout.turns or ())
+
+
+def test_tools_that_an_episode_would_not_run_are_refused(folder):
+    class Wrapping(Agent):
+        async def episode(self, episode):
+            return await super().episode(episode)
+
+    assert results(played(Wrapping, [call_of("add", a=1, b=2), "3"], folder, tools=["tools.py:add"]).rollout) == ["3"]
+    with pytest.raises(UserError, match="would not run these tools"):
+        play(too_long, [], folder, tools=["tools.py:add"])

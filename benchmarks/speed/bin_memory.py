@@ -29,7 +29,7 @@ def write_one_group(job: Job, tokens: int) -> None:
     """A fifth of the bin is the prompt. A response's last token takes no row."""
     rng, length = random.Random(0), tokens * 4 // 5 // job.group
     prompt = rng.choices(range(100), k=tokens - job.group * length)
-    responses = (rng.choices(range(100), k=length + 1) for _ in range(job.group))
+    responses = ([member, *rng.choices(range(100), k=length)] for member in range(job.group))  # none begin alike
     rows = [{"group": 0, "prompt_tokens": prompt, "response_tokens": own, "reward": rng.random()} for own in responses]
     Path("recorded").mkdir()
     for step in (1, 2):

@@ -10,7 +10,7 @@ from typing import Any
 
 from megatron_rl.digests import digest
 from megatron_rl.envs.conversation import ChatStyle
-from megatron_rl.envs.episode import Budget, Episode, Sampler, Session
+from megatron_rl.envs.episode import Budget, Episode, OpenSession, Sampler
 from megatron_rl.envs.images import marked, read_images
 from megatron_rl.envs.layouts import Layout, as_text
 from megatron_rl.envs.prompting import Prompting, Tokenizer
@@ -54,11 +54,12 @@ class Agent:
     cut_off_reward: float | None = None
     max_k: int = 1
     _own_attributes: tuple[str, ...] = ("folder", "context", "rubric", "prompting")
-    _tool_keys = ToolKeys()
-    _toolbox: Toolbox | None = None
+    # Mangled names, since a user's subclass may well have a `_toolbox`.
+    __tool_keys = ToolKeys()
+    __toolbox: Toolbox | None = None
 
     def __init__(self, **keys: Any) -> None:
-        self._tool_keys = ToolKeys(**{name: keys.pop(name) for name in self._tool_kinds() if name in keys})
+        self.__tool_keys = ToolKeys(**{name: keys.pop(name) for name in self._tool_kinds() if name in keys})
         vars(self).update(keys)
 
     def train_prompt(self, position: int, seed: int) -> Prompt:
@@ -71,8 +72,8 @@ class Agent:
 
     async def episode(self, episode: Episode) -> Score:
         """Produce one rollout. A score that it returns is added to those of the rewards."""
-        if self._toolbox is not None:
-            return await self._toolbox.play(episode, scores_when_cut_off=self.cut_off_reward is None)
+        if self.__toolbox is not None:
+            return await self.__toolbox.play(episode, scores_when_cut_off=self.cut_off_reward is None)
         await episode.generate()
         return None
 
@@ -110,7 +111,7 @@ class Agent:
 
     @property
     def is_one_turn(self) -> bool:
-        return type(self).episode is Agent.episode and self._toolbox is None
+        return type(self).episode is Agent.episode and self.__toolbox is None
 
     def budget(self, tokens: int) -> Budget:
         if self.is_one_turn:
@@ -130,8 +131,13 @@ class Agent:
             raise UserError("in double quotes, YAML reads \\boxed and \\frac as control characters; use single quotes")
         if "" in (self.stop or ()):
             raise UserError("a stop word is empty; remove it")
-        self._toolbox = Toolbox.of(self._tool_keys, folder)
-        may_score = type(self).episode is not Agent.episode or (self._toolbox is not None and self._toolbox.may_score)
+        self.__toolbox = Toolbox.of(self.__tool_keys, folder)
+        if self.__toolbox and not self._plays_the_base_episode():
+            raise UserError(
+                f"{type(self).__name__} has an episode of its own, which would not run these tools; "
+                "remove tools and environment_factory, or await super().episode(episode) in it"
+            )
+        may_score = type(self).episode is not Agent.episode or (self.__toolbox is not None and self.__toolbox.may_score)
         if not (self.rewards or may_score):
             raise UserError("rewards is missing; list one or more, such as [math] or [rewards.py:correct]")
         answer_column = getattr(self, "answer_column", None)
@@ -159,19 +165,24 @@ class Agent:
             if self.max_turns != 1:
                 idle.append("max_turns")
             self.no_effect(idle, "as its episodes have one turn")
-            for key in (key for key, value in vars(self._tool_keys).items() if value):
+            for key in (key for key, value in vars(self.__tool_keys).items() if value):
                 context.warn(f"{self.env_id}: {key} has no effect as its episodes have one turn")
 
     def new_episode(
-        self, prompt: Prompt, sampler: Sampler, tokens: int, open_session: Callable[[Episode], Session] | None = None
+        self, prompt: Prompt, sampler: Sampler, tokens: int, open_session: OpenSession | None = None
     ) -> Episode:
         """One that may sample so many tokens."""
-        style = getattr(self, "_style", None)
+        style = getattr(self, "_chat_style", None)
         return Episode(prompt, self.prompting, sampler, self.budget(tokens), self.stop or (), style, open_session)
 
+    @classmethod
+    def _plays_the_base_episode(cls) -> bool:
+        code = getattr(inspect.unwrap(cls.episode), "__code__", None)
+        return cls.episode is Agent.episode or code is None or "episode" in code.co_names
+
     def _open_chats(self) -> None:
-        keys, toolbox = self._tool_keys, self._toolbox
-        self._style = style = ChatStyle(
+        keys, toolbox = self.__tool_keys, self.__toolbox
+        self._chat_style = style = ChatStyle(
             self.prompting,
             keys.history or "keep",
             named_format(keys.response_template) if keys.response_template else None,

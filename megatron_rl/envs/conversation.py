@@ -158,7 +158,10 @@ class Conversation:
         extended = self._extend(prompting, self._sequence(call), messages, messages[replies:])
         if self._style.history == "keep":
             return extended
-        rendered, decode = prompting.encode_chat(messages, prompt.images), self._tokenizer.decode
+        try:
+            rendered, decode = prompting.encode_chat(messages, prompt.images), self._tokenizer.decode
+        except UserError:  # the template cannot show what the model did, as Llama's cannot two calls in a turn
+            return extended
         if extended and rendered and decode(extended.tokens, special=True) == decode(rendered.tokens, special=True):
             return extended
         return rendered

@@ -2,9 +2,12 @@
 
 import asyncio
 import contextlib
+import contextvars
 import dataclasses
+import functools
 import itertools
 import math
+import threading
 from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -13,12 +16,18 @@ from megatron_rl.calls import Call, RolloutBuilder
 from megatron_rl.envs.conversation import ChatStyle, Conversation, Message, Tool
 from megatron_rl.envs.prompting import Prompting, stop_word_in
 from megatron_rl.envs.transcript import Transcript, without_stop_word
-from megatron_rl.errors import UserError, describe
+from megatron_rl.errors import Outage, UserError, describe
 from megatron_rl.rewards.reasoning import split_reasoning
 from megatron_rl.rewards.verdict import Failure, Score, checked_score
 from megatron_rl.rollout import Completion, FinishReason, Messages, Prompt, Rollout
 
 _TOKENS_AT_A_SEAM = 8
+_TOO_LONG, _SPENT = (
+    "the prompt is too long: the maximum context length is",
+    "the episode has used all its tokens or turns",
+)
+PLAYING = contextvars.ContextVar["Episode"]("playing")
+"""The episode that a task belongs to."""
 
 type Sampler = Callable[[list[int], int, tuple[str, ...]], Awaitable[Completion]]
 """(tokens so far, most new tokens, stop words) → what the policy sampled."""
@@ -69,6 +78,9 @@ class Session(Protocol):
     def close(self) -> None: ...
 
 
+type OpenSession = Callable[["Episode", asyncio.AbstractEventLoop], Session]
+
+
 class ContextTooLong(Exception):
     """A call's prompt leaves no room to answer. An agent may shorten it and go on; if not, the episode is cut off."""
 
@@ -91,7 +103,7 @@ class Episode:
         budget: Budget,
         stop: Sequence[str] = (),
         style: ChatStyle | None = None,
-        open_session: Callable[["Episode"], Session] | None = None,
+        open_session: OpenSession | None = None,
     ) -> None:
         assert prompting.tokenizer is not None
         self.prompt = prompt
@@ -104,10 +116,12 @@ class Episode:
         self._builder = RolloutBuilder(self.rollout)
         self._conversation = Conversation(style or ChatStyle(prompting), prompt, self._builder.sequence)
         self._open_session, self._session = open_session, list[Session]()
+        self._opening = threading.Lock()
         self._transcript = Transcript(self._builder)
         self._turn_rewards: dict[int, float] = {}
         self._calls_begun = self._sampled = self._pauses = 0
-        self._is_out_of_room = self._has_ended = False
+        self._finish_reasons: dict[int, FinishReason] = {}  # of the calls that are not discarded
+        self._is_spent = self._last_was_refused = self._has_ended = False
         self._with_images: list[int] = []
         # Of `generate`'s sequence. Replies and appended text join it only if the model gets to read them.
         self._last_turn: int | None = None
@@ -115,17 +129,17 @@ class Episode:
         self._appended = ""
         self._generating = False
 
-    @property
+    @functools.cached_property
     def messages(self) -> Messages:
-        """The prompt as a new list of messages, with the environment's system prompt and instruction."""
+        """The prompt as messages, with the environment's system prompt and instruction. The agent may change them."""
         return self._prompting.messages(self.prompt.content)
 
-    @property
+    @functools.cached_property
     def base_url(self) -> str:
         """Where an OpenAI client reaches this episode. It ends in /v1; Anthropic's client takes it with or without."""
         return self._opened().base_url
 
-    @property
+    @functools.cached_property
     def api_key(self) -> str:
         """Names this episode, and works until it ends."""
         return self._opened().api_key
@@ -163,7 +177,7 @@ class Episode:
         if calls := message.get("tool_calls"):
             reasoning = said.removesuffix(split_reasoning(said)[1])
             turn |= {"content": reasoning + message["content"], "tool_calls": calls}
-        if not reply.number and question.messages != self.messages:  # the agent has a prompt of its own
+        if not reply.number and question.messages != self._prompting.messages(self.prompt.content):
             self.rollout.prompt = question.messages
         read = itertools.takewhile(lambda each: each["role"] != "assistant", reversed(question.messages))
         self._transcript.add([*read][::-1] if reply.number else [], turn | ({"is_error": True} if problem else {}))
@@ -200,7 +214,7 @@ class Episode:
         try:
             reply = await self._call(so_far + observed if observed else so_far, max_new_tokens, words)
         except ContextTooLong:
-            raise BudgetSpent from None
+            raise self._spent() from None
         finally:
             self._generating = False
         text, opening = reply.text, self.prompt.opening if is_first else ""
@@ -228,17 +242,19 @@ class Episode:
 
     def reward(self, value: float, turn: int = -1) -> None:
         """Add to the reward of a model call: by default the latest, or else by its number from 0."""
-        calls = range(len(self._builder.spans))
-        if not isinstance(turn, int) or not -len(calls) <= turn < len(calls):
-            raise UserError(f"calls reward() for turn {turn!r}, and the model has had {len(calls)}")
+        call = self._call_number("reward", turn)
         if not isinstance(number := checked_score(value), float):
             raise UserError(f"calls reward() with {value!r:.60}; give a finite number")
-        self._turn_rewards[calls[turn]] = self._turn_rewards.get(calls[turn], 0.0) + number
+        self._turn_rewards[call] = self._turn_rewards.get(call, 0.0) + number
 
     def discard(self, turn: int) -> None:
-        """Leave a call out of the loss, such as one whose answer nobody read."""
-        start, stop = self._builder.spans[turn]
+        """Keep a call from the loss and from the rewards, such as one whose answer nobody read."""
+        call = self._call_number("discard", turn)
+        start, stop = self._builder.spans[call]
         self._builder.loss_mask[start:stop] = [0] * (stop - start)
+        self._transcript.discard(call)
+        self._finish_reasons.pop(call, None)
+        self.rollout.finish_reason = next(reversed(self._finish_reasons.values()), None)
 
     @contextlib.contextmanager
     def untimed(self) -> Iterator[None]:
@@ -254,27 +270,44 @@ class Episode:
     async def play(self, script: Callable[["Episode"], Awaitable[Score]]) -> Score | Failure:
         """Run an agent's `episode`, and complete `rollout` however it ends."""
         outcome: Score | Failure = None
+        self._loop = asyncio.get_running_loop()
+        PLAYING.set(self)
         try:
             async with asyncio.timeout(None) as self._clock:
                 self._set_clock()
                 outcome = checked_score(await script(self))
-            if not (self._builder.spans or self._is_out_of_room):
+            if not (self._builder.spans or self._last_was_refused):
                 outcome = Failure("never called generate(), chat() or the endpoint")
         except (Exception, SystemExit, asyncio.CancelledError, BudgetSpent, BaseExceptionGroup) as error:
             late = f"did not go on within its episode_timeout of {self._budget.seconds} s"
             outcome = Failure(late if self._clock.expired() else describe(error))
-            if self._is_out_of_room:  # an outside agent raises what its client makes of the refusal
-                outcome = self._budget.score_when_spent
+            if not self._clock.expired() and self._is_for_want_of_room(error):
+                self._is_spent, outcome = True, self._budget.score_when_spent
         self._has_ended = True
         for session in self._session:
             session.close()
         self._finish()
         return outcome
 
+    def _is_for_want_of_room(self, error: BaseException) -> bool:
+        if isinstance(error, BaseExceptionGroup):
+            return all(map(self._is_for_want_of_room, error.exceptions))
+        if isinstance(error, BudgetSpent | ContextTooLong):
+            return True
+        # An outside agent raises what its client makes of the refusal, and a command only exits.
+        quotes_a_refusal = _TOO_LONG in str(error) or _SPENT in str(error)
+        return bool(self._session) and not isinstance(error, Outage) and (quotes_a_refusal or self._last_was_refused)
+
+    def _call_number(self, method: str, turn: int) -> int:
+        calls = range(len(self._builder.spans))
+        if not isinstance(turn, int) or not -len(calls) <= turn < len(calls):
+            raise UserError(f"calls {method}() for turn {turn!r}, and the model has had {len(calls)}")
+        return calls[turn]
+
     def _finish(self) -> None:
         rollout = self._builder.finish()
         self._transcript.finish()
-        if self._is_out_of_room:
+        if self._is_spent:
             rollout.finish_reason = "length"
         if self._turn_rewards:
             rollout.turn_rewards = [self._turn_rewards.get(call, 0.0) for call in range(len(self._builder.spans))]
@@ -282,7 +315,8 @@ class Episode:
     def _opened(self) -> Session:
         if self._open_session is None or self._has_ended:
             raise UserError("asks for the endpoint outside a running episode")
-        self._session = self._session or [self._open_session(self)]
+        with self._opening:  # an agent may ask from threads of its own
+            self._session = self._session or [self._open_session(self, self._loop)]
         return self._session[0]
 
     def _words(self, method: str, stop: str | Sequence[str], max_new_tokens: int | None) -> tuple[str, ...]:
@@ -299,7 +333,7 @@ class Episode:
         self._check_images(tokens)
         room = min(self._prompting.max_length - len(tokens), self._tokens_left(), max_new_tokens or math.inf)
         self._calls_begun += 1
-        self._is_out_of_room = False
+        self._last_was_refused = False
         with self.untimed():
             completion = await self._sampler(tokens, int(room), words)
         completion = _at_most(completion, self._tokens_left())  # calls that ran at once were each offered all of it
@@ -319,7 +353,7 @@ class Episode:
         self._sampled += len(completion.tokens)
         for first, version in ((0, completion.policy_version), *completion.later_versions):
             rollout.policy_versions.append((self._builder.spans[-1][0] + first, version))
-        rollout.finish_reason = completion.finish_reason
+        rollout.finish_reason = self._finish_reasons[len(self._builder.spans) - 1] = completion.finish_reason
 
     def _tokens_left(self) -> int:
         if self._has_ended or self._sampled >= self._budget.tokens:
@@ -327,12 +361,12 @@ class Episode:
         return self._budget.tokens - self._sampled
 
     def _spent(self) -> BudgetSpent:
-        self._is_out_of_room = True
-        return BudgetSpent()
+        self._is_spent = self._last_was_refused = True
+        return BudgetSpent(_SPENT)
 
     def _too_long(self) -> ContextTooLong:
-        self._is_out_of_room = True
-        return ContextTooLong(f"the prompt is too long: the maximum context length is {self._prompting.max_length}")
+        self._last_was_refused = True
+        return ContextTooLong(f"{_TOO_LONG} {self._prompting.max_length}")
 
     def _check_images(self, tokens: list[int]) -> None:
         """A rollout holds its images once, in its first call's prompt."""

@@ -18,6 +18,8 @@ MOST_CALLS = 128
 _DEEPEST = 64  # levels of arguments. They come back in the next request, whose parser has a limit too.
 _BY_NAME = {"type": "function", "function": {"name": "{name}", "arguments": "{content}"}}
 _LLAMA_CALL = r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:'
+_LLAMA_ARGUMENTS = r'\s*,\s*"(?:parameters|arguments)"\s*:'
+_XML_PARAMETER = r"<parameter=[^>\n]+>(?:(?!</?parameter[=>]).)*+</parameter>"
 
 
 class ToolCall(NamedTuple):
@@ -41,6 +43,8 @@ class Format:
     """transformers' `response_template`."""
     mark: re.Pattern[str] | None = None
     """For a built-in format, what begins a call. These read the text after the reasoning, and others the whole turn."""
+    whole_call: re.Pattern[str] | None = None
+    """What each call must look like, where the parser would pass over a broken part."""
 
     def check(self, tokenizer: Tokenizer) -> None:
         """A template that transformers cannot use is the user's mistake, and must not pass for the model's."""
@@ -57,7 +61,8 @@ class Format:
         except (ValueError, KeyError, TypeError, RecursionError, OverflowError) as error:
             raise MalformedCall(f"the tool call cannot be read: {error.__cause__ or error!s:.200}") from None
         content, calls = message.get("content") or "", message.get("tool_calls") or []
-        if self.mark is not None and self.mark.search(content):
+        has_broken_part = self.whole_call is not None and len(self.whole_call.findall(text)) != len(calls)
+        if has_broken_part or (self.mark is not None and self.mark.search(content)):
             raise MalformedCall("the tool call is not in the form that was asked for")
         if len(calls) > MOST_CALLS:
             raise MalformedCall(f"a reply may have at most {MOST_CALLS} tool calls")
@@ -87,10 +92,10 @@ def _depth(value: object) -> int:
     return depth
 
 
-def _built_in(mark: str, **calls: object) -> Format:
+def _built_in(mark: str, whole_call: re.Pattern[str] | None = None, **calls: object) -> Format:
     content = {"content_args": {"strip": False}, "repeats": True, "join": ""}
     fields = {"tool_calls": {"repeats": True, **calls}, "content": content}
-    return Format({"start_anchor_pattern": r"\A", "fields": fields}, re.compile(mark))
+    return Format({"start_anchor_pattern": r"\A", "fields": fields}, re.compile(mark), whole_call)
 
 
 FORMATS = {
@@ -103,6 +108,7 @@ FORMATS = {
     ),
     "qwen-xml": _built_in(
         "<tool_call>",
+        re.compile(rf"<tool_call>\s*<function=[^>\n]+>(?:\s*{_XML_PARAMETER})*+\s*</function>\s*</tool_call>", re.S),
         open_pattern=r"<tool_call>\s*<function=(?P<name>[^>\n]+)>",
         close_pattern=r"</function>\s*</tool_call>",
         content="xml-inline",
@@ -111,8 +117,8 @@ FORMATS = {
         transform=_BY_NAME,
     ),
     "llama": _built_in(
-        rf"<\|python_tag\|>|\A\s*{_LLAMA_CALL}",
-        open_pattern=rf'(?:<\|python_tag\|>|\A|;)\s*{_LLAMA_CALL}\s*"(?P<name>[^"]+)"\s*,\s*"parameters"\s*:',
+        rf'<\|python_tag\|>|\A\s*{_LLAMA_CALL}\s*"[^"]*"{_LLAMA_ARGUMENTS}',
+        open_pattern=rf'(?:<\|python_tag\|>|\A|;)\s*{_LLAMA_CALL}\s*"(?P<name>[^"]+)"{_LLAMA_ARGUMENTS}',
         close_pattern=rf"\}}\s*(?=;\s*{_LLAMA_CALL}|\Z)",
         content="json",
         transform=_BY_NAME,

@@ -1,8 +1,9 @@
 """An episode with tools, by TRL's contracts: `tools` are functions, and an `environment_factory` makes objects."""
 
 import asyncio
+import contextlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -80,11 +81,8 @@ class Toolbox:
                 last["content"] += str(observation)
         functions = _by_name([*self.functions, *(_methods(environment) if self.factories else ())])
         has_reward = hasattr(environment, "get_reward")
-        try:
+        with until_cut_off(episode, goes_on=has_reward and scores_when_cut_off):
             await use_tools(episode, messages, functions, most_iterations=self.most_iterations)
-        except (BudgetSpent, ContextTooLong):
-            if not (has_reward and scores_when_cut_off):
-                raise
         return await _run(environment.get_reward, {}) if has_reward else None
 
     async def _environment(self, episode: Episode) -> Any:
@@ -95,6 +93,17 @@ class Toolbox:
             known = suggestion(key, map(str, self.factories))
             raise UserError(f"has no environment_factory for the row's environment {key!r}; {known}")
         return await _run(self.factories[key], {})
+
+
+@contextlib.contextmanager
+def until_cut_off(episode: Episode, goes_on: bool) -> Iterator[None]:
+    """Around an agent's turns. If they run out of room, in a turn or between two, the episode ends unless `goes_on`."""
+    try:
+        yield
+    except (BudgetSpent, ContextTooLong):
+        episode.rollout.finish_reason = "length"
+    if episode.rollout.finish_reason == "length" and not goes_on:
+        raise BudgetSpent
 
 
 async def use_tools(

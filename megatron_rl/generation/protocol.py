@@ -52,7 +52,7 @@ class Generator(Protocol):
         """On a replica's first rank, once for all the requests of a group."""
 
     def submit(self, request: Request) -> None:
-        """Queue a request. Those submitted together with one prompt share its prefill."""
+        """Queue a request. Those submitted in a row with one prompt share its prefill."""
 
     def step(self) -> list[Completion]:
         """Make some progress, and return what finished."""

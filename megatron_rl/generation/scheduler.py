@@ -253,7 +253,7 @@ class Scheduler:
             async with gates.group:
                 prompt = dataclasses.replace(job.prompt, images=tuple(map(self._prepare, job.prompt.images)))
                 samplers = [functools.partial(self._sample, job.sampling, prompt.images, _Seed(seed)) for seed in seeds]
-                episodes = [agent.new_episode(prompt, each, room, open_session) for each in samplers]
+                episodes = [Agent.new_episode(agent, prompt, each, room, open_session) for each in samplers]
                 outcomes = await asyncio.gather(*map(play_episode, episodes))
         finally:
             self._news.set()

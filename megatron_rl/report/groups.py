@@ -150,7 +150,9 @@ def _response(record: JsonObject, group: Shown, characters: int) -> Shown:
 
 def _turns(record: JsonObject) -> list[object]:
     """The model's own get their number, and their reward if they have one."""
-    numbers, rewards, turns = itertools.count(1), iter(record.get("turn_rewards") or []), []
+    numbers, turns, given = itertools.count(1), [], record.get("turn_rewards") or []
+    said = sum(isinstance(turn, dict) and turn.get("role") == "assistant" for turn in record.get("turns") or [])
+    rewards = iter(given if len(given) == said else [])  # a discarded call has a reward, and no turn
     for turn in record.get("turns") or []:
         is_the_models = isinstance(turn, dict) and turn.get("role") == "assistant"
         own = {"turn": next(numbers), "reward": number(next(rewards, None), "turn_rewards")} if is_the_models else {}

@@ -19,9 +19,9 @@ from megatron_rl.envs.ecosystems.service import (
     checked_url,
     connect,
 )
-from megatron_rl.envs.episode import BudgetSpent, ContextTooLong, Episode
+from megatron_rl.envs.episode import Episode
 from megatron_rl.envs.layouts import Layout, require_field, without_nulls
-from megatron_rl.envs.tools import use_tools
+from megatron_rl.envs.tools import until_cut_off, use_tools
 from megatron_rl.errors import Outage, UserError, located
 from megatron_rl.rewards.verdict import Score
 from megatron_rl.rollout import Messages, Prompt, Row
@@ -73,29 +73,19 @@ class NemoGymAgent(ServiceAgent, DatasetAgent):
 
     async def play(self, episode: Episode) -> Score:
         row, messages = self._row(episode.prompt), episode.messages
-        schemas, start, is_cut_off = tools_of(row[_REQUEST]), len(messages), False
+        schemas, start = tools_of(row[_REQUEST]), len(messages)
         async with connect(self._url) as client:
             (await client.post("seed_session", row)).json()
             call = functools.partial(_call_tool, client, asyncio.Lock())
             names = [schema["function"]["name"] for schema in schemas]
             functions: dict[str, Callable[..., Any]] = {name: functools.partial(call, name) for name in names}
-            try:
+            with until_cut_off(episode, goes_on=self.cut_off_reward is None):
                 await use_tools(episode, messages, functions, schemas, self.max_tool_calling_iterations)
-            except (BudgetSpent, ContextTooLong):
-                if self.cut_off_reward is not None:
-                    raise
-                is_cut_off = True
-            is_cut_off |= episode.rollout.finish_reason == "length"
-            response = response_of(row[_REQUEST], messages[start:], is_cut_off)
-            return await self._verify(client, episode, row | {"response": response})
+            response = response_of(row[_REQUEST], messages[start:], episode.rollout.finish_reason == "length")
+            return await self._verify(client, row | {"response": response})
 
-    async def _verify(self, client: Client, episode: Episode, body: Json) -> float:
-        """With a clock of its own, as the episode's would give one that is cut off its score for that."""
-        try:
-            with episode.untimed():
-                answer = await asyncio.wait_for(client.post("verify", body), self.episode_timeout)
-        except TimeoutError:
-            raise Outage(f"{self._url}/verify took more than the episode_timeout of {self.episode_timeout} s") from None
+    async def _verify(self, client: Client, body: Json) -> float:
+        answer = await client.post("verify", body)
         verdict = answer.json()
         if verdict.get("mask_sample"):
             raise Outage(f"{answer.source} masked the sample: {verdict.get('failure_reason')!s:.200}")

@@ -11,8 +11,8 @@ from typing import Any
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.ecosystems.openenv_socket import ServerError, Socket
 from megatron_rl.envs.ecosystems.service import Json, SeededAgent, check_iterations, checked_reward, checked_url
-from megatron_rl.envs.episode import BudgetSpent, ContextTooLong, Episode
-from megatron_rl.envs.tools import use_tools
+from megatron_rl.envs.episode import Episode
+from megatron_rl.envs.tools import until_cut_off, use_tools
 from megatron_rl.errors import Outage, UserError, suggestion
 from megatron_rl.loading import is_import_path, load_object
 from megatron_rl.rewards.verdict import Score, Verdict
@@ -63,10 +63,8 @@ class OpenEnvAgent(SeededAgent):
             if text := self._text(first["observation"]):
                 last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
                 last["content"] += f"\n\n{text}"
-            await (self._call_tools if self.action is None else self._take_turns)(game, episode, messages)
-        except (BudgetSpent, ContextTooLong):
-            if self.cut_off_reward is not None:
-                raise
+            with until_cut_off(episode, goes_on=self.cut_off_reward is None):
+                await (self._call_tools if self.action is None else self._take_turns)(game, episode, messages)
         finally:
             self._open_sessions -= 1
             socket.close()

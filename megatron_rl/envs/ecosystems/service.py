@@ -56,7 +56,7 @@ class ServiceAgent(Agent):
         if not self.prompting.is_chat:
             raise UserError(f"{type(self).__name__} needs a chat template; set chat_template, and not raw_prompts")
         if has_tools:
-            self._style.format  # noqa: B018  (refuses a template whose calls cannot be read)
+            self._chat_style.format  # noqa: B018  (refuses a template whose calls cannot be read)
 
     async def episode(self, episode: Episode) -> Score:
         with episode.untimed():

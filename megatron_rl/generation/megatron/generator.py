@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import itertools
 import sys
 from collections import deque
 from collections.abc import Iterator
@@ -31,8 +30,6 @@ from megatron_rl.generation.megatron.group_context import GroupContext, Siblings
 from megatron_rl.generation.megatron.host_groups import Lockstep, StepSizes, on_host
 from megatron_rl.generation.protocol import Request
 from megatron_rl.rollout import Completion, Image, image_places
-
-_GROUPS_SEARCHED = 64
 
 
 @dataclass(frozen=True)
@@ -140,12 +137,11 @@ class EngineGenerator:
         return required(self._vision).encode(image)
 
     def submit(self, request: Request) -> None:
-        # Over HTTP, a group's requests arrive among others'.
-        for group in itertools.islice(reversed(self._queued), _GROUPS_SEARCHED):
-            if (group[0].prompt_tokens, group[0].images) == (request.prompt_tokens, request.images):
-                group.append(request)
-                return
-        self._queued.append([request])
+        last = self._queued[-1][0] if self._queued else None
+        if last and (last.prompt_tokens, last.images) == (request.prompt_tokens, request.images):
+            self._queued[-1].append(request)
+        else:
+            self._queued.append([request])
 
     def step(self) -> list[Completion]:
         if self._finished:

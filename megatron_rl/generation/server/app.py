@@ -6,6 +6,7 @@ import functools
 import hashlib
 import json
 import resource
+import secrets
 import socket
 import time
 from collections.abc import Awaitable, Callable
@@ -22,7 +23,7 @@ from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.server.anthropic_messages import AnthropicMessage
 from megatron_rl.generation.server.dialect import Dialect, Event
 from megatron_rl.generation.server.openai_chat import ChatCompletion
-from megatron_rl.generation.server.session import Attempt, EpisodeSession, Refusal, settle
+from megatron_rl.generation.server.session import Attempt, EpisodeSession, Refusal, Result, settle
 from megatron_rl.generation.server.token_route import Generate
 
 MOST_BYTES = 32 * 2**20
@@ -43,7 +44,7 @@ class Server:
     def __init__(self, host: str, port: int, max_length: int, warn: Callable[[str], None]) -> None:
         self._max_length, self._warn, self._warned = max_length, warn, set[str]()
         self._sessions: dict[str, EpisodeSession] = {}
-        self._patience = _SECONDS_TO_CALL_IT_BLOCKED
+        self._patience: float = _SECONDS_TO_CALL_IT_BLOCKED
         _allow_many_connections()
         try:
             family = socket.AF_INET6 if ":" in host else socket.AF_INET
@@ -57,8 +58,10 @@ class Server:
         self._background = Background(lambda: None, "endpoint")
         self._runner = self._background.run(self._start(listener))
 
-    def open(self, episode: Episode, tokenizer: Tokenizer, sampling: Sampling) -> EpisodeSession:
-        session = EpisodeSession(episode, tokenizer, sampling, self._base_url, self._sessions.pop)
+    def open(
+        self, episode: Episode, loop: asyncio.AbstractEventLoop, tokenizer: Tokenizer, sampling: Sampling
+    ) -> EpisodeSession:
+        session = EpisodeSession(episode, loop, tokenizer, sampling, self._base_url, self._sessions.pop)
         self._sessions[session.api_key] = session
         return session
 
@@ -75,7 +78,9 @@ class Server:
             app.router.add_post(f"{root}/v1/chat/completions", functools.partial(self._answer, ChatCompletion))
             app.router.add_post(f"{root}/v1/messages/count_tokens", self._count_tokens)
             app.router.add_get(f"{root}/v1/models", self._models)
-        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_POLL_SECONDS)
+        runner = web.AppRunner(
+            app, access_log=None, handler_cancellation=True, auto_decompress=False, shutdown_timeout=_POLL_SECONDS
+        )
         await runner.setup()
         await web.SockSite(runner, listener, backlog=socket.SOMAXCONN).start()
         return runner
@@ -96,7 +101,15 @@ class Server:
     async def _count_tokens(self, request: web.Request) -> web.StreamResponse:
         session = self._session(request)
         asked = _validated(AnthropicMessage, await _body(request))
-        return web.json_response({"input_tokens": await session.count(asked.chat(), asked.schemas())})
+
+        async def count() -> int:  # the episode's conversation belongs to its own thread
+            return session.episode.count_tokens(asked.chat(), asked.schemas())
+
+        attempt = session.attempt(secrets.token_bytes(), False, count)
+        attempt.is_delivered = True
+        if isinstance(result := await self._wait(session, attempt, None), Refusal):
+            raise Refusal(result.status, result.code, str(result))
+        return web.json_response({"input_tokens": result})
 
     async def _answer(self, dialect: type[Dialect], request: web.Request) -> web.StreamResponse:
         session, body = self._session(request), await _body(request)
@@ -114,7 +127,7 @@ class Server:
                 raise Refusal(result.status, result.code, str(result))
             if asked.stream:
                 return await self._stream(request, asked, session, attempt)
-            assert result is not None
+            assert isinstance(result, Reply)
             attempt.is_delivered = True
             return web.json_response(asked.body(result, session.tokenizer, attempt.name))
         finally:
@@ -133,19 +146,20 @@ class Server:
             if isinstance(result, Refusal):
                 events: list[Event] = [("error", Dialect.error(result.status, result.code, str(result)))]
             else:
+                assert isinstance(result, Reply)
                 events = list(asked.events(asked.body(result, session.tokenizer, attempt.name)))
             attempt.is_delivered = True
             await response.write_eof("".join(map(_event_text, events)).encode())
         return response
 
-    async def _wait(self, session: EpisodeSession, attempt: Attempt, seconds: float | None) -> Reply | Refusal | None:
+    async def _wait(self, session: EpisodeSession, attempt: Attempt, seconds: float | None) -> Result | None:
         """None if the time is up first."""
         result, started, blocked = asyncio.wrap_future(attempt.result), time.monotonic(), 0.0
         while not (attempt.has_started or result.done()):
             await asyncio.wait([result], timeout=_POLL_SECONDS)
             blocked = blocked + _POLL_SECONDS if not attempt.has_started and session.blocks_the_loop() else 0.0
             if blocked > self._patience:
-                self._patience = 0  # the other episodes run the same code
+                self._patience = _POLL_SECONDS  # the other episodes run the same code
                 settle(attempt, Refusal(400, "blocked", _BLOCKED))
             elif seconds and not blocked and time.monotonic() - started > seconds:
                 return None

@@ -1,5 +1,7 @@
 """The endpoint as the scheduler holds it. No server runs, or is imported, until an episode asks for its address."""
 
+import asyncio
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -19,13 +21,17 @@ class Endpoint:
     """0 is any that is free."""
     warn: Callable[[str], None] = print
     _server: "Server | None" = field(default=None, init=False)
+    _starting: threading.Lock = field(default_factory=threading.Lock, init=False)
 
-    def open(self, prompting: Prompting, sampling: Sampling, episode: Episode) -> Session:
+    def open(
+        self, prompting: Prompting, sampling: Sampling, episode: Episode, loop: asyncio.AbstractEventLoop
+    ) -> Session:
         from megatron_rl.generation.server.app import Server
 
         assert prompting.tokenizer is not None
-        self._server = self._server or Server(self.host, self.port, prompting.max_length, self.warn)
-        return self._server.open(episode, prompting.tokenizer, sampling)
+        with self._starting:
+            self._server = self._server or Server(self.host, self.port, prompting.max_length, self.warn)
+        return self._server.open(episode, loop, prompting.tokenizer, sampling)
 
     def close(self) -> None:
         if self._server is not None:

@@ -6,13 +6,11 @@ import secrets
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future, InvalidStateError
 from dataclasses import dataclass, field
-from typing import Any
 
-from megatron_rl.envs.episode import BudgetSpent, ContextTooLong, Episode, Reply
+from megatron_rl.envs.episode import PLAYING, BudgetSpent, ContextTooLong, Episode, Reply
 from megatron_rl.envs.prompting import Tokenizer
 from megatron_rl.errors import UserError
 from megatron_rl.generation.protocol import Sampling
-from megatron_rl.rollout import Messages
 
 _MOST_CALLS_AT_ONCE = 256
 _ANSWERS_KEPT = 64  # of those that were read, for a retry that comes late
@@ -24,32 +22,42 @@ class Refusal(Exception):
         self.status, self.code = status, code
 
 
+type Result = Reply | int | Refusal
+"""A number is a count of tokens."""
+
+
 @dataclass(eq=False)
 class Attempt:
     """A model call. Several requests wait for it if the client tried again."""
 
     digest: bytes
     name: str = field(default_factory=lambda: secrets.token_hex(12))
-    result: Future[Reply | Refusal] = field(default_factory=Future)
+    result: Future[Result] = field(default_factory=Future)
     has_started: bool = False
     waiting: int = 0
     is_delivered: bool = False
 
 
 class EpisodeSession:
-    """It is made and closed on the episodes' thread, and asked for calls on the server's."""
+    """It is closed on the episodes' thread, and asked for calls on the server's."""
 
     def __init__(
-        self, episode: Episode, tokenizer: Tokenizer, sampling: Sampling, base_url: str, forget: Callable[[str], object]
+        self,
+        episode: Episode,
+        loop: asyncio.AbstractEventLoop,
+        tokenizer: Tokenizer,
+        sampling: Sampling,
+        base_url: str,
+        forget: Callable[[str], object],
     ) -> None:
         self.episode, self.tokenizer, self.sampling, self._forget = episode, tokenizer, sampling, forget
         self.base_url, self.api_key = base_url, f"mrl-{secrets.token_urlsafe(24)}"
-        self._loop, self._task = asyncio.get_running_loop(), asyncio.current_task()
+        self._loop = loop
         self._attempts: list[Attempt] = []
         self._running: set[asyncio.Task[None]] = set()
         self._is_closed = False
 
-    def attempt(self, digest: bytes, is_retry: bool, call: Callable[[], Awaitable[Reply]]) -> Attempt:
+    def attempt(self, digest: bytes, is_retry: bool, call: Callable[[], Awaitable[Reply | int]]) -> Attempt:
         """An equal request is the same call if its client gave up on that one, or says that it is trying again."""
         equal = [each for each in self._attempts if each.digest == digest and not _was_refused(each)]
         if abandoned := [each for each in equal if not (each.waiting or each.is_delivered)]:
@@ -64,20 +72,10 @@ class EpisodeSession:
         self._loop.call_soon_threadsafe(self._start, attempt, call)
         return attempt
 
-    async def count(self, messages: Messages, tools: list[dict[str, Any]]) -> int:
-        """The tokens of a prompt. The tokenizer is the episodes' thread's alone."""
-
-        async def count() -> int:
-            return self.episode.count_tokens(messages, tools)
-
-        try:
-            return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(count(), self._loop))
-        except UserError as error:
-            raise Refusal(400, "invalid_request", str(error)) from None
-
     def blocks_the_loop(self) -> bool:
         """Whether the episode's own code is running at this moment, and so nothing else on its thread."""
-        return asyncio.current_task(self._loop) is self._task
+        task = asyncio.current_task(self._loop)
+        return task is not None and task.get_context().get(PLAYING) is self.episode
 
     def close(self) -> None:
         self._is_closed = True
@@ -90,7 +88,7 @@ class EpisodeSession:
             elif not attempt.is_delivered and isinstance(reply := attempt.result.result(), Reply):
                 self.episode.discard(reply.number)
 
-    def _start(self, attempt: Attempt, call: Callable[[], Awaitable[Reply]]) -> None:
+    def _start(self, attempt: Attempt, call: Callable[[], Awaitable[Reply | int]]) -> None:
         attempt.has_started = True
         if self._is_closed or attempt.result.done():
             settle(attempt, _ended())
@@ -98,20 +96,20 @@ class EpisodeSession:
         self._running.add(task := self._loop.create_task(self._run(attempt, call)))
         task.add_done_callback(self._running.discard)
 
-    async def _run(self, attempt: Attempt, call: Callable[[], Awaitable[Reply]]) -> None:
+    async def _run(self, attempt: Attempt, call: Callable[[], Awaitable[Reply | int]]) -> None:
         try:
             settle(attempt, await call())
         except ContextTooLong as error:
             settle(attempt, Refusal(400, "context_length_exceeded", str(error)))
-        except BudgetSpent:
-            settle(attempt, Refusal(400, "budget_spent", "the episode has used all of its tokens or turns"))
+        except BudgetSpent as error:
+            settle(attempt, Refusal(400, "budget_spent", str(error)))
         except UserError as error:
             settle(attempt, Refusal(400, "invalid_request", str(error)))
         except Exception as error:  # a fault of this package's, which must not leave the client waiting
             settle(attempt, Refusal(500, "internal_error", f"{type(error).__name__}: {error}"))
 
 
-def settle(attempt: Attempt, result: Reply | Refusal) -> None:
+def settle(attempt: Attempt, result: Result) -> None:
     """The first result stands."""
     with contextlib.suppress(InvalidStateError):
         attempt.result.set_result(result)
