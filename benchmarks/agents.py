@@ -19,7 +19,7 @@ from megatron_rl.rollout import Messages, Prompt
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 PROMPT, TURNS, REASONING, ANSWER, TOOL_OUTPUT = 2000, 10, 400, 100, 200
 EPISODES, CALLS, NEW_TOKENS = 256, 3, 16
-_COMMON = "--grpo-iterations 1 --grpo-kl-beta 0 --rl-export-hf-interval 0 --no-save-optim"
+_COMMON = "--grpo-iterations 1 --grpo-kl-beta 0"
 
 
 def train(folder: Path, flags: str) -> list[dict[str, float]]:
@@ -60,7 +60,7 @@ def trees(folder: Path, args: argparse.Namespace) -> None:
     for step in range(1, args.steps + 1):
         (folder / f"iter_{step:07d}.jsonl").write_text("".join(json.dumps(line) + "\n" for line in group))
     flags = f"--hf-model {folder / 'model'} --rl-replay-rollouts {folder} --train-iters {args.steps} --lr 1e-6"
-    flags += f" --inference-max-seq-length 8192 --seq-length {args.bin_tokens}"
+    flags += f" --inference-max-seq-length 8192 --seq-length {args.bin_tokens} --rl-export-hf-interval 0"
     seconds = []
     for name, own in (("each call alone", "--no-rl-prefix-sharing"), ("as a tree", "")):
         steps = train(folder / f"run-{len(seconds)}", f"{flags} {own}")
@@ -126,9 +126,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", choices=PARTS, help="default: both")
     parser.add_argument("--steps", type=int, default=3, help="of which the first warms up")
-    parser.add_argument("--layers", type=int, default=2, help="for trees; SmolLM2 has 30")
-    parser.add_argument("--group-size", type=int, default=2, help="for trees")
-    parser.add_argument("--bin-tokens", type=int, default=20480, help="for trees")
+    parser.add_argument("--layers", type=int, default=1, help="for trees; SmolLM2 has 30")
+    parser.add_argument("--group-size", type=int, default=4, help="for trees")
+    parser.add_argument("--bin-tokens", type=int, default=32768, help="for trees")
     parser.add_argument("--model", default=SMOLLM, help="for the endpoint")
     args = parser.parse_args()
     for name in args.parts or PARTS:
