@@ -96,7 +96,7 @@ bench: setup
 	scripts/with_trl.sh scripts/with_vllm.sh $(BIN)/python -m benchmarks.speed \
 		$(if $(GSM8K),--gsm8k $(GSM8K)) $(if $(PARTS),--parts $(PARTS)) $(if $(RUNS),--runs $(RUNS))
 	$(if $(PARTS),,$(BIN)/python benchmarks/many_ranks.py)
-	$(if $(PARTS),,$(MAKE) bench-host bench-budget)
+	$(if $(PARTS),,$(MAKE) bench-host bench-budget bench-agents)
 
 .PHONY: bench-host bench-budget
 bench-host: setup

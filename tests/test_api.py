@@ -10,6 +10,7 @@ import datasets
 import PIL.Image
 import pytest
 import yaml
+from transformers.utils import get_json_schema
 
 import megatron_rl
 from megatron_rl.algorithms import GRPO
@@ -81,6 +82,20 @@ def test_keywords_reach_the_environment_as_they_were_given(tmp_path):
     path = Inputs(tmp_path).take_environment(keywords, only_evaluates=False)
     assert yaml.safe_load(path.read_text())[0]["agent_args"] == {"seed": 1, "level": 3, "instruction": "Fix a.py:42"}
     assert keywords == {"seed": 2}
+
+
+def test_a_tool_keeps_its_hints_and_docstring(tmp_path):
+    def double(number: int) -> int:
+        """Doubles.
+
+        Args:
+            number: Any.
+        """
+        return 2 * number
+
+    path = Inputs(tmp_path).take_environment({"dataset": [{"prompt": "a"}], "tools": [double]}, only_evaluates=False)
+    (name,) = yaml.safe_load(path.read_text())[0]["agent_args"]["tools"]
+    assert get_json_schema(load_object(name, tmp_path)) == get_json_schema(double)
 
 
 def test_a_stored_functions_traceback_names_the_file_that_defined_it(tmp_path):

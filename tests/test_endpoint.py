@@ -4,6 +4,7 @@ import asyncio
 import copy
 import json
 import random
+import socket
 import sys
 
 import anthropic
@@ -14,6 +15,7 @@ import transformers
 
 from megatron_rl.calls import calls_of, leaves
 from megatron_rl.envs.command import CommandAgent
+from megatron_rl.errors import UserError
 from megatron_rl.generation.server import app
 from megatron_rl.rollout_json import decode_line
 from tests import oracle, tiny
@@ -471,3 +473,8 @@ def test_the_endpoint_with_experts_replayed_routes_and_a_lag(out, tmp_path, moe_
     run = train(out, *flags, "--train-iters 3 --lr 1e-9 --rl-partial-rollouts --rl-generation-lag 1", ranks=2)
     for line in run.steps:
         assert (line["rl/forks_mean"], line["rl/failed_share"]) == (2, 0) and line["rl/logprob_mismatch_max"] < 1e-4
+
+
+def test_a_port_that_is_taken_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as taken, pytest.raises(UserError, match="--rl-endpoint-port"):
+        app.Server("127.0.0.1", taken.getsockname()[1], 99, print)

@@ -418,3 +418,8 @@ def test_tools_that_an_episode_would_not_run_are_refused(folder):
     assert results(played(Wrapping, [call_of("add", a=1, b=2), "3"], folder, tools=["tools.py:add"]).rollout) == ["3"]
     with pytest.raises(UserError, match="would not run these tools"):
         play(too_long, [], folder, tools=["tools.py:add"])
+
+
+def test_the_python_tool_runs_the_models_code(folder, bubblewrap):
+    rollout = played(Agent, [call_of("python", code="print(6 * 7)"), "42"], folder, tools=["python"], **REWARDS).rollout
+    assert [result.strip() for result in results(rollout)] == ["42"]
