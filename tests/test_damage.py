@@ -7,7 +7,6 @@ import shutil
 import pytest
 
 from megatron_rl.errors import Outage
-from megatron_rl.storage.files import FORMAT
 from megatron_rl.storage.integrity import find_damage
 from tests.disturb import at, terminate
 from tests.launcher import command, train, untimed
@@ -74,7 +73,7 @@ def test_any_damage_to_any_file_is_named(checkpoints):
 
 
 def test_so_it_is_in_a_checkpoint_of_the_first_release(tmp_path):
-    unpack(FORMAT, tmp_path)
+    unpack(1, tmp_path)
     folder = tmp_path / "run" / "checkpoints" / "iter_0000001"
     assert_each_is_named(folder, [path for path in files_of(folder) if path.name != "run_config.yaml"])
     for damage in (cut, zero_a_page, empty, os.remove):

@@ -384,7 +384,7 @@ def test_a_command_as_the_agent(tmp_path, then, reward, words):
 
 
 AGENTS = """
-import anthropic, openai
+import functools
 from megatron_rl.envs import DatasetAgent
 
 
@@ -406,7 +406,11 @@ class Python(DatasetAgent):
 
 
 class OpenAI(Python):
-    client = openai.AsyncOpenAI(base_url="http://127.0.0.1:1", api_key="none")
+    @functools.cached_property
+    def client(self):
+        import openai
+
+        return openai.AsyncOpenAI(base_url="http://127.0.0.1:1", api_key="none")
 
     async def ask(self, episode, messages):
         client = self.client.with_options(base_url=episode.base_url, api_key=episode.api_key)
@@ -415,7 +419,11 @@ class OpenAI(Python):
 
 
 class Anthropic(Python):
-    client = anthropic.AsyncAnthropic(base_url="http://127.0.0.1:1", api_key="none")
+    @functools.cached_property
+    def client(self):
+        import anthropic
+
+        return anthropic.AsyncAnthropic(base_url="http://127.0.0.1:1", api_key="none")
 
     async def ask(self, episode, messages):
         client = self.client.with_options(base_url=episode.base_url, api_key=episode.api_key)

@@ -8,7 +8,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.runtime.command import Parser, mistakes_exit_2
 
 _FOLDERS = ("examples", "launch")
-_ENDINGS = (".py", ".sh", ".sbatch", ".yaml", ".md", "Dockerfile")  # not the data that the examples write
+_ENDINGS = (".py", ".sh", ".sbatch", ".yaml", ".jinja", ".md", "Dockerfile")  # not the data that examples write
 
 
 def shipped_files() -> dict[Path, Path]:
