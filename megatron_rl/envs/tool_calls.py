@@ -161,11 +161,11 @@ def format_of(prompting: Prompting) -> Format:
     turn = text.rpartition("?")[2]
     if "probe value" not in turn:
         return Format(tokenizer.response_template) if tokenizer.response_template else FORMATS["qwen"]
-    turn = tokenizer.read(tokenizer.encode_piece(turn, special=True))
-    start = found.start() if (found := re.search(r"<tool_call>|\{", turn)) else 0  # after the turn's own heading
+    # Without the marks that begin and end the turn.
+    written = found[0] if (found := re.search(r"<tool_call>.*</tool_call>|\{.*\}", turn, re.DOTALL)) else ""
     for candidate in FORMATS.values():
         try:
-            if candidate.read(tokenizer, turn[start:], "", [_PROBE_SCHEMA]).calls == [_PROBE]:
+            if candidate.read(tokenizer, written, "", [_PROBE_SCHEMA]).calls == [_PROBE]:
                 return candidate
         except MalformedCall:
             continue
