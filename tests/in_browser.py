@@ -109,7 +109,10 @@ def test_browsing_groups(browser, compared):
     browser.open(compared)
     assert browser.texts(".asked") == ["Question 0?", "Question 1?", "Question 2?"]
     best, worst = browser.texts("details[open] .response")
-    assert best == "reward 1 advantage +0.5 format 0.25 answer 0.75 assistant 6*7= tool 42 right 3 tokens"
+    assert best == (
+        "reward 1 advantage +0.5 format 0.25 answer 0.75 assistant turn 1 6*7= tool error 42 assistant turn 2 branch 1 "
+        "→ add() right 3 tokens 2 turns 2 branches 1 tool call 1 tool error"
+    )
     assert re.fullmatch("reward 0 advantage −0.5 a{1000} 3,000 characters left out a{1000} cut off 3 tokens", worst)
     browser.click("details:last-child summary")
     browser.click("details:nth-child(2) summary")

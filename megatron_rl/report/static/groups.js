@@ -16,7 +16,8 @@ function message({ role, text, omitted, end, turn, branch, name, reward, error }
   const gap = omitted && el("span.gap", `${counted(omitted, "character")} left out`);
   const kind = role && !["assistant", "token ids"].includes(role) ? "div.message.other" : "div.message";
   return el(branch ? `${kind}.branch` : kind,
-    role && el("bdi.role", role), notes.map((note) => note && el("bdi.note", note)), error && el("span.note.bad", "error"),
+    role && el("bdi.role", role), notes.map((note) => note && [" ", el("bdi.note", note)]),
+    error && [" ", el("span.note.bad", "error")],
     text || gap ? el("pre", text, gap, end) : !role && el("p.quiet", "empty"));
 }
 
