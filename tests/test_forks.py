@@ -292,10 +292,8 @@ def test_gradients_equal_the_oracles_call_by_call(out, model, other_model, forke
 def test_a_hybrid_branches_from_its_recurrent_state(out, tmp_path, other_model, forked):
     hybrid = make_hybrid(tmp_path / "hybrid", "M*-")
     run = train(out, "--hf-model", hybrid, "--rl-reference-model", other_model, "--rl-replay-rollouts", forked, STEP)
-    assert run.steps[0]["lm loss"] == pytest.approx(
-        true_step(hybrid, other_model, forked_rollouts(), False)[0], rel=1e-4
-    )
-    expected = true_step(hybrid, other_model, forked_rollouts(), False)[2]
+    loss, _, expected = true_step(hybrid, other_model, forked_rollouts(), is_gspo=False)
+    assert run.steps[0]["lm loss"] == pytest.approx(loss, rel=1e-4)
     norm = math.sqrt(sum(float(each.square().sum()) for each in expected.values()))
     assert run.steps[0]["grad_norm"] == pytest.approx(norm, rel=1e-4)
 
