@@ -199,6 +199,9 @@ class Branch(NamedTuple):
     owned: list[range]
     """The places on the path whose loss tokens are this branch's."""
 
+    def places(self) -> np.ndarray:
+        return np.concatenate([np.arange(run.start, run.stop) for run in self.path])
+
 
 def branches_of(rollout: Rollout) -> list[Branch]:
     """The fewest sequences that reach all loss tokens, in the order of their ends."""

@@ -94,10 +94,8 @@ class GRPO(Clipped):
     def check_settings(self, run: RunPlan) -> None:
         super().check_settings(run)
         self.baseline.check_settings(run)
-        if self.turn_credit == "to-go" and (type(self).prepare, type(self).advantages) != (
-            GRPO.prepare,
-            GRPO.advantages,
-        ):
+        has_own = type(self).prepare is not GRPO.prepare or type(self).advantages is not GRPO.advantages
+        if self.turn_credit == "to-go" and has_own:
             raise UserError(f"--rl-turn-credit would undo {type(self).__name__}'s own prepare or advantages; remove it")
         if (self.overlong_buffer or 0) > self.max_new_tokens:
             raise UserError(f"--rl-overlong-buffer exceeds the limit of {self.max_new_tokens} tokens; lower it")

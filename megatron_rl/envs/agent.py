@@ -97,7 +97,8 @@ class Agent:
     @classmethod
     def _tool_kinds(cls) -> dict[str, object]:
         """These are no attributes, so that a subclass with `tools` or `history` of its own keeps them."""
-        return {name: kind for name, kind in typing.get_type_hints(ToolKeys).items() if name not in cls._own_kinds()}
+        own = cls._own_kinds()
+        return {name: kind for name, kind in typing.get_type_hints(ToolKeys).items() if name not in own}
 
     @classmethod
     def _own_kinds(cls) -> dict[str, object]:

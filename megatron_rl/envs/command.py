@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 
 from megatron_rl.envs.dataset import DatasetAgent
-from megatron_rl.envs.episode import Episode
+from megatron_rl.envs.episode import Episode, holding
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.verdict import Score
 
@@ -40,14 +40,10 @@ class CommandAgent(DatasetAgent):
         super().configure(folder)
 
     async def episode(self, episode: Episode) -> Score:
-        async with contextlib.AsyncExitStack() as stack:
-            with episode.untimed():
-                await stack.enter_async_context(self._slots)
-            folder = Path(
-                stack.enter_context(tempfile.TemporaryDirectory(prefix="episode-", ignore_cleanup_errors=True))
-            )
-            await self._run(episode, folder)
-            return self._score(folder / "score")
+        async with holding(self._slots, episode):
+            with tempfile.TemporaryDirectory(prefix="episode-", ignore_cleanup_errors=True) as folder:
+                await self._run(episode, Path(folder))
+                return self._score(Path(folder, "score"))
 
     async def _run(self, episode: Episode, folder: Path) -> None:
         prompt, messages = episode.prompt, episode.messages

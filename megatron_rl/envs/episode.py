@@ -8,7 +8,7 @@ import functools
 import itertools
 import math
 import threading
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -115,7 +115,8 @@ class Episode:
         self.rollout.images = prompt.images
         self._builder = RolloutBuilder(self.rollout)
         self._conversation = Conversation(style or ChatStyle(prompting), prompt, self._builder.sequence)
-        self._open_session, self._session = open_session, list[Session]()
+        self._open_session = open_session
+        self._session: Session | None = None
         self._opening = threading.Lock()
         self._transcript = Transcript(self._builder)
         self._turn_rewards: dict[int, float] = {}
@@ -284,8 +285,8 @@ class Episode:
             if not self._clock.expired() and self._is_for_want_of_room(error):
                 self._is_spent, outcome = True, self._budget.score_when_spent
         self._has_ended = True
-        for session in self._session:
-            session.close()
+        if self._session is not None:
+            self._session.close()
         self._finish()
         return outcome
 
@@ -316,8 +317,8 @@ class Episode:
         if self._open_session is None or self._has_ended:
             raise UserError("asks for the endpoint outside a running episode")
         with self._opening:  # an agent may ask from threads of its own
-            self._session = self._session or [self._open_session(self, self._loop)]
-        return self._session[0]
+            self._session = self._session or self._open_session(self, self._loop)
+        return self._session
 
     def _words(self, method: str, stop: str | Sequence[str], max_new_tokens: int | None) -> tuple[str, ...]:
         words = self._stop + ((stop,) if isinstance(stop, str) else tuple(stop))
@@ -339,9 +340,8 @@ class Episode:
         completion = _at_most(completion, self._tokens_left())  # calls that ran at once were each offered all of it
         self._record(tokens, completion)
 
-        # A stop token need not be a special one, and it is never part of the answer.
         sampled = completion.tokens
-        text = self._tokenizer.read(sampled[: -1 if sampled[-1] in self._tokenizer.stop_tokens else None])
+        text = self._tokenizer.read(self._without_stop_token(sampled))
         word = stop_word_in(sampled, words, self._tokenizer) if words and completion.finish_reason == "stop" else None
         if word is not None and word in text:
             text = text[: text.index(word) + len(word)]
@@ -392,11 +392,26 @@ class Episode:
             return self._prompting.between_turns(self.prompt.content, self._replies, so_far[-1])
         return self._tokenizer.encode_piece(self._appended, special=False) if self._appended else []
 
+    def _without_stop_token(self, sampled: list[int]) -> list[int]:
+        """It need not be a special one, and it is never part of the answer."""
+        return sampled[:-1] if sampled[-1] in self._tokenizer.stop_tokens else sampled
+
     def _seam(self, reply: Reply) -> str:
         """SentencePiece drops the space that a text starts with, and this one goes on from another."""
-        read, before, sampled = self._tokenizer.read, reply.prompt_tokens[-1:], reply.completion.tokens
-        start = sampled[: -1 if sampled[-1] in self._tokenizer.stop_tokens else None][:_TOKENS_AT_A_SEAM]
+        read, before = self._tokenizer.read, reply.prompt_tokens[-1:]
+        start = self._without_stop_token(reply.completion.tokens)[:_TOKENS_AT_A_SEAM]
         return " " if read(before + start) == f"{read(before)} {read(start)}" else ""
+
+
+@contextlib.asynccontextmanager
+async def holding(slots: asyncio.Semaphore, episode: Episode) -> AsyncIterator[None]:
+    """One of the slots. The wait for it does not count towards `episode_timeout`."""
+    with episode.untimed():
+        await slots.acquire()
+    try:
+        yield
+    finally:
+        slots.release()
 
 
 def _at_most(completion: Completion, tokens: int) -> Completion:

@@ -73,6 +73,11 @@ class Encoded(NamedTuple):
     opening: str
 
 
+def last_user_message(messages: Messages) -> dict[str, Any]:
+    """Where an instruction or an observation is added. If the user has none, the last message."""
+    return next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
+
+
 def stop_word_reach(words: Sequence[str]) -> int:
     """How many of a response's last tokens can hold one of the words. A token holds a byte or more."""
     return max((len(word.encode()) for word in words), default=0) + 1
@@ -106,7 +111,7 @@ class Prompting:
     def messages(self, content: str | Messages) -> Messages:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else [*map(dict, content)]
         if self.instruction:
-            last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
+            last = last_user_message(messages)
             last["content"] = f"{last['content']}\n\n{self.instruction}"
         if self.system_prompt is not None and messages[0]["role"] != "system":
             messages.insert(0, {"role": "system", "content": self.system_prompt})

@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from megatron_rl.envs.conversation import ChatStyle, Message
 from megatron_rl.envs.episode import BudgetSpent, ContextTooLong, Episode
+from megatron_rl.envs.prompting import last_user_message
 from megatron_rl.errors import Outage, UserError, suggestion
 from megatron_rl.loading import is_import_path, load_object
 from megatron_rl.rewards.verdict import Score
@@ -40,8 +41,7 @@ class Toolbox:
 
     @classmethod
     def of(cls, keys: ToolKeys, folder: Path) -> "Toolbox | None":
-        if (keys.max_tool_calling_iterations or 0) < 0:
-            raise UserError("max_tool_calling_iterations must be 0 or more")
+        check_iterations(keys.max_tool_calling_iterations)
         if not (keys.tools or keys.environment_factory):
             if keys.max_tool_calling_iterations is not None:
                 raise UserError("max_tool_calling_iterations needs tools or an environment_factory; add one")
@@ -77,8 +77,7 @@ class Toolbox:
         if hasattr(environment, "reset"):
             row = episode.prompt.columns | {"prompt": episode.prompt.content}
             if (observation := await _run(environment.reset, row)) is not None:
-                last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-                last["content"] += str(observation)
+                last_user_message(messages)["content"] += str(observation)
         functions = _by_name([*self.functions, *(_methods(environment) if self.factories else ())])
         has_reward = hasattr(environment, "get_reward")
         with until_cut_off(episode, goes_on=has_reward and scores_when_cut_off):
@@ -93,6 +92,11 @@ class Toolbox:
             known = suggestion(key, map(str, self.factories))
             raise UserError(f"has no environment_factory for the row's environment {key!r}; {known}")
         return await _run(self.factories[key], {})
+
+
+def check_iterations(iterations: int | None) -> None:
+    if (iterations or 0) < 0:
+        raise UserError("max_tool_calling_iterations must be 0 or more")
 
 
 @contextlib.contextmanager

@@ -153,7 +153,7 @@ class _Placed:
         self.piece, rollout = piece, piece.rollout
         self.tokens = _array(rollout.prompt_tokens + rollout.response_tokens, np.int64)
         self.response = self.tokens[len(rollout.prompt_tokens) :]
-        self.paths = [np.concatenate([np.arange(run.start, run.stop) for run in own]) for own, _ in piece.branches]
+        self.paths = [branch.places() for branch in piece.branches]
         self.rows = np.full(len(self.tokens), -1)
         """The row at which each token is read; -1 if this piece does not read it."""
 

@@ -64,13 +64,12 @@ class Batch:
         """Each bin's responses, in order."""
         own = [[pieces[shape] for shape in shapes] for shapes in self.shapes]
         trees = [[bin] if settings.packer.share_prompts else [[piece] for piece in bin] for bin in own]
-        bins = [build_bin(each, ranks.sharding, settings.route_shape) for each in trees]
-        self.bins = [bin.to(current_device()) for bin in bins]
+        self.bins = [build_bin(each, ranks.sharding, settings.route_shape).to(current_device()) for each in trees]
         self.rollouts = [[piece.rollout for piece in bin] for bin in own]
         responses = int((step["piece"] == 0).sum())
         self.totals = Totals(responses, tokens=int(tokens.sum()), correct_tokens=int(tokens[step["correct"]].sum()))
         self.computed_loss_tokens = int(computed["loss_tokens"].sum())
-        self.work = Work.of(bins)
+        self.work = Work.of(self.bins)
         """This replica's, until `make_batches` has added the others'."""
         self._replicas_of: dict[tuple[int, int], set[int]] = defaultdict(set)  # for rollouts in several pieces
         for row in np.flatnonzero(computed["pieces"] > 1):

@@ -58,7 +58,8 @@ class HeldRollouts:
                 prompt = keys[: piece.prompt_length]
                 if (name := prompt.tobytes()) not in prompts:
                     prompts[name] = len(prompts)
-                    self.marks += [(group.index, prompts[name], *mark) for mark in marks_of(prompt)]
+                    if packer.share_prompts:
+                        self.marks += [(group.index, prompts[name], *mark) for mark in marks_of(prompt)]
                 self._pieces[group.index, member, piece.number] = piece
                 self.shapes.append(
                     shape._replace(

@@ -14,14 +14,13 @@ from megatron_rl.envs.ecosystems.service import (
     Client,
     Json,
     ServiceAgent,
-    check_iterations,
     checked_reward,
     checked_url,
     connect,
 )
 from megatron_rl.envs.episode import Episode
 from megatron_rl.envs.layouts import Layout, require_field, without_nulls
-from megatron_rl.envs.tools import until_cut_off, use_tools
+from megatron_rl.envs.tools import check_iterations, until_cut_off, use_tools
 from megatron_rl.errors import Outage, UserError, located
 from megatron_rl.rewards.verdict import Score
 from megatron_rl.rollout import Messages, Prompt, Row

@@ -10,9 +10,10 @@ from typing import Any
 
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.ecosystems.openenv_socket import ServerError, Socket
-from megatron_rl.envs.ecosystems.service import Json, SeededAgent, check_iterations, checked_reward, checked_url
+from megatron_rl.envs.ecosystems.service import Json, SeededAgent, checked_reward, checked_url
 from megatron_rl.envs.episode import Episode
-from megatron_rl.envs.tools import until_cut_off, use_tools
+from megatron_rl.envs.prompting import last_user_message
+from megatron_rl.envs.tools import check_iterations, until_cut_off, use_tools
 from megatron_rl.errors import Outage, UserError, suggestion
 from megatron_rl.loading import is_import_path, load_object
 from megatron_rl.rewards.verdict import Score, Verdict
@@ -61,8 +62,7 @@ class OpenEnvAgent(SeededAgent):
             if first.get("done"):
                 raise Outage(f"{self._url} ended the episode at its reset")
             if text := self._text(first["observation"]):
-                last = next((message for message in reversed(messages) if message["role"] == "user"), messages[-1])
-                last["content"] += f"\n\n{text}"
+                last_user_message(messages)["content"] += f"\n\n{text}"
             with until_cut_off(episode, goes_on=self.cut_off_reward is None):
                 await (self._call_tools if self.action is None else self._take_turns)(game, episode, messages)
         finally:

@@ -12,7 +12,7 @@ from megatron_rl.digests import digest
 from megatron_rl.endpoints import is_plain_url
 from megatron_rl.envs.agent import Agent, Context
 from megatron_rl.envs.dataset import DatasetAgent
-from megatron_rl.envs.episode import Episode
+from megatron_rl.envs.episode import Episode, holding
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.rewards.verdict import Score, checked_score
 from megatron_rl.rollout import Prompt
@@ -59,12 +59,8 @@ class ServiceAgent(Agent):
             self._chat_style.format  # noqa: B018  (refuses a template whose calls cannot be read)
 
     async def episode(self, episode: Episode) -> Score:
-        with episode.untimed():
-            await self._slots.acquire()
-        try:
+        async with holding(self._slots, episode):
             return await self.play(episode)
-        finally:
-            self._slots.release()
 
     async def play(self, episode: Episode) -> Score:
         raise NotImplementedError
@@ -187,8 +183,3 @@ def checked_reward(value: object, source: str) -> float:
         if isinstance(reward := checked_score(value), float):
             return reward
     raise Outage(f"{source} gave the reward {value!r:.60}, which is no finite number")
-
-
-def check_iterations(iterations: int | None) -> None:
-    if (iterations or 0) < 0:
-        raise UserError("max_tool_calling_iterations must be 0 or more")

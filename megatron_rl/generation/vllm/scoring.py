@@ -40,7 +40,7 @@ class RemoteScorer:
         tokens = np.array(rollout.prompt_tokens + rollout.response_tokens)
         by_place = np.zeros(len(tokens), np.float32)
         for branch in branches_of(rollout):
-            places = np.concatenate([np.arange(run.start, run.stop) for run in branch.path])
+            places = branch.places()
             async with slots:
                 # The last token is scored as part of the prompt, and vLLM insists on room for one more.
                 by_place[places[1:]] = await self._ask(tokens[places].tolist(), rollout.images, servers)
