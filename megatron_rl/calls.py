@@ -188,8 +188,13 @@ def raw_tokens(rollout: Rollout) -> int:
 
 def leaves(rollout: Rollout) -> int:
     """The sequences that no call goes on from. Calls of several agents may take turns without adding to them."""
+    return len(leaf_places(rollout))
+
+
+def leaf_places(rollout: Rollout) -> set[int]:
+    """The places that no token follows, and that the model therefore never read."""
     ends = {run.stop - 1 for run in TokenTree(rollout).runs}
-    return len(ends - {parent for _, parent in rollout.forks})
+    return ends - {parent for _, parent in rollout.forks}
 
 
 class Branch(NamedTuple):

@@ -27,18 +27,20 @@ def _packed(values: ArrayLike) -> JsonObject:
     return {"dtype": array.dtype.str, "shape": array.shape, "base64": base64.b64encode(array.tobytes()).decode()}
 
 
-def _unpacked(record: JsonObject) -> np.ndarray:
-    return np.frombuffer(bytearray(base64.b64decode(record["base64"])), record["dtype"]).reshape(record["shape"])
+def decode_array(record: JsonObject) -> np.ndarray:
+    """Raises ValueError if the text is not base64, or its bytes do not fill the shape."""
+    data = bytearray(base64.b64decode(record["base64"], validate=True))
+    return np.frombuffer(data, record["dtype"]).reshape(record["shape"])
 
 
 # Field: (to JSON, from JSON), for any value but None.
 _CONVERSIONS: dict[str, tuple[Callable[..., object], Callable[..., object]]] = {
     **dict.fromkeys(("policy_versions", "forks", "call_spans"), (list, lambda pairs: list(map(tuple, pairs)))),
-    "routes": (_packed, _unpacked),
-    "old_logprobs": (_packed, _unpacked),
+    "routes": (_packed, decode_array),
+    "old_logprobs": (_packed, decode_array),
     "token_notes": (
         lambda notes: {name: _packed(values) for name, values in notes.items()},
-        lambda notes: {name: _unpacked(values) for name, values in notes.items()},
+        lambda notes: {name: decode_array(values) for name, values in notes.items()},
     ),
 }
 _FIELDS = [field.name for field in dataclasses.fields(Rollout)]
@@ -85,14 +87,19 @@ _LINE = Validator(
 )
 
 
-def encode_lines(group: Group, version: int) -> str:
-    """A rollout file's lines, one for each rollout, without what only training needs."""
-    header = {"format": version, "group": group.index}
-    return "".join(_line(header | record) for record in _records(group, _LINE_FIELDS))
+def encode_lines(group: Group, version: int, with_routes: bool = True) -> str:
+    """A rollout file's lines, one for each rollout, without what a replay works out again."""
+    header, lines = {"format": version, "group": group.index}, []
+    for rollout, record in zip(group.rollouts, _records(group, _LINE_FIELDS), strict=True):
+        if with_routes and (routes := rollout.routes) is not None:
+            # Routes are most of a line, so they take the narrowest type, and come after all that people read.
+            record["routes"] = _packed(routes.astype(np.min_scalar_type(routes.max(initial=0))))
+        lines.append(_line(header | record))
+    return "".join(lines)
 
 
 def decode_line(record: JsonObject) -> Rollout:
-    """A rollout file's line, which a user may have written. Its images are for the caller to read."""
+    """A rollout file's line, which a user may have written. Its images and routes are for the caller to read."""
     given = {name: value for name, value in record.items() if name not in _ABSENT_IF_EMPTY or value}
     if isinstance(given.get("reward"), float) and math.isnan(given["reward"]):
         given["reward"] = None

@@ -119,7 +119,9 @@ def assemble(
         )
     changes = {} if flags.skip_train else continuation.compare(flags, start, identity)
     position = continuation.find_position(flags, start, changes, schedule, mix)
-    replayed = replay.replay_of(flags, recorded, settings, position, start.iteration) if recorded else None
+    replayed = (
+        replay.replay_of(flags, recorded, settings, position, start.iteration, on_first_rank) if recorded else None
+    )
 
     def register() -> JsonObject:
         claim.take(output_dir, save, creates=True)

@@ -7,6 +7,8 @@ from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import read_jsonl
 from megatron_rl.rollouts.replay import Replay, RolloutReader, find_files
+from megatron_rl.rollouts.routes import FLAG, RouteReader, has_routes
+from megatron_rl.runtime.launch import FirstRank
 from megatron_rl.storage.state import Position
 from megatron_rl.training.settings import Settings
 
@@ -41,7 +43,9 @@ def adopt_recorded_sizes(flags: Flags, path: Path) -> Flags:
     return flags
 
 
-def replay_of(flags: Flags, files: list[Path], settings: Settings, position: Position, done: int) -> Replay:
+def replay_of(
+    flags: Flags, files: list[Path], settings: Settings, position: Position, done: int, on_first_rank: FirstRank
+) -> Replay:
     schedule = settings.schedule
     first, began_at = position.collection, done if position.began_at is None else position.began_at
     needed = first + -(-(schedule.iterations - began_at) // schedule.steps_per_rollout_batch)
@@ -51,11 +55,26 @@ def replay_of(flags: Flags, files: list[Path], settings: Settings, position: Pos
             f"{began_at + (len(files) - first) * schedule.steps_per_rollout_batch} steps; "
             "lower --train-iters, or raise --grpo-iterations"
         )
-    reader = RolloutReader(flags.vocab_size, flags.inference_max_seq_length, settings.batching.vision)
-    for path in files[first:needed] if flags.rl_dry_run else files[first + flags.rank : needed : flags.world_size]:
-        has_logprobs = [bool(r.logprobs or not r.loss_tokens) for _, r in reader.rollouts(path)]
-        if not has_logprobs:
-            raise UserError(f"{path} has no rollouts; write one JSON object a line")
-        if flags.rl_ratio_against == "generator" and not all(has_logprobs):
-            raise UserError(f"--rl-ratio-against generator needs logprobs, which a rollout in {path} lacks; add them")
+    route_shape = settings.batching.route_shape
+    routes = RouteReader(*route_shape, flags.num_experts) if route_shape else None
+    reader = RolloutReader(flags.vocab_size, flags.inference_max_seq_length, settings.batching.vision, routes)
+
+    def check_share(rank: int, ranks: int) -> str | None:
+        """Returns the first of this rank's files that has routes."""
+        routed = [path for path in files[first + rank : needed : ranks] if _check_file(flags, reader, path)]
+        return str(routed[0]) if routed else None
+
+    if (routed := on_first_rank.first_finding(check_share)) and routes is None:
+        flags.warn(f"the routes in {routed} and any other file are unused; pass {FLAG} to train with those experts")
     return Replay(files, reader)
+
+
+def _check_file(flags: Flags, reader: RolloutReader, path: Path) -> bool:
+    """Returns whether any line has routes."""
+    lines = [(bool(r.logprobs or not r.loss_tokens), has_routes(line)) for _, r, line in reader.lines(path)]
+    if not lines:
+        raise UserError(f"{path} has no rollouts; write one JSON object a line")
+    has_logprobs, routed = zip(*lines, strict=True)
+    if flags.rl_ratio_against == "generator" and not all(has_logprobs):
+        raise UserError(f"--rl-ratio-against generator needs logprobs, which a rollout in {path} lacks; add them")
+    return any(routed)

@@ -180,9 +180,8 @@ def _refuse_unsupported(flags: Flags) -> None:
 
 
 def _check_experts(flags: Flags) -> None:
-    if flags.moe_enable_routing_replay and (flags.rl_replay_rollouts or not flags.num_experts):
-        cause = "rollout files hold no routes" if flags.num_experts else "the model has no experts"
-        raise UserError(f"--moe-enable-routing-replay has nothing to replay, as {cause}; remove it")
+    if flags.moe_enable_routing_replay and not flags.num_experts:
+        raise UserError("--moe-enable-routing-replay has nothing to replay, as the model has no experts; remove it")
     if not flags.num_experts:
         flags.no_effect([name for name in flags.given if name.startswith("moe_")], "on a model without experts")
         return

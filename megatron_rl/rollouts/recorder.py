@@ -37,7 +37,8 @@ class RolloutRecorder:
         return sorted(summaries, key=lambda summary: summary.index)
 
     def write(self, folder: str, iteration: int, groups: list[Group]) -> None:
-        pieces = {group.index: encode_lines(group, FORMAT).encode() for group in groups}
+        with_routes = folder == "rollouts"  # they are large, and nothing trains on an evaluation
+        pieces = {group.index: encode_lines(group, FORMAT, with_routes).encode() for group in groups}
         write_together(self.output_dir / folder / f"{iteration_name(iteration)}.jsonl", pieces, self._ranks)
 
     def warn_of_failures(self, summaries: list[GroupSummary]) -> None:

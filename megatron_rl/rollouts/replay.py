@@ -7,9 +7,10 @@ from pathlib import Path
 from megatron_rl.calls import TokenTree
 from megatron_rl.envs.images import Vision, read_images, required
 from megatron_rl.errors import UserError, located
-from megatron_rl.jsonl import read_jsonl
+from megatron_rl.jsonl import JsonObject, read_jsonl
 from megatron_rl.rollout import Group, Image, Rollout
 from megatron_rl.rollout_json import decode_image, decode_line
+from megatron_rl.rollouts.routes import RouteReader
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.files import check_format
 from megatron_rl.storage.state import Backlog
@@ -30,9 +31,17 @@ class RolloutReader:
     vocab_size: int
     max_length: int
     vision: Vision | None = None
+    routes: RouteReader | None = None
+    """None without router replay: routes in the files are then not read."""
 
     def rollouts(self, path: Path) -> Iterator[tuple[int, Rollout]]:
-        """Each rollout with its group's index. Groups are numbered as they first appear."""
+        """Each rollout with its group's index."""
+        return ((index, rollout) for index, rollout, _ in self.lines(path))
+
+    def lines(
+        self, path: Path, wanted: Callable[[int], bool] = lambda index: True
+    ) -> Iterator[tuple[int, Rollout, JsonObject]]:
+        """(Its group's index, the rollout, its line) for the wanted groups, which are numbered as they first appear."""
         indices: dict[int | str, int] = {}
         images = _Images(self.vision, path.parent)
         for line, record in read_jsonl(path):
@@ -42,13 +51,16 @@ class RolloutReader:
                 self._check_fit(rollout)
                 rollout.images = images.of(record.get("images") or [], rollout.prompt_tokens)
                 _check_forks_keep_images(rollout)
-            yield indices.setdefault(record["group"], len(indices)), rollout
+                if not wanted(index := indices.setdefault(record["group"], len(indices))):
+                    continue
+                if self.routes is not None:
+                    rollout.routes = self.routes.read(record, rollout)
+            yield index, rollout, record
 
     def groups(self, path: Path, wanted: Callable[[int], bool]) -> list[Group]:
         groups: dict[int, Group] = {}
-        for index, rollout in self.rollouts(path):
-            if wanted(index):
-                groups.setdefault(index, Group(index, [])).rollouts.append(rollout)
+        for index, rollout, _ in self.lines(path, wanted):
+            groups.setdefault(index, Group(index, [])).rollouts.append(rollout)
         return list(groups.values())
 
     def _check_fit(self, rollout: Rollout) -> None:
