@@ -56,7 +56,7 @@ def _score(args: argparse.Namespace, out: TextIO) -> None:
     def rows() -> Iterator[tuple[Prompt, Rollout]]:
         for line, row in read_jsonl(args.rows, MAX_ROW_CHARACTERS):
             with located(f"{args.rows} line {line}"):
-                pair = _prompt(_agent(agents, row, args.env_id), row), _rollout(row, tokenizer)
+                pair = _prompt(_agent(agents, row, args.env_id), _without_routes(row)), _rollout(row, tokenizer)
             yield pair
 
     if args.rows.is_file():  # a broken row is found before anything is printed, or any judge is paid
@@ -99,6 +99,16 @@ def _agent(agents: dict[str, Agent], row: JsonObject, default: str | None) -> Ag
     if not agents[name].rubric.rewards:
         raise UserError(f"environment {name} has no rewards, and its episode cannot run without a model")
     return agents[name]
+
+
+def _without_routes(row: JsonObject) -> JsonObject:
+    """A row made from a rollout file may bring the experts of every token. Any other row's `routes` is a column."""
+    if "response_tokens" in row:
+        return {name: value for name, value in row.items() if name != "routes"}
+    calls = row.get("calls")
+    if isinstance(calls, list) and all(isinstance(call, dict) and "response_tokens" in call for call in calls):
+        return row | {"calls": list(map(_without_routes, calls))}
+    return row
 
 
 def _prompt(agent: Agent, row: JsonObject) -> Prompt:
