@@ -241,7 +241,7 @@ class Step:
     def _sample(self, lag):
         size, count, limit = self._workload.ranks, len(self._prompts), self._workload.limit
         agent = Agent(env_id="default", rubric=None)
-        agent.prompting = Prompting(SimpleNamespace(decode=lambda tokens: "", stop_tokens=()), limit)
+        agent.prompting = Prompting(SimpleNamespace(decode=lambda tokens: "", stop_tokens=(), harmony=None), limit)
         agent.train_prompt = lambda place, seed: Prompt(
             "default", place, "", [place] * self._prompts[place % count], {}
         )

@@ -7,7 +7,7 @@ from megatron_rl.envs.config import load_environments
 
 
 class Characters:
-    has_chat_template, vision = True, None
+    has_chat_template, vision, harmony = True, None, None
     stop_tokens = frozenset({0})
 
     def render(self, messages, template, variables):

@@ -13,6 +13,7 @@ from typing import Any, TextIO
 
 from megatron_rl.envs import Agent, DatasetAgent
 from megatron_rl.envs.config import read_environments
+from megatron_rl.envs.harmony import read_written
 from megatron_rl.envs.layouts import Layout, as_text, find_field, value_at
 from megatron_rl.envs.prompting import Tokenizer
 from megatron_rl.errors import UserError, located, suggestion
@@ -137,6 +138,8 @@ def _rollout(row: JsonObject, tokenizer: Tokenizer | None) -> Rollout:
         turns = list(Layout(("completion",), None, None).content({"completion": completion}))
         while turns and turns[-1]["role"] != "assistant":  # what a tool said last is no answer
             turns.pop()
+        for turn in (turn for turn in turns if turn["role"] == "assistant" and isinstance(turn["content"], str)):
+            turn["content"] = read_written(turn["content"])
         completion = "\n".join(str(turn["content"] or "") for turn in turns)
     if not isinstance(completion, str):
         raise UserError("it has no completion; give text, or a list of messages")
@@ -148,4 +151,4 @@ def _rollout(row: JsonObject, tokenizer: Tokenizer | None) -> Rollout:
         tokens = tokenizer.encode_piece(completion, special=False)
         if reason == "stop":
             tokens += sorted(tokenizer.stop_tokens)[:1]
-    return Rollout([], tokens, finish_reason=reason, response=completion, turns=turns)
+    return Rollout([], tokens, finish_reason=reason, response=read_written(completion), turns=turns)

@@ -185,7 +185,7 @@ class Agent:
         keys, toolbox = self.__tool_keys, self.__toolbox
         self._chat_style = style = ChatStyle(
             self.prompting,
-            keys.history or "keep",
+            keys.history,
             named_format(keys.response_template) if keys.response_template else None,
             lambda line: self.context.warn(f"{self.env_id}: {line}"),
         )

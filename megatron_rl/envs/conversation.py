@@ -34,8 +34,11 @@ class ChatStyle:
     """What the episodes of one environment share."""
 
     prompting: Prompting
-    history: Literal["keep", "template"] = "keep"
-    """Whether stored ids are extended always, or only where they spell what the template would show."""
+    history: Literal["keep", "template"] | None = None
+    """Whether stored ids are extended always, or only where they spell what the template would show.
+
+    None is "keep", and for gpt-oss only while it calls tools.
+    """
     given_format: Format | None = None
     warn: Callable[[str], None] = lambda line: None
 
@@ -44,12 +47,20 @@ class ChatStyle:
 
     @functools.cached_property
     def format(self) -> Format:
-        if not tool_calls.shows_tools(self.prompting):
-            self.warn("the tools do not reach the prompt; set a chat_template that shows tools")
         assert self.prompting.tokenizer is not None
         chosen = self.given_format or tool_calls.format_of(self.prompting)
+        if not tool_calls.shows_tools(self.prompting):
+            # DeepSeek's templates show calls and results, and leave the tools to the system prompt.
+            other_way = ", or describe them in system_prompt" if chosen is tool_calls.FORMATS["deepseek"] else ""
+            self.warn(f"the tools do not reach the prompt; set a chat_template that shows tools{other_way}")
         chosen.check(self.prompting.tokenizer)
         return chosen
+
+    def keeps(self, new: Messages) -> bool:
+        """Whether these messages follow the stored ids, whatever the template would show before them."""
+        if self.history is None and self.prompting.is_harmony:  # gpt-oss never read an answered question's analysis
+            return all(message["role"] == "tool" for message in new)
+        return self.history != "template"
 
     def schemas(self, tools: Sequence[Tool] | None) -> list[Schema]:
         if not isinstance(tools, list | tuple | None) or len(tools or ()) > _MOST_TOOLS:
@@ -156,7 +167,7 @@ class Conversation:
         if replies == len(messages) or (call := self._calls.get(digests[replies])) is None:
             return prompting.encode_chat(messages, prompt.images)
         extended = self._extend(prompting, self._sequence(call), messages, messages[replies:])
-        if self._style.history == "keep":
+        if self._style.keeps(messages[replies:]):
             return extended
         try:
             rendered, decode = prompting.encode_chat(messages, prompt.images), self._tokenizer.decode
@@ -171,7 +182,7 @@ class Conversation:
         if prompting.cannot_fit("".join(message["content"] for message in new), room):
             return None
         start = [*itertools.takewhile(lambda message: message["role"] != "assistant", messages)]
-        added = prompting.between_turns(start or "?", new, stored[-1])
+        added = prompting.between_turns(start or "?", new, stored)
         opening = prompting.opened_reasoning(self._tokenizer.decode(added[-_TOKENS_OF_A_TURNS_HEADING:], special=True))
         return Encoded(stored + added, opening) if len(added) < room else None
 

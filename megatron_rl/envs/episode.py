@@ -341,7 +341,7 @@ class Episode:
         self._record(tokens, completion)
 
         sampled = completion.tokens
-        text = self._tokenizer.read(self._without_stop_token(sampled))
+        text = self._read(tokens, sampled)
         word = stop_word_in(sampled, words, self._tokenizer) if words and completion.finish_reason == "stop" else None
         if word is not None and word in text:
             text = text[: text.index(word) + len(word)]
@@ -389,8 +389,14 @@ class Episode:
         if self._prompting.cannot_fit(self._appended + "".join(reply["content"] for reply in self._replies), room):
             raise self._spent()
         if self._replies:
-            return self._prompting.between_turns(self.prompt.content, self._replies, so_far[-1])
+            return self._prompting.between_turns(self.prompt.content, self._replies, so_far)
         return self._tokenizer.encode_piece(self._appended, special=False) if self._appended else []
+
+    def _read(self, prompt: list[int], sampled: list[int]) -> str:
+        if (harmony := self._tokenizer.harmony) is None:
+            return self._tokenizer.read(self._without_stop_token(sampled))
+        is_a_mark = sampled[-1] in harmony.ids.values()  # which tells a call from an answer
+        return harmony.read_turn(prompt, sampled if is_a_mark else self._without_stop_token(sampled))
 
     def _without_stop_token(self, sampled: list[int]) -> list[int]:
         """It need not be a special one, and it is never part of the answer."""

@@ -4,12 +4,14 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import json
 import re
 import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
+from megatron_rl.envs.harmony import CALL, END, RETURN, TURN_START, Harmony
 from megatron_rl.envs.images import MARK, Vision, required
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.reasoning import before_reasoning, opening_tag, unfinished_reasoning, without_reasoning
@@ -21,7 +23,7 @@ _MOST_CHARACTERS_A_TOKEN = 100
 _CHUNK_CHARACTERS, _TOKENS_LOST_AT_A_CUT = 2**15, 16
 _SHORTEST_TURN_MARK = 7  # "[/INST]"; a shorter one, such as "A:", may well be part of a question
 _CALL_ID = "call00000"  # Mistral's templates demand nine letters or digits
-_END_OF_TEXT = re.compile("end.?of.?text")
+_END_OF_TEXT = re.compile("end.?of.?text|<eos>")
 _CONTINUING: dict[str, object] = {"add_generation_prompt": False, "continue_final_message": True}
 
 
@@ -31,6 +33,8 @@ class Tokenizer(Protocol):
     stop_tokens: set[int]
     vision: Vision | None
     """None for a model that reads only text."""
+    harmony: Harmony | None
+    """None unless it has the special tokens of gpt-oss's format."""
 
     def render(self, messages: Messages, template: str | None, variables: dict[str, object]) -> str:
         """The chat as text, ready for the model's turn. Without `template`, by the tokenizer's own.
@@ -107,6 +111,10 @@ class Prompting:
         return not self.raw and (
             self.template is not None or self.tokenizer is None or self.tokenizer.has_chat_template
         )
+
+    @property
+    def is_harmony(self) -> bool:
+        return self.tokenizer is not None and self.tokenizer.harmony is not None and TURN_START in self._turn_start
 
     def messages(self, content: str | Messages) -> Messages:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else [*map(dict, content)]
@@ -197,10 +205,27 @@ class Prompting:
     def encode_chat(self, messages: Messages, images: Sequence[Image] = ()) -> Encoded | None:
         """Like `encode`, for a chat with tools' and the model's words in it. What spells a special token stays text."""
         assert self.tokenizer is not None
+        tokenizer = self.tokenizer
+        guarded, spellings = self._set_aside(messages, keeps_images=bool(images))
+        if not spellings:
+            return self.encode(messages, images)
+        text, opening = self.render(guarded)
+        if self.cannot_fit(text.replace(_SPELLED, ""), self.max_length):
+            return None
+        first, *rest = text.split(_SPELLED)
+        tokens = tokenizer.encode(first, rendered=True) + self._put_back(rest, spellings)
+        if tokenizer.vision is not None:
+            tokens = _with_images(tokens, images, tokenizer.vision.placeholder)
+        opening = re.sub(rf"{_SPELLED}(\d+){_SPELLED}", lambda found: spellings[int(found[1])], opening)
+        return Encoded(tokens, opening) if len(tokens) < self.max_length else None
+
+    def _set_aside(self, messages: Messages, keeps_images: bool = False) -> tuple[Messages, list[str]]:
+        """(The messages, with a number in place of each text that spells a special token; those texts)."""
+        assert self.tokenizer is not None
         tokenizer, spellings = self.tokenizer, list[str]()
 
         def set_aside(found: re.Match[str]) -> str:
-            if images and found[0] == MARK:
+            if keeps_images and found[0] == MARK:
                 return MARK
             spellings.append(found[0])
             return f"{_SPELLED}{len(spellings) - 1}{_SPELLED}"
@@ -209,20 +234,16 @@ class Prompting:
             _in_all_text(message, tokenizer.special_spellings(with_tags=message["role"] != "assistant"), set_aside)
             for message in messages
         ]
-        if not spellings:
-            return self.encode(messages, images)
-        text, opening = self.render(guarded)
-        if self.cannot_fit(text.replace(_SPELLED, ""), self.max_length):
-            return None
-        first, *rest = text.split(_SPELLED)
-        tokens = tokenizer.encode(first, rendered=True)
-        for number, after in zip(rest[::2], rest[1::2], strict=True):
-            tokens += tokenizer.encode_piece(spellings[int(number)], special=False)
-            tokens += tokenizer.encode_piece(after, special=True)
-        if tokenizer.vision is not None:
-            tokens = _with_images(tokens, images, tokenizer.vision.placeholder)
-        opening = re.sub(rf"{_SPELLED}(\d+){_SPELLED}", lambda found: spellings[int(found[1])], opening)
-        return Encoded(tokens, opening) if len(tokens) < self.max_length else None
+        return guarded, spellings
+
+    def _put_back(self, pieces: list[str], spellings: list[str]) -> list[int]:
+        """`pieces` are, in turn, the number of a spelling and the rendered text after it."""
+        assert self.tokenizer is not None
+        tokens = []
+        for number, after in zip(pieces[::2], pieces[1::2], strict=True):
+            tokens += self.tokenizer.encode_piece(spellings[int(number)], special=False)
+            tokens += self.tokenizer.encode_piece(after, special=True)
+        return tokens
 
     def cannot_fit(self, text: str, room: int) -> bool:
         """True only for text of more than `room` tokens. The work is bounded by the room, and not by the text."""
@@ -235,10 +256,10 @@ class Prompting:
         counts = (len(self.tokenizer.encode(chunk, rendered=True)) - _TOKENS_LOST_AT_A_CUT for chunk in chunks)
         return any(total > room for total in itertools.accumulate(counts))
 
-    def between_turns(self, content: str | Messages, replies: Messages, last_token: int) -> list[int]:
+    def between_turns(self, content: str | Messages, replies: Messages, so_far: Sequence[int]) -> list[int]:
         """What the template puts after the model's turn: its end, the replies, and the start of the next turn.
 
-        The model's own words are never rendered, so they are never tokenised again.
+        `so_far` ends with that turn. The model's own words are never rendered, so they are never tokenised again.
         """
         assert self.tokenizer is not None
         if not self.is_chat:
@@ -246,6 +267,8 @@ class Prompting:
         encode, history = self.tokenizer.encode_piece, self.messages(content)
         if history[-1]["role"] == "assistant":  # a prefill is part of the model's turn
             history.pop()
+        if self.is_harmony:
+            return self._between_harmony_turns(history, replies, so_far)
         history.append({"role": "assistant", "content": _SLOT})
         try:
             frame = self._frame(history, replies)
@@ -260,16 +283,39 @@ class Prompting:
             tokens = [
                 *itertools.chain.from_iterable(encode(a, special=True) + encode(b, special=False) for a, b in pieces)
             ]
-        return tokens[self._end_of_turn(tokens, last_token) :]
+        return tokens[self._end_of_turn(history, tokens, so_far[-1]) :]
+
+    def _between_harmony_turns(self, history: Messages, replies: Messages, so_far: Sequence[int]) -> list[int]:
+        """The template names a result after the call before it, and writes it as a JSON string."""
+        assert self.tokenizer is not None and self.tokenizer.harmony is not None
+        harmony, turn = self.tokenizer.harmony, dict[str, Any](role="assistant", content=_SLOT)
+        guarded, spellings = self._set_aside(replies)
+        if replies[0]["role"] == "tool":
+            name = harmony.called(so_far) or guarded[0].get("name") or "unknown"  # a garbled call may name none
+            turn |= {"content": "", "tool_calls": [{"function": {"name": name, "arguments": _SLOT}}]}
+        self._frame([*history, turn], replies)  # refuses a role that the template leaves out
+        after = self._render([*history, turn, *guarded]).partition(_SLOT)[2].removeprefix('"')
+        first, *rest = after.split(_SPELLED)
+        tokens = self.tokenizer.encode_piece(first, special=True) + self._put_back(rest, spellings)
+        ends = {harmony.ids[mark] for mark in (END, RETURN, CALL)}
+        return tokens[1:] if so_far[-1] in ends and tokens[0] in ends else tokens
 
     def _frame(self, history: Messages, replies: Messages) -> list[str]:
         """The template's text before each reply, and after the last."""
-        frame = self._render([*history, *(reply | {"content": _SLOT} for reply in replies)]).split(_SLOT)[1:]
+        try:
+            frame = self._render([*history, *(reply | {"content": _SLOT} for reply in replies)]).split(_SLOT)[1:]
+        except UserError as error:
+            if all(reply["role"] != "tool" for reply in replies):
+                raise
+            raise UserError(
+                f"the chat template refused a tool's result ({error.__cause__ or error!s:.200}); "
+                "set a chat_template that shows tools, or reply with role='user'"
+            ) from error
         if len(frame) != len(replies) + 1:
             raise UserError(f"replies as {replies[0]['role']!r}, which the chat template leaves out; use role='user'")
         return frame
 
-    def _end_of_turn(self, tokens: list[int], last_token: int) -> int:
+    def _end_of_turn(self, history: Messages, tokens: list[int], last_token: int) -> int:
         """How many of the template's tokens the model has made needless, by ending its turn itself."""
         assert self.tokenizer is not None
         stops, decode = self.tokenizer.stop_tokens, self.tokenizer.decode
@@ -278,7 +324,15 @@ class Prompting:
         # A family may have several marks for it, as Llama 3.1 has <|eom_id|> beside <|eot_id|>.
         is_a_mark = not decode([last_token]) and not _END_OF_TEXT.search(decode([last_token], special=True))
         ends = stops if is_a_mark else {last_token}
-        return next((place for place, token in enumerate(tokens[:2], 1) if token in ends), 0)
+        count = next((place for place, token in enumerate(tokens[:2], 1) if token in ends), 0)
+        # GLM's turns have no end of their own. They stop at the next role's mark, and no role stands for another.
+        is_another_role = count and tokens[count - 1] != last_token and not self._closes_turns(history)
+        return 0 if is_another_role else count
+
+    def _closes_turns(self, history: Messages) -> bool:
+        with contextlib.suppress(UserError):  # a template may refuse a chat that ends with the assistant
+            return not self.with_variables({"add_generation_prompt": False})._render(history).rstrip().endswith(_SLOT)
+        return True
 
     def _continue(self, messages: Messages) -> Rendered:
         """The model goes on from the last message, which is its own."""
@@ -293,7 +347,28 @@ class Prompting:
 
     def _render(self, messages: Messages) -> str:
         assert self.tokenizer is not None
-        return self.tokenizer.render(messages, self.template, self.variables)
+        return render_chat(self.tokenizer, messages, self.template, self.variables)
+
+
+def render_chat(tokenizer: Tokenizer, messages: Messages, template: str | None, variables: dict[str, object]) -> str:
+    """Most templates take a tool call's arguments as a mapping. DeepSeek's take only JSON text."""
+    try:
+        return tokenizer.render(messages, template, variables)
+    except UserError as error:
+        # The template added the mapping to a string. After any other refusal, text would only hide the mistake.
+        if isinstance(error.__cause__, TypeError) and any(message.get("tool_calls") for message in messages):
+            with contextlib.suppress(UserError, TypeError, KeyError):
+                return tokenizer.render(list(map(_with_arguments_as_text, messages)), template, variables)
+        raise
+
+
+def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
+    def as_text(call: dict[str, Any]) -> dict[str, Any]:
+        arguments = call["function"]["arguments"]
+        text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
+        return call | {"function": call["function"] | {"arguments": text}}
+
+    return message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if message.get("tool_calls") else message
 
 
 def _in_all_text(value: Any, pattern: re.Pattern[str], replace: Callable[[re.Match[str]], str]) -> Any:

@@ -6,8 +6,9 @@ import re
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from megatron_rl.envs.prompting import Prompting, Tokenizer
+from megatron_rl.envs.prompting import Prompting, Tokenizer, render_chat
 from megatron_rl.errors import UserError, suggestion
+from megatron_rl.rewards.reasoning import HARMONY_CALL
 from megatron_rl.rollout import Messages
 
 type Schema = dict[str, Any]
@@ -20,6 +21,12 @@ _BY_NAME = {"type": "function", "function": {"name": "{name}", "arguments": "{co
 _LLAMA_CALL = r'\{\s*(?:"type"\s*:\s*"function"\s*,\s*)?"name"\s*:'
 _LLAMA_ARGUMENTS = r'\s*,\s*"(?:parameters|arguments)"\s*:'
 _XML_PARAMETER = r"<parameter=[^>\n]+>(?:(?!</?parameter[=>]).)*+</parameter>"
+_GLM_ARGUMENT = r"<arg_key>[^<]+</arg_key>\s*<arg_value>(?:(?!</?arg_(?:key|value)>).)*+</arg_value>"
+# DeepSeek's marks have full-width bars.
+_DEEPSEEK_CALLS, _DEEPSEEK_CALLS_END, _DEEPSEEK_CALL, _DEEPSEEK_CALL_END, _DEEPSEEK_SEPARATOR = (
+    f"<\uff5ctool▁{name}\uff5c>" for name in ("calls▁begin", "calls▁end", "call▁begin", "call▁end", "sep")
+)
+_WRITTEN_CALL = re.compile(rf"<tool_call>.*</tool_call>|{_DEEPSEEK_CALLS}.*{_DEEPSEEK_CALL_END}|\{{.*\}}", re.DOTALL)
 
 
 class ToolCall(NamedTuple):
@@ -45,6 +52,7 @@ class Format:
     """For a built-in format, what begins a call. These read the text after the reasoning, and others the whole turn."""
     whole_call: re.Pattern[str] | None = None
     """What each call must look like, where the parser would pass over a broken part."""
+    most_calls: int = MOST_CALLS
 
     def check(self, tokenizer: Tokenizer) -> None:
         """A template that transformers cannot use is the user's mistake, and must not pass for the model's."""
@@ -64,8 +72,9 @@ class Format:
         has_broken_part = self.whole_call is not None and len(self.whole_call.findall(text)) != len(calls)
         if has_broken_part or (self.mark is not None and self.mark.search(content)):
             raise MalformedCall("the tool call is not in the form that was asked for")
-        if len(calls) > MOST_CALLS:
-            raise MalformedCall(f"a reply may have at most {MOST_CALLS} tool calls")
+        if len(calls) > self.most_calls:
+            most = "one tool call" if self.most_calls == 1 else f"{self.most_calls} tool calls"
+            raise MalformedCall(f"a reply may have at most {most}")
         reasoning = message.get("reasoning_content") or message.get("thinking") or ""
         return Parsed(content.strip() if calls else content, list(map(_checked, calls)), reasoning)
 
@@ -92,10 +101,12 @@ def _depth(value: object) -> int:
     return depth
 
 
-def _built_in(mark: str, whole_call: re.Pattern[str] | None = None, **calls: object) -> Format:
+def _built_in(
+    mark: str, whole_call: re.Pattern[str] | None = None, most_calls: int = MOST_CALLS, **calls: object
+) -> Format:
     content = {"content_args": {"strip": False}, "repeats": True, "join": ""}
     fields = {"tool_calls": {"repeats": True, **calls}, "content": content}
-    return Format({"start_anchor_pattern": r"\A", "fields": fields}, re.compile(mark), whole_call)
+    return Format({"start_anchor_pattern": r"\A", "fields": fields}, re.compile(mark), whole_call, most_calls)
 
 
 FORMATS = {
@@ -120,6 +131,33 @@ FORMATS = {
         rf'<\|python_tag\|>|\A\s*{_LLAMA_CALL}\s*"[^"]*"{_LLAMA_ARGUMENTS}',
         open_pattern=rf'(?:<\|python_tag\|>|\A|;)\s*{_LLAMA_CALL}\s*"(?P<name>[^"]+)"{_LLAMA_ARGUMENTS}',
         close_pattern=rf"\}}\s*(?=;\s*{_LLAMA_CALL}|\Z)",
+        content="json",
+        transform=_BY_NAME,
+    ),
+    "glm": _built_in(
+        "<tool_call>",
+        re.compile(rf"<tool_call>\s*[\w.-]+(?:\s*{_GLM_ARGUMENT})*+\s*</tool_call>", re.S),
+        open_pattern=r"<tool_call>\s*(?P<name>[\w.-]+)\s*(?=<)",
+        close="</tool_call>",
+        content="xml-inline",
+        content_args={"tag_pattern": r"<arg_key>(?P<key>[^<]+)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>"},
+        transform=_BY_NAME,
+    ),
+    # V3 and R1 write the call's type, and put the arguments in a fence. V3.1 does neither.
+    "deepseek": _built_in(
+        f"{_DEEPSEEK_CALLS}|{_DEEPSEEK_CALL}",
+        open_pattern=rf"(?:{_DEEPSEEK_CALLS}\s*)?{_DEEPSEEK_CALL}(?:function{_DEEPSEEK_SEPARATOR})?(?P<name>[\w.-]+)"
+        rf"(?:\n```json\n|{_DEEPSEEK_SEPARATOR}(?=\s*\{{))",
+        close_pattern=rf"(?:```\s*)?{_DEEPSEEK_CALL_END}(?:\s*{_DEEPSEEK_CALLS_END})?",
+        content="json",
+        transform=_BY_NAME,
+    ),
+    # envs/harmony.py has put the header in this order. The template can answer only one call.
+    "harmony": _built_in(
+        re.escape(HARMONY_CALL),
+        most_calls=1,
+        open_pattern=rf"{re.escape(HARMONY_CALL)}functions\.(?P<name>[^\s<]+)<\|channel\|>commentary json<\|message\|>",
+        close_pattern=rf"<\|call\|>(?={re.escape(HARMONY_CALL)}|\Z)",
         content="json",
         transform=_BY_NAME,
     ),
@@ -150,19 +188,24 @@ def shows_tools(prompting: Prompting) -> bool:
 def format_of(prompting: Prompting) -> Format:
     """The built-in format that reads back a call as the chat template writes it, or else the tokenizer's own.
 
-    A template that writes no calls gets Qwen's, which is the commonest.
+    A template that writes no calls gets Qwen's, which is the commonest. DeepSeek-V3's first template is such a one,
+    and is known by its tokens.
     """
     tokenizer = prompting.tokenizer
     assert tokenizer is not None
+    if prompting.is_harmony:
+        return FORMATS["harmony"]
     call = {"id": "call00000", "type": "function", "function": _PROBE._asdict()}
     chat: Messages = [{"role": "user", "content": "?"}, {"role": "assistant", "content": "", "tool_calls": [call]}]
     variables = prompting.variables | {"tools": [_PROBE_SCHEMA], "add_generation_prompt": False}
-    text = tokenizer.render(chat, prompting.template, variables)
-    turn = text.rpartition("?")[2]
+    turn = render_chat(tokenizer, chat, prompting.template, variables).rpartition("?")[2]
     if "probe value" not in turn:
-        return Format(tokenizer.response_template) if tokenizer.response_template else FORMATS["qwen"]
+        if tokenizer.response_template:
+            return Format(tokenizer.response_template)
+        has_deepseeks_marks = len(tokenizer.encode_piece(_DEEPSEEK_CALLS, special=True)) == 1
+        return FORMATS["deepseek" if has_deepseeks_marks else "qwen"]
     # Without the marks that begin and end the turn.
-    written = found[0] if (found := re.search(r"<tool_call>.*</tool_call>|\{.*\}", turn, re.DOTALL)) else ""
+    written = found[0] if (found := _WRITTEN_CALL.search(turn)) else ""
     for candidate in FORMATS.values():
         try:
             if candidate.read(tokenizer, written, "", [_PROBE_SCHEMA]).calls == [_PROBE]:

@@ -1,6 +1,7 @@
 """Loading a tokenizer so that it reads text as its files say, and wrapping it for the environments."""
 
 import contextlib
+import datetime
 import functools
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -11,6 +12,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerBase, PreTrainedToken
 from transformers.utils import get_json_schema
 
 from megatron_rl.endpoints import raise_if_outage
+from megatron_rl.envs.harmony import CALL, END, MARKS, RETURN, Harmony, for_the_template
 from megatron_rl.envs.images import MARK, Vision
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.models.model_files import ModelFiles
@@ -18,6 +20,7 @@ from megatron_rl.rollout import Messages
 
 _PROBE = "one and 2 is 3"
 _SPELLINGS_OF_A_SPACE = ("Ġ", "▁")
+_TODAY = re.compile(r"""strftime_now\(["']%Y-%m-%d["']\)""")
 if TYPE_CHECKING:
     from megatron.core.tokenizers.text.text_tokenizer import MegatronTokenizerText
 
@@ -41,6 +44,11 @@ class PromptTokenizer:
         self.has_chat_template = bool(tokenizer.chat_template or (vision and vision.chat_template))
         self.vocab_size: int = tokenizer.vocab_size if library else len(tokenizer)
         self.stop_tokens = stop_tokens
+        added = {} if self._huggingface is None else self._huggingface.get_added_vocab()
+        self.harmony = Harmony({mark: added[mark] for mark in MARKS}, self.read) if added.keys() >= {*MARKS} else None
+        if self.harmony is not None:  # gpt-oss's first generation config lacks <|call|>
+            self.stop_tokens = (stop_tokens | {added[RETURN], added[CALL]}) - {added[END]}
+        self._first_day = datetime.date.today()
         self.bos = self._huggingface.bos_token_id if self._huggingface is not None else _megatron_bos(tokenizer)
         self.response_template: dict[str, Any] | None = getattr(self._huggingface, "response_template", None)
 
@@ -49,6 +57,8 @@ class PromptTokenizer:
             template = template or self.vision.chat_template or self._tokenizer.chat_template
             if "image" in template:  # one that knows of images reads a message as a list of parts
                 messages = [message | {"content": _parts(message["content"] or "")} for message in messages]
+        if self.harmony is not None:
+            messages, template = list(map(for_the_template, messages)), self._with_one_date(template)
         variables = {"add_generation_prompt": True} | variables
         try:
             if self._huggingface is not None:
@@ -144,6 +154,7 @@ class PromptTokenizer:
         roles = ("bos", "eos", "pad", "unk", "sep", "cls", "mask")
         framing = self.stop_tokens | {getattr(self._huggingface, f"{role}_token_id") for role in roles}
         framing |= {self.vision.placeholder} if self.vision else set()
+        framing |= {*self.harmony.ids.values()} if self.harmony else set()
         chat = ""
         with contextlib.suppress(UserError):
             chat = self.render([{"role": "user", "content": "?"}], None, {}) if self.has_chat_template else ""
@@ -151,6 +162,11 @@ class PromptTokenizer:
         names = set(self._special.values())
         paired = {each for name in names if name[1:2] == "/" for each in (name, name[0] + name[2:])}
         return {token for token, name in self._special.items() if name in paired or name not in chat} - framing
+
+    def _with_one_date(self, template: str | None) -> str | None:
+        """Otherwise a history that is rendered again after midnight would fork in its system message."""
+        text = template or self._tokenizer.chat_template
+        return _TODAY.sub(f'"{self._first_day}"', text) if isinstance(text, str) else template
 
     def _without_added_extras(self, tokens: list[int], text: str) -> list[int]:
         """A tokenizer adds its BOS also to text that begins with one, and some end every text with EOS."""
