@@ -59,8 +59,9 @@ def call_of(name, **arguments):
 class Policy:
     """`says` gives the reply to a prompt's text, or None to keep it waiting. A "¦" in it parts two tokens."""
 
-    def __init__(self, says):
+    def __init__(self, says, tokenizer=TOKENIZER):
         self._says, self._waiting, self.requests, self.tokens_sampled = says, [], [], 0
+        self._tokenizer = tokenizer
 
     def serving(self, *unused):
         return contextlib.nullcontext()
@@ -71,7 +72,10 @@ class Policy:
 
     def step(self):
         time.sleep(0.0005)  # so that the server's thread gets to run
-        said = {request.id: self._says(text_of(request.prompt_tokens)) for request in self._waiting}
+        said = {
+            request.id: self._says(self._tokenizer.decode(request.prompt_tokens, special=True))
+            for request in self._waiting
+        }
         done = [self._completion(each, said[each.id]) for each in self._waiting if said[each.id] is not None]
         self._waiting = [each for each in self._waiting if said[each.id] is None]
         return done
@@ -79,7 +83,9 @@ class Policy:
     def _completion(self, request, text):
         ends = [text.index(word) + len(word) for word in request.stop if word in text]
         pieces = text[: min(ends, default=None)].split("¦")
-        tokens = [token for piece in pieces for token in TOKENIZER.encode_piece(piece, True)] + [1] * (not ends)
+        tokens = [token for piece in pieces for token in self._tokenizer.encode_piece(piece, True)]
+        if self._tokenizer is TOKENIZER:  # with any other, a reply spells out its own end
+            tokens += [1] * (not ends)
         kept = tokens[: request.max_new_tokens]
         self.tokens_sampled += len(kept)
         return Completion(request.id, kept, [-0.5] * len(kept), "stop" if kept == tokens else "length")
@@ -92,14 +98,16 @@ def _own_scores_only(rubric, prompt, rollouts, own):
     return done
 
 
-def play(agent, says, folder=None, size=1, max_length=4000, max_new_tokens=None, columns=None, **keys):
+def play(
+    agent, says, folder=None, size=1, max_length=4000, max_new_tokens=None, columns=None, tokenizer=TOKENIZER, **keys
+):
     """`agent` is an agent's class, or its `episode` as a function. `says` may be a list of the replies in turn."""
     if not isinstance(agent, type):
         agent = type("Scripted", (Agent,), {"episode": staticmethod(agent)})
     replies, warnings = iter(says) if isinstance(says, list) else None, []
-    policy, agent = Policy(says if replies is None else lambda prompt: next(replies)), agent(**keys)
+    policy, agent = Policy(says if replies is None else lambda prompt: next(replies), tokenizer), agent(**keys)
     agent.configure(folder)
-    agent.open(Context(TOKENIZER, max_length, warnings.append), trains=True)
+    agent.open(Context(tokenizer, max_length, warnings.append), trains=True)
     alone, scorer = SimpleNamespace(leads=True, broadcast=lambda news: news), SimpleNamespace(submit=_own_scores_only)
     limits = Limits(max_length, max_new_tokens)
     scheduler = Scheduler(policy, limits, alone, scorer, endpoint=Endpoint(warn=warnings.append))
