@@ -13,7 +13,6 @@ from megatron_rl.device import block_attention as blocks
 from megatron_rl.device.attention import AttentionSpec
 from megatron_rl.device.cpu.attention import FUSED, CpuAttention, paged_attention
 from megatron_rl.device.gpu.attention import GpuAttention, over_spans
-from megatron_rl.errors import UserError
 from megatron_rl.packing.bins import Sharding, build_bin
 from megatron_rl.rollout import Rollout
 from tests import gpu_on_cpu
@@ -194,23 +193,19 @@ def test_paged_attention_reads_only_what_was_written(cpu_kernels):
 
 
 @pytest.mark.parametrize(
-    ("settings", "refused"),
+    ("settings", "changes"),
     [
-        ({"window_size": (127, 0), "window_attn_skip_freq": 2}, [r"sliding window \(of 128 tokens\)", None]),
-        ({"softmax_type": "learnable"}, ["sinks", "sinks"]),
-        ({"multi_latent_attention": True, "v_head_dim": 4}, ["another head dimension"] * 2),
+        ({"window_size": (127, 0), "window_attn_skip_freq": 2}, [{"window": 128}, {}]),
+        ({"softmax_type": "learnable"}, [{"has_sink": True}] * 2),
+        ({"multi_latent_attention": True, "v_head_dim": 4}, [{"value_head_dim": 4}] * 2),
     ],
 )
-def test_a_layer_that_no_back_end_can_compute_is_refused(settings, refused):
+def test_a_layers_spec_has_its_window_its_sink_and_its_values_width(settings, changes):
     from megatron.core.transformer import TransformerConfig
 
     from megatron_rl.models.attention import attention_spec
 
     config = TransformerConfig(num_layers=2, hidden_size=32, num_attention_heads=2)
     vars(config).update(settings)
-    for layer, words in enumerate(refused, 1):
-        if words is None:
-            assert attention_spec(config, layer) == AttentionSpec(scale=0.25, head_dim=16, value_head_dim=16)
-        else:
-            with pytest.raises(UserError, match=words):
-                attention_spec(config, layer)
+    plain = {"scale": 0.25, "head_dim": 16, "value_head_dim": 16}
+    assert [attention_spec(config, layer) for layer in (1, 2)] == [AttentionSpec(**plain | own) for own in changes]

@@ -8,11 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from megatron_rl.device.attention import Attention, AttentionSpec, StepLayout
-from megatron_rl.device.block_attention import Kernel, block_attention
+from megatron_rl.device.attention import (
+    Attention,
+    AttentionSpec,
+    StepLayout,
+    add_sinks,
+    at_one_width,
+    sink_gradient,
+    widened,
+)
+from megatron_rl.device.block_attention import Kernel, block_attention, hidden_keys
 from megatron_rl.device.cpu import operators
 from megatron_rl.device.cpu.native import library
-from megatron_rl.packing.layout import Block, Layout
+from megatron_rl.packing.layout import Block, Layout, window_blocks
 
 _MOST_HEAD_DIM = 256
 _LANES = 16
@@ -23,10 +31,18 @@ _MAX_GATHERED_KEYS = 2**13
 _FLASH = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _FLASH_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
 
+
+def _masking(block: Block, query: Tensor) -> dict[str, Any]:
+    if block.reach is None:
+        return {"is_causal": block.causal}
+    hidden = hidden_keys(block, query.device)
+    return {"is_causal": False, "attn_mask": query.new_zeros(hidden.shape).masked_fill_(hidden, -torch.inf)}
+
+
 FUSED = Kernel(
-    lambda q, k, v, causal, spec: _FLASH(q, k, v, 0.0, causal, scale=spec.scale),
-    lambda grad, q, k, v, out, lse, causal, spec: _FLASH_BACKWARD(
-        grad, q, k, v, out, lse, 0.0, causal, scale=spec.scale
+    lambda q, k, v, block, spec: _FLASH(q, k, v, 0.0, **_masking(block, q), scale=spec.scale),
+    lambda grad, q, k, v, out, lse, block, spec: _FLASH_BACKWARD(
+        grad, q, k, v, out, lse, 0.0, **_masking(block, q), scale=spec.scale
     ),
 )
 """PyTorch's own, for what the C++ kernels do not take."""
@@ -35,19 +51,45 @@ FUSED = Kernel(
 class CpuAttention(Attention):
     apply_rope = staticmethod(operators.apply_rope)
 
-    def over_bin(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, key_order: Tensor | None) -> Tensor:
+    def over_bin(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        layout: Layout,
+        key_order: Tensor | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         if key_order is not None:
             key, value = key[key_order], value[key_order]
-        if not _kernel_takes(query, key, value):
-            return block_attention(query, key, value, layout.blocks, self.spec, FUSED)
-        # As a view, the values would keep the unrotated queries and keys until the backward pass.
-        return _KernelAttention.apply(query, key, value.contiguous(), _reads_of_bin(tuple(layout.blocks)), self.spec)
+        blocks = layout.blocks_within(self.spec.window)
+
+        def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            if blocks is not layout.blocks or not _kernel_takes(query, key, value):
+                return block_attention(query, key, value, blocks, self.spec, FUSED, sinks)
+            # As a view, the values would keep the unrotated queries and keys until the backward pass.
+            return _KernelAttention.apply(
+                query, key, value.contiguous(), sinks, _reads_of_bin(tuple(blocks)), self.spec
+            )
+
+        return at_one_width(attend, query, key, value)
 
     def over_cache(
-        self, query: Tensor, keys: Tensor, values: Tensor, layout: StepLayout, in_megatron: Callable[..., Tensor]
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        layout: StepLayout,
+        in_megatron: Callable[..., Tensor],
+        sinks: Tensor | None = None,
     ) -> Tensor:
         requests = layout.query_starts, layout.key_lengths, layout.block_table
-        return paged_attention(query.squeeze(1), keys, values, *requests, self.spec).unsqueeze(1)
+        return paged_attention(query.squeeze(1), keys, values, *requests, self.spec, sinks).unsqueeze(1)
+
+    def over_latents(self, query: Tensor, cache: Tensor, layout: StepLayout) -> Tensor:
+        keys, requests = cache.unsqueeze(2), (layout.query_starts, layout.key_lengths, layout.block_table)
+        # The kernels take values as wide as the keys, so whole keys serve as values.
+        return paged_attention(query, keys, keys, *requests, self.spec)[..., : self.spec.value_head_dim].contiguous()
 
 
 class Reads(NamedTuple):
@@ -74,63 +116,85 @@ def paged_attention(
     key_lengths: Tensor,
     block_table: Tensor,
     spec: AttentionSpec,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Each request's queries are its last positions. Padding rows come back as zeros.
 
-    `query` and the result are [rows, heads, head_dim]; the caches are [blocks, block size, groups, head_dim];
+    `query` and the result are [rows, heads, width]; the caches are [blocks, block size, groups, width];
     `query_starts` is [requests + 1], `key_lengths` [requests] and `block_table` [requests, blocks].
     """
-    (rows, heads, head_dim), (_, page_size, groups, _) = query.shape, key_cache.shape
-    reads = reads_of_step(query_starts, key_lengths, block_table, page_size)
+    reads = reads_of_step(query_starts, key_lengths, block_table, key_cache.shape[1], spec.window)
     caches = key_cache.flatten(0, 1), value_cache.flatten(0, 1)
-    if _kernel_takes(query, *caches):
-        return _attend(query, *caches, reads, spec)[0]
-    plan, queries = _plan(reads, rows, heads, groups), query.reshape(-1, head_dim)
+    if _kernel_takes(query, *caches) and not _exceeds(reads, spec.window):
+        return _attend(query, *caches, sinks, reads, spec)[0]
+    value_head_dim = value_cache.shape[3]
+    query = widened(query, value_head_dim)
+    rows, heads, head_dim = query.shape
+    plan, queries = _plan(reads, rows, heads, key_cache.shape[2]), query.reshape(-1, head_dim)
 
     def gather(slots: Tensor) -> list[Tensor]:
-        return [_take(cache, slots) for cache in caches]
+        keys = widened(_take(caches[0], slots), head_dim)
+        return [keys, keys if value_cache is key_cache else widened(_take(caches[1], slots), head_dim)]
 
     def attend(batch: _Batch) -> tuple[Tensor, Tensor, Tensor]:
         q, k, v = (each.transpose(1, 2) for each in (_take(queries, batch.heads), *gather(batch.slots)))
         part, lse = _FLASH(q, k, v, attn_mask=batch.mask.to(q.dtype), scale=spec.scale)
         return batch.places, part.transpose(1, 2).reshape(-1, head_dim).float(), lse.transpose(1, 2).reshape(-1, 1)
 
-    merged, own_lse = (query.new_zeros((rows + 1) * heads, each, dtype=torch.float32) for each in (head_dim, 1))
+    merged, merged_lse = (query.new_zeros((rows + 1) * heads, each, dtype=torch.float32) for each in (head_dim, 1))
     for places, part, lse in map(attend, plan.own):
         merged.index_copy_(0, places, part)
-        own_lse.index_copy_(0, places, lse)
+        merged_lse.index_copy_(0, places, lse)
     for places, part, lse in map(attend, plan.shared):
-        merged.index_copy_(0, places, _take(merged, places).lerp_(part, (lse - _take(own_lse, places)).sigmoid_()))
+        own_lse = _take(merged_lse, places)
+        merged.index_copy_(0, places, _take(merged, places).lerp_(part, (lse - own_lse).sigmoid_()))
+        if sinks is not None:
+            merged_lse.index_copy_(0, places, torch.logaddexp(own_lse, lse))
     output = merged.view(-1, heads, head_dim)[:rows]
+    if sinks is not None:
+        output = add_sinks(output, merged_lse.view(-1, heads)[:rows], sinks)[0]
     for new, slots in plan.prompts:
-        count, (keys, values) = new.stop - new.start, gather(slots)
-        cached = len(slots) - count
-        blocks = [Block(slice(0, count), slice(cached, cached + count), causal=True)]
-        if cached:
-            blocks.append(Block(slice(0, count), slice(0, cached), causal=False))
-        output[new] = block_attention(query[new], keys, values, blocks, spec, FUSED)
-    return output.to(query.dtype)
+        keys, values = gather(slots)
+        blocks = _blocks_of_prompt(new.stop - new.start, len(slots), spec.window)
+        output[new] = block_attention(query[new], keys, values, blocks, spec, FUSED, sinks)
+    return output[..., :value_head_dim].to(query.dtype).contiguous()
 
 
-def reads_of_step(starts: Tensor, lengths: Tensor, table: Tensor, page_size: int) -> Reads:
-    """Every layer of a step asks for the same, so the last answer is kept, and looked up by the tensors' bytes."""
+def _exceeds(reads: Reads, window: int | None) -> bool:
+    """Whether a read has keys that the window hides from some of its rows. A decoding request's never has."""
+    return window is not None and bool((reads.blocks[:, 4] - reads.blocks[:, 3] > window).any())
+
+
+def _blocks_of_prompt(queries: int, keys: int, window: int | None) -> list[Block]:
+    if window is not None and keys > window:
+        return list(window_blocks(range(queries), [range(keys)], window))
+    rows, cached = slice(0, queries), keys - queries
+    own = Block(rows, slice(cached, keys), causal=True)
+    return [own, Block(rows, slice(0, cached), causal=False)] if cached else [own]
+
+
+def reads_of_step(starts: Tensor, lengths: Tensor, table: Tensor, page_size: int, window: int | None = None) -> Reads:
+    """A step's layers ask for the same, with a window or without, so two answers are kept, by the tensors' bytes."""
     in_use = table.numpy()[:, : -(-int(lengths.numpy().max()) // page_size)]
     as_bytes = [each.astype(np.int32, copy=False).tobytes() for each in (starts.numpy(), lengths.numpy(), in_use)]
-    return _reads_of_requests(page_size, *as_bytes)
+    return _reads_of_requests(page_size, window, *as_bytes)
 
 
-@functools.lru_cache(maxsize=1)
-def _reads_of_requests(size: int, *as_bytes: bytes) -> Reads:
+@functools.lru_cache(maxsize=2)
+def _reads_of_requests(size: int, window: int | None, *as_bytes: bytes) -> Reads:
     """What each request reads alone, and then what decoding requests share."""
     starts, lengths, pages = (np.frombuffer(each, np.int32).astype(np.int64) for each in as_bytes)
     counts, table = np.diff(starts), pages.reshape(len(lengths), -1)
     first_pages = np.arange(len(table)) * table.shape[1]
+    unseen = np.zeros_like(lengths) if window is None else np.maximum(lengths - counts - window + 1, 0)
     # A request joins those with which it has the most leading blocks in common. Its last key stays its own.
-    leading = np.arange(table.shape[1]) < np.where(counts == 1, (lengths - 1) // size, 0)[:, None]
+    # One whose window has left its first key behind reads alone.
+    leading = np.arange(table.shape[1]) < np.where((counts == 1) & (unseen == 0), (lengths - 1) // size, 0)[:, None]
     is_shared = np.zeros_like(leading)
     is_shared[leading] = np.bincount(table[leading])[table[leading]] > 1
     shared_blocks = np.logical_and.accumulate(is_shared, axis=1).sum(axis=1)
-    own = np.stack([starts[:-1], counts, first_pages, shared_blocks * size, lengths, np.ones_like(counts)], axis=1)
+    first_keys = np.maximum(shared_blocks * size, unseen)
+    own = np.stack([starts[:-1], counts, first_pages, first_keys, lengths, np.ones_like(counts)], axis=1)
 
     readers = np.flatnonzero(shared_blocks)
     last_shared = table[readers, shared_blocks[readers] - 1]
@@ -146,7 +210,7 @@ def _reads_of_requests(size: int, *as_bytes: bytes) -> Reads:
 @functools.lru_cache(maxsize=1)  # every layer asks for the same
 def _reads_of_bin(blocks: tuple[Block, ...]) -> Reads:
     """A bin's keys lie in one page."""
-    lines = [(rows.start, rows.stop - rows.start, 0, keys.start, keys.stop, causal) for rows, keys, causal in blocks]
+    lines = [(rows.start, rows.stop - rows.start, 0, keys.start, keys.stop, causal) for rows, keys, causal, _ in blocks]
     every_row = torch.arange(max(block.queries.stop for block in blocks))
     return Reads(torch.tensor(lines), every_row, torch.zeros(1, dtype=torch.long), len(lines), _ONE_PAGE)
 
@@ -156,30 +220,35 @@ def _kernel_takes(query: Tensor, key: Tensor, value: Tensor) -> bool:
     return is_adjacent and query.shape[2] == value.shape[2] <= _MOST_HEAD_DIM and library.takes(query, key, value)
 
 
-def _attend(query: Tensor, key: Tensor, value: Tensor, reads: Reads, spec: AttentionSpec) -> tuple[Tensor, Tensor]:
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, reads: Reads, spec: AttentionSpec
+) -> tuple[Tensor, Tensor]:
     """In C++. The output, with zeros in rows that read nothing, and each head's log-sum-exp."""
     output, lse = query.new_zeros(query.shape), query.new_zeros(query.shape[:2])
     library.call("attention", *_fields(query, key, value, output, lse, reads, spec))
-    return output, lse
+    return (output, lse) if sinks is None else add_sinks(output, lse, sinks)
 
 
 class _KernelAttention(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, reads: Reads, spec: AttentionSpec) -> Tensor:
-        output, lse = _attend(query, key, value, reads, spec)
-        ctx.save_for_backward(query, key, value, output, lse)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, reads: Reads, spec: AttentionSpec
+    ) -> Tensor:
+        output, lse = _attend(query, key, value, sinks, reads, spec)
+        ctx.save_for_backward(query, key, value, output, lse, sinks)
         ctx.reads, ctx.spec = reads, spec
         return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        query, key, value, output, lse = ctx.saved_tensors
+        query, key, value, output, lse, sinks = ctx.saved_tensors
         (slots, groups, head_dim), threads = key.shape, min(torch.get_num_threads(), _MOST_COPIES)
         of_query = torch.zeros_like(output)
         copies = [key.new_zeros(threads, slots * groups, head_dim + -head_dim % _LANES) for _ in range(2)]
         inputs = _fields(query, key, value, output, lse, ctx.reads, ctx.spec)
         library.call("attention_gradient", *inputs, grad.contiguous(), of_query, *copies, threads=threads)
-        return of_query, *(each[..., :head_dim].sum(dim=0).view(key.shape) for each in copies), None, None
+        of_sinks = None if sinks is None else sink_gradient(grad, output, lse, sinks)
+        return of_query, *(each[..., :head_dim].sum(dim=0).view(key.shape) for each in copies), of_sinks, None, None
 
 
 def _fields(
@@ -208,7 +277,7 @@ class _Plan(NamedTuple):
     """The rows and slots of each request with several queries."""
 
 
-@functools.lru_cache(maxsize=1)  # every layer of a step has the same `reads`
+@functools.lru_cache(maxsize=2)  # a step has one `reads` for its layers with a window, and one for the others
 def _plan(reads: Reads, rows: int, heads: int, groups: int) -> _Plan:
     places = torch.arange((rows + 1) * heads).view(rows + 1, groups, -1).mT
     _, counts, *_, causal = reads.blocks.T
