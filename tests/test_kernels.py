@@ -21,7 +21,7 @@ from megatron_rl.device.attention import AttentionSpec
 from megatron_rl.device.cpu.attention import paged_attention as plain_paged_attention
 from megatron_rl.device.gpu import kernels
 from megatron_rl.models import logprobs
-from tests import kernel_runs
+from tests import dense_attention, kernel_runs
 from tests.kernel_runs import (
     DEVICE,
     GPU,
@@ -32,6 +32,7 @@ from tests.kernel_runs import (
     compiling_for,
     needs_gpu,
     on_gpu,
+    resources,
 )
 
 pytestmark = kernel_runs.needs_triton
@@ -114,6 +115,78 @@ def test_paged_attention(run, step, shape, dtype):
 )
 def test_paged_attention_at_the_extremes(run, counts, lengths, most_queries, shape, dtype):
     run(check_attention, counts, lengths, most_queries, shape, dtype)
+
+
+def check_variant(counts, lengths, most_queries, shape, dtype, window=None, sink_dtype=None, value_dim=None):
+    from megatron_rl.device.gpu.kernels.paged_attention import paged_attention
+
+    query, keys, values, *requests = paged_step(counts, lengths, *shape, dtype)
+    values, dim = values[..., :value_dim].contiguous(), shape[2]
+    sinks = sink_dtype and (2 * torch.randn(shape[0]) + 2).to(DEVICE, sink_dtype)
+    spec = AttentionSpec(scale=dim**-0.5, head_dim=dim, value_head_dim=values.shape[3], window=window)
+    expected = dense_attention.of_step(query, keys, values, *requests, spec, sinks)
+    dense_attention.spoil_unseen([keys, values], *requests, window)
+    actual = paged_attention(query, keys, values, *requests, spec.scale, most_queries, window, sinks)
+    assert_close(actual, expected, dtype)
+    assert not actual[sum(counts) :].any()
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("shape", "dtype", "window", "sink_dtype", "value_dim"),
+    [
+        ((6, 2, 8, 4), torch.float32, 1, None, None),
+        ((6, 2, 8, 4), torch.float32, 5, HALF, None),
+        ((2, 1, 24, 16), torch.float32, None, torch.float32, 12),
+        ((1, 1, 256, 16), HALF, 2, None, None),  # a tile's last queries see nothing of its first keys
+        ((8, 1, 64, 16), HALF, 1000, torch.float32, None),
+        *on_gpu((64, 8, 64, 16), HALF, 128, HALF, None),
+    ],
+    ids=str,
+)
+def test_paged_attention_with_windows_sinks_and_narrow_values(run, step, shape, dtype, window, sink_dtype, value_dim):
+    run(check_variant, *STEPS[step], shape, dtype, window, sink_dtype, value_dim)
+
+
+@pytest.mark.parametrize("window", [256, 257, 600])
+def test_a_window_is_split_and_its_sink_counts_once(run, window):
+    run(check_variant, [1] * 3, [900, 300, 3], 1, (2, 1, 8, 16), torch.float32, window, torch.float32)
+
+
+def attend_latents(step, most_queries, value_dim):
+    from megatron_rl.device.gpu.kernels.paged_attention import latent_attention
+
+    query, keys, _, *requests = step
+    return latent_attention(query, keys[:, :, 0], *requests, query.shape[2] ** -0.5, most_queries, value_dim)
+
+
+def check_latents(counts, lengths, most_queries, heads, dim, value_dim, dtype):
+    step = query, keys, _, *requests = paged_step(counts, lengths, heads, 1, dim, 64, dtype)
+    spec = AttentionSpec(scale=dim**-0.5, head_dim=dim, value_head_dim=value_dim)
+    actual = attend_latents(step, most_queries, value_dim)
+    assert_close(actual, dense_attention.of_step(query, keys, keys[..., :value_dim], *requests, spec), dtype)
+    assert not actual[sum(counts) :].any()
+
+
+@pytest.mark.parametrize("step", STEPS)
+@pytest.mark.parametrize(
+    ("shape", "dtype"),  # heads, head_dim, value head_dim
+    [
+        ((5, 24, 16), torch.float32),
+        ((20, 20, 16), torch.float32),  # the second tile of heads is not full
+        ((3, 40, 12), HALF),
+        *on_gpu((128, 576, 512), HALF),
+        *on_gpu((20, 576, 512), HALF),
+    ],
+    ids=str,
+)
+def test_latent_attention(run, step, shape, dtype):
+    run(check_latents, *STEPS[step], *shape, dtype)
+
+
+@pytest.mark.parametrize("count", [1, 2])
+def test_latent_attention_at_its_real_width(run, count):
+    run(check_latents, [count, 0], [260, 0], count, 40, 576, 512, HALF)
 
 
 def far_blocks(block, groups, head_dim):
@@ -299,6 +372,42 @@ def test_attention_compiles_once_for_steps_of_any_size(compiler, architecture, s
         assert uses_tensor_cores == (kernel.name == "_attend" and dtype != torch.float32)
 
 
+def compile_variant(shape, window, has_sink, value_dim):
+    from megatron_rl.device.gpu.kernels.paged_attention import paged_attention
+
+    sinks = torch.zeros(shape[0], dtype=torch.bfloat16) if has_sink else None
+    with compiling_for(90) as built:
+        for requests in (1, 3, 16):
+            for count in (1, 2):
+                step = paged_step([count] * requests, [2] * requests, *shape, torch.bfloat16, "cpu")
+                if value_dim:
+                    attend_latents(step, count, value_dim)
+                else:
+                    paged_attention(*step, 0.1, count, window, sinks)
+    return [(kernel, resources(kernel)) for kernel in built.values()]
+
+
+@pytest.mark.parametrize(
+    ("shape", "window", "has_sink", "value_dim"),
+    [
+        pytest.param((64, 8, 64, 16), 128, True, None, id="gpt-oss, window"),
+        pytest.param((64, 8, 64, 16), None, True, None, id="gpt-oss"),
+        pytest.param((16, 8, 256, 16), 1024, False, None, id="Gemma 3"),
+        pytest.param((32, 8, 128, 16), 4096, False, None, id="Mistral"),
+        pytest.param((128, 1, 576, 64), None, False, 512, id="DeepSeek-V3"),
+        pytest.param((20, 1, 576, 64), None, False, 512, id="GLM-4.7-Flash"),
+        pytest.param((5, 1, 576, 64), None, False, 512, id="GLM-4.7-Flash on four ranks"),
+    ],
+)
+def test_windows_sinks_and_latents_compile_once_and_fit_an_h100(compiler, shape, window, has_sink, value_dim):
+    built = compiler(compile_variant, shape, window, has_sink, value_dim)
+    merges = [] if window == 128 else ["_merge"]  # so short a window is not split
+    assert sorted(kernel.name for kernel, _ in built) == ["_attend", "_attend", *merges]
+    for kernel, used in built:
+        assert kernel.shared <= SHARED_MEMORY[90] and used["STACK"] == 0, used
+        assert bool(re.search(r"mma\.sync|wgmma\.mma", kernel.ptx)) == (kernel.name == "_attend")
+
+
 def compile_others(architecture):
     import megatron.core.inference.contexts  # noqa: F401  (on a GPU, what it imports may ask for the real driver)
 
@@ -338,6 +447,8 @@ def use_fake_tensors():
         query, cache = (torch.empty(shape, dtype=torch.bfloat16) for shape in ((9, 16, 128), (5, 16, 8, 128)))
         indices = [torch.empty(shape, dtype=torch.int32) for shape in (4, 3, (3, 2))]
         assert described(attend([query, cache, cache, *indices], 4)) == described(query)
+        latents = attend_latents([query, cache, None, *indices], 4, 96)
+        assert described(latents) == described(query[..., :96])
         assert described(apply_rope(query, torch.empty(9, 64), False)) == described(query)
 
         # Autograd's engine needs a real device, so the head's two passes are called as it would call them.
