@@ -7,7 +7,7 @@ IN_CHECKOUT := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLIN
 GSM8K ?= $(wildcard ../shared/data/gsm8k_train_first2000.jsonl)
 CHECKS ?= defaults,gradients,sampler,learning,graphs,fp8,offload,training-graphs
 GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages graphs kernels sampler_kernel decoding_kernels \
-	gpu_flags gpu_defaults inference_layers budget offload)
+	gpu_attention gpu_flags gpu_defaults inference_layers budget offload)
 WITH_TRANSFORMERS := $(patsubst %,tests/test_%.py,model_folders prompts as_trained families lora formats) tests/with_mistral_common.py
 
 .PHONY: setup quickstart test test-gpu-code test-plain-kernels test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu

@@ -28,7 +28,9 @@ from torch.utils._pytree import tree_leaves
 from megatron_rl.algorithms import GRPO, OREAL, PRIME
 from megatron_rl.algorithms.tokens import Totals
 from megatron_rl.device import machine
+from megatron_rl.device.attention import AttentionSpec
 from megatron_rl.device.cpu import as_cuda
+from megatron_rl.device.gpu.attention import GpuAttention
 from megatron_rl.device.patches import generation
 from megatron_rl.generation.megatron.generator import EngineGenerator, EngineSettings
 from megatron_rl.generation.protocol import Request, Sampling
@@ -192,6 +194,19 @@ def train(model, algorithm, sharding):
     assert all(isinstance(each.grad, FakeTensor) and each.grad.is_cuda for each in model.parameters())
 
 
+def attend_with_a_window_and_sinks(dtype):
+    """The window's spans reach the device in the middle of the pass."""
+    bin = build_bin([[Rollout([5] * 9, [count] * count) for count in (4, 11)]], Sharding()).to(CUDA)
+    rows = len(bin.tokens)
+    shapes = (rows, 4, 16), (rows, 2, 16), (rows, 2, 8), (4,)
+    inputs = [torch.empty(shape, dtype=dtype, device=CUDA).requires_grad_() for shape in shapes]
+    attention = GpuAttention(AttentionSpec(scale=1, head_dim=16, value_head_dim=8, window=3, has_sink=True))
+    with no_waiting():
+        output = attention.over_bin(*inputs[:3], bin.layout, None, inputs[3])
+        backward([output], [torch.ones_like(output)])
+    assert output.shape == (rows, 4, 8) and all(each.grad.is_cuda for each in inputs)
+
+
 def decode(model):
 
     setup = InferenceSetupConfig(
@@ -257,6 +272,9 @@ def main():
         layout = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "context_parallel_size": 2}
         train(build_model(**layout, recompute_granularity="selective"), gspo, Sharding(2, 0, 2))
         print("layouts")
+        for dtype in (torch.bfloat16, torch.float32):
+            attend_with_a_window_and_sinks(dtype)
+        print("windows")
 
 
 if __name__ == "__main__":

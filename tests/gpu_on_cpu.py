@@ -23,30 +23,47 @@ from megatron_rl.generation.megatron.sampler import sample
 from tests import qk_norm_on_cpu
 
 
-def _causal(query, key, value, grad, scale):
-    """The output and the three gradients for one span, with the mask aligned at the bottom right."""
-    groups, dtype = key.shape[1], query.dtype
-    query, grad = (each.float().unflatten(1, (groups, -1)) for each in (query, grad))
-    key, value = key.float(), value.float()
-    visible = torch.ones(len(query), len(key), dtype=torch.bool).tril(len(key) - len(query))
-    weights = (torch.einsum("qghd,kgd->ghqk", query, key) * scale).masked_fill(~visible, -torch.inf).softmax(-1)
-    of_weights = torch.einsum("qghd,kgd->ghqk", grad, value)
-    of_scores = weights * (of_weights - (weights * of_weights).sum(-1, keepdim=True)) * scale
-    results = (
-        torch.einsum("ghqk,kgd->qghd", weights, value).flatten(1, 2),
-        torch.einsum("ghqk,kgd->qghd", of_scores, key).flatten(1, 2),
-        torch.einsum("ghqk,qghd->kgd", of_scores, query),
-        torch.einsum("ghqk,qghd->kgd", weights, grad),
-    )
-    return [each.to(dtype) for each in results]
+def _scores(query, key, scale, window):
+    """[heads, queries, keys] for one span, with the mask and the window aligned at the bottom right."""
+    behind = torch.arange(len(key) - len(query), len(key))[:, None] - torch.arange(len(key))
+    hidden = (behind < 0) | (behind >= (window or len(key)))
+    scores = torch.einsum("qhd,khd->hqk", query.float(), _by_head(key, query)) * scale
+    return scores.masked_fill(hidden, -torch.inf)
 
 
-def _variable_length(query, key, value, grad, query_starts, key_starts, most_queries, most_keys, scale):
-    assert query_starts.dtype == key_starts.dtype == torch.int32
+def _by_head(tensor, query):
+    return tensor.float().repeat_interleave(query.shape[1] // tensor.shape[1], dim=1)
+
+
+def _span_forward(query, key, value, scale, window):
+    scores = _scores(query, key, scale, window)
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), _by_head(value, query)), scores.logsumexp(-1).T
+
+
+def _span_backward(query, grad, out, lse, key, value, scale, window):
+    """As the real kernel does, it trusts the output and the log-sum-exp that it is given."""
+    weights, grad = (_scores(query, key, scale, window) - lse.T[..., None]).exp(), grad.float()
+    of_weights = torch.einsum("qhd,khd->hqk", grad, _by_head(value, query))
+    of_scores = weights * (of_weights - (grad * out).sum(-1).T[..., None]) * scale
+    by_head = torch.einsum("hqk,qhd->khd", of_scores, query.float()), torch.einsum("hqk,qhd->khd", weights, grad)
+    by_group = (each.unflatten(1, (key.shape[1], -1)).sum(2) for each in by_head)
+    return torch.einsum("hqk,khd->qhd", of_scores, _by_head(key, query)), *by_group
+
+
+def _variable_length(of_span, by_query, by_key, layout, scale, window_size_left=None, window_size_right=None):
+    query_starts, key_starts, most_queries, most_keys, dropout, is_causal = layout[:6]
+    assert query_starts.dtype == key_starts.dtype == torch.int32 and is_causal and not (dropout or window_size_right)
+    assert all(each.stride(2) == 1 and each.shape[2] == by_query[0].shape[2] for each in (by_query[0], *by_key))
     queries, keys = query_starts.diff().tolist(), key_starts.diff().tolist()
     assert max(queries) <= most_queries and max(keys) <= most_keys
-    spans = zip(query.split(queries), key.split(keys), value.split(keys), grad.split(queries), strict=True)
-    return [torch.cat(parts) for parts in zip(*(_causal(*span, scale) for span in spans), strict=True)]
+    spans = zip(*(each.split(queries) for each in by_query), *(each.split(keys) for each in by_key), strict=True)
+    window = _window(window_size_left)
+    return [torch.cat(parts) for parts in zip(*(of_span(*span, scale, window) for span in spans), strict=True)]
+
+
+def _window(left):
+    """flash-attn counts the keys before the query's own."""
+    return None if left is None or left < 0 else left + 1
 
 
 _LIBRARIES = []
@@ -57,23 +74,41 @@ def fused_spans():
     if _LIBRARIES:
         return
 
-    def forward(query, key, value, *layout, scale):
+    def forward(query, key, value, *layout, **options):
         assert layout[4:] == (0.0, True, False) and min(layout[2:4]) > 1
-        empty = (query.new_empty(0) for _ in range(4))
-        return _variable_length(query, key, value, query, *layout[:4], scale)[0], *empty
+        out, lse = _variable_length(_span_forward, [query], [key, value], layout, **options)
+        return out.to(query.dtype).contiguous(), lse.T.contiguous(), *(query.new_empty(0) for _ in range(3))
 
-    def backward(grad, query, key, value, out, lse, *layout, scale, **unused):
-        return tuple(_variable_length(query, key, value, grad, *layout[:4], scale)[1:])
+    def backward(grad, query, key, value, out, lse, *layout, **options):
+        assert lse.is_contiguous() and lse.dtype == torch.float32 and grad.dtype == out.dtype == query.dtype
+        grads = _variable_length(_span_backward, [query, grad, out, lse.T], [key, value], layout, **options)
+        return tuple(each.to(query.dtype) for each in grads)
 
     _LIBRARIES.append(torch.library.Library("aten", "IMPL"))
     _LIBRARIES[0].impl("_flash_attention_forward", forward, "CPU")
     _LIBRARIES[0].impl("_flash_attention_backward", backward, "CPU")
 
 
-def _paged(query, keys, values, starts, lengths, table, scale, most_queries):
+def _paged(query, keys, values, starts, lengths, table, scale, most_queries, window=None, sinks=None):
     assert starts.diff().max() <= most_queries
-    spec = AttentionSpec(scale=scale, head_dim=query.shape[2], value_head_dim=query.shape[2])
-    return paged_attention(query, keys, values, starts, lengths, table, spec)
+    widths = {"head_dim": query.shape[2], "value_head_dim": values.shape[3]}
+    spec = AttentionSpec(scale=scale, window=window, has_sink=sinks is not None, **widths)
+    return paged_attention(query, keys, values, starts, lengths, table, spec, sinks)
+
+
+def _paged_lse(query, keys, starts, lengths, table, scale, window):
+    """[heads, rows]. As in flash-attn, it is infinite where a row has no keys."""
+    lse = torch.full(query.shape[1::-1], torch.inf)
+    for (start, stop), length, blocks in zip(itertools.pairwise(starts.tolist()), lengths, table, strict=True):
+        if stop > start:
+            own = keys[blocks[: -(-length // keys.shape[1])]].flatten(0, 1)[:length]
+            lse[:, start:stop] = _scores(query[start:stop], own, scale, window).logsumexp(-1)
+    return lse
+
+
+def _latent(query, cache, starts, lengths, table, scale, most_queries, value_head_dim):
+    keys = cache.unsqueeze(2)
+    return _paged(query, keys, keys[..., :value_head_dim], starts, lengths, table, scale, most_queries)
 
 
 def _rope(x, angles, interleaved, transposed=False):
@@ -121,6 +156,7 @@ def kernels(interpreted=False):
     kernel_choice._HALF += (torch.float32,)
     if not interpreted:
         in_triton.paged_attention.register_kernel("cpu", _paged)
+        in_triton.latent_attention.register_kernel("cpu", _latent)
         rope._rope.register_kernel("cpu", _rope)
         qkv.norm_rope_append.register_kernel("cpu", _norm_rope_append)
         sampling.sample.register_kernel("cpu", _sample)
@@ -131,14 +167,23 @@ def flash_attn():
     from megatron.core import utils
     from megatron.core.transformer import attention
 
-    def prefill(q, k, v, starts, key_starts, most_queries, most_keys, *, softmax_scale, causal, block_table, **unused):
+    def prefill(
+        q, k, v, starts, key_starts, most_queries, most_keys, *, softmax_scale, causal, window_size, block_table,
+        return_attn_probs, **unused,
+    ):  # fmt: skip
         assert causal and k.shape[1] % 256 == 0
-        return _paged(q, k, v, starts, key_starts.diff(), block_table, softmax_scale, most_queries)
+        step, window = (starts, key_starts.diff(), block_table, softmax_scale), _window(window_size[0])
+        out = _paged(q, k, v, *step, most_queries, window)
+        return (out, _paged_lse(q, k, *step, window), None) if return_attn_probs else out
 
-    def decode(q, k_cache, v_cache, cache_seqlens, softmax_scale, block_table, **unused):
+    def decode(
+        q, k_cache, v_cache, cache_seqlens, softmax_scale, window_size, block_table, return_softmax_lse=False, **unused
+    ):
         assert q.shape[:2] == (len(cache_seqlens), 1)
         starts = torch.cat([cache_seqlens.new_zeros(1), (cache_seqlens > 0).cumsum(0)])
-        return _paged(q[:, 0], k_cache, v_cache, starts, cache_seqlens, block_table, softmax_scale, 1)[:, None]
+        step, window = (starts, cache_seqlens, block_table, softmax_scale), _window(window_size[0])
+        out = _paged(q[:, 0], k_cache, v_cache, *step, 1, window)[:, None]
+        return (out, _paged_lse(q[:, 0], k_cache, *step, window).T[..., None]) if return_softmax_lse else out
 
     kernels()
     sys.modules["megatron_rl.device.gpu.kernels.paged_attention"].paged_attention = None

@@ -86,7 +86,7 @@ def test_steps_on_fake_cuda_tensors():
         [sys.executable, "-m", "tests.fake_cuda"], cwd=Path(__file__).parents[1], capture_output=True, text=True
     )
     assert done.returncode == 0, done.stderr[-4000:]
-    assert {"mistakes", "algorithms", "decoding", "layouts"} <= set(done.stdout.splitlines())
+    assert {"mistakes", "algorithms", "decoding", "layouts", "windows"} <= set(done.stdout.splitlines())
 
 
 def rows(run):

@@ -231,20 +231,22 @@ def rmsnorm_bwd(grad, x, rsigma, weight, sm_margin, zero_centered):
 
 
 def get_fused_attn_backend(params):
-    if _torch_dtype(params.qkv_dtype).itemsize == 2 and params.head_dim_qk % 8 == 0:
+    if _torch_dtype(params.qkv_dtype).itemsize == 2 and params.head_dim_qk % 8 == params.head_dim_v % 8 == 0:
         return NVTE_Fused_Attn_Backend.NVTE_F16_arbitrary_seqlen, ""
     return NVTE_Fused_Attn_Backend.NVTE_No_Backend, "cuDNN takes 16-bit heads whose dimension is a multiple of 8"
 
 
-def _attend(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, layout, mask, bottom_right):
+def _attend(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, layout, mask, window, bottom_right):
     assert (layout, mask, bottom_right) == ("NVTE_THD_THD_THD", "NVTE_PADDING_CAUSAL_BOTTOM_RIGHT_MASK", True)
     assert most_queries <= most_keys and (query_starts[-1], key_starts[-1]) == (len(q), len(k))
     assert query_starts.diff().max() <= most_queries and key_starts.diff().max() <= most_keys
     rows, columns = torch.arange(len(q)), torch.arange(len(k))
     span = torch.searchsorted(query_starts, rows, right=True)  # as tensors, so that a recorded graph follows them
-    visible = (columns >= key_starts[span - 1, None]) & (
-        columns <= (key_starts[span] - query_starts[span] + rows)[:, None]
-    )
+    own = (key_starts[span] - query_starts[span] + rows)[:, None]
+    visible = (columns >= key_starts[span - 1, None]) & (columns <= own)
+    assert window[1] == 0
+    if window[0] >= 0:
+        visible = visible & (columns >= own - window[0])
     by_head = (each.float().transpose(0, 1) for each in (q, k, v))
     out = torch.nn.functional.scaled_dot_product_attention(*by_head, visible, scale=scale, enable_gqa=True)
     return out.transpose(0, 1).contiguous().to(q.dtype)
@@ -255,7 +257,7 @@ def fused_attn_fwd(
     softmax, window, bottom_right, query_starts, key_starts, q, k, v, *unused,
 ):  # fmt: skip
     assert not dropout
-    out = _attend(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, layout, mask, bottom_right)
+    out = _attend(q, k, v, query_starts, key_starts, most_queries, most_keys, scale, layout, mask, window, bottom_right)
     return [out, torch.tensor(is_training), torch.empty(0)]
 
 
@@ -267,7 +269,9 @@ def fused_attn_bwd(
     assert kept[0], "the forward pass was not told that a backward pass would follow"
     with torch.enable_grad():
         inputs = [each.detach().requires_grad_() for each in (q, k, v)]
-        out = _attend(*inputs, query_starts, key_starts, most_queries, most_keys, scale, layout, mask, bottom_right)
+        out = _attend(
+            *inputs, query_starts, key_starts, most_queries, most_keys, scale, layout, mask, window, bottom_right
+        )
     return [*torch.autograd.grad(out, inputs, grad.view_as(out)), None, None]
 
 

@@ -1,5 +1,6 @@
 """Attention on a GPU: a bin's spans in one call of a fused kernel, and the paged KV cache. Not yet run on one."""
 
+import functools
 import importlib
 from collections.abc import Callable
 from typing import Any, NoReturn
@@ -8,7 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from megatron_rl.device.attention import Attention, AttentionSpec, StepLayout
+from megatron_rl.device import machine
+from megatron_rl.device.attention import Attention, AttentionSpec, StepLayout, add_sinks, at_one_width, sink_gradient
 from megatron_rl.device.block_attention import TILED, block_attention
 from megatron_rl.device.gpu import kernel_choice
 from megatron_rl.errors import UserError
@@ -22,6 +24,9 @@ _NO_KERNEL = (
 
 class GpuAttention(Attention):
     """With pip packages alone, and flash-attn where it is installed."""
+
+    takes_two_widths = False
+    """Whether `attend` takes values of another width than the keys."""
 
     def __init__(self, spec: AttentionSpec) -> None:
         super().__init__(spec)
@@ -44,38 +49,89 @@ class GpuAttention(Attention):
         group_heads = mixed.shape[3] // self.spec.head_dim - 2
         return fused_qkv_qknorm_rope(mixed, angles, None, *weights, group_heads, eps)
 
-    def over_bin(self, query: Tensor, key: Tensor, value: Tensor, layout: Layout, key_order: Tensor | None) -> Tensor:
+    def over_bin(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        layout: Layout,
+        key_order: Tensor | None,
+        sinks: Tensor | None = None,
+    ) -> Tensor:
         if self.takes_spans(query.dtype):
-            return over_spans(self.attend, query, key, value, layout.spans)
+            spans = _spans_within(layout, self.spec.window)
+            attend = functools.partial(over_spans, functools.partial(self.attend, sinks=sinks), spans=spans)
+            return attend(query, key, value) if self.takes_two_widths else at_one_width(attend, query, key, value)
         if key_order is not None:
             key, value = key[key_order], value[key_order]
-        return block_attention(query, key, value, layout.blocks, self.spec, TILED)
+        blocks = layout.blocks_within(self.spec.window)
+        attend = functools.partial(block_attention, blocks=blocks, spec=self.spec, kernel=TILED, sinks=sinks)
+        return at_one_width(attend, query, key, value)
 
     def over_cache(
-        self, query: Tensor, keys: Tensor, values: Tensor, layout: StepLayout, in_megatron: Callable[..., Tensor]
+        self,
+        query: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        layout: StepLayout,
+        in_megatron: Callable[..., Tensor],
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        if kernel_choice.generation_kernel(query.dtype, self.spec.head_dim, block_size=keys.shape[1]) == "flash-attn":
+        kernel = kernel_choice.generation_kernel(query.dtype, self.spec.head_dim, block_size=keys.shape[1])
+        if kernel == "flash-attn" and self.spec.value_head_dim == self.spec.head_dim:
             if not layout.is_decode_only:
                 # A request that copies its sibling's prompt has one query, which flash-attn would take for decoding.
                 layout = layout._replace(most_queries=max(layout.most_queries, 2))
-            return in_megatron(query, keys, values, *layout)
+            return in_megatron(query, keys, values, *layout, softmax_offset=sinks)
         from megatron_rl.device.gpu.kernels.paged_attention import paged_attention
 
         inputs = query.squeeze(1), keys, values, layout.query_starts, layout.key_lengths, layout.block_table
-        return paged_attention(*inputs, self.spec.scale, layout.most_queries).unsqueeze(1)
+        return paged_attention(*inputs, self.spec.scale, layout.most_queries, self.spec.window, sinks).unsqueeze(1)
+
+    def over_latents(self, query: Tensor, cache: Tensor, layout: StepLayout) -> Tensor:
+        from megatron_rl.device.gpu.kernels.paged_attention import latent_attention
+
+        inputs = query, cache, layout.query_starts, layout.key_lengths, layout.block_table
+        return latent_attention(*inputs, self.spec.scale, layout.most_queries, self.spec.value_head_dim)
 
     def takes_spans(self, dtype: torch.dtype) -> bool:
-        return kernel_choice.has_fused_spans(dtype, self.spec.head_dim)
+        return kernel_choice.has_fused_spans(dtype, max(self.spec.head_dim, self.spec.value_head_dim))
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Tensor:
-        """FlashAttention-2, as built into PyTorch, whose causal mask is aligned at the bottom right.
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, sinks: Tensor | None = None) -> Tensor:
+        """FlashAttention-2, as built into PyTorch, whose causal mask and window are aligned at the bottom right.
 
         The public `varlen_attn` takes grouped keys only after torch 2.11, and its kernel may align otherwise.
         """
         longest = max(spans.most_queries, 2), max(spans.most_keys, 2)  # at 1 it takes the call for a decoding step
-        starts = spans.query_starts, spans.key_starts
+        arguments = spans.query_starts, spans.key_starts, *longest, 0.0, True  # no dropout, and causal
+        options: dict[str, float] = {"scale": self.spec.scale}
+        if self.spec.window is not None:
+            options |= {"window_size_left": self.spec.window - 1, "window_size_right": 0}
+        if sinks is not None:
+            return _FlashWithSinks.apply(query, key, value, sinks, arguments, options)
+        return torch.ops.aten._flash_attention_forward(query, key, value, *arguments, False, **options)[0]
+
+
+class _FlashWithSinks(torch.autograd.Function):
+    """The operator's log-sum-exp, [heads, rows], has no gradient in autograd, so its backward pass is called here."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, sinks: Tensor, arguments: tuple, options: dict[str, float]
+    ) -> Tensor:
         flash = torch.ops.aten._flash_attention_forward
-        return flash(query, key, value, *starts, *longest, 0.0, True, False, scale=self.spec.scale)[0]
+        output, lse, *random_state, _ = flash(query, key, value, *arguments, False, **options)
+        output, lse = add_sinks(output, lse.T, sinks)
+        ctx.save_for_backward(query, key, value, output, lse.T.contiguous(), sinks)
+        ctx.arguments, ctx.options = (*arguments, *random_state), options
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, output, lse, sinks = ctx.saved_tensors
+        flash = torch.ops.aten._flash_attention_backward
+        grads = flash(grad.contiguous(), *inputs, output, lse, *ctx.arguments, **ctx.options)
+        return *grads, sink_gradient(grad, output, lse.T, sinks), None, None
 
 
 class TEAttention(GpuAttention):
@@ -84,16 +140,19 @@ class TEAttention(GpuAttention):
     Megatron's wrapper of them would turn on context parallelism, and the keys here are gathered already.
     """
 
+    takes_two_widths = True
+
     def __init__(self, spec: AttentionSpec, heads: int, groups: int) -> None:
         super().__init__(spec)
         # No submodule of the model: it would add a key to checkpoints, and in eval mode keep nothing for a filler bin's
         # backward pass.
         self._kernel = importlib.import_module("transformer_engine.pytorch").DotProductAttention(
             num_attention_heads=heads,
-            kv_channels=spec.head_dim,
+            kv_channels=(spec.head_dim, spec.value_head_dim),
             num_gqa_groups=groups,
             qkv_format="thd",
             attn_mask_type="padding_causal_bottom_right",
+            window_size=None if spec.window is None else (spec.window - 1, 0),
             attention_type="cross",
             softmax_scale=spec.scale,
         )
@@ -102,7 +161,8 @@ class TEAttention(GpuAttention):
     def takes_spans(self, dtype: torch.dtype) -> bool:
         return dtype.itemsize == 2
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans) -> Tensor:
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, spans: Spans, sinks: Tensor | None = None) -> Tensor:
+        assert sinks is None, "a layer with sinks trains on GpuAttention"
         try:
             return self._kernel(
                 query.contiguous(),
@@ -112,7 +172,7 @@ class TEAttention(GpuAttention):
                 cu_seqlens_kv=spans.key_starts,
                 max_seqlen_q=_power_of_two(spans.most_queries),
                 max_seqlen_kv=_power_of_two(spans.most_keys),
-            ).view(query.shape)
+            ).view(*query.shape[:2], value.shape[2])
         except ValueError as error:
             if str(error).startswith("No dot product attention backend"):  # a named backend has no fallback
                 raise UserError(f"{_NO_KERNEL}; change --attention-backend to auto or local") from error
@@ -127,6 +187,14 @@ def _power_of_two(length: int) -> int:
 def _refuse_unfused(*unused: object) -> NoReturn:
     """That fallback pads every span to the longest, and holds all the scores."""
     raise UserError(f"{_NO_KERNEL}; install flash-attn, or pass --attention-backend local")
+
+
+def _spans_within(layout: Layout, window: int | None) -> Spans:
+    """Spans that gather nothing suit any window, and they are all that the layout of a CUDA graph holds."""
+    spans = layout.spans
+    if window is None or spans.key_rows is None or spans.most_keys <= window:
+        return spans
+    return layout.spans_within(window, machine.upload if spans.key_rows.device.type == "cuda" else lambda same: same)
 
 
 def over_spans(

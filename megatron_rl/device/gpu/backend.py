@@ -19,7 +19,8 @@ training_kernel, generation_kernel = kernel_choice.training_kernel, kernel_choic
 
 
 def attention(spec: AttentionSpec, config: "TransformerConfig", tensor_ranks: int) -> GpuAttention:
-    if config.transformer_impl == "local" or config.attention_backend.name == "local":
+    # Whether Transformer Engine takes sinks in packed sequences depends on its version and on cuDNN's.
+    if config.transformer_impl == "local" or config.attention_backend.name == "local" or spec.has_sink:
         return GpuAttention(spec)
     return TEAttention(
         spec, config.num_attention_heads // tensor_ranks, max(1, config.num_query_groups // tensor_ranks)
