@@ -20,7 +20,11 @@ _STALE = [
 
 def _parse() -> argparse.Namespace:
     parser = Parser("megatron-rl export", description="Convert a checkpoint, saved under any layout, on one CPU.")
-    parser.add_argument("checkpoint", type=Path, help="a run's folder, its checkpoints folder, or one iter_* in it")
+    parser.add_argument(
+        "checkpoint",
+        type=Path,
+        help="a run's folder, its checkpoints folder, or one iter_* in it; or a quantised model, to dequantise",
+    )
     parser.add_argument("output", type=Path, help="the folder to create")
     parser.add_argument("--ckpt-step", type=int, metavar="N", help="the iteration (default: the latest)")
     parser.add_argument("--hf-model", metavar="M", help="gives the config and tokenizer (default: the run's own)")
@@ -35,20 +39,46 @@ def main() -> None:
     with mistakes_exit_2():
         args = _parse()
         check_megatron_version()
-        folder = _iteration_folder(args.checkpoint, args.ckpt_step)
+        is_a_model = _names_a_model(args.checkpoint)
+        folder = args.checkpoint if is_a_model else _iteration_folder(args.checkpoint, args.ckpt_step)
         if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
             raise UserError(f"{args.output} already exists; name a new or empty folder")
-        if (damage := find_damage(folder, whole_run=False)) is not None:
+        if not is_a_model and (damage := find_damage(folder, whole_run=False)) is not None:
             raise refusal(folder, damage)
         with Log(verbose=False):
-            is_rounded = _convert(
-                folder, args.output.resolve(), args.hf_model, args.rl_model_family, args.dtype, args.merge
-            )
-        if is_rounded:
+            if is_a_model:
+                _dequantise(args)
+            else:
+                is_rounded = _convert(
+                    folder, args.output.resolve(), args.hf_model, args.rl_model_family, args.dtype, args.merge
+                )
+        if not is_a_model and is_rounded:
             warn("the weights are those rounded to FP8, as the checkpoint has no fully reshardable optimizer state")
         print(f"exported {folder} to {args.output}")
         if args.push_to_hub:
             print(f"pushed to {_push(args.output, args.push_to_hub)}")
+
+
+def _names_a_model(path: Path) -> bool:
+    """A folder with a config, or a name on the Hub, whose owner is no folder here."""
+    is_on_the_hub = len(path.parts) == 2 and not path.is_absolute() and not path.parent.exists()
+    return is_on_the_hub or (path / "config.json").exists()
+
+
+def _dequantise(args: argparse.Namespace) -> None:
+    import torch
+
+    from megatron_rl.models.export import write_export
+    from megatron_rl.models.huggingface import open_model
+
+    model = open_model(str(args.checkpoint), args.rl_model_family)
+    if model.quantisation is None:
+        raise UserError(f"{args.checkpoint} holds no Megatron checkpoint, and is not quantised; use it as it is")
+    if args.ckpt_step is not None or args.hf_model or args.merge:
+        raise UserError(f"--ckpt-step, --hf-model and --merge are for checkpoints, and {args.checkpoint} is a model")
+    model.check_has_weights()
+    tensors = ((name, model.tensor(name)) for name in model.tensor_names())
+    write_export(model, tensors, args.output.resolve(), getattr(torch, args.dtype or "bfloat16"))
 
 
 def _iteration_folder(path: Path, step: int | None) -> Path:

@@ -17,6 +17,7 @@ from torch.distributed import Store
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.config import continuation, layout, megatron_args, models, replay, sizes, vllm
 from megatron_rl.config.algorithm import adopt_preset, build_algorithm
+from megatron_rl.config.architectures import resolve_architecture
 from megatron_rl.config.environments import resolve_environments
 from megatron_rl.config.file import CONFIG_FILE, write_config
 from megatron_rl.config.flags import Flags
@@ -30,6 +31,7 @@ from megatron_rl.config.layers import resolve_kernels, resolve_layers
 from megatron_rl.config.lora import resolve_lora
 from megatron_rl.config.memory import fit_to_memory, resolve_memory
 from megatron_rl.config.parsing import parse_flags
+from megatron_rl.config.recurrent_states import resolve_state_types
 from megatron_rl.config.saved_optimizer import fit_optimizer
 from megatron_rl.config.settings import checkpointing_of, settings_of
 from megatron_rl.config.start import Start, resolve_start
@@ -154,7 +156,8 @@ def assemble(
 
 def _resolve_model(flags: Flags, start: Start) -> tuple[Flags, Graphs | None]:
     """Its layers, precision, optimizer, adapters and kernels, and what generates with it."""
-    flags = resolve_layers(resolve_hybrid(flags), start)
+    flags = resolve_state_types(resolve_architecture(resolve_hybrid(flags), start))
+    flags = resolve_layers(flags, start)
     check_flags(flags)
     flags = fit_optimizer(flags, start.optimizer, start.resumes)
     flags = resolve_lora(vllm.resolve_vllm(flags), start)

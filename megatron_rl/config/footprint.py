@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.layout import count_replicas
+from megatron_rl.config.recurrent_states import layer_state_sizes
 
 _USABLE_SHARE, _FIXED_BYTES = 0.9, 3e9  # the rest is for fragments, NCCL, CUDA's context and the head's tiles
 _EXPERT_IMBALANCE = 1.25
@@ -62,16 +63,26 @@ def estimate(flags: Flags, generation: Flags | None, models: Models, total: int)
 
 def cache_bytes(flags: Flags, requests: int) -> float:
     """Of a KV cache in this layout that holds so many requests at full length."""
-    groups = max(1, _query_groups(flags) // flags.tensor_model_parallel_size)
-    layers = flags.num_layers / flags.pipeline_model_parallel_size
-    return requests * flags.inference_max_seq_length * layers * 2 * groups * _head_size(flags) * _itemsize(flags)
+    layers = (flags.num_layers - _delta_layers(flags)) / flags.pipeline_model_parallel_size
+    keys = flags.inference_max_seq_length * layers * cached_token_bytes(flags)
+    window, memory = layer_state_sizes(flags)
+    ranks = flags.pipeline_model_parallel_size * flags.tensor_model_parallel_size
+    return requests * (keys + _delta_layers(flags) * (window * _itemsize(flags) + memory * 4) / ranks)
+
+
+def cached_token_bytes(flags: Flags) -> int:
+    """In one layer, on one rank. Every rank holds a token's whole latent."""
+    if flags.multi_latent_attention:
+        return (flags.kv_lora_rank + flags.qk_pos_emb_head_dim) * _itemsize(flags)
+    return 2 * max(1, _query_groups(flags) // flags.tensor_model_parallel_size) * _head_size(flags) * _itemsize(flags)
 
 
 def _parameters(flags: Flags) -> tuple[float, float]:
     """Outside the experts, and in them."""
     hidden, stages = flags.hidden_size, flags.pipeline_model_parallel_size
-    matrices, sparse = (3 if flags.swiglu else 2), _expert_layers(flags)
-    attention = flags.num_layers * 2 * (flags.num_attention_heads + _query_groups(flags)) * _head_size(flags)
+    matrices, sparse = (3 if _is_gated(flags) else 2), _expert_layers(flags)
+    delta, (keys, values) = _delta_layers(flags), _delta_sizes(flags)
+    attention = (flags.num_layers - delta) * _attention_weights(flags) / hidden + delta * (2 * keys + 3 * values)
     units = (flags.num_layers - sparse) * _mlp_units(flags) + sparse * (flags.moe_shared_expert_intermediate_size or 0)
     embeddings = flags.vocab_size * (2 if flags.untie_embeddings_and_output_weights and stages == 1 else 1)
     dense = hidden * ((attention + matrices * units) / stages + embeddings) / flags.tensor_model_parallel_size
@@ -83,14 +94,44 @@ def _activations(flags: Flags) -> float:
     """The first pipeline stage holds as many bins as there are stages, and so all layers' worth."""
     hidden, ranks, sparse = flags.hidden_size, flags.tensor_model_parallel_size, _expert_layers(flags)
     queries, keys = (count * _head_size(flags) for count in (flags.num_attention_heads, _query_groups(flags)))
-    kept = 3 if flags.swiglu else 2  # for each unit of an MLP
+    kept = 3 if _is_gated(flags) else 2  # for each unit of an MLP
     # Each norm's input and output; the projection, its rotated and normed copies, and attention's output.
     around = 4 * hidden * (1 if flags.sequence_parallel else ranks)
     attention = queries + 2 * keys + (queries + keys) * (2 if flags.qk_layernorm else 1) + queries
+    attention += 2 * queries if flags.attention_output_gate else 0
+    # The projection, the convolution's input, the rule's inputs and chunks, and its output before and after the gate.
+    delta, (delta_keys, delta_values) = _delta_layers(flags), _delta_sizes(flags)
+    mixers = (flags.num_layers - delta) * attention + delta * (8 * delta_keys + 8 * delta_values)
     routed = flags.moe_router_topk * (3 * hidden + kept * _expert_units(flags)) * _EXPERT_IMBALANCE
     shared = kept * (flags.moe_shared_expert_intermediate_size or 0)
     mlps = (flags.num_layers - sparse) * kept * _mlp_units(flags) + sparse * (routed + shared)
-    return _itemsize(flags) * (flags.num_layers * (around + attention) + mlps) / ranks / flags.context_parallel_size
+    return _itemsize(flags) * (flags.num_layers * around + mixers + mlps) / ranks / flags.context_parallel_size
+
+
+def _attention_weights(flags: Flags) -> int:
+    """Of one layer. Those that tensor parallelism does not cut count once for each rank."""
+    hidden, heads = flags.hidden_size, flags.num_attention_heads
+    if not flags.multi_latent_attention:
+        return (
+            hidden * ((3 if flags.attention_output_gate else 2) * heads + 2 * _query_groups(flags)) * _head_size(flags)
+        )
+    down = hidden * ((flags.q_lora_rank or 0) + flags.kv_lora_rank + flags.qk_pos_emb_head_dim)
+    up = (flags.q_lora_rank or hidden) * _head_size(flags) + flags.kv_lora_rank * (flags.qk_head_dim + flags.v_head_dim)
+    return down * flags.tensor_model_parallel_size + heads * (up + flags.v_head_dim * hidden)
+
+
+def _delta_layers(flags: Flags) -> int:
+    return sum(flags.linear_attention_freq or ())
+
+
+def _delta_sizes(flags: Flags) -> tuple[int, int]:
+    """Of a gated delta layer's keys, and of its values."""
+    keys = flags.linear_num_key_heads * flags.linear_key_head_dim
+    return keys, flags.linear_num_value_heads * flags.linear_value_head_dim
+
+
+def _is_gated(flags: Flags) -> bool:
+    return flags.swiglu or flags.quick_geglu
 
 
 def dispatch_bytes(flags: Flags) -> float:

@@ -1,18 +1,13 @@
-"""The flags of hybrid models: their layer pattern, what they cannot do, and the engine's recurrent states."""
+"""The flags of hybrid models: their layer pattern, and what they cannot do."""
 
-import math
-
-from megatron_rl.config import layout
 from megatron_rl.config.flags import Flags
+from megatron_rl.config.recurrent_states import mamba_heads
 from megatron_rl.device import machine, mamba
 from megatron_rl.errors import UserError
 
 # The tables list argument names, separated by white space.
 _ARCHITECTURE = "mamba_state_dim mamba_head_dim mamba_num_groups mamba_num_heads"
 _OF_GPU_KERNELS = "mamba_kernel_backend mamba_training_ssm_states_dtype"
-_OF_THE_ENGINE = """
-    inference_dynamic_batching_prefix_caching_mamba_gb mamba_inference_conv_states_dtype
-    mamba_inference_ssm_states_dtype"""
 _UNSUPPORTED = {
     "a Mamba layer needs all of a sequence on one rank": "context_parallel_size",
     "its layers are not captured in CUDA graphs": "cuda_graph_impl enable_cuda_graph",
@@ -35,7 +30,6 @@ _STANDARD_SPECS = [
 ]
 """What Megatron's own scripts pass as `--spec`, and so what their checkpoints hold."""
 _KERNEL_CHUNK = 128
-_CONVOLUTION_WIDTH = 4
 
 
 def resolve_hybrid(flags: Flags) -> Flags:
@@ -45,7 +39,7 @@ def resolve_hybrid(flags: Flags) -> Flags:
     if flags.hybrid_layer_pattern is None:
         if flags.is_hybrid_model:
             raise UserError("--is-hybrid-model does not say which layers the model has; pass --hybrid-layer-pattern")
-        idle = f"{_ARCHITECTURE} {_OF_GPU_KERNELS} {_OF_THE_ENGINE} use_mamba_mem_eff_path mamba_replay_ssm"
+        idle = f"{_ARCHITECTURE} {_OF_GPU_KERNELS} use_mamba_mem_eff_path mamba_replay_ssm"
         more = ["mamba_replay_buffer_len", "inference_dynamic_batching_mamba_memory_ratio"]
         flags.no_effect([*idle.split(), *more], "on a model without Mamba layers")
         return flags.with_values(inference_dynamic_batching_mamba_memory_ratio=None, mamba_replay_ssm=False)
@@ -56,12 +50,7 @@ def resolve_hybrid(flags: Flags) -> Flags:
         if flags.moe_layer_freq != sparse:
             flags.no_effect(["moe_layer_freq"], "beside --hybrid-layer-pattern")
         flags = flags.with_values(moe_layer_freq=sparse)
-    flags = _choose_kernels(flags)
-    if not layout.uses_engine(flags):
-        flags.no_effect(_OF_THE_ENGINE.split(), "when Megatron's engine does not generate")
-    # Megatron's default rounds the state to bf16 at every token, and the sampler would drift from the trainer.
-    own = "bf16" if flags.bf16 else "fp16" if flags.fp16 else "fp32"
-    return flags.with_defaults(mamba_inference_ssm_states_dtype="fp32", mamba_inference_conv_states_dtype=own)
+    return _choose_kernels(flags)
 
 
 def _check_layers(flags: Flags) -> None:
@@ -73,11 +62,9 @@ def _check_layers(flags: Flags) -> None:
         )
     if ("E" in layers) != bool(flags.num_experts):
         raise UserError("--num-experts and an E in --hybrid-layer-pattern need one another; give both or neither")
-    if flags.moe_router_enable_expert_bias and flags.rl_vllm_push == "nccl" and (flags.bf16 or flags.fp16):
-        raise UserError("--rl-vllm-push nccl would round the routers' float32 biases; use --rl-vllm-push folder")
     if min(flags.mamba_state_dim, flags.mamba_head_dim, flags.mamba_num_groups, flags.mamba_num_heads or 1) < 1:
         raise UserError("--mamba-state-dim, -head-dim, -num-groups and -num-heads must be positive; raise them")
-    if (heads := _heads(flags)) % flags.mamba_num_groups or not heads:
+    if (heads := mamba_heads(flags)) % flags.mamba_num_groups or not heads:
         raise UserError(
             f"--mamba-num-groups {flags.mamba_num_groups} does not divide the {heads} Mamba heads; choose a divisor"
         )
@@ -95,45 +82,3 @@ def _choose_kernels(flags: Flags) -> Flags:
     flags = flags.with_values(rl_prefix_sharing=False)
     # A state is kept only where a KV block and a kernel's chunk both end.
     return flags.with_defaults(inference_dynamic_batching_block_size=_KERNEL_CHUNK)
-
-
-def _heads(flags: Flags) -> int:
-    return flags.mamba_num_heads or 2 * flags.hidden_size // flags.mamba_head_dim
-
-
-def state_gb(flags: Flags, engine: Flags) -> float:
-    """The recurrent state of one request, on the fullest rank of the layout that generates."""
-    stages = layout.hybrid_stages(engine)
-    if not all("*" in stage for stage in stages):
-        raise UserError(
-            f"Megatron's engine needs an attention layer in every pipeline stage, and they are {'|'.join(stages)}; "
-            "place a | in --hybrid-layer-pattern, or lower --rl-inference-pipeline-model-parallel-size"
-        )
-    inner = _heads(flags) * flags.mamba_head_dim
-    window = (inner + 2 * flags.mamba_num_groups * flags.mamba_state_dim) * _CONVOLUTION_WIDTH
-    layer_bytes = window * flags.mamba_inference_conv_states_dtype.itemsize
-    layer_bytes += inner * flags.mamba_state_dim * flags.mamba_inference_ssm_states_dtype.itemsize
-    return max(stage.count("M") for stage in stages) * layer_bytes / engine.tensor_model_parallel_size / 2**30
-
-
-def resolve_prefix_states(flags: Flags, engine: Flags) -> Flags:
-    """The engine skips a cached prefix only if it has kept the state at its end, in memory beside the KV cache."""
-    name, each_gb = "inference_dynamic_batching_prefix_caching_mamba_gb", state_gb(flags, engine)
-    if not (flags.inference_dynamic_batching_enable_prefix_caching and each_gb):
-        flags.no_effect([name], "without prefix caching and Mamba layers")
-        return flags.with_values(**{name: None})
-    if not all("M" in stage for stage in layout.hybrid_stages(engine)):
-        if flags[name]:
-            raise UserError(f"{flags.given[name]} needs a Mamba layer in every pipeline stage; remove it")
-        flags.warn("a pipeline stage has no Mamba layer, so the engine computes each prompt for each response")
-        return flags
-    requests, block = flags.inference_dynamic_batching_max_requests, flags.inference_dynamic_batching_block_size
-    in_a_step = min(math.ceil(flags.inference_dynamic_batching_max_tokens / block), 3 * requests)  # Megatron's scratch
-    kept = 2 * math.ceil(requests / flags.grpo_group_size)
-    flags = flags.with_defaults(**{name: (in_a_step + kept + 0.5) * each_gb})
-    if (size := flags[name]) and not (in_a_step + 1) * each_gb <= size < math.inf:
-        raise UserError(
-            f"{flags.given[name]} cannot hold one prompt's state; raise it to {(in_a_step + 1) * each_gb * 1.01:.3g}, "
-            "or pass 0 to keep none"
-        )
-    return flags

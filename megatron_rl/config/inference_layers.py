@@ -53,6 +53,8 @@ def _obstacle(flags: Flags, sees_images: bool) -> str | None:
         "FP8": flags.fp8,
         "LoRA": flags.rl_lora_rank,
         "a hybrid model": flags.hybrid_layer_pattern,
+        "latent attention": flags.multi_latent_attention,
+        "norms that multiply by 1 + weight": flags.layernorm_zero_centered_gamma,
         "a model that sees images": sees_images,
         "biases in linear layers": flags.add_bias_linear or flags.add_qkv_bias,
         "LayerNorm": flags.normalization != "RMSNorm",

@@ -187,7 +187,7 @@ def resolve_kernels(flags: Flags) -> Flags:
     dtype, head_dim = attention_shape(flags)
     pinned = flags.flash_attention_version
     has_flash = kernel_choice.generation_kernel(dtype, head_dim, kernel_choice.FLASH_BLOCK_SIZE) == "flash-attn"
-    if has_flash and (pinned or kernel_choice.best_flash_version()):
+    if has_flash and not flags.multi_latent_attention and (pinned or kernel_choice.best_flash_version()):
         flags = flags.with_defaults(inference_dynamic_batching_block_size=kernel_choice.FLASH_BLOCK_SIZE)
     if pinned is None:
         return flags

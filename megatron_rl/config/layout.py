@@ -177,6 +177,9 @@ def _check(flags: Flags, renamed: dict[str, str]) -> None:
     divides(_TENSOR, flags.ffn_hidden_size, "MLP units")
     if "M" in (flags.hybrid_layer_pattern or ""):
         divides(_TENSOR, flags.mamba_num_groups, "groups of Mamba heads")
+    if flags.linear_attention_freq:
+        divides(_TENSOR, flags.linear_num_key_heads, "key heads in gated delta layers")
+        divides(_CONTEXT, flags.linear_num_key_heads // size(_TENSOR), "key heads a rank in gated delta layers")
     if has_even_stages(flags):
         divides(_PIPELINE, flags.num_layers, "layers")
     grids = [(_TENSOR, _PIPELINE, _CONTEXT)]

@@ -184,7 +184,9 @@ def _beside_the_policy(
             f"out alike; use a {role} with the policy's"
         )
     model.check_flags(flags.defaults)
-    flags = flags.with_values(**model.flags).with_values(hybrid_layer_pattern=pattern if is_alike else own)
+    of_the_policy = start.huggingface.flags if start.huggingface else {}
+    flags = flags.without(of_the_policy.keys() - model.flags.keys()).with_values(**model.flags)
+    flags = flags.with_values(hybrid_layer_pattern=pattern if is_alike else own)
     return ModelSource(_model_config(flags, model, has_weights=loads))
 
 
@@ -207,6 +209,8 @@ def _model_config(flags: Flags, model: HuggingFaceModel | None, has_weights: boo
         config.transformer_layer_spec = layer_spec
     else:
         config.hybrid_stack_spec = ModuleSpec(BinHybridStack)
+    if model is not None:
+        model.family.configure(config.transformer)
     check_sizes(config.transformer)
     # Pipeline stages tell one another each bin's length. Set late, because the config would refuse it
     # beside the all-gather dispatcher, for which the expert layer pads.

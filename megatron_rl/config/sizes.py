@@ -3,9 +3,9 @@
 import dataclasses
 import math
 
-from megatron_rl.config import hybrid
+from megatron_rl.config import footprint, recurrent_states
 from megatron_rl.config.flags import Flags
-from megatron_rl.config.layout import count_replicas, has_even_stages, hybrid_stages
+from megatron_rl.config.layout import count_replicas
 from megatron_rl.config.start import Start
 from megatron_rl.errors import UserError
 from megatron_rl.rollouts.data_cursor import Schedule
@@ -130,21 +130,18 @@ def resolve_engine_capacity(flags: Flags, layout: Flags, requests: int) -> tuple
             f"--enable-chunked-prefill, the longest sequence; raise it to {needed}"
         )
 
-    groups = flags.num_query_groups if flags.group_query_attention else flags.num_attention_heads
-    token_bytes = 2 * max(1, groups // tensor_ranks) * flags.kv_channels * flags.params_dtype.itemsize
-    stages = layout.pipeline_model_parallel_size if has_even_stages(layout) else 1
-    layers, states_gb = flags.num_layers / stages, 0.0
-    if flags.hybrid_layer_pattern:
-        flags = hybrid.resolve_prefix_states(flags, layout)
-        layers = max(stage.count("*") for stage in hybrid_stages(layout))
-        states_gb = (requests + 1) * hybrid.state_gb(flags, layout)  # idle replicas keep one for their dummy passes
-    block_gb = block * token_bytes * layers / 2**30
+    layers, states_gb = max(stage.count("*") for stage in recurrent_states.engine_stages(layout)), 0.0
+    if recurrent_states.has_states(flags):
+        flags = recurrent_states.resolve_prefix_states(flags, layout)
+        # Idle replicas keep one for their dummy passes.
+        states_gb = (requests + 1) * recurrent_states.state_gb(flags, layout)
+    block_gb = block * footprint.cached_token_bytes(layout) * layers / 2**30
     sequence_gb, spare_gb = -(-longest // block) * block_gb, 2 * block_gb + states_gb
     flags = flags.with_defaults(inference_dynamic_batching_buffer_size_gb=requests * sequence_gb + spare_gb)
     if flags.inference_dynamic_batching_buffer_size_gb < sequence_gb + spare_gb:
         raise UserError(
             f"--inference-dynamic-batching-buffer-size-gb cannot hold one sequence of {longest} tokens"
-            f"{f' beside the Mamba states of {requests} requests' if states_gb else ''}; "
+            f"{f' beside the recurrent states of {requests} requests' if states_gb else ''}; "
             f"raise it to {(sequence_gb + spare_gb) * 1.01:.3g}"
         )
     return flags, None if "inference_dynamic_batching_buffer_size_gb" in flags.given else sequence_gb + spare_gb

@@ -33,7 +33,9 @@ ARCHITECTURE_MEGATRON_OMITS = """
     attn_logit_softcapping use_rope_scaling rope_scaling_factor rotary_seq_len_interpolation_factor no_rope_freq
     quick_geglu activation_func_clamp_value glu_linear_offset apply_residual_connection_post_layernorm
     moe_router_num_groups moe_router_group_topk use_mup mup_width_mult mup_base_hidden_size mup_embedding_mult
-    mup_output_mult mup_base_head_dim mup_attn_scale_power"""
+    mup_output_mult mup_base_head_dim mup_attn_scale_power window_attn_skip_freq attention_output_gate
+    multi_latent_attention linear_attention_freq moe_shared_expert_gate rotary_scaling_factor mscale mscale_all_dim
+    yarn_original_max_position_embeddings yarn_beta_fast yarn_beta_slow yarn_correction_range_round_to_int"""
 
 
 @dataclass(frozen=True)
@@ -267,9 +269,8 @@ def _adopt_architecture(flags: Flags, model: HuggingFaceModel) -> Flags:
         flags = flags.with_defaults(moe_router_dtype="fp32", moe_router_bias_update_rate=0.0)
     if Path(model.name).is_dir():  # `megatron-rl export` reads the path from the checkpoint
         flags = flags.with_values(hf_model=str(Path(model.name).resolve()))
-    window = getattr(model.config, "sliding_window", None) or math.inf
     return flags.with_defaults(
-        max_position_embeddings=min(model.config.max_position_embeddings, window),
+        max_position_embeddings=min(model.config.max_position_embeddings, model.length_limit or math.inf),
         tokenizer_type="HuggingFaceTokenizer",
         tokenizer_model=model.name,
     )

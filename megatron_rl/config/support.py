@@ -64,7 +64,10 @@ _IMPLEMENTED = {
     ),
     "data and dataloader": "seq_length",
     "validation": "eval_iters eval_interval start_eval_at_iter skip_train",
-    **dict.fromkeys(["vision", "mla", "experimental_attention_variant", "heterogeneous architecture"], ""),
+    "mla": """
+        q_lora_rank kv_lora_rank qk_head_dim qk_pos_emb_head_dim v_head_dim attention_latent_norm_epsilon""",
+    "experimental_attention_variant": "linear_attention_freq",
+    **dict.fromkeys(["vision", "heterogeneous architecture"], ""),
     **dict.fromkeys(["dataloader", "sft", "varlen dataset", "wide residual"], ""),
     **dict.fromkeys(["In-process restart", "offline distillation: teacher logits saving"], ""),
     "offline distillation: cached logits loading": "",
@@ -92,14 +95,13 @@ _UNSUPPORTED = {
     "this release does not have those kernels": """
         fp4 tp_comm_overlap spec external_cuda_graph optimizer_cuda_graph batch_invariant_mode flash_decode
         defer_embedding_wgrad_compute init_model_with_meta_device inference_moe_token_dispatcher_type""",
-    "this release has plain causal attention only": """
-        attention_dropout window_size attn_logit_softcapping softmax_type multi_latent_attention
+    "this release does not have that kind of attention": """
+        attention_dropout attn_logit_softcapping
         experimental_attention_variant apply_query_key_layer_scaling qk_clip log_max_attention_logit
         attention_cp_layout hierarchical_context_parallel_sizes""",
     "this release does not have that architecture": """
-        mtp_num_layers layernorm_zero_centered_gamma
-        enable_mhc_connections mrope_section fp32_residual_connection moe_use_upcycling moe_num_hash_layers
-        num_speculative_tokens inference_shortcut_moe_overlap""",
+        mtp_num_layers enable_mhc_connections mrope_section fp32_residual_connection moe_use_upcycling
+        moe_num_hash_layers num_speculative_tokens inference_shortcut_moe_overlap""",
     "a step's batch is set by the rollouts": """
         rampup_batch_size step_batch_size_schedule decrease_batch_size_if_needed iterations_to_skip
         train_full_dataset sequence_packing_scheduler dynamic_context_parallel max_seq_length_per_sample

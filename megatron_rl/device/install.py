@@ -4,7 +4,7 @@ import functools
 
 from megatron_rl.device.cpu import as_cuda, matmul, memory, operators
 from megatron_rl.device.machine import has_gpu
-from megatron_rl.device.patches import checkpoints, generation, optimizer, optimizer_shards, startup
+from megatron_rl.device.patches import checkpoints, generation, kept_states, optimizer, optimizer_shards, startup
 
 
 @functools.cache
@@ -22,3 +22,4 @@ def install() -> None:
     optimizer_shards.adapt_megatron()
     checkpoints.adapt_megatron()
     generation.adapt_megatron()
+    kept_states.adapt_megatron()

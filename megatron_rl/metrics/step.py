@@ -1,16 +1,18 @@
 """An optimizer step's metrics: its losses, the mismatch with the generator, its time, FLOPs and memory."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable
 
 import torch
 from megatron.core.transformer import MegatronModule, TransformerConfig
-from megatron.core.transformer.attention import Attention
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from megatron_rl.device.attention import AttentionSpec
 from megatron_rl.device.machine import peak_memory_bytes
 from megatron_rl.metrics.rollouts import by_key, total_counts
+from megatron_rl.models.attention import BinCoreAttention
 from megatron_rl.packing.bins import Bin
 from megatron_rl.runtime.ranks import Ranks
 
@@ -98,19 +100,30 @@ class Flops:
     def __init__(self, policy: list[MegatronModule], vocab_size: int, ranks: Ranks) -> None:
         """Every rank calls this. A weight costs 2 in each of three matmuls, or of two if it is frozen."""
         chunks, config = unwrap_model(policy), policy[0].config
-        weights = attention_layers = 0.0
+        weights, layers = 0.0, list[AttentionSpec]()
         for chunk in chunks:
-            attention_layers += sum(isinstance(module, Attention) for module in chunk.modules())
+            layers += [module.kernels.spec for module in chunk.modules() if isinstance(module, BinCoreAttention)]
             for name, parameter in chunk.decoder.named_parameters():
                 if parameter.ndim == 2:
                     weights += (6 if parameter.requires_grad else 4) * _used_by_a_token(name, parameter, config)
         copies = ranks.size / config.pipeline_model_parallel_size
-        self._token, attention_layers = (sum(ranks.gather(own)) / copies for own in (weights, attention_layers))
+        self._token = sum(ranks.gather(weights)) / copies
+        if delta_layers := sum(config.linear_attention_freq or ()):  # each token reads, writes and reads a state
+            state = config.linear_num_value_heads * config.linear_key_head_dim * config.linear_value_head_dim
+            self._token += 18 * delta_layers * state
         self._loss_token: float = (4 if hasattr(chunks[0], "adapters") else 6) * vocab_size * config.hidden_size
-        self._attended_pair: float = 12 * attention_layers * config.num_attention_heads * config.kv_channels
+        self._attended_pair: dict[float, float] = defaultdict(float)
+        """By the layers' window."""
+        for spec in (spec for own in ranks.gather(layers) for spec in own):
+            cost = 6 * config.num_attention_heads * (spec.head_dim + spec.value_head_dim)
+            self._attended_pair[spec.window or math.inf] += cost / copies
 
     def of_step(self, tokens: int, loss_tokens: int, attended_pairs: float) -> float:
-        return self._token * tokens + self._attended_pair * attended_pairs + self._loss_token * loss_tokens
+        """A window counts as full for every token, unless that is more than all the pairs."""
+        attention = sum(
+            cost * min(attended_pairs, window * max(tokens, 1)) for window, cost in self._attended_pair.items()
+        )
+        return self._token * tokens + attention + self._loss_token * loss_tokens
 
 
 def _used_by_a_token(name: str, shard: Tensor, config: TransformerConfig) -> float:
@@ -118,5 +131,5 @@ def _used_by_a_token(name: str, shard: Tensor, config: TransformerConfig) -> flo
     if ".experts." in name:
         ranks = config.expert_model_parallel_size * config.expert_tensor_parallel_size
         return shard.numel() * ranks * config.moe_router_topk / config.num_moe_experts
-    is_cut = ".router." not in name and not name.endswith("gate_weight") and "latent_proj" not in name
+    is_cut = not any(word in name for word in (".router.", "gate_weight", "latent_proj", "_down_proj"))
     return shard.numel() * (config.tensor_model_parallel_size if is_cut else 1)

@@ -1,24 +1,29 @@
 """Megatron's attention, taught a bin's layout and a paged cache. The arithmetic is left to the device's back end."""
 
+import functools
+from collections.abc import Callable
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
 
 import torch
+from megatron.core.dist_checkpointing.mapping import ShardedStateDict
 from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
 from megatron.core.packed_seq_params import PackedSeqParams
 from megatron.core.process_groups_config import ProcessGroupCollection
-from megatron.core.tensor_parallel import gather_from_sequence_parallel_region
+from megatron.core.tensor_parallel import gather_from_sequence_parallel_region, set_tensor_model_parallel_attributes
 from megatron.core.transformer import TransformerConfig
 from megatron.core.transformer.attention import SelfAttention
-from megatron.core.transformer.utils import is_layer_window_attention
+from megatron.core.transformer.utils import is_layer_window_attention, make_sharded_tensors_for_checkpoint
 from megatron.core.utils import ensure_params_ready, is_using_quantization_scales
 from torch import Tensor
 
 from megatron_rl.device import backend
 from megatron_rl.device.attention import AttentionSpec, StepLayout
+from megatron_rl.device.machine import current_device, upload
 from megatron_rl.packing.bins import Bin
 from megatron_rl.packing.layout import Spans
+from megatron_rl.packing.levels import Levels, levels_of
 
 
 @dataclass(kw_only=True)
@@ -26,6 +31,12 @@ class BinParams(PackedSeqParams):
     """Carries the layout to every layer, also when Megatron recomputes one during the backward pass."""
 
     bin: Bin
+
+    @functools.cached_property
+    def levels(self) -> Callable[[int], Levels]:
+        """For recurrent layers, given how many earlier tokens their convolution reads. All layers share the answer."""
+        layout = self.bin.layout
+        return functools.cache(lambda history: levels_of(layout, history, upload))
 
 
 @dataclass(kw_only=True)
@@ -52,6 +63,12 @@ def attention_spec(config: TransformerConfig, layer_number: int) -> AttentionSpe
     )
 
 
+def step_layout(context: DynamicInferenceContext, block_table: Tensor) -> StepLayout:
+    query_starts, most_queries = context.cu_query_lengths()
+    key_starts, lengths, most_keys = context.cu_kv_lengths()
+    return StepLayout(most_queries, most_keys, query_starts, key_starts, lengths, block_table, context.is_decode_only())
+
+
 class BinCoreAttention(torch.nn.Module):
     """Replaces Megatron's core attention, which refuses packed sequences or does its own context parallelism."""
 
@@ -61,7 +78,24 @@ class BinCoreAttention(torch.nn.Module):
         super().__init__()
         spec = attention_spec(config, layer_number)
         self.kernels = backend.current().attention(spec, config, pg_collection.tp.size())
-        self.cp_group = pg_collection.cp
+        self.cp_group, self.tp_group = pg_collection.cp, pg_collection.tp
+        self._gains: Tensor | None = None
+        self.softmax_offset: Tensor | None = None
+        """Each head's sink, under Megatron's name for it."""
+        if spec.has_sink:
+            heads = config.num_attention_heads // pg_collection.tp.size()
+            device = "cpu" if config.use_cpu_initialization else current_device()
+            self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, dtype=config.params_dtype, device=device))
+            set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
+
+    def amplify(self, gain: float, columns: slice) -> None:
+        """From now on, multiply these columns of every query."""
+        if gain != 1:
+            self._gains = torch.ones(self.kernels.spec.head_dim, device=current_device())
+            self._gains[columns] = gain
+
+    def amplified(self, query: Tensor) -> Tensor:
+        return query if self._gains is None else (query * self._gains).to(query.dtype)
 
     def forward(
         self,
@@ -76,13 +110,20 @@ class BinCoreAttention(torch.nn.Module):
         bin = packed_seq_params.bin
         if bin.key_order is not None:
             # The gather's backward is a reduce-scatter, which sums every shard's gradient of these keys.
-            both = gather_from_sequence_parallel_region(torch.stack([key, value], dim=1), group=self.cp_group)
-            key, value = both.unbind(dim=1)
-        return self.kernels.over_bin(query, key, value, bin.layout, bin.key_order)
+            both = gather_from_sequence_parallel_region(torch.cat([key, value], dim=-1), group=self.cp_group)
+            key, value = both.split([key.shape[-1], value.shape[-1]], dim=-1)
+        return self.kernels.over_bin(self.amplified(query), key, value, bin.layout, bin.key_order, self.softmax_offset)
+
+    def sharded_state_dict(self, prefix: str, sharded_offsets: tuple, metadata: dict[str, object]) -> ShardedStateDict:
+        groups = {"tp_group": self.tp_group, "dp_cp_group": metadata["dp_cp_group"]}
+        own = self.state_dict(keep_vars=True)
+        return make_sharded_tensors_for_checkpoint(own, prefix, {"softmax_offset": 0}, sharded_offsets, **groups)
 
 
 class BinSelfAttention(SelfAttention):
     _angles: Tensor | None = None  # for RoPE in the back end, during one call
+    own_angles: Callable[[int], Tensor] | None = None
+    """Gives the angles of so many positions, in a layer whose RoPE is not the model's."""
 
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
@@ -92,6 +133,8 @@ class BinSelfAttention(SelfAttention):
 
     def forward_pre_attn_and_core_attn(self, hidden_states: Tensor, *args: object, **kwargs: Any) -> Tensor:
         params, context, angles = map(kwargs.get, ("packed_seq_params", "inference_context", "rotary_pos_emb"))
+        if angles is not None and self.own_angles is not None:
+            kwargs["rotary_pos_emb"] = angles = self.own_angles(len(angles))
         if context is not None and angles is not None and self.kernels.norm_rope_append and self._has_plain_qkv():
             return self._generate(hidden_states, context, angles.flatten(1))
         if angles is not None and params is not None:
@@ -133,7 +176,9 @@ class BinSelfAttention(SelfAttention):
         layout = StepLayout(
             max_seqlen_q, max_seqlen_k, cu_seqlens_q, cu_seqlens_k, seqlens_k, block_table, is_decode_only
         )
-        return self.kernels.over_cache(q, k, v, layout, super().flash_decode_and_prefill)
+        core = self.core_attention
+        in_megatron = super().flash_decode_and_prefill
+        return self.kernels.over_cache(core.amplified(q), k, v, layout, in_megatron, core.softmax_offset)
 
     def fuses_rope(self) -> bool:
         skips_rope = self.config.no_rope_freq and self.config.no_rope_freq[self.layer_number - 1]
@@ -149,24 +194,27 @@ class BinSelfAttention(SelfAttention):
     def _norms_and_turns_whole_heads(self, angles: Tensor) -> bool:
         config = self.config
         is_whole = angles.shape[1] == config.kv_channels and config.kv_channels.bit_count() == 1
-        return config.qk_layernorm and is_whole and not config.rotary_interleaved and self._has_plain_qkv()
+        has_plain_norm = config.qk_layernorm and not config.layernorm_zero_centered_gamma
+        return has_plain_norm and is_whole and not config.rotary_interleaved and self._has_plain_qkv()
 
     def _generate(self, hidden_states: Tensor, context: DynamicInferenceContext, angles: Tensor) -> Tensor:
         """One kernel splits the projection, applies QK-norm and RoPE, and appends to the KV cache."""
         config, view = self.config, context.gpu_view
         mixed, _ = self.linear_qkv(hidden_states)
         keys, values, table = context.key_value_cache(self.layer_number - self._get_pp_layer_offset_for_inference())
+        weights = [norm.weight for norm in (self.q_layernorm, self.k_layernorm) if hasattr(norm, "weight")]
+        if config.layernorm_zero_centered_gamma:
+            weights = [weight.float() + 1 for weight in weights]
         query = self.kernels.norm_rope_append(
             mixed.view(len(mixed), self.num_query_groups_per_partition, -1, self.hidden_size_per_attention_head),
-            *(getattr(norm, "weight", None) for norm in (self.q_layernorm, self.k_layernorm)),
+            *(weights or (None, None)),
             *(config.layernorm_epsilon, angles, view.token_to_pos_ids, keys, values),
             *(view.token_to_block_idx, view.token_to_local_position_within_kv_block, config.rotary_interleaved),
             context.kv_block_allocator.dummy_block_idx,
         )
-        query_starts, most_queries = context.cu_query_lengths()
-        key_starts, lengths, most_keys = context.cu_kv_lengths()
-        layout = most_queries, most_keys, query_starts, key_starts, lengths, table, context.is_decode_only()
-        output = self.flash_decode_and_prefill(query.unsqueeze(1), keys, values, *layout).flatten(2)
+        output = self.flash_decode_and_prefill(query.unsqueeze(1), keys, values, *step_layout(context, table)).flatten(
+            2
+        )
         if is_using_quantization_scales(config):  # padding rows would enter the next layer's scale
             context.zero_padding_tokens(output)
         return output

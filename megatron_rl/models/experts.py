@@ -17,6 +17,10 @@ class BinMoELayer(MoELayer):
         super().__init__(*args, **kwargs)
         if self.router.expert_bias is not None:
             mark_keep_in_fp32(self.router.expert_bias)  # Megatron would round it to bf16, and then widen it again
+        if self.config.add_bias_linear:
+            # A local expert adds its last bias in place to a view that autograd protects, and would raise.
+            for expert in getattr(self.experts, "local_experts", ()):
+                expert.linear_fc2.register_forward_hook(lambda _, inputs, result: (result[0].clone(), result[1]))
 
     def forward(
         self, hidden_states: Tensor, packed_seq_params: BinParams | None = None, **kwargs: object

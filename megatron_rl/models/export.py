@@ -35,7 +35,7 @@ def write_export(
     gather: Gather = lambda value: [value],
 ) -> None:
     """Each rank writes the tensors it yields. `folder` appears only once it is whole, and replaces any there."""
-    tensors = model.with_vision_tower(tensors) if rank == 0 else tensors
+    tensors = model.as_stored(model.with_vision_tower(tensors) if rank == 0 else tensors)
     with folder_appearing_whole(folder, is_in_charge=rank == 0) as partial:
         gather(None)
         written = []

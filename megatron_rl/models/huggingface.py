@@ -15,8 +15,10 @@ from megatron_rl.digests import digest
 from megatron_rl.errors import UserError, describe
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.models.families import BUILT_IN, by_model_type
-from megatron_rl.models.families.base import EMBEDDING, Family, Source
+from megatron_rl.models.families.base import EMBEDDING, WINDOW_FLAGS, Family, Source
 from megatron_rl.models.model_files import ADAPTER_CONFIG, CONFIG, GENERATION_CONFIG, ModelFiles
+from megatron_rl.models.quantised_files import CONFIG_KEY, Quantisation
+from megatron_rl.models.stacked_experts import Stacking
 from megatron_rl.models.vision import ImageSettings, VisionTower
 from megatron_rl.models.weight_files import (
     HEAD,
@@ -24,6 +26,7 @@ from megatron_rl.models.weight_files import (
     INDEX_FILE,
     SINGLE_FILE,
     StartingAdapter,
+    Storage,
     WeightFiles,
 )
 from megatron_rl.storage.state import Identity
@@ -42,17 +45,18 @@ class HuggingFaceModel:
             if not self.files.base.is_local:
                 raise UserError(f"model {self.files.base.name} not found, on the Hub or in its cache; check the name")
             raise UserError(f"model {name} has no {CONFIG}; give a folder written by save_pretrained")
-        self.raw_config = raw
+        self.raw_config = {key: value for key, value in raw.items() if key != CONFIG_KEY}
+        self.length_limit: int | None = None
+        """For a run that began without the model's sliding window, which is the same for sequences that fit in it."""
         model_type, families = raw.get("model_type"), by_model_type(users_family)
         if model_type not in families:
             raise UserError(
                 f"model {name} has the unsupported architecture {model_type!r}; use one of {', '.join(families)}, "
                 "your own with --rl-model-family, or Megatron's architecture flags with --pretrained-checkpoint"
             )
-        if raw.get("quantization_config"):
-            raise UserError(f"model {name} is quantised, which is not supported; use its unquantised release")
         try:
-            self.family = families[model_type](json.loads(json.dumps(raw), object_hook=_as_float))
+            self.quantisation = Quantisation.of(raw)
+            self.family = families[model_type](json.loads(json.dumps(self.raw_config), object_hook=_as_float))
             self.config, self._sources = self.family.config, self.family.tensors()
             self.flags: dict[str, Any] = self.family.flags()
             self._has_tied_config, self._embedding = not self.flags[_UNTIED], self._sources[EMBEDDING].names[0]
@@ -77,12 +81,27 @@ class HuggingFaceModel:
         return self.family.vision_tower(self, self._images) if self.family.vision_tower else None
 
     def with_vision_tower(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        """The tensors, and then any of the vision tower's that they lack. For one rank to call."""
-        missing = dict(self.vision.weights) if self.vision else {}
+        """The tensors, and then those that they lack of the source's untrained ones: its vision tower, and whatever
+        else the family carries. For one rank to call."""
+        tower = self.vision.weights if self.vision else {}
+        missing = dict.fromkeys([*tower, *self._carried])
         for name, tensor in tensors:
             missing.pop(name, None)
             yield name, tensor
-        yield from missing.items()
+        for name in missing:
+            yield name, tower[name] if name in tower else self.tensor(name)
+
+    def as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        """Named and stacked as in the source's files. A layer's experts must all be among the tensors, or none."""
+        weights = self._weights
+        if self.family.stacking and self.flags["num_experts"]:
+            single = {name for name, place in weights.places.items() if place.slot is None}
+            tensors = self.family.stacking.stack(tensors, self.flags["num_experts"], single.__contains__)
+        return ((weights.renamed.get(name, name), tensor) for name, tensor in tensors)
+
+    @functools.cached_property
+    def _carried(self) -> list[str]:
+        return list(filter(self.family.carries, self._weights.places))
 
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
@@ -105,12 +124,10 @@ class HuggingFaceModel:
             raise UserError(f"the family {family} sets {unknown!r}, which Megatron lacks; {fix}")
 
     def check_length(self, length: int) -> None:
-        """Attention here has no sliding window, which is the same thing for sequences that fit inside it."""
-        window = getattr(self.config, "sliding_window", None)
-        if window is not None and length > window:
+        if self.length_limit is not None and length > self.length_limit:
             raise UserError(
-                f"model {self.name} has a sliding window of {window} tokens, and sequences may reach {length}; "
-                f"pass --inference-max-seq-length {window}"
+                f"the run began without the sliding window of {self.name}, so its sequences cannot reach {length}; "
+                f"pass --inference-max-seq-length {self.length_limit}, or start a new run from its export"
             )
 
     def check_has_weights(self) -> None:
@@ -136,6 +153,9 @@ class HuggingFaceModel:
         if run.architecture.get(_UNTIED) is False and self._has_tied_config and self.flags[_UNTIED]:
             differences.append(f"without its own {HEAD}")
             self._tie(True)
+        if run.architecture.get("window_size", ()) is None and (window := self.flags.get("window_size")):
+            self.length_limit = window[0] + 1
+            self.flags |= dict.fromkeys(WINDOW_FLAGS)
         if not differences:
             return None
         return f"the run began with {self.name} read {' and '.join(differences)}, and goes on so"
@@ -178,7 +198,9 @@ class HuggingFaceModel:
         return self._weight_files(self.files.base, *([named] if named else IN_TRANSFORMERS_ORDER))
 
     def _weight_files(self, files: ModelFiles, *candidates: str) -> WeightFiles:
-        return WeightFiles(files, candidates, self._root, self.flags.get("num_experts") or 0)
+        family, experts = self.family, self.flags.get("num_experts") or 0
+        storage = Storage(self._root, family.tensor_name, experts, family.stacking or Stacking(), self.quantisation)
+        return WeightFiles(files, candidates, storage)
 
     def _tie(self, is_tied: bool) -> None:
         if self.flags[_UNTIED] == is_tied:

@@ -1,8 +1,7 @@
 """A hybrid's layers. Its Mamba mixers take a bin, and keep Megatron's parameters, sharding and checkpoints."""
 
 import dataclasses
-import itertools
-from typing import NamedTuple
+import functools
 
 import torch
 import torch.nn.functional as F
@@ -21,8 +20,10 @@ from megatron.core.transformer.spec_utils import ModuleSpec
 from torch import Tensor
 
 from megatron_rl.device import machine
+from megatron_rl.device.delta_rule import decays_between
 from megatron_rl.models.attention import BinParams
 from megatron_rl.models.experts import has_experts
+from megatron_rl.models.recurrent import State, advance_requests, convolve
 from megatron_rl.models.spec import Norm, adapt_layer
 
 _CHUNK = 64
@@ -70,11 +71,6 @@ class FusedMixer(MambaMixer):
         return super()._ssm_training(projected, sequences, **kwargs)
 
 
-class _State(NamedTuple):
-    window: Tensor  # [sequences, channels, the convolution's kernel size]
-    memory: Tensor  # [sequences, heads, head_dim, state_dim]
-
-
 class TorchMixer(MambaMixer):
     """In plain PyTorch and float32. It can also start each branch from the state at its fork."""
 
@@ -83,10 +79,10 @@ class TorchMixer(MambaMixer):
 
     def _ssm_training(self, projected: Tensor, packed_seq_params: BinParams, **unused: object) -> Tensor:
         layout = packed_seq_params.bin.layout
-        empty = _State(*(torch.zeros(1, *shape) for shape in self.mamba_state_shapes_per_request()))
+        empty = State(*(torch.zeros(1, *shape) for shape in self.mamba_state_shapes_per_request()))
         rate = -self.A_log.float().exp()
         pieces = projected.flatten(0, 1).split(list(map(len, layout.segments)))
-        outputs, after = [], list[_State]()
+        outputs, after = [], list[State]()
         for piece, parent in zip(pieces, layout.parents, strict=True):
             output, state = self._advance(piece[None], empty if parent is None else after[parent], rate)
             outputs.append(output[0])
@@ -96,38 +92,13 @@ class TorchMixer(MambaMixer):
     def ssm_dynamic_inference(
         self, hidden_states: Tensor, context: DynamicInferenceContext
     ) -> tuple[Tensor, Tensor | None]:
-        """A step's tokens are one for each decoding request, then the prompts' chunks, then padding."""
-        layer, metadata = self.layer_number - self.pp_layer_offset, context.mamba_metadata
-        cache, rate = _State(*context.mamba_states_cache(layer)), self._get_decode_A_neg_exp()[:, 0, 0]
+        advance = functools.partial(self._advance, rate=self._get_decode_A_neg_exp()[:, 0, 0])
         projected, _ = self.in_proj(hidden_states)
-        output = torch.zeros(len(projected), self.d_inner_local_tp)
-
-        def advance(rows: slice, slots: Tensor) -> None:
-            inputs = projected[rows, 0].unflatten(0, (len(slots), -1))
-            result, state = self._advance(inputs, _State(*(part[slots].float() for part in cache)), rate)
-            output[rows] = result.flatten(0, 1)
-            for part, new in zip(cache, state, strict=True):
-                part[slots] = new.to(part.dtype)
-
-        decoding, prefilling = context.batch_dimensions.decode_req_count, context.batch_dimensions.prefill_req_count
-        if decoding:
-            advance(slice(decoding), metadata.batch_indices_decode[:decoding])
-        if prefilling:
-            # The prefix cache keeps the states at these places, which are the ends of KV blocks.
-            kept = []
-            if metadata.intermediate_ssm_out is not None:
-                kept = metadata.intermediate_abs_positions[: metadata.intermediate_count].tolist()
-            for request, (start, stop) in enumerate(itertools.pairwise(metadata.cu_seqlens[: prefilling + 1].tolist())):
-                slot = metadata.batch_indices_prefill[request : request + 1]
-                for first, last in itertools.pairwise([start, *(at for at in kept if start < at < stop), stop]):
-                    advance(slice(decoding + first, decoding + last), slot)
-                    if last < stop:
-                        place = context.layer_map[layer - 1], kept.index(last)
-                        metadata.intermediate_conv_out[place] = cache.window[slot][0]
-                        metadata.intermediate_ssm_out[place] = cache.memory[slot][0]
+        layer = self.layer_number - self.pp_layer_offset
+        output = advance_requests(context, layer, projected, self.d_inner_local_tp, advance)
         return self.out_proj(self._gate(output, projected))
 
-    def _advance(self, projected: Tensor, state: _State, rate: Tensor) -> tuple[Tensor, _State]:
+    def _advance(self, projected: Tensor, state: State, rate: Tensor) -> tuple[Tensor, State]:
         """From [sequences, length, z x B C dt] to [sequences, length, inner size], before the gate."""
         inner, groups = self.d_inner_local_tp, self.ngroups_local_tp
         keys = groups * self.d_state
@@ -137,19 +108,11 @@ class TorchMixer(MambaMixer):
         x = x.unflatten(-1, (-1, self.headdim))
         dt = F.softplus(dt + self.dt_bias.float()).unflatten(-1, (groups, -1))
         y, memory = scan(x, dt, rate.view(groups, -1), B, C, state.memory.unflatten(1, (groups, -1)))
-        return (y + x * self.D.float().view(groups, -1, 1)).flatten(2), _State(window, memory.flatten(1, 2))
+        return (y + x * self.D.float().view(groups, -1, 1)).flatten(2), State(window, memory.flatten(1, 2))
 
     def _gate(self, output: Tensor, projected: Tensor) -> Tensor:
         gate = projected[..., : self.d_inner_local_tp]
         return self.norm(output.view_as(gate), gate)
-
-
-def convolve(inputs: Tensor, window: Tensor, weight: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """`inputs` is [batch, length, channels], and `window` [batch, channels, kernel size]: the inputs before them."""
-    joined = torch.cat([window, inputs.transpose(1, 2)], dim=2)
-    (_, length, _), size = inputs.shape, window.shape[2]
-    taps = (joined[:, :, tap + 1 : tap + 1 + length] * weight[:, :, tap] for tap in range(size))
-    return F.silu(sum(taps, bias.unsqueeze(1))).transpose(1, 2), joined[:, :, -size:]
 
 
 def scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
@@ -163,9 +126,7 @@ def scan(x: Tensor, dt: Tensor, A: Tensor, B: Tensor, C: Tensor, state: Tensor) 
     for written, log_decay, keys, queries in zip(*chunks, strict=True):
         log_decay = log_decay.permute(0, 2, 3, 1)
         since_start = log_decay.cumsum(-1).exp()
-        # [t, s] sums the steps in (s, t]. A difference of running sums would lose the small ones' digits.
-        length = log_decay.shape[-1]
-        between = log_decay.unsqueeze(-1).expand(*log_decay.shape, length).tril(-1).cumsum(-2).exp().tril()
+        between = decays_between(log_decay)
         weights = torch.einsum("btgn,bsgn->bgts", queries, keys).unsqueeze(2) * between
         inherited = torch.einsum("btgn,bghpn->bghtp", queries, state) * since_start.unsqueeze(-1)
         written = written.permute(0, 2, 3, 1, 4)

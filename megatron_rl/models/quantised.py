@@ -23,6 +23,11 @@ def check_sizes(config: TransformerConfig) -> None:
         "size of queries, keys and values": (heads + 2 * config.num_query_groups) * config.kv_channels // ranks,
         "MLP hidden size": config.ffn_hidden_size // ranks,
     }
+    if config.linear_attention_freq:
+        keys, values = config.linear_num_key_heads * config.linear_key_head_dim, config.linear_num_value_heads
+        sizes["gated delta projection"] = 2 * (keys + values * (config.linear_value_head_dim + 1)) // ranks
+    if config.multi_latent_attention:
+        sizes |= {"size of latent keys": config.kv_lora_rank, "size of latent queries": config.q_lora_rank or 0}
     if config.num_moe_experts:
         sizes["experts' hidden size"] = config.moe_ffn_hidden_size // config.expert_tensor_parallel_size
         sizes["shared experts' hidden size"] = (config.moe_shared_expert_intermediate_size or 0) // ranks

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from megatron_rl.errors import UserError
 from megatron_rl.models.checkpoint_names import local_name
-from megatron_rl.models.families.base import EMBEDDING
+from megatron_rl.models.families.base import EMBEDDING, WINDOW_FLAGS
 from megatron_rl.models.huggingface import HuggingFaceModel, same_setting
 from megatron_rl.models.lora import by_module, is_adapter
 from megatron_rl.models.weights import join
@@ -21,6 +21,7 @@ _MODEL_PREFIXES = ("embedding.", "decoder.", "output_layer.", "adapters.")
 _MASTER_WEIGHTS = "optimizer.state.param."
 _SAVED_EXPERTS = ".experts.experts."
 _MAMBA_PARTS = ("z", "x", "B", "C", "dt")
+_DELTA_NET_PARTS = ("query", "key", "value", "z", "beta", "alpha")
 
 
 class SavedCheckpoint:
@@ -47,7 +48,7 @@ class SavedCheckpoint:
 
     def check_fits(self, model: HuggingFaceModel) -> None:
         for name, value in model.flags.items():
-            if not same_setting(name, saved := getattr(self.args, name, value), value):
+            if name not in WINDOW_FLAGS and not same_setting(name, saved := getattr(self.args, name, value), value):
                 raise UserError(
                     f"the checkpoint's {name} is {saved} and that of {model.name} is {value}; "
                     "pass the --hf-model that has the checkpoint's architecture"
@@ -91,8 +92,9 @@ class SavedCheckpoint:
 
 
 def _with_parts_joined(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Mamba saves each part of its fused tensors under a key of its own, and its convolution under an older name."""
-    for stem in [key.removesuffix(".x") for key in tensors if key.endswith(".x")]:
-        parts = [tensors.pop(key) for part in _MAMBA_PARTS if (key := f"{stem}.{part}") in tensors]
-        tensors[stem.replace(".conv1d.", ".conv1d_")] = torch.cat(parts)
+    """Recurrent layers save a fused tensor's parts under keys of their own. Mamba's convolution has an older name."""
+    for mark, names in ((".x", _MAMBA_PARTS), (".query", _DELTA_NET_PARTS)):
+        for stem in [key.removesuffix(mark) for key in tensors if key.endswith(mark)]:
+            parts = [tensors.pop(key) for part in names if (key := f"{stem}.{part}") in tensors]
+            tensors[stem.replace("mixer.conv1d.", "mixer.conv1d_")] = torch.cat(parts)
     return tensors

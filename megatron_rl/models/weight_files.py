@@ -4,7 +4,8 @@ import functools
 import math
 import pickle
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import torch
@@ -14,12 +15,13 @@ from torch import Tensor
 from megatron_rl.digests import digest
 from megatron_rl.errors import UserError
 from megatron_rl.models.model_files import ADAPTER_CONFIG, ModelFiles
+from megatron_rl.models.quantised_files import Quantisation, dequantised, pair_with_scales
+from megatron_rl.models.stacked_experts import Slot, Stacking, slots_in
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 IN_TRANSFORMERS_ORDER = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
 HEAD = "lm_head.weight"
 _TENSORS_FOR_A_FINGERPRINT = 64
-_STACKED_EXPERTS = re.compile(r"(.*\.experts)\.(gate_up_proj|up_proj|down_proj)")
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _ADAPTER_NAME = re.compile(
     r"(.+?)(?:\.base_layer)?\.(weight|bias|lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector)"
@@ -29,54 +31,87 @@ _CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
 
 
 class _Place(NamedTuple):
-    file: str
     name: str
-    expert: int | None = None
-    half: int | None = None
+    scales: str | None
+    """Both as stored."""
+    slot: Slot | None = None
+
+
+@dataclass(frozen=True)
+class Storage:
+    """How a model's files differ from one plain tensor under each of its names."""
+
+    root: str = ""
+    """What all names but the head's start with."""
+    rename: Callable[[str], str] = str
+    experts: int = 0
+    stacking: Stacking = Stacking()  # noqa: RUF009
+    quantisation: Quantisation | None = None
 
 
 class WeightFiles:
-    """Under the names that releases use. Each file is fetched when a tensor in it is asked for."""
+    """Under the names that the family uses. Each file is fetched when a tensor in it is asked for."""
 
-    def __init__(self, files: ModelFiles, candidates: tuple[str, ...], root: str = "", experts: int = 0) -> None:
-        """The first of `candidates` that exists is read. `root` is what all names but the head's start with."""
-        self._files, self._root, self._experts = files, root, experts
+    def __init__(self, files: ModelFiles, candidates: tuple[str, ...], storage: Storage | None = None) -> None:
+        """The first of `candidates` that exists is read."""
+        self._files, self._storage = files, storage or Storage()
         self.first_file = next(filter(files.path, candidates), None)
         self._pickled: tuple[str, dict[str, Tensor]] = ("", {})
 
     @functools.cached_property
     def places(self) -> dict[str, _Place]:
-        if self.first_file is None:
-            return {}
-        if self.first_file.endswith(".json"):
-            stored = (self._files.json(self.first_file) or {}).get("weight_map") or {}
-        else:
-            stored = dict.fromkeys(self._names_in(self.first_file), self.first_file)
-        has_root = any(name.startswith(self._root) for name in stored)
-        places = {}
-        for name, file in stored.items():
+        storage, places = self._storage, dict[str, _Place]()
+        stored = {storage.rename(name): _Place(*pair) for name, pair in pair_with_scales(self._file_of).items()}
+        has_root = any(name.startswith(storage.root) for name in stored)
+        for name, place in stored.items():
             # A base model is saved without the root, and transformers' own modules call every root "model".
-            own = name if has_root or name == HEAD else self._root + name.removeprefix("model.")
-            if stacked := _STACKED_EXPERTS.fullmatch(own):
-                halves = {"gate_proj": 0, "up_proj": 1} if stacked[2] == "gate_up_proj" else {stacked[2]: None}
-                for expert, (part, half) in ((e, each) for e in range(self._experts) for each in halves.items()):
-                    places[f"{stacked[1]}.{expert}.{part}.weight"] = _Place(file, name, expert, half)
-            else:
-                places[own] = _Place(file, name)
+            own = name if has_root or name == HEAD else storage.root + name.removeprefix("model.")
+            slots = slots_in(own, storage.experts)
+            places |= {single: place._replace(slot=slot) for single, slot in slots.items()} or {own: place}
         return places
+
+    @functools.cached_property
+    def renamed(self) -> dict[str, str]:
+        """The stored name of each tensor that the family calls otherwise."""
+        names = ((self._storage.rename(name), name) for name in pair_with_scales(self._file_of))
+        return {own: name for own, name in names if own != name}
 
     def tensor(self, name: str, rows: int | None = None) -> Tensor:
         """With `rows`, no more than its first."""
         if (place := self.places.get(name)) is None:
             raise UserError(f"model {self._files.name} lacks the tensor {name}; its config and weights must match")
+        stacking, quantisation = self._storage.stacking, self._storage.quantisation
+        part = place.slot.expert if place.slot else slice(rows) if rows and not place.scales else None
+        values, scales = self._read(place.name, part), self._read(place.scales, part) if place.scales else None
         try:
-            if place.file.endswith(".bin"):
-                return _part(self._unpickled(place.file)[place.name], place, rows)
-            with safe_open(self._path(place.file), framework="pt") as file:
-                is_whole = place.expert is None and (rows is None or not file.get_slice(place.name).get_shape())
-                return file.get_tensor(place.name) if is_whole else _part(file.get_slice(place.name), place, rows)
+            tensor = dequantised(values, scales, quantisation)
+        except UserError as error:
+            raise UserError(f"model {self._files.name}: {place.name} {error}; use its files as released") from None
+        if place.slot is not None:
+            if values.dtype == torch.uint8:  # MXFP4 keeps its blocks along the inputs, however the others lie
+                stacking = replace(stacking, is_transposed=False)
+            tensor = stacking.take(tensor, place.slot.half)
+        return tensor[:rows] if tensor.ndim else tensor
+
+    def _read(self, stored: str, part: int | slice | None) -> Tensor:
+        file = self._file_of[stored]
+        try:
+            if file.endswith(".bin"):
+                tensor = self._unpickled(file)[stored]
+                return tensor if part is None or not tensor.ndim else tensor[part]
+            with safe_open(self._path(file), framework="pt") as opened:
+                is_whole = part is None or not opened.get_slice(stored).get_shape()
+                return opened.get_tensor(stored) if is_whole else opened.get_slice(stored)[part]
         except (SafetensorError, KeyError, IndexError) as error:
-            raise self._damaged(f"{name} from ", place.file, error) from error
+            raise self._damaged(f"{stored} from ", file, error) from error
+
+    @functools.cached_property
+    def _file_of(self) -> dict[str, str]:
+        if self.first_file is None:
+            return {}
+        if self.first_file.endswith(".json"):
+            return (self._files.json(self.first_file) or {}).get("weight_map") or {}
+        return dict.fromkeys(self._names_in(self.first_file), self.first_file)
 
     def fingerprint(self) -> str:
         """A digest of the first numbers of tensors from all over the model, however its files are cut."""
@@ -107,12 +142,6 @@ class WeightFiles:
 
     def _damaged(self, what: str, file: str, error: Exception) -> UserError:
         return UserError(f"cannot read {what}{self._path(file)} ({error!s:.200}); copy or download it again")
-
-
-def _part(stored: Tensor, place: _Place, rows: int | None) -> Tensor:
-    if place.expert is not None:
-        stored = stored[place.expert] if place.half is None else stored[place.expert].chunk(2)[place.half]
-    return stored if rows is None and isinstance(stored, Tensor) else stored[:rows]
 
 
 class StartingAdapter:

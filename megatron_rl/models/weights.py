@@ -48,8 +48,24 @@ def gather_weights(model: HuggingFaceModel, chunks: list[GPTModel]) -> Iterator[
             if source.split != "whole" and cut_over.size() > 1:
                 shards = [torch.empty_like(shards[0]) for _ in range(cut_over.size())]
                 dist.all_gather(shards, own, group=cut_over)
-            if cut_over.rank() == 0:
+            if cut_over.rank() != 0:
+                continue
+            if _is_expert(name) and model.family.stacking and groups.ep.size() > 1:
+                yield from _join_across_experts(model, chunk, name, torch.stack(shards))
+            else:
                 yield from join(model, source, shards)
+
+
+def _join_across_experts(
+    model: HuggingFaceModel, chunk: GPTModel, name: str, shards: Tensor
+) -> Iterator[tuple[str, Tensor]]:
+    """A layer's experts are stacked on one rank. The ranks take the layers in turn."""
+    group, (pattern, (layer, expert)) = chunk.pg_collection.ep, whole_model_name(chunk, local_name(name))
+    collector, each = layer % group.size(), model.flags["num_experts"] // group.size()
+    gathered = [torch.empty_like(shards) for _ in range(group.size())] if group.rank() == collector else None
+    dist.gather(shards, gathered, group=group, group_dst=collector)
+    for rank, theirs in enumerate(gathered or ()):
+        yield from join(model, model.source(pattern, [layer, rank * each + expert % each]), list(theirs))
 
 
 def precise_parameters(chunk: GPTModel) -> Iterator[tuple[str, Tensor]]:
@@ -78,16 +94,23 @@ def join(model: HuggingFaceModel, source: Source, shards: list[Tensor]) -> Itera
             tensors = [torch.cat(shards, dim=1)]
         case "qkv":
             queries = flags["num_attention_heads"] // flags["num_query_groups"]
+            queries *= 2 if flags.get("attention_output_gate") else 1
             by_head = torch.cat(shards).unflatten(0, (flags["num_query_groups"], queries + 2, -1))
             tensors = [part.flatten(0, 2) for part in by_head.split([queries, 1, 1], dim=1)]
     if source.parts:
         tensors = list(torch.cat(tensors).split([sum(parts) for parts in source.parts]))
+    for place, order in source.orders.items():
+        tensors[place] = tensors[place][order.argsort().to(tensors[place].device)]
     return zip(source.names, tensors, strict=True)
 
 
 def cut(tensors: list[Tensor], source: Source, query_groups: int, like: Tensor, group: dist.ProcessGroup) -> Tensor:
     """This rank's shard of the parameter that the tensors make."""
-    rank, ranks = group.rank(), group.size()
+    rank, ranks, tensors = group.rank(), group.size(), list(tensors)
+    for place, order in source.orders.items():
+        if len(tensors[place]) != len(order):
+            raise ValueError("the tensor has another number of rows")
+        tensors[place] = tensors[place][order]
     if source.parts:
         tensors = [part for each, rows in zip(tensors, source.parts, strict=True) for part in each.split(rows)]
     match source.split:

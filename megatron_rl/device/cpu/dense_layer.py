@@ -24,6 +24,8 @@ def suits(config: TransformerConfig) -> bool:
     is_swiglu = config.gated_linear_unit and config.activation_func is F.silu and config.bias_activation_fusion
     is_clamped = {config.activation_func_clamp_value, config.activation_func_tanh_clamp_scale} != {None}
     is_unusual = is_clamped or config.num_moe_experts or config.qk_l2_norm or config.rotary_interleaved
+    has_other_attention = config.window_size or config.multi_latent_attention or config.linear_attention_freq
+    is_unusual = is_unusual or has_other_attention or config.layernorm_zero_centered_gamma
     return is_swiglu and not is_unusual and kernel_fits(config.params_dtype, config.kv_channels)
 
 

@@ -13,6 +13,8 @@ from megatron_rl.device.patching import intercept, nothing, replace, wrap
 
 
 def adapt_megatron() -> None:
+    # The gated delta layer asks for flash-linear-attention even to be built. models/delta_net.py chooses the kernels.
+    replace("megatron.core.ssm.gated_delta_net.common:HAVE_FLA", True)
     # Megatron runs `make` to build its pretraining dataset helpers. The wheel has no Makefile, and RL no use.
     wrap(
         "megatron.training.training:initialize_megatron",

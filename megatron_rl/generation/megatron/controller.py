@@ -111,6 +111,12 @@ class Controller(TextGenerationController):
             self._is_uploaded.synchronize()
         return super()._run_async_sched_prepare()
 
+    def _commit_mamba_intermediate_states(self) -> None:
+        """Every forward pass is followed by this, before the next one moves the states on."""
+        super()._commit_mamba_intermediate_states()
+        if self._context.prompt_states is not None:
+            self._context.prompt_states.after_forward_pass(self._context)
+
     def _dynamic_step_sample_logits(self, sequence_lengths: Tensor | None = None) -> None:
         rows, context = self._context.active_rows, self._context
         count = rows.stop - rows.start

@@ -28,6 +28,7 @@ from megatron_rl.generation.megatron.engine import Engine, EngineStatistics
 from megatron_rl.generation.megatron.graphs import Graphs
 from megatron_rl.generation.megatron.group_context import GroupContext, Siblings
 from megatron_rl.generation.megatron.host_groups import Lockstep, StepSizes, on_host
+from megatron_rl.generation.megatron.recurrent_states import PromptState, state_config
 from megatron_rl.generation.protocol import Request
 from megatron_rl.rollout import Completion, Image, image_places
 
@@ -72,6 +73,8 @@ class EngineGenerator:
             max_sequence_length=settings.setup.inference_max_seq_length,
             start_suspended=True,
         )
+        if model.config.linear_attention_freq:
+            config.mamba_inference_state_config = state_config(unwrap_model(model), settings.setup)
         if settings.offloads_cache:
             config.kv_cache_management_mode = KVCacheManagementMode.OFFLOAD
         if config.unified_memory_level:
@@ -162,7 +165,7 @@ class EngineGenerator:
         self._policy_version, ahead = version, self._controller.requests_ahead()
         for request_id, response in self._controller.responses.items():
             response.versions[len(response.tokens) + (request_id in ahead)] = version
-            self._context.siblings[request_id].donors.clear()  # no new request may copy what older weights wrote
+            self._context.siblings[request_id].forget_donors()  # no new request may copy what older weights wrote
 
     def _admit(self) -> None:
         """Send a group's first request ahead, and the rest once its prompt is in the cache."""
@@ -181,7 +184,8 @@ class EngineGenerator:
 
     def _send_ahead(self, group: list[Request]) -> None:
         prompt, images = group[0].prompt_tokens, group[0].images
-        siblings = Siblings(len(prompt), images, image_places(prompt, images) if images else [])
+        places, state = image_places(prompt, images) if images else [], PromptState({each.id for each in group})
+        siblings = Siblings(len(prompt), images, places, count=len(group), state=state)
         self._context.siblings |= {request.id: siblings for request in group}
         self._add(group[:1])
         if len(group) > 1:

@@ -13,6 +13,7 @@ from torch import Tensor
 from megatron_rl.device.cpu.memory import use_small_pages
 from megatron_rl.device.gpu.kernel_choice import generation_kernel
 from megatron_rl.device.machine import upload
+from megatron_rl.generation.megatron.recurrent_states import PromptState, PromptStates
 from megatron_rl.rollout import Image
 
 
@@ -25,13 +26,20 @@ class Siblings:
     image_places: list[int]
     donors: list[int] = dataclasses.field(default_factory=list)
     """The ids of those that today's weights have begun to read."""
+    count: int = 1
+    state: PromptState = dataclasses.field(default_factory=PromptState)
+
+    def forget_donors(self) -> None:
+        self.donors.clear()
+        self.state.copy = None
 
 
 class GroupContext(DynamicInferenceContext):
     """Megatron's prefix cache shares whole blocks only. Here a request shares those of a sibling that is already
     decoding and copies the last one, which leaves just the final token, for its logits, to compute.
 
-    A sibling's Mamba state has moved on by then. So hybrids skip only to a block whose state Megatron has kept.
+    A sibling's recurrent state has moved on by then. Gated delta layers start from a copy that was made in time, and
+    models with Mamba layers skip only to a block whose state Megatron has kept.
     """
 
     # Megatron pads every step to 64 tokens, which is most of the work once a few long responses remain.
@@ -45,7 +53,8 @@ class GroupContext(DynamicInferenceContext):
         self.tokens_read_again = 0
         """After an eviction, or after the cache was freed for training."""
         kernel = generation_kernel(model_config.params_dtype, model_config.kv_channels, self.block_size_tokens)
-        self._uses_flash_attn = kernel == "flash-attn"
+        self._uses_flash_attn = kernel == "flash-attn" and not self.cache_mla_latent
+        self.prompt_states = PromptStates(self.max_tokens) if model_config.linear_attention_freq else None
 
     @property
     def active_rows(self) -> slice:
@@ -63,9 +72,13 @@ class GroupContext(DynamicInferenceContext):
         use_small_pages(self.memory_buffer)
         # Dummy requests read this block, and Megatron's Triton kernel never writes it. NaN would reach the routers.
         with torch.inference_mode():
-            self.memory_buffer[:, :, self.kv_block_allocator.dummy_block_idx].zero_()
+            self._block(self.kv_block_allocator.dummy_block_idx).zero_()
             if self.kv_cache_management_mode.value == "recompute" and self.mamba_slot_allocator is not None:
                 self.mamba_slot_allocator.reset()  # at fixed addresses it would outlive the blocks that it refers to
+
+    def _block(self, number: int) -> Tensor:
+        """In every layer. A cache of latents has no axis for keys and values."""
+        return self.memory_buffer.select(1 if self.cache_mla_latent else 2, number)
 
     def check_availability(self, req: Request, prefill_chunk_length: int | None = None) -> tuple[bool, bool, bool]:
         """Whether there is a row for the request, room in the step for its tokens, and cache for them."""
@@ -75,17 +88,30 @@ class GroupContext(DynamicInferenceContext):
         return has_row, self.active_token_count < self.max_tokens, self.kv_block_allocator.is_memory_available(1)
 
     def add_request(self, req: Request, prefill_chunk_length: int | None = None) -> None:
+        siblings, row, before = self.siblings[req.request_id], self.total_request_count, self.active_token_count
+        is_last_chunk = prefill_chunk_length in (None, req.remaining_prompt_length)
+        had_left_the_cache = len(req.prompt_tokens) > siblings.prompt_length
         if (donor := self._donor_row(req, prefill_chunk_length)) is not None:
+            if self.prompt_states is not None:
+                self.prompt_states.start(self, siblings.state, row, before - self.num_decode_requests)
             self._add_sibling(req, donor)
         else:
-            before = self.active_token_count
             super().add_request(req, prefill_chunk_length)
-            if len(req.prompt_tokens) > self.siblings[req.request_id].prompt_length:  # it had left the cache
-                ends_with_a_new_token = prefill_chunk_length in (None, req.remaining_prompt_length)
-                self.tokens_read_again += self.active_token_count - before - ends_with_a_new_token
-                return
+            if self.mamba_slot_allocator is not None:
+                first = int(self.request_kv_length_offsets[row]) // self.block_size_tokens
+                written = self.request_to_kv_block_ids[row, first : self.request_kv_block_counts[row]]
+                self.mamba_slot_allocator.is_shared[written.long()] = siblings.count > 1
+        siblings.state.waiting.discard(req.request_id)
+        if not siblings.state.waiting:
+            siblings.state.copy = None
+        if had_left_the_cache:
+            self.tokens_read_again += self.active_token_count - before - is_last_chunk
+            return
         if not req.finished_chunk_token_count:
-            self.siblings[req.request_id].donors.append(req.request_id)
+            siblings.donors.append(req.request_id)
+        if self.prompt_states is not None and is_last_chunk and req.request_id in siblings.donors:
+            slot = int(self.mamba_metadata.request_to_mamba_state_idx[row])
+            self.prompt_states.keep_after_this_step(siblings.state, slot)
 
     def update_requests(self, active_requests_mask: Tensor, new_tokens: Tensor, *speculative: None) -> Tensor | None:
         """Megatron pauses every request that needs a block, and resumes it. While blocks last, the simpler update
@@ -112,6 +138,8 @@ class GroupContext(DynamicInferenceContext):
         # Megatron would go on from a state of zeros.
         if not all(self.mamba_slot_allocator.has_state(block) for _, block, _ in self._pending_mamba_restores):
             raise RuntimeError("the inference engine skipped a prefix whose Mamba state it no longer has")
+        for row, block, _ in self._pending_mamba_restores:  # it has skipped whole blocks
+            self.mamba_slot_allocator.note_use(block, int(self.request_query_lengths[row]) >= self.block_size_tokens)
         super()._execute_pending_mamba_ops()
 
     def _compute_prefix_match(
@@ -126,7 +154,8 @@ class GroupContext(DynamicInferenceContext):
         """The row of a sibling that has the request's whole prompt in the cache."""
         siblings = self.siblings[req.request_id]
         length = siblings.prompt_length
-        if not siblings.donors or self.pipeline_has_recurrent_layers or chunk_length not in (None, length):
+        lacks_state = self.pipeline_has_recurrent_layers and siblings.state.copy is None
+        if not siblings.donors or lacks_state or chunk_length not in (None, length):
             return None
         # An evicted request comes back with its sampled tokens added to its prompt.
         if req.prompt_tokens.shape[0] != length or req.finished_chunk_token_count:
@@ -150,7 +179,7 @@ class GroupContext(DynamicInferenceContext):
             allocator.pc_state.block_ref_counts.numpy()[table[donor, :shared]] += 1
         source, block = int(table[donor, shared]), int(allocator.allocate_memory_blocks(1))
         table[row, :shared], table[row, shared] = table[donor, :shared], block
-        self.memory_buffer.select(2, block).copy_(self.memory_buffer.select(2, source))
+        self._block(block).copy_(self._block(source))
         routes = allocator.routing_replay.block_routing
         if source in routes:  # a pipeline stage may have no experts
             routes[block] = routes[source].copy()

@@ -53,7 +53,7 @@ class VllmGenerator:
         self.tokens_sampled = 0
         self._settings, self._everyone = settings, everyone
         self._transfer = (
-            NcclTransfer(tensors, dtype, everyone)
+            NcclTransfer(lambda: settings.model.as_stored(tensors()), dtype, everyone)
             if settings.weights_dir is None
             else FolderTransfer(settings.weights_dir, settings.model, tensors, dtype, everyone)
         )

@@ -5,17 +5,26 @@ from pathlib import Path
 from megatron_rl.errors import UserError, located
 from megatron_rl.loading import load_object
 from megatron_rl.models.families.base import Family, Source
+from megatron_rl.models.families.deepseek_v3 import DeepseekV3
+from megatron_rl.models.families.gemma3 import Gemma3, Gemma3Text
+from megatron_rl.models.families.glm4_moe import Glm4Moe
+from megatron_rl.models.families.gpt_oss import GptOss
 from megatron_rl.models.families.llama import Llama
 from megatron_rl.models.families.mistral import Mistral
 from megatron_rl.models.families.nemotron_h import NemotronH
 from megatron_rl.models.families.qwen2 import Qwen2
 from megatron_rl.models.families.qwen3 import Qwen3
+from megatron_rl.models.families.qwen3_5 import Qwen35, Qwen35MoeText, Qwen35Text
 from megatron_rl.models.families.qwen3_moe import Qwen3Moe
+from megatron_rl.models.families.qwen3_next import Qwen3Next
 from megatron_rl.models.families.smolvlm import SmolVLM
 
 __all__ = ["Family", "Llama", "Mistral", "NemotronH", "Qwen2", "Qwen3", "Qwen3Moe", "SmolVLM", "Source"]
 
-BUILT_IN: list[type[Family]] = [Llama, Mistral, NemotronH, Qwen2, Qwen3, Qwen3Moe, SmolVLM]
+BUILT_IN: list[type[Family]] = [
+    *(Llama, Mistral, NemotronH, Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Text, Qwen35MoeText),
+    *(GptOss, Gemma3, Gemma3Text, Glm4Moe, DeepseekV3, SmolVLM),
+]
 
 
 def by_model_type(users_family: str | None = None) -> dict[str, type[Family]]:

@@ -4,7 +4,7 @@ from megatron_rl.models.families.llama import Llama
 
 
 class Qwen2(Llama):
-    model_types = ("qwen2",)
+    model_types: tuple[str, ...] = ("qwen2",)
 
     def flags(self) -> dict[str, object]:
         return super().flags() | {"add_qkv_bias": True}

@@ -5,7 +5,7 @@ from megatron_rl.models.families.llama import Llama
 
 
 class Qwen3(Llama):
-    model_types = ("qwen3",)
+    model_types: tuple[str, ...] = ("qwen3",)
 
     def flags(self) -> dict[str, object]:
         return super().flags() | {"qk_layernorm": True}

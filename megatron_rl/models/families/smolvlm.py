@@ -1,7 +1,6 @@
 """SmolVLM: a language model for Megatron, and a frozen vision tower and connector that stay transformers' own."""
 
 import copy
-import dataclasses
 import functools
 import io
 import json
@@ -15,19 +14,17 @@ from torch import Tensor, nn
 from megatron_rl.device.machine import current_device
 from megatron_rl.envs.images import MARK
 from megatron_rl.errors import UserError
-from megatron_rl.models.families.base import Family, Source
 from megatron_rl.models.families.llama import Llama
 from megatron_rl.models.families.mistral import Mistral
 from megatron_rl.models.families.qwen2 import Qwen2
 from megatron_rl.models.families.qwen3 import Qwen3
 from megatron_rl.models.families.qwen3_moe import Qwen3Moe
+from megatron_rl.models.families.wrapper import Wrapper
 from megatron_rl.models.model_files import TEMPLATE
 from megatron_rl.models.vision import ImageSettings, VisionTower
 from megatron_rl.rollout import Image
 
 if TYPE_CHECKING:
-    from megatron.core.models.gpt import GPTModel
-
     from megatron_rl.models.huggingface import HuggingFaceModel
 
 _LANGUAGE_MODELS = {family.model_types[0]: family for family in (Llama, Mistral, Qwen2, Qwen3, Qwen3Moe)}
@@ -115,28 +112,11 @@ class SmolVision(VisionTower):
         return transformers.Idefics3Processor(images, tokenizer, image_seq_len=self._tokens_a_tile)
 
 
-class SmolVLM(Family):
+class SmolVLM(Wrapper):
     model_types = ("idefics3", "smolvlm")
     vision_tower = SmolVision
+    language_models = _LANGUAGE_MODELS
+    language_root = "model.text_model."
 
-    def __init__(self, raw_config: dict[str, object]) -> None:
-        whole = transformers.AutoConfig.for_model(**raw_config)
-        text = whole.text_config.to_dict() | {"tie_word_embeddings": whole.tie_word_embeddings}
-        if text["model_type"] not in _LANGUAGE_MODELS:
-            raise UserError(f"its language model is a {text['model_type']}; use one of {', '.join(_LANGUAGE_MODELS)}")
-        self._language = _LANGUAGE_MODELS[text["model_type"]](text)
-        self.config = self._language.config
-
-    def flags(self) -> dict[str, object]:
-        return self._language.flags()
-
-    def tensors(self) -> dict[str, Source]:
-        return {
-            own: dataclasses.replace(
-                source, names=tuple(name.replace("model.", "model.text_model.", 1) for name in source.names)
-            )
-            for own, source in self._language.tensors().items()
-        }
-
-    def adapt(self, chunks: list["GPTModel"]) -> list["GPTModel"]:
-        return self._language.adapt(chunks)
+    def carries(self, name: str) -> bool:
+        return False  # the tower names its own
