@@ -7,7 +7,7 @@ IN_CHECKOUT := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLIN
 GSM8K ?= $(wildcard ../shared/data/gsm8k_train_first2000.jsonl)
 CHECKS ?= defaults,gradients,sampler,learning,graphs,fp8,offload,training-graphs
 GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages graphs kernels sampler_kernel decoding_kernels \
-	gpu_attention gpu_flags gpu_defaults inference_layers budget offload)
+	delta_kernel gpu_architectures gpu_attention gpu_flags gpu_defaults inference_layers budget offload)
 WITH_TRANSFORMERS := $(patsubst %,tests/test_%.py,model_folders prompts as_trained families lora formats) tests/with_mistral_common.py
 
 .PHONY: setup quickstart test test-gpu-code test-plain-kernels test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
@@ -26,8 +26,17 @@ test: setup
 	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(GPU_CODE))
 
 # The GPU's code, as far as a CPU can check it.
-test-gpu-code: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(GPU_CODE)
+test-gpu-code: .venv/fla/ready
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(GPU_CODE) tests/with_fla.py
+
+.venv/fla/ready: .venv/ready
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/fla fla-core==0.6.2
+	@touch $@
+
+# Each model family under parallel layouts and at its published size.
+.PHONY: test-families
+test-families: setup
+	$(BIN)/pytest --numprocesses 2 tests/of_families.py
 
 # Sampling, generation and the parallel layouts without the CPU's C++ kernels, so that a layer decodes through Megatron's
 # code, as on a GPU. The first file checks that they are off.

@@ -20,7 +20,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from megatron_rl.device.attention import AttentionSpec
 from megatron_rl.device.cpu.attention import paged_attention
 from megatron_rl.generation.megatron.sampler import sample
-from tests import qk_norm_on_cpu
+from tests import delta_on_cpu, qk_norm_on_cpu
 
 
 def _scores(query, key, scale, window):
@@ -115,7 +115,8 @@ def _rope(x, angles, interleaved, transposed=False):
     from megatron.core.models.common.embeddings.rope_utils import _apply_rotary_pos_emb_bshd
 
     assert angles.shape[:-1] == x.shape[:1] and angles.dtype == torch.float32
-    return _apply_rotary_pos_emb_bshd(x, -angles[:, None] if transposed else angles[:, None], interleaved).contiguous()
+    turns = (-angles if transposed else angles)[:, None, None]
+    return _apply_rotary_pos_emb_bshd(x[:, None], turns, interleaved)[:, 0].contiguous()
 
 
 def _norm_rope_append(mixed, query_weight, key_weight, eps, angles, positions, keys, values, blocks, slots, *more):
@@ -143,8 +144,8 @@ def kernels(interpreted=False):
     from megatron_rl.device import backend, machine
     from megatron_rl.device.cpu.native import library
     from megatron_rl.device.gpu import kernel_choice
+    from megatron_rl.device.gpu.kernels import delta_step, qkv, rope
     from megatron_rl.device.gpu.kernels import paged_attention as in_triton
-    from megatron_rl.device.gpu.kernels import qkv, rope
     from megatron_rl.device.gpu.kernels import sampler as sampling
     from megatron_rl.generation.megatron import sampler
 
@@ -157,6 +158,7 @@ def kernels(interpreted=False):
     if not interpreted:
         in_triton.paged_attention.register_kernel("cpu", _paged)
         in_triton.latent_attention.register_kernel("cpu", _latent)
+        delta_step.delta_step.register_kernel("cpu", delta_on_cpu.step)
         rope._rope.register_kernel("cpu", _rope)
         qkv.norm_rope_append.register_kernel("cpu", _norm_rope_append)
         sampling.sample.register_kernel("cpu", _sample)

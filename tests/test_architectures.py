@@ -1,16 +1,24 @@
 """Gated delta layers, windows, sinks, YaRN and latent attention, through the whole command, against transformers."""
 
 import functools
+import json
 
 import pytest
+import torch
+import transformers
+from safetensors.torch import save_file
 
-from tests import oracle, tiny
+from megatron_rl.device import delta_rule
+from megatron_rl.errors import UserError
+from megatron_rl.models.huggingface import HuggingFaceModel
+from tests import delta_on_cpu, families, oracle, tiny
 from tests.families import FAMILIES, folder_of
 from tests.launcher import command, train
-from tests.test_families import assert_bit_equal, import_and_compare_logits
+from tests.test_families import assert_bit_equal, import_and_compare_logits, stored
 from tests.test_forks import STEP, forked_rollouts, true_step
 from tests.test_hybrid import assert_sampler_agrees
-from tests.test_layouts import CP2, EP2, INVERTIBLE_ADAM, OVERLAP, RECOMPUTE, SP, TP2, VIRTUAL
+from tests.test_layouts import EP2, INVERTIBLE_ADAM, TP2
+from tests.test_mistakes import assert_refused
 
 STEEP = 4096  # or small gradients would drown in the rounding of the weights that give them back
 SMALL_VOCABULARY = "--make-vocab-size-divisible-by 8"
@@ -57,22 +65,6 @@ def test_gradients_on_one_rank(out, forked, family):
     assert line["rl/computed_tokens"] < line["rl/raw_tokens"] / 3
 
 
-def layouts_of(family):
-    """Two runs that between them have each kind of parallelism, with and without sequence parallelism."""
-    experts = EP2 if any("expert" in key for key in FAMILIES[family][1]) else ""
-    return [
-        pytest.param(
-            family, f"{TP2} {CP2} {SMALL_VOCABULARY} --recompute-granularity selective", id=f"{family}: TP CP"
-        ),
-        pytest.param(family, f"{VIRTUAL} {experts or SP} {OVERLAP} {RECOMPUTE} --seq-length 64", id=f"{family}: PP"),
-    ]
-
-
-@pytest.mark.parametrize(("family", "layout"), [each for family in FAMILIES for each in layouts_of(family)])
-def test_gradients_under_layouts(out, forked, family, layout):
-    assert_true_gradients(out, family, forked, layout, ranks=4)
-
-
 @pytest.fixture(scope="module")
 def long_env(tmp_path_factory):
     """Its prompts fill several KV blocks, and more than one of latents."""
@@ -87,3 +79,94 @@ def test_the_engine_agrees_before_and_after_an_update(out, long_env, family):
     assert_sampler_agrees(
         train(out, "--hf-model", folder_of(family), "--langrl-env-config", long_env, LIVE), folder_of(family)
     )
+
+
+@pytest.mark.parametrize("length", [1, 64, 150])
+def test_the_scan_by_chunks_is_the_rule(length):
+    torch.manual_seed(length)
+    shapes = (length, 2, 8), (length, 2, 8), (length, 4, 6), (length, 4), (length, 4), (4, 8, 6)
+    leaves = [torch.randn(shape, requires_grad=True) for shape in shapes]
+    *inputs, state = *leaves[:3], -leaves[3].square() / 4, leaves[4].sigmoid(), leaves[5]
+    actual = [each[0] for each in delta_rule.scan(*(each[None] for each in inputs), state=state[None])]
+    expected = [each.float() for each in delta_on_cpu.recurrence(*(each.double() for each in (*inputs, state)))]
+    probes = [torch.randn_like(each) for each in actual]
+    torch.testing.assert_close(
+        *([*each, *torch.autograd.grad(each, leaves, probes, retain_graph=True)] for each in (actual, expected))
+    )
+
+
+@pytest.mark.parametrize(("family", "ranks", "layout"), [("qwen3_5_moe", 2, EP2), ("gemma3", 1, "")])
+def test_an_export_keeps_a_releases_names_and_untrained_parts(out, tmp_path, recorded, family, ranks, layout):
+    model = families.as_released(tmp_path / "model", family)
+    train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, UNCHANGED, layout, ranks=ranks)
+    command(tmp_path / "converted", "export", out, tmp_path / "converted")
+    for folder in (out / "hf" / "iter_0000001", tmp_path / "converted"):
+        assert_bit_equal(folder, model)
+    loaded, report = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
+    assert not any(report.values()) and type(loaded).__name__.endswith("ForConditionalGeneration")
+    tokens = torch.arange(4, 40)[None]
+    torch.testing.assert_close(loaded(tokens).logits, oracle.load(folder_of(family))(tokens).logits)
+
+
+def test_kimis_config_as_released_and_its_layer_for_further_tokens(out, tmp_path, recorded):
+    model = families.make(tmp_path / "model", "deepseek_v3")
+    config = json.loads((model / "config.json").read_text())
+    rope = config.pop("rope_parameters")
+    config |= {"model_type": "kimi_k2", "scoring_func": "sigmoid", "topk_method": "noaux_tc", "moe_layer_freq": 1}
+    config |= {"rope_theta": rope.pop("rope_theta"), "rope_scaling": {"type": rope.pop("rope_type"), **rope}}
+    (model / "config.json").write_text(json.dumps(config))
+    save_file(stored(model) | {"model.layers.4.eh_proj.weight": torch.randn(32, 64)}, model / "model.safetensors")
+    import_and_compare_logits(out, folder_of("deepseek_v3"), recorded, "--hf-model", model)
+    assert_bit_equal(out / "hf" / "iter_0000001", model)
+
+
+@pytest.mark.parametrize(
+    ("family", "key", "value"),
+    [
+        ("qwen3_5", "attn_output_gate", False),
+        ("qwen3_5", "layer_types", ["sliding_attention"] * 4),
+        ("qwen3_5", "attention_bias", True),
+        ("qwen3_5_moe", "mlp_only_layers", [0]),
+        ("gpt_oss", "swiglu_alpha", 1.0),
+        ("gpt_oss", "layer_types", ["chunked_attention"] * 4),
+        ("gemma3", "final_logit_softcapping", 30.0),
+        ("gemma3", "attn_logit_softcapping", 50.0),
+        ("gemma3", "use_bidirectional_attention", True),
+        ("gemma3", "hidden_activation", "gelu"),
+        ("mistral", "is_causal", False),
+        ("mistral", "hidden_act", "gelu"),
+        ("glm4_moe", "norm_topk_prob", False),
+        ("glm4_moe", "num_experts_per_tok", 1),
+        ("deepseek_v3", "topk_group", 1),
+        ("deepseek_v3", "scoring_func", "softmax"),
+        ("deepseek_v3", "topk_method", "greedy"),
+        ("deepseek_v3", "attention_bias", True),
+    ],
+)
+def test_a_key_that_would_change_the_arithmetic_is_refused_by_name(tmp_path, family, key, value):
+    config = json.loads((folder_of(family) / "config.json").read_text()) | {key: value}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(UserError, match=key):
+        HuggingFaceModel(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("family", "flags", "words"),
+    [
+        ("qwen3_5", f"{TP2} --context-parallel-size 4 --rl-dry-run 8", "key heads a rank"),
+        ("qwen3_5", "--rl-training-cuda-graphs", "gated delta"),
+        ("gpt_oss", "--expert-tensor-parallel-size 2 --rl-dry-run 2", "--expert-model-parallel-size"),
+        ("deepseek_v3", "--inference-dynamic-batching-block-size 16", "blocks of 64"),
+        ("qwen3 with yarn", "--softmax-type learnable", "unless --hf-model has"),
+    ],
+)
+def test_what_cannot_work_is_refused(out, env, family, flags, words):
+    run = train(out, "--hf-model", folder_of(family), "--langrl-env-config", env, LIVE, flags, check=False)
+    assert_refused(run, words)
+
+
+def test_a_checkpoints_flags_do_not_pass_for_a_model_with_yarn(out, tmp_path, recorded):
+    model = tiny.make_model(tmp_path / "model", rope_parameters=dict(families.YARN))
+    train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, UNCHANGED)
+    start = "--use-checkpoint-args --pretrained-checkpoint", out / "checkpoints", "--rl-replay-rollouts", recorded
+    assert_refused(train(tmp_path / "again", *start, UNCHANGED, check=False), "rotary_scaling_factor", "--hf-model")

@@ -13,6 +13,7 @@ from benchmarks.budget.miniatures import recipe_flags
 from megatron_rl.loading import load_object
 from tests import tiny
 from tests.launcher import command, read_lines, write_lines
+from tests.published import config_of
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 QWEN3 = {
@@ -48,6 +49,9 @@ def architecture_only(folder, config):
     [
         ("qwen3-8b.sh", 8, {"model_type": "qwen3", **QWEN3, **QWEN3_8B}),
         ("qwen3-30b-a3b.sh", 32, {"model_type": "qwen3_moe", **QWEN3, **QWEN3_30B, **EXPERTS}),
+        ("qwen3.5-9b.sh", 8, config_of("Qwen3.5-9B").to_dict()),
+        ("qwen3.5-35b-a3b.sh", 32, config_of("Qwen3.5-35B-A3B").to_dict()),
+        ("gpt-oss-20b.sh", 16, config_of("gpt-oss-20b").to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}),
     ],
 )
 def test_megatron_accepts_the_recipe(out, tmp_path, recipe, ranks, config):

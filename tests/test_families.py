@@ -181,12 +181,20 @@ def test_export_mistakes(out, tmp_path, trained, other_model):
     assert not out.exists()
 
 
-def test_a_sliding_window_bounds_the_length(out, tmp_path, env):
+def without_windows():
+    from megatron_rl.models.families import Family
+
+    Family.window_flags = lambda family: {}
+
+
+def test_a_run_that_began_without_the_sliding_window_goes_on_inside_it(out, tmp_path, env):
     model = tiny.make_model(tmp_path / "model", "mistral", sliding_window=48)
-    flags = "--hf-model", model, "--langrl-env-config", env, "--train-iters 1 --lr 0 --seq-length 128"
-    assert_refused(train(out, *flags, "--inference-max-seq-length 49", check=False), "sliding window of 48")
-    run = train(out, *flags, "--grpo-prompts-per-step 8")
-    assert max(len(r["prompt_tokens"]) + len(r["response_tokens"]) for r in run.rollouts(1)) == 48
+    flags = "--hf-model", model, "--langrl-env-config", env, "--lr 0 --seq-length 128 --grpo-prompts-per-step 8"
+    train(out, *flags, "--train-iters 2 --inference-max-seq-length 48", before=without_windows)
+    assert_refused(train(out, *flags, "--train-iters 4 --inference-max-seq-length 49", check=False), "sliding window")
+    run = train(out, *flags, "--train-iters 4")
+    assert max(len(r["prompt_tokens"]) + len(r["response_tokens"]) for r in run.rollouts(3)) == 48
+    command(tmp_path / "converted", "export", out, tmp_path / "converted")
 
 
 class Hub(BaseHTTPRequestHandler):

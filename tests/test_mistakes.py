@@ -93,7 +93,7 @@ def test_missing_flags(out, model, env):
     [
         ({"model_type": "gpt2"}, ["unsupported architecture 'gpt2'", "llama"]),
         ({"hidden_act": "gelu"}, ["gelu", "silu"]),
-        ({"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e4, "factor": 2.0}}, ["yarn"]),
+        ({"rope_parameters": {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}}, ["dynamic"]),
         ({"quantization_config": {"bits": 4}}, ["quantised"]),
         ({"hidden_size": "wide"}, ["hidden_size"]),
     ],

@@ -8,6 +8,7 @@ import time
 from pathlib import Path
 
 from megatron_rl.errors import UserError
+from megatron_rl.preflight.families import FAMILIES
 from megatron_rl.preflight.launching import RUN_SECONDS, Processes, interrupt_on_signals
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive
 from megatron_rl.runtime.launch import check_megatron_version
@@ -43,6 +44,7 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
     )
     parser.add_argument("--allow-skips", action="store_true", help="what the machine lacks is no failure")
     parser.add_argument("--both-layers", action="store_true", help="check Transformer Engine's and the local layers")
+    parser.add_argument("--family", choices=FAMILIES, default="qwen3", help="whose kinds of layer the model has")
     parser.add_argument("--size", choices=["0.6b", "narrow", "tiny"], default="0.6b", help="the last two suit a CPU")
     parser.add_argument("--output-dir", type=Path, metavar="DIR", help="shared by all nodes (default: new, in runs/)")
     parser.add_argument(
@@ -76,6 +78,6 @@ def _lead(args: argparse.Namespace, flags: list[str], processes: Processes) -> i
     from megatron_rl.preflight.report import Plan, make_checks, report
 
     folder = (args.output_dir or new_folder("preflight")).absolute()
-    plan = Plan(folder, args.checks.split(","), args.size, flags, args.both_layers)
+    plan = Plan(folder, args.checks.split(","), args.size, flags, args.both_layers, args.family)
     print(f"{processes.ranks} × {describe()}; the runs are in {folder}", flush=True)
     return report(make_checks(plan, Machine.here(), processes.launch, processes.ranks), args.allow_skips)

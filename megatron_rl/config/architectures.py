@@ -2,11 +2,9 @@
 
 from megatron_rl.config import layout
 from megatron_rl.config.flags import Flags
-from megatron_rl.config.layers import attention_shape
 from megatron_rl.config.start import Start
 from megatron_rl.device import delta_rule, machine
 from megatron_rl.errors import UserError
-from megatron_rl.models.delta_net import KERNEL_CHUNK, has_fused_kernels
 
 # The tables list argument names, separated by white space.
 _ONLY_FROM_A_FAMILY = """
@@ -79,15 +77,9 @@ def _resolve_delta_nets(flags: Flags) -> Flags:
         return flags
     if flags.rl_training_cuda_graphs:
         raise UserError("--rl-training-cuda-graphs does not go with gated delta layers, whose calls vary; remove it")
-    if has_fused_kernels(attention_shape(flags)[0]):
+    if machine.has_gpu():
         flags = flags.with_defaults(**{_BLOCK_SIZE: _DELTA_NET_BLOCK})
-        if layout.uses_engine(flags) and flags[_BLOCK_SIZE] % KERNEL_CHUNK:
-            raise UserError(
-                f"gated delta layers can keep a state only every {KERNEL_CHUNK} tokens; "
-                f"make {flags.given[_BLOCK_SIZE]} a multiple of that"
-            )
-        if lack := "--deterministic-mode is on" if flags.deterministic_mode else delta_rule.fla_lack():
+        lack = "--deterministic-mode is on" if flags.deterministic_mode else delta_rule.fla_lack()
+        if lack and (flags.bf16 or flags.fp16) and not flags.skip_train:
             flags.warn(f"gated delta layers train in plain PyTorch, which is slow, as {lack}")
-    elif machine.has_gpu() and (name := flags.first_changed(["cuda_graph_impl", "enable_cuda_graph"])):
-        raise UserError(f"{flags.given[name]} cannot capture gated delta layers in float32; add --bf16")
     return flags.with_values(gdn_kernel_backend="torch")  # with which Megatron's constructor asks for nothing

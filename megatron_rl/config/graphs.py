@@ -82,7 +82,6 @@ def _against_the_default(flags: Flags, scope: Scope | None, in_training: bool, s
     return first_obstacle(
         {
             "a hybrid model": flags.hybrid_layer_pattern,
-            "gated delta layers in float32": flags.linear_attention_freq and not (flags.bf16 or flags.fp16),
             "--fp8-recipe delayed": flags.fp8 and flags.fp8_recipe == "delayed",
             "--moe-token-dispatcher-type": flags.num_experts and flags.moe_token_dispatcher_type != "alltoall",
             "offloading without torch_memory_saver": is_saver_needed and not has_memory_saver(),

@@ -4,6 +4,7 @@ from megatron_rl.algorithms import Algorithm
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.device import backend, machine
+from megatron_rl.models import delta_net
 from megatron_rl.rollouts.live import LiveSettings
 from megatron_rl.training.settings import Settings
 
@@ -54,10 +55,16 @@ def summarise(
 def _kernels(flags: Flags, settings: Settings, envs: LiveSettings | None) -> str:
     shape = flags.params_dtype, flags.kv_channels
     has_engine = flags.transformer_impl == "transformer_engine" and flags.attention_backend.name != "local"
+    has_engine &= flags.softmax_type == "vanilla"  # layers with sinks do without it
     parts = [f"{flags.transformer_impl} layers" + (f" in FP8 ({flags.fp8_recipe})" if flags.fp8 else "")]
     parts.append(f"attention by {backend.current().training_kernel(has_engine, *shape)}")
+    if flags.linear_attention_freq:
+        by_fla = delta_net.trains_by_fla(flags.params_dtype, flags.deterministic_mode)
+        parts.append(f"gated delta layers by {'flash-linear-attention' if by_fla else 'plain PyTorch'}")
     if envs is not None and flags.rl_generator == "megatron":
         kernel = backend.current().generation_kernel(*shape, flags.inference_dynamic_batching_block_size)
+        if flags.multi_latent_attention and machine.has_gpu():
+            kernel = "Triton"
         layers = " with inference-optimised layers" if flags.rl_inference_layers == "optimized" else ""
         parts.append(f"generation by {kernel}{layers}" + (" in CUDA graphs" if settings.graphs else ""))
     if settings.graphs and settings.graphs.in_training:

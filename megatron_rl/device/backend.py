@@ -1,5 +1,6 @@
 """What the model asks of a device. `cpu/backend.py` and `gpu/backend.py` are the two modules that answer."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Protocol
 
 import torch
@@ -24,6 +25,9 @@ class Backend(Protocol):
 
     def transformer_layer(self, config: "TransformerConfig") -> type | None:
         """A faster subclass of Megatron's local `TransformerLayer`, if there is one for this model."""
+
+    def delta_step(self) -> Callable[..., None] | None:
+        """The kernel for a gated delta layer's part of an engine step, if there is one."""
 
     def matmul(self, left: Tensor, right: Tensor) -> Tensor:
         """`left @ right` as float32: near 30, bfloat16 logits are 0.125 apart."""

@@ -1,4 +1,4 @@
-"""The gated delta rule and its convolution: flash-linear-attention's kernels on a GPU, and plain PyTorch elsewhere.
+"""The gated delta rule: flash-linear-attention's kernels on a GPU, and plain PyTorch elsewhere.
 
 For each head, state_t = a_t·state_{t-1} + k_t ⊗ u_t, where u_t = β_t·(v_t − a_t·state_{t-1}ᵀ k_t) corrects what the
 state holds for k_t. The output is state_tᵀ q_t / √(key size). Queries and keys are first scaled to length 1.
@@ -10,6 +10,7 @@ from types import ModuleType
 
 import torch
 import torch.nn.functional as F
+from megatron.core.jit import jit_fuser
 from torch import Tensor
 
 from megatron_rl.packing.levels import Level
@@ -27,17 +28,17 @@ def fla_lack() -> str | None:
     return None
 
 
-def _fla() -> tuple[ModuleType, ModuleType]:
-    return importlib.import_module("fla.modules"), importlib.import_module("fla.ops.gated_delta_rule")
+def _fla() -> ModuleType:
+    return importlib.import_module("fla.ops.gated_delta_rule")
 
 
-def convolve_rows(rows: Tensor, weight: Tensor, by_fla: bool) -> Tensor:
-    """SiLU of the causal convolution of [rows, channels], by [channels, 1, kernel size]."""
-    if by_fla:
-        return _fla()[0].causal_conv1d(rows[None], weight.squeeze(1), activation="silu")[0][0]
-    size, padded = weight.shape[2], F.pad(rows.float(), (0, 0, weight.shape[2] - 1, 0))
-    taps = [padded[tap : tap + len(rows)] * weight[:, 0, tap].float() for tap in range(size)]
-    return F.silu(sum(taps[1:], taps[0]))
+@jit_fuser
+def convolve_rows(rows: Tensor, weight: Tensor) -> Tensor:
+    """SiLU of the causal convolution of [rows, channels] by [channels, 1, kernel size], for each row that has enough
+    before it. A GPU compiles it into one kernel."""
+    size = weight.shape[2]
+    taps = [rows[tap : len(rows) + 1 - size + tap].float() * weight[:, 0, tap].float() for tap in range(size)]
+    return F.silu(sum(taps[1:], taps[0])).to(rows.dtype)
 
 
 def scan_level(
@@ -47,7 +48,9 @@ def scan_level(
     its own of the `states`. Unless it `keeps` them, the last states may be left out. Not yet run on a GPU."""
     if by_fla:
         query, key, value, log_decay, beta = inputs
-        return _fla()[1].chunk_gated_delta_rule(
+        # Only its later releases take fewer heads of keys than of values.
+        query, key = (each.repeat_interleave(value.shape[2] // each.shape[2], dim=2) for each in (query, key))
+        return _fla().chunk_gated_delta_rule(
             *(query, key, value),
             g=log_decay,
             beta=beta,

@@ -4,30 +4,24 @@ In training each segment of a bin starts from its parent's state. In generation 
 prompt's, and a turn from the one that the prefix cache kept.
 """
 
+from collections.abc import Callable
+
 import torch
 import torch.nn.functional as F
 from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext
 from megatron.core.ssm.gated_delta_net import common, gdn
-from megatron.core.ssm.ops.common import intermediate_extraction
 from megatron.core.transformer import TransformerConfig
 from megatron.core.utils import ensure_params_ready
 from torch import Tensor, nn
 
-from megatron_rl.device import delta_rule, machine
+from megatron_rl.device import backend, delta_rule, machine
 from megatron_rl.models.attention import BinParams
 from megatron_rl.models.recurrent import State, advance_requests, convolve
 from megatron_rl.packing.levels import Levels
 
-KERNEL_CHUNK = 64
-"""Megatron's kernels can give the state only after a multiple of this many tokens."""
 
-
-def delta_net_class(config: TransformerConfig) -> type["DeltaNet"]:
-    return FusedDeltaNet if has_fused_kernels(config.params_dtype) else DeltaNet
-
-
-def has_fused_kernels(dtype: torch.dtype) -> bool:
-    return machine.has_gpu() and dtype.itemsize == 2
+def trains_by_fla(dtype: torch.dtype, is_deterministic: bool) -> bool:
+    return machine.has_gpu() and dtype.itemsize == 2 and not is_deterministic and delta_rule.fla_lack() is None
 
 
 class HeadNorm(nn.Module):
@@ -45,15 +39,12 @@ class HeadNorm(nn.Module):
 
 
 class DeltaNet(gdn.GatedDeltaNet):
-    """In plain PyTorch and float32."""
-
-    trains_by_fla = False
-
     def __init__(self, *args: object, **kwargs: object) -> None:
         super().__init__(*args, **kwargs)
         # Without these, a refit into another tensor-parallel size would mix up the parts.
         self.in_proj.weight.partition_sizes = list(self.in_proj_split_sections)
         self.conv1d.weight.partition_sizes = list(self.in_proj_split_sections[:3])
+        self._by_fla = trains_by_fla(self.config.params_dtype, self.config.deterministic_mode)
 
     def forward(
         self,
@@ -88,7 +79,7 @@ class DeltaNet(gdn.GatedDeltaNet):
         weight = common.get_parameter_local_cp(self.conv1d.weight, 0, group, list(sizes[:3]))
         # An embedding's gradient sums a row's readers in float32, and in a fixed order.
         extended = F.embedding(levels.with_history, F.pad(mixed[:, 0], (0, 0, 0, 1)), padding_idx=len(mixed))
-        mixed = delta_rule.convolve_rows(extended, weight, self.trains_by_fla).index_select(0, levels.own)
+        mixed = delta_rule.convolve_rows(extended, weight).index_select(0, levels.own)
         inputs = self._rule_inputs(mixed[None], gates[:, 0].index_select(0, levels.rows)[None])
 
         outputs, states = [], None
@@ -97,7 +88,7 @@ class DeltaNet(gdn.GatedDeltaNet):
             if states is not None:
                 states = F.embedding(level.parents, states.flatten(1)).unflatten(1, states.shape[1:])
             keeps = level is not levels.levels[-1]
-            output, states = delta_rule.scan_level(own_inputs, level, states, keeps, self.trains_by_fla)
+            output, states = delta_rule.scan_level(own_inputs, level, states, keeps, self._by_fla)
             outputs.append(output[0].flatten(1).to(projected.dtype))
         output = torch.cat(outputs).index_select(0, levels.places).unsqueeze(1)
         return common.tensor_a2a_hp2cp(output, **exchange, redo_attention_load_balancing=False)
@@ -106,23 +97,40 @@ class DeltaNet(gdn.GatedDeltaNet):
         self, hidden_states: Tensor, context: DynamicInferenceContext
     ) -> tuple[Tensor, Tensor | None]:
         projected, _ = self.in_proj(hidden_states)
+        layer, kernel = self.layer_number - self.pp_layer_offset, backend.current().delta_step()
+        if kernel is not None:
+            return self.out_proj(self._gated(self._by_kernel(kernel, projected[:, 0], layer, context), projected))
         if context.batch_dimensions.prefill_req_count:
-            self._leave_state_at_repeats(projected[context.batch_dimensions.decode_req_count :], context)
-        layer = self.layer_number - self.pp_layer_offset
+            prompts = projected[context.batch_dimensions.decode_req_count :][: context.max_tokens, 0]
+            # With these gates, a token neither decays the state nor writes to it.
+            prompts[:, self._gate_columns].masked_fill_(context.prompt_states.repeats[: len(prompts), None], -torch.inf)
         output = advance_requests(context, layer, projected, self.v_dim_local_tp, self._advance)
         return self.out_proj(self._gated(output, projected))
+
+    def _by_kernel(
+        self, kernel: Callable[..., None], projected: Tensor, layer: int, context: DynamicInferenceContext
+    ) -> Tensor:
+        """One call for the decoding requests, and one for the prompts. Their counts are the padded ones of a graph."""
+        metadata, counts = context.mamba_metadata, context.padded_batch_dimensions
+        output = projected.new_zeros(len(projected), self.v_dim_local_tp)
+        inputs = projected, output, [self.conv1d.weight, self.A_log, self.dt_bias], *context.mamba_states_cache(layer)
+        if counts.decode_req_count:
+            kernel(*inputs, metadata.batch_indices_decode, None, None, None, [])
+        if counts.prefill_req_count:
+            offset, kept = metadata.device_decode_prefill if counts.decode_req_count else None, []
+            if metadata.intermediate_ssm_out is not None:
+                states = metadata.intermediate_conv_out, metadata.intermediate_ssm_out
+                kept = [metadata.intermediate_abs_positions, metadata.intermediate_real_count]
+                kept += [each[context.layer_map[layer - 1]] for each in states]
+            repeats = context.prompt_states.repeats
+            kernel(*inputs, metadata.batch_indices_prefill, metadata.cu_seqlens, offset, repeats, kept)
+        return output
 
     def _advance(self, projected: Tensor, state: State) -> tuple[Tensor, State]:
         mixed, gates = projected[..., : self.conv_dim_local_tp].float(), projected[..., self._gate_columns]
         mixed, window = convolve(mixed, state.window, self.conv1d.weight.float())
         output, memory = delta_rule.scan(*self._rule_inputs(mixed, gates), state=state.memory)
         return output.flatten(2), State(window, memory)
-
-    def _leave_state_at_repeats(self, prompts: Tensor, context: DynamicInferenceContext) -> None:
-        """A response that starts from its prompt's state reads the last token again, for its logits. That token is in
-        the state already, so here it neither decays the state nor writes to it."""
-        repeats = context.prompt_states.repeats[: len(prompts), None, None]
-        prompts[: len(repeats), :, self._gate_columns].masked_fill_(repeats, -torch.inf)
 
     def _rule_inputs(self, mixed: Tensor, gates: Tensor) -> list[Tensor]:
         """Queries, keys, values, the decay's logarithm and β, for the heads that this rank scans."""
@@ -143,65 +151,3 @@ class DeltaNet(gdn.GatedDeltaNet):
     def _gate_columns(self) -> slice:
         """Of β and the decay, in the projection."""
         return slice(-2 * self.num_v_heads_local_tp, None)
-
-
-class FusedDeltaNet(DeltaNet):
-    """On flash-linear-attention in training, and Megatron's Triton kernels in generation, which CUDA graphs can
-    capture. Not yet run on a GPU."""
-
-    def __init__(self, *args: object, **kwargs: object) -> None:
-        super().__init__(*args, **kwargs)
-        self.trains_by_fla = not self.config.deterministic_mode and delta_rule.fla_lack() is None
-
-    def ssm_dynamic_inference(
-        self, hidden_states: Tensor, context: DynamicInferenceContext
-    ) -> tuple[Tensor, Tensor | None]:
-        return gdn.GatedDeltaNet.ssm_dynamic_inference(self, hidden_states, context)
-
-    def ssm_prefill(
-        self, projected: Tensor, conv_state: Tensor, ssm_state: Tensor, context: DynamicInferenceContext
-    ) -> Tensor:
-        """Megatron's own refuses prompts in chunks, and gives the prefix cache no states."""
-        metadata = context.mamba_metadata
-        starts, slots = metadata.cu_seqlens, metadata.batch_indices_prefill
-        self._leave_state_at_repeats(projected, context)
-        mixed = projected[:, 0, : self.conv_dim_local_tp].to(conv_state.dtype).contiguous()
-        windows = conv_state[slots.clamp(min=0)]  # padding has the slot −1
-        gdn.tensor_masked_update(conv_state, slots, gdn.causal_conv1d_varlen_carry_states(mixed, starts, windows))
-        convolved = gdn.causal_conv1d_varlen_fn(
-            x=mixed,
-            weight=self.conv1d.weight.squeeze(1).to(mixed.dtype),
-            bias=None,
-            activation=self.activation,
-            initial_states=windows[:, :, 1:],
-            cu_seqlens=starts,
-            precomputed_seq_idx=metadata.conv_seq_idx,
-            precomputed_seq_start=metadata.conv_seq_start,
-        )
-        query, key, value, log_decay, beta = self._rule_inputs(
-            convolved[None].to(projected.dtype), projected[None, :, 0, self._gate_columns]
-        )
-        query, key = (x.repeat_interleave(self.num_value_heads // self.num_key_heads, dim=2) for x in (query, key))
-        keeps = metadata.intermediate_ssm_out is not None and metadata.gdp_intermediate_chunk_indices is not None
-        output, _, *by_chunk = gdn.chunk_gated_delta_product_varlen(
-            *(query, key, value.contiguous(), log_decay, beta),
-            num_householder=1,
-            cu_seqlens=starts,
-            initial_state=ssm_state[slots.clamp(min=0)],
-            use_qk_l2norm_in_kernel=True,
-            chunk_indices=metadata.gdp_chunk_indices,
-            chunk_indices_dp=metadata.gdp_chunk_indices_dp,
-            chunk_offsets=metadata.gdp_chunk_offsets,
-            state=ssm_state,
-            state_indices=slots,
-            return_chunk_states=keeps,
-        )
-        if keeps:
-            layer = context.layer_map[self.layer_number - self.pp_layer_offset - 1]
-            chunks, count = metadata.gdp_intermediate_chunk_indices, metadata.intermediate_real_count
-            kept = State(metadata.intermediate_conv_out[layer], metadata.intermediate_ssm_out[layer])
-            intermediate_extraction.scatter_intermediate_ssm(by_chunk[0], chunks, count, kept.memory)
-            intermediate_extraction.scatter_intermediate_conv(
-                mixed[None], metadata.intermediate_abs_positions, count, kept.window, self.conv_kernel_dim
-            )
-        return self._gated(output, projected)

@@ -106,7 +106,10 @@ class HuggingFaceModel:
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
         """The stop tokens of the generation config, or without one those of the model's config."""
-        ids = self.json(GENERATION_CONFIG).get("eos_token_id", self.config.eos_token_id)
+        own = (
+            self.raw_config.get("eos_token_id") or self.config.eos_token_id
+        )  # a wrapper's come before its text model's
+        ids = self.json(GENERATION_CONFIG).get("eos_token_id", own)
         return {ids} if isinstance(ids, int) else set(ids or ())
 
     @functools.cached_property

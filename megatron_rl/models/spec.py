@@ -19,7 +19,7 @@ from torch import Tensor
 
 from megatron_rl.device import backend
 from megatron_rl.models.attention import BinCoreAttention, BinSelfAttention
-from megatron_rl.models.delta_net import HeadNorm, delta_net_class
+from megatron_rl.models.delta_net import DeltaNet, HeadNorm
 from megatron_rl.models.experts import BinMoELayer
 from megatron_rl.models.latent_attention import LatentAttention
 
@@ -58,7 +58,7 @@ def _with_delta_net(spec: ModuleSpec, config: TransformerConfig) -> ModuleSpec:
     parts = GatedDeltaNetSubmodules(in_proj=linears.linear_qkv, out_norm=HeadNorm, out_proj=linears.linear_proj)
     # Checkpoints use Transformer Engine's names, and it keeps the norm inside the first linear layer.
     names = {own: saved.replace("linear_qkv", "in_proj") for own, saved in layer.sharded_state_dict_keys_map.items()}
-    delta_net = ModuleSpec(delta_net_class(config), submodules=parts)
+    delta_net = ModuleSpec(DeltaNet, submodules=parts)
     return dataclasses.replace(
         spec, submodules=dataclasses.replace(layer, self_attention=delta_net, sharded_state_dict_keys_map=names)
     )

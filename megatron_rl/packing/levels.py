@@ -31,7 +31,7 @@ class Levels(NamedTuple):
     """`rows`, with the last few of its ancestors' before each segment, for a convolution. Where there are too few, it
     has the row after the last, which stands for zeros."""
     own: Tensor
-    """Where `rows` are in that."""
+    """Where `rows` are in that, counted from the first of them, as a convolution's results are."""
 
 
 def levels_of(layout: Layout, history: int, to_device: Callable[[Tensor], Tensor]) -> Levels:
@@ -56,6 +56,6 @@ def levels_of(layout: Layout, history: int, to_device: Callable[[Tensor], Tensor
     )
     with_history = torch.cat([layout.key_order, torch.tensor([count])])[torch.cat([*itertools.chain(*runs)])]
     lengths = torch.tensor([len(segments[each]) for each in order])
-    own = torch.arange(count) + history * torch.arange(1, len(order) + 1).repeat_interleave(lengths)
-    rows = with_history[own]
+    own = torch.arange(count) + history * torch.arange(len(order)).repeat_interleave(lengths)
+    rows = with_history[own + history]
     return Levels(levels, *map(to_device, (rows, rows.argsort(), with_history, own)))

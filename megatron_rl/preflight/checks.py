@@ -10,6 +10,7 @@ import numpy as np
 from megatron_rl.device import machine
 from megatron_rl.device.gpu import transformer_engine
 from megatron_rl.preflight import reference, workload
+from megatron_rl.preflight.families import FAMILIES
 from megatron_rl.preflight.layout import FP8, GENERATION, GRAPHS, SEPARATE_MODEL, Layout
 from megatron_rl.preflight.measures import TOLERANCES, TOLERANCES_WITH_EXPERTS, Measure, Tolerance
 from megatron_rl.preflight.reference import Tensors
@@ -195,7 +196,8 @@ class Checks:
     @property
     def _lr(self) -> float:
         """Adam moves every weight by about this, so its effect grows with the hidden size and the depth."""
-        return 0.1 / (self.inputs.size.hidden * self.inputs.size.layers**0.5)
+        size = self.inputs.size
+        return 0.1 * FAMILIES[size.family].rate / (size.hidden * size.layers**0.5)
 
     def _tolerance(self, precision: str | None = None) -> Tolerance:
         return (TOLERANCES_WITH_EXPERTS if self.inputs.size.experts else TOLERANCES)[precision or self._precision]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from megatron_rl.config.algorithm import BUILT_IN_FLAGS
 from megatron_rl.errors import UserError
+from megatron_rl.preflight.families import FAMILIES
 from megatron_rl.preflight.workload import Size
 
 FP8 = r"fp8|-bf16$(?<!^--bf16)"
@@ -86,9 +87,15 @@ class Layout:
         layers = self.count("--num-layers", -(-(size.layers + ends) // unit) * unit - ends)
         experts = math.lcm(_FEWEST_EXPERTS, both("expert"))
         has_experts = both("expert") > 1 or self.only(r"^--moe-|^--num-experts|expert-tensor")
+        kind, sharing_heads = FAMILIES[size.family], both("tensor")
+        if has_experts and kind.with_experts is None:
+            raise UserError(f"--family {size.family} has no experts; remove the flags for them")
+        has_experts = has_experts or kind.with_experts == kind.model_type
+        if "linear_num_key_heads" in kind.keys(size):  # context-parallel ranks share these out too
+            sharing_heads *= self.count("--context-parallel-size")
         return dataclasses.replace(
             size,
             layers=layers,
-            heads=math.lcm(size.heads, both("tensor")),
+            heads=math.lcm(size.heads, sharing_heads),
             experts=self.count("--num-experts", experts) if has_experts else 0,
         )

@@ -3,7 +3,7 @@
 import time
 import traceback
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
@@ -28,6 +28,7 @@ class Plan:
     size: str = "0.6b"
     flags: list[str] = field(default_factory=list)
     both_layers: bool = False
+    family: str = "qwen3"
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,8 @@ def make_checks(plan: Plan, machine: Machine, launch: Launcher, ranks: int = 1) 
     if plan.folder.exists() and any(plan.folder.iterdir()):
         raise UserError(f"{plan.folder} is not empty; give another --output-dir")
     layout = Layout.parse(plan.flags)
-    inputs, runs = Inputs(plan.folder, layout.fit(SIZES[plan.size]), ranks), Runs(plan.folder, launch)
+    size = layout.fit(replace(SIZES[plan.size], family=plan.family))
+    inputs, runs = Inputs(plan.folder, size, ranks), Runs(plan.folder, launch)
     first = layout.value("--transformer-impl", "local" if machine.transformer_engine_lack else "transformer_engine")
     wanted = [(name, first) for name in plan.checks]
     if plan.both_layers:

@@ -1,5 +1,6 @@
 """A random model, a toy task and recorded rollouts, all made on the spot."""
 
+import copy
 import json
 import math
 import random
@@ -11,6 +12,7 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.preflight.families import FAMILIES
 
 _LOGIT_SPREAD = 1.5
 _PARITY = 0.6
@@ -31,6 +33,7 @@ class Size:
     """Prompts and recorded responses each have up to this many tokens."""
     new_tokens: int
     experts: int = 0
+    family: str = "qwen3"
 
 
 SIZES = {
@@ -46,43 +49,56 @@ def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
 
     Without, none does, so that every response has the same length.
     """
-    experts = {"num_experts": size.experts, "num_experts_per_tok": 4, "moe_intermediate_size": size.hidden // 2}
-    config = transformers.AutoConfig.for_model(
-        "qwen3_moe" if size.experts else "qwen3",
-        num_hidden_layers=size.layers,
-        hidden_size=size.hidden,
-        intermediate_size=size.mlp,
-        num_attention_heads=size.heads,
-        num_key_value_heads=size.kv_heads,
-        head_dim=size.head_dim,
-        vocab_size=size.vocabulary,
-        max_position_embeddings=40960,
-        rope_parameters={"rope_type": "default", "rope_theta": 1e6},
-        tie_word_embeddings=True,
-        eos_token_id=1,
-        **(experts | {"norm_topk_prob": True} if size.experts else {}),
-    )
+    kind = FAMILIES[size.family]
+    keys = {
+        "num_hidden_layers": size.layers,
+        "hidden_size": size.hidden,
+        "intermediate_size": size.mlp,
+        "num_attention_heads": size.heads,
+        "num_key_value_heads": size.kv_heads,
+        "head_dim": size.head_dim,
+        "vocab_size": size.vocabulary,
+        "max_position_embeddings": 40960,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e6},
+        "tie_word_embeddings": True,
+        "pad_token_id": None,
+        "eos_token_id": 1,
+    }
+    model_type = kind.with_experts if size.experts else kind.model_type
+    config = transformers.AutoConfig.for_model(model_type, **keys | copy.deepcopy(kind.keys(size)))
     with current_device():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         torch.manual_seed(0)
-        for parameter in model.parameters():
-            if parameter.ndim == 1:  # norms of 1 would hide a wrong mapping
-                parameter.normal_(1, 0.1)
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):  # so that a state lasts for some tokens
+                parameter.uniform_(-4, 0)
+            elif parameter.ndim == 1 or name.endswith("_bias"):  # norms of 1 and biases of 0 would hide a wrong mapping
+                parameter.normal_(float("norm" in name and parameter.mean() > 0.5), 0.1)
             else:
-                parameter.normal_(0, parameter.shape[-1] ** -0.5)
+                weight = _by_output(model, name, parameter)
+                weight.copy_(torch.empty_like(weight).normal_(0, weight.shape[-1] ** -0.5))
+        for name, buffer in model.named_buffers():
+            if name.endswith("e_score_correction_bias"):
+                buffer.normal_(0, 0.05)
         # Among so many tokens, a few steps can teach a preference only if the even ones share a direction.
         # That is (1, …, 1), and no layer writes along it at first, so the toy task starts at a reward of a half.
-        embedding = model.get_input_embeddings().weight
+        embedding = model.get_output_embeddings().weight
         # What all inputs share serves the layers as a bias, which they lack.
         embedding += torch.randn(size.hidden) / math.sqrt(size.hidden)
         embedding.sub_(embedding.mean(dim=1, keepdim=True)).mul_(_LOGIT_SPREAD)
         embedding[0::2] += _PARITY / math.sqrt(size.hidden)
         embedding[1::2] -= _PARITY / math.sqrt(size.hidden)
+        if not config.tie_word_embeddings:
+            inputs = model.get_input_embeddings()
+            inputs.weight.copy_(embedding / inputs.embed_scale)
         # If every layer had an equal say, rounding would grow with the depth until FP8 could hide a mistake.
         for depth, layer in enumerate(model.model.layers, 1):
             for name, parameter in layer.named_parameters():
-                if "o_proj" in name or "down_proj" in name:
-                    parameter.sub_(parameter.mean(dim=-2, keepdim=True)).div_(depth)
+                if any(last in name for last in ("o_proj", "out_proj", "down_proj")):
+                    weight = parameter.unsqueeze(-1) if name.endswith("bias") else _by_output(model, name, parameter)
+                    weight.sub_(weight.mean(dim=-2, keepdim=True)).div_(depth)
+                elif size.family == "gemma3" and name.startswith("post_"):  # these norms would undo that
+                    parameter.add_(1).div_(depth).sub_(1)
     stops = size.vocabulary // _TOKENS_FOR_A_STOP if stops_early else 0
     model.generation_config.eos_token_id = list(range(1, 1 + stops))
     model.to(torch.bfloat16).save_pretrained(folder)
@@ -93,6 +109,11 @@ def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": "{{ messages[0].content }}"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+def _by_output(model: transformers.PreTrainedModel, name: str, weight: torch.Tensor) -> torch.Tensor:
+    """A view as […, outputs, inputs]."""
+    return weight.mT if model.config.model_type == "gpt_oss" and ".experts." in name else weight
 
 
 def write_task(folder: Path, size: Size, **own_keys: object) -> Path:

@@ -207,22 +207,25 @@ def te_general_grouped_gemm(
     a, transa, b, transb, out, dtype, rows, biases, bias_dtype, single_output, gelu_in, grad, workspaces, size,
     accumulate, split_accumulator, sm_count,
 ):  # fmt: skip
-    assert not any(bias.numel() for bias in biases)
-    for one_a, one_b, place in zip(a, b, out[0].split(rows) if single_output else out, strict=True):
-        generic_gemm(one_a, transa, one_b, transb, place, None, dtype, None, None, 0, None, grad, 0, 0, accumulate, 0)
+    for one_a, one_b, place, bias in zip(a, b, out[0].split(rows) if single_output else out, biases, strict=True):
+        bias = bias if bias.numel() else None
+        inputs = one_a, transa, one_b, transb, place, None, dtype, bias, None, 0, None, grad, 0, 0, accumulate, 0
+        if (of_bias := generic_gemm(*inputs)[1]) is not None:
+            bias.copy_(of_bias)
     return biases
 
 
 @torch.no_grad()
 def rmsnorm_fwd(x, weight, eps, out, quantizer, dtype, sm_margin, zero_centered):
-    assert out is None and not zero_centered
+    assert out is None
+    weight = weight.float() + 1 if zero_centered else weight
     rsigma = (x.float().square().mean(-1) + eps).rsqrt()
     return quantize((x * rsigma[..., None] * weight).to(_torch_dtype(dtype)), quantizer), None, rsigma.flatten()
 
 
 def rmsnorm_bwd(grad, x, rsigma, weight, sm_margin, zero_centered):
     grad, unit = grad.float().view(-1, len(weight)), x.view(-1, len(weight)) * rsigma[:, None]
-    scaled = grad * weight
+    scaled = grad * (weight.float() + 1 if zero_centered else weight)
     grad_x = rsigma[:, None] * (scaled - unit * (scaled * unit).mean(-1, keepdim=True))
     return grad_x.to(x.dtype).view_as(x), (grad * unit).sum(0).to(weight.dtype)
 

@@ -30,6 +30,10 @@ def transformer_layer(config: "TransformerConfig") -> type | None:
     return dense_layer.DenseLayer if dense_layer.suits(config) else None
 
 
+def delta_step() -> None:
+    return None
+
+
 def matmul(left: Tensor, right: Tensor) -> Tensor:
     return matmuls.matmul(left, right).float()
 

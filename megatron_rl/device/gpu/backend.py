@@ -1,5 +1,6 @@
 """The GPU's answers to `Backend`. Triton is imported where it is used: macOS has none. Not yet run on a GPU."""
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 import torch
@@ -29,6 +30,12 @@ def attention(spec: AttentionSpec, config: "TransformerConfig", tensor_ranks: in
 
 def transformer_layer(config: "TransformerConfig") -> None:
     return None  # CUDA graphs take the Python out of decoding
+
+
+def delta_step() -> Callable[..., None]:
+    from megatron_rl.device.gpu.kernels.delta_step import delta_step
+
+    return delta_step
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:

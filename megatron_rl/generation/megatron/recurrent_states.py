@@ -9,7 +9,7 @@ from megatron.core.models.gpt import GPTModel
 from megatron.training.config.inference_config import InferenceSetupConfig
 
 from megatron_rl.device.machine import current_device
-from megatron_rl.models.delta_net import KERNEL_CHUNK, DeltaNet, has_fused_kernels
+from megatron_rl.models.delta_net import DeltaNet
 from megatron_rl.models.recurrent import State
 
 
@@ -21,7 +21,7 @@ def state_config(model: GPTModel, setup: InferenceSetupConfig) -> MambaInference
         layer.self_attention.pp_layer_offset = layer.layer_number - 1 - place
     # The engine needs both kinds in every pipeline stage. One that is added here has a cache that nothing reads.
     kinds += [kind for kind in "G*" if kind not in kinds]
-    ranks, is_fused = model.pg_collection.tp.size(), has_fused_kernels(config.params_dtype)
+    ranks = model.pg_collection.tp.size()
     heads, key, value = config.linear_num_value_heads // ranks, config.linear_key_head_dim, config.linear_value_head_dim
     channels = 2 * config.linear_num_key_heads // ranks * key + heads * value
     return MambaInferenceStateConfig(
@@ -30,8 +30,7 @@ def state_config(model: GPTModel, setup: InferenceSetupConfig) -> MambaInference
         ssm_states_shape=(heads, key, value),
         conv_states_dtype=setup.mamba_inference_conv_states_dtype,
         ssm_states_dtype=setup.mamba_inference_ssm_states_dtype,
-        mamba_chunk_size=KERNEL_CHUNK if is_fused else 1,  # in plain PyTorch a state can be kept after any token
-        gdp_num_householder=int(is_fused),
+        mamba_chunk_size=setup.inference_dynamic_batching_block_size,  # a state can be kept after any block
     )
 
 
@@ -46,7 +45,8 @@ class PromptState:
 class PromptStates:
     def __init__(self, most_tokens: int) -> None:
         self.repeats = torch.zeros(most_tokens, dtype=torch.bool, device=current_device())
-        """For each of this step's prompt tokens, whether its request's state holds it already."""
+        """For each of this step's prompt tokens, whether its request's state holds it already. A response that starts
+        from its prompt's state reads the last token again, for its logits."""
         self._has_repeats = False
         self._being_read: list[tuple[PromptState, int]] = []
 
