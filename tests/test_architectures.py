@@ -14,7 +14,7 @@ from megatron_rl.models.huggingface import HuggingFaceModel
 from tests import delta_on_cpu, families, oracle, tiny
 from tests.families import FAMILIES, folder_of
 from tests.launcher import command, train
-from tests.test_families import assert_bit_equal, import_and_compare_logits, stored
+from tests.test_families import UNCHANGED, assert_bit_equal, import_and_compare_logits, stored
 from tests.test_forks import STEP, forked_rollouts, true_step
 from tests.test_hybrid import assert_sampler_agrees
 from tests.test_layouts import EP2, INVERTIBLE_ADAM, TP2

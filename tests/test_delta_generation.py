@@ -95,7 +95,7 @@ def test_a_turn_does_not_read_its_history_again(out, tmp_path, env):
 
 
 def test_a_lagging_run_continues_like_one_that_was_left_alone(out, tmp_path, live):
-    lag = "--train-iters 3 --rl-generation-lag 1 --rl-inference-logprobs-is-correction --inference-max-requests 6"
+    lag = "--train-iters 3 --rl-partial-rollouts --rl-generation-lag 1 --inference-max-requests 6"
     whole = live(tmp_path / "whole", lag, "--save-interval 2")
     live(out, lag, "--save-interval 2 --exit-interval 2")
     assert untimed(live(out, lag, "--save-interval 2")) == untimed(whole)

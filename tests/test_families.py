@@ -190,7 +190,7 @@ def without_windows():
 def test_a_run_that_began_without_the_sliding_window_goes_on_inside_it(out, tmp_path, env):
     model = tiny.make_model(tmp_path / "model", "mistral", sliding_window=48)
     flags = "--hf-model", model, "--langrl-env-config", env, "--lr 0 --seq-length 128 --grpo-prompts-per-step 8"
-    train(out, *flags, "--train-iters 2 --inference-max-seq-length 48", before=without_windows)
+    train(out, *flags, "--train-iters 4 --exit-interval 2 --inference-max-seq-length 48", before=without_windows)
     assert_refused(train(out, *flags, "--train-iters 4 --inference-max-seq-length 49", check=False), "sliding window")
     run = train(out, *flags, "--train-iters 4")
     assert max(len(r["prompt_tokens"]) + len(r["response_tokens"]) for r in run.rollouts(3)) == 48

@@ -64,8 +64,9 @@ def test_a_run_starts_from_the_dequantised_weights_and_exports_them_plain(out, t
     quantised, plain = make(tmp_path)
     import_and_compare_logits(out, plain, recorded, "--hf-model", quantised)
     command(tmp_path / "converted", "export --dtype float32", quantised, tmp_path / "converted")
+    assert_bit_equal(tmp_path / "converted", plain)
     for folder in (out / "hf" / "iter_0000001", tmp_path / "converted"):
-        assert_bit_equal(folder, plain)
+        torch.testing.assert_close(stored(folder), stored(plain), rtol=0, atol=0)  # an update makes 0 of MXFP4's −0
         assert not hasattr(oracle.load(folder).config, "quantization_config")
     assert open_model(str(quantised)).fingerprint() == open_model(str(plain)).fingerprint()
 
