@@ -41,9 +41,14 @@ class Stacking:
     is_transposed: bool = False
     is_interleaved: bool = False
     """Whether the outputs of the gate and of the up projection alternate."""
+    hidden_size: int | None = None
+    """Set if files come either way round. As in transformers, a tensor is then transposed if it fits only so."""
 
     def take(self, of_expert: Tensor, half: int | None) -> Tensor:
-        rows = of_expert.t() if self.is_transposed else of_expert
+        is_transposed = self.is_transposed
+        if self.hidden_size is not None:
+            is_transposed = of_expert.shape[0 if half is None else 1] != self.hidden_size
+        rows = of_expert.t() if is_transposed else of_expert
         if half is None:
             return rows
         return rows[half::2] if self.is_interleaved else rows.chunk(2)[half]

@@ -93,6 +93,13 @@ class WeightFiles:
             tensor = stacking.take(tensor, place.slot.half)
         return tensor[:rows] if tensor.ndim else tensor
 
+    def turned_as_stored(self, name: str, tensor: Tensor) -> Tensor:
+        """A stacked tensor of experts, the way round that these files have it."""
+        place = self.places.get(next(iter(slots_in(name, 1)), ""))
+        if self._storage.stacking.hidden_size is None or place is None or place.slot is None:
+            return tensor
+        return tensor if self._read(place.name, 0).shape == tensor.shape[1:] else tensor.mT
+
     def _read(self, stored: str, part: int | slice | None) -> Tensor:
         file = self._file_of[stored]
         try:
