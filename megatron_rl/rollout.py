@@ -21,10 +21,20 @@ type FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
+class Grid:
+    """How an image's placeholders lie, row by row, for a model whose RoPE has three axes of position."""
+
+    rows: int
+    columns: int
+    axes: tuple[int, ...]
+    """For each of RoPE's frequencies, the axis that turns it: 0 for time, 1 for the row and 2 for the column."""
+
+
+@dataclass(frozen=True)
 class Image:
     """An image in a prompt. Two are equal if their files are.
 
-    `tokens`, `placeholder` and `features` come from the model, and are never stored.
+    `tokens`, `placeholder`, `features` and `grid` come from the model, and are never stored.
     """
 
     digest: str
@@ -36,7 +46,12 @@ class Image:
     placeholder: int = field(default=-1, compare=False, repr=False)
     """The id of the token whose embeddings `features` replace."""
     features: Any = field(default=None, compare=False, repr=False)
-    """The vision encoder's output, kept to be computed only once: a host tensor of [placeholders, hidden size]."""
+    """The vision encoder's output, kept to be computed only once: a host tensor of [placeholders, hidden size].
+
+    If it is [placeholders, 1 + layers, hidden size], the further ones are added to the outputs of the first layers.
+    """
+    grid: Grid | None = field(default=None, compare=False, repr=False)
+    """None if its tokens take positions as text does."""
 
     @classmethod
     def of(cls, data: bytes) -> "Image":

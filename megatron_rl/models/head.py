@@ -12,7 +12,7 @@ from megatron.core.models.gpt import GPTModel
 from torch import Tensor
 
 from megatron_rl.models.attention import BinParams, FixedBinParams
-from megatron_rl.models.image_input import showing_images
+from megatron_rl.models.image_input import deepen_bins, showing_images, turning_by_grid
 from megatron_rl.models.logprobs import target_logprobs
 from megatron_rl.packing.bins import Bin
 
@@ -25,10 +25,16 @@ class Head:
     def __call__(self, model: Callable[..., Tensor], bin: Bin) -> Tensor:
         """A float32 for each target on the last pipeline stage; hidden states on the others."""
         packed = {"qkv_format": "thd", "max_seqlen_q": self.max_length, "max_seqlen_kv": self.max_length}
+        if bin.grid_positions is not None:  # each row then has angles of its own
+            bin = dataclasses.replace(bin, positions=torch.arange(len(bin.tokens), device=bin.tokens.device))
         params: BinParams | FixedBinParams = BinParams(**packed, bin=bin)
         if bin.layout.fixed_spans is not None:
             params = FixedBinParams(**packed, positions=bin.positions, starts=bin.layout.spans.query_starts)
-        with showing_images(model, bin.image_index, bin.image_features):
+        deepen_bins(model, bin.image_features)
+        with (
+            showing_images(model, bin.image_index, bin.image_features),
+            turning_by_grid(model, bin.grid_positions, bin.axes),
+        ):
             return model(
                 bin.tokens.unsqueeze(0),
                 bin.positions.unsqueeze(0),

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
 
 from megatron_rl.packing.balancing import partition
+from megatron_rl.packing.grids import axes_of, grid_positions
 from megatron_rl.packing.layout import Layout
 from megatron_rl.packing.pieces import Piece, work_keys
 from megatron_rl.packing.trie import Trie
@@ -71,8 +72,10 @@ class Bin:
     old_logprobs: Tensor | None = None  # [all]
     reference_logprobs: Tensor | None = None  # [all]
     image_index: Tensor | None = None  # [rows]: each one's row of `image_features`, or -1 for text
-    image_features: Tensor | None = None  # [placeholders, hidden size]
+    image_features: Tensor | None = None  # [placeholders, hidden size], or as `Image.features`
     split: Split | None = None
+    grid_positions: Tensor | None = None  # [rows, 3]: for RoPE, if any image in the whole bin has a grid
+    axes: tuple[int, ...] = ()  # as `Grid.axes`
 
     def to(self, device: torch.device) -> "Bin":
         def moved(value: Any) -> Any:
@@ -123,6 +126,7 @@ def build_bin(
     logprobs = _by_token(rollouts, [rollout.logprobs for rollout in rollouts], np.float32, math.nan)
     old = [rollout.old_logprobs for rollout in rollouts if rollout.old_logprobs is not None]
     image_index, image_features = _images(rows, mine)
+    axes = axes_of(image for rollout in rollouts for image in rollout.images)
     fixed_spans = sequences + 1 if sharding.fixed else None
     return Bin(
         tokens=torch.from_numpy(rows.spread([each.tokens for each in rows.placed], np.zeros((), np.int64)))[mine],
@@ -143,6 +147,8 @@ def build_bin(
         image_index=image_index,
         image_features=image_features,
         split=split,
+        grid_positions=torch.from_numpy(rows.grid_positions())[mine] if axes else None,
+        axes=axes,
     )
 
 
@@ -201,6 +207,16 @@ class _Rows:
         for each in self.placed:
             for path in each.paths:
                 positions[each.rows[path[:-1]]] = np.arange(len(path) - 1)
+        return positions
+
+    def grid_positions(self) -> np.ndarray:
+        """Every branch holds its rollout's prompt up to the last image, so a token's depth gives its position."""
+        positions = np.zeros((self.count, 3), np.int64)
+        for each in self.placed:
+            prompt, images = each.piece.rollout.prompt_tokens, each.piece.rollout.images
+            by_depth = grid_positions(image_places(prompt, images) if images else [], images, len(each.tokens))
+            for path in each.paths:
+                positions[each.rows[path[:-1]]] = by_depth[: len(path) - 1]
         return positions
 
     def spread(self, values: list[np.ndarray], padding: np.ndarray) -> np.ndarray:

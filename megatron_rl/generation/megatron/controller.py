@@ -1,7 +1,6 @@
 """Megatron's controller of an engine step, with this package's sampler and one wait for the device a step."""
 
 import math
-from bisect import bisect_left
 from types import SimpleNamespace
 
 import numpy as np
@@ -18,7 +17,6 @@ from megatron_rl.envs.prompting import Tokenizer
 from megatron_rl.generation.megatron.sampler import choose_tokens, uniform
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.response import Pieces, Response
-from megatron_rl.models.image_input import showing_images
 from megatron_rl.rollout import Completion, FinishReason
 
 
@@ -27,29 +25,10 @@ class ImageWrapper(GPTInferenceWrapper):
     requests run its own tower for each request, and keep a copy of the result on the device."""
 
     def _forward(self, inference_input: dict[str, Tensor]) -> Tensor:
-        tokens, index, features = inference_input["tokens"], None, None
-        rows, parts = self._in_this_step()
-        if rows:
-            index = torch.full((tokens.shape[1],), -1).index_put((torch.tensor(rows),), torch.arange(len(rows)))
-            index, features = index.to(tokens.device), torch.cat(parts).to(tokens.device)
-        with showing_images(self.model, index, features):
+        if (images := self.inference_context.step_images) is None:
             return super()._forward(inference_input)
-
-    def _in_this_step(self) -> tuple[list[int], list[Tensor]]:
-        """The step's tokens that stand for images, and their features."""
-        context, first_row = self.inference_context, 0
-        active = context.active_rows
-        columns = context.request_ids, context.request_kv_length_offsets, context.request_query_lengths
-        rows, parts = [], []
-        for request_id, cached, count in zip(*(column[active].tolist() for column in columns), strict=True):
-            siblings = context.siblings.get(request_id)  # a dummy request has none
-            if siblings is not None and siblings.images and cached <= siblings.image_places[-1]:
-                places = siblings.image_places
-                read = slice(bisect_left(places, cached), bisect_left(places, cached + count))
-                rows += [first_row + place - cached for place in places[read]]
-                parts.append(torch.cat([image.features for image in siblings.images])[read])
-            first_row += count
-        return rows, parts
+        with images.shown_to(self.model, self.inference_context):
+            return super()._forward(inference_input)
 
 
 class Controller(TextGenerationController):

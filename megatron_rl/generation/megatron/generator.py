@@ -187,6 +187,7 @@ class EngineGenerator:
         places, state = image_places(prompt, images) if images else [], PromptState({each.id for each in group})
         siblings = Siblings(len(prompt), images, places, count=len(group), state=state)
         self._context.siblings |= {request.id: siblings for request in group}
+        self._context.has_had_images |= bool(images)
         self._add(group[:1])
         if len(group) > 1:
             self._prefilling.append(group)

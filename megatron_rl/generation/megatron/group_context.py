@@ -4,16 +4,19 @@ import dataclasses
 
 import numpy as np
 import torch
+from megatron.core.inference.batch_dimensions_utils import InferenceBatchDimensions
 from megatron.core.inference.config import InferenceConfig
 from megatron.core.inference.contexts.dynamic_context import DynamicInferenceContext, PrefixMatch
 from megatron.core.inference.inference_request import DynamicInferenceRequest as Request
 from megatron.core.transformer import TransformerConfig
+from megatron.core.transformer.enums import InferenceCudaGraphScope
 from torch import Tensor
 
 from megatron_rl.device.cpu.memory import use_small_pages
 from megatron_rl.device.gpu.kernel_choice import generation_kernel
 from megatron_rl.device.machine import upload
 from megatron_rl.generation.megatron.recurrent_states import PromptState, PromptStates
+from megatron_rl.generation.megatron.step_images import Read, StepImages
 from megatron_rl.rollout import Image
 
 
@@ -44,12 +47,17 @@ class GroupContext(DynamicInferenceContext):
 
     # Megatron pads every step to 64 tokens, which is most of the work once a few long responses remain.
     TOKEN_ROUNDER = 4
+    cuda_graph_batch_dimensions_list: list[InferenceBatchDimensions]
 
     def __init__(self, model_config: TransformerConfig, config: InferenceConfig) -> None:
         self._tensor_ranks = model_config.tensor_model_parallel_size
         super().__init__(model_config, config)
         self.siblings: dict[int, Siblings] = {}
         """By request id."""
+        self.has_had_images = False
+        self.step_images: StepImages | None = None
+        """None in a step that reads no prompt as far as its last image."""
+        self._graph_holds_embedding = model_config.inference_cuda_graph_scope == InferenceCudaGraphScope.block
         self.tokens_read_again = 0
         """After an eviction, or after the cache was freed for training."""
         kernel = generation_kernel(model_config.params_dtype, model_config.kv_channels, self.block_size_tokens)
@@ -66,6 +74,31 @@ class GroupContext(DynamicInferenceContext):
 
     def round_up_requests(self, value: int, tp_size: int | None = None) -> int:
         return super().round_up_requests(value, tp_size or self._tensor_ranks)
+
+    def initialize_attention_state(self, **options: object) -> torch.cuda.Event | None:
+        """A step whose images a CUDA graph would leave out runs without one."""
+        may_have_images = self.has_had_images and options.get("construct_graph_dimensions") is None
+        self.step_images = images = self._images_in_step() if may_have_images else None
+        graphs = self.cuda_graph_batch_dimensions_list
+        if graphs and images is not None and (self._graph_holds_embedding or images.reach_layers):
+            # No step fits this one. With none at all, Megatron would not meet the ranks that share its experts.
+            self.cuda_graph_batch_dimensions_list = [InferenceBatchDimensions(0, 0, 0)]
+        try:
+            return super().initialize_attention_state(**options)
+        finally:
+            self.cuda_graph_batch_dimensions_list = graphs
+
+    def _images_in_step(self) -> StepImages | None:
+        if not self.num_prefill_requests:
+            return None
+        columns = self.request_ids, self.request_kv_length_offsets, self.request_query_lengths
+        reads, first_row = [], 0
+        for request_id, cached, count in zip(*(column[self.active_rows].tolist() for column in columns), strict=True):
+            siblings = self.siblings.get(request_id)  # a dummy request has none
+            if siblings is not None and siblings.images and cached <= siblings.image_places[-1]:
+                reads.append(Read(siblings.images, siblings.image_places, first_row, range(cached, cached + count)))
+            first_row += count
+        return StepImages(reads) if reads else None
 
     def reinitialize_inference_state_buffers(self) -> None:
         super().reinitialize_inference_state_buffers()
