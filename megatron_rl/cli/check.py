@@ -65,6 +65,9 @@ def main() -> None:
         tokenizer = load_tokenizer(args.hf_model, args.rl_skip_bos_token, vars(args)) if args.hf_model else None
         if not (tokenizer and tokenizer.vision) and any(getattr(args, name) is not None for name in IMAGE_SETTINGS):
             warn("the --rl-image-* flags have no effect without an --hf-model that sees images")
+        for name in tokenizer.vision.unused_settings if tokenizer and tokenizer.vision else ():
+            if getattr(args, name) is not None:
+                warn(f"--{name.replace('_', '-')} has no effect on this model's images")
         entries = load_environments(args.environment, Context(tokenizer, args.seq_length or 2560, warn))
         total, problems = sum(entry.weight for entry in entries), _model_problems(args)
         with Scorer() as scorer:

@@ -162,7 +162,8 @@ def _resolve_model(flags: Flags, start: Start) -> tuple[Flags, Graphs | None]:
     flags = fit_optimizer(flags, start.optimizer, start.resumes)
     flags = resolve_lora(vllm.resolve_vllm(flags), start)
     models.check_image_flags(flags, start)
-    if graphs := graphs_of(flags, sees_images=start.vision is not None):
+    # With a tower that is there on demand, the engine leaves its graphs for the steps that read an image.
+    if graphs := graphs_of(flags, sees_images=start.vision is not None and not start.vision.is_on_demand):
         flags = fit_to_graphs(flags, graphs)
     return resolve_kernels(flags), graphs
 
@@ -175,6 +176,7 @@ def _resolve_memory(flags: Flags, start: Start, algorithm: Algorithm, graphs: Gr
         auxiliary=len(specs),
         trained_auxiliary=sum(spec.optimisation is not None for spec in specs),
     )
-    layers = choose_inference_layers(flags, resident, graphs, sees_images=start.vision is not None)
+    sees_images = start.vision is not None and (start.vision.reaches_layers or not start.vision.is_on_demand)
+    layers = choose_inference_layers(flags, resident, graphs, sees_images)
     flags, planned = fit_to_memory(flags.with_values(rl_inference_layers=layers), resident, graphs)
     return resolve_memory(flags, graphs, planned)

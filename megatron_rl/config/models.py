@@ -30,6 +30,7 @@ from megatron_rl.models.mamba import BinHybridStack
 from megatron_rl.models.quantised import check_sizes, quantise_only_in_training
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.models.tokenizer import PromptTokenizer, explained, from_pretrained
+from megatron_rl.models.vision import VisionTower
 from megatron_rl.models.weights import load_weights
 from megatron_rl.storage.checkpoints import auxiliary_folder
 from megatron_rl.training.model_source import ModelSource
@@ -229,6 +230,15 @@ def check_image_flags(flags: Flags, start: Start) -> None:
     if (vision := start.vision) is None:
         flags.no_effect(IMAGE_SETTINGS, "as the model reads only text")
         return
+    flags.no_effect(vision.unused_settings, "on this model's images")
+    vision.once_in_use(functools.partial(_check_for_images, flags, vision))
+    if flags.rank == 0 and not (flags.rl_dry_run or vision.is_on_demand):
+        _ = vision.weights  # read now: an export needs them, and the source may be gone by the last step
+
+
+def _check_for_images(flags: Flags, vision: VisionTower) -> None:
+    if vision.reaches_layers and flags.rl_training_cuda_graphs:
+        raise UserError("--rl-training-cuda-graphs would leave out what images add between layers; remove it")
     if not vision.has_whole_tiles and (flags.rl_generator == "vllm" or flags.rl_reference_url):
         raise UserError("vLLM takes tiles of the vision tower's own size alone; change --rl-image-tile-size to that")
     local_reference = [] if flags.rl_reference_url else ["rl_reference_model"]
@@ -239,5 +249,3 @@ def check_image_flags(flags: Flags, start: Start) -> None:
                 f"{flags.given.get(name, name)} {other} lacks the policy's vision tower and connector, by which it "
                 "would see the images; name a model that has the same"
             )
-    if flags.rank == 0 and not flags.rl_dry_run:
-        _ = vision.weights  # read now: an export needs them, and the source may be gone by the last step

@@ -62,7 +62,8 @@ _SERVERS = {
     "--rl-offload-reference": "keep the reference in host memory between uses",
 }
 IMAGES = {
-    "--rl-image-size PIXELS": "an image's longer side is scaled to this (default: the processor's)",
+    "--rl-image-size PIXELS": "an image's longer side is scaled to this; for Qwen, it keeps at most the pixels of "
+    "such a square (default: the processor's)",
     "--[no-]rl-image-splitting": "whether it is then cut into tiles, or seen as one (default: the processor's)",
     "--rl-image-tile-size PIXELS": "a tile's side; below the tower's own it is quicker and sees worse (default: the "
     "processor's)",

@@ -12,6 +12,7 @@ from typing import Literal
 import numpy as np
 
 from megatron_rl.envs.agent import Agent, Context
+from megatron_rl.envs.images import MARK, NO_VIDEO, VIDEO_MARK
 from megatron_rl.envs.layouts import Field, Layout, label, require_field
 from megatron_rl.envs.split import Split
 from megatron_rl.envs.tables import Table, as_the_library_reads, has_splits, open_table
@@ -182,12 +183,24 @@ class DatasetAgent(Agent):
         self._report(split)
         return split
 
+    def _check_marks(self, split: Split) -> None:
+        """To a model that has a mark of its own, ours are text. A file that they stand for would go unseen."""
+        tokenizer, table = self.context.tokenizer, split.table
+        if tokenizer is None or tokenizer.vision is None or tokenizer.vision.mark == MARK:
+            return
+        texts = " ".join(str(example.content) for example in split.examples)
+        if VIDEO_MARK in texts and {"video", "videos"} & {name.strip().lower() for name in split.columns}:
+            raise UserError(f"{table.name}: a prompt marks a video, and {NO_VIDEO}")
+        if MARK in texts and self.image_column is True and split.layout.images is None:
+            self.context.warn(f"{table.name}: no column is named images, so {MARK} is read as text; set image_column")
+
     def _report(self, split: Split) -> None:
         warn, table, total = self.context.warn, split.table, len(split.rows)
         if self.image_column is True and (late := Layout.of([dict.fromkeys(split.columns)]).images):
             if split.layout.images is None:
                 raise UserError(f"{table.name}: only later rows have {label(late)!r}; give the first row an empty one")
             warn(f"{table.name}: the model is shown {label(split.layout.images)!r}, and not {label(late)!r}")
+        self._check_marks(split)
         for name in split.hidden_columns:
             warn(f"{table.name}: rewards do not get the column {name!r}, as one of their arguments has that name")
         if split.broken:

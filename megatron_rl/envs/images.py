@@ -4,7 +4,7 @@ import base64
 import contextlib
 import io
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Protocol
 
@@ -14,7 +14,8 @@ import PIL.ImageOps
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Image, Messages
 
-MARK = "<image>"
+MARK, VIDEO_MARK = "<image>", "<video>"
+NO_VIDEO = "video is not supported; remove it, or give some of its frames as images"
 MAX_BYTES, MAX_PIXELS = 2**26, 2**26
 _FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP", "TIFF")
 _ORIENTATION = 0x0112
@@ -27,6 +28,20 @@ class Vision(Protocol):
     """The token whose embeddings an image replaces."""
     chat_template: str | None
     """The processor's, which need not be the tokenizer's."""
+    mark: str
+    """What its chat template writes for an image. That text has one placeholder."""
+    frame: tuple[tuple[int, ...], tuple[int, ...]]
+    """The mark's tokens before and after that placeholder."""
+    video_placeholder: int | None
+    unused_settings: tuple[str, ...]
+    """The image flags that mean nothing to it, by their names in the namespace."""
+
+    @property
+    def is_in_use(self) -> bool:
+        """False while a run is spared all work for images, as it has met none."""
+
+    def put_in_use(self) -> None:
+        """Raises if the model's files or the run's flags do not allow images."""
 
     def tokens(self, size: tuple[int, int]) -> tuple[int, ...]:
         """What stands in a prompt for an image of this width and height."""
@@ -80,6 +95,24 @@ def marked(content: str | Messages, count: int) -> str | Messages:
         return MARK * count + content
     first = next((place for place, message in enumerate(content) if message["role"] == "user"), 0)
     return [m | {"content": MARK * count + texts[place]} if place == first else m for place, m in enumerate(content)]
+
+
+def in_own_marks(content: str | Messages, count: int, mark: str) -> str | Messages:
+    """With the model's `mark` for the first `count` of ours. To such a model, any others are text."""
+    if isinstance(content, str):
+        return content.replace(MARK, mark, count)
+    messages = []
+    for message in content:
+        text = "" if message["role"] == "system" else message["content"] or ""
+        found = min(count, text.count(MARK))
+        messages.append(message | {"content": text.replace(MARK, mark, found)} if found else message)
+        count -= found
+    return messages
+
+
+def refuse_video(tokens: Sequence[int], vision: Vision) -> None:
+    if vision.video_placeholder is not None and vision.video_placeholder in tokens:
+        raise UserError(f"the prompt marks a video, and {NO_VIDEO}")
 
 
 def _files(cell: object, folder: Path) -> Iterator[tuple[str, bytes]]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
-from megatron_rl.envs.images import MARK
+from megatron_rl.envs.images import MARK, NO_VIDEO
 from megatron_rl.errors import UserError, suggestion
 from megatron_rl.rewards.answers import gold_in
 from megatron_rl.rewards.code_tests import holds_tests
@@ -119,6 +119,8 @@ class Layout:
             given = {key: value for key, value in part.items() if value is not None} if isinstance(part, dict) else {}
             if given.get("type") == "text" and isinstance(given.get("text"), str):
                 texts.append(given["text"])
+            elif given.get("type") in ("video", "video_url"):
+                raise UserError(f"a message has a video, and {NO_VIDEO}")
             elif given.get("type") not in ("image", "image_url"):
                 return message
             elif self.images is None or given.keys() & {"image", "image_url", "url", "path", "base64"}:

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from megatron_rl.envs.harmony import CALL, END, RETURN, TURN_START, Harmony
-from megatron_rl.envs.images import MARK, Vision, required
+from megatron_rl.envs.images import MARK, Vision, in_own_marks, refuse_video, required
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.reasoning import before_reasoning, opening_tag, unfinished_reasoning, without_reasoning
 from megatron_rl.rollout import Image, Messages
@@ -191,7 +191,7 @@ class Prompting:
         return None if (encoded := self.encode(content, images)) is None else encoded.tokens
 
     def encode(self, content: str | Messages, images: Sequence[Image] = ()) -> Encoded | None:
-        text, opening = self.render(content)
+        text, opening = self.render(self._in_own_marks(content, images))
         if self.tokenizer is None:
             return Encoded([], opening)
         if self.cannot_fit(text, self.max_length):
@@ -199,7 +199,7 @@ class Prompting:
         if not (tokens := self.tokenizer.encode(text, rendered=self.is_chat)):
             raise UserError("the prompt has no tokens; fill it in or remove the row")
         if self.tokenizer.vision is not None:
-            tokens = _with_images(tokens, images, self.tokenizer.vision.placeholder)
+            tokens = _with_images(tokens, images, self.tokenizer.vision)
         return Encoded(tokens, opening) if len(tokens) < self.max_length else None
 
     def encode_chat(self, messages: Messages, images: Sequence[Image] = ()) -> Encoded | None:
@@ -209,15 +209,19 @@ class Prompting:
         guarded, spellings = self._set_aside(messages, keeps_images=bool(images))
         if not spellings:
             return self.encode(messages, images)
-        text, opening = self.render(guarded)
+        text, opening = self.render(self._in_own_marks(guarded, images))
         if self.cannot_fit(text.replace(_SPELLED, ""), self.max_length):
             return None
         first, *rest = text.split(_SPELLED)
         tokens = tokenizer.encode(first, rendered=True) + self._put_back(rest, spellings)
         if tokenizer.vision is not None:
-            tokens = _with_images(tokens, images, tokenizer.vision.placeholder)
+            tokens = _with_images(tokens, images, tokenizer.vision)
         opening = re.sub(rf"{_SPELLED}(\d+){_SPELLED}", lambda found: spellings[int(found[1])], opening)
         return Encoded(tokens, opening) if len(tokens) < self.max_length else None
+
+    def _in_own_marks(self, content: str | Messages, images: Sequence[Image]) -> str | Messages:
+        vision = self.tokenizer.vision if images and self.tokenizer else None
+        return in_own_marks(content, len(images), vision.mark) if vision else content
 
     def _set_aside(self, messages: Messages, keeps_images: bool = False) -> tuple[Messages, list[str]]:
         """(The messages, with a number in place of each text that spells a special token; those texts)."""
@@ -379,7 +383,9 @@ def _in_all_text(value: Any, pattern: re.Pattern[str], replace: Callable[[re.Mat
     return pattern.sub(replace, value) if isinstance(value, str) else value
 
 
-def _with_images(tokens: list[int], images: Sequence[Image], placeholder: int) -> list[int]:
+def _with_images(tokens: list[int], images: Sequence[Image], vision: Vision) -> list[int]:
+    refuse_video(tokens, vision)
+    placeholder = vision.placeholder
     if (marks := tokens.count(placeholder)) != len(images):
         raise UserError(
             f"the prompt marks {marks} images once it is rendered, and there are {len(images)}; "

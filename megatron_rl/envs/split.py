@@ -13,7 +13,7 @@ from pathlib import Path
 import numpy as np
 
 from megatron_rl.digests import digest
-from megatron_rl.envs.images import check_images, marked, read_images, required
+from megatron_rl.envs.images import Vision, check_images, marked, read_images, required
 from megatron_rl.envs.layouts import Field, Layout, label, value_at, without_nulls
 from megatron_rl.envs.prompting import Prompting
 from megatron_rl.envs.row_cache import cached
@@ -166,9 +166,8 @@ class _Scan:
         check_gold = functools.cache(self._gold_check)
         default_source, tokenizer = layout.data_source({}), split.prompting.tokenizer
         for index, row in zip(split.rows, split.table.scan(split.rows, wanted), strict=True):
-            if layout.images and tokenizer and tokenizer.vision is None and layout.image_cell(row):
-                fix = "use a vision model, or set image_column: false"  # the row is not broken, so it is not skipped
-                raise UserError(f"{split.table.where(index)}: it has an image, and the model reads only text; {fix}")
+            if layout.images and tokenizer and layout.image_cell(row):
+                self._demand_vision(index, tokenizer.vision)
             try:
                 shape, size = self._check_prompt(index, row)
                 check_gold(layout.data_source(row) if layout.source else default_source)(index, row)
@@ -188,6 +187,13 @@ class _Scan:
         found.sizes, found.pass_rates = np.array(sizes), np.array(rates)
         found.image_digest = None if self._images.digest() == hashlib.sha256().digest() else self._images.hexdigest()
         return found
+
+    def _demand_vision(self, index: int, vision: Vision | None) -> None:
+        """The row is not broken if this fails, so it is not skipped."""
+        if vision is None:
+            fix = "use a vision model, or set image_column: false"
+            raise UserError(f"{self._split.table.where(index)}: it has an image, and the model reads only text; {fix}")
+        vision.put_in_use()
 
     def _check_prompt(self, index: int, row: Row) -> tuple[Hashable, int]:
         """The prompt's roles and template variables, and an upper bound on its tokens."""

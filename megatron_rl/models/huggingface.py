@@ -83,7 +83,7 @@ class HuggingFaceModel:
     def with_vision_tower(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         """The tensors, and then those that they lack of the source's untrained ones: its vision tower, and whatever
         else the family carries. For one rank to call."""
-        tower = self.vision.weights if self.vision else {}
+        tower = self.vision.weights if self.vision and not self.vision.is_on_demand else {}
         missing = dict.fromkeys([*tower, *self._carried])
         for name, tensor in tensors:
             missing.pop(name, None)
@@ -97,6 +97,7 @@ class HuggingFaceModel:
         if self.family.stacking and self.flags["num_experts"]:
             single = {name for name, place in weights.places.items() if place.slot is None}
             tensors = self.family.stacking.stack(tensors, self.flags["num_experts"], single.__contains__)
+            tensors = ((name, weights.turned_as_stored(name, tensor)) for name, tensor in tensors)
         return ((weights.renamed.get(name, name), tensor) for name, tensor in tensors)
 
     @functools.cached_property
@@ -106,9 +107,8 @@ class HuggingFaceModel:
     @functools.cached_property
     def stop_tokens(self) -> set[int]:
         """The stop tokens of the generation config, or without one those of the model's config."""
-        own = (
-            self.raw_config.get("eos_token_id") or self.config.eos_token_id
-        )  # a wrapper's come before its text model's
+        # A wrapper's come before its text model's.
+        own = self.raw_config.get("eos_token_id") or getattr(self.config, "eos_token_id", None)
         ids = self.json(GENERATION_CONFIG).get("eos_token_id", own)
         return {ids} if isinstance(ids, int) else set(ids or ())
 

@@ -53,7 +53,10 @@ class PromptTokenizer:
         self.response_template: dict[str, Any] | None = getattr(self._huggingface, "response_template", None)
 
     def render(self, messages: Messages, template: str | None, variables: dict[str, object]) -> str:
-        if self.vision is not None:
+        if self.vision is not None and self.vision.mark != MARK:
+            template = template or self.vision.chat_template
+            messages = [self._with_parts(message, self.vision.mark, template) for message in messages]
+        elif self.vision is not None:
             template = template or self.vision.chat_template or self._tokenizer.chat_template
             if "image" in template:  # one that knows of images reads a message as a list of parts
                 messages = [message | {"content": _parts(message["content"] or "")} for message in messages]
@@ -73,6 +76,12 @@ class PromptTokenizer:
             return text
         except Exception as error:  # templates raise what they like
             raise UserError(f"the chat template refused the prompt ({error!s:.300}); correct one of the two") from error
+
+    def _with_parts(self, message: dict[str, Any], mark: str, template: str | None) -> dict[str, Any]:
+        """Only a message with images becomes a list of parts, so text is rendered as for a model without a tower."""
+        if mark in str(message.get("content")) and "image" in str(template or self._tokenizer.chat_template):
+            return message | {"content": _parts(message["content"], mark)}
+        return message
 
     def encode(self, text: str, rendered: bool) -> list[int]:
         """A Hugging Face tokenizer or its template knows whether to begin with BOS. Any other gets one."""
@@ -177,9 +186,9 @@ class PromptTokenizer:
         return tokens[:-1] if is_added else tokens
 
 
-def _parts(text: str) -> list[dict[str, str]]:
-    pieces = [piece for piece in re.split(f"({MARK})", text) if piece] or [""]
-    return [{"type": "image"} if piece == MARK else {"type": "text", "text": piece} for piece in pieces]
+def _parts(text: str, mark: str = MARK) -> list[dict[str, str]]:
+    pieces = [piece for piece in re.split(f"({re.escape(mark)})", text) if piece] or [""]
+    return [{"type": "image"} if piece == mark else {"type": "text", "text": piece} for piece in pieces]
 
 
 def _megatron_bos(tokenizer: "MegatronTokenizerText") -> int | None:

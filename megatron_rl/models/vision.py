@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import io
 from collections import OrderedDict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self
 
 import PIL.Image
@@ -13,8 +13,9 @@ import torch
 from torch import Tensor, nn
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.envs.images import MARK
 from megatron_rl.errors import UserError
-from megatron_rl.rollout import Image
+from megatron_rl.rollout import Grid, Image
 
 if TYPE_CHECKING:
     from megatron_rl.models.huggingface import HuggingFaceModel
@@ -46,6 +47,16 @@ class VisionTower(abc.ABC):
     chat_template: str | None
     has_whole_tiles = True
     """Whether it sees tiles of the size that it was trained on, which is the only one that vLLM takes."""
+    mark = MARK
+    frame: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    video_placeholder: int | None = None
+    unused_settings: tuple[str, ...] = ()
+    is_on_demand = False
+    """If so, nothing of it is read or checked until a run meets an image, and its family carries its tensors."""
+    reaches_layers = False
+    """Whether some of its features are added to the outputs of layers."""
+    _has_met_an_image = False
+    _check: Callable[[], None] | None = None
 
     def __init__(self, model: "HuggingFaceModel", settings: ImageSettings) -> None:
         self.model, self.dtype = model, settings.dtype
@@ -68,11 +79,32 @@ class VisionTower(abc.ABC):
     def processor_files(self) -> dict[str, bytes]:
         """Set as in this run, so that an export sees images as it did in training."""
 
+    def grid(self, size: tuple[int, int]) -> Grid | None:
+        """Of an image of this width and height. None if its tokens take positions as text does."""
+        return None
+
+    @property
+    def is_in_use(self) -> bool:
+        return self._has_met_an_image or not self.is_on_demand
+
+    def once_in_use(self, check: Callable[[], None]) -> None:
+        """`check` refuses what does not go with images."""
+        if self.is_in_use:
+            check()
+        else:
+            self._check = check
+
+    def put_in_use(self) -> None:
+        if self._check is not None and not self._has_met_an_image:
+            self._check()
+        self._has_met_an_image = True
+
     def place(self, image: Image) -> Image:
         if image.tokens:
             return image
+        self.put_in_use()
         size = PIL.Image.open(io.BytesIO(image.data)).size
-        return dataclasses.replace(image, tokens=self.tokens(size), placeholder=self.placeholder)
+        return dataclasses.replace(image, tokens=self.tokens(size), placeholder=self.placeholder, grid=self.grid(size))
 
     @torch.no_grad()
     def encode(self, image: Image) -> Image:
@@ -112,9 +144,13 @@ class VisionTower(abc.ABC):
     def modules(self) -> nn.Module:
         with torch.device("meta"):
             modules = self.build()
-        weights = {name.removeprefix("model."): tensor for name, tensor in self.weights.items()}
+        return self.filled(modules, self.weights).to(current_device(), self.dtype)
+
+    def filled(self, modules: nn.Module, stored: Mapping[str, Tensor]) -> nn.Module:
+        """What `build` made, frozen, with these tensors in place of its own."""
+        weights = {name.removeprefix("model."): tensor for name, tensor in stored.items()}
         try:
             modules.load_state_dict(weights, assign=True)
         except RuntimeError as error:
             raise UserError(f"model {self.model.name}: {error!s:.300}; its config and weights must match") from error
-        return modules.to(current_device(), self.dtype).requires_grad_(False).eval()
+        return modules.requires_grad_(False).eval()

@@ -73,7 +73,7 @@ class _Check:
         sampling, head = (self.sampling, policy.head) if vllm.logprobs_modes else (Sampling(), policy.head.plain())
         prompt = policy.probe_prompt(vllm.max_length)
         request = Request(-1, prompt, min(_PROBE_TOKENS, vllm.max_length - len(prompt)), sampling, self.seed)
-        if self.vision is not None and ranks.rank == 0:
+        if self.vision is not None and self.vision.is_in_use and ranks.rank == 0:
             request = _with_image(request, self.vision, vllm.max_length)
         seconds = vllm.timeout if is_first else _LATER_PROBE_SECONDS
         probes = ranks.gather(generator.probe(request, seconds, due, is_first) if ranks.rank == 0 else [])[0]
@@ -102,7 +102,8 @@ class _Check:
     def _advice(self, dtype: str) -> str:
         if dtype != (own := self.policy.dtype_name):
             return f"it runs in {dtype}, so start it with --dtype {own}"
-        processor = ", and with the run's image settings in --mm-processor-kwargs" if self.vision else ""
+        sees = self.vision is not None and self.vision.is_in_use
+        processor = ", and with the run's image settings in --mm-processor-kwargs" if sees else ""
         return f"start it on {self.vllm.model.name}, with no quantisation and no change to the config{processor}"
 
 
@@ -110,6 +111,7 @@ def _with_image(request: Request, vision: Vision, max_length: int) -> Request:
     """A picture of noise, which shows any difference in how a server scales it, if there is room for one."""
     noise = PIL.Image.fromarray(np.random.default_rng(0).integers(0, 256, (300, 900, 3), dtype=np.uint8))
     image = vision.encode(*read_images(noise, Path()))
-    prompt = [*image.tokens, *(token for token in request.prompt_tokens if token != image.placeholder)]
+    (before, after), marks = vision.frame, (image.placeholder, vision.video_placeholder)
+    prompt = [*before, *image.tokens, *after, *(token for token in request.prompt_tokens if token not in marks)]
     fits = len(prompt) + request.max_new_tokens <= max_length
     return dataclasses.replace(request, prompt_tokens=prompt, images=(image,)) if fits else request

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.calls import TokenTree
-from megatron_rl.envs.images import Vision, read_images, required
+from megatron_rl.envs.images import Vision, read_images, refuse_video, required
 from megatron_rl.errors import UserError, located
 from megatron_rl.jsonl import JsonObject, read_jsonl
 from megatron_rl.rollout import Group, Image, Rollout
@@ -94,6 +94,8 @@ class _Images:
 
     def of(self, records: list[str | dict[str, str]], prompt: list[int]) -> tuple[Image, ...]:
         images = tuple(map(self._image, records))
+        if self._vision is not None:
+            refuse_video(prompt, self._vision)
         if self._vision is not None and not _has_tokens_of(prompt, images, self._vision.placeholder):
             raise UserError(
                 f"the placeholders in its prompt_tokens are not those of its {len(images)} images; "
