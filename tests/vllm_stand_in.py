@@ -65,6 +65,8 @@ def in_memory(tensors):
 class StandIn:
     """`before[event]` is called with the event's number, from 1. An event is a route, or "token"."""
 
+    mark = "<image>"
+
     def __init__(self, folder, logprobs_mode="processed_logprobs", max_length=256, dtype=torch.float32, port=0):
         self.logprobs_mode, self.max_length, self.name = logprobs_mode, max_length, str(folder)
         self.device, self.version = "cuda", "0.32.0"
@@ -182,7 +184,7 @@ class StandIn:
         files = [io.BytesIO(base64.b64decode(part["url"].partition(",")[2])) for part in body["content_parts"]]
         pictures, tokens, end = [PIL.Image.open(file) for file in files], list(body["token_ids"]), 0
         for picture in pictures:
-            (own,) = self._processor(text="<image>", images=[picture], **self.processor_kwargs)["input_ids"]
+            (own,) = self._processor(text=self.mark, images=[picture], **self.processor_kwargs)["input_ids"]
             start = tokens.index(self._processor.image_token_id, end)
             tokens[start : start + 1], end = own, start + len(own)
         seen = self._processor.image_processor([pictures], return_tensors="pt", **self.processor_kwargs)

@@ -17,13 +17,14 @@ from megatron_rl.models.families.qwen3 import Qwen3
 from megatron_rl.models.families.qwen3_5 import Qwen35, Qwen35MoeText, Qwen35Text
 from megatron_rl.models.families.qwen3_moe import Qwen3Moe
 from megatron_rl.models.families.qwen3_next import Qwen3Next
+from megatron_rl.models.families.qwen3_vl import Qwen3VL
 from megatron_rl.models.families.smolvlm import SmolVLM
 
 __all__ = ["Family", "Llama", "Mistral", "NemotronH", "Qwen2", "Qwen3", "Qwen3Moe", "SmolVLM", "Source"]
 
 BUILT_IN: list[type[Family]] = [
     *(Llama, Mistral, NemotronH, Qwen2, Qwen3, Qwen3Moe, Qwen3Next, Qwen35, Qwen35Text, Qwen35MoeText),
-    *(GptOss, Gemma3, Gemma3Text, Glm4Moe, DeepseekV3, SmolVLM),
+    *(GptOss, Gemma3, Gemma3Text, Glm4Moe, DeepseekV3, SmolVLM, Qwen3VL),
 ]
 
 

@@ -9,6 +9,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.models.families.base import Source
 from megatron_rl.models.families.qwen3 import Qwen3
 from megatron_rl.models.families.qwen3_moe import expert_flags
+from megatron_rl.models.families.qwen_vision import QwenVision
 from megatron_rl.models.families.wrapper import Wrapper
 from megatron_rl.models.stacked_experts import Stacking
 
@@ -97,4 +98,5 @@ class Qwen35(Wrapper):
     """As released, with a vision tower."""
 
     model_types = ("qwen3_5", "qwen3_5_moe")
+    vision_tower = QwenVision
     language_models = {"qwen3_5_text": Qwen35Text, "qwen3_5_moe_text": Qwen35MoeText}
