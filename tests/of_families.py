@@ -75,6 +75,7 @@ def build_on_meta(result):
     def list_tensors(model, chunks):
         shapes = {}
         for name, tensor in (*chunks[0].named_parameters(), *weights._router_biases(chunks[0])):
+            assert tensor.is_meta or tensor.numel() < 1000, name
             parts = weights.join(model, weights.source_of(model, chunks[0], name), [tensor.detach()])
             shapes |= {name: part.shape for name, part in parts}
         result.write_text(json.dumps(shapes))
@@ -82,6 +83,8 @@ def build_on_meta(result):
         os._exit(0)
 
     def on_meta(*args, build=GPTModel.__init__, **kwargs):
+        # Only so do Megatron's layers leave the device to the context.
+        kwargs["config"].use_cpu_initialization, kwargs["config"].perform_initialization = True, False
         with torch.device("meta"):
             build(*args, **kwargs)
 

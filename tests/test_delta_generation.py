@@ -2,10 +2,11 @@
 
 import functools
 import json
+import shutil
 
 import pytest
 
-from tests import test_architectures
+from tests import test_architectures, test_lag
 from tests.families import folder_of
 from tests.launcher import train, untimed
 from tests.test_architectures import LIVE
@@ -94,9 +95,16 @@ def test_a_turn_does_not_read_its_history_again(out, tmp_path, env):
     assert min(lengths) > 200 and computed(tmp_path / "work") <= sum(lengths) + len(rollouts) * 9 * (15 + 3)
 
 
-def test_a_lagging_run_continues_like_one_that_was_left_alone(out, tmp_path, live):
-    lag = "--train-iters 3 --rl-partial-rollouts --rl-generation-lag 1 --inference-max-requests 6"
-    whole = live(tmp_path / "whole", lag, "--save-interval 2")
-    live(out, lag, "--save-interval 2 --exit-interval 2")
-    assert untimed(live(out, lag, "--save-interval 2")) == untimed(whole)
-    assert_bit_equal(out / "hf" / "iter_0000003", whole.folder / "hf" / "iter_0000003")
+def test_a_run_continues_like_one_that_was_left_alone(out, tmp_path, live):
+    whole = live(tmp_path / "whole", "--save-interval 1")
+    live(out, "--save-interval 1 --exit-interval 1")
+    assert untimed(live(out, "--save-interval 1")) == untimed(whole)
+    assert_bit_equal(out / "hf" / "iter_0000002", whole.folder / "hf" / "iter_0000002")
+
+
+def test_a_response_that_spans_an_update_goes_on_from_the_new_weights_states(out, tmp_path, long_env):
+    model = shutil.copytree(folder_of(FAMILY), tmp_path / "model")
+    (model / "generation_config.json").write_text('{"eos_token_id": [2, 3, 50, 51, 52, 53, 54, 55]}')
+    lag = test_lag.LIVE, test_lag.PARTIAL, test_lag.RECOMPUTE, "--rl-generation-lag 1 --train-iters 4"
+    run = train(out, "--hf-model", model, "--langrl-env-config", long_env, LIVE, *lag)
+    test_lag.assert_sampled_by_the_named_weights(run, model, True)

@@ -20,7 +20,6 @@ from torch import Tensor
 
 from megatron_rl.device import backend
 from megatron_rl.device.attention import AttentionSpec, StepLayout
-from megatron_rl.device.machine import current_device, upload
 from megatron_rl.packing.bins import Bin
 from megatron_rl.packing.layout import Spans
 from megatron_rl.packing.levels import Levels, levels_of
@@ -33,10 +32,9 @@ class BinParams(PackedSeqParams):
     bin: Bin
 
     @functools.cached_property
-    def levels(self) -> Callable[[int], Levels]:
-        """For recurrent layers, given how many earlier tokens their convolution reads. All layers share the answer."""
-        layout = self.bin.layout
-        return functools.cache(lambda history: levels_of(layout, history, upload))
+    def levels(self) -> Callable[[int, Callable[[Tensor], Tensor]], Levels]:
+        """`levels_of` this bin, for recurrent layers. All of them share the answer."""
+        return functools.cache(functools.partial(levels_of, self.bin.layout))
 
 
 @dataclass(kw_only=True)
@@ -84,14 +82,14 @@ class BinCoreAttention(torch.nn.Module):
         """Each head's sink, under Megatron's name for it."""
         if spec.has_sink:
             heads = config.num_attention_heads // pg_collection.tp.size()
-            device = "cpu" if config.use_cpu_initialization else current_device()
+            device = "cpu" if config.use_cpu_initialization else torch.cuda.current_device()
             self.softmax_offset = torch.nn.Parameter(torch.zeros(heads, dtype=config.params_dtype, device=device))
             set_tensor_model_parallel_attributes(self.softmax_offset, True, 0, 1)
 
     def amplify(self, gain: float, columns: slice) -> None:
         """From now on, multiply these columns of every query."""
         if gain != 1:
-            self._gains = torch.ones(self.kernels.spec.head_dim, device=current_device())
+            self._gains = torch.ones(self.kernels.spec.head_dim, device=torch.cuda.current_device())
             self._gains[columns] = gain
 
     def amplified(self, query: Tensor) -> Tensor:

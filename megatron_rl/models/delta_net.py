@@ -60,7 +60,7 @@ class DeltaNet(gdn.GatedDeltaNet):
         assert packed_seq_params is not None
         projected, _ = self.in_proj(hidden_states)
         ensure_params_ready([self.conv1d.weight])  # an overlapped gather would wait for its module to be called
-        output = self._over_bin(projected, packed_seq_params.levels(self.conv_kernel_dim - 1))
+        output = self._over_bin(projected, packed_seq_params.levels(self.conv_kernel_dim - 1, machine.upload))
         return self.out_proj(self._gated(output, projected))
 
     def _over_bin(self, projected: Tensor, levels: Levels) -> Tensor:
