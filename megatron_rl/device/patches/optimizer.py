@@ -50,6 +50,10 @@ def _step_on_the_host(extract: Callable[[object], object]) -> object:
 
 def _build_resumable(build: Callable[..., MegatronOptimizer], *args: object, **kwargs: object) -> MegatronOptimizer:
     optimizer = build(*args, **kwargs)
+    # With adapters on experts alone, the other weights' optimizer is empty on every rank. Megatron could not save it.
+    parts = list(_parts_of(optimizer))
+    if type(optimizer) is ChainedOptimizer and 0 < len(parts) < len(optimizer.chained_optimizers):
+        optimizer = ChainedOptimizer(parts)
     for part in _parts_of(optimizer):
         if "betas" in part.optimizer.defaults and part.config.optimizer == "adam":
             _prepare_adam(part)
@@ -142,17 +146,24 @@ def _load_any_number_of_optimizers(load: Callable[..., None], chain: ChainedOpti
     Megatron stores the parameter groups and the step once for each optimizer, and fails if their number has changed."""
     parts = chain.chained_optimizers
     if isinstance(state, dict) and all(isinstance(part, DistributedOptimizer) for part in parts):
-        state = _regrouped(state, len(parts))
+        state = _regrouped(state, [_is_for_experts(part.optimizer.param_groups) for part in parts])
     load(chain, state)
 
 
-def _regrouped(state: dict, count: int) -> dict:
+def _is_for_experts(groups: list[dict[str, object]]) -> bool:
+    return any(group.get("is_expert_parallel") for group in groups)
+
+
+def _regrouped(state: dict, are_for_experts: list[bool]) -> dict:
     """One optimizer's entries are at the top of `state`, and several optimizers' are under their numbers.
 
     The settings lie as the saving run had them, and the tensors (`param_state`) as this run asked for them.
     """
     saved = [each for each in (state, state.get(0, {}), state.get(1, {})) if "param_state_sharding_type" in each]
-    if len(saved) in (0, count) or count > 2 or saved[0]["param_state_sharding_type"] != "fully_reshardable":
+    count = len(are_for_experts)
+    if not saved or count > 2 or saved[0]["param_state_sharding_type"] != "fully_reshardable":
+        return state
+    if [_is_for_experts(each["optimizer"]["param_groups"]) for each in saved] == are_for_experts:
         return state
     groups = [group for each in saved for group in each["optimizer"]["param_groups"]]
 
