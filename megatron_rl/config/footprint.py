@@ -45,7 +45,10 @@ def estimate(flags: Flags, generation: Flags | None, models: Models, total: int)
     """`generation` has the arguments of a separate model for that, if there is one. The GPU has `total` bytes."""
     dense, experts = _parameters(flags)
     weights, gradients, optimizer = _itemsize(flags) * (dense + experts), 0.0, 0.0
-    if models.trains and not flags.rl_lora_rank:
+    if flags.rl_lora_rank:
+        dense, experts = 0.0, _expert_adapters(flags)  # the others are too small to count
+        weights += _itemsize(flags) * experts
+    if models.trains:
         gradients = 4 * (dense + experts)
         if flags.use_distributed_optimizer:
             dense /= count_replicas(flags) * flags.context_parallel_size
@@ -88,6 +91,15 @@ def _parameters(flags: Flags) -> tuple[float, float]:
     dense = hidden * ((attention + matrices * units) / stages + embeddings) / flags.tensor_model_parallel_size
     experts = sparse * (flags.num_experts or 0) * matrices * hidden * _expert_units(flags)
     return dense, experts / stages / _expert_ranks(flags)
+
+
+def _expert_adapters(flags: Flags) -> float:
+    """Their parameters, which tensor parallelism does not cut."""
+    if "experts" not in (flags.rl_lora_targets or ()):
+        return 0.0
+    each = flags.rl_lora_rank * (2 * flags.hidden_size + (3 if _is_gated(flags) else 2) * _expert_units(flags))
+    ranks = flags.expert_model_parallel_size * flags.pipeline_model_parallel_size
+    return _expert_layers(flags) * flags.num_experts * each / ranks
 
 
 def _activations(flags: Flags) -> float:

@@ -6,9 +6,10 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from megatron_rl.config.flags import Flags, first_obstacle
+from megatron_rl.config.lora_targets import resolve_targets
 from megatron_rl.config.start import Start
-from megatron_rl.errors import UserError, suggestion
-from megatron_rl.models.lora import Lora
+from megatron_rl.errors import UserError
+from megatron_rl.models.lora import EXPERTS, Lora
 from megatron_rl.storage.state import Identity
 
 _OTHERS = ["rl_lora_alpha", "rl_lora_dropout", "rl_lora_targets", "rl_lora_export"]
@@ -42,16 +43,12 @@ def resolve_lora(flags: Flags, start: Start) -> Flags:
         flags = flags.with_values(rl_lora_alpha=2.0 * flags.rl_lora_rank)
     if flags.rl_lora_rank < 1 or not 0 < flags.rl_lora_alpha < math.inf or not 0 <= flags.rl_lora_dropout < 1:
         raise UserError("--rl-lora-rank and --rl-lora-alpha must be positive, and --rl-lora-dropout from 0 to below 1")
-    family = start.huggingface.family
-    known = family.lora_targets()
-    targets = [name for word in flags.rl_lora_targets or ["all-linear"] for name in word.split(",") if name]
-    if name := next((name for name in targets if name not in (*known, "all-linear")), None):
-        is_in_experts = flags.num_experts and name in family.linear_modules("mlp")
-        remedy = "experts take no adapters" if is_in_experts else suggestion(name, known)
-        raise UserError(f"--rl-lora-targets has {name!r}, which is not supported on this model; {remedy}")
-    flags = flags.with_values(
-        rl_lora_targets=[name for name in known if not targets or {name, "all-linear"} & set(targets)]
-    )
+    saved = start.state.identity.architecture.get("rl_lora_targets") if start.state else None
+    flags = flags.with_values(rl_lora_targets=resolve_targets(flags, start.huggingface.family, saved or ()))
+    if flags.rl_lora_dropout and EXPERTS in flags.rl_lora_targets:
+        raise UserError(f"peft could not load adapters on {EXPERTS} that have --rl-lora-dropout; remove one of the two")
+    if flags.rl_lora_targets == [EXPERTS] and flags.overlap_param_gather_with_optimizer_step:
+        raise UserError(f"--overlap-param-gather-with-optimizer-step needs adapters outside the {EXPERTS}; remove it")
     if flags.rl_lora_dropout and not flags.skip_train:
         flags.warn(
             "--rl-lora-dropout adds noise to the trainer's log-probs, and so to ratios, corrections and the mismatch"

@@ -48,7 +48,7 @@ _LORA = {
     "--rl-lora-rank N": "train only low-rank adapters, of this rank",
     "--rl-lora-alpha A": "they are scaled by A / rank (default: twice the rank)",
     "--rl-lora-dropout P": "on their inputs (default: 0)",
-    "--rl-lora-targets NAME...": "Hugging Face modules, such as q_proj v_proj (default: all-linear)",
+    "--rl-lora-targets NAME...": "Hugging Face modules, such as q_proj v_proj experts (default: all-linear)",
     "--rl-lora-export adapter|merged": "export an adapter for peft (default), or whole weights",
 }
 _SERVERS = {

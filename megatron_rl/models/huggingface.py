@@ -193,7 +193,7 @@ class HuggingFaceModel:
     def adapter(self) -> StartingAdapter | None:
         if self.files.path(ADAPTER_CONFIG) is None:
             return None
-        return StartingAdapter(self.files, self._root, {*self._weights.places, self._embedding, HEAD})
+        return StartingAdapter(self.files, self._storage, {*self._weights.places, self._embedding, HEAD})
 
     @functools.cached_property
     def _weights(self) -> WeightFiles:
@@ -201,9 +201,12 @@ class HuggingFaceModel:
         return self._weight_files(self.files.base, *([named] if named else IN_TRANSFORMERS_ORDER))
 
     def _weight_files(self, files: ModelFiles, *candidates: str) -> WeightFiles:
+        return WeightFiles(files, candidates, self._storage)
+
+    @property
+    def _storage(self) -> Storage:
         family, experts = self.family, self.flags.get("num_experts") or 0
-        storage = Storage(self._root, family.tensor_name, experts, family.stacking or Stacking(), self.quantisation)
-        return WeightFiles(files, candidates, storage)
+        return Storage(self._root, family.tensor_name, experts, family.stacking or Stacking(), self.quantisation)
 
     def _tie(self, is_tied: bool) -> None:
         if self.flags[_UNTIED] == is_tied:

@@ -142,20 +142,26 @@ class LatentAttention(MegatronModule):
         context.append_key_value_cache(layer, torch.cat([latent, shared_key], dim=-1), None)
         cache, _, table = context.key_value_cache(layer)
 
-        by_head = self._up_projection().view(query.shape[1], -1, config.kv_lora_rank)
-        for_keys, for_values = by_head.split([config.qk_head_dim, config.v_head_dim], dim=1)
+        weight = self.linear_kv_up_proj.weight
+        for_keys, for_values = self._by_head(weight.dequantize() if is_float8tensor(weight) else weight)
         plain, rotated = self.core_attention.amplified(query).split(
             [config.qk_head_dim, config.qk_pos_emb_head_dim], -1
         )
-        query = torch.cat([torch.einsum("thk,hkl->thl", plain, for_keys), rotated], dim=-1)
-        attended = self.kernels.over_latents(query, cache, step_layout(context, table))
-        output = torch.einsum("thl,hvl->thv", attended, for_values).reshape(len(query), 1, -1)
+        lowered = torch.einsum("thk,hkl->thl", plain, for_keys)
+        if is_adapted := hasattr(weight, "adapter_factors"):  # beside the weight, as their sum would be a copy a step
+            down, up, scale = weight.adapter_factors()
+            down, (up_to_keys, up_to_values) = scale * down, self._by_head(up)
+            lowered = lowered + torch.einsum("thk,hkr->thr", plain, up_to_keys) @ down
+        attended = self.kernels.over_latents(torch.cat([lowered, rotated], dim=-1), cache, step_layout(context, table))
+        output = torch.einsum("thl,hvl->thv", attended, for_values)
+        if is_adapted:
+            output = output + torch.einsum("thr,hvr->thv", F.linear(attended, down), up_to_values)
+        output = output.reshape(len(query), 1, -1)
         if is_using_quantization_scales(config):  # padding rows would enter the next layer's scale
             context.zero_padding_tokens(output)
         return output
 
-    def _up_projection(self) -> Tensor:
-        weight = self.linear_kv_up_proj.weight
-        if hasattr(weight, "adapter_change"):
-            return (weight + weight.adapter_change()).to(weight.dtype)
-        return weight.dequantize() if is_float8tensor(weight) else weight
+    def _by_head(self, rows: Tensor) -> tuple[Tensor, ...]:
+        """The up-projection's rows for each head's keys, and those for its values."""
+        sizes = [self.config.qk_head_dim, self.config.v_head_dim]
+        return rows.unflatten(0, (-1, sum(sizes))).split(sizes, dim=1)

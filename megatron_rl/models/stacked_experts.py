@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -32,6 +32,13 @@ def slots_in(stacked: str, experts: int) -> dict[str, Slot]:
         for expert in range(experts)
         for part, half in halves.items()
     }
+
+
+def stacked_name(weights: Sequence[str]) -> str:
+    """Of the tensor that has these of one expert: those of its gate and up projections, or a single one."""
+    found = _SINGLE.fullmatch(weights[0])
+    assert found is not None, weights
+    return f"{found[1]}.{'gate_up_proj' if len(weights) == 2 else found[2]}"
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,7 @@ from torch import Tensor
 
 from megatron_rl.digests import digest
 from megatron_rl.errors import UserError
+from megatron_rl.models import peft_experts
 from megatron_rl.models.model_files import ADAPTER_CONFIG, ModelFiles
 from megatron_rl.models.quantised_files import Quantisation, dequantised, pair_with_scales
 from megatron_rl.models.stacked_experts import Slot, Stacking, slots_in
@@ -26,7 +27,7 @@ _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _ADAPTER_NAME = re.compile(
     r"(.+?)(?:\.base_layer)?\.(weight|bias|lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector)"
 )
-_NOT_A_SUM = ("alora_invocation_tokens", "layer_replication", "target_parameters", "use_qalora", "arrow_config")
+_NOT_A_SUM = ("alora_invocation_tokens", "layer_replication", "use_qalora", "arrow_config")
 _CHANGES_THE_BASE = re.compile("pissa|olora|corda|loftq|lora_ga")
 
 
@@ -154,9 +155,9 @@ class WeightFiles:
 class StartingAdapter:
     """A LoRA adapter that comes with the starting model. It is merged into each tensor as that is read."""
 
-    def __init__(self, files: ModelFiles, root: str, tensors: Collection[str]) -> None:
-        """`tensors` are the names of the model's own, and `root` is what they start with."""
-        self._files, self._config = files, files.json(ADAPTER_CONFIG) or {}
+    def __init__(self, files: ModelFiles, storage: Storage, tensors: Collection[str]) -> None:
+        """`tensors` are the names of the model's own."""
+        self._files, self._config, self._storage = files, files.json(ADAPTER_CONFIG) or {}, storage
         if (kind := self._config.get("peft_type")) != "LORA":
             raise self._refusal(f"is of type {kind}")
         if key := next(filter(self._config.get, _NOT_A_SUM), None):
@@ -170,18 +171,59 @@ class StartingAdapter:
             )
         self._parts: dict[str, dict[str, str]] = {}
         """By module, the stored name of each of its parts."""
-        for stored in self._weights.places:
-            found = _ADAPTER_NAME.fullmatch(re.sub(r"^model\.", root, stored.removeprefix("base_model.model.")))
+        in_the_model = (
+            re.sub(r"^model\.", storage.root, each.removeprefix("base_model.model.")) for each in self._weights.places
+        )
+        names = dict(zip(in_the_model, self._weights.places, strict=True))
+        self._slots: dict[str, tuple[str, Slot]] = {}
+        """By the name of an expert's weight, that of the stacked tensor that has an adapter, and its place there."""
+        self._stacked_parts = functools.lru_cache(2)(self._read_parts)  # a layer's experts are read one after another
+        self._take_stacked(names, tensors)
+        for name, stored in names.items():
+            found = _ADAPTER_NAME.fullmatch(name)
             if found is None or f"{found[1]}.{'bias' if found[2] == 'bias' else 'weight'}" not in tensors:
                 raise self._refusal(f"has {stored}")
             self._parts.setdefault(found[1], {})[found[2]] = stored
+
+    def _take_stacked(self, names: dict[str, str], tensors: Collection[str]) -> None:
+        """Moves the adapters of stacked experts out of `names`, which has the stored name of each part."""
+        targets = self._config.get("target_parameters") or ()
+        if other := next((each for each in targets if not peft_experts.TARGET.fullmatch(each)), None):
+            raise self._refusal(f"has {other} in its target_parameters")
+        endings = tuple("." + re.sub(r"^model\.", self._storage.root, each) for each in targets)
+        for experts in {
+            name.removesuffix(".lora_A.weight") for name in names if name.endswith(".experts.lora_A.weight")
+        }:
+            first = "gate_up_proj" if f"{experts}.0.gate_proj.weight" in tensors else "up_proj"
+            chosen = [f"{experts}.{part}" for part in (first, "down_proj") if f".{experts}.{part}".endswith(endings)]
+            for stacked, wrapper in peft_experts.wrappers(experts, chosen).items():
+                slots = slots_in(stacked, self._storage.experts)
+                parts = [part for part in ("lora_A.weight", "lora_B.weight") if f"{wrapper}.{part}" in names]
+                if slots and all(name in tensors for name in slots):
+                    self._parts[stacked] = {part: names.pop(f"{wrapper}.{part}") for part in parts}
+                    self._slots |= {name: (stacked, slot) for name, slot in slots.items()}
+
+    def _read_parts(self, module: str) -> dict[str, Tensor]:
+        return {part: self._weights.tensor(stored).float() for part, stored in self._parts.get(module, {}).items()}
+
+    def _apply_to_expert(self, name: str, base: Tensor) -> Tensor:
+        stacked, slot = self._slots[name]
+        parts, stacking = self._stacked_parts(stacked), replace(self._storage.stacking, is_transposed=False)
+        try:
+            pair = parts["lora_A.weight"], parts["lora_B.weight"]
+            down, up = peft_experts.of_one_expert(*pair, slot.expert, self._storage.experts)
+            return base.float() + self._scale(stacked, len(down)) * stacking.take(up, slot.half) @ down
+        except (KeyError, RuntimeError):
+            raise self._misfit(name) from None
 
     def changes(self, name: str) -> bool:
         return name.rpartition(".")[0] in self._parts
 
     def apply(self, name: str, base: Tensor) -> Tensor:
+        if name in self._slots:
+            return self._apply_to_expert(name, base)
         module, _, kind = name.rpartition(".")
-        parts = {part: self._weights.tensor(stored).float() for part, stored in self._parts.get(module, {}).items()}
+        parts = self._read_parts(module)
         weight = parts.get(kind, base)  # a module that was trained whole
         down, up = (parts.get(f"lora_{x}.weight", parts.get(f"lora_embedding_{x}")) for x in "AB")
         if kind != "weight" or (down is None and up is None):
@@ -191,7 +233,7 @@ class StartingAdapter:
             is_embedding = "lora_embedding_A" in parts
             merged = (weight.T if is_embedding else weight).float() + self._scale(module, len(down)) * up @ down
         except (AssertionError, RuntimeError):
-            raise UserError(f"the adapter in {self._files.name} does not fit {name}; it is another model's") from None
+            raise self._misfit(name) from None
         if (magnitude := parts.get("lora_magnitude_vector")) is not None:  # DoRA
             merged = merged * (magnitude.flatten() / torch.linalg.norm(merged, dim=1))[:, None]
         return merged.T if is_embedding else merged
@@ -204,6 +246,9 @@ class StartingAdapter:
         own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
         alpha = next(own, self._config.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
+
+    def _misfit(self, name: str) -> UserError:
+        return UserError(f"the adapter in {self._files.name} does not fit {name}; it is another model's")
 
     def _refusal(self, cause: str) -> UserError:
         return UserError(

@@ -50,7 +50,7 @@ class _Refittable(torch.nn.ModuleList):
                 if module not in covered and next(module.parameters(recurse=False), None) is not None:
                     covered.update(module.modules())
                     pattern, numbers = whole_model_name(chunk, name)
-                    yield pattern.format(*numbers), module, chunk.pg_collection
+                    yield pattern.format(*numbers), module, getattr(module, "refit_groups", chunk.pg_collection)
 
 
 def _choose_collectives(config: TransformerConfig, groups: ProcessGroupCollection) -> bool:

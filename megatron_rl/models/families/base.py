@@ -50,6 +50,8 @@ class Family(abc.ABC):
     vision_tower: type[VisionTower] | None = None
     stacking: Stacking | None = None
     """Set if its releases keep a layer's experts in one tensor. Exports then do so too."""
+    adapts_mlps_beside_experts = False
+    """Whether LoRA's `all-linear` takes in the dense MLPs and shared experts of a model with experts."""
     fixed: Mapping[str, object] = {}
     """Config keys that change the arithmetic, each with the one value that is implemented."""
 
@@ -112,9 +114,9 @@ class Family(abc.ABC):
         return chunks
 
     def lora_targets(self) -> list[str]:
-        """The short names of the modules that can take adapters. In a model with experts, only attention's can."""
-        attention = self.linear_modules("self_attention")
-        return attention if self.flags()["num_experts"] else attention + self.linear_modules("mlp")
+        """The short names of the modules that `all-linear` stands for. The routed experts are never among them."""
+        has_mlps = self.adapts_mlps_beside_experts or not self.flags()["num_experts"]
+        return self.linear_modules("self_attention") + (self.linear_modules("mlp") if has_mlps else [])
 
     def tensor_name(self, stored: str) -> str:
         """What `tensors` calls one that has this name in the files. An export keeps the files' names."""

@@ -21,6 +21,7 @@ class Glm4Moe(Llama):
         "sliding_window": None,
     }
     has_partial_rope = True
+    adapts_mlps_beside_experts = True
 
     def flags(self) -> dict[str, object]:
         return super().flags() | {"qk_layernorm": getattr(self.config, "use_qk_norm", False), **self._expert_flags()}

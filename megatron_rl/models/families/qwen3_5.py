@@ -75,6 +75,7 @@ class Qwen35MoeText(Qwen35Text):
         "norm_topk_prob": True,
     }
     stacking: Stacking | None = Stacking()
+    adapts_mlps_beside_experts = True
 
     def flags(self) -> dict[str, object]:
         shared = self.config.shared_expert_intermediate_size

@@ -49,5 +49,8 @@ class Wrapper(Family):
     def adapt(self, chunks: list["GPTModel"]) -> list["GPTModel"]:
         return self.language.adapt(chunks)
 
+    def lora_targets(self) -> list[str]:
+        return self.language.lora_targets()
+
     def carries(self, name: str) -> bool:
         return not name.startswith((self.language_root, "lm_head."))
