@@ -65,6 +65,13 @@ def test_vllm_gets_experts_stacked_as_in_the_files(out, long_env, serve):
     assert_sampler_agrees(run, folder_of("gpt_oss"))
 
 
+class OnMeta(torch.overrides.TorchFunctionMode):
+    """Unlike `torch.device("meta")`, it also holds where Megatron names a device."""
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        return func(*args, **(kwargs or {}) | ({"device": "meta"} if func.__name__ in ("empty", "zeros") else {}))
+
+
 def build_on_meta(result):
     """In place of loading the weights, lists each tensor that would be read, with the shape that it must have."""
     from megatron.core.models.gpt import GPTModel
@@ -75,7 +82,7 @@ def build_on_meta(result):
     def list_tensors(model, chunks):
         shapes = {}
         for name, tensor in (*chunks[0].named_parameters(), *weights._router_biases(chunks[0])):
-            assert tensor.is_meta or tensor.numel() < 1000, name
+            assert tensor.is_meta or tensor.ndim == 1, name
             parts = weights.join(model, weights.source_of(model, chunks[0], name), [tensor.detach()])
             shapes |= {name: part.shape for name, part in parts}
         result.write_text(json.dumps(shapes))
@@ -83,9 +90,7 @@ def build_on_meta(result):
         os._exit(0)
 
     def on_meta(*args, build=GPTModel.__init__, **kwargs):
-        # Only so do Megatron's layers leave the device to the context.
-        kwargs["config"].use_cpu_initialization, kwargs["config"].perform_initialization = True, False
-        with torch.device("meta"):
+        with OnMeta():
             build(*args, **kwargs)
 
     GPTModel.__init__, models.load_weights = on_meta, list_tensors
