@@ -15,6 +15,7 @@ from megatron_rl.storage.checkpoints import STATE
 from megatron_rl.storage.state import RunState
 from tests import gpu_on_cpu, optimised_on_cpu, tiny
 from tests.launcher import train, write_lines
+from tests.published import config_of
 from tests.test_examples import EXAMPLES, EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B, architecture_only
 from tests.test_graphs import GRAPHS, LIVE, assert_same_run
 
@@ -22,8 +23,10 @@ CONFIGS = {
     "qwen3-8b.sh": {"model_type": "qwen3", **QWEN3, **QWEN3_8B},
     "qwen3-30b-a3b.sh": {"model_type": "qwen3_moe", **QWEN3, **QWEN3_30B, **EXPERTS},
     "oreal/oreal-7b.sh": QWEN2_7B,
+    **{f"{name.lower()}.sh": config_of(name).to_dict() for name in ("Qwen3.5-9B", "Qwen3.5-35B-A3B", "gpt-oss-20b")},
 }
 RANKS = {"qwen3-8b.sh": 8, "qwen3-30b-a3b.sh": 32, "oreal/oreal-7b.sh": 32}
+RANKS |= {"qwen3.5-9b.sh": 8, "qwen3.5-35b-a3b.sh": 32, "gpt-oss-20b.sh": 16}
 
 
 def node(path, gpu_gb, host_gb):

@@ -88,7 +88,7 @@ def _features() -> Iterator[tuple[str, str]]:
     if not machine.has_gpu():
         yield "need a GPU", "Transformer Engine, FP8, CUDA graphs, flash-attn and unified memory"
         return
-    from megatron_rl.device import mamba  # it imports Megatron
+    from megatron_rl.device import delta_rule, mamba  # they import Megatron
 
     flash = ", ".join(map(str, kernel_choice.flash_versions()))
     saver = "keeps CUDA graphs while the KV cache or weights are away; run: pip install torch_memory_saver"
@@ -98,4 +98,5 @@ def _features() -> Iterator[tuple[str, str]]:
         yield f"FP8 {recipe}", transformer_engine.fp8_lack(recipe) or "ready"
     yield "flash-attn", f"ready: {flash}" if flash else "optional; run: pip install --no-build-isolation flash-attn"
     yield "a hybrid model", mamba.lack() or "ready"
+    yield "gated delta layers", delta_rule.fla_lack() or "ready"
     yield "torch_memory_saver", "ready" if find_spec("torch_memory_saver") else saver
