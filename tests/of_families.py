@@ -31,7 +31,12 @@ def layouts_of(family):
     ]
 
 
-@pytest.mark.parametrize(("family", "layout"), [each for family in FAMILIES for each in layouts_of(family)])
+ACROSS = f"{TP2} {EP2} --expert-tensor-parallel-size 1"  # tensor-parallel ranks then hold different experts
+LAYOUTS = [each for family in FAMILIES for each in layouts_of(family)]
+LAYOUTS += [pytest.param(family, ACROSS, id=f"{family}: TP EP") for family in ("qwen3_5_moe", "gpt_oss", "deepseek_v3")]
+
+
+@pytest.mark.parametrize(("family", "layout"), LAYOUTS)
 def test_gradients_under_layouts(out, forked, family, layout):
     assert_true_gradients(out, family, forked, layout, SMALL_VOCABULARY, ranks=4)
 

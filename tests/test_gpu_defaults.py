@@ -87,12 +87,16 @@ ROOMY = {"kv_cache_management_mode": "recompute", "frees_gradients": True, "offl
             | {"moe_permute_fusion": True, "moe_router_dtype": "fp32"},
         ),
         ("oreal/oreal-7b.sh", {"graphs": True, "recompute_granularity": "full", "rl_inference_layers": "training"}),
+        ("qwen3.5-9b.sh", {"graphs": True, "recompute_granularity": None, "rl_inference_layers": "training"}),
+        ("qwen3.5-35b-a3b.sh", {"graphs": True, "recompute_granularity": "full", "rl_inference_layers": "training"}),
+        ("gpt-oss-20b.sh", {"graphs": True, "recompute_granularity": "full", "rl_inference_layers": "training"}),
     ],
 )
 def test_the_recipes_get_the_fast_settings(dry_run, recipe, expected):
     out, chosen = dry_run(recipe)
     assert {name: chosen[name] for name in expected} == expected
-    assert out.count("\ndefault ") == ("oreal" in recipe) and f"bins of {chosen['seq_length']} tokens" in out
+    assert out.count("\ndefault ") == (expected["rl_inference_layers"] == "training")
+    assert f"bins of {chosen['seq_length']} tokens" in out
 
 
 @pytest.mark.parametrize("recipe", ["qwen3-8b.sh", "qwen3-30b-a3b.sh"])

@@ -21,6 +21,8 @@ class BinMoELayer(MoELayer):
             # A local expert adds its last bias in place to a view that autograd protects, and would raise.
             for expert in getattr(self.experts, "local_experts", ()):
                 expert.linear_fc2.register_forward_hook(lambda _, inputs, result: (result[0].clone(), result[1]))
+                # Megatron would sum its gradient over attention's tensor ranks, which hold copies or other experts.
+                expert.linear_fc2.bias.sequence_parallel = False
 
     def forward(
         self, hidden_states: Tensor, packed_seq_params: BinParams | None = None, **kwargs: object
