@@ -8,6 +8,7 @@ GSM8K ?= $(wildcard ../shared/data/gsm8k_train_first2000.jsonl)
 CHECKS ?= defaults,gradients,sampler,learning,graphs,fp8,offload,training-graphs
 GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages graphs kernels sampler_kernel decoding_kernels \
 	delta_kernel gpu_architectures gpu_attention gpu_flags gpu_defaults inference_layers budget offload)
+OF_FAMILIES := $(patsubst %,tests/test_%.py,architectures delta_generation lora_layers qwen_images)
 WITH_TRANSFORMERS := $(patsubst %,tests/test_%.py,model_folders prompts as_trained families lora formats) tests/with_mistral_common.py
 
 .PHONY: setup quickstart test test-gpu-code test-plain-kernels test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
@@ -23,7 +24,7 @@ quickstart: setup
 	@PATH="$(CURDIR)/$(BIN):$$PATH" examples/quickstart/train.sh --rl-output-dir $(OUT) --seed $(SEED)
 
 test: setup
-	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(GPU_CODE))
+	$(BIN)/pytest --numprocesses 2 --dist loadfile $(addprefix --ignore ,$(GPU_CODE) $(OF_FAMILIES))
 
 # The GPU's code, as far as a CPU can check it.
 test-gpu-code: .venv/fla/ready
@@ -33,10 +34,10 @@ test-gpu-code: .venv/fla/ready
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --no-deps --target .venv/fla fla-core==0.6.2
 	@touch $@
 
-# Each model family under parallel layouts and at its published size.
+# Each model family against transformers: on one rank, under parallel layouts, with LoRA and images, and at its published size.
 .PHONY: test-families
 test-families: setup
-	$(BIN)/pytest --numprocesses 2 tests/of_families.py
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/of_families.py $(OF_FAMILIES)
 
 # Sampling, generation and the parallel layouts without the CPU's C++ kernels, so that a layer decodes through Megatron's
 # code, as on a GPU. The first file checks that they are off.

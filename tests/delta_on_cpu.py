@@ -59,7 +59,9 @@ def _chunk_rule(q, k, v, *, g, beta, initial_state, output_final_state, use_qk_l
 
 def with_fla():
     """Training takes flash-linear-attention's branch, in float32 too."""
+    from megatron_rl.device import delta_rule
     from megatron_rl.models import delta_net
 
     sys.modules["fla.ops.gated_delta_rule"] = types.SimpleNamespace(chunk_gated_delta_rule=_chunk_rule)
+    delta_rule.fla_lack = lambda: None
     delta_net.trains_by_fla = lambda *args: True

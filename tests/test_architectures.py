@@ -2,13 +2,17 @@
 
 import functools
 import json
+import shutil
+import sys
+import types
 
+import peft
 import pytest
 import torch
 import transformers
 from safetensors.torch import save_file
 
-from megatron_rl.device import delta_rule
+from megatron_rl.device import delta_rule, machine
 from megatron_rl.errors import UserError
 from megatron_rl.models.huggingface import HuggingFaceModel
 from tests import delta_on_cpu, families, oracle, tiny
@@ -98,14 +102,58 @@ def test_the_scan_by_chunks_is_the_rule(length):
 @pytest.mark.parametrize(("family", "ranks", "layout"), [("qwen3_5_moe", 2, EP2), ("gemma3", 1, "")])
 def test_an_export_keeps_a_releases_names_and_untrained_parts(out, tmp_path, recorded, family, ranks, layout):
     model = families.as_released(tmp_path / "model", family)
+    (model / "preprocessor_config.json").write_text("{}")
     train(out, "--hf-model", model, "--rl-replay-rollouts", recorded, UNCHANGED, layout, ranks=ranks)
     command(tmp_path / "converted", "export", out, tmp_path / "converted")
     for folder in (out / "hf" / "iter_0000001", tmp_path / "converted"):
         assert_bit_equal(folder, model)
+        assert (folder / "preprocessor_config.json").exists()
     loaded, report = transformers.AutoModelForImageTextToText.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()) and type(loaded).__name__.endswith("ForConditionalGeneration")
     tokens = torch.arange(4, 40)[None]
     torch.testing.assert_close(loaded(tokens).logits, oracle.load(folder_of(family))(tokens).logits)
+
+
+def test_an_adapter_of_the_language_model_alone_is_merged_into_the_release(tmp_path):
+    release = families.as_released(tmp_path / "model", "qwen3_5")
+    own = {"model.layers.3.self_attn.q_proj": 3}
+    config = peft.LoraConfig(target_modules=["q_proj", "in_proj_z"], alpha_pattern=own, init_lora_weights=False)
+    adapted = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(release), config)
+    adapted.save_pretrained(release)
+    model = HuggingFaceModel(str(release))
+    for name, expected in adapted.merge_and_unload().model.state_dict().items():
+        torch.testing.assert_close(model.tensor(f"model.language_model.{name}"), expected)
+
+
+def test_a_special_token_beyond_the_vocabulary_is_refused_only_in_a_text(out, tmp_path):
+    """As in Gemma 3 1B."""
+    model, env = shutil.copytree(folder_of("gemma3"), tmp_path / "model"), tiny.make_coin_environment(tmp_path)
+    tokenizer, flags = tiny.make_tokenizer(), ("--hf-model", model, "--langrl-env-config", env, LIVE)
+    tokenizer.add_tokens(["<image_soft_token>"], special_tokens=True)
+    tokenizer.save_pretrained(model)
+    assert len(tokenizer) == tiny.VOCAB + 1 and train(out, *flags, "--train-iters 1").steps
+    tiny.write_lines(env.with_name("train.jsonl"), [{"prompt": "a <image_soft_token>", "answer": 0}] * 4)
+    assert_refused(train(tmp_path / "marked", *flags, check=False), "lacks the tokenizer's <image_soft_token>")
+    tokenizer.add_tokens(["ordinary"])
+    tokenizer.save_pretrained(model)
+    assert_refused(train(tmp_path / "other", *flags, check=False), "use the model's own tokenizer")
+
+
+@pytest.mark.parametrize(
+    ("fla", "triton", "generation", "words"),
+    [
+        ("0.4.2", "3.9.0", 8, ">=0.6"),
+        ("0.6.2", "3.6.0", 9, "tilelang"),
+        ("0.6.2", "3.7.1", 9, ""),
+        ("0.6.2", "3.6", 8, ""),
+    ],
+)
+def test_kernels_that_would_give_wrong_gradients_are_not_used(monkeypatch, fla, triton, generation, words):
+    for name, version in {"fla": fla, "fla.ops.gated_delta_rule": None, "triton": triton}.items():
+        monkeypatch.setitem(sys.modules, name, types.SimpleNamespace(__version__=version))
+    monkeypatch.setattr(machine, "capability", lambda: (generation, 0))
+    lack = delta_rule.fla_lack.__wrapped__()
+    assert words in lack if words else lack is None
 
 
 def test_kimis_config_as_released_and_its_layer_for_further_tokens(out, tmp_path, recorded):
@@ -126,6 +174,7 @@ def test_kimis_config_as_released_and_its_layer_for_further_tokens(out, tmp_path
         ("qwen3_5", "attn_output_gate", False),
         ("qwen3_5", "layer_types", ["sliding_attention"] * 4),
         ("qwen3_5", "attention_bias", True),
+        ("qwen3_5", "output_gate_type", "sigmoid"),
         ("qwen3_5_moe", "mlp_only_layers", [0]),
         ("gpt_oss", "swiglu_alpha", 1.0),
         ("gpt_oss", "layer_types", ["chunked_attention"] * 4),

@@ -65,6 +65,12 @@ def _resolve_latent_attention(flags: Flags) -> Flags:
         raise UserError(
             f"Megatron keeps latents in blocks of {_LATENT_BLOCK} tokens; remove {flags.given[_BLOCK_SIZE]}"
         )
+    has_server = flags.rl_generator == "vllm" or flags.rl_reference_url
+    if has_server and flags.layernorm_epsilon != flags.attention_latent_norm_epsilon:
+        flags.warn(
+            f"vLLM norms latents with an epsilon of {flags.layernorm_epsilon}, where this run, like transformers, uses "
+            f"{flags.attention_latent_norm_epsilon}; their log-probs will differ a little more"
+        )
     flags.no_effect(["flash_attention_version"], "on latent attention, which generates by this package's kernel")
     return flags.with_values(**{_BLOCK_SIZE: _LATENT_BLOCK})
 

@@ -58,7 +58,7 @@ def resolve_vocabulary(flags: Flags, tokenizer: PromptTokenizer | None) -> Flags
         flags = flags.with_values(save_tokenizer_assets=False)
     elif not flags.vocab_size:
         flags = flags.with_values(vocab_size=tokenizer.vocab_size)
-    elif tokenizer.vocab_size > flags.vocab_size:
+    elif not tokenizer.limit_to(flags.vocab_size):
         raise UserError(
             f"the tokenizer has {tokenizer.vocab_size} tokens and the model only {flags.vocab_size}; "
             "use the model's own tokenizer"

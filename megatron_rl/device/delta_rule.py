@@ -6,17 +6,22 @@ state holds for k_t. The output is state_tᵀ q_t / √(key size). Queries and k
 
 import functools
 import importlib
+from importlib.util import find_spec
 from types import ModuleType
 
 import torch
 import torch.nn.functional as F
 from megatron.core.jit import jit_fuser
+from packaging.version import Version
 from torch import Tensor
 
+from megatron_rl.device import machine
 from megatron_rl.packing.levels import Level
 
 _CHUNK = 64
 _NORM_EPSILON = 1e-6
+_OLDEST_FLA = Version("0.6")
+"""Where Triton miscompiles its backward pass, 0.4 gives wrong gradients without a word."""
 
 
 @functools.cache
@@ -25,6 +30,14 @@ def fla_lack() -> str | None:
         _fla()
     except (ImportError, RuntimeError) as error:
         return f"flash-linear-attention cannot be imported ({error!s:.100}); run: pip install flash-linear-attention"
+    if Version(version := importlib.import_module("fla").__version__) < _OLDEST_FLA:
+        return f"flash-linear-attention is {version}; run: pip install 'flash-linear-attention>={_OLDEST_FLA}'"
+    triton = Version(importlib.import_module("triton").__version__)
+    is_miscompiled = machine.capability()[0] == 9 and Version("3.4") <= triton < Version("3.7.1")
+    if is_miscompiled and find_spec("tilelang") is None:
+        return (
+            f"Triton {triton} miscompiles flash-linear-attention's backward pass on this GPU; run: pip install tilelang"
+        )
     return None
 
 

@@ -115,9 +115,10 @@ class HuggingFaceModel:
     @functools.cached_property
     def companion_files(self) -> dict[str, bytes]:
         """What an export carries along: the tokenizer, processor, generation config and the config's own code."""
-        generation = {GENERATION_CONFIG: path.read_bytes()} if (path := self.file(GENERATION_CONFIG)) else {}
+        names = [GENERATION_CONFIG, *self.family.companions]
+        copied = {name: path.read_bytes() for name in names if (path := self.file(name))}
         processor = self.vision.processor_files() if self.vision else {}
-        return generation | self.files.tokenizer_contents() | self.files.base.code(CONFIG) | processor
+        return copied | self.files.tokenizer_contents() | self.files.base.code(CONFIG) | processor
 
     def check_flags(self, known: Collection[str]) -> None:
         """Megatron would pass over an argument that a family has misspelled."""

@@ -23,6 +23,8 @@ class Rope(NamedTuple):
 def kind_of(parameters: dict[str, object]) -> str:
     if (kind := str(parameters.get("rope_type", "default"))) not in _KINDS:
         raise UserError(f"it scales RoPE by {kind}; use a model whose rope_type is one of {', '.join(_KINDS)}")
+    if parameters.get("llama_4_scaling_beta"):
+        raise UserError("it sets llama_4_scaling_beta, which is not implemented; use a model without it")
     return kind
 
 

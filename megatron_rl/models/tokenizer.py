@@ -52,6 +52,20 @@ class PromptTokenizer:
         self.bos = self._huggingface.bos_token_id if self._huggingface is not None else _megatron_bos(tokenizer)
         self.response_template: dict[str, Any] | None = getattr(self._huggingface, "response_template", None)
 
+    def limit_to(self, size: int) -> bool:
+        """Leaves out tokens from `size` on, if all are special ones. Gemma 3 1B has no row for its mark for images."""
+        added = {} if self._huggingface is None else self._huggingface.added_tokens_decoder
+        if not all(token in added and added[token].special for token in range(size, self.vocab_size)):
+            return False
+        self.vocab_size = min(size, self.vocab_size)
+        return True
+
+    def _check_known(self, tokens: list[int]) -> None:
+        if self._huggingface is not None and (last := max(tokens, default=0)) >= self.vocab_size:
+            raise UserError(
+                f"the model lacks the tokenizer's {self._huggingface.decode([last])}; remove it from the text"
+            )
+
     def render(self, messages: Messages, template: str | None, variables: dict[str, object]) -> str:
         if self.vision is not None and self.vision.mark != MARK:
             template = template or self.vision.chat_template
@@ -91,6 +105,7 @@ class PromptTokenizer:
             tokens = self._huggingface.encode(text, add_special_tokens=not rendered, verbose=False)
         if not rendered:
             tokens = self._without_added_extras(tokens, text)
+        self._check_known(tokens)
         has_bos = self.bos is not None and tokens[:1] == [self.bos]
         if self._skips_bos:
             return tokens[1:] if has_bos else tokens
@@ -105,6 +120,7 @@ class PromptTokenizer:
 
         # SentencePiece puts a space before any text that it takes for the start. A line break draws it off.
         lead, tokens = encode("\n"), encode("\n" + text)
+        self._check_known(tokens)
         return tokens[len(lead) :] if tokens[: len(lead)] == lead else encode(text)
 
     def decode(self, tokens: Sequence[int], special: bool = False) -> str:

@@ -23,6 +23,7 @@ SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 IN_TRANSFORMERS_ORDER = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
 HEAD = "lm_head.weight"
 _TENSORS_FOR_A_FINGERPRINT = 64
+_LANGUAGE_ROOT = "model.language_model."
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _ADAPTER_NAME = re.compile(
     r"(.+?)(?:\.base_layer)?\.(weight|bias|lora_[AB]\.weight|lora_embedding_[AB]|lora_magnitude_vector)"
@@ -171,8 +172,12 @@ class StartingAdapter:
             )
         self._parts: dict[str, dict[str, str]] = {}
         """By module, the stored name of each of its parts."""
+        # AutoModelForCausalLM takes the language model out of a larger one, so its adapter has shorter names.
+        is_of_the_text = any(name.startswith("base_model.model.model.layers.") for name in self._weights.places)
+        is_wrapped = any(name.startswith(_LANGUAGE_ROOT) for name in tensors)
+        self._root = _LANGUAGE_ROOT if is_wrapped and is_of_the_text else storage.root
         in_the_model = (
-            re.sub(r"^model\.", storage.root, each.removeprefix("base_model.model.")) for each in self._weights.places
+            re.sub(r"^model\.", self._root, each.removeprefix("base_model.model.")) for each in self._weights.places
         )
         names = dict(zip(in_the_model, self._weights.places, strict=True))
         self._slots: dict[str, tuple[str, Slot]] = {}
@@ -190,7 +195,7 @@ class StartingAdapter:
         targets = self._config.get("target_parameters") or ()
         if other := next((each for each in targets if not peft_experts.TARGET.fullmatch(each)), None):
             raise self._refusal(f"has {other} in its target_parameters")
-        endings = tuple("." + re.sub(r"^model\.", self._storage.root, each) for each in targets)
+        endings = tuple("." + re.sub(r"^model\.", self._root, each) for each in targets)
         for experts in {
             name.removesuffix(".lora_A.weight") for name in names if name.endswith(".experts.lora_A.weight")
         }:
@@ -243,7 +248,8 @@ class StartingAdapter:
 
     def _scale(self, module: str, rank: int) -> float:
         patterns = (self._config.get("alpha_pattern") or {}).items()
-        own = (alpha for pattern, alpha in patterns if re.fullmatch(rf"(.*\.)?({pattern})", module))
+        names = module, module.replace(self._root, "model.", 1)
+        own = (alpha for key, alpha in patterns if any(re.fullmatch(rf"(.*\.)?({key})", name) for name in names))
         alpha = next(own, self._config.get("lora_alpha", 8))
         return alpha / (math.sqrt(rank) if self._config.get("use_rslora") else rank)
 

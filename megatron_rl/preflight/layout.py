@@ -86,7 +86,7 @@ class Layout:
         ends = len(self.only(r"^--account-for-.*-in-pipeline-split").flags)
         layers = self.count("--num-layers", -(-(size.layers + ends) // unit) * unit - ends)
         experts = math.lcm(_FEWEST_EXPERTS, both("expert"))
-        has_experts = both("expert") > 1 or self.only(r"^--moe-|^--num-experts|expert-tensor")
+        has_experts = both("expert") > 1 or bool(self.only(r"^--moe-|^--num-experts|expert-tensor"))
         kind, sharing_heads = FAMILIES[size.family], both("tensor")
         if has_experts and kind.with_experts is None:
             raise UserError(f"--family {size.family} has no experts; remove the flags for them")

@@ -48,6 +48,8 @@ class Family(abc.ABC):
     float32_tensors: tuple[str, ...] = ()
     """Tensors whose names end like this are exported in float32, whatever the others' dtype."""
     vision_tower: type[VisionTower] | None = None
+    companions: tuple[str, ...] = ()
+    """Further files that an export has as they are."""
     stacking: Stacking | None = None
     """Set if its releases keep a layer's experts in one tensor. Exports then do so too."""
     adapts_mlps_beside_experts = False

@@ -95,6 +95,7 @@ class Gemma3(Wrapper):
 
     model_types = ("gemma3",)
     language_models = {"gemma3_text": Gemma3Text}
+    companions = ("preprocessor_config.json", "processor_config.json")  # vLLM does not start without them
 
     def tensor_name(self, stored: str) -> str:
         name = re.sub(r"^language_model\.(?=lm_head)", "", stored)

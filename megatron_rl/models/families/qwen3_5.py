@@ -25,6 +25,8 @@ class Qwen35Text(Qwen3):
         config, recurrent = self.config, self.layers_of_type("linear_attention")
         if config.linear_num_value_heads % config.linear_num_key_heads:
             raise UserError("its linear_num_key_heads does not divide its linear_num_value_heads")
+        if (gate := getattr(config, "output_gate_type", None)) not in (None, "silu", "swish"):  # vLLM reads it
+            raise UserError(f"its output_gate_type is {gate}, which is not implemented; use a model with swish")
         return super().flags() | {
             "layernorm_zero_centered_gamma": True,
             "attention_output_gate": True,
