@@ -121,6 +121,7 @@ MATRIX = {
     "EP2 TP2 overlapped": ("moe", 4, f"{EP2} {TP2} {OVERLAP} {RECOMPUTE}"),
     "EP2 CP2 PP2": ("moe", 4, f"{EP2} {CP2} {PP2} --moe-token-dispatcher-type allgather"),
     "DP2 PP2 virtual overlapped": ("dense", 4, f"{VIRTUAL} {OVERLAP} {RECOMPUTE}"),
+    "DP2 PP2 virtual overlapped, a head in its own bucket": ("qwen3", 4, f"{VIRTUAL} {OVERLAP} --ddp-bucket-size 100"),
     "TP2 PP2 CP2": ("dense", 8, f"{SP} {PP2} {CP2} {OVERLAP} {RECOMPUTE} --make-vocab-size-divisible-by 8"),
 }
 

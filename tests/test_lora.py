@@ -63,6 +63,7 @@ LAYOUTS = {
     "TP4 with two key-value heads": (4, "--tensor-model-parallel-size 4"),
     "PP2": (2, PP2),
     "virtual stages": (2, VIRTUAL),
+    "virtual stages, DP2 overlapped": (4, f"{VIRTUAL} {OVERLAP}"),
     "CP2": (2, CP2),
 }
 

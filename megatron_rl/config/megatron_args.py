@@ -83,6 +83,9 @@ def set_run_config(flags: Flags, policy: ModelConfig, frees_gradients: bool) -> 
     global_vars.set_args(args)
     config = argument_utils.pretrain_cfg_container_from_args(args, policy)
     config.ddp.grad_buffer_offload |= frees_gradients  # --use-nccl-ub then gives them a pool of their own
+    # Weights are gathered before each step. A virtual schedule would start further gathers, which end when a module is
+    # called. An adapter's is never called, so its gather would stay open and be taken for that of the next update.
+    config.ddp.align_param_gather = False
     config.validate()
     global_vars.set_run_config(config)
     return config
