@@ -89,7 +89,7 @@ def test_a_real_template_gives_the_whole_conversations_tokens(smollm):
     replies, prompting = [{"role": "tool", "content": " 12\n"}], Prompting(tokenizer, 99)
     said = [*tokenizer.encode_piece("Hello.", False), *tokenizer.stop_tokens]
     whole = prompting.tokens([*prompt, {"role": "assistant", "content": "Hello."}, *replies])
-    assert prompting.tokens(prompt) + said + prompting.between_turns(prompt, replies, said) == whole
+    assert prompting.tokens(prompt) + said + prompting.between_turns(prompt, replies, said[-1]) == whole
 
 
 @pytest.mark.parametrize(

@@ -182,7 +182,7 @@ class Conversation:
         if prompting.cannot_fit("".join(message["content"] for message in new), room):
             return None
         start = [*itertools.takewhile(lambda message: message["role"] != "assistant", messages)]
-        added = prompting.between_turns(start or "?", new, stored)
+        added = prompting.between_turns(start or "?", new, stored[-1], stored)
         opening = prompting.opened_reasoning(self._tokenizer.decode(added[-_TOKENS_OF_A_TURNS_HEADING:], special=True))
         return Encoded(stored + added, opening) if len(added) < room else None
 

@@ -389,7 +389,7 @@ class Episode:
         if self._prompting.cannot_fit(self._appended + "".join(reply["content"] for reply in self._replies), room):
             raise self._spent()
         if self._replies:
-            return self._prompting.between_turns(self.prompt.content, self._replies, so_far)
+            return self._prompting.between_turns(self.prompt.content, self._replies, so_far[-1], so_far)
         return self._tokenizer.encode_piece(self._appended, special=False) if self._appended else []
 
     def _read(self, prompt: list[int], sampled: list[int]) -> str:

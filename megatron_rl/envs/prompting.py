@@ -260,10 +260,13 @@ class Prompting:
         counts = (len(self.tokenizer.encode(chunk, rendered=True)) - _TOKENS_LOST_AT_A_CUT for chunk in chunks)
         return any(total > room for total in itertools.accumulate(counts))
 
-    def between_turns(self, content: str | Messages, replies: Messages, so_far: Sequence[int]) -> list[int]:
+    def between_turns(
+        self, content: str | Messages, replies: Messages, last_token: int, so_far: Sequence[int] = ()
+    ) -> list[int]:
         """What the template puts after the model's turn: its end, the replies, and the start of the next turn.
 
-        `so_far` ends with that turn. The model's own words are never rendered, so they are never tokenised again.
+        The model's own words are never rendered, so they are never tokenised again. `so_far` is all the tokens up to
+        and with `last_token`, from which gpt-oss's format takes the name of the tool that was called.
         """
         assert self.tokenizer is not None
         if not self.is_chat:
@@ -272,7 +275,7 @@ class Prompting:
         if history[-1]["role"] == "assistant":  # a prefill is part of the model's turn
             history.pop()
         if self.is_harmony:
-            return self._between_harmony_turns(history, replies, so_far)
+            return self._between_harmony_turns(history, replies, so_far or [last_token])
         history.append({"role": "assistant", "content": _SLOT})
         try:
             frame = self._frame(history, replies)
@@ -287,7 +290,7 @@ class Prompting:
             tokens = [
                 *itertools.chain.from_iterable(encode(a, special=True) + encode(b, special=False) for a, b in pieces)
             ]
-        return tokens[self._end_of_turn(history, tokens, so_far[-1]) :]
+        return tokens[self._end_of_turn(history, tokens, last_token) :]
 
     def _between_harmony_turns(self, history: Messages, replies: Messages, so_far: Sequence[int]) -> list[int]:
         """The template names a result after the call before it, and writes it as a JSON string."""

@@ -42,6 +42,9 @@ class Spans:
     """The inverse of `key_rows`: for one row after another, the places in the lists at which it stands."""
     copy_starts: Tensor | None = None  # [rows], into `copy_places`
 
+    def to(self, device: torch.device) -> "Spans":
+        return self.moved(lambda tensor: tensor.to(device))
+
     def moved(self, move: Callable[[Tensor], Tensor]) -> "Spans":
         starts = move(self.query_starts), move(self.key_starts)
         optional = self.key_rows, self.copy_places, self.copy_starts
@@ -121,7 +124,7 @@ class Layout:
         if device.type == "cpu":
             return self
         moved = copy.copy(self)
-        moved.spans, moved._spans_by_window = self.spans.moved(lambda tensor: tensor.to(device)), {}
+        moved.spans, moved._spans_by_window = self.spans.to(device), {}
         return moved
 
     def _runs(self) -> Iterator[tuple[range, list[range]]]:
