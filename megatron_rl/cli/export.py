@@ -39,24 +39,36 @@ def main() -> None:
     with mistakes_exit_2():
         args = _parse()
         check_megatron_version()
-        is_a_model = _names_a_model(args.checkpoint)
-        folder = args.checkpoint if is_a_model else _iteration_folder(args.checkpoint, args.ckpt_step)
-        if args.output.exists() and (not args.output.is_dir() or any(args.output.iterdir())):
-            raise UserError(f"{args.output} already exists; name a new or empty folder")
-        if not is_a_model and (damage := find_damage(folder, whole_run=False)) is not None:
-            raise refusal(folder, damage)
-        with Log(verbose=False):
-            if is_a_model:
-                _dequantise(args)
-            else:
-                is_rounded = _convert(
-                    folder, args.output.resolve(), args.hf_model, args.rl_model_family, args.dtype, args.merge
-                )
-        if not is_a_model and is_rounded:
-            warn("the weights are those rounded to FP8, as the checkpoint has no fully reshardable optimizer state")
+        folder = (_export_model if _names_a_model(args.checkpoint) else _export_checkpoint)(args)
         print(f"exported {folder} to {args.output}")
         if args.push_to_hub:
             print(f"pushed to {_push(args.output, args.push_to_hub)}")
+
+
+def _export_checkpoint(args: argparse.Namespace) -> Path:
+    folder = _iteration_folder(args.checkpoint, args.ckpt_step)
+    _check_is_new(args.output)
+    if (damage := find_damage(folder, whole_run=False)) is not None:
+        raise refusal(folder, damage)
+    with Log(verbose=False):
+        is_rounded = _convert(
+            folder, args.output.resolve(), args.hf_model, args.rl_model_family, args.dtype, args.merge
+        )
+    if is_rounded:
+        warn("the weights are those rounded to FP8, as the checkpoint has no fully reshardable optimizer state")
+    return folder
+
+
+def _export_model(args: argparse.Namespace) -> Path:
+    _check_is_new(args.output)
+    with Log(verbose=False):
+        _dequantise(args)
+    return args.checkpoint
+
+
+def _check_is_new(output: Path) -> None:
+    if output.exists() and (not output.is_dir() or any(output.iterdir())):
+        raise UserError(f"{output} already exists; name a new or empty folder")
 
 
 def _names_a_model(path: Path) -> bool:

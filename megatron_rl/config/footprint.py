@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.layout import count_replicas
-from megatron_rl.config.recurrent_states import layer_state_sizes
+from megatron_rl.config.recurrent_states import delta_sizes, layer_state_sizes
 
 _USABLE_SHARE, _FIXED_BYTES = 0.9, 3e9  # the rest is for fragments, NCCL, CUDA's context and the head's tiles
 _EXPERT_IMBALANCE = 1.25
@@ -84,7 +84,7 @@ def _parameters(flags: Flags) -> tuple[float, float]:
     """Outside the experts, and in them."""
     hidden, stages = flags.hidden_size, flags.pipeline_model_parallel_size
     matrices, sparse = (3 if _is_gated(flags) else 2), _expert_layers(flags)
-    delta, (keys, values) = _delta_layers(flags), _delta_sizes(flags)
+    delta, (keys, values) = _delta_layers(flags), delta_sizes(flags)
     attention = (flags.num_layers - delta) * _attention_weights(flags) / hidden + delta * (2 * keys + 3 * values)
     units = (flags.num_layers - sparse) * _mlp_units(flags) + sparse * (flags.moe_shared_expert_intermediate_size or 0)
     embeddings = flags.vocab_size * (2 if flags.untie_embeddings_and_output_weights and stages == 1 else 1)
@@ -112,7 +112,7 @@ def _activations(flags: Flags) -> float:
     attention = queries + 2 * keys + (queries + keys) * (2 if flags.qk_layernorm else 1) + queries
     attention += 2 * queries if flags.attention_output_gate else 0
     # The projection, the convolution's input, the rule's inputs and chunks, and its output before and after the gate.
-    delta, (delta_keys, delta_values) = _delta_layers(flags), _delta_sizes(flags)
+    delta, (delta_keys, delta_values) = _delta_layers(flags), delta_sizes(flags)
     mixers = (flags.num_layers - delta) * attention + delta * (8 * delta_keys + 8 * delta_values)
     routed = flags.moe_router_topk * (3 * hidden + kept * _expert_units(flags)) * _EXPERT_IMBALANCE
     shared = kept * (flags.moe_shared_expert_intermediate_size or 0)
@@ -134,12 +134,6 @@ def _attention_weights(flags: Flags) -> int:
 
 def _delta_layers(flags: Flags) -> int:
     return sum(flags.linear_attention_freq or ())
-
-
-def _delta_sizes(flags: Flags) -> tuple[int, int]:
-    """Of a gated delta layer's keys, and of its values."""
-    keys = flags.linear_num_key_heads * flags.linear_key_head_dim
-    return keys, flags.linear_num_value_heads * flags.linear_value_head_dim
 
 
 def _is_gated(flags: Flags) -> bool:

@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError, suggestion
+from megatron_rl.models import experts
 from megatron_rl.models.families import Family
 from megatron_rl.models.lora import EXPERTS
 
@@ -38,9 +39,8 @@ def _in_no_layer(flags: Flags, family: Family) -> set[str]:
     if pattern := flags.hybrid_layer_pattern:
         has_attention, has_delta, has_dense, has_experts = "*" in pattern, False, "-" in pattern, "E" in pattern
     else:
-        recurrent, sparse = flags.linear_attention_freq or [0], flags.moe_layer_freq if flags.num_experts else [0]
-        if isinstance(sparse, int):
-            sparse = [layer % sparse == 0 for layer in range(flags.num_layers)]
+        recurrent = flags.linear_attention_freq or [0]
+        sparse = experts.has_experts(flags) if flags.num_experts else [False]
         has_attention, has_delta = not all(recurrent), any(recurrent)
         has_dense, has_experts = not all(sparse), any(sparse)
     blocks = {

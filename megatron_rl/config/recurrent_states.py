@@ -48,9 +48,14 @@ def layer_state_sizes(flags: Flags) -> tuple[int, int]:
         inner = mamba_heads(flags) * flags.mamba_head_dim
         channels = inner + 2 * flags.mamba_num_groups * flags.mamba_state_dim
         return channels * _MAMBA_WINDOW, inner * flags.mamba_state_dim
-    values = flags.linear_num_value_heads * flags.linear_value_head_dim
-    channels = values + 2 * flags.linear_num_key_heads * flags.linear_key_head_dim
-    return channels * flags.linear_conv_kernel_dim, values * flags.linear_key_head_dim
+    keys, values = delta_sizes(flags)
+    return (2 * keys + values) * flags.linear_conv_kernel_dim, values * flags.linear_key_head_dim
+
+
+def delta_sizes(flags: Flags) -> tuple[int, int]:
+    """Of a gated delta layer's keys, and of its values."""
+    keys = flags.linear_num_key_heads * flags.linear_key_head_dim
+    return keys, flags.linear_num_value_heads * flags.linear_value_head_dim
 
 
 def state_gb(flags: Flags, engine: Flags) -> float:

@@ -210,9 +210,8 @@ class BinSelfAttention(SelfAttention):
             *(view.token_to_block_idx, view.token_to_local_position_within_kv_block, config.rotary_interleaved),
             context.kv_block_allocator.dummy_block_idx,
         )
-        output = self.flash_decode_and_prefill(query.unsqueeze(1), keys, values, *step_layout(context, table)).flatten(
-            2
-        )
+        layout = step_layout(context, table)
+        output = self.flash_decode_and_prefill(query.unsqueeze(1), keys, values, *layout).flatten(2)
         if is_using_quantization_scales(config):  # padding rows would enter the next layer's scale
             context.zero_padding_tokens(output)
         return output

@@ -115,8 +115,7 @@ class HuggingFaceModel:
     @functools.cached_property
     def companion_files(self) -> dict[str, bytes]:
         """What an export carries along: the tokenizer, processor, generation config and the config's own code."""
-        names = [GENERATION_CONFIG, *self.family.companions]
-        copied = {name: path.read_bytes() for name in names if (path := self.file(name))}
+        copied = self.contents(GENERATION_CONFIG, *self.family.companions)
         processor = self.vision.processor_files() if self.vision else {}
         return copied | self.files.tokenizer_contents() | self.files.base.code(CONFIG) | processor
 
@@ -185,6 +184,10 @@ class HuggingFaceModel:
 
     def file(self, name: str) -> Path | None:
         return self.files.path(name) or self.files.base.path(name)
+
+    def contents(self, *names: str) -> dict[str, bytes]:
+        """Of those of these files that it has."""
+        return {name: path.read_bytes() for name in names if (path := self.file(name))}
 
     def json(self, name: str) -> JsonObject:
         """The content of one of its files, which is empty if there is no such file."""

@@ -51,8 +51,7 @@ class QwenVision(VisionTower):
         super().put_in_use()
 
     def processor_files(self) -> dict[str, bytes]:
-        names = (_PROCESSOR, _IMAGE_PROCESSOR, *_OTHER_FILES)
-        files = {name: path.read_bytes() for name in names if (path := self.model.file(name))}
+        files = self.model.contents(_PROCESSOR, _IMAGE_PROCESSOR, *_OTHER_FILES)
         if self._size is None:
             return files
         return files | {name: json.dumps(own, indent=2).encode() for name, own in self._files.items() if own}

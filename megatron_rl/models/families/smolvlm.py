@@ -74,8 +74,7 @@ class SmolVision(VisionTower):
         return tile, size, splits
 
     def processor_files(self) -> dict[str, bytes]:
-        others = (_TEMPLATE, "video_preprocessor_config.json")
-        files = {name: path.read_bytes() for name in others if (path := self.model.file(name))}
+        files = self.model.contents(_TEMPLATE, "video_preprocessor_config.json")
         return files | {name: json.dumps(own, indent=2).encode() for name, own in self._files.items() if own}
 
     def tokens(self, size: tuple[int, int]) -> tuple[int, ...]:

@@ -30,7 +30,7 @@ class Wrapper(Family):
         self.language = self.language_models[kind](text)
         self.language.check_fixed(written)
         self.config, self.float32_tensors = self.language.config, self.language.float32_tensors
-        self.stacking = self.stacking or self.language.stacking
+        self.stacking = self.language.stacking
 
     def flags(self) -> dict[str, object]:
         return self.language.flags()
