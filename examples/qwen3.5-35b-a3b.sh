@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Qwen3.5-35B-A3B on four nodes of eight 80 GB GPUs. Install flash-linear-attention.
+# Qwen3.5-35B-A3B on four nodes of eight 80 GB GPUs.
+# Install flash-linear-attention, and on an H100 with Triton before 3.7.1 also tilelang.
 # Training: tensor parallel 2, pipeline 2, experts over each node's 8 GPUs. Generation splits only the experts.
 # What has run, on CPUs: a dry run of these flags at this size, and tiny random models of the family in training.
 # Neither the released weights nor a GPU has.

@@ -1,5 +1,6 @@
 #!/usr/bin/env bash
-# Qwen3.5-9B on one node of eight 80 GB GPUs: tensor parallel 2, data parallel 4. Install flash-linear-attention.
+# Qwen3.5-9B on one node of eight 80 GB GPUs: tensor parallel 2, data parallel 4.
+# Install flash-linear-attention, and on an H100 with Triton before 3.7.1 also tilelang.
 # What has run, on CPUs: a dry run of these flags at this size, and tiny random models of the family in training.
 # Neither the released weights nor a GPU has.
 # This is one rank's command, and extra flags override its own:
