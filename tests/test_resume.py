@@ -52,7 +52,7 @@ def assert_bit_equal(run, whole):
             assert all(torch.equal(own[name], expected[name]) for name in expected)
     assert untimed(run) == untimed(whole)
     for folder in ("rollouts", "eval"):
-        own, expected = ({p.name: p.read_bytes() for p in (each.folder / folder).iterdir()} for each in (run, whole))
+        own, expected = ({p.name: p.read_bytes() for p in (each.folder / folder).glob("*")} for each in (run, whole))
         assert own == expected
 
 

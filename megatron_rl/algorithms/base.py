@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 import numpy as np
 
@@ -23,6 +23,8 @@ class Algorithm:
     """A built-in class's names for `--rl-algorithm`, each with its defaults. A subclass starts from the first."""
     flag_defaults: ClassVar[FlagValues] = {}
     """A subclass's own defaults, such as {"grpo_kl_beta": 0}. Flags that the user gives win."""
+    learns_from: ClassVar[Literal["rewards", "teacher", "demonstrations"]] = "rewards"
+    """With a teacher, `loss` gets its log-probs, and rewards are optional. Demonstrations are read, and not sampled."""
     needs_old_logprobs: ClassVar[bool] = True
     """If false, no pass is spent on them, and a batch's first training pass stands in."""
     is_on_policy: ClassVar[bool] = False
@@ -60,7 +62,7 @@ class Algorithm:
         if run.group_size == 1 and run.trains:
             if self.filter.constant != "none" or self.reward_model:
                 raise UserError("with --grpo-group-size 1 every group is constant, and would be filtered out; raise it")
-            if not any(self.auxiliary_models.values()):  # a critic or a teacher needs no group
+            if self.learns_from == "rewards" and not any(self.auxiliary_models.values()):  # a critic needs no group
                 run.warn("with --grpo-group-size 1 every advantage is 0, so rewards teach nothing")
         if self.is_on_policy and run.steps_per_rollout_batch > 1:
             raise UserError(
@@ -79,6 +81,11 @@ class Algorithm:
 
     @property
     def needs_entropy(self) -> bool:
+        return False
+
+    @property
+    def needs_teacher_kl(self) -> bool:
+        """Whether `loss` reads the KL to the teacher over the whole vocabulary, in place of its log-probs."""
         return False
 
     @property

@@ -45,7 +45,7 @@ class Tokens:
     """The tokens that carry a loss. Every tensor is float32 of shape [tokens]."""
 
     logprobs: Tensor
-    """ℓ, from the policy being trained. Only this and `entropy` have a gradient."""
+    """ℓ, from the policy being trained. Only this, `entropy` and `teacher_kl` have a gradient."""
     old_logprobs: Tensor
     """From the trainer's weights when the rollouts were collected."""
     generator_logprobs: Tensor
@@ -57,6 +57,9 @@ class Tokens:
     totals: Totals
     entropy: Tensor | None = None
     """−Σ p·log p over the vocabulary; None unless the algorithm asks for it."""
+    teacher_logprobs: Tensor | None = None
+    teacher_kl: Tensor | None = None
+    """KL(policy ‖ teacher) over the vocabulary. An algorithm that learns from a teacher gets one of the two."""
 
     def select(self, responses: Tensor, tokens: Tensor) -> Tokens:
         """Some of the responses, by their numbers and the places of all their tokens."""

@@ -10,10 +10,12 @@ from statistics import fmean
 
 import numpy as np
 
+from megatron_rl.calls import calls_of
+from megatron_rl.config import algorithm
 from megatron_rl.config.options import IMAGE_SETTINGS, IMAGES, add_table
-from megatron_rl.envs import Agent, DatasetAgent
+from megatron_rl.envs import Agent, DatasetAgent, SFTAgent
 from megatron_rl.envs.agent import Context
-from megatron_rl.envs.config import load_environments
+from megatron_rl.envs.config import open_environments, read_environments
 from megatron_rl.envs.images import MARK
 from megatron_rl.envs.layouts import value_at
 from megatron_rl.envs.prompting import Tokenizer
@@ -30,7 +32,7 @@ from megatron_rl.rollout import Prompt, Rollout
 from megatron_rl.runtime.command import Parser, load_tokenizer, mistakes_exit_2, positive, warn
 from megatron_rl.runtime.console import one_line
 
-_ROWS_FOR_LENGTHS = 2000
+_ROWS_FOR_LENGTHS, _SHOWN_TURNS = 2000, 10
 _SHOWN_CHARACTERS, _TRIED_CHARACTERS = 2000, 20_000
 _FORMS = ("\\boxed{%s}", "<answer>%s</answer>", "%s", "#### %s")
 _WRONG = "-918273645"
@@ -50,6 +52,12 @@ def _parse() -> argparse.Namespace:
     parser.add_argument("environment", type=Path, help="the environment file")
     parser.add_argument("--hf-model", metavar="M", help="its tokenizer renders the prompts and counts their tokens")
     parser.add_argument("--seq-length", type=positive, metavar="N", help="prompt and response together (default: 2560)")
+    parser.add_argument(
+        "--rl-algorithm",
+        default=algorithm.DEFAULT,
+        metavar="NAME",
+        help="as in training; sft and distill need no rewards",
+    )
     parser.add_argument("--rl-model-family", metavar="FILE.py:CLASS", help="as in training")
     parser.add_argument("--rl-skip-bos-token", action="store_true", help="as in training")
     parser.add_argument("--rows", type=positive, default=200, metavar="N", help="gold answers to try (default: 200)")
@@ -68,7 +76,8 @@ def main() -> None:
         for name in tokenizer.vision.unused_settings if tokenizer and tokenizer.vision else ():
             if getattr(args, name) is not None:
                 warn(f"--{name.replace('_', '-')} has no effect on this model's images")
-        entries = load_environments(args.environment, Context(tokenizer, args.seq_length or 2560, warn))
+        entries = read_environments(args.environment, algorithm.load(args.rl_algorithm).kind.learns_from)
+        entries = open_environments(args.environment, entries, Context(tokenizer, args.seq_length or 2560, warn), False)
         total, problems = sum(entry.weight for entry in entries), _model_problems(args)
         with Scorer() as scorer:
             for entry in entries:
@@ -129,7 +138,10 @@ def _show_data(agent: Agent, prompts: Sequence[Prompt], tokenizer: Tokenizer | N
     _show("prompt", f"of row {first.row + 1}" + ("" if tokenizer else "; pass --hf-model to see it in the template"))
     for line in (text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…").split("\n"):
         _show("", f"| {line}")
-    if first.gold is not None:
+    if isinstance(agent, SFTAgent):
+        for call in calls_of(agent.demonstration(first))[:_SHOWN_TURNS] if tokenizer else ():
+            _show("trained", repr(tokenizer.decode(call.response_tokens, special=True)[:_SHOWN_CHARACTERS]))
+    elif first.gold is not None:
         _show("gold", f"{first.gold!s:.200}")
 
 

@@ -24,6 +24,11 @@ DEFAULT = next(iter(PRESETS))
 _GENERAL = "Variants of the advantage and the loss"
 # The reruns and the two caches belong to the process, and would mix the models up. The last would part their steps.
 _FOR_ONE_MODEL = "rerun_mode ckpt_assume_constant_structure ckpt_pg_tensors_cache_path override_ckpt_iteration"
+_TEACHER = Flag(
+    "--rl-{model} M",
+    "given like the reference; it teaches the environments that name no teacher of their own",
+    model="teacher_model",
+)
 
 
 class Declared:
@@ -35,7 +40,9 @@ class Declared:
         """The flags by the path of the field that each fills."""
         text = "its starting weights, given like the reference's (default: the starting policy)"
         self.weights = [Flag("--rl-{model} M", text, model=name) for name in self.plain.auxiliary_models]
-        """The flags that name the auxiliary models' starting weights."""
+        """The flags that name the auxiliary models' starting weights, and the teacher's."""
+        if kind.learns_from == "teacher":
+            self.weights.append(_TEACHER)
         self.flags = [*self.weights, *self.fields.values()]
         self.field_defaults: dict[str, object] = {
             flag.argument: operator.attrgetter(path)(self.plain) for path, flag in self.fields.items()
@@ -101,7 +108,8 @@ def options(name: str) -> dict[str, dict[str, dict[str, typing.Any]]]:
         kind, defaults = declared.kind, declared.field_defaults | declared.defaults
         title = _GENERAL if kind is PRESETS[DEFAULT] else kind.__name__
         for flag in declared.flags:
-            if flag in seen or flag.help is None:
+            is_shared = flag.names_weights and any(flag.name == other.name and other.names_weights for other in seen)
+            if flag in seen or flag.help is None or is_shared:
                 continue
             if any(flag.name == other.name for other in seen):
                 raise clash(name, flag.name)
@@ -202,7 +210,8 @@ def build_algorithm(declared: Declared, flags: Flags, schedule: "Schedule") -> A
             "give None for one that it does not use"
         )
     for weights in declared.weights:
-        _check_model(flags, declared, weights, models[weights.model])
+        if weights.model in models:
+            _check_model(flags, declared, weights, models[weights.model])
     if not (algorithm.needs_reference or any(spec and spec.needs_reference for spec in models.values())):
         flags.no_effect(["rl_reference_model"], "with --grpo-kl-beta 0")
     return algorithm

@@ -15,10 +15,10 @@ from megatron.training.config import PretrainConfigContainer
 from torch.distributed import Store
 
 from megatron_rl.algorithms import Algorithm
-from megatron_rl.config import continuation, layout, megatron_args, models, replay, sizes, vllm
+from megatron_rl.config import continuation, datasets, layout, megatron_args, models, replay, sizes, teachers, vllm
 from megatron_rl.config.algorithm import adopt_preset, build_algorithm
 from megatron_rl.config.architectures import resolve_architecture
-from megatron_rl.config.environments import resolve_environments
+from megatron_rl.config.environments import check_held_out, evaluation_of, resolve_environments
 from megatron_rl.config.file import CONFIG_FILE, write_config
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.folders import Claim, resolve_output_dir
@@ -72,6 +72,9 @@ def assemble(
 
     # What follows from the flags, the model and the machine.
     flags, declared = adopt_preset(flags)
+    file = datasets.EnvironmentFile(flags, declared.kind)
+    if declared.kind.learns_from == "demonstrations":
+        flags = datasets.resolve_supervised(flags, file)
     flags, graphs = _resolve_model(flags, start)
     if flags.langrl_env_config is None and (flags.rl_replay_rollouts is None or flags.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
@@ -81,12 +84,15 @@ def assemble(
     if recorded := replay.recorded_files(flags, output_dir):
         flags = replay.adopt_recorded_sizes(flags, recorded[0])
     flags = sizes.resolve_batch_size(layout.resolve_training_layout(flags))
-    schedule = sizes.schedule_of(flags, start)
     flags = sizes.resolve_lengths(flags)
-    algorithm = build_algorithm(declared, flags, schedule)
     tokenizer = models.load_tokenizer(flags, start)
     flags = models.resolve_vocabulary(flags, tokenizer)
-    flags, memory = _resolve_memory(flags, start, algorithm, graphs)
+    if flags.rl_epochs and not flags.skip_train:
+        flags = datasets.resolve_epochs(flags, declared.kind, file.opened(flags, tokenizer))
+    schedule = sizes.schedule_of(flags, start)
+    algorithm = build_algorithm(declared, flags, schedule)
+    named = teachers.name_teachers(flags, algorithm, file.entries if algorithm.learns_from == "teacher" else [])
+    flags, memory = _resolve_memory(flags, start, algorithm, graphs, teachers.resident_bytes(flags, start, named))
     generation = layout.inference_layout(flags)
 
     # Megatron's configs, and the trainer's settings.
@@ -105,20 +111,29 @@ def assemble(
         reference = vllm.place_reference(flags, start, settings, models.needs_reference(flags, algorithm))
         specs = models.auxiliary_specs(flags, algorithm)
         auxiliary = {name: models.resolve_auxiliary_model(flags, start, name, spec) for name, spec in specs.items()}
+        taught_by = teachers.place_teachers(flags, start, settings, named)
+    for warning in on_first_rank(lambda: teachers.compare_tokenizers(flags, named)) if named else ():
+        flags.warn(warning)
 
     # The data, and where in it the run goes on.
-    environments = None
-    if flags.langrl_env_config and tokenizer:
-        environments = resolve_environments(flags, generation, tokenizer, start, settings, memory)
-    mix, identity = environments.mix if environments else None, Identity({}, {}, {}, {}, None)
+    entries, environments = file.opened(flags, tokenizer), None
+    demonstrations = datasets.demonstrations_of(flags, algorithm, entries, evaluation_of(flags).prompts)
+    if flags.generates and tokenizer:
+        sampled = datasets.sampled(entries)
+        environments = resolve_environments(
+            flags, generation, tokenizer, start, settings, memory, sampled, demonstrations
+        )
+    if entries:
+        check_held_out(flags, environments, demonstrations)
+    data, identity = environments or demonstrations, Identity({}, {}, {}, {}, None)
+    mix = data.mix if data else None
     if start.huggingface is not None:
-        export_files = models.settle_export_files(flags, start.huggingface, tokenizer, mix)
+        export_files = models.settle_export_files(flags, start.huggingface, tokenizer, entries)
         checkpointing = dataclasses.replace(checkpointing, export_files=export_files)
         settings = dataclasses.replace(settings, checkpointing=checkpointing)
     if not flags.skip_train:
-        identity = on_first_rank(
-            lambda: describe_run(flags, start, tokenizer, list(mix.entries if mix else ()), recorded)
-        )
+        own_teachers = teachers.local_models(named)
+        identity = on_first_rank(lambda: describe_run(flags, start, tokenizer, entries, recorded, own_teachers))
     changes = {} if flags.skip_train else continuation.compare(flags, start, identity)
     position = continuation.find_position(flags, start, changes, schedule, mix)
     replayed = (
@@ -138,7 +153,7 @@ def assemble(
     config.logger.wandb_run_id = flags.wandb_run_id or run.get("wandb_run_id")
     for warning in flags.notices.warnings:
         console.warn(warning)
-    for line in summarise(flags, start, settings, environments, continuation.describe_changes(changes)):
+    for line in summarise(flags, start, settings, environments, demonstrations, continuation.describe_changes(changes)):
         console.say(line)
     if flags.rl_dry_run:
         console.say("dry run: the flags and the data are accepted")
@@ -146,7 +161,8 @@ def assemble(
     resumption = continuation.resolve_continuation(flags, start, identity, position, run)
 
     def build(context: CallbackContext, cleanup: contextlib.ExitStack) -> Worker:
-        worker = Worker(settings, console, environments, replayed, reference, auxiliary, resumption, context, cleanup)
+        sources = environments, replayed, demonstrations
+        worker = Worker(settings, console, *sources, reference, taught_by, auxiliary, resumption, context, cleanup)
         if flags.rank == 0:  # only now, since loading the checkpoint may still refuse a continuation
             write_config(output_dir, flags.as_config)
         return worker
@@ -168,13 +184,16 @@ def _resolve_model(flags: Flags, start: Start) -> tuple[Flags, Graphs | None]:
     return resolve_kernels(flags), graphs
 
 
-def _resolve_memory(flags: Flags, start: Start, algorithm: Algorithm, graphs: Graphs | None) -> tuple[Flags, Memory]:
+def _resolve_memory(
+    flags: Flags, start: Start, algorithm: Algorithm, graphs: Graphs | None, teacher_bytes: float
+) -> tuple[Flags, Memory]:
     specs = models.auxiliary_specs(flags, algorithm).values()
     resident = Models(
         trains=not (flags.skip_train or flags.rl_rollout_only),
         has_reference=models.needs_reference(flags, algorithm) and vllm.keeps_reference_on_the_gpu(flags),
         auxiliary=len(specs),
         trained_auxiliary=sum(spec.optimisation is not None for spec in specs),
+        teacher_bytes=teacher_bytes,
     )
     sees_images = start.vision is not None and (start.vision.reaches_layers or not start.vision.is_on_demand)
     layers = choose_inference_layers(flags, resident, graphs, sees_images)

@@ -123,7 +123,7 @@ def resolve_continuation(
     flags: Flags, start: Start, identity: Identity, position: Position, run: JsonObject
 ) -> Continuation:
     bank, unfinished = None, None
-    if flags.rl_durable_rollout_bank and flags.langrl_env_config and not (flags.rl_replay_rollouts or flags.skip_train):
+    if flags.rl_durable_rollout_bank and flags.generates and not (flags.rl_replay_rollouts or flags.skip_train):
         folder = Path(flags.rl_rollout_bank_dir or Path(flags.save) / "rollout_bank") / run.get("id", "run")
         key = digest([_settings_digest(flags, identity), run.get("origin")])
         repeats_steps = flags.rl_rollout_only or not (start.is_own and flags.no_load_optim)

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import math
 import sys
-from pathlib import Path
 
 from megatron_rl.config import layout, megatron_args, models, sizes
 from megatron_rl.config.flags import Flags
@@ -12,14 +11,13 @@ from megatron_rl.config.settings import sampling_of
 from megatron_rl.config.start import Start
 from megatron_rl.config.vllm import servers_of
 from megatron_rl.envs import DatasetAgent
-from megatron_rl.envs.agent import Context
-from megatron_rl.envs.config import load_environments
-from megatron_rl.envs.mix import Mix
+from megatron_rl.envs.mix import Entry, Mix
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.generator import EngineSettings
 from megatron_rl.generation.scheduler import Limits
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.rollouts.buffer import Lag
+from megatron_rl.rollouts.demonstrations import Demonstrations
 from megatron_rl.rollouts.live import Evaluation, LiveSettings
 from megatron_rl.rollouts.offload import Memory
 from megatron_rl.training.settings import Settings
@@ -32,25 +30,22 @@ def resolve_environments(
     start: Start,
     settings: Settings,
     memory: Memory,
+    entries: list[Entry],
+    demonstrations: Demonstrations | None,
 ) -> LiveSettings:
-    schedule, evaluation = settings.schedule, _evaluation_of(flags)
+    """`entries` are those whose prompts are sampled for."""
+    schedule, evaluation = settings.schedule, evaluation_of(flags)
     limits = Limits(flags.inference_max_seq_length, flags.rl_max_new_tokens)
-    context = Context(tokenizer, limits.max_length, flags.warn)
-    entries = load_environments(Path(flags.langrl_env_config), context, only_evaluates=flags.skip_train)
     prompts = settings.algorithm.filter.prompts_per_round(schedule.prompts)
-    mix = Mix(entries, prompts, flags.seed)
+    mix = Mix(entries, prompts, flags.seed, demonstrations.mix if demonstrations else None)
+    is_supervised = settings.algorithm.learns_from == "demonstrations"
     if (warning := settings.algorithm.second_epoch_warning) and not flags.rl_replay_rollouts:
         _warn_of_a_second_pass(flags, mix, schedule.iterations, warning)
-    if not (mix.shares or flags.rl_replay_rollouts or flags.skip_train):
+    if not (mix.shares or flags.rl_replay_rollouts or flags.skip_train or is_supervised):
         raise UserError(f"{flags.langrl_env_config} has only evaluation_only entries; add one to train on")
     held_out = mix.eval_prompts(evaluation.prompts)
     samples = [evaluation.samples_for(mix.agents[prompt.env_id]) for prompt in held_out]
-    if not held_out:
-        if flags.skip_train:
-            raise UserError(f"there is nothing to evaluate; give {flags.langrl_env_config} held-out prompts")
-        reason = "without held-out prompts" if flags.eval_iters else "with --eval-iters 0"
-        flags.no_effect(["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature", "rl_eval_samples"], reason)
-    elif max(samples) > 1 and evaluation.sampling_for(max(samples)).temperature == 0:
+    if max(samples, default=1) > 1 and evaluation.sampling_for(max(samples)).temperature == 0:
         flags.warn("at temperature 0 a prompt's samples are all the same, so pass@k is pass@1")
 
     live_settings = functools.partial(
@@ -67,7 +62,7 @@ def resolve_environments(
         reward_workers=flags.rl_reward_workers,
         endpoint=(flags.rl_endpoint_host, flags.rl_endpoint_port or 0),
     )
-    trains_live = not (flags.skip_train or flags.rl_replay_rollouts)
+    trains_live = not (flags.skip_train or flags.rl_replay_rollouts or is_supervised)
     has_one_turn = all(agent.is_one_turn for agent in mix.agents.values())
     if has_one_turn:
         flags.no_effect(["rl_endpoint_host", "rl_endpoint_port"], "as no environment has an episode of its own")
@@ -85,8 +80,10 @@ def resolve_environments(
         if settings.graphs is not None:
             settings.graphs.enable(separate.model_config)
     replicas = layout.count_replicas(generation or flags)
-    training = 0 if flags.skip_train else -(-prompts // replicas) * schedule.group_size
-    flags, least_gb = sizes.resolve_engine_capacity(flags, generation or flags, max(training, sum(samples[::replicas])))
+    training = 0 if flags.skip_train or is_supervised else -(-prompts // replicas) * schedule.group_size
+    flags, least_gb = sizes.resolve_engine_capacity(
+        flags, generation or flags, max(1, training, sum(samples[::replicas]))
+    )
     offloads = flags.typed.get("kv_cache_management_mode") == "offload" and settings.graphs is None
     engine = EngineSettings(
         megatron_args.engine_config(flags), flags.vocab_size, tokenizer, least_gb, offloads, settings.graphs
@@ -96,7 +93,16 @@ def resolve_environments(
     return live_settings(engine=engine, layout=separate, lag=lag, memory=memory)
 
 
-def _evaluation_of(flags: Flags) -> Evaluation:
+def check_held_out(flags: Flags, live: LiveSettings | None, demonstrations: Demonstrations | None) -> None:
+    has_prompts, has_conversations = (bool(each and each.held_out) for each in (live, demonstrations))
+    if flags.skip_train and not (has_prompts or has_conversations):
+        raise UserError(f"there is nothing to evaluate; give {flags.langrl_env_config} held-out prompts")
+    idle = [] if has_prompts or has_conversations else ["eval_interval", "rl_prompts_per_eval"]
+    idle += ["rl_eval_temperature", "rl_eval_samples"] if live and not has_prompts else []
+    flags.no_effect(idle, "without held-out prompts" if flags.eval_iters else "with --eval-iters 0")
+
+
+def evaluation_of(flags: Flags) -> Evaluation:
     sampling = dataclasses.replace(sampling_of(flags), temperature=flags.rl_eval_temperature)
     prompts = sys.maxsize if flags.rl_prompts_per_eval == -1 else flags.rl_prompts_per_eval
     return Evaluation(

@@ -20,6 +20,8 @@ class Models:
     auxiliary: int = 0
     trained_auxiliary: int = 0
     """Those among them that have an optimizer."""
+    teacher_bytes: float = 0.0
+    """Teachers are counted at their own size."""
 
 
 @dataclass(frozen=True)
@@ -58,10 +60,15 @@ def estimate(flags: Flags, generation: Flags | None, models: Models, total: int)
     others = (
         weights * (models.auxiliary + int(models.has_reference)) + (gradients + optimizer) * models.trained_auxiliary
     )
+    others += models.teacher_bytes
     if generation is not None:
-        others += _itemsize(flags) * sum(_parameters(generation)) + dispatch_bytes(generation)
+        others += weight_bytes(generation) + dispatch_bytes(generation)
     token = _activations(flags) if models.trains else 0.0
     return Footprint(total * _USABLE_SHARE - _FIXED_BYTES, weights + others, gradients, optimizer, token)
+
+
+def weight_bytes(flags: Flags) -> float:
+    return _itemsize(flags) * sum(_parameters(flags))
 
 
 def cache_bytes(flags: Flags, requests: int) -> float:

@@ -11,7 +11,7 @@ from megatron_rl.config.file import is_same_path
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import ARCHITECTURE_MEGATRON_OMITS, Start
 from megatron_rl.digests import digest
-from megatron_rl.envs import Agent, DatasetAgent
+from megatron_rl.envs import Agent, DatasetAgent, SFTAgent
 from megatron_rl.envs.ecosystems.service import ServiceAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.jsonl import JsonObject
@@ -33,7 +33,7 @@ _PLACES = """
     hf_model tokenizer_model pretrained_checkpoint load save langrl_env_config rl_output_dir rl_replay_rollouts
     rl_reference_model rl_model_family rl_dry_run dataset eval_dataset
     rl_vllm_url rl_vllm_push rl_vllm_weights_dir rl_vllm_timeout rl_reference_url rl_offload_reference
-    rl_inference_layers rl_peak_tflops rl_endpoint_host rl_endpoint_port"""
+    rl_inference_layers rl_peak_tflops rl_endpoint_host rl_endpoint_port rl_teacher_url rl_offload_teacher"""
 _SERVICE_PLACES = ("url", "env_server_host_port", "python", "max_sessions", "startup_timeout")
 _TEXT_FOR_A_TOKENIZER = "What is 76 + 1?\n\n  Ça dépend: $\\frac{x_1}{2}$ 答案"
 _FILES_FOR_A_CHECKPOINT, _BYTES_FROM_A_FILE = 16, 2**16
@@ -46,7 +46,7 @@ _CHANGES_ONLY_ROUNDING = re.compile(
     r"|cuda_graph|offload|kv_cache|static_kv|unified_memory|transformer_impl|fusion|flash_att|attention_backend"
 )
 _CHANGES_ONLY_THE_UPDATE = re.compile(
-    r"^(min_)?lr|weight_decay|^adam|clip_grad|^train_|opt_param_scheduler|clamp|_kl_|entropy|^reference"
+    r"^(min_)?lr|weight_decay|^adam|clip_grad|^train_|_epochs|opt_param_scheduler|clamp|_kl_|entropy|^reference"
 )
 
 
@@ -60,8 +60,15 @@ def changes_the_rollouts(setting: str) -> bool:
 
 
 def describe_run(
-    flags: Flags, start: Start, tokenizer: PromptTokenizer | None, entries: list[Entry], recorded: list[Path]
+    flags: Flags,
+    start: Start,
+    tokenizer: PromptTokenizer | None,
+    entries: list[Entry],
+    recorded: list[Path],
+    teachers: Mapping[str | None, str],
 ) -> Identity:
+    """`teachers` are the models that environments name, by environment."""
+
     def weights_of(name: str | None) -> str | None:
         return weights_digest(name, family=flags.rl_model_family) if name else "the starting model"
 
@@ -74,7 +81,10 @@ def describe_run(
     declared = algorithm.load(flags.rl_algorithm)
     for flag in declared.weights:
         models[algorithm.role(flag.model)] = weights_of(flags[flag.argument])
-    trained_on = [] if recorded else [entry for entry in entries if entry.weight > 0]
+    models |= {f"{env_id}'s teacher model": weights_of(name) for env_id, name in teachers.items() if env_id}
+    trained_on = [
+        entry for entry in entries if entry.weight > 0 and (not recorded or isinstance(entry.agent, SFTAgent))
+    ]
     data = {entry.agent.env_id: _data_digest(entry.agent, start) for entry in trained_on}
     data |= {REPLAY: _sampled_bytes(recorded[:1])} if recorded else {}
     of_algorithms = [*algorithm.BUILT_IN_FLAGS, *declared.own_flags]

@@ -76,7 +76,7 @@ def has_inference_model(flags: Flags) -> bool:
 
 
 def uses_engine(flags: Flags) -> bool:
-    return flags.langrl_env_config is not None and flags.rl_generator == "megatron"
+    return flags.generates and flags.rl_generator == "megatron"
 
 
 def generation_sizes(flags: Flags) -> Flags | None:

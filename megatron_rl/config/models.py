@@ -19,7 +19,7 @@ from megatron_rl.config.lora import adapter_hooks
 from megatron_rl.config.options import IMAGE_SETTINGS
 from megatron_rl.config.start import Start
 from megatron_rl.device.patches.startup import load_tokenizers_with
-from megatron_rl.envs.mix import Mix
+from megatron_rl.envs.mix import Entry
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.inference_model import InferenceLayout
 from megatron_rl.models.checkpoint_names import guard_checkpoint_names, has_score_layer, is_hybrid_checkpoint
@@ -74,13 +74,13 @@ def resolve_vocabulary(flags: Flags, tokenizer: PromptTokenizer | None) -> Flags
 
 
 def settle_export_files(
-    flags: Flags, model: HuggingFaceModel, tokenizer: PromptTokenizer | None, mix: Mix | None
+    flags: Flags, model: HuggingFaceModel, tokenizer: PromptTokenizer | None, entries: list[Entry]
 ) -> dict[str, bytes]:
     """Give exports this run's tokenizer, template and stop tokens. Returns their files, if any has changed."""
     own = model.companion_files  # read now: the source may be gone by the last step
-    if tokenizer is None or mix is None or flags.skip_train:
+    if tokenizer is None or not entries or flags.skip_train:
         return {}
-    promptings = {env_id: mix.agents[env_id].prompting for env_id in mix.shares}
+    promptings = {entry.agent.env_id: entry.agent.prompting for entry in entries if entry.weight > 0}
     templates = {env_id: each.template or flags.chat_template for env_id, each in promptings.items() if each.is_chat}
     if len(set(templates.values())) > 1:
         flags.warn("the environments' chat templates differ, so an export has each under its env_id")
@@ -147,6 +147,16 @@ def resolve_auxiliary_model(flags: Flags, start: Start, name: str, spec: Auxilia
     return _beside_the_policy(flags, start, flags[f"rl_{name}"], role, not resumes, has_scores)
 
 
+def resolve_teacher(flags: Flags, start: Start, name: str) -> ModelSource:
+    return _beside_the_policy(flags, start, name, "teacher", loads=True)
+
+
+def with_architecture(flags: Flags, start: Start, model: HuggingFaceModel) -> Flags:
+    """The flags with this model's layers and sizes in place of the policy's."""
+    of_the_policy = start.huggingface.flags if start.huggingface else {}
+    return flags.without(of_the_policy.keys() - model.flags.keys()).with_values(**model.flags)
+
+
 def _beside_the_policy(
     flags: Flags, start: Start, name: str | None, role: str, loads: bool, may_have_scores: bool = False
 ) -> ModelSource:
@@ -172,7 +182,9 @@ def _beside_the_policy(
     model = start.huggingface if name is None else open_model(name, flags.rl_model_family)
     if model is None:
         return ModelSource(_model_config(flags, None, has_weights=False), copies_policy=loads)
-    if model.config.vocab_size != flags.vocab_size:
+    # A family's larger models often have more unused rows. A teacher's are left out of its softmax.
+    vocab_size = flags.vocab_size
+    if model.config.vocab_size < vocab_size or (model.config.vocab_size > vocab_size and role != "teacher"):
         raise UserError(
             f"the {role} {model.name} has {model.config.vocab_size} tokens and the policy {flags.vocab_size}; "
             f"use a {role} with the policy's vocabulary"
@@ -185,9 +197,8 @@ def _beside_the_policy(
             f"out alike; use a {role} with the policy's"
         )
     model.check_flags(flags.defaults)
-    of_the_policy = start.huggingface.flags if start.huggingface else {}
-    flags = flags.without(of_the_policy.keys() - model.flags.keys()).with_values(**model.flags)
-    flags = flags.with_values(hybrid_layer_pattern=pattern if is_alike else own)
+    flags = with_architecture(flags, start, model)
+    flags = flags.with_values(hybrid_layer_pattern=pattern if is_alike else own, vocab_size=vocab_size)
     return ModelSource(_model_config(flags, model, has_weights=loads))
 
 

@@ -18,6 +18,7 @@ _GENERAL = {
     "--rl-algorithm NAME": f"a set of defaults, over which flags win: {', '.join(algorithm.PRESETS)}; or your own, "
     "as file.py:Class",
     "--rl-max-new-tokens N": "limit on each response (default: up to --inference-max-seq-length in all)",
+    "--rl-epochs E": "in place of --train-iters: as many steps as it takes to draw each training row E times",
     "--rl-reference-model M": "KL reference: a Hugging Face model or a Megatron checkpoint (default: the starting "
     "policy)",
     "--rl-replay-rollouts DIR": "train on recorded rollout files, without generating",
@@ -60,6 +61,8 @@ _SERVERS = {
     "--rl-vllm-timeout S": "seconds that a server may take to start, to load weights or to send a token (default: 600)",
     "--rl-reference-url URL...": "vLLM servers that hold the reference",
     "--rl-offload-reference": "keep the reference in host memory between uses",
+    "--rl-teacher-url URL...": "vLLM servers that hold the teacher, for --rl-distill-loss sampled",
+    "--rl-offload-teacher": "keep teachers in host memory between uses",
 }
 IMAGES = {
     "--rl-image-size PIXELS": "an image's longer side is scaled to this; for Qwen, it keeps at most the pixels of "
@@ -69,7 +72,12 @@ IMAGES = {
     "processor's)",
 }
 IMAGE_SETTINGS = ["rl_image_size", "rl_image_splitting", "rl_image_tile_size"]
-_TYPES: dict[str, Callable[[str], float]] = {"N": int, "RANKS": int, "PIXELS": positive, **dict.fromkeys("APST", float)}
+_TYPES: dict[str, Callable[[str], float]] = {
+    "N": int,
+    "RANKS": int,
+    "PIXELS": positive,
+    **dict.fromkeys("AEPST", float),
+}
 _DEFAULTS = {
     "rl_algorithm": algorithm.DEFAULT,
     "rl_save_interval_minutes": 30.0,
@@ -193,7 +201,7 @@ def short_help(algorithm_name: str = algorithm.DEFAULT) -> str:
         "RL flags": _GENERAL | MEGATRON_RL,
         "Common Megatron flags": MEGATRON_COMMON,
         "LoRA": _LORA,
-        "vLLM servers, and where the reference lives": _SERVERS,
+        "vLLM servers, and where the reference and the teacher live": _SERVERS,
         "Images": IMAGES,
         **{title: _described(table) for title, table in algorithm.options(algorithm_name).items()},
     }

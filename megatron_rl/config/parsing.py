@@ -94,6 +94,7 @@ def parse_flags(words: Sequence[str]) -> Flags:
         sections={action.dest: group.title or "" for group in parser._action_groups for action in group._group_actions},
         as_config=repeatable(words, parser),
     )
+    flags = flags.with_values(generates=flags.langrl_env_config is not None)  # until the file says otherwise
     if flags.rl_dry_run is not None:
         flags = flags.with_values(rank=0, world_size=flags.rl_dry_run)
     if machine.gpu_lack() is None:  # on a CPU nothing overlaps, and a request would compute a token past its end

@@ -41,7 +41,9 @@ def schedule_of(flags: Flags, start: Start) -> Schedule:
     iterations = flags.train_iters or (flags.train_samples or 0) // batch_size
     if not flags.skip_train:
         if not iterations:
-            raise UserError(f"the run has no steps; pass --train-iters N, or --train-samples of {batch_size} or more")
+            raise UserError(
+                f"the run has no steps; pass --train-iters N, --rl-epochs E, or --train-samples of {batch_size} or more"
+            )
         if flags.lr is not None or not flags.rl_rollout_only:
             _check_learning_rate(flags, iterations, batch_size)
     schedule = Schedule(
@@ -93,7 +95,7 @@ def resolve_lengths(flags: Flags) -> Flags:
         )
     if longest > context:
         flags.warn(f"sequences may reach {longest} tokens, beyond the model's {context} positions")
-    if flags.langrl_env_config and (flags.rl_max_new_tokens or 0) >= longest:
+    if flags.generates and (flags.rl_max_new_tokens or 0) >= longest:
         flags.warn(
             f"no response can reach --rl-max-new-tokens {flags.rl_max_new_tokens}, since prompt and response "
             f"together end at {longest}; unless episodes fork, raise --seq-length"

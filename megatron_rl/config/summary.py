@@ -5,12 +5,18 @@ from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.device import backend, machine
 from megatron_rl.models import delta_net
+from megatron_rl.rollouts.demonstrations import Demonstrations
 from megatron_rl.rollouts.live import LiveSettings
 from megatron_rl.training.settings import Settings
 
 
 def summarise(
-    flags: Flags, start: Start, settings: Settings, envs: LiveSettings | None, changes: list[str]
+    flags: Flags,
+    start: Start,
+    settings: Settings,
+    envs: LiveSettings | None,
+    conversations: Demonstrations | None,
+    changes: list[str],
 ) -> list[str]:
     schedule, dtype = settings.schedule, str(flags.params_dtype).removeprefix("torch.")
     ranks = f"{flags.world_size} ranks on " if flags.world_size > 1 else ""
@@ -22,7 +28,7 @@ def summarise(
     if flags.notices.memory:
         lines.append(f"memory    {'; '.join(flags.notices.memory)}")
     lines += [f"default   {skipped}" for skipped in flags.notices.skipped_defaults]
-    for env_id, agent in envs.mix.agents.items() if envs else ():
+    for env_id, agent in (item for data in (envs, conversations) if data for item in data.mix.agents.items()):
         if facts := [text for name, text in agent.facts().items() if name != "columns"]:
             lines.append(f"env       {env_id}: {'; '.join(facts)}")
     if flags.rl_replay_rollouts:
@@ -32,6 +38,13 @@ def summarise(
         size = f"{envs.mix.prompts_per_rollout_batch} prompts ({shares}) × {schedule.group_size} " if shares else ""
         longest = min(envs.limits.max_length, envs.limits.max_new_tokens or envs.limits.max_length)
         lines.append(f"data      {size}responses of up to {longest} tokens")
+    if conversations is not None and conversations.mix.shares:
+        mix = conversations.mix
+        shares = ", ".join(f"{share} from {env_id}" for env_id, share in mix.shares.items())
+        lines.append(
+            f"data      {mix.prompts_per_rollout_batch} conversations ({shares}) of up to "
+            f"{flags.inference_max_seq_length} tokens"
+        )
     if flags.rl_rollout_only:
         lines.append(
             f"sampling  {-(-schedule.iterations // schedule.steps_per_rollout_batch)} rollout batches, with no updates"

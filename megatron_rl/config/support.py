@@ -9,7 +9,7 @@ import math
 import numpy as np
 
 from megatron_rl.algorithms.flags import FRACTION, NOT_NEGATIVE, POSITIVE, Range
-from megatron_rl.config.algorithm import weights_arguments
+from megatron_rl.config.algorithm import load, weights_arguments
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.options import MEGATRON_RL
 from megatron_rl.device.machine import gpu_lack
@@ -144,7 +144,7 @@ _RANGES = {
         rl_inference_expert_model_parallel_size rl_inference_expert_tensor_model_parallel_size rl_reward_workers
         max_tokens_to_oom rl_keep_checkpoints rl_keep_rollouts rl_keep_exports save_retain_interval ckpt_step
         rl_endpoint_port exit_interval distributed_timeout_minutes distributed_timeout_seconds_after_init rl_peak_tflops
-        rl_vllm_timeout rl_vllm_push_interval""",
+        rl_vllm_timeout rl_vllm_push_interval rl_epochs""",
     Range("positive, or -1 for all", lambda value: value > 0 or value == -1): "rl_prompts_per_eval",
     NOT_NEGATIVE: """
         lr min_lr weight_decay rl_default_temperature rl_eval_temperature rl_export_hf_interval
@@ -204,12 +204,14 @@ def _note_idle_flags(flags: Flags) -> None:
     flags.no_effect(_HARMLESS.split(), "in RL, where prompts come from the environment file")
     for reason, names in _IDLE.items():
         flags.no_effect(names.split(), reason)
+    is_supervised = load(flags.rl_algorithm).kind.learns_from == "demonstrations"
+    trains_live = not (flags.rl_replay_rollouts or flags.skip_train or is_supervised)
     bank = ["rl_rollout_bank_dir", "rl_rollout_bank_max_bytes"]
     if not flags.rl_durable_rollout_bank:
         flags.no_effect(bank, "without --rl-durable-rollout-bank")
-    elif flags.rl_replay_rollouts or flags.skip_train:
+    elif not trains_live:
         flags.no_effect(["rl_durable_rollout_bank", *bank], "when no training rollouts are generated")
-    if flags.rl_replay_rollouts or flags.skip_train:
+    if not trains_live:
         flags.no_effect(_ASYNCHRONOUS.split(), "when no training rollouts are generated")
     if not flags.rl_profile:
         flags.no_effect(["rl_profile_dir"], "without --rl-profile")
@@ -230,13 +232,17 @@ def _note_idle_flags(flags: Flags) -> None:
         flags.no_effect([*sharing, "rl_sequence_packing_max_sequences_per_bin"], "without sequence packing")
     if flags.rl_default_temperature == flags.rl_eval_temperature == 0:
         flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
-    if flags.rl_generator == "vllm" and flags.langrl_env_config is not None:
+    if flags.rl_generator == "vllm" and flags.generates:
         flags.no_effect(_ENGINE.split(), "on vLLM, whose servers have flags of their own")
-    if flags.langrl_env_config is None:
+    if not flags.generates:
         engine = _ENGINE.split()
-        sampling = ["rl_default_top_k", "rl_default_top_p", "rl_skip_bos_token", "rl_filter_rounds"]
+        sampling = ["rl_default_top_k", "rl_default_top_p", "rl_filter_rounds"]
+        if flags.langrl_env_config is None:
+            sampling.insert(2, "rl_skip_bos_token")
         if not (flags.rl_loss_aggregation == "constant" or flags.rl_overlong_penalty or flags.rl_filter_cut_off):
             sampling.append("rl_max_new_tokens")
-        evaluation = ["eval_interval", "rl_prompts_per_eval", "rl_eval_temperature", "rl_eval_samples"]
+        evaluation = ["rl_eval_temperature", "rl_eval_samples", *(["rl_default_temperature"] if is_supervised else [])]
+        if flags.langrl_env_config is None:
+            evaluation = ["eval_interval", "rl_prompts_per_eval", *evaluation]
         episodes = ["rl_reward_workers", "rl_max_failed_share", "rl_endpoint_host", "rl_endpoint_port"]
         flags.no_effect([*engine, *sampling, *evaluation, *episodes], "when nothing is generated")

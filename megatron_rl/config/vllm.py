@@ -1,12 +1,14 @@
 """From the flags to what a run asks of vLLM servers, as its generator and as its reference."""
 
 import importlib.util
+from collections.abc import Sequence
 from pathlib import Path
 
 import httpx
 
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.config import models
+from megatron_rl.config.algorithm import load
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.settings import logprob_temperature, sampling_of
 from megatron_rl.config.start import Start
@@ -30,13 +32,13 @@ def resolve_vllm(flags: Flags) -> Flags:
         raise UserError(f"{shared.pop()} cannot hold both the policy and the reference; start a server for each")
     if references and flags.rl_offload_reference:
         raise UserError("--rl-offload-reference has nothing to offload with --rl-reference-url; remove one of them")
-    timeout = [] if references else ["rl_vllm_timeout"]
+    timeout = [] if references or load(flags.rl_algorithm).kind.learns_from == "teacher" else ["rl_vllm_timeout"]
     if flags.rl_generator != "vllm":
         for name in _FOR_THE_GENERATOR:
             if name in flags.given:
                 raise UserError(f"{flags.given[name]} needs --rl-generator vllm; add it")
         flags.no_effect(timeout, "without vLLM servers")
-    elif flags.langrl_env_config is None:
+    elif not flags.generates:
         flags.no_effect(["rl_generator", *_FOR_THE_GENERATOR, *timeout], "when nothing is generated")
     else:
         _check_generator(flags)
@@ -148,8 +150,13 @@ def _fitting_modes(flags: Flags) -> tuple[str, ...]:
 
 
 def _urls(flags: Flags, name: str) -> tuple[str, ...]:
-    flag, urls = f"--{name.replace('_', '-')}", []
-    for text in flags[name] or ():
+    return server_urls(flags[name] or (), f"--{name.replace('_', '-')}")
+
+
+def server_urls(texts: Sequence[str], flag: str) -> tuple[str, ...]:
+    """`flag` is how a message names them."""
+    urls = []
+    for text in texts:
         if not is_plain_url(text):
             raise UserError(f"each {flag} must be like http://127.0.0.1:8000, with no password or query")
         urls.append(str(httpx.URL(text)).rstrip("/").removesuffix("/v1"))

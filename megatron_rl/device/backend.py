@@ -48,6 +48,16 @@ class Backend(Protocol):
         """grad·one-hot + exp(z − shift)·(scale + (z − mean)·slope), for `terms` [5, rows] in that order.
         It may overwrite the logits."""
 
+    def pair_statistics(self, logits: Tensor, others: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        """[7, rows], with y = others / temperature: the four of `logit_statistics`, Σ exp(z − max)·(z − y), max y, and
+        Σ exp(y − max y). It may overwrite both tiles."""
+
+    def pair_gradient(
+        self, logits: Tensor, others: Tensor, targets: Tensor, temperature: float, terms: Tensor, dtype: torch.dtype
+    ) -> Tensor:
+        """`logit_gradient` + exp(z − shift)·(z − y − gap)·gap_slope, where those two are the last of 7 `terms`.
+        It may overwrite both tiles."""
+
     # The rest is for the start-up summary and `doctor`.
 
     def training_kernel(self, has_transformer_engine: bool, dtype: torch.dtype, head_dim: int) -> str: ...

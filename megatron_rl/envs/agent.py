@@ -114,6 +114,11 @@ class Agent:
     def is_one_turn(self) -> bool:
         return type(self).episode is Agent.episode and self.__toolbox is None
 
+    def can_be_scored(self) -> bool:
+        """Whether a reward, the episode or a tool can give a rollout a score."""
+        own_episode = type(self).episode is not Agent.episode
+        return bool(self.rewards) or own_episode or (self.__toolbox is not None and self.__toolbox.may_score)
+
     def budget(self, tokens: int) -> Budget:
         if self.is_one_turn:
             return Budget(tokens)
@@ -138,9 +143,6 @@ class Agent:
                 f"{type(self).__name__} has an episode of its own, which would not run these tools; "
                 "remove tools and environment_factory, or await super().episode(episode) in it"
             )
-        may_score = type(self).episode is not Agent.episode or (self.__toolbox is not None and self.__toolbox.may_score)
-        if not (self.rewards or may_score):
-            raise UserError("rewards is missing; list one or more, such as [math] or [rewards.py:correct]")
         answer_column = getattr(self, "answer_column", None)
         self.rubric = Rubric.of(self.rewards or [], folder, self.reward_weights, self.routes, answer_column)
 

@@ -112,7 +112,7 @@ class Conversation:
         """None if it leaves no room to answer."""
         if not self._own.is_chat:
             raise UserError("a chat needs a chat template; set chat_template, and not raw_prompts")
-        messages, schemas = _normalised(given), self._style.schemas(tools)
+        messages, schemas = normalised(given), self._style.schemas(tools)
         if schemas:
             self._style.format  # noqa: B018  (refuses a template whose calls cannot be read)
         variables = self._own.variables | variables | {"tools": schemas or None}
@@ -195,7 +195,7 @@ def _after(digest: bytes, message: Message) -> bytes:
     return hashlib.blake2b(digest + json.dumps(said, sort_keys=True, default=str).encode()).digest()
 
 
-def _normalised(messages: Messages) -> Messages:
+def normalised(messages: Messages) -> Messages:
     """As chat templates take them: each content is text, and a tool call's arguments are a mapping."""
     if not isinstance(messages, list | tuple) or not 0 < len(messages) <= _MOST_MESSAGES:
         raise UserError(f"messages must be a list of 1 to {_MOST_MESSAGES:,} messages")

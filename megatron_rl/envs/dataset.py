@@ -39,6 +39,8 @@ class DatasetAgent(Agent):
     overlong_prompts: Literal["skip", "refuse"] | None = None
     skip_broken_rows: bool = False
     _own_attributes = (*Agent._own_attributes, "training", "held_out", "holds_out", "epoch_rows")
+    _split_type = Split
+    _too_long = "{} prompts leave no room to answer within {} tokens"
 
     def configure(self, folder: Path) -> None:
         if source := self.dataset or self.eval_dataset:
@@ -166,7 +168,7 @@ class DatasetAgent(Agent):
             layout = self.layout(first)
             fields = self.prompt_fields(layout, first)
             pass_rate = require_field(first, "pass_rate", "difficulty_balancing") if balances else None
-        split = Split(
+        split = self._split_type(
             table,
             rows,
             self.env_id,
@@ -222,8 +224,8 @@ class DatasetAgent(Agent):
         for cause, count in unscored.most_common(5):
             warn(f"{table.name}: {count:,} of {total:,} rows get no reward, as {cause}")
         if split.overlong:
-            some = f"{'about ' if split.is_estimate else ''}{split.overlong_estimate:,} of {total:,} prompts"
-            problem = f"{some} leave no room to answer within {self.context.max_length} tokens"
+            some = f"{'about ' if split.is_estimate else ''}{split.overlong_estimate:,} of {total:,}"
+            problem = self._too_long.format(some, self.context.max_length)
             first = table.where(split.overlong[0])
             allowed = {"refuse": 1, None: total / 2, "skip": total}[self.overlong_prompts]
             if split.overlong_estimate >= allowed:

@@ -92,17 +92,17 @@ class Layout:
         """What the row gives the chat template beside its messages."""
         if value_at(row, self.tools) is None and value_at(row, self.template_variables) is None:
             return {}
-        variables, tools = (_structure(value_at(row, field)) for field in (self.template_variables, self.tools))
+        variables, tools = (structure(value_at(row, field)) for field in (self.template_variables, self.tools))
         if not isinstance(variables, dict | None):
             raise UserError(f"{label(self.template_variables)!r} is {variables!r:.60}; give a mapping, or its JSON")
         if isinstance(tools, str) and tools.startswith(("[", "{")):
             raise UserError(f"{label(self.tools)!r} is not valid JSON ({tools:.60}); correct it")
-        tools = [_structure(tool) for tool in (tools if isinstance(tools, list) else [tools])]
+        tools = [structure(tool) for tool in (tools if isinstance(tools, list) else [tools])]
         are_schemas = tools and all(isinstance(tool, dict) for tool in tools)
         return (variables or {}) | ({"tools": tools} if are_schemas else {})
 
     def lists_tools(self, row: Row) -> bool:
-        return bool(_structure(value_at(row, self.tools)))
+        return bool(structure(value_at(row, self.tools)))
 
     def image_cell(self, row: Row) -> object:
         value = value_at(row, self.images)
@@ -209,7 +209,7 @@ def _is_message(turn: object) -> bool:
     return isinstance(content, str) or (isinstance(content, dict) and turn["role"] == "tool")
 
 
-def _structure(cell: object) -> object:
+def structure(cell: object) -> object:
     """The list or mapping that a cell holds, perhaps as text. None for an empty cell."""
     cell = as_text(cell)
     return (_literal(cell.strip()) if cell.strip() else None) if isinstance(cell, str) else cell

@@ -16,13 +16,18 @@ class Entry:
     """0 for an environment that is only evaluated."""
     arguments: dict[str, object] = field(default_factory=dict)
     """Its `agent_args`, as written."""
+    teacher: tuple[str, ...] = ()
+    """For distillation: a model, or the addresses of servers that hold one."""
 
 
 class Mix:
     """Prompts depend on the seed and on how many were drawn before, and on nothing else."""
 
-    def __init__(self, entries: Sequence[Entry], prompts_per_rollout_batch: int, seed: int) -> None:
-        self.entries = entries
+    def __init__(
+        self, entries: Sequence[Entry], prompts_per_rollout_batch: int, seed: int, beside: "Mix | None" = None
+    ) -> None:
+        """`beside` is another mix that is drawn from for each rollout batch too, and is stored with this one."""
+        self.entries, self._beside = entries, beside
         self._offsets: dict[str, int] = {}
         self.agents = {entry.agent.env_id: entry.agent for entry in entries}
         self.prompts_per_rollout_batch, self._seed = prompts_per_rollout_batch, seed
@@ -50,11 +55,14 @@ class Mix:
         return self.agents[env_id].train_prompt(position, self._seed + (round << 32))
 
     def drawn_before(self, rollout_batch: int) -> dict[str, int]:
-        return {env_id: self._offsets.get(env_id, 0) + rollout_batch * share for env_id, share in self.shares.items()}
+        own = {env_id: self._offsets.get(env_id, 0) + rollout_batch * share for env_id, share in self.shares.items()}
+        return own | (self._beside.drawn_before(rollout_batch) if self._beside else {})
 
     def continue_at(self, rollout_batch: int, drawn: dict[str, int]) -> None:
         """Earlier rollout batches, perhaps of another size, took `drawn` prompts."""
         self._offsets = {env_id: drawn.get(env_id, 0) - rollout_batch * share for env_id, share in self.shares.items()}
+        if self._beside is not None:
+            self._beside.continue_at(rollout_batch, drawn)
 
     def eval_prompts(self, limit: int) -> list[Prompt]:
         return [prompt for agent in self.agents.values() for prompt in agent.eval_prompts(limit)]

@@ -31,6 +31,7 @@ class Tokenizer(Protocol):
     has_chat_template: bool
     vocab_size: int
     stop_tokens: set[int]
+    eos: int | None
     vision: Vision | None
     """None for a model that reads only text."""
     harmony: Harmony | None
@@ -114,7 +115,7 @@ class Prompting:
 
     @property
     def is_harmony(self) -> bool:
-        return self.tokenizer is not None and self.tokenizer.harmony is not None and TURN_START in self._turn_start
+        return self.tokenizer is not None and self.tokenizer.harmony is not None and TURN_START in self.turn_start
 
     def messages(self, content: str | Messages) -> Messages:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else [*map(dict, content)]
@@ -154,7 +155,7 @@ class Prompting:
         """Whether a prefill that was meant to be reasoning comes after an empty, closed block, as under Qwen3's."""
         text, opening = self.render(content)
         before = text.removesuffix(opening).rstrip()
-        is_meant = opening_tag(opening) or unfinished_reasoning(self._turn_start)
+        is_meant = opening_tag(opening) or unfinished_reasoning(self.turn_start)
         return bool(is_meant and before) and not without_reasoning(before) and not unfinished_reasoning(before)
 
     def opened_reasoning(self, text: str) -> str:
@@ -163,16 +164,16 @@ class Prompting:
         last = text[max(text.rfind("<"), text.rfind("["), 0) :]
         if (tag := opening_tag(last)) and tag == last.strip():
             return last
-        return own if text.endswith(own := unfinished_reasoning(self._turn_start)) else ""
+        return own if text.endswith(own := unfinished_reasoning(self.turn_start)) else ""
 
     @functools.cached_property
     def turn_mark(self) -> str | None:
         """Text that only a prompt which has been through this template would hold."""
-        mark = before_reasoning(self._turn_start).strip()
+        mark = before_reasoning(self.turn_start).strip()
         return mark if len(mark) >= _SHORTEST_TURN_MARK else None
 
     @functools.cached_property
-    def _turn_start(self) -> str:
+    def turn_start(self) -> str:
         """What the template puts between the user's words and the model's."""
         if self.is_chat and self.tokenizer is not None:
             with contextlib.suppress(UserError):  # a template may need more than one message
@@ -191,7 +192,7 @@ class Prompting:
         return None if (encoded := self.encode(content, images)) is None else encoded.tokens
 
     def encode(self, content: str | Messages, images: Sequence[Image] = ()) -> Encoded | None:
-        text, opening = self.render(self._in_own_marks(content, images))
+        text, opening = self.render(self.in_own_marks(content, images))
         if self.tokenizer is None:
             return Encoded([], opening)
         if self.cannot_fit(text, self.max_length):
@@ -204,38 +205,46 @@ class Prompting:
 
     def encode_chat(self, messages: Messages, images: Sequence[Image] = ()) -> Encoded | None:
         """Like `encode`, for a chat with tools' and the model's words in it. What spells a special token stays text."""
-        assert self.tokenizer is not None
-        tokenizer = self.tokenizer
-        guarded, spellings = self._set_aside(messages, keeps_images=bool(images))
+        guarded, spellings = self.set_aside(messages, keeps_images=bool(images))
         if not spellings:
             return self.encode(messages, images)
-        text, opening = self.render(self._in_own_marks(guarded, images))
-        if self.cannot_fit(text.replace(_SPELLED, ""), self.max_length):
+        text, opening = self.render(self.in_own_marks(guarded, images))
+        if self.cannot_fit(text, self.max_length):
             return None
-        first, *rest = text.split(_SPELLED)
-        tokens = tokenizer.encode(first, rendered=True) + self._put_back(rest, spellings)
-        if tokenizer.vision is not None:
-            tokens = _with_images(tokens, images, tokenizer.vision)
+        tokens = self.encode_guarded(text, spellings, images)
         opening = re.sub(rf"{_SPELLED}(\d+){_SPELLED}", lambda found: spellings[int(found[1])], opening)
         return Encoded(tokens, opening) if len(tokens) < self.max_length else None
 
-    def _in_own_marks(self, content: str | Messages, images: Sequence[Image]) -> str | Messages:
+    def encode_guarded(self, text: str, spellings: list[str], images: Sequence[Image] = ()) -> list[int]:
+        """A chat that was rendered from the messages that `set_aside` gave."""
+        assert self.tokenizer is not None
+        first, *rest = text.split(_SPELLED)
+        tokens = self.tokenizer.encode(first, rendered=True) + self._put_back(rest, spellings)
+        return tokens if self.tokenizer.vision is None else _with_images(tokens, images, self.tokenizer.vision)
+
+    def encode_guarded_piece(self, text: str, spellings: list[str]) -> list[int]:
+        """A part of such a chat that does not begin it."""
+        assert self.tokenizer is not None
+        first, *rest = text.split(_SPELLED)
+        return self.tokenizer.encode_piece(first, special=True) + self._put_back(rest, spellings)
+
+    def in_own_marks(self, content: str | Messages, images: Sequence[Image]) -> str | Messages:
         vision = self.tokenizer.vision if images and self.tokenizer else None
         return in_own_marks(content, len(images), vision.mark) if vision else content
 
-    def _set_aside(self, messages: Messages, keeps_images: bool = False) -> tuple[Messages, list[str]]:
+    def set_aside(self, messages: Messages, keeps_images: bool = False) -> tuple[Messages, list[str]]:
         """(The messages, with a number in place of each text that spells a special token; those texts)."""
         assert self.tokenizer is not None
         tokenizer, spellings = self.tokenizer, list[str]()
 
-        def set_aside(found: re.Match[str]) -> str:
+        def numbered(found: re.Match[str]) -> str:
             if keeps_images and found[0] == MARK:
                 return MARK
             spellings.append(found[0])
             return f"{_SPELLED}{len(spellings) - 1}{_SPELLED}"
 
         guarded = [
-            _in_all_text(message, tokenizer.special_spellings(with_tags=message["role"] != "assistant"), set_aside)
+            _in_all_text(message, tokenizer.special_spellings(with_tags=message["role"] != "assistant"), numbered)
             for message in messages
         ]
         return guarded, spellings
@@ -252,6 +261,7 @@ class Prompting:
     def cannot_fit(self, text: str, room: int) -> bool:
         """True only for text of more than `room` tokens. The work is bounded by the room, and not by the text."""
         assert self.tokenizer is not None
+        text = text.replace(_SPELLED, "")
         if len(text) > _MOST_CHARACTERS_A_TOKEN * max(room, 0):
             return True
         if len(text) <= max(room, _CHUNK_CHARACTERS):
@@ -296,14 +306,13 @@ class Prompting:
         """The template names a result after the call before it, and writes it as a JSON string."""
         assert self.tokenizer is not None and self.tokenizer.harmony is not None
         harmony, turn = self.tokenizer.harmony, dict[str, Any](role="assistant", content=_SLOT)
-        guarded, spellings = self._set_aside(replies)
+        guarded, spellings = self.set_aside(replies)
         if replies[0]["role"] == "tool":
             name = harmony.called(so_far) or guarded[0].get("name") or "unknown"  # a garbled call may name none
             turn |= {"content": "", "tool_calls": [{"function": {"name": name, "arguments": _SLOT}}]}
         self._frame([*history, turn], replies)  # refuses a role that the template leaves out
         after = self._render([*history, turn, *guarded]).partition(_SLOT)[2].removeprefix('"')
-        first, *rest = after.split(_SPELLED)
-        tokens = self.tokenizer.encode_piece(first, special=True) + self._put_back(rest, spellings)
+        tokens = self.encode_guarded_piece(after, spellings)
         ends = {harmony.ids[mark] for mark in (END, RETURN, CALL)}
         return tokens[1:] if so_far[-1] in ends and tokens[0] in ends else tokens
 

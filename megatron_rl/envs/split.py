@@ -6,7 +6,7 @@ import functools
 import hashlib
 import json
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from pathlib import Path
 
@@ -25,6 +25,7 @@ from megatron_rl.rollout import Messages, Prompt, Row
 
 _MESSAGE_TOKENS, _TOOLS_TOKENS = 32, 1024  # more than a template spends on one, and on explaining tools
 _ROWS_WORTH_KEEPING = 10_000
+_SHOWN_APART = {"tool_calls", "reasoning_content"}
 _SURVEY_ROWS, _SURVEY_BYTES = 4000, 4_000_000
 
 
@@ -101,15 +102,18 @@ class Split:
         try:
             images = self.prompting.place(read_images(layout.image_cell(row), self.table.folder(index)))
             content = marked(self.content(own), len(images)) if images else self.content(own)
-            variables = layout.variables(own)
-            encoded = self.prompting.with_variables(variables).encode(content, images)
+            columns = {name: row.get(name) for name in self.columns}
+            gold, source, variables = layout.gold(row), layout.data_source(row), layout.variables(own)
+            return self.encoded(
+                Prompt(self.env_id, index, content, [], columns, gold, source, 0, images, "", variables)
+            )
         except UserError as error:
             raise UserError(f"{self.table.where(index)}: {error}") from error
-        if encoded is None:
-            return None
-        columns = {name: row.get(name) for name in self.columns}
-        (tokens, opening), gold, source = encoded, layout.gold(row), layout.data_source(row)
-        return Prompt(self.env_id, index, content, tokens, columns, gold, source, 0, images, opening, variables)
+
+    def encoded(self, prompt: Prompt) -> Prompt | None:
+        """The prompt with its tokens, or None if it is over-long."""
+        encoded = self.prompting.with_variables(prompt.template_variables).encode(prompt.content, prompt.images)
+        return encoded and replace(prompt, tokens=encoded.tokens, opening=encoded.opening)
 
     def fingerprint(self, table: Table) -> str:
         """A digest of the rows as `table` holds them, and of their images, whose files it may only name."""
@@ -202,7 +206,8 @@ class _Scan:
         if isinstance(content, str):
             roles, size, first = None, len(content.encode()), content
         else:
-            roles, first = tuple(message["role"] for message in content[:8]), str(content[0]["content"])
+            roles = tuple((message["role"], *sorted(message.keys() & _SHOWN_APART)) for message in content[:8])
+            first = str(content[0]["content"])
             size = sum(len(str(part).encode()) for message in content for part in message.values())
             size += _MESSAGE_TOKENS * len(content)
         if mark and found.rendered is None and mark in first:

@@ -36,16 +36,21 @@ def held_out_scores(correct: Sequence[int], samples: int) -> dict[str, float]:
 
 
 def report_held_out(
-    iteration: int, groups: list[GroupSummary], more_scores: dict[str, dict[str, float]], console: Console
+    iteration: int,
+    groups: list[GroupSummary],
+    more_scores: dict[str, dict[str, float]],
+    console: Console,
+    needs_rewards: bool = True,
 ) -> dict[str, float]:
     """Print a line for each environment, and return the metrics. A response without a score counts as wrong."""
     metrics: dict[str, float] = {}
     for env_id, own in by_key((group.env_id, group) for group in groups).items():
         samples, rewards = len(own[0].lengths), [reward for group in own for reward in group.rewards]
-        scores = held_out_scores([group.correct for group in own], samples)
+        is_scored = needs_rewards or any(group.has_rewards for group in own)
+        scores = held_out_scores([group.correct for group in own], samples) if is_scored else {}
         scores |= {"reward_mean": fmean(rewards)} if rewards else {}
         scores["cut_off_share"] = fmean(group.cut_off / samples for group in own)
-        scores["unscored_share"] = 1 - len(rewards) / (samples * len(own))
+        scores |= {"unscored_share": 1 - len(rewards) / (samples * len(own))} if is_scored else {}
         scores |= more_scores.get(env_id, {})
         metrics |= {f"eval/{env_id}/{name}": value for name, value in scores.items()}
         size = f"{len(own)} prompts" + (f" × {samples}" if samples > 1 else "")
@@ -59,8 +64,9 @@ def _described(scores: dict[str, float]) -> str:
         for name, value in scores.items()
         if f"{name}_low" in scores
     ]
-    unscored = [f"unscored {share:.0%}"] if (share := scores["unscored_share"]) else []
-    return "  ".join([*passes, *unscored, f"cut off {scores['cut_off_share']:.0%}"])
+    unscored = [f"unscored {share:.0%}"] if (share := scores.get("unscored_share")) else []
+    kl = [f"KL to the teacher {scores['kl']:.4f}"] if "kl" in scores else []
+    return "  ".join([*passes, *kl, *unscored, f"cut off {scores['cut_off_share']:.0%}"])
 
 
 def reward_model_scores(groups: list[Group], algorithm: Algorithm, runner: ModelRunner) -> dict[str, dict[str, float]]:

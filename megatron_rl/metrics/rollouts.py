@@ -9,6 +9,8 @@ from statistics import fmean, pstdev
 from megatron_rl.calls import leaves, raw_tokens
 from megatron_rl.rollout import Group, Rollout
 
+_ABOUT_REWARDS = ("unscored_share", "correct_share", "constant_group_share")
+
 
 class GroupSummary:
     """A group without its tokens."""
@@ -21,6 +23,8 @@ class GroupSummary:
         self.rewards = [r.reward for r in rollouts if r.reward is not None]
         self.parts = by_key((name, score) for r in rollouts for name, score in r.rewards.items() if score is not None)
         """Each reward function's scores."""
+        self.has_rewards = bool(self.rewards) or any(r.rewards for r in rollouts)
+        """Whether any reward function was asked, or the episode gave a score."""
         self.lengths = [r.sampled_tokens for r in rollouts]
         """Sampled tokens, without the environment's turns."""
         self.correct = sum(bool(r.correct) for r in rollouts)
@@ -77,11 +81,11 @@ def _tokens_by_version(rollout: Rollout) -> Counter[int]:
     return counts
 
 
-def rollout_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, float]:
-    overall = _outcomes(groups)
+def rollout_metrics(groups: list[GroupSummary], iteration: int, needs_rewards: bool = True) -> dict[str, float]:
+    overall = _outcomes(groups, needs_rewards)
     metrics = {f"rl/{name}": value for name, value in overall.items()}
     for env_id, own in by_key((group.env_id, group) for group in groups).items():
-        outcomes = overall if len(own) == len(groups) else _outcomes(own)
+        outcomes = overall if len(own) == len(groups) else _outcomes(own, needs_rewards)
         metrics |= {f"env/{env_id}/{name}": value for name, value in outcomes.items()}
         for name, scores in by_key(part for group in own for part in group.parts.items()).items():
             metrics[f"env/{env_id}/rewards/{name}"] = fmean(itertools.chain.from_iterable(scores))
@@ -96,10 +100,10 @@ def rollout_metrics(groups: list[GroupSummary], iteration: int) -> dict[str, flo
     return metrics
 
 
-def _outcomes(groups: list[GroupSummary]) -> dict[str, float]:
+def _outcomes(groups: list[GroupSummary], needs_rewards: bool) -> dict[str, float]:
     rewards = [reward for group in groups for reward in group.rewards]
     lengths = [length for group in groups for length in group.lengths]
-    return {
+    outcomes = {
         **({"reward_mean": fmean(rewards), "reward_std": pstdev(rewards)} if rewards else {}),
         "length_min": min(lengths),
         "length_mean": fmean(lengths),
@@ -113,6 +117,9 @@ def _outcomes(groups: list[GroupSummary]) -> dict[str, float]:
         "constant_group_share": fmean(len(set(group.rewards)) <= 1 for group in groups),
         **_agent_outcomes(groups, len(lengths)),
     }
+    if needs_rewards or any(group.has_rewards for group in groups):
+        return outcomes
+    return {name: value for name, value in outcomes.items() if name not in _ABOUT_REWARDS}
 
 
 def _agent_outcomes(groups: list[GroupSummary], rollouts: int) -> dict[str, float]:

@@ -10,6 +10,7 @@ import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from megatron_rl.models.attention import BinParams, FixedBinParams
 from megatron_rl.models.image_input import deepen_bins, showing_images, turning_by_grid
@@ -78,7 +79,10 @@ class LogProbHead(Head):
             hidden_states = tensor_parallel.gather_from_sequence_parallel_region(hidden_states, group=group)
         else:
             hidden_states = tensor_parallel.copy_to_tensor_model_parallel_region(hidden_states, group=group)
-        hidden = scale_logits(hidden_states.squeeze(1).index_select(0, bin.target_rows))
+        return self.of_rows(scale_logits(hidden_states.squeeze(1).index_select(0, bin.target_rows)), weight, bin, group)
+
+    def of_rows(self, hidden: Tensor, weight: Tensor, bin: Bin, group: ProcessGroup) -> Tensor:
+        """From the hidden state that predicts each target, and this rank's rows of the output layer."""
         return target_logprobs(hidden, weight, bin.targets, self.vocab_size, self.temperature, group, self.with_entropy)
 
 

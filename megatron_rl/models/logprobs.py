@@ -1,7 +1,7 @@
 """Log-probs of target tokens from hidden states, a few vocabulary columns at a time."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -103,20 +103,33 @@ class _TargetLogProbs(torch.autograd.Function):
         rounding = (shift - lse).exp().float()  # what making `lse` a float32 left out
         # ∂ℓ/∂z = one-hot − softmax, and ∂H/∂z = −softmax·(z − mean)
         terms = torch.stack([grad, shift, -grad * rounding, mean.float(), -grad_entropy * rounding])
-        grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
-        grad_weight = torch.empty_like(weight) if weight.requires_grad and ctx.buffer is None else None
-        if grad_weight is not None:
-            grad_weight[ctx.real_rows :] = 0
         kernels = backend.of(hidden)
-        for rows, logits, columns in _logit_tiles(hidden, weight, targets, ctx.real_rows):
-            grad_logits = kernels.logit_gradient(
-                logits, columns, ctx.temperature, ctx.with_entropy, terms, hidden.dtype
-            )
-            kernels.add_matmul(grad_hidden, grad_logits, weight[rows])
-            if ctx.buffer is not None:
-                kernels.add_matmul(ctx.buffer[rows], grad_logits.T, hidden)
-            elif grad_weight is not None:
-                torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
-        if ctx.buffer is not None:
-            grad_weight = _no_gradient(weight)
-        return grad_hidden.to(hidden.dtype), grad_weight, None, None, None, None, None
+
+        def of_tile(rows: slice, logits: Tensor, columns: Tensor) -> Tensor:
+            return kernels.logit_gradient(logits, columns, ctx.temperature, ctx.with_entropy, terms, hidden.dtype)
+
+        return *tiled_gradients(hidden, weight, targets, ctx.real_rows, ctx.buffer, of_tile), *[None] * 5
+
+
+def tiled_gradients(
+    hidden: Tensor,
+    weight: Tensor,
+    targets: Tensor,
+    real_rows: int,
+    buffer: Tensor | None,
+    of_tile: Callable[[slice, Tensor, Tensor], Tensor],
+) -> tuple[Tensor, Tensor | None]:
+    """Those of `hidden` and `weight`. `of_tile` gets what `logit_tiles` yields, and gives the logits' gradient."""
+    grad_hidden = hidden.new_zeros(hidden.shape, dtype=torch.float32)
+    grad_weight = torch.empty_like(weight) if weight.requires_grad and buffer is None else None
+    if grad_weight is not None:
+        grad_weight[real_rows:] = 0
+    kernels = backend.of(hidden)
+    for rows, logits, columns in _logit_tiles(hidden, weight, targets, real_rows):
+        grad_logits = of_tile(rows, logits, columns)
+        kernels.add_matmul(grad_hidden, grad_logits, weight[rows])
+        if buffer is not None:
+            kernels.add_matmul(buffer[rows], grad_logits.T, hidden)
+        elif grad_weight is not None:
+            torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
+    return grad_hidden.to(hidden.dtype), grad_weight if buffer is None else _no_gradient(weight)

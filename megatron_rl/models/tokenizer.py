@@ -50,6 +50,7 @@ class PromptTokenizer:
             self.stop_tokens = (stop_tokens | {added[RETURN], added[CALL]}) - {added[END]}
         self._first_day = datetime.date.today()
         self.bos = self._huggingface.bos_token_id if self._huggingface is not None else _megatron_bos(tokenizer)
+        self.eos: int | None = getattr(self._huggingface, "eos_token_id", None)
         self.response_template: dict[str, Any] | None = getattr(self._huggingface, "response_template", None)
 
     def limit_to(self, size: int) -> bool:

@@ -76,6 +76,9 @@ class Bin:
     split: Split | None = None
     grid_positions: Tensor | None = None  # [rows, 3]: for RoPE, if any image in the whole bin has a grid
     axes: tuple[int, ...] = ()  # as `Grid.axes`
+    teacher_logprobs: Tensor | None = None  # [all]
+    teacher_states: tuple[Tensor, Tensor] | None = None
+    """The teacher's last hidden state for each target, in host memory, and this rank's rows of its output layer."""
 
     def to(self, device: torch.device) -> "Bin":
         def moved(value: Any) -> Any:

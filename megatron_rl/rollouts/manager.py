@@ -88,7 +88,8 @@ class RolloutManager:
         """
         with self.profile.phase("record"):
             summaries = self.recorder.record("rollouts", batch.began_at + 1, batch.sampled)
-        metrics = rollout_metrics(summaries, batch.began_at) | batch.metrics
+        needs_rewards = self.algorithm.learns_from == "rewards" or self.algorithm.filter.is_active
+        metrics = rollout_metrics(summaries, batch.began_at, needs_rewards) | batch.metrics
         if self.source.is_live:
             self.recorder.warn_of_failures(summaries)
             metrics["throughput/generated_tokens_per_s"] = sum(sum(s.lengths) for s in summaries) / batch.seconds

@@ -24,7 +24,10 @@ _REMEDY = "put --rl-output-dir on a file system that all nodes share, such as Lu
 class RolloutRecorder:
     """Every rank calls every method. A `folder` is "rollouts" or "eval"."""
 
-    def __init__(self, output_dir: Path, files_kept: int | None, ranks: Ranks, console: Console) -> None:
+    def __init__(
+        self, output_dir: Path, files_kept: int | None, ranks: Ranks, console: Console, needs_rewards: bool = True
+    ) -> None:
+        self._needs_rewards = needs_rewards
         self.output_dir, self._files_kept, self._ranks, self._console = output_dir, files_kept, ranks, console
         self._warned = set[tuple[str, str | None]]()
 
@@ -45,7 +48,9 @@ class RolloutRecorder:
         share, report = failure_report(failure for summary in summaries for failure in summary.failures)
         if share:
             self._console.warn(report)
-        elif not any(summary.rewards for summary in summaries):
+        if not self._needs_rewards:
+            summaries = [summary for summary in summaries if summary.has_rewards]
+        elif not (share or any(summary.rewards for summary in summaries)):
             self._console.warn("no reward applied to any response: every score was None")
             return
         self._warn_of_missing_scores(summaries)

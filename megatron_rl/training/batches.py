@@ -172,31 +172,42 @@ class PackedBatch:
     """A rollout batch as the mini-batches of its steps, with the log-probs that come from other weights."""
 
     def __init__(
-        self, rollouts: RolloutBatch, algorithm: Algorithm, schedule: Schedule, batching: Batching, ranks: Ranks
+        self,
+        rollouts: RolloutBatch,
+        algorithm: Algorithm,
+        schedule: Schedule,
+        batching: Batching,
+        ranks: Ranks,
+        computes: Callable[[Rollout], bool] = lambda rollout: True,
     ) -> None:
-        self._groups, self._began_at = rollouts.groups, rollouts.began_at
+        """Rollouts that it does not compute still count in the totals, and in where the mini-batches are cut."""
+        self._groups, self._began_at, self._computes = rollouts.groups, rollouts.began_at, computes
         self._algorithm, self._schedule, self._ranks = algorithm, schedule, ranks
         self._batches = make_batches(
             rollouts.groups if algorithm.trains_policy(rollouts.began_at) else [],
             batching,
             ranks,
             lambda count: [count * batch // schedule.batches for batch in range(schedule.batches)],
-            algorithm.has_gradient,
+            lambda rollout: computes(rollout) and algorithm.has_gradient(rollout),
             algorithm.mask_cut_off,
         )
 
     def mini_batch(self, iteration: int) -> Batch:
         return self._batches[(iteration - self._began_at) % len(self._batches)]
 
+    def still_to_come(self, iteration: int) -> dict[int, Batch]:
+        """The mini-batches with anything to compute, each by its next step from `iteration` on."""
+        schedule = self._schedule
+        end = min(self._began_at + schedule.steps_per_rollout_batch, schedule.iterations, iteration + schedule.batches)
+        batches = {later: self.mini_batch(later) for later in range(iteration, end)}
+        return {later: batch for later, batch in batches.items() if batch.computed_loss_tokens}
+
     def compute_logprobs(
         self, iteration: int, policy: list[MegatronModule], head: LogProbHead, reference: Reference | None
     ) -> None:
         """For the steps from `iteration` on, the log-probs that their own training pass cannot give."""
         schedule, algorithm = self._schedule, self._algorithm
-        head, restored = head.without_entropy(), self._have_old_logprobs()
-        end = min(self._began_at + schedule.steps_per_rollout_batch, schedule.iterations, iteration + schedule.batches)
-        batches = {later: self.mini_batch(later) for later in range(iteration, end)}
-        batches = {later: batch for later, batch in batches.items() if batch.computed_loss_tokens}
+        head, restored, batches = head.without_entropy(), self._have_old_logprobs(), self.still_to_come(iteration)
         if algorithm.needs_reference and reference is not None and batches:
             for batch, outputs in zip(batches.values(), reference([*batches.values()], head), strict=True):
                 for bin, logprobs in zip(batch.bins, batch.joined(outputs), strict=False):
@@ -208,16 +219,16 @@ class PackedBatch:
                 for bin, logprobs in zip(batch.bins, outputs, strict=False):
                     bin.old_logprobs = logprobs
 
-    def groups_to_store(self) -> list[Group]:
-        """This rank's groups with their old log-probs: by rollout and not by bin, so that any layout can go on."""
+    def note_old_logprobs(self) -> None:
+        """Write them on this rank's rollouts. Stored by rollout and not by bin, they let any layout go on."""
         known = [batch for batch, has_old in zip(self._batches, self._have_old_logprobs(), strict=True) if has_old]
         values = [[bin.old_logprobs for bin in batch.bins] for batch in known]
         old = return_to_groups(known, values, self._ranks)
         for group in self._groups:
             for member, rollout in enumerate(group.rollouts):
-                own = old.get((group.index, member))
-                rollout.old_logprobs = None if own is None else own.astype(np.float32)
-        return self._groups
+                if self._computes(rollout):
+                    own = old.get((group.index, member))
+                    rollout.old_logprobs = None if own is None else own.astype(np.float32)
 
     def _have_old_logprobs(self) -> list[bool]:
         """Whether each mini-batch has its old log-probs on all ranks. Every rank calls this."""

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from megatron.core.transformer import MegatronModule
 from megatron.core.utils import unwrap_model
@@ -31,7 +32,9 @@ from megatron_rl.storage.checkpoints import EXPORT_FILES, CheckpointFolder, iter
 from megatron_rl.storage.files import write_atomically
 from megatron_rl.storage.state import Identity, RunState
 from megatron_rl.training.auxiliary import LoadedModel
-from megatron_rl.training.batches import PackedBatch
+
+if TYPE_CHECKING:
+    from megatron_rl.training.terms import Terms
 
 
 @dataclass(frozen=True)
@@ -135,7 +138,7 @@ class Saving:
             again = f"the same command continues from step {iteration}" if has_trained else "run it again"
             raise UserError(f"{ending}, then {again}") from None
 
-    def save(self, iteration: int, save_policy: Callable[[], object], packed: PackedBatch | None) -> None:
+    def save(self, iteration: int, save_policy: Callable[[], object], packed: "Terms | None") -> None:
         """`save_policy` is Megatron's own save. `packed` is stored too if steps on it are left."""
         self.check(wait=True)  # two copies of the state may not fit in host memory
         release_pinned_memory()
@@ -156,7 +159,7 @@ class Saving:
         elif self.ranks.rank == 0:
             self._commit(iteration)
 
-    def _write_state(self, iteration: int, packed: PackedBatch | None) -> None:
+    def _write_state(self, iteration: int, packed: "Terms | None") -> None:
         folder, position, files = self._folder.staging(iteration), self.cursor.for_checkpoint(iteration), []
         if position.began_at is not None and packed is not None:
             files = write_groups(folder, packed.groups_to_store(), self.ranks)

@@ -43,6 +43,8 @@ class MicroBatch:
     sums: dict[str, tuple[Tensor, int]] = field(default_factory=dict)
     """`loss_func` leaves each metric's sum and count here. The count of a scalar is 0."""
     unchecked: list[Tensor] = field(default_factory=list)
+    first_batch: Batch | None = None
+    """The step's first mini-batch, by whose tokens Megatron divides. None if that is `batch`."""
 
 
 def forward_step(data_iterator: Iterator[MicroBatch], model: MegatronModule) -> tuple[Tensor, Callable[[Tensor], Loss]]:
@@ -65,24 +67,28 @@ def loss_func(micro: MicroBatch, output: Tensor) -> Loss:
     so the result depends neither on the packing nor on the number of ranks.
     """
     bin, totals, values = micro.bin, micro.batch.totals, whole(output, micro.bin)
-    logprobs, entropy = values if micro.head.with_entropy else (values, None)
+    logprobs, entropy, teacher_kl = (*values, None)[:3] if values.ndim == 2 else (values, None, None)
     if bin.old_logprobs is None:  # the weights have not moved since the rollouts were sampled
         bin.old_logprobs = logprobs.detach().clone()
     result = counted = TokenLoss(logprobs)  # a filler bin has no tokens, but must still run backward
     if len(bin.lengths):
         others = bin.old_logprobs, bin.generator_logprobs, bin.reference_logprobs, bin.advantages
-        result, counted = _losses(micro, Tokens(logprobs, *others, responses_of(bin), totals, entropy))
+        optional = entropy if micro.head.with_entropy else None, bin.teacher_logprobs, teacher_kl
+        result, counted = _losses(micro, Tokens(logprobs, *others, responses_of(bin), totals, *optional))
     for name, value in counted.metrics.items():
         micro.sums[name] = value.detach().float().sum(), value.numel() if value.ndim else 0
     loss = result.loss.float().sum()
     reported = loss.detach().clone() if counted is result else counted.loss.detach().float().sum()
+    first = micro.first_batch or micro.batch
+    if first.totals.tokens != totals.tokens:  # another term of the loss, which is a mean over its own tokens
+        loss, reported = (each * (first.totals.tokens / totals.tokens) for each in (loss, reported))
     micro.unchecked.append(reported)
     if get_run_config().rerun_state_machine.rerun_mode != "disabled":  # a rerun can be asked for only from here
         check_losses([micro])
 
     is_first_shard = micro.ranks.sharding.shard == 0  # all context-parallel shards compute the same loss
-    counts = micro.ranks.replica == 0 and bin is micro.batch.bins[0]
-    share = logprobs.new_full((), max(totals.tokens, 1) if counts and is_first_shard else 0, dtype=torch.int)
+    counts = micro.ranks.replica == 0 and bin is first.bins[0]
+    share = logprobs.new_full((), max(first.totals.tokens, 1) if counts and is_first_shard else 0, dtype=torch.int)
     report = {
         "lm loss": torch.stack([reported if is_first_shard else torch.zeros_like(loss), share]),
         "_samples_seen": logprobs.new_full((), micro.samples if counts else 0, dtype=torch.long),

@@ -21,6 +21,7 @@ from megatron_rl.metrics.progress import Progress, has_updated
 from megatron_rl.metrics.record import Record
 from megatron_rl.metrics.step import Flops, StepReport, TokenSummary
 from megatron_rl.rollouts.data_cursor import Continuation, DataCursor
+from megatron_rl.rollouts.demonstrations import Demonstrations, DemonstrationSource
 from megatron_rl.rollouts.live import LiveSettings, LiveSource
 from megatron_rl.rollouts.manager import RolloutBatch, RolloutManager
 from megatron_rl.rollouts.policy import Policy
@@ -31,12 +32,15 @@ from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.bank import Bank
 from megatron_rl.training.auxiliary import LoadedModel, MegatronModelRunner
-from megatron_rl.training.batches import Batch, PackedBatch
+from megatron_rl.training.batches import Batch, Work
+from megatron_rl.training.held_out import conversation_loss, teacher_kl
 from megatron_rl.training.model_source import ModelSource
 from megatron_rl.training.reference import ReferenceSource
 from megatron_rl.training.saving import Saving
 from megatron_rl.training.settings import Settings
 from megatron_rl.training.step import MicroBatch, check_losses, resume_schedule, set_batch_size, warm_up_ahead
+from megatron_rl.training.teachers import TeacherSources
+from megatron_rl.training.terms import Terms
 
 
 @dataclass
@@ -46,10 +50,16 @@ class _Step:
     started: float = field(default_factory=time.perf_counter)
     metrics: dict[str, float] = field(default_factory=lambda: {"time/generate": 0.0})
     micro_batches: list[MicroBatch] = field(default_factory=list)
+    batches: list[Batch] = field(default_factory=list)
+    """One for each term of the loss."""
 
     @property
-    def batch(self) -> Batch:
-        return self.micro_batches[0].batch
+    def work(self) -> Work:
+        return Work(*map(sum, zip(*(batch.work for batch in self.batches), strict=True)))
+
+    @property
+    def loss_tokens(self) -> int:
+        return sum(batch.computed_loss_tokens for batch in self.batches)
 
     def timed_metrics(self) -> dict[str, float]:
         return self.metrics | {"time/step": time.perf_counter() - self.started}
@@ -62,7 +72,9 @@ class Worker:
         console: Console,
         live: LiveSettings | None,
         replay: Replay | None,
+        demonstrations: Demonstrations | None,
         reference: ReferenceSource | None,
+        teachers: TeacherSources | None,
         auxiliary: dict[str, ModelSource],
         continuation: Continuation,
         context: CallbackContext,
@@ -79,7 +91,8 @@ class Worker:
         self._flops = Flops(self.model, settings.head.vocab_size, ranks)
 
         policy = Policy(self.model, settings.head, batching.route_shape, batching.packer.bins_multiple, ranks)
-        self._reference = reference.build(policy, cleanup) if reference else None
+        self._policy, self._reference = policy, reference.build(policy, cleanup) if reference else None
+        self._teachers = teachers.build(policy, cleanup) if teachers else []
         models = {
             name: LoadedModel(name, spec, auxiliary[name], policy, start)
             for name, spec in algorithm.auxiliary_models.items()
@@ -90,24 +103,33 @@ class Worker:
         bank = Bank(continuation.bank, console.warn) if continuation.bank else None
         if bank is not None:
             bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
-        self._recorder = recorder = RolloutRecorder(settings.output_dir, settings.keep_rollouts, ranks, console)
+        self._recorder = recorder = RolloutRecorder(
+            settings.output_dir, settings.keep_rollouts, ranks, console, algorithm.learns_from == "rewards"
+        )
         # After all models, since the generator's cache takes a share of the memory that is left.
         self.live = LiveSource(live, policy, context.optimizer, bank, recorder, console) if live else None
         if self.live is not None:
             cleanup.callback(self.live.close)
         self._record = Record(settings.output_dir, ranks, start)
         self._profile = Profile(settings.profile_dir, ranks, start)
-        source = ReplaySource(replay, ranks) if replay else self.live
+        self._demonstrations = DemonstrationSource(demonstrations, ranks) if demonstrations else None
+        is_supervised = algorithm.learns_from == "demonstrations"
+        source = ReplaySource(replay, ranks) if replay else self._demonstrations if is_supervised else self.live
+        source = source or self._demonstrations  # an evaluation of conversations alone
         assert source is not None
-        cursor = DataCursor(continuation, settings.schedule, live.mix if live else None)
+        self._beside = self._demonstrations if source is not self._demonstrations else None
+        data = live or demonstrations
+        cursor = DataCursor(continuation, settings.schedule, data.mix if data else None)
         self._rollouts = RolloutManager(
             cursor, source, algorithm, settings.seed, recorder, self._profile, ranks, console
         )
 
         self.saving = Saving(context, settings.checkpointing, continuation.identity, cursor, ranks, models, bank)
         around_saving(lambda step, save_policy: self.saving.save(step, save_policy, self._packed), HEARTBEAT.beat)
-        self.progress = None if settings.only_collects or config.validation.skip_train else self._watch_progress()
-        self._packed: PackedBatch | None = None
+        may_stall = algorithm.learns_from == "rewards" or algorithm.filter.is_active
+        trains = not (settings.only_collects or config.validation.skip_train)
+        self.progress = self._watch_progress() if trains and may_stall else None
+        self._packed: Terms | None = None
         self._step = _Step()
         self._announce(start, bank)
 
@@ -132,17 +154,11 @@ class Worker:
             self._packed = None  # so that generation has its memory
             self._packed = self._pack(self._next_rollout_batch(iteration), iteration)
 
-        batch, settings, ranks = self._packed.mini_batch(iteration), self._settings, self._ranks
-        if not settings.algorithm.is_token_wise:
-            batch.complete_split_rollouts(self.model, settings.head)
+        step.micro_batches, step.batches = self._packed.micro_batches(iteration)
         for chunk in self.model:  # in training mode, filler bins would move the routers' biases
-            chunk.train(batch.computed_loss_tokens > 0)
-        step.micro_batches = [
-            MicroBatch(bin, batch, settings.head, settings.algorithm, ranks, settings.schedule.batch_size)
-            for bin in batch.bins
-        ]
-        set_batch_size(len(batch.bins) * ranks.replicas, 1, ranks)
-        set_seqlen_stats_in_iteration(batch.work.tokens, round(2 * batch.work.attended_pairs))
+            chunk.train(step.loss_tokens > 0)
+        set_batch_size(len(step.micro_batches) * self._ranks.replicas, 1, self._ranks)
+        set_seqlen_stats_in_iteration(step.work.tokens, round(2 * step.work.attended_pairs))
         self._profile.lap(None)
         return step.micro_batches
 
@@ -162,13 +178,14 @@ class Worker:
                 self.progress.after_rollout_batch(metrics)
         return batch
 
-    def _pack(self, batch: RolloutBatch, iteration: int) -> PackedBatch:
-        settings = self._settings
+    def _pack(self, batch: RolloutBatch, iteration: int) -> Terms:
         with self._profile.phase("pack"):
-            packed = PackedBatch(batch, settings.algorithm, settings.schedule, settings.batching, self._ranks)
+            number = self._rollouts.cursor.position.collection
+            beside = self._beside.read(number) if self._beside and self._beside.trains else None
+            terms = Terms(batch, beside, self._teachers, self._settings, self._policy)
         with self._profile.phase("logprobs"):
-            packed.compute_logprobs(iteration, self.model, settings.head, self._reference)
-        return packed
+            terms.compute_logprobs(iteration, self._reference)
+        return terms
 
     def before_update(self, optimizer: MegatronOptimizer) -> None:
         check_losses(self._step.micro_batches)
@@ -179,24 +196,25 @@ class Worker:
         if self._settings.algorithm.warms_up_ahead:
             warm_up_ahead(self._context.scheduler, batch_size)
         self._step.metrics["lr"] = get_canonical_lr_for_logging(optimizer.param_groups) or 0.0
-        if self._step.batch.computed_loss_tokens == 0:
+        if self._step.loss_tokens == 0:
             skip_next_update(optimizer)
 
     def end_step(self, iteration: int, loss_dict: dict[str, torch.Tensor], grad_norm: float | None) -> None:
         """`iteration` steps are now done."""
         self._profile.lap("optimizer")
-        step, batch, ranks = self._step, self._step.batch, self._ranks
-        tokens = TokenSummary(batch.bins, [m.sums for m in step.micro_batches]) if ranks.reports_loss else None
+        step, ranks, algorithm = self._step, self._ranks, self._step.micro_batches[0].algorithm
+        bins = [micro.bin for micro in step.micro_batches if micro.algorithm is algorithm]
+        tokens = TokenSummary(bins, [micro.sums for micro in step.micro_batches]) if ranks.reports_loss else None
         report = StepReport(loss_dict, tokens, step.timed_metrics(), ranks)
         if loss_dict:  # Megatron's log line shows them too
             loss_dict |= {name: torch.tensor(own, device=current_device()) for name, own in report.algorithm.items()}
-        computed, attended_pairs = batch.work
-        flops = self._flops.of_step(computed, batch.computed_loss_tokens, attended_pairs) / ranks.size
+        computed, attended_pairs = step.work
+        flops = self._flops.of_step(computed, step.loss_tokens, attended_pairs) / ranks.size
         metrics = {
             **report.losses,
             **({} if grad_norm is None else {"grad_norm": float(grad_norm)}),
             **self._rollouts.cursor.position.metrics,
-            **report.metrics(len(batch.bins) * ranks.replicas, computed, flops, self._settings.peak_tflops),
+            **report.metrics(len(step.micro_batches) * ranks.replicas, computed, flops, self._settings.peak_tflops),
         }
         self._finish_step(iteration, metrics, logged_by_megatron=report.losses)
 
@@ -212,17 +230,34 @@ class Worker:
             self.evaluate(start)
 
     def evaluate(self, iteration: int) -> None:
-        if self.live is None or not self.live.has_held_out or self._record.has_evaluation(iteration):
+        live, conversations = (own is not None and own.has_held_out for own in (self.live, self._demonstrations))
+        if not (live or conversations) or self._record.has_evaluation(iteration):
             return
         self._sync_parameters()
         with self.saving.if_sampling_ends_the_run(iteration), self._profile.phase("evaluate"):
-            groups, algorithm = self.live.sample_held_out(iteration), self._settings.algorithm
-            summaries = self._recorder.record("eval", iteration, groups)
-            self._recorder.warn_of_failures(summaries)
-            has_reward_model = algorithm.reward_model is not None and not self._settings.only_collects
-            ranking = reward_model_scores(groups, algorithm, self._runner) if has_reward_model else {}
-            metrics = report_held_out(iteration, summaries, ranking, self._console)
+            metrics = self._evaluate_responses(iteration) if live else {}
+            if conversations:
+                metrics |= self._evaluate_conversations(iteration)
             self._record.metrics(iteration, metrics)  # at once, or a resumed run would take half of it for all
+
+    def _evaluate_responses(self, iteration: int) -> dict[str, float]:
+        assert self.live is not None
+        groups, algorithm = self.live.sample_held_out(iteration), self._settings.algorithm
+        summaries = self._recorder.record("eval", iteration, groups)
+        self._recorder.warn_of_failures(summaries)
+        has_reward_model = algorithm.reward_model is not None and not self._settings.only_collects
+        more = reward_model_scores(groups, algorithm, self._runner) if has_reward_model else {}
+        if self._teachers:
+            for env_id, kl in teacher_kl(groups, self._teachers, self._policy, self._settings.batching).items():
+                more[env_id] = more.get(env_id, {}) | {"kl": kl.value}
+        return report_held_out(iteration, summaries, more, self._console, algorithm.learns_from == "rewards")
+
+    def _evaluate_conversations(self, iteration: int) -> dict[str, float]:
+        assert self._demonstrations is not None
+        losses = conversation_loss(self._demonstrations.read_held_out(), self._policy, self._settings.batching)
+        for env_id, (loss, rows) in losses.items():
+            self._console.say(f"held-out at step {iteration}:  {env_id}  loss {loss:.4f}  {rows} conversations")
+        return {f"eval/{env_id}/loss": loss.value for env_id, loss in losses.items()}
 
     def _finish_step(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
         self._record.metrics(iteration, metrics, logged_by_megatron)

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from megatron_rl.device.attention import AttentionSpec
+from megatron_rl.device.cpu import logit_pairs, operators
 from megatron_rl.device.cpu import matmul as matmuls
-from megatron_rl.device.cpu import operators
 from megatron_rl.device.cpu.attention import CpuAttention, kernel_fits
 from megatron_rl.device.cpu.native import library
 
@@ -18,6 +18,7 @@ TILE_LOGITS = 2**21
 TILE_MULTIPLE = 1
 
 logit_statistics, logit_gradient = operators.logit_statistics, operators.logit_gradient
+pair_statistics, pair_gradient = logit_pairs.statistics, logit_pairs.gradient
 
 
 def attention(spec: AttentionSpec, config: "TransformerConfig", tensor_ranks: int) -> CpuAttention:

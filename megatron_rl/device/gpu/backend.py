@@ -73,6 +73,20 @@ def logit_gradient(
     return logit_tiles.gradient(logits, targets, temperature, with_entropy, terms, dtype)
 
 
+def pair_statistics(logits: Tensor, others: Tensor, targets: Tensor, temperature: float) -> Tensor:
+    from megatron_rl.device.gpu.kernels import logit_pairs
+
+    return logit_pairs.statistics(logits, others, targets, temperature)
+
+
+def pair_gradient(
+    logits: Tensor, others: Tensor, targets: Tensor, temperature: float, terms: Tensor, dtype: torch.dtype
+) -> Tensor:
+    from megatron_rl.device.gpu.kernels import logit_pairs
+
+    return logit_pairs.gradient(logits, others, targets, temperature, terms, dtype)
+
+
 def other_kernels() -> tuple[str, str]:
     return "RoPE, log-probs", "Triton"
 

@@ -1,0 +1,86 @@
+"""The environment file in a run: whether anything is generated, how long an epoch is, and the conversations."""
+
+import functools
+import math
+from pathlib import Path
+
+from megatron_rl.algorithms import Algorithm
+from megatron_rl.config.flags import Flags
+from megatron_rl.envs import DatasetAgent, SFTAgent
+from megatron_rl.envs.agent import Context
+from megatron_rl.envs.config import open_environments, read_environments
+from megatron_rl.envs.mix import Entry, Mix
+from megatron_rl.errors import UserError
+from megatron_rl.models.tokenizer import PromptTokenizer
+from megatron_rl.rollouts.demonstrations import Demonstrations
+
+
+class EnvironmentFile:
+    """It is read and opened once, and as late as can be: most mistakes in flags are found sooner than a dataset."""
+
+    def __init__(self, flags: Flags, kind: type[Algorithm]) -> None:
+        self._path, self._signal = flags.langrl_env_config and Path(flags.langrl_env_config), kind.learns_from
+        self._opened: list[Entry] | None = None
+
+    @functools.cached_property
+    def entries(self) -> list[Entry]:
+        return read_environments(self._path, self._signal) if self._path else []
+
+    def opened(self, flags: Flags, tokenizer: PromptTokenizer | None) -> list[Entry]:
+        if self._opened is None:
+            context = Context(tokenizer, flags.inference_max_seq_length, flags.warn)
+            self._opened = open_environments(self._path, self.entries, context, flags.skip_train)
+        return self._opened
+
+
+def sampled(entries: list[Entry]) -> list[Entry]:
+    return [entry for entry in entries if not isinstance(entry.agent, SFTAgent)]
+
+
+def resolve_supervised(flags: Flags, file: EnvironmentFile) -> Flags:
+    """For SFT itself, which needs an engine only for environments that are evaluated."""
+    if flags.rl_rollout_only:
+        raise UserError(f"--rl-algorithm {flags.rl_algorithm} samples nothing to collect; remove --rl-rollout-only")
+    flags = flags.with_values(generates=bool(sampled(file.entries)))
+    if flags.rl_replay_rollouts:
+        return flags
+    if flags.grpo_group_size != 1:
+        raise UserError("a conversation is read once, so a group has one; remove --grpo-group-size")
+    return flags.with_defaults(grpo_prompts_per_step=flags.global_batch_size or flags.grpo_prompts_per_step)
+
+
+def resolve_epochs(flags: Flags, kind: type[Algorithm], entries: list[Entry]) -> Flags:
+    """An epoch is the rows of all the datasets that are trained on. The last rollout batch is filled from the next."""
+    if name := flags.first_changed(["train_iters", "train_samples", "rl_replay_rollouts"]):
+        raise UserError(f"--rl-epochs does not go with {flags.given[name]}; remove one of them")
+    own = entries if kind.learns_from == "demonstrations" else sampled(entries)
+    rows = 0
+    for agent in (entry.agent for entry in own if entry.weight > 0):
+        if not isinstance(agent, DatasetAgent) or agent.training is None:
+            raise UserError(f"{agent.env_id} has no dataset, and so no epochs; replace --rl-epochs with --train-iters")
+        rows += len(agent.epoch_rows)
+    prompts = flags.grpo_prompts_per_step
+    drawn = math.ceil(round(prompts * (flags.rl_oversample_factor or 1), 6))
+    steps = max(1, prompts * flags.grpo_group_size // flags.global_batch_size) * flags.grpo_iterations
+    return flags.with_values(train_iters=max(1, math.ceil(round(flags.rl_epochs * rows / drawn, 6))) * steps)
+
+
+def demonstrations_of(flags: Flags, algorithm: Algorithm, entries: list[Entry], held_out: int) -> Demonstrations | None:
+    """Beside sampled prompts, conversations come in addition, in the proportion of the entries' weights."""
+    if not (own := [entry for entry in entries if isinstance(entry.agent, SFTAgent)]):
+        return None
+    if flags.moe_enable_routing_replay:
+        raise UserError("conversations have no routes to replay; remove --moe-enable-routing-replay")
+    if flags.rl_rollout_only:
+        flags.warn(f"{own[0].agent.env_id} has conversations, which are not used with --rl-rollout-only")
+        return None
+    rows, trained = flags.grpo_prompts_per_step, [entry.weight for entry in own if entry.weight > 0]
+    if algorithm.learns_from != "demonstrations":
+        others = sum(entry.weight for entry in sampled(entries))
+        if trained and not (others or flags.rl_replay_rollouts):
+            raise UserError("there are only conversations to train on; pass --rl-algorithm sft, or add prompts")
+        rows = max(len(trained), round(rows * sum(trained) / (others or 1)))
+    elif not (trained or flags.rl_replay_rollouts or flags.skip_train):
+        raise UserError(f"{flags.langrl_env_config} has only evaluation_only entries; add one to train on")
+    mix = Mix(own, rows, flags.seed)
+    return Demonstrations(mix, mix.eval_prompts(held_out))
