@@ -87,6 +87,8 @@ def checkout(tmp_path_factory):
     bring_data(folder)
     heads = {"num_attention_heads": 9, "num_key_value_heads": 3}  # the real model's, which few layouts divide
     tiny.make_model(folder / tiny.SMOLLM, **heads, hidden_size=36, num_hidden_layers=2, max_position_embeddings=8192)
+    teacher = folder / tiny.SMOLLM.replace("135M", "360M")
+    tiny.make_model(teacher, seed=1, num_hidden_layers=2, max_position_embeddings=8192)
     tiny_vlm.make_model(folder / tiny_vlm.SMOLVLM, max_position_embeddings=8192)
     architecture_only(folder / "Qwen/Qwen3-8B", {"model_type": "qwen3", **QWEN3, **QWEN3_8B})
     architecture_only(folder / "Qwen/Qwen3-30B-A3B", {"model_type": "qwen3_moe", **QWEN3, **QWEN3_30B, **EXPERTS})

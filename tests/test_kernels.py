@@ -300,6 +300,18 @@ def test_the_fused_head_matches_a_full_softmax(run, shape, temperature, with_ent
     run(check_head, *shape, temperature, with_entropy, dtype)
 
 
+def check_pairs():
+    from tests.test_distill import check_the_head
+
+    fused = {name: getattr(backend.gpu, name) for name in ("pair_statistics", "pair_gradient", "TILE_MULTIPLE")}
+    with mock.patch.multiple(backend.of(torch.zeros(1, device=DEVICE)), TILE_LOGITS=9 * 2304, **fused):
+        check_the_head(DEVICE)
+
+
+def test_the_fused_divergence_matches_two_full_softmaxes(run):
+    run(check_pairs)
+
+
 def append(memory, key, value, blocks, places, dummy):
     from megatron.core.inference.contexts import fused_kv_append_kernel
 
@@ -411,7 +423,7 @@ def test_windows_sinks_and_latents_compile_once_and_fit_an_h100(compiler, shape,
 def compile_others(architecture):
     import megatron.core.inference.contexts  # noqa: F401  (on a GPU, what it imports may ask for the real driver)
 
-    from megatron_rl.device.gpu.kernels import logit_tiles
+    from megatron_rl.device.gpu.kernels import logit_pairs, logit_tiles
     from megatron_rl.device.gpu.kernels.rope import apply_rope
 
     with compiling_for(architecture) as built:
@@ -422,6 +434,8 @@ def compile_others(architecture):
             for with_entropy in (False, True):
                 logit_tiles.statistics(logits, targets, 1.0, with_entropy)
                 logit_tiles.gradient(logits, targets, 1.0, with_entropy, torch.zeros(5, rows), torch.bfloat16)
+            logit_pairs.statistics(logits, logits, targets, 1.0)
+            logit_pairs.gradient(logits, logits, targets, 1.0, torch.zeros(7, rows), torch.bfloat16)
         key = torch.zeros(4, 1, 8, 128, dtype=torch.bfloat16)
         append(key.new_zeros(2, 1, 3, 16, 8, 128), key, key, *torch.zeros(2, 4, dtype=torch.long), 2)
     return list(built.values())
@@ -431,7 +445,7 @@ def compile_others(architecture):
 def test_the_other_kernels_compile_once_for_bins_of_any_size(compiler, architecture):
     built = compiler(compile_others, architecture)
     names = sorted(kernel.name for kernel in built)
-    assert names == sorted(["_append_kv_cache_kernel", *["_gradient", "_statistics", "_rope_kernel"] * 2])
+    assert names == sorted(["_append_kv_cache_kernel", *["_gradient", "_statistics"] * 3, *["_rope_kernel"] * 2])
     assert all(kernel.shared <= min(SHARED_MEMORY.values()) for kernel in built)
     # The hardware's sine is good only for small angles.
     assert not any(re.search(r"(sin|cos)\.approx", kernel.ptx) for kernel in built)

@@ -138,10 +138,10 @@ def _show_data(agent: Agent, prompts: Sequence[Prompt], tokenizer: Tokenizer | N
     _show("prompt", f"of row {first.row + 1}" + ("" if tokenizer else "; pass --hf-model to see it in the template"))
     for line in (text if len(text) <= _SHOWN_CHARACTERS else f"{text[:_SHOWN_CHARACTERS]}…").split("\n"):
         _show("", f"| {line}")
-    if isinstance(agent, SFTAgent):
-        for call in calls_of(agent.demonstration(first))[:_SHOWN_TURNS] if tokenizer else ():
+    if isinstance(agent, SFTAgent) and tokenizer:
+        for call in calls_of(agent.demonstration(first))[:_SHOWN_TURNS]:
             _show("trained", repr(tokenizer.decode(call.response_tokens, special=True)[:_SHOWN_CHARACTERS]))
-    elif first.gold is not None:
+    if first.gold is not None and not isinstance(agent, SFTAgent):
         _show("gold", f"{first.gold!s:.200}")
 
 

@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Sequence
 
 from megatron_rl.calls import Call, rollout_of
+from megatron_rl.envs.conversation import Message
 from megatron_rl.envs.prompting import Prompting, render_chat
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.reasoning import split_reasoning
@@ -20,6 +21,12 @@ _ASKING = {"role": "user", "content": "?"}
 def is_trained(messages: Messages, place: int) -> bool:
     """A greeting that opens the conversation answers nothing. `weight: 0` is OpenAI's way to leave a turn out."""
     return place > 0 and messages[place]["role"] == "assistant" and messages[place].get("weight", 1) != 0
+
+
+def _with_reasoning_apart(message: Message) -> Message:
+    """gpt-oss's template would put reasoning between tags into the final channel."""
+    reasoning, answer = split_reasoning(message["content"]) if message["role"] == "assistant" else ("", "")
+    return message | {"reasoning_content": reasoning, "content": answer} if reasoning else message
 
 
 class Demonstrator:
@@ -66,6 +73,7 @@ class Demonstrator:
 
     def _chat(self, content: Messages, images: Sequence[Image]) -> list[Call]:
         prompting, calls, so_far = self._prompting, list[Call](), ""
+        content = list(map(_with_reasoning_apart, content)) if prompting.is_harmony else content
         guarded, spellings = prompting.set_aside(prompting.messages(content), keeps_images=bool(images))
         messages = prompting.in_own_marks(guarded, images)
         assert not isinstance(messages, str)
@@ -89,17 +97,16 @@ class Demonstrator:
     def _turn(self, messages: Messages, place: int) -> tuple[str, str]:
         """(What the model reads, what it should then write)."""
         prompt, turn = self._render(messages[:place], asks=True), messages[place]
-        whole, opening = self._render(messages[: place + 1], asks=False), self._prompting.opened_reasoning(prompt)
+        opening = self._prompting.opened_reasoning(prompt)
         heading = prompt.removesuffix(opening)
-        if whole.startswith(heading):
-            said = whole[len(heading) :]
-        elif (start := self._prompting.turn_start.removesuffix(opening)) and heading.endswith(start) and start in whole:
-            said = whole.rpartition(start)[
-                2
-            ]  # Mistral's move the system prompt to the last message, if it is the user's
-        else:
+        # A turn may change how those before it are shown, as gpt-oss's answer hides the analysis before a tool call.
+        said = self._after(heading, messages[: place + 1])
+        if said is None:
+            said = self._after(self._render([_ASKING], asks=True).removesuffix(opening), [_ASKING, turn])
+        if said is None:
             raise UserError(
-                f"the chat template shows message {place + 1} after another prompt than it would give for it"
+                f"the chat template shows message {place + 1} after another prompt than it would give for it; "
+                "check chat_template_kwargs, such as enable_thinking"
             )
         reasoning, answer = split_reasoning(turn["content"])
         if reasoning and reasoning not in said and said.lstrip().startswith(answer.strip()):
@@ -109,13 +116,17 @@ class Demonstrator:
             f"call of {call['function']['name']}": call["function"]["name"] for call in turn.get("tool_calls", ())
         }
         for name, text in (parts | {"content": answer}).items():
-            if text.strip() not in said:
+            if "".join(text.split()) not in "".join(said.split()):
                 raise UserError(
                     f"the chat template leaves out the {name} of message {place + 1}; set one that shows it"
                 )
         if said.startswith(opening):
             heading, said = prompt, said.removeprefix(opening)
         return heading, self._with_stop_token(said, messages, place)
+
+    def _after(self, heading: str, messages: Messages) -> str | None:
+        whole = self._render(messages, asks=False)
+        return whole[len(heading) :] if whole.startswith(heading) else None
 
     def _with_stop_token(self, said: str, messages: Messages, place: int) -> str:
         """The turn up to where sampling would have stopped."""

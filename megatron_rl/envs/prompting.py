@@ -115,7 +115,7 @@ class Prompting:
 
     @property
     def is_harmony(self) -> bool:
-        return self.tokenizer is not None and self.tokenizer.harmony is not None and TURN_START in self.turn_start
+        return self.tokenizer is not None and self.tokenizer.harmony is not None and TURN_START in self._turn_start
 
     def messages(self, content: str | Messages) -> Messages:
         messages = [{"role": "user", "content": content}] if isinstance(content, str) else [*map(dict, content)]
@@ -155,7 +155,7 @@ class Prompting:
         """Whether a prefill that was meant to be reasoning comes after an empty, closed block, as under Qwen3's."""
         text, opening = self.render(content)
         before = text.removesuffix(opening).rstrip()
-        is_meant = opening_tag(opening) or unfinished_reasoning(self.turn_start)
+        is_meant = opening_tag(opening) or unfinished_reasoning(self._turn_start)
         return bool(is_meant and before) and not without_reasoning(before) and not unfinished_reasoning(before)
 
     def opened_reasoning(self, text: str) -> str:
@@ -164,16 +164,16 @@ class Prompting:
         last = text[max(text.rfind("<"), text.rfind("["), 0) :]
         if (tag := opening_tag(last)) and tag == last.strip():
             return last
-        return own if text.endswith(own := unfinished_reasoning(self.turn_start)) else ""
+        return own if text.endswith(own := unfinished_reasoning(self._turn_start)) else ""
 
     @functools.cached_property
     def turn_mark(self) -> str | None:
         """Text that only a prompt which has been through this template would hold."""
-        mark = before_reasoning(self.turn_start).strip()
+        mark = before_reasoning(self._turn_start).strip()
         return mark if len(mark) >= _SHORTEST_TURN_MARK else None
 
     @functools.cached_property
-    def turn_start(self) -> str:
+    def _turn_start(self) -> str:
         """What the template puts between the user's words and the model's."""
         if self.is_chat and self.tokenizer is not None:
             with contextlib.suppress(UserError):  # a template may need more than one message

@@ -30,19 +30,32 @@ class Demonstration(Prompt):
 
 
 class _Conversations(Split):
+    def __post_init__(self) -> None:
+        self.refused: dict[int, str] = {}
+        """Rows that the template cannot show. One that start-up does not meet is passed over like a long one."""
+        super().__post_init__()
+        self.broken |= self.refused
+        self.overlong = [index for index in self.overlong if index not in self.refused]
+
     def encoded(self, prompt: Prompt) -> Demonstration | None:
         prompting = self.prompting.with_variables(prompt.template_variables)
         if prompting.tokenizer is None:
             return Demonstration(**vars(prompt))
         assert not isinstance(prompt.content, str)
-        if (rollout := Demonstrator(prompting).rollout(prompt.content, prompt.images)) is None:
+        try:
+            rollout = Demonstrator(prompting).rollout(prompt.content, prompt.images)
+        except UserError as error:
+            if not self.skips_broken_rows:
+                raise
+            rollout, self.refused[prompt.row] = None, str(error)
+        if rollout is None:
             return None
         first = next(place for place in range(len(prompt.content)) if is_trained(prompt.content, place))
         rollout.env_id, rollout.row, rollout.prompt = prompt.env_id, prompt.row, prompt.content[:first]
         rollout.response = prompt.content[-1]["content"]
         rollout.turns = prompt.content[first:] if first < len(prompt.content) - 1 else None
         tokens = TokenTree(rollout).sequence(len(rollout.prompt_tokens) + len(rollout.response_tokens) - 1)
-        return Demonstration(**vars(prompt) | {"tokens": tokens}, rollout=rollout)
+        return dataclasses.replace(Demonstration(**vars(prompt)), tokens=tokens, rollout=rollout)
 
 
 class SFTAgent(DatasetAgent):
@@ -150,8 +163,9 @@ def _messages(row: Row, column: Field | None) -> list[dict[str, object]] | None:
     """None if the cell holds anything else, such as a completion that is a JSON list."""
     cell = value_at(row, column)
     cell = structure(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
-    is_chat = isinstance(cell, list) and cell and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in cell)
-    return cell if is_chat else None
+    if isinstance(cell, list) and cell and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in cell):
+        return cell
+    return None
 
 
 def _from_sharegpt(message: dict[str, object]) -> dict[str, object]:

@@ -1,11 +1,10 @@
 """Held-out measures that take a pass of the policy: the loss on conversations, and the KL to a teacher."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from megatron_rl.metrics.rollouts import by_key
 from megatron_rl.models.divergence import DivergenceHead
@@ -25,10 +24,10 @@ class TokenMean(NamedTuple):
 
 def conversation_loss(groups: list[Group], policy: Policy, batching: Batching) -> dict[str, TokenMean]:
     """−ℓ at temperature 1, by environment. Every rank calls this."""
-    head, results = policy.head.plain(), {}
+    head, results = policy.head.plain(), dict[tuple[int, int], np.ndarray]()
     for batch in _batches(groups, policy, batching):
         outputs = [-logprobs for logprobs in compute_outputs(policy.chunks, batch.bins, head)]
-        results |= _returned(batch, outputs, policy)
+        results |= return_to_groups([batch], [outputs], policy.ranks)
     return _token_means(groups, results, policy)
 
 
@@ -36,7 +35,7 @@ def teacher_kl(
     groups: list[Group], teachers: list[Teacher], policy: Policy, batching: Batching
 ) -> dict[str, TokenMean]:
     """KL(policy ‖ teacher) after each sampled prefix, by environment: exact, unless the teacher is on a server."""
-    results = {}
+    results: dict[tuple[int, int], np.ndarray] = {}
     for teacher in teachers:
         head = DivergenceHead.like(policy.head) if teacher.has_states else policy.head.without_entropy()
         own = [group for group in groups if teacher.serves(group.rollouts[0])]
@@ -44,7 +43,7 @@ def teacher_kl(
             teacher.read([batch], head)
             pairs = zip(batch.bins, compute_outputs(policy.chunks, batch.bins, head), strict=False)
             gaps = [out[-1] if bin.teacher_logprobs is None else out - bin.teacher_logprobs for bin, out in pairs]
-            results |= _returned(batch, gaps, policy)
+            results |= return_to_groups([batch], [gaps], policy.ranks)
     return _token_means(groups, results, policy)
 
 
@@ -58,10 +57,6 @@ def _batches(groups: list[Group], policy: Policy, batching: Batching) -> Iterabl
         (batch,) = make_batches([g for g in groups if g.index in wanted], batching, policy.ranks, lambda count: [0])
         if batch.computed_loss_tokens:
             yield batch
-
-
-def _returned(batch: Batch, outputs: Sequence[Tensor], policy: Policy) -> dict[tuple[int, int], np.ndarray]:
-    return return_to_groups([batch], [outputs], policy.ranks)
 
 
 def _token_means(

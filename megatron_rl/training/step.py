@@ -18,6 +18,7 @@ from torch import Tensor
 from megatron_rl.algorithms import Algorithm, TokenLoss, Tokens
 from megatron_rl.device.patches.optimizer import follow_flags
 from megatron_rl.errors import UserError
+from megatron_rl.models.divergence import DivergenceHead
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.packing.bins import Bin
 from megatron_rl.rollouts.data_cursor import Schedule
@@ -67,13 +68,15 @@ def loss_func(micro: MicroBatch, output: Tensor) -> Loss:
     so the result depends neither on the packing nor on the number of ranks.
     """
     bin, totals, values = micro.bin, micro.batch.totals, whole(output, micro.bin)
-    logprobs, entropy, teacher_kl = (*values, None)[:3] if values.ndim == 2 else (values, None, None)
+    logprobs = values[0] if values.ndim == 2 else values
+    entropy = values[1] if micro.head.with_entropy else None
+    teacher_kl = values[2] if isinstance(micro.head, DivergenceHead) else None
     if bin.old_logprobs is None:  # the weights have not moved since the rollouts were sampled
         bin.old_logprobs = logprobs.detach().clone()
     result = counted = TokenLoss(logprobs)  # a filler bin has no tokens, but must still run backward
     if len(bin.lengths):
         others = bin.old_logprobs, bin.generator_logprobs, bin.reference_logprobs, bin.advantages
-        optional = entropy if micro.head.with_entropy else None, bin.teacher_logprobs, teacher_kl
+        optional = entropy, bin.teacher_logprobs, teacher_kl
         result, counted = _losses(micro, Tokens(logprobs, *others, responses_of(bin), totals, *optional))
     for name, value in counted.metrics.items():
         micro.sums[name] = value.detach().float().sum(), value.numel() if value.ndim else 0

@@ -1,0 +1,4 @@
+- agent_type: DatasetAgent
+  agent_args:
+    dataset: sums.jsonl
+    eval_dataset: sums_eval.jsonl
