@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from tests import oracle, tiny
+from tests import oracle, tiny, tiny_vlm
 from tests.disturb import at
 from tests.launcher import command, train, write_lines
 from tests.test_layouts import CP2, INVERTIBLE_ADAM, OVERLAP, SP, VIRTUAL, exported, gradients
@@ -178,3 +178,20 @@ def test_check_shows_what_is_trained_on(out, tmp_path, model):
     assert_refused(
         command(out, "check", environment(tmp_path, [{"text": "a"}]), "--rl-algorithm sft", check=False), "messages"
     )
+
+
+def test_a_conversation_shows_its_picture(out, tmp_path):
+    vlm = tiny_vlm.make_model(tmp_path / "vlm")
+    pictures = [tiny_vlm.picture(seed) for seed in range(2)]
+    for seed, picture in enumerate(pictures):
+        picture.save(tmp_path / f"{seed}.png")
+    env = environment(tmp_path, [{"prompt": "What?", "completion": f"{n}1", "images": [f"{n}.png"]} for n in range(2)])
+    run = train(out, "--hf-model", vlm, "--langrl-env-config", env, SFT, "--global-batch-size 2 --train-iters 1 --lr 1")
+    processor, losses = tiny_vlm.processor(vlm), []
+    for line in run.rollouts(1):
+        inputs = tiny_vlm.inputs(processor, [None, "What?"], [pictures[line["row"]]])
+        assert line["prompt_tokens"] == inputs["input_ids"][0].tolist()
+        assert f"{line['row']}1" in processor.decode(line["response_tokens"])
+        logits = tiny_vlm.logits(tiny_vlm.load(vlm), line | {"inputs": inputs})
+        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(line["response_tokens"]), reduction="none"))
+    assert run.steps[0]["sft/loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
