@@ -6,7 +6,7 @@ import pytest
 
 from tests.browser import DOWN, END, ENTER, HOME, LEFT, RIGHT, TAB, chromium
 from tests.launcher import write_lines
-from tests.made_up_runs import MARKUP, hostile_run, report, rollout, scores, step, write_run
+from tests.made_up_runs import MARKUP, hostile_run, report, rollout, run_without_rewards, scores, step, write_run
 
 CARDS = "#main-charts figure, #charts figure"
 
@@ -65,6 +65,29 @@ def test_runs_at_a_glance(browser, compared):
     assert browser.texts(".key")[1] == "x 75% 45 s packing 25% 15 s"
     widths = browser.run("return [...document.querySelectorAll('.bar')[1].children].map(part => part.offsetWidth)")
     assert widths[0] / widths[1] == pytest.approx(3, rel=0.1)
+
+
+@pytest.mark.parametrize(
+    ("metric", "title", "held_out", "more"),
+    [("sft/loss", "SFT loss", "loss", []), ("distill/kl", "KL to the teacher", "KL", ["Entropy", "Mismatch"])],
+)
+def test_a_run_without_rewards_shows_its_losses_and_no_reward(browser, tmp_path, metric, title, held_out, more):
+    browser.open(report(tmp_path / "report.html", run_without_rewards(tmp_path / "run", metric)))
+    (glance,) = browser.texts("#runs article")
+    assert f"{title} 1.22 → 0.11" in glance and f"2.5 → 0.5 {held_out}, step 0 → 30" in glance
+    assert "none of the usual failures" in glance and "Reward" not in glance and "NaN" not in glance
+    titles = [title, f"Evaluation · chats, {held_out}", "Length", "Cut off", *more, "Gradient norm"]
+    assert browser.texts("#curves h3") == titles and len(browser.texts("#curves .plot")) == len(titles)
+    assert browser.texts("#group-list summary") == ["Question 0? chats", "Question 1? chats"]
+    assert browser.texts(".response") == ["Answer worth None. 3 tokens"]
+
+
+def test_a_critic_and_what_is_dropped_or_retired_have_charts(browser, tmp_path):
+    critic = {"value_model/loss": 0.25, "value_model/explained_variance": -0.5}
+    lines = [step(n, dropped_share=0.02, retired_rows=n) | critic for n in (1, 2)]
+    browser.open(report(tmp_path / "report.html", write_run(tmp_path / "run", lines)))
+    for title, value in (("Value loss", "0.25"), ("Explained variance", "−0.5"), ("Dropped", "2%"), ("Retired", "2")):
+        assert card(browser, title).endswith(f" {value} step 2")
 
 
 def test_a_curve_lies_where_its_axes_say(browser, compared):

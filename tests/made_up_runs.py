@@ -40,6 +40,22 @@ def step(number, steps=30, envs=("sums",), seed=0, **changes):
     }
 
 
+def unscored_step(number, metric, env="chats"):
+    """A line of a run without rewards, whose `metric` falls. One that reads its responses generates nothing."""
+    outcomes = {"correct_share": 0, "constant_group_share": 1, "unscored_share": 1, "kept_share": 1}
+    line = step(number, envs=(env,), **outcomes, entropy=2 / number**2) | {metric: 3 / number}
+    absent = ("reward_mean", "kl_term", "region_mean")
+    absent += ("time/generate", "entropy", "mismatch_mean") if metric == "sft/loss" else ()
+    return {name: value for name, value in line.items() if not name.endswith(absent)}
+
+
+def run_without_rewards(folder, metric):
+    held_out = f"eval/chats/{metric.partition('/')[2]}"
+    lines = [{"iteration": 0, held_out: 2.5}, *(unscored_step(number, metric) for number in range(1, 31))]
+    lines[-1][held_out] = 0.5
+    return write_run(folder, lines, rollouts_1=[rollout(group, None, env_id="chats") for group in range(2)])
+
+
 def scores(env, value):
     return {f"eval/{env}/pass@1{end}": value + shift for end, shift in (("", 0), ("_low", -0.05), ("_high", 0.05))}
 

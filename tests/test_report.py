@@ -18,7 +18,18 @@ from megatron_rl.report import findings, groups
 from megatron_rl.report.history import Curve, History
 from megatron_rl.report.lines import ALL_STEPS
 from tests.launcher import train, write_lines
-from tests.made_up_runs import HOSTILE, data_of, hostile_run, report, rollout, scores, step, write_run
+from tests.made_up_runs import (
+    HOSTILE,
+    data_of,
+    hostile_run,
+    report,
+    rollout,
+    run_without_rewards,
+    scores,
+    step,
+    unscored_step,
+    write_run,
+)
 from tests.stored_runs import FOLDER
 
 
@@ -54,7 +65,9 @@ def test_a_real_run(out, model, env, shown):
 
     # The charts and the findings name metrics, and would fall silent if one were renamed.
     source = (FOLDER.parent.parent / "megatron_rl/report/static/page.js").read_text("utf-8")
-    assert set(re.findall(r'key: "(.*?)"', source)) | step(1, envs=("toy",)).keys() <= run.metrics[1].keys()
+    of_other_methods = {"sft/loss", "distill/kl", "value_model/loss", "value_model/explained_variance", "rl/dropped_share"}
+    charted = set(re.findall(r'key: "(.*?)"', source)) - of_other_methods
+    assert charted | step(1, envs=("toy",)).keys() <= run.metrics[1].keys()
 
 
 def test_stored_runs_need_no_torch(tmp_path):
@@ -115,6 +128,26 @@ def test_each_failure_is_flagged_alone_with_real_flags(out, late, title, remedy)
 )
 def test_healthy_runs_are_not_flagged(out, changes):
     assert judged(out, [step(n, **changes(n)) for n in range(1, 31)]) == []
+
+
+@pytest.mark.parametrize(("metric", "tile"), [("sft/loss", "sftLoss"), ("distill/kl", "teacherKl")])
+def test_a_run_without_rewards_is_not_blamed_for_them(out, shown, metric, tile):
+    (page,) = shown(run_without_rewards(out, metric))
+    assert (page["findings"], page["notes"], page["reward"], page["rolloutBatches"]) == ([], [], [], 30)
+    assert page[tile] == pytest.approx([fmean(3 / n for n in steps) for steps in (range(1, 7), range(25, 31))])
+    assert ("generate" in dict(page["seconds"])) == (metric == "distill/kl")
+
+
+def test_rewards_are_judged_wherever_they_are_meant_to_be(out):
+    def titles(lines):
+        return [(finding.title, finding.where) for finding in judged(out, lines)]
+
+    lines = [unscored_step(n, "distill/kl") for n in range(1, 31)]
+    assert titles([line | {"rl/failed_share": 0.5} for line in lines]) == [("Unscored responses", "")]
+    beside = [line | step(line["iteration"], unscored_share=0.6) | {"env/sums/unscored_share": 0} for line in lines]
+    assert titles(beside) == []
+    assert titles([line | {"env/sums/constant_group_share": 1} for line in beside]) == [("Constant groups", "sums")]
+    assert ("Unscored responses", "") in titles([unscored_step(n, "another/loss") for n in range(1, 31)])
 
 
 def test_a_trend_starts_where_its_metric_does(out):

@@ -4,11 +4,11 @@ import math
 import statistics
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Literal, NamedTuple
 
-from megatron_rl.algorithms.flags import POSITIVE, Range, RunPlan, flag, megatron_flag
+from megatron_rl.algorithms.flags import FRACTION, POSITIVE, Range, RunPlan, flag, megatron_flag
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group
 
@@ -42,6 +42,9 @@ class GroupFilter:
         "--rl-accuracy-bounds A", (0.0, 1.0), "the best groups' accuracy lies in these"
     )
     cut_off: bool = flag("--rl-filter-cut-off", False, "the best groups have no response near the limit")
+    retire_at: float = flag(
+        "--rl-retire-at P", 0.0, "stop drawing a prompt once its pass rate reaches P; 0 is never", FRACTION
+    )
 
     def check_settings(self, run: RunPlan) -> None:
         low, high = self.accuracy_bounds
@@ -53,7 +56,7 @@ class GroupFilter:
             run.no_effect(["rl_filter_rounds"], "when constant groups are kept")
         if not self.is_active:
             run.no_effect(["rl_accuracy_bounds", "rl_filter_cut_off"], "without --rl-oversample-factor above 1")
-        if self.oversample > 1 and self == type(self)(oversample=self.oversample):
+        if self.oversample > 1 and replace(self, retire_at=0.0) == type(self)(oversample=self.oversample):
             run.warn("--rl-oversample-factor has no filter to choose by; add --rl-accuracy-bounds")
 
     @property

@@ -11,7 +11,7 @@ from megatron_rl.config.settings import sampling_of
 from megatron_rl.config.start import Start
 from megatron_rl.config.vllm import servers_of
 from megatron_rl.envs import DatasetAgent
-from megatron_rl.envs.mix import Entry, Mix
+from megatron_rl.envs.mix import Entry, Mix, has_fixed_rows
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.generator import EngineSettings
 from megatron_rl.generation.scheduler import Limits
@@ -43,6 +43,9 @@ def resolve_environments(
         _warn_of_a_second_pass(flags, mix, schedule.iterations, warning)
     if not (mix.shares or flags.rl_replay_rollouts or flags.skip_train or is_supervised):
         raise UserError(f"{flags.langrl_env_config} has only evaluation_only entries; add one to train on")
+    retire_at = 0.0 if flags.rl_replay_rollouts else settings.algorithm.filter.retire_at
+    for env_id in (env_id for env_id in mix.shares if retire_at and not has_fixed_rows(mix.agents[env_id])):
+        flags.no_effect(["rl_retire_at"], f"on {env_id}, as no epoch_order gives its prompts fixed rows")
     held_out = mix.eval_prompts(evaluation.prompts)
     samples = [evaluation.samples_for(mix.agents[prompt.env_id]) for prompt in held_out]
     if max(samples, default=1) > 1 and evaluation.sampling_for(max(samples)).temperature == 0:
@@ -61,6 +64,7 @@ def resolve_environments(
         limits=limits,
         reward_workers=flags.rl_reward_workers,
         endpoint=(flags.rl_endpoint_host, flags.rl_endpoint_port or 0),
+        retire_at=retire_at,
     )
     trains_live = not (flags.skip_train or flags.rl_replay_rollouts or is_supervised)
     has_one_turn = all(agent.is_one_turn for agent in mix.agents.values())

@@ -234,6 +234,10 @@ def _note_idle_flags(flags: Flags) -> None:
         flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
     if flags.rl_generator == "vllm" and flags.generates:
         flags.no_effect(_ENGINE.split(), "on vLLM, whose servers have flags of their own")
+    if flags.rl_replay_rollouts:
+        flags.no_effect(["rl_retire_at"], "in a replay, which draws no prompts")
+    elif is_supervised:
+        flags.no_effect(["rl_retire_at"], "on conversations, which have no pass rate")
     if not flags.generates:
         engine = _ENGINE.split()
         sampling = ["rl_default_top_k", "rl_default_top_p", "rl_filter_rounds"]

@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from numpy.typing import ArrayLike
+
 from megatron_rl.digests import digest
 from megatron_rl.envs.conversation import ChatStyle
 from megatron_rl.envs.episode import Budget, Episode, OpenSession, Sampler
@@ -65,6 +67,10 @@ class Agent:
     def train_prompt(self, position: int, seed: int) -> Prompt:
         """The prompt at this place in the endless training order; always the same for the same seed."""
         raise UserError(f"{type(self).__name__} has no prompts; define train_prompt, or subclass DatasetAgent")
+
+    def epoch_order(self, epoch: int, seed: int) -> ArrayLike | None:
+        """The `row` of each prompt that `train_prompt` gives in this epoch. None if epochs differ in their rows."""
+        return None
 
     def eval_prompts(self, limit: int) -> list[Prompt]:
         """The held-out prompts, at most `limit`; empty if there are none."""

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Literal
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from megatron_rl.envs.agent import Agent, Context
 from megatron_rl.envs.images import MARK, NO_VIDEO, VIDEO_MARK
@@ -109,6 +110,9 @@ class DatasetAgent(Agent):
             skipped += 1
             index = np.random.default_rng([seed, position, skipped]).choice(self.epoch_rows)
         return dataclasses.replace(prompt, skipped=skipped)
+
+    def epoch_order(self, epoch: int, seed: int) -> ArrayLike | None:
+        return self._shuffle(seed, epoch)
 
     def eval_prompts(self, limit: int) -> list[Prompt]:
         if self.held_out is None:

@@ -49,10 +49,16 @@ class Mix:
             index -= share
         raise IndexError(index)
 
-    def prompt(self, prompt_id: PromptId, round: int = 0) -> Prompt:
+    def prompt_ids(self, rollout_batch: int) -> list[PromptId]:
+        return [self.prompt_id(rollout_batch, index) for index in range(self.prompts_per_rollout_batch)]
+
+    def seed_of(self, round: int) -> int:
         """Each later round of sampling has a shuffle of its own."""
+        return self._seed + (round << 32)
+
+    def prompt(self, prompt_id: PromptId, round: int = 0) -> Prompt:
         env_id, position = prompt_id
-        return self.agents[env_id].train_prompt(position, self._seed + (round << 32))
+        return self.agents[env_id].train_prompt(position, self.seed_of(round))
 
     def drawn_before(self, rollout_batch: int) -> dict[str, int]:
         own = {env_id: self._offsets.get(env_id, 0) + rollout_batch * share for env_id, share in self.shares.items()}
@@ -66,6 +72,12 @@ class Mix:
 
     def eval_prompts(self, limit: int) -> list[Prompt]:
         return [prompt for agent in self.agents.values() for prompt in agent.eval_prompts(limit)]
+
+
+def has_fixed_rows(agent: Agent) -> bool:
+    """Whether `epoch_order` tells its prompts' rows. A parent's cannot speak for a subclass's own `train_prompt`."""
+    methods = (vars(each).keys() & {"train_prompt", "epoch_order"} for each in type(agent).__mro__)
+    return "epoch_order" in next(filter(None, methods)) and agent.epoch_order(0, 0) is not None
 
 
 def largest_remainder(weights: Sequence[float], total: int) -> list[int]:

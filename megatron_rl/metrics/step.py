@@ -58,7 +58,7 @@ class StepReport:
 
     def metrics(self, bins: int, tokens: int, flops_per_gpu: float, peak_tflops: float | None) -> dict[str, float]:
         """All but the losses, for a step that put `tokens` through the model."""
-        seconds, generating = self._largest["time/step"], self._largest["time/generate"]
+        seconds, generating = self._largest["time/step"], self._largest.get("time/generate", 0.0)
         training = seconds - generating
         tflops = flops_per_gpu / training / 1e12
         return {

@@ -70,11 +70,13 @@ def _outcomes(history: History, prefix: str, where: str = "") -> Iterator[Findin
         for name in ("constant_group", "cut_off", "unscored", "failed", "correct")
     )
     lately = _lately(history)
-    if failed >= _FAILED or unscored > _UNSCORED:
+    is_scored = history.is_meant_to_be_scored(prefix)
+    if failed >= _FAILED or (is_scored and unscored > _UNSCORED):
         evidence = f"{unscored:.0%} of responses had no reward {lately}, and {failed:.0%} failed."
         remedy = "Try the rewards with megatron-rl score --details; a lower --rl-max-failed-share stops such a run."
         yield Finding("Unscored responses", evidence, remedy, where)
-    if constant >= _CONSTANT and unscored <= _UNSCORED:  # a group with no rewards counts as constant
+    has_rewards = is_scored and unscored <= _UNSCORED  # a group with no rewards counts as constant
+    if has_rewards and constant >= _CONSTANT:
         evidence = f"{constant:.0%} of groups had equal rewards {lately}; {correct:.0%} of responses were right."
         remedy = "Raise --grpo-group-size or --rl-default-temperature, or resample with --rl-filter-groups reward."
         if correct >= _SOLVED:
@@ -82,12 +84,14 @@ def _outcomes(history: History, prefix: str, where: str = "") -> Iterator[Findin
         elif correct <= 1 - _SOLVED:
             remedy = "Try the rewards with megatron-rl check; then use easier prompts, or raise --grpo-group-size."
         yield Finding("Constant groups", evidence, remedy, where)
-    elif unscored <= _UNSCORED and (kept := history.late(f"{prefix}kept_share")) and not any(kept):
+    elif has_rewards and (kept := history.late(f"{prefix}kept_share")) and not any(kept):
         evidence = f"The filter kept no response {lately}; {correct:.0%} were right."
         yield Finding("Nothing to train on", evidence, "Use prompts that it solves some of the time.", where)
     if cut_off > _CUT_OFF:
         evidence = f"{cut_off:.0%} of responses hit the length limit {lately}."
         remedy = "Raise --rl-max-new-tokens and --inference-max-seq-length, or add --rl-overlong-penalty."
+        if not is_scored:
+            remedy = "Raise --rl-max-new-tokens and --inference-max-seq-length."
         if max(history.late(f"{prefix}turns_mean"), default=1) > 1:
             evidence = f"{cut_off:.0%} of episodes ran out of tokens or turns {lately}."
             remedy += " For more turns, raise the environment's max_turns."
@@ -114,7 +118,7 @@ def _mismatch(history: History) -> Iterator[Finding]:
 def _entropy(history: History) -> Iterator[Finding]:
     """Entropy falls in every run that learns. It has collapsed only if next to none is left for an unsolved task."""
     early, late, correct = history.early("rl/entropy"), history.late("rl/entropy"), history.late("rl/correct_share")
-    if min(len(early), len(late), len(correct)) < _SHORTEST_TREND:
+    if min(len(early), len(late), len(correct)) < _SHORTEST_TREND or not history.is_meant_to_be_scored("rl/"):
         return
     before, now = median(early), median(late)
     if now < min(before / _ENTROPY_FALL, _ENTROPY_FLOOR) and fmean(correct) < _SOLVED:

@@ -1,5 +1,6 @@
 """A run's metrics and profile, read in one pass, into memory that does not grow with the run."""
 
+import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -13,6 +14,8 @@ from megatron_rl.report.lines import ALL_STEPS, number, records, rounded
 type Metrics = dict[str, float | None]
 
 _LARGEST_WINDOW = 20
+_OF_AN_ENVIRONMENT = re.compile(r"env/(.*)/(?:constant_group|cut_off)_share", re.DOTALL)
+_WITHOUT_REWARDS = re.compile(r"sft/loss|distill/kl|eval/.*/(?:loss|kl)", re.DOTALL)
 
 
 @dataclass(slots=True)
@@ -94,10 +97,11 @@ class History:
             self.not_finite_steps += 1
         if (whole := metrics.get("time/step")) is None:  # an evaluation alone
             return
-        generating = metrics.get("time/generate") or 0.0
+        generating = metrics.get("time/generate")
         remainder = "train" if "time/train" in metrics else "rest"
-        self.seconds.update({"generate": generating, remainder: whole - generating})
-        if generating or not self.rollout_batches:  # a rollout batch's later steps repeat its figures
+        phases = {remainder: whole} if generating is None else {"generate": generating, remainder: whole - generating}
+        self.seconds.update(phases)
+        if generating != 0 or not self.rollout_batches:  # a rollout batch's later steps repeat its figures
             self.rollout_batches += 1
             self._last.append(metrics)
             for name, value in metrics.items():  # one may start late, as while OREAL's policy is frozen
@@ -117,8 +121,17 @@ class History:
 
     @property
     def environments(self) -> list[str]:
-        ending = "/constant_group_share"
-        return [name[4 : -len(ending)] for name in self.curves if name.startswith("env/") and name.endswith(ending)]
+        return list(dict.fromkeys(found[1] for name in self.curves if (found := _OF_AN_ENVIRONMENT.fullmatch(name))))
+
+    @property
+    def needs_no_rewards(self) -> bool:
+        """Whether the run learns from conversations or from a teacher, perhaps beside rewards."""
+        return any(map(_WITHOUT_REWARDS.fullmatch, self.curves))
+
+    def is_meant_to_be_scored(self, prefix: str) -> bool:
+        """Whether all responses under `rl/`, or under an environment's prefix, should have rewards."""
+        parts = [f"env/{env_id}/" for env_id in self.environments] if prefix == "rl/" else []
+        return not self.needs_no_rewards or all(f"{each}reward_mean" in self.curves for each in (prefix, *parts))
 
 
 def profiled_seconds(folder: Path, steps: range, note: Callable[[str], None]) -> Counter[str]:

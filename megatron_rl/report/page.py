@@ -50,14 +50,15 @@ def describe_run(folder: Path, name: str, limits: Limits) -> Shown:
     if limits.steps != ALL_STEPS and not (history.steps or files):
         raise UserError(f"{folder} has no step within --steps; widen it")
     notes += _left_out(files, history, limits)
-    early, late = history.early("rl/reward_mean"), history.late("rl/reward_mean")
-    rewards = [early, late] if late and history.rollout_batches > 1 else [late]
     return {
         "name": name,
         "steps": history.steps,
         "rolloutBatches": history.rollout_batches,
         "window": history.window,
-        "reward": [fmean(values) for values in rewards if values],
+        "reward": _start_and_end(history, "rl/reward_mean"),
+        "sftLoss": _start_and_end(history, "sft/loss"),
+        "teacherKl": _start_and_end(history, "distill/kl"),
+        "needsNoRewards": history.needs_no_rewards,
         "environments": history.environments,
         "curves": [[metric, curve.shown()] for metric, curve in history.curves.items()],
         "seconds": list(history.seconds.items()),
@@ -68,14 +69,20 @@ def describe_run(folder: Path, name: str, limits: Limits) -> Shown:
     }
 
 
+def _start_and_end(history: History, name: str) -> list[float]:
+    """A metric's means over the first and the last rollout batches. A run of one has only the last."""
+    early, late = history.early(name), history.late(name)
+    return [fmean(values) for values in ([early, late] if late and history.rollout_batches > 1 else [late]) if values]
+
+
 def _left_out(files: list[Shown], history: History, limits: Limits) -> list[str]:
     groups = [group for file in files for group in file["groups"]]
     sampled = [file["step"] for file in files if file["kind"] == "rollouts"]
     trained = history.curves["time/step"].ends if "time/step" in history.curves else []
     notes = []
-    if trained and not sampled:
+    if trained and not sampled and "time/generate" in history.curves:
         notes.append("There are no rollout files for these steps; --rl-keep-rollouts prunes them.")
-    elif trained and sampled[0] > trained[0][0] and limits.files > 1:
+    elif trained and sampled and sampled[0] > trained[0][0] and limits.files > 1:
         notes.append(f"The rollout files begin at step {sampled[0]:,}, as after --rl-keep-rollouts or a branch.")
     if (total := sum(file["total"] for file in files)) > len(groups):
         notes.append(f"{len(groups):,} of {total:,} groups read are shown: each environment's first (--groups).")

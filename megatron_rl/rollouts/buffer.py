@@ -12,6 +12,7 @@ from megatron_rl.generation.protocol import Sampling
 from megatron_rl.generation.scheduler import Gates, Job, Play, Scheduler
 from megatron_rl.rollout import Group
 from megatron_rl.rollouts.data_cursor import Schedule, SeedStream
+from megatron_rl.rollouts.retirement import Retirement
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.state import Backlog, PromptId
@@ -77,6 +78,8 @@ class RolloutBuffer:
     places: range
     """This rank's, among the prompts of a rollout batch."""
     bank: Bank | None
+    retirement: Retirement | None = None
+    """If set, it chooses each turn's prompt."""
 
     def __post_init__(self) -> None:
         lag, self._count = self.lag, self.mix.prompts_per_rollout_batch
@@ -96,6 +99,8 @@ class RolloutBuffer:
         """Start what may start, and settle what this round of rollout batch `number` waits for."""
         lag, schedule = self.lag, self.schedule
         if round:  # replacements for filtered groups are never sampled ahead, as nobody knows that they are needed
+            if self.retirement:
+                self.retirement.draw_replacements(number, round)
             self._due = [
                 self._start(self.mix.prompt_id(number, place), number, iteration, round * self._count + place, round)
                 for place in self.places
@@ -107,6 +112,8 @@ class RolloutBuffer:
         later = (schedule.iterations - iteration - 1) // schedule.steps_per_rollout_batch
         for starting in range(self._unstarted, number + min(lag.ahead, later) + 1):
             its_iteration = iteration + (starting - number) * schedule.steps_per_rollout_batch
+            if self.retirement:
+                self.retirement.draw(starting)
             for place in self.places:
                 prompt_id = self.mix.prompt_id(starting, place)
                 self._start(self._stand_ins.get(prompt_id, prompt_id), starting + lag.patience, its_iteration, place)
@@ -144,7 +151,8 @@ class RolloutBuffer:
         return [*self._due, *itertools.islice(finished, len(self.places) - len(due))]
 
     def _start(self, prompt_id: PromptId, due: int, iteration: int, index: int, round: int = 0) -> _Flight:
-        prompt, seed = self.mix.prompt(prompt_id, round), (self.seed, SeedStream.TRAINING, iteration, index)
+        prompt = (self.retirement or self.mix).prompt(prompt_id, round)
+        seed = (self.seed, SeedStream.TRAINING, iteration, index)
         job = Job(index, self.mix.agents[prompt.env_id], prompt, self.schedule.group_size, self.sampling, seed)
         group = self.bank.take(iteration, index) if self.bank else None
         if group is not None and self._fits(group, job, iteration):

@@ -32,6 +32,7 @@ from megatron_rl.rollouts.offload import Memory, Offloader
 from megatron_rl.rollouts.policy import Policy
 from megatron_rl.rollouts.recorder import RolloutRecorder
 from megatron_rl.rollouts.remote import remote_generator
+from megatron_rl.rollouts.retirement import Retirement
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.ranks import ReplicaGroup
@@ -84,6 +85,8 @@ class LiveSettings:
     memory: Memory = field(default_factory=Memory)
     endpoint: tuple[str, int] = ("127.0.0.1", 0)
     """Its host, and the first replica's port."""
+    retire_at: float = 0.0
+    """The pass rate at which a row is no longer drawn. 0 is never."""
 
 
 class _Probe(Agent):
@@ -158,6 +161,9 @@ class LiveSource:
     def sample(self, number: int, round: int, iteration: int, backlog: Backlog) -> tuple[list[Group], Backlog]:
         mix, label = self._settings.mix, f"generating, round {round + 1}" if round else "generating"
         waits_for_others = self._settings.lag.ahead > 0 and self._replicas.size() > 1
+        retirement = self._retirement(number, backlog)
+        if retirement and not retirement.begin_round(round):
+            return [], backlog
         with self._generating(iteration):
             self._buffer.begin(number, round, iteration, backlog)
             with (
@@ -170,8 +176,9 @@ class LiveSource:
         self._stop_if_needed(groups, "rollouts", iteration + 1)
         self._buffer.accept_failures()
         if round == 0:
-            in_turn = [mix.prompt_id(number, place) for place in range(mix.prompts_per_rollout_batch)]
-            backlog = backlog.after(in_turn, [each.prompt_id for each in taken])
+            backlog = backlog.after(mix.prompt_ids(number), [each.prompt_id for each in taken])
+        if retirement:
+            backlog = retirement.after_round(number, round, self._ranks.concatenate(retirement.solved(groups)), backlog)
         return groups, backlog
 
     def take_metrics(self) -> dict[str, float]:
@@ -179,6 +186,8 @@ class LiveSource:
         values = by_key(item for own in engines for item in own.items())
         metrics = {name: sum(each) if name in TOTALS else fmean(each) for name, each in sorted(values.items())}
         metrics["rl/overlong_prompts_skipped"] = sum(each.skipped for each in self._taken)
+        if self._buffer.retirement:
+            metrics |= self._buffer.retirement.metrics()
         if self._bank is not None:
             metrics["bank/restored_groups"] = sum(each.is_restored for each in self._taken)
             if self._ranks.rank == 0:
@@ -204,6 +213,13 @@ class LiveSource:
         self._scheduler.close()
         self._scorer.close()
         self._generator.close()
+
+    def _retirement(self, number: int, backlog: Backlog) -> Retirement | None:
+        """Built for the first rollout batch, whose backlog is the checkpoint's."""
+        settings = self._settings
+        if self._buffer.retirement is None and (settings.retire_at or backlog.retired):
+            self._buffer.retirement = Retirement(settings.mix, settings.retire_at, number, backlog, self._console.warn)
+        return self._buffer.retirement
 
     def _stop_if_needed(self, groups: list[Group], folder: str, iteration: int) -> None:
         """After a signal, or if too many responses failed. Those are written down for the user to look at."""

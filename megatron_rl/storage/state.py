@@ -1,6 +1,8 @@
 """What a checkpoint holds beside Megatron's weights, optimizer and schedule."""
 
+import base64
 import dataclasses
+import zlib
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -28,6 +30,26 @@ type PromptId = tuple[str, int]
 
 
 @dataclass(frozen=True)
+class Retired:
+    """One environment's retired rows, and where passing over them has brought it. See rollouts/retirement.py."""
+
+    rows: bytes
+    """A bit for each row, the highest bit of a byte first."""
+    next_place: int
+    """The first place in its order of prompts that is neither drawn nor passed over."""
+    drawn: tuple[tuple[int, str, int], ...]
+    """(Turn, env_id, place) of its groups that started early or are owed."""
+
+    def stored(self) -> JsonObject:
+        return vars(self) | {"rows": base64.b64encode(zlib.compress(self.rows)).decode()}
+
+    @classmethod
+    def read(cls, record: JsonObject) -> "Retired":
+        drawn = tuple((turn, env_id, place) for turn, env_id, place in record["drawn"])
+        return cls(zlib.decompress(base64.b64decode(record["rows"])), record["next_place"], drawn)
+
+
+@dataclass(frozen=True)
 class Backlog:
     """Where the rollout batches so far depart from the data's order, as when groups are taken as they finish."""
 
@@ -35,13 +57,30 @@ class Backlog:
     """Prompts that were passed over, and are still to be trained on."""
     taken: tuple[PromptId, ...] = ()
     """Prompts that were trained on before their turn."""
+    retired: dict[str, Retired] = field(default_factory=dict)
+    """By environment. Empty in a run that has never had `--rl-retire-at`."""
 
     def after(self, in_turn: Collection[PromptId], trained_on: Collection[PromptId]) -> "Backlog":
         asked, given = {*self.owed, *in_turn}, {*self.taken, *trained_on}
-        return Backlog(tuple(sorted(asked - given)), tuple(sorted(given - asked)))
+        return Backlog(tuple(sorted(asked - given)), tuple(sorted(given - asked)), self.retired)
 
     def only(self, env_ids: Collection[str]) -> "Backlog":
-        return Backlog(*(tuple((name, at) for name, at in part if name in env_ids) for part in (self.owed, self.taken)))
+        owed, taken = (tuple((name, at) for name, at in part if name in env_ids) for part in (self.owed, self.taken))
+        retired = {
+            name: dataclasses.replace(own, drawn=tuple(each for each in own.drawn if each[1] in env_ids))
+            for name, own in self.retired.items()
+            if name in env_ids
+        }
+        return Backlog(owed, taken, retired)
+
+    def stored(self) -> JsonObject:
+        retired = {name: own.stored() for name, own in self.retired.items()}
+        return {"owed": self.owed, "taken": self.taken, **({"retired": retired} if retired else {})}
+
+    @classmethod
+    def read(cls, record: JsonObject) -> "Backlog":
+        retired = {name: Retired.read(own) for name, own in record.get("retired", {}).items()}
+        return dataclasses.replace(cls(**record), retired=retired)
 
 
 @dataclass(frozen=True)
@@ -76,7 +115,9 @@ class RunState:
     identity: Identity
 
     def write(self, folder: Path) -> None:
-        write_json(folder / "state.json", dataclasses.asdict(self))
+        record = dataclasses.asdict(self)
+        record["position"] |= {name: getattr(self.position, name).stored() for name in ("backlog", "next_backlog")}
+        write_json(folder / "state.json", record)
 
     @classmethod
     def read(cls, folder: Path) -> "RunState | None":
@@ -85,8 +126,8 @@ class RunState:
             return None
         record = read_json(path := folder / "state.json") or {}
         try:
-            backlogs = {name: Backlog(**own) for name, own in record["position"].items() if name.endswith("backlog")}
+            backlogs = {name: Backlog.read(own) for name, own in record["position"].items() if name.endswith("backlog")}
             record.update(position=Position(**record["position"] | backlogs), identity=Identity(**record["identity"]))
             return cls(**record)
-        except (KeyError, TypeError, AttributeError) as error:
+        except (KeyError, TypeError, AttributeError, ValueError, zlib.error) as error:
             raise Damaged(f"{path} is missing or damaged ({error})") from None

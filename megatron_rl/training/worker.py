@@ -48,7 +48,7 @@ class _Step:
     """The step under way."""
 
     started: float = field(default_factory=time.perf_counter)
-    metrics: dict[str, float] = field(default_factory=lambda: {"time/generate": 0.0})
+    metrics: dict[str, float] = field(default_factory=dict)
     micro_batches: list[MicroBatch] = field(default_factory=list)
     batches: list[Batch] = field(default_factory=list)
     """One for each term of the loss."""
@@ -138,7 +138,8 @@ class Worker:
         if self.saving.is_due():
             self._sync_parameters()
             self.saving.save_timed(iteration)
-        self._step = step = _Step()
+        samples = self._settings.algorithm.learns_from != "demonstrations"
+        self._step = step = _Step(metrics={"time/generate": 0.0} if samples else {})
         later_timeout = self._config.dist.distributed_timeout_seconds_after_init
         if later_timeout and iteration > self._context.train_state.resume_iteration:  # as for Megatron's collectives
             HEARTBEAT.expect_beats(later_timeout)
@@ -168,7 +169,8 @@ class Worker:
             batch = self._rollouts.next_batch(iteration)
             if batch.is_restored:
                 return batch
-            self._step.metrics["time/generate"] = batch.seconds
+            if "time/generate" in self._step.metrics:
+                self._step.metrics["time/generate"] = batch.seconds
             if not self._settings.only_collects:
                 self._runner.iteration = iteration
                 with self._profile.phase("prepare"):
@@ -261,7 +263,8 @@ class Worker:
 
     def _finish_step(self, iteration: int, metrics: dict[str, float], logged_by_megatron: Container[str] = ()) -> None:
         self._record.metrics(iteration, metrics, logged_by_megatron)
-        self._console.step(iteration, self._settings.schedule.iterations, metrics)
+        schedule = self._settings.schedule
+        self._console.step(iteration, schedule.iterations, metrics, schedule.steps_per_rollout_batch)
         if self.progress is not None:
             self.progress.after_step(metrics)
         self._export(iteration)

@@ -8,6 +8,8 @@ from collections.abc import AsyncIterator, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from numpy.typing import ArrayLike
+
 from megatron_rl.digests import digest
 from megatron_rl.endpoints import is_plain_url
 from megatron_rl.envs.agent import Agent, Context
@@ -97,6 +99,9 @@ class SeededAgent(ServiceAgent, DatasetAgent):
         if self.has_rows:
             return super().train_prompt(position, seed)
         return self.seeded_prompt(random.Random(f"{seed} {position}").randrange(MOST_HELD_OUT, _SEEDS))
+
+    def epoch_order(self, epoch: int, seed: int) -> ArrayLike | None:
+        return super().epoch_order(epoch, seed) if self.has_rows else None
 
     def eval_prompts(self, limit: int) -> list[Prompt]:
         if self.has_rows:

@@ -82,6 +82,9 @@ class VerifiersAgent(ServiceAgent):
             row = draws.choice(self._training)
         raise UserError(f"{_DRAWS} prompts of {self.env_id} in a row leave no room to answer; raise --seq-length")
 
+    def epoch_order(self, epoch: int, seed: int) -> Sequence[int]:
+        return _shuffled(self._training, seed, epoch)
+
     def eval_prompts(self, limit: int) -> list[Prompt]:
         return list(itertools.islice(filter(None, map(self._prompt, self._held_out)), limit))
 

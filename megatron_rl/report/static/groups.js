@@ -26,11 +26,11 @@ function advantageBar(advantage, largest) {
   return el("p", el("span.quiet", "advantage"), el("b", signed(advantage)), el("span.advantage", bar));
 }
 
-function response(each, largest, isTraining) {
+function response(each, largest, isTraining, isScored) {
   const score = (value) => (value === null ? "none" : figure(value, 4));
   const facts = el("div.facts",
-    el("p", el("span.quiet", "reward"), el("b", score(each.reward))),
-    isTraining && each.advantage !== null && advantageBar(each.advantage, largest),
+    isScored && el("p", el("span.quiet", "reward"), el("b", score(each.reward))),
+    isScored && isTraining && each.advantage !== null && advantageBar(each.advantage, largest),
     each.scores.length > 1 && each.scores.map(([name, value]) => el("p.quiet", el("bdi", name), score(value))));
   const tags = el("div.tags", each.correct && tag("right", "good"), each.cutOff && tag("cut off", "warn"),
     each.failure && tag("failed", "bad"), each.dropped && tag("filtered out"), tag(counted(each.tokens, "token")),
@@ -44,6 +44,8 @@ function response(each, largest, isTraining) {
 
 function groupView(group, file, isOpen) {
   const isTraining = file.kind === "rollouts";
+  const run = RUNS[byId("run").selectedIndex];
+  const isScored = !run.needsNoRewards || group.mean !== null || run.curves.has(`env/${group.env}/reward_mean`);
   const largest = extent(group.responses.map((each) => Math.abs(each.advantage)))[1] || 1;
   const tone = ({ advantage, correct }) =>
     (isTraining ? advantage > 0 : correct) ? "i.up" : !isTraining || advantage < 0 ? "i.down" : "i";
@@ -54,9 +56,10 @@ function groupView(group, file, isOpen) {
   const details = el("details.card", el("summary",
     el("bdi.asked", opening || `Group ${group.name}`),
     el("span.tags", group.constant && isTraining && tag("constant", "warn"),
-      group.cutOff && tag(`${group.cutOff} cut off`), group.unscored && tag(`${group.unscored} unscored`, "bad"),
-      el("bdi.tag", group.env)),
-    strip, el("span.mean", el("span.quiet", "mean "), el("b", group.mean === null ? "none" : figure(group.mean)))));
+      group.cutOff && tag(`${group.cutOff} cut off`),
+      isScored && group.unscored && tag(`${group.unscored} unscored`, "bad"), el("bdi.tag", group.env)),
+    isScored && [strip,
+      el("span.mean", el("span.quiet", "mean "), el("b", group.mean === null ? "none" : figure(group.mean)))]));
   const about = [
     `group ${group.name}`, group.row && `row ${group.row}`,
     group.images && `${counted(group.images, "image")} not shown`,
@@ -65,7 +68,7 @@ function groupView(group, file, isOpen) {
   const show = () => details.children.length === 1 && details.append(
     el("div.prompt", el("h3", "Prompt ", el("span.quiet", about)), group.prompt.map(message),
       group.columns && message({ ...group.columns, role: "columns" })),
-    el("ol", group.responses.map((each) => response(each, largest, isTraining))));
+    el("ol", group.responses.map((each) => response(each, largest, isTraining, isScored))));
   details.addEventListener("toggle", show);
   if ((details.open = isOpen)) show();
   return details;

@@ -6,7 +6,13 @@ const RUNS = JSON.parse(byId("data").textContent).map((run, index) => ({
 const METRICS = [...new Set(RUNS.flatMap((run) => [...run.curves.keys()]))].sort();
 const SCORES = METRICS.map((key) => key.match(/^eval\/(.*)\/pass@(\d+)$/s)).filter(Boolean)
   .map(([key, env, k]) => ({ key, env, k: Number(k) }));
-const ENVIRONMENTS = [...new Set([...RUNS.flatMap((run) => run.environments), ...SCORES.map((score) => score.env)])];
+const LOSSES = METRICS.map((key) => key.match(/^eval\/(.*)\/(loss|kl)$/s)).filter(Boolean)
+  .map(([key, env, kind]) => ({ key, env, name: kind === "kl" ? "KL" : kind }));
+const ENVIRONMENTS = [
+  ...new Set([...RUNS.flatMap((run) => run.environments), ...[...SCORES, ...LOSSES].map((each) => each.env)]),
+];
+const hasRewards = (run) => !run.needsNoRewards || run.curves.has("rl/reward_mean");
+const ifRecorded = (...specs) => specs.filter((spec) => METRICS.includes(spec.key));
 const MOST_SCORES = 3;
 const PHASES = new Map(Object.entries({
   generate: "generating and scoring", train: "training", rest: "the rest", forward_backward: "forward and backward",
@@ -26,17 +32,24 @@ function runCard(run) {
   const seconds = total(run.seconds);
   const generating = new Map(run.seconds).get("generate") / seconds;
   const span = run.window > 1 ? `${run.window} rollout batches` : "rollout batch";
+  const trend = (label, values) =>
+    tile(label, values.map((value) => figure(value)), [null, `last ${span}`, `first and last ${span}`][values.length]);
+  const heldOut = ({ key, env }, name, format) => {
+    const ends = run.curves.get(key)?.ends ?? [];
+    const note = ends.length && `${name}, step ${ends.map(([step]) => whole(step)).join(" → ")}`;
+    return tile(["Held-out ", el("bdi", env)], ends.map(([, value]) => format(value)), note);
+  };
   const tiles = el("dl.tiles",
-    tile("Reward", run.reward.map((value) => figure(value)),
-      [null, `last ${span}`, `first and last ${span}`][run.reward.length]),
-    SCORES.filter((score) => score.k === 1).slice(0, MOST_SCORES).map(({ key, env }) => {
-      const ends = run.curves.get(key)?.ends ?? [];
-      const note = ends.length && `pass@1, step ${ends.map(([step]) => whole(step)).join(" → ")}`;
-      return tile(["Held-out ", el("bdi", env)], ends.map(([, value]) => percent(value)), note);
-    }),
+    hasRewards(run) && trend("Reward", run.reward),
+    run.sftLoss.length && trend("SFT loss", run.sftLoss),
+    run.teacherKl.length && trend("KL to the teacher", run.teacherKl),
+    SCORES.filter((score) => score.k === 1 && (hasRewards(run) || run.curves.has(score.key)))
+      .slice(0, MOST_SCORES).map((score) => heldOut(score, "pass@1", percent)),
+    LOSSES.filter((loss) => run.curves.has(loss.key)).slice(0, MOST_SCORES)
+      .map((loss) => heldOut(loss, loss.name, figure)),
     tile("Last step", run.steps.slice(-1).map(whole), counted(run.rolloutBatches, "rollout batch", "rollout batches")),
     tile("Time in steps", seconds ? [duration(seconds)] : [],
-      seconds && `${Math.round(100 * generating)}% generating`));
+      generating >= 0 && `${Math.round(100 * generating)}% generating`));
   const findings = run.findings.map(({ title, where, evidence, remedy }) =>
     el("li", el("p", el("b", title), where && el("bdi.tag", where), " ", evidence), el("p.remedy", withCode(remedy))));
   const calm = run.rolloutBatches ? tag("✓ none of the usual failures", "good") : tag("no training steps");
@@ -53,10 +66,17 @@ function scoreCharts(env) {
   const more = envs.length > MOST_SCORES ? `; choose an environment for ${envs.length - MOST_SCORES} more` : "";
   const isLargest = (score) => !own.some((other) => other.env === score.env && other.k > score.k);
   const shown = own.filter((score) => envs.indexOf(score.env) < MOST_SCORES && (score.k === 1 || isLargest(score)));
-  if (!shown.length) return [{ title: "Evaluation", about: "held-out pass@1" }];
   return shown.map(({ key, env, k }) => ({
     title: ["Evaluation · ", el("bdi", env), k > 1 && `, pass@${k}`], key, share: true,
     about: `held-out pass@${k}, with its 95% interval${more}`,
+  }));
+}
+
+function lossCharts(env) {
+  const own = LOSSES.filter((loss) => env === undefined || loss.env === env);
+  const more = own.length > MOST_SCORES ? `; choose an environment for ${own.length - MOST_SCORES} more` : "";
+  return own.slice(0, MOST_SCORES).map(({ key, env, name }) => ({
+    title: ["Evaluation · ", el("bdi", env), `, ${name}`], key, about: `held-out ${name}${more}`, zero: false,
   }));
 }
 
@@ -73,13 +93,22 @@ function showCurves() {
   const own = (title, name) => env === undefined
     ? { title, key: `rl/${name}` } : { title: [title, " · ", el("bdi", env)], key: `env/${env}/${name}` };
   const ifAbsent = "Not recorded: no update was made, or the algorithm does not report it.";
+  // Without rewards, a chart that only RL fills is left out, and not shown empty.
+  const isRl = RUNS.some(hasRewards);
+  const evaluations = [...scoreCharts(env), ...lossCharts(env)];
   show("main-charts", [
-    { ...own("Reward", "reward_mean"), about: "mean over scored responses", zero: false }, ...scoreCharts(env),
+    ...(isRl ? [{ ...own("Reward", "reward_mean"), about: "mean over scored responses", zero: false }] : []),
+    ...ifRecorded(
+      { title: "SFT loss", key: "sft/loss", about: "−log-prob of the conversations' tokens", zero: false },
+      { title: "KL to the teacher", key: "distill/kl", about: "reverse KL, a token", zero: false }),
+    ...(evaluations.length ? evaluations : [{ title: "Evaluation", about: isRl ? "held-out pass@1" : "held-out" }]),
   ]);
-  show("charts", [
+  const showUsual = (id, specs) => show(id, isRl ? specs : ifRecorded(...specs));
+  showUsual("charts", [
     { ...own("Length", "length_mean"), about: "mean sampled tokens" },
     { ...own("Cut off", "cut_off_share"), about: "responses that hit the limit", share: true },
-    { ...own("Constant groups", "constant_group_share"), about: "groups with equal rewards", share: true },
+    ...(isRl ? [{ ...own("Constant groups", "constant_group_share"), about: "groups with equal rewards", share: true }]
+      : []),
     { title: "Entropy", key: "rl/entropy", about: "mean −log-prob of sampled tokens",
       ifAbsent: "Not recorded: there are no log-probs from sampling." },
     { title: "KL", key: "rl/kl_term", about: "to the reference, by k3", ifAbsent,
@@ -88,8 +117,13 @@ function showCurves() {
       ifZero: "0 at every step, as it is when a rollout batch gets one update." },
     { title: "Mismatch", key: "rl/logprob_mismatch_mean", about: "trainer to generator, in log-prob", log: true },
     { title: "Gradient norm", key: "grad_norm", about: "before clipping", ifAbsent },
+    ...ifRecorded(
+      { title: "Value loss", key: "value_model/loss", about: "the critic's" },
+      { title: "Explained variance", key: "value_model/explained_variance", about: "of the returns, by the critic" },
+      { title: "Dropped", key: "rl/dropped_share", about: "tokens that a correction masked", share: true },
+      { ...own("Retired", "retired_rows"), about: "solved prompts that are no longer drawn" }),
   ]);
-  show("time-charts", [
+  showUsual("time-charts", [
     { title: "Step time", key: "time/step", about: "seconds" },
     { title: "Generation", key: "throughput/generated_tokens_per_s", about: "tokens a second" },
     { title: "Training", key: "throughput/trained_tokens_per_s", about: "tokens a second" },
