@@ -207,7 +207,7 @@ def test_an_outage_does_not_time_out_a_long_queue_one_by_one(serve):
         client = JudgeClient(judge)
         verdicts = await asyncio.gather(*(client.agrees("2 + 2?", "4", "four") for _ in range(200)))
         assert all(isinstance(verdict, Failure) for verdict in verdicts) and len(server.requests) < 99
-        server.script[:], client._judge = ["A"], dataclasses.replace(judge, timeout=60)
+        server.script[:], client._servers = ["A"], dataclasses.replace(judge, timeout=60)
         assert await asyncio.gather(*(client.agrees("2 + 2?", "4", "four") for _ in range(40))) == [True] * 40
         await client.close()
 

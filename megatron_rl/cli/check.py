@@ -32,7 +32,7 @@ from megatron_rl.rollout import Prompt, Rollout
 from megatron_rl.runtime.command import Parser, load_tokenizer, mistakes_exit_2, positive, warn
 from megatron_rl.runtime.console import one_line
 
-_ROWS_FOR_LENGTHS, _SHOWN_TURNS = 2000, 10
+_ROWS_FOR_LENGTHS, _ROWS_FOR_A_CLASSIFIER, _SHOWN_TURNS = 2000, 4, 10
 _SHOWN_CHARACTERS, _TRIED_CHARACTERS = 2000, 20_000
 _FORMS = ("\\boxed{%s}", "<answer>%s</answer>", "%s", "#### %s")
 _WRONG = "-918273645"
@@ -150,6 +150,9 @@ def _try_gold_answers(agent: Agent, prompts: Sequence[Prompt], scorer: Scorer) -
     for reward in agent.rubric.rewards.values():
         alone = Rubric({reward.name: dataclasses.replace(reward, judge=None, weight=1.0)}, {})
         routed = [prompt for prompt in prompts if reward in agent.rubric.route(prompt.source)]
+        if reward.classifier is not None:
+            scorer.load(alone)
+            routed = routed[:_ROWS_FOR_A_CLASSIFIER]
         attempts = ([_idle_program()] if reward.runs_code else _attempts(agent, prompt) for prompt in routed)
         futures = [scorer.submit(alone, *pair) for pair in zip(routed, attempts, strict=True)]
         groups = [future.result() for future in futures]

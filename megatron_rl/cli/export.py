@@ -7,15 +7,11 @@ from megatron_rl.errors import UserError
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, warn
 from megatron_rl.runtime.launch import check_megatron_version, listen_on_loopback
 from megatron_rl.runtime.log import Log
-from megatron_rl.storage.checkpoints import EXPORT_FILES, STATE, CheckpointFolder
+from megatron_rl.storage.checkpoints import EXPORT_FILES, STATE, CheckpointFolder, auxiliary_folder
 from megatron_rl.storage.integrity import find_damage, refusal
 from megatron_rl.storage.state import RunState
 
-_STALE = [
-    *("model*.safetensors", "model.safetensors.index.json", "pytorch_model*", "adapter_model.*", "adapter_config.json"),
-    *("config.json", "generation_config.json", "chat_template.*", "additional_chat_templates/*"),
-]
-"""An earlier push's files that transformers would read in place of the new ones, or on top of them."""
+_ROUNDED = "the weights are those rounded to FP8, as the checkpoint has no fully reshardable optimizer state"
 
 
 def _parse() -> argparse.Namespace:
@@ -23,7 +19,8 @@ def _parse() -> argparse.Namespace:
     parser.add_argument(
         "checkpoint",
         type=Path,
-        help="a run's folder, its checkpoints folder, or one iter_* in it; or a quantised model, to dequantise",
+        help="a run's folder, its checkpoints folder or an auxiliary model's, or one iter_* in it; or a quantised "
+        "model, to dequantise",
     )
     parser.add_argument("output", type=Path, help="the folder to create")
     parser.add_argument("--ckpt-step", type=int, metavar="N", help="the iteration (default: the latest)")
@@ -42,7 +39,9 @@ def main() -> None:
         folder = (_export_model if _names_a_model(args.checkpoint) else _export_checkpoint)(args)
         print(f"exported {folder} to {args.output}")
         if args.push_to_hub:
-            print(f"pushed to {_push(args.output, args.push_to_hub)}")
+            from megatron_rl.storage.hub import push
+
+            print(f"pushed to {push(args.output, args.push_to_hub, 'Export from megatron_rl')}")
 
 
 def _export_checkpoint(args: argparse.Namespace) -> Path:
@@ -51,11 +50,9 @@ def _export_checkpoint(args: argparse.Namespace) -> Path:
     if (damage := find_damage(folder, whole_run=False)) is not None:
         raise refusal(folder, damage)
     with Log(verbose=False):
-        is_rounded = _convert(
-            folder, args.output.resolve(), args.hf_model, args.rl_model_family, args.dtype, args.merge
-        )
-    if is_rounded:
-        warn("the weights are those rounded to FP8, as the checkpoint has no fully reshardable optimizer state")
+        warnings = _convert(folder, args.output.resolve(), args.hf_model, args.rl_model_family, args.dtype, args.merge)
+    for warning in warnings:
+        warn(warning)
     return folder
 
 
@@ -106,11 +103,12 @@ def _iteration_folder(path: Path, step: int | None) -> Path:
 
 def _convert(
     folder: Path, output: Path, hf_model: str | None, family: str | None, dtype: str | None, merges: bool
-) -> bool:
+) -> list[str]:
+    """Gives its warnings."""
     import torch
 
     from megatron_rl.config.lora import lora_of
-    from megatron_rl.models.export import read_files, write_export
+    from megatron_rl.models.export import read_files, with_the_policys_tokenizer, write_export
     from megatron_rl.models.huggingface import open_model
     from megatron_rl.models.lora import merged, write_adapter
     from megatron_rl.models.saved_checkpoint import SavedCheckpoint
@@ -121,25 +119,42 @@ def _convert(
     torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
     checkpoint = SavedCheckpoint(folder)
     saved = vars(checkpoint.args) if checkpoint.args else {}
-    name = hf_model or saved.get("hf_model")
+    policys, role = _run_of(folder)
+    own = saved.get(f"rl_{role}")
+    if own is not None and CheckpointFolder(Path(own)).latest():  # which has the policy's architecture
+        own = None
+    is_moved = checkpoint.has_score_head and role is None
+    if is_moved and hf_model is None:
+        raise UserError(f"{folder} has a score head and is outside its run; pass the model it began as in --hf-model")
+    name = hf_model or own or saved.get("hf_model")
     if name is None:
         raise UserError("the run did not start from a Hugging Face model; pass --hf-model with its architecture")
     # A checkpoint may be a stranger's, so no code is imported on its word.
     if family is None and (trained_with := saved.get("rl_model_family")):
         raise UserError(f"the run had its own model family, {trained_with}; pass that file as --rl-model-family")
     model = open_model(name, family, ImageSettings.of(saved))
-    state = RunState.read(folder / STATE)
-    if state is not None:
-        model.read_as_before(state.identity)
-    if files := read_files(folder / STATE / EXPORT_FILES):
-        model.companion_files = files
-    checkpoint.check_fits(model)
+    state, files = RunState.read(policys / STATE), read_files(policys / STATE / EXPORT_FILES)
+    warnings = []
+    if own or is_moved:
+        checkpoint.check_sizes(model)
+        if own and saved.get("hf_model"):
+            try:
+                files = files or open_model(saved["hf_model"], family).companion_files
+                model.companion_files = with_the_policys_tokenizer(model.companion_files, files)
+            except UserError as error:
+                warnings.append(f"the export has the tokenizer of {name}, and not the policy's: {error}")
+    else:
+        if state is not None:
+            model.read_as_before(state.identity)
+        if files:
+            model.companion_files = files
+        checkpoint.check_fits(model)
     kind = getattr(torch, dtype) if dtype else checkpoint.dtype
     if not (checkpoint.has_adapters and (lora := lora_of(saved))):
         if merges:
             raise UserError(f"{folder} holds no adapters to merge; remove --merge")
         write_export(model, checkpoint.tensors(model), output, kind)
-        return checkpoint.is_rounded
+        return [*warnings, _ROUNDED] if checkpoint.is_rounded else warnings
     if state is not None and state.identity.models.get("starting model") != model.fingerprint():
         raise UserError(f"the adapters were trained on other weights than those of {name}; pass those as --hf-model")
     if model.adapter is not None and not merges:
@@ -148,21 +163,13 @@ def _convert(
         write_export(model, merged(lora, model, checkpoint.adapters()), output, kind)
     else:
         write_adapter(lora, model, checkpoint.adapters(), output, kind)
-    return False
+    return warnings
 
 
-def _push(folder: Path, repository: str) -> str:
-    from huggingface_hub import HfApi
-
-    try:
-        api = HfApi()
-        url = api.create_repo(repository, private=True, exist_ok=True)
-        api.upload_folder(
-            repo_id=url.repo_id, folder_path=folder, commit_message="Export from megatron_rl", delete_patterns=_STALE
-        )
-    except Exception as error:  # the Hub's client passes on its HTTP library's errors
-        raise UserError(
-            f"could not push to {repository} ({error}); "
-            f"check `hf auth login`, then run: hf upload {repository} {folder}"
-        ) from error
-    return str(url)
+def _run_of(folder: Path) -> tuple[Path, str | None]:
+    """For an auxiliary model's checkpoint in a run: (the policy's of that step, the model's name)."""
+    folder = folder.resolve()
+    for root in folder.parents[1:3]:
+        if auxiliary_folder(root, folder.parent.name) == folder.parent and not (folder / STATE).exists():
+            return root / folder.name, folder.parent.name
+    return folder, None

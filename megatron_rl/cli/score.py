@@ -75,9 +75,14 @@ def _score(args: argparse.Namespace, out: TextIO) -> None:
 
     with Scorer(args.rl_reward_workers) as scorer:
         futures: deque[Future[Sequence[Rollout]]] = deque()
+        loaded: set[str] = set()
         for prompt, group in itertools.groupby(rows(), key=lambda pair: pair[0]):
+            rubric = agents[prompt.env_id].rubric
+            if prompt.env_id not in loaded:
+                scorer.load(rubric)
+                loaded.add(prompt.env_id)
             for rollouts in itertools.batched((rollout for _, rollout in group), _LARGEST_GROUP):
-                futures.append(scorer.submit(agents[prompt.env_id].rubric, prompt, rollouts))
+                futures.append(scorer.submit(rubric, prompt, rollouts))
             while len(futures) > _GROUPS_IN_FLIGHT:
                 finish(futures.popleft())
         while futures:
@@ -113,7 +118,7 @@ def _without_routes(row: JsonObject) -> JsonObject:
 
 
 def _prompt(agent: Agent, row: JsonObject) -> Prompt:
-    """The prompt itself may be left out."""
+    """The prompt itself may be left out, unless a classifier reads it."""
     columns = {name: value for name, value in row.items() if name.strip().casefold() not in _OWN_FIELDS}
     layout = Layout.of([columns])
     if isinstance(agent, DatasetAgent):
@@ -127,6 +132,8 @@ def _prompt(agent: Agent, row: JsonObject) -> Prompt:
         reward.check_columns(columns)
         if reward.needs_gold and layout.answer is None:
             raise UserError(f"it has no gold answer, which reward {reward.name} needs; add the dataset's column for it")
+        if reward.classifier is not None and not content:
+            raise UserError(f"it has no prompt, which reward {reward.name} reads; add the dataset's column for it")
         reward.check_gold(gold)
     return Prompt(agent.env_id, 0, content, [], columns, gold, source)
 

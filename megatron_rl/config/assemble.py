@@ -47,6 +47,7 @@ from megatron_rl.rollouts.offload import Memory
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.launch import FirstRank
+from megatron_rl.storage import hub
 from megatron_rl.storage.checkpoints import CheckpointFolder
 from megatron_rl.storage.state import Identity
 from megatron_rl.training.trainer import Trainer
@@ -139,6 +140,11 @@ def assemble(
     replayed = (
         replay.replay_of(flags, recorded, settings, position, start.iteration, on_first_rank) if recorded else None
     )
+
+    if settings.export is not None and (repository := settings.export.repository) is not None:
+        on_first_rank(lambda: hub.check_name_and_token(repository))
+        if not flags.rl_dry_run:
+            on_first_rank(lambda: hub.check_access(repository, flags.warn))
 
     def register() -> JsonObject:
         claim.take(output_dir, save, creates=True)

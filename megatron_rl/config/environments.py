@@ -15,6 +15,7 @@ from megatron_rl.envs.mix import Entry, Mix, has_fixed_rows
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.generator import EngineSettings
 from megatron_rl.generation.scheduler import Limits
+from megatron_rl.models.classifier import check_classifier
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.rollouts.buffer import Lag
 from megatron_rl.rollouts.demonstrations import Demonstrations
@@ -36,6 +37,8 @@ def resolve_environments(
     """`entries` are those whose prompts are sampled for."""
     schedule, evaluation = settings.schedule, evaluation_of(flags)
     limits = Limits(flags.inference_max_seq_length, flags.rl_max_new_tokens)
+    for classifier in (each for entry in entries for each in entry.agent.rubric.classifiers):
+        check_classifier(classifier)
     prompts = settings.algorithm.filter.prompts_per_round(schedule.prompts)
     mix = Mix(entries, prompts, flags.seed, demonstrations.mix if demonstrations else None)
     is_supervised = settings.algorithm.learns_from == "demonstrations"

@@ -96,6 +96,8 @@ def policy_config(flags: Flags, start: Start) -> ModelConfig:
     if not adapters and (checkpoint := start.resumes or start.checkpoint):
         _check_kind(flags, checkpoint, flags.ckpt_step)
     config = _model_config(flags, start.huggingface, bool(adapters) or not (start.checkpoint or start.resumes))
+    if start.huggingface and "Classification" in str(start.huggingface.raw_config.get("architectures")):
+        flags.warn(f"{start.huggingface.name} is a classifier, and the policy leaves out its score head")
     config.pre_wrap_hooks += adapters
     if flags.fp8 and flags.fp8_recipe == "delayed":
         config.pre_wrap_hooks.append(quantise_only_in_training)
@@ -144,7 +146,10 @@ def resolve_auxiliary_model(flags: Flags, start: Start, name: str, spec: Auxilia
             f"the run in {start.resumes} has no {role} for --rl-algorithm {flags.rl_algorithm} to continue; "
             "pass its checkpoint as --pretrained-checkpoint, with a new --rl-output-dir"
         )
-    return _beside_the_policy(flags, start, flags[f"rl_{name}"], role, not resumes, has_scores)
+    source = _beside_the_policy(flags, start, flags[f"rl_{name}"], role, not resumes, has_scores)
+    if spec.optimisation is not None and source.huggingface is not None and not flags.rl_dry_run:
+        source.huggingface.prepare_export()
+    return source
 
 
 def resolve_teacher(flags: Flags, start: Start, name: str) -> ModelSource:
@@ -178,7 +183,7 @@ def _beside_the_policy(
             if not may_have_scores:
                 raise UserError(f"{checkpoint} has a score head, and the {role} here is a language model; name one")
             config.pre_wrap_hooks.append(install_score_layer)
-        return ModelSource(config, checkpoint if loads else None, step)
+        return ModelSource(config, checkpoint if loads else None, step, huggingface=start.huggingface)
     model = start.huggingface if name is None else open_model(name, flags.rl_model_family)
     if model is None:
         return ModelSource(_model_config(flags, None, has_weights=False), copies_policy=loads)
@@ -199,7 +204,13 @@ def _beside_the_policy(
     model.check_flags(flags.defaults)
     flags = with_architecture(flags, start, model)
     flags = flags.with_values(hybrid_layer_pattern=pattern if is_alike else own, vocab_size=vocab_size)
-    return ModelSource(_model_config(flags, model, has_weights=loads))
+    has_scores = loads and (may_have_scores or name is not None) and model.has_score_head()
+    if has_scores and not may_have_scores:
+        raise UserError(f"{model.name} has a score head, and the {role} here is a language model; name one")
+    config = _model_config(flags, model, has_weights=loads)
+    if has_scores:
+        config.pre_wrap_hooks.insert(-1, install_score_layer)  # before the weights are loaded
+    return ModelSource(config, huggingface=model)
 
 
 def _check_kind(flags: Flags, checkpoint: str, step: int | None) -> None:

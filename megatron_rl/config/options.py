@@ -23,6 +23,7 @@ _GENERAL = {
     "policy)",
     "--rl-replay-rollouts DIR": "train on recorded rollout files, without generating",
     "--rl-export-hf-interval N": "export for transformers every N steps, as well as last; 0 for never",
+    "--rl-push-to-hub REPO": "push each export of the policy to this repository; a new one is private",
     "--rl-save-interval-minutes T": "also save after T minutes without a checkpoint, and keep the last two such; 0 for "
     "never (default: 30)",
     "--rl-keep-checkpoints N": "keep only the last N checkpoints, beside those of --save-retain-interval",

@@ -100,7 +100,9 @@ def _export_of(flags: Flags, start: Start, schedule: Schedule) -> Export | None:
     if start.huggingface is None or flags.rl_export_hf_interval == 0 or flags.rl_rollout_only:
         return None
     adapter = lora_of(flags.values) if flags.rl_lora_export == "adapter" else None
-    return Export(start.huggingface, flags.rl_export_hf_interval or schedule.iterations, adapter, flags.rl_keep_exports)
+    interval = flags.rl_export_hf_interval or schedule.iterations
+    repository = None if flags.skip_train else flags.rl_push_to_hub
+    return Export(start.huggingface, interval, adapter, flags.rl_keep_exports, repository)
 
 
 def sampling_of(flags: Flags) -> Sampling:

@@ -195,7 +195,8 @@ def _protect_earlier_results(flags: Flags, output_dir: Path, start: Start) -> No
             "take up; move the later ones away, or pass it as --load with a new --rl-output-dir and --save"
         )
     for name in ("hf_model", "rl_reference_model", *weights_arguments(flags)):
-        if name in flags.given and Path(flags[name]).resolve().is_relative_to((output_dir / "hf").resolve()):
+        exports = (folder.resolve() for folder in (output_dir / "hf", *output_dir.glob("hf_*_model")))
+        if name in flags.given and any(map(Path(flags[name]).resolve().is_relative_to, exports)):
             raise UserError(f"{flags.given[name]} is an export that this run would replace; change --rl-output-dir")
 
 

@@ -221,6 +221,9 @@ def _note_idle_flags(flags: Flags) -> None:
         )
     if flags.rl_rollout_only or flags.skip_train or not flags.hf_model or flags.rl_export_hf_interval == 0:
         flags.no_effect(["rl_keep_exports"], "when nothing is exported")
+        if flags.rl_push_to_hub is not None and not flags.skip_train:
+            raise UserError("--rl-push-to-hub has nothing to push, as this run exports nothing; remove it")
+        flags.no_effect(["rl_push_to_hub"], "when nothing is exported")
     if flags.inference_dynamic_batching_logprobs_mode == "raw_logprobs" and flags.rl_default_temperature not in (0, 1):
         flags.warn("with raw_logprobs the loss is that of temperature 1, though responses are not sampled so")
     if flags.eval_iters != 0:

@@ -68,7 +68,8 @@ class Record:
         kept = [line for line in lines if start > 0 and iteration_of(line) <= start]
         rollouts = [file for name in ("rollouts", "eval") for file in (self._folder / name).glob("iter_*.jsonl")]
         stale = [file for file in rollouts if file.stem > iteration_name(start)]
-        stale += [export for export in (self._folder / "hf").glob("iter_*") if export.name > iteration_name(start)]
+        exports = [*self._folder.glob("hf/iter_*"), *self._folder.glob("hf_*_model/iter_*")]
+        stale += [export for export in exports if export.name > iteration_name(start)]
         if stale or kept != lines:
             (self._folder / "superseded").mkdir(exist_ok=True)
             self.superseded = Path(tempfile.mkdtemp("", time.strftime("%Y%m%d-%H%M%S-"), self._folder / "superseded"))

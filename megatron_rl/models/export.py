@@ -11,9 +11,17 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 
+from megatron_rl.jsonl import JsonObject
 from megatron_rl.models.huggingface import HuggingFaceModel
-from megatron_rl.models.model_files import GENERATION_CONFIG, MORE_TEMPLATES, TEMPLATE, TOKENIZER_CONFIG, ModelFiles
-from megatron_rl.models.weight_files import INDEX_FILE, SINGLE_FILE
+from megatron_rl.models.model_files import (
+    GENERATION_CONFIG,
+    MORE_TEMPLATES,
+    TEMPLATE,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILES,
+    ModelFiles,
+)
+from megatron_rl.models.weight_files import INDEX_FILE, SCORE_HEAD, SINGLE_FILE
 from megatron_rl.storage.files import partial_path, publish
 
 _PROCESSORS_TEMPLATE = "chat_template.json"
@@ -47,7 +55,7 @@ def write_export(
         files = [file for own in gather(written) for file in own]
         if rank == 0:
             _name_files(files, partial)
-            _copy_configs(model, partial, dtype)
+            _copy_configs(model, partial, dtype, any(SCORE_HEAD in sizes for _, sizes in files))
 
 
 def save_tensors(tensors: dict[str, Tensor], path: Path) -> None:
@@ -97,7 +105,7 @@ def _name_files(files: list[tuple[Path, dict[str, int]]], folder: Path) -> None:
     (folder / INDEX_FILE).write_text(json.dumps(index, indent=2, sort_keys=True))
 
 
-def _copy_configs(model: HuggingFaceModel, folder: Path, dtype: torch.dtype) -> None:
+def _copy_configs(model: HuggingFaceModel, folder: Path, dtype: torch.dtype, has_score_head: bool) -> None:
     """The source's own files, so that whatever could read the source can read the export."""
     write_files(model.companion_files, folder)
     dtype_keys = _DTYPE_KEYS & model.raw_config.keys() or {"dtype"}
@@ -106,7 +114,32 @@ def _copy_configs(model: HuggingFaceModel, folder: Path, dtype: torch.dtype) -> 
         if isinstance(part := config.get(name), dict):
             config[name] = {key: value for key, value in part.items() if key not in _DTYPE_KEYS}
     config.pop("transformers_weights", None)  # it names a file of the source
-    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    (folder / "config.json").write_text(json.dumps(_as_classifier(config) if has_score_head else config, indent=2))
+
+
+def _as_classifier(config: JsonObject) -> JsonObject:
+    """One label for each token. Where transformers has no class for that, the nearest one that it has."""
+    from transformers.models.auto import modeling_auto  # a run without such a model is spared the import
+
+    tables = (
+        modeling_auto.MODEL_FOR_TOKEN_CLASSIFICATION_MAPPING_NAMES,
+        modeling_auto.MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING_NAMES,
+        modeling_auto.MODEL_MAPPING_NAMES,
+    )
+    classes = [table[config["model_type"]] for table in tables if config["model_type"] in table]
+    head = {"id2label": {"0": "LABEL_0"}, "label2id": {"LABEL_0": 0}, "token_classification_bias": False}
+    kept = {key: value for key, value in config.items() if key != "num_labels"}
+    return kept | head | {"architectures": classes[:1], "classifier_dropout": 0.0}
+
+
+def with_the_policys_tokenizer(own: Mapping[str, bytes], policys: Mapping[str, bytes]) -> dict[str, bytes]:
+    """The files beside an auxiliary model's weights. It has only ever read the policy's tokens, in its template."""
+
+    def is_for_prompts(name: str) -> bool:
+        return name in (*TOKENIZER_FILES, GENERATION_CONFIG) or name.startswith((MORE_TEMPLATES, _PROCESSORS_TEMPLATE))
+
+    taken = {name: content for name, content in policys.items() if is_for_prompts(name) or name.endswith(".py")}
+    return taken | {name: content for name, content in own.items() if not is_for_prompts(name)}
 
 
 def as_trained(

@@ -24,6 +24,7 @@ from megatron_rl.models.weight_files import (
     HEAD,
     IN_TRANSFORMERS_ORDER,
     INDEX_FILE,
+    SCORE_HEAD,
     SINGLE_FILE,
     StartingAdapter,
     Storage,
@@ -32,6 +33,7 @@ from megatron_rl.models.weight_files import (
 from megatron_rl.storage.state import Identity
 
 _UNTIED = "untie_embeddings_and_output_weights"
+_SCORE_BIAS = "score.bias"
 
 
 class HuggingFaceModel:
@@ -136,6 +138,23 @@ class HuggingFaceModel:
     def check_has_weights(self) -> None:
         if self._weights.first_file is None:
             raise UserError(f"model {self.name} has no {SINGLE_FILE}; save it again with save_pretrained")
+
+    def has_score_head(self) -> bool:
+        """Whether it is a classifier, such as an exported critic. Refuses a head that is not hidden → 1, unbiased."""
+        places, kinds = self._weights.places, self.raw_config.get("architectures") or ()
+        if SCORE_HEAD not in places:
+            if kind := next((kind for kind in kinds if kind.endswith("Classification")), None):
+                raise UserError(f"model {self.name} is a {kind} without {SCORE_HEAD}; give one that has its head")
+            return False
+        if (labels := len(self._weights.tensor(SCORE_HEAD))) != 1:
+            raise UserError(f"the head of {self.name} has {labels} labels; give a model with one")
+        if _SCORE_BIAS in places and self._weights.tensor(_SCORE_BIAS).any():
+            raise UserError(f"the head of {self.name} has a bias, which is not implemented; remove {_SCORE_BIAS}")
+        return True
+
+    def prepare_export(self) -> None:
+        """Read now what an export needs of the source, which may be gone by the last step."""
+        _ = self.companion_files, self._weights.renamed, self._carried
 
     def untie_a_head_of_its_own(self) -> None:
         """Whatever the config says, transformers keeps a head that differs from the embedding."""

@@ -15,9 +15,10 @@ from megatron_rl.models.checkpoint_names import local_name
 from megatron_rl.models.families.base import EMBEDDING, WINDOW_FLAGS
 from megatron_rl.models.huggingface import HuggingFaceModel, same_setting
 from megatron_rl.models.lora import by_module, is_adapter
-from megatron_rl.models.weights import join
+from megatron_rl.models.weights import SCORE_SOURCE, join
 
 _MODEL_PREFIXES = ("embedding.", "decoder.", "output_layer.", "adapters.")
+_OUTPUT = "output_layer.weight"
 _MASTER_WEIGHTS = "optimizer.state.param."
 _SAVED_EXPERTS = ".experts.experts."
 _MAMBA_PARTS = ("z", "x", "B", "C", "dt")
@@ -38,6 +39,7 @@ class SavedCheckpoint:
         self._saved = {key: entry for key, entry in everything.items() if key.startswith(_MODEL_PREFIXES)}
         self.dtype: torch.dtype = self._saved.get(EMBEDDING, next(iter(self._saved.values()))).dtype
         self.has_adapters = any(map(is_adapter, self._saved))
+        self.has_score_head = _OUTPUT in self._saved and self._saved[_OUTPUT].global_shape[0] == 1
         self.is_rounded: bool = getattr(self.args, "fp8_param_gather", False)
         """Whether its weights were rounded to FP8, and it has no master weights to read in their place."""
         if self.is_rounded:
@@ -51,6 +53,18 @@ class SavedCheckpoint:
             if name not in WINDOW_FLAGS and not same_setting(name, saved := getattr(self.args, name, value), value):
                 raise UserError(
                     f"the checkpoint's {name} is {saved} and that of {model.name} is {value}; "
+                    "pass the --hf-model that has the checkpoint's architecture"
+                )
+
+    def check_sizes(self, model: HuggingFaceModel) -> None:
+        """For an auxiliary model with an architecture of its own. The flags in its checkpoint are the policy's."""
+        numbers = [int(found[1]) for key in self._saved if (found := re.match(r"decoder\.layers\.(\d+)\.", key))]
+        stacked = (entry.global_shape[0] for key, entry in self._saved.items() if key.startswith("decoder.layers."))
+        sizes = {"num_layers": max(numbers) + 1 if numbers else next(stacked)}
+        for name, saved in (sizes | {"hidden_size": self._saved[EMBEDDING].global_shape[1]}).items():
+            if saved != model.flags[name]:
+                raise UserError(
+                    f"the checkpoint's {name} is {saved} and that of {model.name} is {model.flags[name]}; "
                     "pass the --hf-model that has the checkpoint's architecture"
                 )
 
@@ -70,7 +84,8 @@ class SavedCheckpoint:
             for key, whole in _with_parts_joined({key: loaded[key] for key in keys}).items():
                 name = re.sub(r"^decoder\.layers\.(\d+\.)?", "decoder.layers.{}.", local_name(key))
                 if _SAVED_EXPERTS not in name:
-                    yield from join(model, model.source(name, [part]), [whole])
+                    is_scores = name == _OUTPUT and self.has_score_head
+                    yield from join(model, SCORE_SOURCE if is_scores else model.source(name, [part]), [whole])
                     continue
                 name = name.replace(_SAVED_EXPERTS, ".experts.local_experts.{}.")
                 for expert, tensor in enumerate(whole):

@@ -21,7 +21,7 @@ from megatron_rl.models.stacked_experts import Slot, Stacking, slots_in
 
 SINGLE_FILE, INDEX_FILE = "model.safetensors", "model.safetensors.index.json"
 IN_TRANSFORMERS_ORDER = (SINGLE_FILE, INDEX_FILE, "pytorch_model.bin", "pytorch_model.bin.index.json")
-HEAD = "lm_head.weight"
+HEAD, SCORE_HEAD = "lm_head.weight", "score.weight"
 _TENSORS_FOR_A_FINGERPRINT = 64
 _LANGUAGE_ROOT = "model.language_model."
 _ADAPTER_FILES = ("adapter_model.safetensors", "adapter_model.bin")
@@ -67,7 +67,7 @@ class WeightFiles:
         has_root = any(name.startswith(storage.root) for name in stored)
         for name, place in stored.items():
             # A base model is saved without the root, and transformers' own modules call every root "model".
-            own = name if has_root or name == HEAD else storage.root + name.removeprefix("model.")
+            own = name if has_root or name in (HEAD, SCORE_HEAD) else storage.root + name.removeprefix("model.")
             slots = slots_in(own, storage.experts)
             places |= {single: place._replace(slot=slot) for single, slot in slots.items()} or {own: place}
         return places

@@ -12,8 +12,12 @@ from torch import Tensor
 from megatron_rl.errors import UserError
 from megatron_rl.models.checkpoint_names import local_name
 from megatron_rl.models.families.base import EMBEDDING, Source
+from megatron_rl.models.head import ScoreLayer
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.quantised import fill, precise
+from megatron_rl.models.weight_files import SCORE_HEAD
+
+SCORE_SOURCE = Source((SCORE_HEAD,), "whole")
 
 
 @torch.no_grad()
@@ -138,6 +142,8 @@ def whole_model_name(chunk: GPTModel, name: str) -> tuple[str, list[int]]:
 
 
 def source_of(model: HuggingFaceModel, chunk: GPTModel, name: str) -> Source:
+    if name == "output_layer.weight" and isinstance(chunk.output_layer, ScoreLayer):
+        return SCORE_SOURCE
     if _is_tied_copy(chunk, name):
         name = EMBEDDING
     return model.source(*whole_model_name(chunk, local_name(name)))

@@ -15,7 +15,11 @@ VERIFIERS = {
     "code": "megatron_rl.rewards.code:code",
     "judge": f"{__name__}:left_to_the_judge",
 }
-SHAPING = {"format": f"{__name__}:well_formed", "length": f"{__name__}:length"}
+SHAPING = {
+    "format": f"{__name__}:well_formed",
+    "length": f"{__name__}:length",
+    "classifier": f"{__name__}:left_to_the_classifier",
+}
 
 
 def exact_match(
@@ -62,6 +66,11 @@ def countdown(final_turns: list[str], nums: list[object], target: list[object]) 
 def left_to_the_judge(final_turns: list[str]) -> list[float]:
     """A rule that accepts nothing, so that the reward's judge sees every finished response."""
     return [0.0] * len(final_turns)
+
+
+def left_to_the_classifier(prompts: list[object], completions: list[object]) -> list[None]:
+    """Says what a classifier reads. The scorer asks the reward's model in its place."""
+    return [None] * len(completions)
 
 
 def numbers_in(value: object) -> list[Fraction]:

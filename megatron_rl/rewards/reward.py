@@ -14,6 +14,7 @@ from megatron_rl.loading import is_import_path, load_object
 from megatron_rl.rewards.answers import count_words
 from megatron_rl.rewards.builtin import SHAPING, VERIFIERS
 from megatron_rl.rewards.call import TRL_HELPERS, VERL_ARGUMENTS
+from megatron_rl.rewards.classifier import Classifier
 from megatron_rl.rewards.code_tests import read_tests
 from megatron_rl.rewards.judge import Judge
 from megatron_rl.rewards.verdict import Verdict
@@ -59,13 +60,17 @@ class Reward:
     helpers: tuple[str, ...] = ()
     """Which of TRL's further arguments the function gets."""
     may_give_verdicts: bool = False
+    classifier: Classifier | None = None
+    """The learned model that gives the scores, in place of the function."""
 
     @classmethod
     def of(cls, entry: str | dict[str, object], folder: Path) -> "Reward":
         entry = {"function": entry} if isinstance(entry, str) else entry
-        name = entry.get("function", "judge" if "judge" in entry else None)
+        name = entry.get("function", next((key for key in ("classifier", "judge") if key in entry), None))
         if not isinstance(name, str):
             raise UserError("a reward's mapping needs a function, as in {function: math, weight: 2}")
+        if "/" in name and ":" not in name and not name.endswith(".py"):  # as TRL names a reward model
+            raise UserError(f"the reward {name} is no function; for a model, write {{classifier: {{model: {name}}}}}")
         if name not in _BUILTIN and not is_import_path(name):
             raise UserError(f"unknown reward {name!r}; {suggestion(name, _BUILTIN)} (or write file.py:function)")
         path = _BUILTIN.get(name, name)
@@ -76,13 +81,18 @@ class Reward:
             except ValueError:
                 raise UserError(f"{name} does not say what arguments it takes; wrap it in a function") from None
         with located(f"reward {name}"):
-            keys = checked(entry, _option_kinds(function, name in _BUILTIN) | _KEYS)
-            options = {key: value for key, value in keys.items() if key not in _KEYS}
+            own_keys = _KEYS | ({"classifier": dict} if name == "classifier" else {})
+            keys = checked(entry, _option_kinds(function, name in _BUILTIN) | own_keys)
+            options = {key: value for key, value in keys.items() if key not in own_keys}
             verifies = keys.get("verifier", name in VERIFIERS or "judge" in keys or "correct_above" in keys)
             if "correct_above" in keys and not verifies:
                 raise UserError("correct_above goes only with a verifier; remove it, or verifier: false")
             if name == "judge" and "judge" not in keys:
                 raise UserError("it needs a judge, as in {judge: {urls: [http://127.0.0.1:8000/v1], model: NAME}}")
+            if name == "classifier" and "classifier" not in keys:
+                raise UserError("it needs a model, as in {classifier: {model: NAME_OR_DIR}}")
+            if name == "classifier" and keys.keys() & {"judge", "timeout"}:
+                raise UserError("it takes no judge, and its timeout goes inside the classifier's mapping")
             timeout = keys.get("timeout", _SECONDS_FOR_A_RESPONSE if name in _BUILTIN else _SECONDS_FOR_A_GROUP)
             if path == VERIFIERS["code"]:  # it keeps the time itself, or a slow program would go unscored
                 options["timeout"] = keys.get("timeout", signature.parameters["timeout"].default)
@@ -103,6 +113,7 @@ class Reward:
                 is_async=any(map(inspect.iscoroutinefunction, (function, type(function).__call__))),
                 helpers=_helpers(function, signature),
                 may_give_verdicts=name not in _BUILTIN and "Verdict" in _source(function),
+                classifier=Classifier.of(keys["classifier"], folder) if name == "classifier" else None,
             )
             if reward.timeout <= 0:
                 raise UserError("timeout must be positive")

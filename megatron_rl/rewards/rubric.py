@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from megatron_rl.errors import UserError, suggestion
+from megatron_rl.rewards.classifier import Classifier
 from megatron_rl.rewards.reward import RESERVED_ARGUMENTS, Reward
 from megatron_rl.rewards.verdict import Failure, Score, Verdict
 from megatron_rl.rollout import Rollout
@@ -53,6 +54,10 @@ class Rubric:
             raise UserError(f"routes names the unknown reward {unknown[0]!r}; {suggestion(unknown[0], by_name)}")
         own = [answer_column.partition(".")[0].strip().casefold()] if answer_column else []
         return cls(by_name, routes or {}, (*_GOLD_COLUMNS, *own))
+
+    @property
+    def classifiers(self) -> list[Classifier]:
+        return [reward.classifier for reward in self.rewards.values() if reward.classifier is not None]
 
     def route(self, source: str | None) -> list[Reward]:
         """The source's own rewards in their order, then those that no route names. None at all if it has no route."""

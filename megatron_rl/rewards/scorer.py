@@ -11,6 +11,7 @@ from contextlib import AbstractContextManager
 
 from megatron_rl.rewards.builtin import VERIFIERS
 from megatron_rl.rewards.call import Call, Result, TrainerState
+from megatron_rl.rewards.classifier import Classifiers
 from megatron_rl.rewards.judge import JudgeClient
 from megatron_rl.rewards.pool import Lost, Pool
 from megatron_rl.rewards.reasoning import opening_tag, unfinished_reasoning
@@ -27,8 +28,9 @@ type CallFor = Callable[[Sequence[int]], Call]
 
 
 class Scorer(AbstractContextManager["Scorer"]):
-    def __init__(self, workers: int | None = None) -> None:
-        self._pool = Pool(workers or min(8, os.cpu_count() or 1))
+    def __init__(self, workers: int | None = None, own_gpu: str | None = None) -> None:
+        """`own_gpu`, such as "cuda:3", is where classifiers run unless they name a device."""
+        self._pool, self._classifiers = Pool(workers or min(8, os.cpu_count() or 1)), Classifiers(own_gpu)
         self.state = TrainerState()
         """How far the run is, for the groups that are submitted from now on."""
         self._isolations: dict[tuple[str, str, str, float], _Isolation] = {}
@@ -36,6 +38,11 @@ class Scorer(AbstractContextManager["Scorer"]):
         self._loop = asyncio.new_event_loop()
         self._thread = threading.Thread(target=self._loop.run_forever, name="scorer", daemon=True)
         self._thread.start()
+
+    def load(self, rubric: Rubric) -> None:
+        """Wait until its classifiers are loaded, and raise what is wrong with one. A first use loads them too."""
+        for classifier in rubric.classifiers:
+            asyncio.run_coroutine_threadsafe(self._classifiers.load(classifier), self._loop).result()
 
     def submit(
         self, rubric: Rubric, prompt: Prompt, rollouts: Sequence[Rollout], own: Sequence[Score | Failure] | None = None
@@ -81,6 +88,8 @@ class Scorer(AbstractContextManager["Scorer"]):
         def call_for(indices: Sequence[int]) -> Call:
             return _call(reward, prompt, [rollouts[index] for index in indices], state)
 
+        if reward.classifier is not None:
+            return [*await self._classifiers.score(reward.classifier, prompt, rollouts)]
         key = reward.name, reward.path, str(reward.folder), reward.timeout
         if key not in self._isolations:
             self._isolations[key] = _Isolation(reward, self._pool)
@@ -110,7 +119,8 @@ class Scorer(AbstractContextManager["Scorer"]):
         for task in unfinished:
             task.cancel()
         await asyncio.gather(*unfinished, return_exceptions=True)
-        await asyncio.gather(self._pool.close(), *(client.close() for client in self._clients.values()))
+        clients = (client.close() for client in self._clients.values())
+        await asyncio.gather(self._pool.close(), self._classifiers.close(), *clients)
 
 
 class _Isolation:

@@ -12,6 +12,7 @@ from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.utils import unwrap_model
 
+from megatron_rl.device.machine import current_device, has_gpu
 from megatron_rl.envs import Agent, DatasetAgent, Episode
 from megatron_rl.envs.images import Vision
 from megatron_rl.envs.mix import Mix
@@ -121,7 +122,10 @@ class LiveSource:
             model = separate.model if separate else unwrap_model(policy.chunks[0], (DistributedDataParallel,))
             self._replicas = unwrap_model(model).pg_collection.dp
             own_ranks = self._ranks.replica_group(self._replicas.rank())
-            self._leads, self._scorer = own_ranks.leads, Scorer(settings.reward_workers)
+            gpu = str(current_device()) if has_gpu() else None
+            self._leads, self._scorer = own_ranks.leads, Scorer(settings.reward_workers, gpu)
+            for agent in settings.mix.agents.values() if self._leads else ():  # before the cache takes what is left
+                self._scorer.load(agent.rubric)
             if isinstance(settings.engine, VllmSettings):
                 self._generator = remote_generator(
                     settings.engine, policy, settings.sampling, settings.seed, settings.vision, console

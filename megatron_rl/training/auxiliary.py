@@ -35,6 +35,7 @@ class LoadedModel:
     def __init__(self, name: str, spec: AuxiliaryModel, source: ModelSource, policy: Policy, iteration: int) -> None:
         """The model as it was after `iteration` steps."""
         self.name, self.spec, config = name, spec, get_run_config()
+        self.huggingface = source.huggingface
         has_scores = spec.output == "scores"
         self.head: Head = ScoreHead(max_length=policy.head.max_length) if has_scores else policy.head.plain()
         hooks = [install_score_layer] if has_scores else []

@@ -13,6 +13,7 @@ from megatron.training.checkpointing import load_checkpoint
 from megatron.training.models import ModelConfig
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.weights import precise_parameters
 
 type Chunks = list[MegatronModule]
@@ -26,6 +27,8 @@ class ModelSource:
     checkpoint: str | None = None
     checkpoint_step: int | None = None
     copies_policy: bool = False
+    huggingface: HuggingFaceModel | None = None
+    """The model whose architecture it has, and as which it is exported."""
 
     def build(
         self,

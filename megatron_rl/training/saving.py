@@ -1,8 +1,8 @@
-"""What a run saves of its models: checkpoints, and exports of the policy."""
+"""What a run saves of its models: checkpoints, and exports of the policy and of those that train beside it."""
 
 import contextlib
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
@@ -19,7 +19,7 @@ from megatron_rl.device.patches.background_writes import BackgroundWrites
 from megatron_rl.errors import UserError
 from megatron_rl.metrics.progress import NothingToTrainOn
 from megatron_rl.metrics.record import keep_last
-from megatron_rl.models.export import write_export
+from megatron_rl.models.export import with_the_policys_tokenizer, write_export
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.lora import Lora, gather_adapters, write_adapter
 from megatron_rl.models.weights import gather_weights
@@ -30,6 +30,7 @@ from megatron_rl.runtime.ranks import Ranks
 from megatron_rl.storage.bank import Bank
 from megatron_rl.storage.checkpoints import EXPORT_FILES, CheckpointFolder, iteration_name
 from megatron_rl.storage.files import write_atomically
+from megatron_rl.storage.hub import Pushes
 from megatron_rl.storage.state import Identity, RunState
 from megatron_rl.training.auxiliary import LoadedModel
 
@@ -45,21 +46,50 @@ class Export:
     adapter: Lora | None = None
     """If set, only the adapters are."""
     keep_last: int | None = None
+    repository: str | None = None
+    """On the Hub, where each export of the policy is pushed."""
 
-    def write(self, policy: list[MegatronModule], output_dir: Path, iteration: int, ranks: Ranks) -> None:
-        """Every rank calls this."""
+    def begin_pushing(self, output_dir: Path, ranks: Ranks, warn: Callable[[str], None]) -> Pushes | None:
+        if self.repository is None or ranks.rank != 0:
+            return None
+        return Pushes(self.repository, output_dir, warn, HEARTBEAT.beat, lambda: HEARTBEAT.stopping)
+
+    def write(
+        self,
+        policy: list[MegatronModule],
+        output_dir: Path,
+        iteration: int,
+        ranks: Ranks,
+        auxiliary: Iterable[LoadedModel] = (),
+        pushes: Pushes | None = None,
+    ) -> None:
+        """Every rank calls this. The policy goes last, so that the others are there once it is."""
         release_pinned_memory()
-        chunks, folder = unwrap_model(policy), output_dir / "hf" / iteration_name(iteration)
-        dtype = chunks[0].config.params_dtype
+        name, roots = iteration_name(iteration), ["hf"]
+        for each in auxiliary:
+            if each.optimizer is not None and (model := each.huggingface) is not None:
+                model.companion_files = with_the_policys_tokenizer(model.companion_files, self.model.companion_files)
+                roots.append(f"hf_{each.name}")
+                _write_whole(model, unwrap_model(each.chunks), output_dir / roots[-1] / name, ranks)
+        chunks, folder = unwrap_model(policy), output_dir / "hf" / name
         if self.adapter is None:
-            tensors = HEARTBEAT.beating(gather_weights(self.model, chunks))
-            write_export(self.model, tensors, folder, dtype, ranks.rank, ranks.gather)
+            _write_whole(self.model, chunks, folder, ranks)
         else:
             adapters = gather_adapters(chunks, ranks.gather)
             if ranks.rank == 0:
-                write_adapter(self.adapter, self.model, adapters, folder, dtype)
-        if ranks.rank == 0:
-            keep_last(output_dir, "hf", self.keep_last)
+                write_adapter(self.adapter, self.model, adapters, folder, chunks[0].config.params_dtype)
+        if pushes is not None:
+            pushes.add(folder)
+        if ranks.rank == 0 and self.keep_last and (pushes is None or pushes.wait(but_for=self.keep_last)):
+            for root in roots:
+                keep_last(output_dir, root, self.keep_last)
+        if self.repository is not None:
+            ranks.gather(None)  # the others wait on the host, where there is no timeout
+
+
+def _write_whole(model: HuggingFaceModel, chunks: list[MegatronModule], folder: Path, ranks: Ranks) -> None:
+    tensors = HEARTBEAT.beating(gather_weights(model, chunks))
+    write_export(model, tensors, folder, chunks[0].config.params_dtype, ranks.rank, ranks.gather)
 
 
 @dataclass(frozen=True)
@@ -85,6 +115,7 @@ class Saving:
     ranks: Ranks
     auxiliary: Mapping[str, LoadedModel]
     bank: Bank | None
+    pushes: Pushes | None = None
 
     def __post_init__(self) -> None:
         config = get_run_config()
@@ -118,8 +149,10 @@ class Saving:
             self._background.check(wait)
 
     def wait(self) -> None:
-        """Every rank waits here until rank 0 has committed the last save."""
+        """Every rank waits here until rank 0 has committed the last save, and pushed the last export."""
         self.check(wait=True)
+        if self.pushes is not None:
+            self.pushes.finish()
         self.ranks.gather(None)
 
     @contextlib.contextmanager

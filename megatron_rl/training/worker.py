@@ -124,7 +124,10 @@ class Worker:
             cursor, source, algorithm, settings.seed, recorder, self._profile, ranks, console
         )
 
-        self.saving = Saving(context, settings.checkpointing, continuation.identity, cursor, ranks, models, bank)
+        pushes = settings.export.begin_pushing(settings.output_dir, ranks, console.warn) if settings.export else None
+        self.saving = Saving(
+            context, settings.checkpointing, continuation.identity, cursor, ranks, models, bank, pushes
+        )
         around_saving(lambda step, save_policy: self.saving.save(step, save_policy, self._packed), HEARTBEAT.beat)
         may_stall = algorithm.learns_from == "rewards" or algorithm.filter.is_active
         trains = not (settings.only_collects or config.validation.skip_train)
@@ -275,7 +278,8 @@ class Worker:
         if export is not None and (iteration % export.interval == 0 or iteration == self._settings.schedule.iterations):
             self._sync_parameters()
             with self._profile.phase("export"):
-                export.write(self.model, self._settings.output_dir, iteration, self._ranks)
+                models, pushes = self.saving.auxiliary.values(), self.saving.pushes
+                export.write(self.model, self._settings.output_dir, iteration, self._ranks, models, pushes)
 
     def _sync_parameters(self) -> None:
         """An overlapped gather fetches a weight when its layer is called, and the head calls no layer."""
