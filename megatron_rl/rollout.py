@@ -167,6 +167,8 @@ class Rollout:
     """The (start, stop) of what each call sampled in `response_tokens`. Empty if that is all of them."""
     turn_rewards: list[float] = field(default_factory=list)
     """A reward for each call, if the episode gave any. Their sum is part of `reward`."""
+    reward_weights: dict[str, float] = field(default_factory=dict)
+    """The weights of those among `rewards` whose weight is not 1."""
 
     @property
     def sampled_tokens(self) -> int:

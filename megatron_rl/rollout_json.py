@@ -46,7 +46,7 @@ _CONVERSIONS: dict[str, tuple[Callable[..., object], Callable[..., object]]] = {
 _FIELDS = [field.name for field in dataclasses.fields(Rollout)]
 _GROUP_FIELDS = [*(name for name in _FIELDS if name != "images"), "images"]
 _LINE_FIELDS = [name for name in _FIELDS if name not in ("routes", "notes", "token_notes", "old_logprobs")]
-_ABSENT_IF_EMPTY = ("images", "logged", "forks", "call_spans", "turn_rewards")
+_ABSENT_IF_EMPTY = ("images", "logged", "forks", "call_spans", "turn_rewards", "reward_weights")
 _MOST_CALLS = 10_000
 
 _COUNT = schema.int_schema(ge=0)
@@ -76,6 +76,7 @@ _LINE = Validator(
         **dict.fromkeys(("env_id", "failure"), Kind("text", schema.str_schema())),
         "turns": Kind("a list of messages", schema.list_schema(_MESSAGE)),
         "rewards": Kind("scores by name", schema.dict_schema(values_schema=schema.nullable_schema(_NUMBER))),
+        "reward_weights": Kind("weights by name", schema.dict_schema(values_schema=_NUMBER)),
         "policy_versions": Kind(
             "[token, version] pairs", schema.list_schema(schema.list_schema(_COUNT, min_length=2, max_length=2))
         ),

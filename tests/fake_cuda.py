@@ -264,6 +264,9 @@ def main():
         gspo = every_term(policy_loss="gspo", aggregation="sequence", entropy="true", dual_clip=3)
         for algorithm in (every_term(), gspo, every_term(policy_loss="cispo"), OREAL(), PRIME()):
             train(model, algorithm, Sharding())
+        rules = "geometric:reject:0.5:2", "veto"
+        for loss in ("dppo", "sapo"):
+            train(model, every_term(policy_loss=loss, corrections=rules, off_policy_threshold=0.1), Sharding())
         train(model, gspo, Sharding(fixed=(64, 4)))
         print("algorithms")
         decode(model)

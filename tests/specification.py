@@ -30,8 +30,37 @@ def advantages(rewards, estimator="grpo", divisor_less=0, eps=1e-4):
         size, mean = len(valid), sum(valid) / len(valid)
         deviation = math.sqrt(sum((other - mean) ** 2 for other in valid) / (size - divisor_less))
         by_name = {"grpo": (reward - mean) / (deviation + eps), "dr-grpo": reward - mean}
+        by_name["maxrl"] = (reward - mean) / mean if mean else 0
         result.append(by_name.get(estimator, reward - (sum(valid) - reward) / (size - 1)))
     return result
+
+
+def advantages_per_reward(scores, weights, **baseline):
+    """`scores` has a list for each reward, with a number or None for each response of one group."""
+    each = [advantages(own, **baseline) for own in scores]
+    return [sum(weight * own[i] for weight, own in zip(weights, each, strict=True)) for i in range(len(scores[0]))]
+
+
+def batch_std(values, divisor_less=0):
+    mean = sum(values) / len(values)
+    return math.sqrt(sum((value - mean) ** 2 for value in values) / (len(values) - divisor_less))
+
+
+def correction(rule, weights, t):
+    """The factor of token t, from its response's w. A w that is unknown is None."""
+    level, action, low, high = rule.split(":")
+    low, high, weights = float(low), float(high), [1 if w is None else w for w in weights]
+    product = math.prod(weights)
+    values = {"token": weights, "sequence": [product] * len(weights)}.get(level)
+    values = values or [product ** (1 / len(weights))] * len(weights)
+    inside = [low <= value <= high for value in values]
+    by_action = {"truncate": min(max(values[t], low), high), "mask": values[t] if inside[t] else 0}
+    return (by_action | {"reject": int(inside[t]), "veto": int(all(inside))})[action]
+
+
+def dppo_keeps(p, mu, advantage, divergence, delta):
+    distance = abs(p - mu) if divergence == "tv" else mu * math.log(mu / p) + (1 - mu) * math.log((1 - mu) / (1 - p))
+    return not (distance > delta and (p - mu) * advantage > 0)
 
 
 def kl(estimator, now, ref):
@@ -56,7 +85,12 @@ def clipped_loss(
     importance_cap=None,
     importance_mask=False,
     max_new_tokens=1,
+    corrections=None,
+    off_policy_threshold=None,
+    dppo=("tv", 0.2),
+    sapo=(1, 1.05),
 ):
+    """Notes in each response's `dropped` how many of its tokens a correction dropped."""
     total, tokens = torch.zeros((), dtype=torch.float64), sum(len(response["now"]) for response in responses)
     for r in responses:
         length = len(r["now"])
@@ -64,6 +98,11 @@ def clipped_loss(
             log_ratios = [r["now"][t] - r["old"][t] for t in range(length)]
         else:
             log_ratios = [torch.clamp(r["now"][t] - r["gen"][t], -ratio_clamp, ratio_clamp) for t in range(length)]
+        trainer = r["old"] if ratio_against == "old" else [sg(now) for now in r["now"]]
+        weights = [None if r["gen"] is None else math.exp(trainer[t] - r["gen"][t]) for t in range(length)]
+        drift = sum((r["gen"] or r["old"])[t] - sg(r["now"][t]) for t in range(length)) / max(length, 1)
+        group_tokens = sum(len(other["now"]) for other in responses if other.get("group") == r.get("group"))
+        r["dropped"] = 0
         for t in range(length):
             now, advantage, ratio = r["now"][t], r["adv"][t], torch.exp(log_ratios[t])
             if policy_loss == "gspo":  # in its sequence form, which needs one advantage for the response
@@ -74,8 +113,18 @@ def clipped_loss(
                 if policy_loss == "cispo"
                 else -min(ratio * advantage, clipped * advantage)
             )
-            if dual_clip and advantage < 0 and policy_loss != "cispo":
+            if policy_loss == "dppo":
+                mu = math.exp(r["old" if ratio_against == "old" else "gen"][t])
+                term = -dppo_keeps(math.exp(sg(now)), mu, advantage, *dppo) * ratio * advantage
+            if policy_loss == "sapo":
+                tau = sapo[0] if advantage > 0 else sapo[1]
+                term = -4 / tau / (1 + torch.exp(-tau * (ratio - 1))) * advantage
+            if dual_clip and advantage < 0 and policy_loss not in ("cispo", "sapo"):
                 term = min(term, -dual_clip * advantage)
+            factor = math.prod(correction(rule, weights, t) for rule in corrections or ())
+            if off_policy_threshold is not None and advantage < 0 and drift > off_policy_threshold:
+                factor = 0
+            term, r["dropped"] = term * factor, r["dropped"] + (factor == 0)
             if importance_sampling and r["gen"] is not None:
                 weight = math.exp(r["old"][t] - r["gen"][t])
                 if importance_cap is not None and weight > importance_cap:
@@ -85,6 +134,7 @@ def clipped_loss(
                 term = term + kl_beta * kl(kl_estimator, now, r["ref"][t])
             term = term - entropy_weight * (r["entropy"][t] if entropy == "true" else -torch.exp(now) * now)
             denominator = {"token": tokens, "sequence": len(responses) * length}
+            denominator["prompt"] = len({other.get("group") for other in responses}) * group_tokens
             total = total + term / denominator.get(aggregation, len(responses) * max_new_tokens)
     return total
 

@@ -11,7 +11,10 @@ import torch
 from megatron_rl.algorithms import GRPO, OREAL, PRIME, Responses, Tokens
 from megatron_rl.algorithms.advantages import Baseline
 from megatron_rl.algorithms.auxiliary import Optimisation, pair_accuracy
-from megatron_rl.algorithms.tokens import Totals
+from megatron_rl.algorithms.corrections import ACTIONS, LEVELS
+from megatron_rl.algorithms.dppo import TrustRegion
+from megatron_rl.algorithms.sapo import SoftGate
+from megatron_rl.algorithms.tokens import GROUP_TOKENS, Totals
 from megatron_rl.packing.bins import Sharding, build_bin
 from megatron_rl.rollout import Group, Rollout
 from tests import specification
@@ -72,9 +75,11 @@ def joined(responses, rollouts, name):
 
 def packed_loss(rng, algorithm, groups, responses):
     rollouts = [rollout for group in groups for rollout in group.rollouts]
-    totals = Totals(
-        len(rollouts), *(sum(r.loss_tokens for r in rollouts if r.correct or every) for every in (True, False))
-    )
+    counts = (sum(r.loss_tokens for r in rollouts if r.correct or every) for every in (True, False))
+    totals = Totals(len(rollouts), *counts, len(groups))
+    for group in groups:
+        for rollout in group.rollouts:
+            rollout.notes[GROUP_TOKENS] = sum(r.loss_tokens for r in group.rollouts)
     total = torch.zeros(())
     for own, bin, layout in random_bins(rng, [rollout for rollout in rollouts if algorithm.has_gradient(rollout)]):
         now, old, ref, entropy = (joined(responses, own, name) for name in ("now", "old", "ref", "entropy"))
@@ -125,7 +130,8 @@ class Runner:
 def test_advantages(seed):
     rng = random.Random(seed)
     rewards = [rng.choice([None, 0, 1, rng.random()]) for _ in range(rng.randint(1, 8))]
-    for estimator, (less, std) in itertools.product(("grpo", "dr-grpo", "rloo"), enumerate(("population", "sample"))):
+    estimators = "grpo", "dr-grpo", "rloo", "maxrl"
+    for estimator, (less, std) in itertools.product(estimators, enumerate(("population", "sample"))):
         expected = specification.advantages(rewards, estimator, less, 1e-6)
         assert Baseline(estimator=estimator, std=std, eps=1e-6).advantages(rewards) == pytest.approx(expected)
 
@@ -158,6 +164,69 @@ def test_the_clipped_losses(seed):
         responses[rollout.row]["adv"] = [rollout.advantage] * rollout.loss_tokens
     expected = specification.clipped_loss(responses, **options)
     assert_same_with_gradients(packed_loss(rng, algorithm, groups, responses), expected, responses, "now", "entropy")
+
+
+def assert_loss_is_as_specified(rng, algorithm, unrecorded=0.0, **options):
+    groups, responses = draw(rng)
+    for rollout in (rollout for group in groups for rollout in group.rollouts):
+        r, rollout.advantage = responses[rollout.row], rng.choice([0, rng.gauss(0, 1), rng.gauss(0, 1)])
+        r["adv"] = [rollout.advantage] * rollout.loss_tokens
+        if rng.random() < unrecorded:
+            r["gen"] = rollout.logprobs = None
+    expected = specification.clipped_loss(responses, **options)
+    assert_same_with_gradients(packed_loss(rng, algorithm, groups, responses), expected, responses, "now")
+
+
+@pytest.mark.parametrize(("level", "action"), [*itertools.product(LEVELS, ACTIONS)])
+@pytest.mark.parametrize("seed", range(4))
+def test_each_cell_of_the_corrections_alone_and_with_others(level, action, seed):
+    rng = random.Random(f"{level} {action} {seed}")
+    options = {
+        "corrections": (f"{level}:{action}:0.8:1.3", *["token:veto:0.4:inf"] * (seed == 1)),
+        "off_policy_threshold": 0.1 if seed >= 2 else None,
+        "ratio_against": "generator" if seed == 3 else "old",
+        "aggregation": rng.choice(["token", "sequence", "prompt"]),
+        "kl_beta": 0.3,
+    }
+    assert_loss_is_as_specified(rng, GRPO(**options), unrecorded=0.2 * (seed != 3), **options)
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_dppo_and_sapo(seed):
+    rng = random.Random(seed)
+    options = {
+        "policy_loss": ("dppo", "dppo", "sapo")[seed % 3],
+        "ratio_against": rng.choice(["old", "generator"]),
+        "dual_clip": rng.choice([0, 1.5]),
+        "aggregation": rng.choice(["token", "sequence", "prompt"]),
+    }
+    divergence, delta = dppo = rng.choice([("tv", 0.02), ("kl", 0.005)])
+    parts = {"trust_region": TrustRegion(divergence=divergence, delta=delta), "soft_gate": SoftGate(negative=3)}
+    assert_loss_is_as_specified(rng, GRPO(**options, **parts), **options, dppo=dppo, sapo=(1, 3))
+
+
+@pytest.mark.parametrize("seed", SEEDS)
+def test_advantages_for_each_reward_and_batch_scaling(seed):
+    rng = random.Random(seed)
+    scaling, weights, less = rng.choice(["rewards", "advantages"]), {"right": 2, "long": -0.5}, rng.randint(0, 1)
+    options = {"estimator": "dr-grpo" if scaling == "rewards" else "grpo", "eps": 0.01}
+    baseline = Baseline(**options, std=("population", "sample")[less])
+    algorithm = GRPO(baseline=baseline, advantage_per_reward=True, batch_scaling=scaling, max_new_tokens=99)
+    groups, expected = draw(rng)[0], []
+    for group in groups:
+        for member, r in enumerate(group.rollouts):
+            r.rewards = {"right": rng.randint(0, 1), "format": rng.choice([None, 0, 0.1]), "long": rng.random()}
+            r.reward = sum(weights.get(name, 1) * (score or 0) for name, score in r.rewards.items())
+            r.reward, r.reward_weights = None if member == 3 else r.reward, weights
+        scores = [[None if r.reward is None else r.rewards[name] for r in group.rollouts] for name in r.rewards]
+        expected += specification.advantages_per_reward(scores, (2, 1, -0.5), divisor_less=less, **options)
+        for r, advantage in zip(group.rollouts, algorithm.advantages(group), strict=True):
+            r.advantage = advantage
+    algorithm.prepare(groups, Runner(rng, []))
+    everyone = [r for group in groups for r in group.rollouts]
+    values = [r.reward if scaling == "rewards" else expected[r.row] for r in everyone if r.reward is not None]
+    std = specification.batch_std(values, less)
+    assert [r.advantage for r in everyone] == pytest.approx([own / (std + 0.01) for own in expected])
 
 
 @pytest.mark.parametrize("seed", SEEDS)

@@ -1,14 +1,19 @@
 """Advantages and the loss, against values worked out on paper."""
 
 import math
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from megatron_rl.algorithms import GRPO, Responses, Tokens
 from megatron_rl.algorithms.advantages import Baseline
+from megatron_rl.algorithms.dppo import TrustRegion
 from megatron_rl.algorithms.filters import Candidate, FilterResult, GroupFilter
 from megatron_rl.algorithms.tokens import Totals
+from megatron_rl.calls import Call, rollout_of
+from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group, Rollout
 
 
@@ -157,6 +162,149 @@ def test_clip_metrics_with_and_without_the_sign():
         "clip_ratio/low_mean": [0, 0, 0, 1],
         "clip_ratio/region_mean": [1, 0, 0, 1],
     }
+
+
+def corrected(weights, advantage=1.0, **options):
+    """(Each token's factor, the share dropped), for one response with these w and ρ = 1."""
+    tokens = tokens_of([1.0] * len(weights), [advantage], [len(weights)])
+    tokens = replace(tokens, generator_logprobs=tokens.old_logprobs - torch.tensor(weights).log())
+    result = GRPO(**options).loss(tokens)
+    dropped = result.metrics.get("rl/dropped_share")
+    return (-result.loss / advantage).tolist(), None if dropped is None else dropped.float().mean().item()
+
+
+@pytest.mark.parametrize(
+    ("rules", "factors", "dropped"),
+    [
+        ("token:truncate:0:2", [1.2, 0.4, 2], None),
+        ("token:truncate:0.5:2", [1.2, 0.5, 2], None),
+        ("icepop", [1.2, 0, 3], 1 / 3),
+        ("sequence:truncate:0:2", [1.44] * 3, None),
+        ("sequence:truncate:0:1.3", [1.3] * 3, None),
+        ("sequence-mask", [1.44] * 3, 0),
+        ("sequence:mask:0:1.3", [0] * 3, 1),
+        ("geometric:truncate:0:2", [1.1292] * 3, None),
+        ("geometric-mask", [0] * 3, 1),
+        ("geometric:reject:0.9:1.13 token:truncate:0:inf", [1.2, 0.4, 3], 0),
+        ("token:reject:0.5:2", [1, 0, 0], 2 / 3),
+        ("veto", [1] * 3, 0),
+        ("token:veto:0.5:100", [0] * 3, 1),
+    ],
+)
+def test_the_corrections_on_paper(rules, factors, dropped):
+    assert corrected([1.2, 0.4, 3], corrections=tuple(rules.split())) == (
+        pytest.approx(factors, abs=1e-4),
+        pytest.approx(dropped),
+    )
+
+
+def test_deepseeks_mask_drops_only_what_is_both_bad_and_less_likely_now():
+    """The mean of ℓ_gen − ℓ is −0.1215 for the first weights, and 0.1215 for the second."""
+    assert corrected([1.2, 0.4, 3], -1.0, off_policy_threshold=0) == ([1] * 3, 0)
+    inverse = [1 / 1.2, 2.5, 1 / 3]
+    shares = [corrected(inverse, a, off_policy_threshold=d)[1] for a, d in ((-1.0, 0.12), (-1.0, 0.13), (1.0, 0.12))]
+    assert shares == [1, 0, 0]
+
+
+def test_a_product_over_a_long_response_stays_finite_and_an_unrecorded_token_counts_as_1():
+    for rule, factor in (("sequence:truncate:0:inf", math.exp(20)), ("sequence:truncate:0:2", 2), ("sequence-mask", 0)):
+        assert corrected([3.0] * 999, corrections=(rule,))[0] == pytest.approx([factor] * 999)
+    assert corrected([math.nan, 4, 0.1], corrections=("icepop",))[0] == pytest.approx([1, 4, 0])
+    assert corrected([math.nan, 4], corrections=("geometric:mask:0:3",))[0] == pytest.approx([2, 2])
+    assert corrected([math.nan] * 2, corrections=("geometric-mask", "veto", "sequence-mask")) == ([1, 1], 0)
+
+
+def test_which_settings_read_across_a_responses_tokens():
+    rules = "icepop", "token:reject:0:2", "veto", "sequence-mask", "geometric-mask"
+    assert [GRPO(corrections=(rule,)).is_token_wise for rule in rules] == [True, True, False, False, False]
+    assert GRPO(policy_loss="dppo", aggregation="prompt").is_token_wise
+    assert not GRPO(off_policy_threshold=0).is_token_wise
+
+
+@pytest.mark.parametrize(
+    ("divergence", "sampled", "now", "advantage", "ratio"),
+    [
+        ("tv", 0.001, 0.01, 1.0, 10),
+        ("tv", 0.9, 0.65, -1.0, 0),
+        ("tv", 0.9, 0.65, 1.0, 0.65 / 0.9),  # the update would move it back
+        ("tv", 0.65, 0.9, 1.0, 0),
+        ("tv", 0.99, 0.9, -1.0, 0.9 / 0.99),
+        ("kl", 0.99, 0.9, -1.0, 0),  # 0.0713
+        ("kl", 0.5, 0.65, 1.0, 1.3),  # 0.0472
+        ("kl", 0.5, 0.66, 1.0, 0),  # 0.0540
+        ("kl", 1, 0.9, -1.0, 0),
+        ("kl", 0.9999, 1, 1.0, 1.0001),
+    ],
+)
+def test_dppo_on_paper(divergence, sampled, now, advantage, ratio):
+    algorithm = GRPO(policy_loss="dppo", ratio_against="generator", trust_region=TrustRegion(divergence=divergence))
+    tokens = tokens_of([now / 0.25], [advantage], [1], sampled)
+    result = algorithm.loss(tokens)
+    (gradient,) = torch.autograd.grad(result.loss.sum(), tokens.logprobs)
+    assert [result.loss.item(), gradient.item()] == pytest.approx([-ratio * advantage] * 2, rel=1e-5)
+    assert result.metrics["clip_ratio/region_mean"].item() == (ratio == 0) and not algorithm.needs_old_logprobs
+
+
+def test_sapo_on_paper():
+    tokens = tokens_of([1.0, 1.0, 1.5, 1.5], [1.0, -1.0, 1.0, -1.0], [1] * 4)
+    result = GRPO(policy_loss="sapo").loss(tokens)
+    (gradient,) = torch.autograd.grad(result.loss.sum(), tokens.logprobs)
+    assert gradient.tolist() == pytest.approx([-1, 1, -1.41, 1.4012], abs=1e-4)
+    assert result.loss[:2].tolist() == pytest.approx([-2, 2 / 1.05])
+    assert not result.metrics["clip_ratio/region_mean"].any()
+
+
+def test_maxrl_on_paper():
+    assert advantages(1, 0, 0, 0, estimator="maxrl") == pytest.approx([3, -1, -1, -1])
+    assert advantages(1, 1, 1, 0, estimator="maxrl") == pytest.approx([1 / 3, 1 / 3, 1 / 3, -1])
+    assert advantages(0, 0, None, estimator="maxrl") == [0, 0, 0]
+    with pytest.raises(UserError, match="a reward is -1,"):
+        advantages(-1, -1, estimator="maxrl")
+
+
+ONE_RANK = SimpleNamespace(gather=list)
+
+
+def final_advantages(algorithm, rollouts):
+    group = Group(0, rollouts)
+    for rollout, advantage in zip(rollouts, algorithm.advantages(group), strict=True):
+        rollout.advantage = advantage
+    algorithm.prepare([Group(0, algorithm.keep(group, None))], ONE_RANK)
+    return [rollout.advantage for rollout in rollouts]
+
+
+def test_gdpo_on_paper():
+    def of(scale=0.1, lengths=(1,) * 4, **options):
+        scores = [{"right": right, "format": scale * form} for right, form in ((1, 1), (1, 0), (0, 1), (0, 0))]
+        rollouts = [Rollout([1], [2] * n, sum(s.values()), rewards=s) for s, n in zip(scores, lengths, strict=True)]
+        algorithm = GRPO(baseline=Baseline(std="sample", eps=0), max_new_tokens=10, **options)
+        return pytest.approx(final_advantages(algorithm, rollouts), abs=1e-4)
+
+    assert of() == [0.9479, 0.7756, -0.7756, -0.9479]
+    assert of(advantage_per_reward=True) == [1.7321, 0, 0, -1.7321]
+    for scale in (0.1, 70):
+        assert of(scale, advantage_per_reward=True, batch_scaling="advantages") == [1.2247, 0, 0, -1.2247]
+    # The penalty's own advantages are (−1.5, 0.5, 0.5, 0.5).
+    assert of(lengths=(9, 1, 1, 1), advantage_per_reward=True, overlong_penalty=2) == [-1.2679, 1, 1, -0.7321]
+
+
+def test_gdpo_takes_a_bare_reward_as_one_and_refuses_weights_that_it_was_not_told():
+    algorithm = GRPO(advantage_per_reward=True, max_new_tokens=10)
+    assert final_advantages(algorithm, [Rollout([1], [2], reward) for reward in (1, 0, None)]) == advantages(1, 0, None)
+    with pytest.raises(UserError, match="reward_weights"):
+        algorithm.advantages(Group(0, [Rollout([1], [2], 2.0, rewards={"right": 1.0})]))
+
+
+def test_equal_totals_are_no_constant_group_if_their_turns_differ_and_the_batch_scales_each_turn():
+    def rollouts(*turn_rewards):
+        made = [rollout_of([Call([1], [2]), Call([1, 2, 3], [4])]) for _ in turn_rewards]
+        return [replace(r, reward=sum(own), turn_rewards=own) for r, own in zip(made, turn_rewards, strict=True)]
+
+    options = {"baseline": Baseline(estimator="dr-grpo", eps=0), "turn_credit": "to-go", "max_new_tokens": 99}
+    algorithm = GRPO(**options, drops_constant_groups=True, batch_scaling="advantages")
+    assert algorithm.keep(Group(0, rollouts([1, 0], [1, 0])), None) == []
+    final_advantages(algorithm, group := rollouts([1, 0], [0, 1]))  # (0, ∓0.5) by turn, so the means' std is 0.25
+    assert [r.token_notes["advantage"].tolist() for r in group] == [[0, -2], [0, 2]]
 
 
 def filter_result(rewards, longest=1, **options):

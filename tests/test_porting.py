@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from benchmarks.parity.cases import CASES, COMMON, TRL_COMMON
 from megatron_rl.config import support
 from megatron_rl.config.algorithm import BUILT_IN_FLAGS
 from megatron_rl.config.flags import Notices
@@ -73,6 +74,14 @@ def test_each_field_of_megatrons_settings_is_read_warned_of_or_refused_by_name()
         fills_a_field = any(name == declared.argument for declared in BUILT_IN_FLAGS)
         assert is_read or fills_a_field or any(flag in warning for warning in flags.notices.warnings), name
     assert refused == set(f"{TRANSPORT_OR_PARSER} {OTHER_ARCHITECTURES}".split())
+
+
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_the_comparison_with_trl_is_configured_only_by_the_porting_page(case):
+    page = (Path(__file__).parents[1] / "docs" / "porting.md").read_text()
+    words = set(re.findall(r"[\w-]+", page.partition("## From TRL")[2].partition("## From verl")[0]))
+    flags = {word for word in f"{COMMON} {case.flags}".split() if word.startswith("--")}
+    assert {*flags, *case.settings, *TRL_COMMON, *case.environment, case.trainer} - words == set()
 
 
 @pytest.fixture

@@ -7,5 +7,5 @@ exec megatron-rl train --rl-algorithm distill --rl-distill-loss full \
   --hf-model HuggingFaceTB/SmolLM2-135M-Instruct --rl-teacher-model HuggingFaceTB/SmolLM2-360M-Instruct \
   --langrl-env-config "$here/distill.yaml" \
   --grpo-prompts-per-step 16 --rl-max-new-tokens 32 --seq-length 1024 \
-  --train-iters 12 --lr 5e-5 --lr-decay-style linear --eval-interval 6 --rl-prompts-per-eval 64 \
+  --train-iters 32 --lr 5e-5 --lr-decay-style linear --rl-prompts-per-eval 64 \
   "$@"

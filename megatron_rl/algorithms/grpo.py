@@ -1,4 +1,4 @@
-"""Group relative policy optimisation. Dr. GRPO, DAPO, GSPO, CISPO and RLOO are settings of it."""
+"""Group relative policy optimisation. Dr. GRPO, DAPO, GSPO, ScaleRL and the other presets are settings of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from megatron_rl.algorithms.advantages import Baseline
 from megatron_rl.algorithms.auxiliary import ModelRunner
 from megatron_rl.algorithms.clipped import Clipped
 from megatron_rl.algorithms.flags import NOT_NEGATIVE, POSITIVE, FlagValues, RunPlan, flag
+from megatron_rl.algorithms.gdpo import advantages_per_reward
 from megatron_rl.calls import spans_of
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group, Rollout
@@ -37,6 +38,31 @@ class GRPO(Clipped):
             "grpo_clamp_eps_upper": 4e-4,
         },
         "cispo": {"rl_policy_loss": "cispo", "grpo_clamp_eps_lower": 1.0, "grpo_clamp_eps_upper": 0.2},
+        "dppo": {"rl_policy_loss": "dppo", "rl_ratio_against": "generator", "grpo_kl_beta": 0.0},
+        "sapo": {"rl_policy_loss": "sapo", "rl_loss_aggregation": "sequence", "grpo_kl_beta": 0.0},
+        "gdpo": {"rl_advantage_per_reward": True, "rl_batch_scaling": "advantages", "rl_advantage_std": "sample"},
+        "maxrl": {"rl_advantage": "maxrl"},
+        "scalerl": {
+            "rl_policy_loss": "cispo",
+            "grpo_clamp_eps_lower": 1.0,
+            "grpo_clamp_eps_upper": 4.0,
+            "grpo_kl_beta": 0.0,
+            "grpo_group_size": 16,
+            "rl_loss_aggregation": "prompt",
+            "rl_advantage": "dr-grpo",
+            "rl_advantage_std": "sample",
+            "rl_batch_scaling": "rewards",
+            "rl_drop_constant_groups": True,
+        },
+        "simple-grpo": {
+            "rl_ratio_against": "generator",
+            "rl_kl_estimator": "k2",
+            "grpo_kl_beta": 0.04,
+            "rl_loss_aggregation": "sequence",
+            "grpo_clamp_eps_lower": 0.2,
+            "grpo_clamp_eps_upper": 0.2,
+            "grpo_iterations": 1,
+        },
     }
 
     baseline: Baseline = field(default_factory=Baseline)
@@ -51,23 +77,58 @@ class GRPO(Clipped):
         "rollout",
         "what a turn is credited with: the whole reward, or all but earlier turns' rewards",
     )
+    advantage_per_reward: bool = flag(
+        "--rl-advantage-per-reward", False, "give each reward its own advantage, and add those with their weights"
+    )
+    batch_scaling: Literal["none", "rewards", "advantages"] = flag(
+        "--rl-batch-scaling", "none", "divide the advantages by the std of these over the rollout batch"
+    )
+    drops_constant_groups: bool = flag(
+        "--rl-drop-constant-groups", False, "leave out groups with no advantage, and sample none in their place"
+    )
 
     def advantages(self, group: Group) -> list[float]:
-        return self.baseline.advantages([self.shaped_reward(rollout) for rollout in group.rollouts])
+        if not self.advantage_per_reward:
+            return self.baseline.advantages([self.shaped_reward(rollout) for rollout in group.rollouts])
+        # The overlong penalty is one more reward, whose weight is the penalty's size.
+        brevity = [None if rollout.reward is None else 1 - self._overlong_share(rollout) for rollout in group.rollouts]
+        parts = advantages_per_reward(group.rollouts, self.baseline), self.baseline.advantages(brevity)
+        return [own + self.overlong_penalty * short for own, short in zip(*parts, strict=True)]
+
+    def keep(self, group: Group, rng: np.random.Generator) -> list[Rollout]:
+        if not self.drops_constant_groups or any(rollout.advantage for rollout in group.rollouts):
+            return group.rollouts
+        turns_differ = self.turn_credit == "to-go" and any(map(any, self._advantages_by_turn(group.rollouts)))
+        return group.rollouts if turns_differ else []
 
     def prepare(self, groups: list[Group], runner: ModelRunner) -> dict[str, float]:
         if self.turn_credit == "to-go":
             for group in groups:
                 self._credit_turns(group.rollouts)
+        if self.batch_scaling != "none":
+            self._scale_by_batch([rollout for group in groups for rollout in group.rollouts], runner)
         return {}
 
-    def _credit_turns(self, rollouts: list[Rollout]) -> None:
+    def _scale_by_batch(self, rollouts: list[Rollout], runner: ModelRunner) -> None:
+        """By the scored responses that are kept, on all ranks. Each group's advantages have a mean of 0 already."""
+        scored = [(reward, r.advantage) for r in rollouts if (reward := self.shaped_reward(r)) is not None]
+        values = runner.gather([reward if self.batch_scaling == "rewards" else own for reward, own in scored])
+        scale = self.baseline.inverse_std(values) if len(set(values)) > 1 else 1.0
+        for rollout in rollouts:
+            rollout.advantage *= scale
+            if "advantage" in rollout.token_notes:
+                rollout.token_notes["advantage"] = rollout.token_notes["advantage"] * scale
+
+    def _advantages_by_turn(self, rollouts: list[Rollout]) -> list[list[float]]:
         """Turn t's advantage compares what each rollout of the group earned from its own turn t on."""
         rewards = [(self.shaped_reward(rollout), rollout.turn_rewards) for rollout in rollouts]
-        by_turn = [
+        return [
             self.baseline.advantages([None if total is None else total - sum(own[:turn]) for total, own in rewards])
             for turn in range(max(len(spans_of(rollout)) for rollout in rollouts))
         ]
+
+    def _credit_turns(self, rollouts: list[Rollout]) -> None:
+        by_turn = self._advantages_by_turn(rollouts)
         for member, rollout in enumerate(rollouts):
             advantages = np.zeros(len(rollout.response_tokens))
             for turn, (start, _) in enumerate(spans_of(rollout)):
@@ -79,21 +140,27 @@ class GRPO(Clipped):
         """The reward less DAPO's penalty, which grows over the last tokens before the limit."""
         if rollout.reward is None:
             return None
+        return rollout.reward - self.overlong_penalty * self._overlong_share(rollout)
+
+    def _overlong_share(self, rollout: Rollout) -> float:
         given = len(rollout.prompt_tokens) + len(rollout.response_tokens) - rollout.sampled_tokens
         # Branches do not share one sequence's room.
         limit = self.max_new_tokens if rollout.forks else max(1, min(self.max_new_tokens, self.max_length - given))
         buffer = min(self.overlong_buffer or limit / 5, limit)
         excess = (rollout.sampled_tokens - (limit - buffer)) / buffer
-        return rollout.reward - self.overlong_penalty * min(max(excess, 0), 1)
+        return min(max(excess, 0), 1)
 
     def dependent_defaults(self) -> FlagValues:
+        defaults = dict(super().dependent_defaults())
         if self.overlong_buffer and not self.overlong_penalty:
-            return {**super().dependent_defaults(), "rl_overlong_penalty": 1.0}
-        return super().dependent_defaults()
+            defaults["rl_overlong_penalty"] = 1.0
+        if self.batch_scaling == "rewards" and self.baseline.estimator == "grpo":  # in place of the group's std
+            defaults["rl_advantage"] = "dr-grpo"
+        return defaults
 
     def check_settings(self, run: RunPlan) -> None:
         super().check_settings(run)
-        self.baseline.check_settings(run)
+        self._check_advantage(run)
         has_own = type(self).prepare is not GRPO.prepare or type(self).advantages is not GRPO.advantages
         if self.turn_credit == "to-go" and has_own:
             raise UserError(f"--rl-turn-credit would undo {type(self).__name__}'s own prepare or advantages; remove it")
@@ -101,3 +168,26 @@ class GRPO(Clipped):
             raise UserError(f"--rl-overlong-buffer exceeds the limit of {self.max_new_tokens} tokens; lower it")
         if not self.overlong_penalty:
             run.no_effect(["rl_overlong_buffer"], "with --rl-overlong-penalty 0")
+
+    def _check_advantage(self, run: RunPlan) -> None:
+        kind, estimator = type(self), self.baseline.estimator
+        if self.batch_scaling == "none":
+            self.baseline.check_settings(run)
+        if self.batch_scaling == "rewards" and estimator in ("grpo", "maxrl"):
+            raise UserError(
+                f"the {estimator} advantage is free of the rewards' scale already, so their std cannot divide it; "
+                "pass --rl-advantage dr-grpo, or --rl-batch-scaling advantages"
+            )
+        if estimator == "maxrl" and (self.overlong_penalty or self.turn_credit == "to-go"):
+            cause = "--rl-overlong-penalty 0" if self.overlong_penalty else "--rl-turn-credit rollout"
+            raise UserError(f"the maxrl advantage needs rewards that cannot fall below 0; pass {cause}")
+        if self.advantage_per_reward and self.turn_credit == "to-go":
+            raise UserError("--rl-turn-credit to-go compares totals, not each reward by itself; remove it")
+        if self.drops_constant_groups and run.group_size == 1 and run.trains:
+            raise UserError("with --grpo-group-size 1 every group is constant, and would be dropped; raise it")
+        for is_on, name, method in (
+            (self.batch_scaling != "none", "--rl-batch-scaling", "prepare"),
+            (self.advantage_per_reward, "--rl-advantage-per-reward", "shaped_reward"),
+        ):
+            if is_on and getattr(kind, method) is not getattr(GRPO, method):
+                raise UserError(f"{name} does not go with {kind.__name__}'s own {method}; remove it")

@@ -10,6 +10,9 @@ if TYPE_CHECKING:
 
 type KLEstimator = Literal["k1", "k2", "k3"]
 
+GROUP_TOKENS = "group_tokens"
+"""A note that the trainer gives each response: the loss tokens of its group in this step, over all bins and ranks."""
+
 
 @dataclass(frozen=True)
 class Responses:
@@ -38,6 +41,7 @@ class Totals:
     responses: int
     tokens: int
     correct_tokens: int = 0
+    groups: int = 0
 
 
 @dataclass(frozen=True)

@@ -147,6 +147,7 @@ def _lag_of(flags: Flags, requests: int, slots: int) -> Lag:
         flags.no_effect(["rl_consumption_granularity"], "without a lag above 0")
     asked = {**flags.values, **flags.typed}  # a correction that had to be switched off has its own warning
     corrects = asked["rl_inference_logprobs_is_correction"] or asked["rl_ratio_against"] == "generator"
+    corrects = corrects or asked["rl_correction"] or asked["rl_off_policy_mask"] is not None
     if (lag.ahead or lag.push_delay) and not (corrects or flags.rl_rollout_only):
         flags.warn(
             "rollouts will come from older weights, and the loss does not correct for that; pass "

@@ -71,10 +71,12 @@ def replay_of(
 
 def _check_file(flags: Flags, reader: RolloutReader, path: Path) -> bool:
     """Returns whether any line has routes."""
-    lines = [(bool(r.logprobs or not r.loss_tokens), has_routes(line)) for _, r, line in reader.lines(path)]
+    lines = [(bool(r.logprobs) if r.loss_tokens else None, has_routes(line)) for _, r, line in reader.lines(path)]
     if not lines:
         raise UserError(f"{path} has no rollouts; write one JSON object a line")
     has_logprobs, routed = zip(*lines, strict=True)
-    if flags.rl_ratio_against == "generator" and not all(has_logprobs):
+    if flags.rl_ratio_against == "generator" and False in has_logprobs:
         raise UserError(f"--rl-ratio-against generator needs logprobs, which a rollout in {path} lacks; add them")
+    if flags.rl_correction and False in has_logprobs and not any(has_logprobs):
+        raise UserError(f"--rl-correction needs logprobs, which no rollout in {path} has; add them")
     return any(routed)

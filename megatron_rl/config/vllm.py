@@ -125,7 +125,7 @@ def _check_generator(flags: Flags) -> None:
 
 
 def _without_generator_logprobs(flags: Flags) -> Flags:
-    corrects = flags.rl_inference_logprobs_is_correction or flags.rl_ratio_against == "generator"
+    corrects = flags.rl_inference_logprobs_is_correction or flags.rl_ratio_against == "generator" or flags.rl_correction
     flags.warn(
         "vLLM reports log-probs before temperature or after top-k and top-p, and the trainer's lie in between, so "
         f"none are recorded{' and the correction by them is switched off' if corrects else ''}; "
@@ -133,6 +133,7 @@ def _without_generator_logprobs(flags: Flags) -> Flags:
     )
     if flags.rl_ratio_against == "generator":
         flags = flags.with_values(rl_ratio_against="old")
+    flags = flags.with_values(rl_correction=None)
     return flags.with_values(rl_inference_logprobs_is_correction=False, rl_importance_sampling_mask=False)
 
 

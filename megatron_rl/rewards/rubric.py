@@ -79,6 +79,7 @@ class Rubric:
                 rollout.failure = f"{name if name == EPISODE else f'reward {name}'} {score.cause}"
                 return
         weights = {EPISODE: 1.0} | {name: reward.weight for name, reward in self.rewards.items()}
+        rollout.reward_weights = {name: weights[name] for name in scores if weights[name] != 1}
         terms = {name: weights[name] * value for name, value in rollout.rewards.items() if value is not None}
         if rollout.turn_rewards:
             rollout.rewards[TURN_REWARDS] = terms[TURN_REWARDS] = math.fsum(rollout.turn_rewards)

@@ -12,7 +12,7 @@ from megatron.core.transformer import MegatronModule
 from torch import Tensor
 
 from megatron_rl.algorithms import Algorithm
-from megatron_rl.algorithms.tokens import Totals
+from megatron_rl.algorithms.tokens import GROUP_TOKENS, Totals
 from megatron_rl.device.machine import current_device
 from megatron_rl.envs.images import Vision
 from megatron_rl.models.head import Head, LogProbHead
@@ -64,10 +64,15 @@ class Batch:
         """Each bin's responses, in order."""
         own = [[pieces[shape] for shape in shapes] for shapes in self.shapes]
         trees = [[bin] if settings.packer.share_prompts else [[piece] for piece in bin] for bin in own]
-        self.bins = [build_bin(each, ranks.sharding, settings.route_shape).to(current_device()) for each in trees]
+        group_tokens = np.bincount(step["group"], tokens).astype(np.float32)
+        self.bins: list[Bin] = []
+        for each, shapes in zip(trees, self.shapes, strict=True):
+            bin = build_bin(each, ranks.sharding, settings.route_shape)
+            bin.notes[GROUP_TOKENS] = torch.from_numpy(group_tokens[[shape.group for shape in shapes]])
+            self.bins.append(bin.to(current_device()))
         self.rollouts = [[piece.rollout for piece in bin] for bin in own]
-        responses = int((step["piece"] == 0).sum())
-        self.totals = Totals(responses, tokens=int(tokens.sum()), correct_tokens=int(tokens[step["correct"]].sum()))
+        responses, groups = int((step["piece"] == 0).sum()), len(np.unique(step["group"]))
+        self.totals = Totals(responses, int(tokens.sum()), int(tokens[step["correct"]].sum()), groups)
         self.computed_loss_tokens = int(computed["loss_tokens"].sum())
         self.work = Work.of(self.bins)
         """This replica's, until `make_batches` has added the others'."""

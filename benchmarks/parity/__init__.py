@@ -1,0 +1,1 @@
+"""Gradient norms beside the real TRL's, for each method that both have."""
