@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from megatron_rl.rollout import Rollout
+from megatron_rl.rollout import Rollout, SamplingMask
 
 
 @dataclass(frozen=True)
@@ -24,6 +24,7 @@ class Call:
     response_tokens: list[int]
     logprobs: list[float] | None = None
     loss_mask: list[int] | None = None
+    sampling_mask: SamplingMask | None = None
 
 
 class Run(NamedTuple):
@@ -109,6 +110,7 @@ class RolloutBuilder:
         self.last_parent = -1
         """The place of the last stored token that the latest call read."""
         self._logprobs: list[float] = []
+        self._sampling_masks: list[SamplingMask] = []
         self._unread: set[int] = set()
         """Places that end a sequence. The model has chosen no experts for those."""
 
@@ -129,6 +131,7 @@ class RolloutBuilder:
         self.spans.append((len(rollout.response_tokens) - sampled, len(rollout.response_tokens)))
         self.loss_mask += [0] * len(given) + (call.loss_mask or [1] * sampled)
         self._logprobs += [0.0] * len(given) + (call.logprobs or [math.nan] * sampled)
+        self._sampling_masks += [SamplingMask.absent(len(given)), call.sampling_mask or SamplingMask.absent(sampled)]
         self._unread.add(len(rollout.prompt_tokens) + len(rollout.response_tokens) - 1)
 
     def sequence(self, call: int) -> list[int]:
@@ -139,6 +142,9 @@ class RolloutBuilder:
         rollout = self.rollout
         rollout.loss_mask = self.loss_mask
         rollout.logprobs = None if np.isnan(self._logprobs).any() else self._logprobs
+        if any(len(part.ids) for part in self._sampling_masks):
+            rollout.sampling_mask = SamplingMask.joined(self._sampling_masks)
+            self._sampling_masks = [rollout.sampling_mask]
         rollout.call_spans = self.spans if len(self.spans) > 1 else []
         return rollout
 
@@ -176,7 +182,8 @@ def calls_of(rollout: Rollout) -> list[Call]:
         cut = len(tokens) - (stop - start)
         logprobs = rollout.logprobs[start:stop] if rollout.logprobs else None
         mask = rollout.loss_mask[start:stop] if rollout.loss_mask else None
-        calls.append(Call(tokens[:cut], tokens[cut:], logprobs, mask))
+        sets = rollout.sampling_mask.between(start, stop) if rollout.sampling_mask else None
+        calls.append(Call(tokens[:cut], tokens[cut:], logprobs, mask, sets))
     return calls
 
 

@@ -6,6 +6,7 @@ An environment gives a `Prompt`, and a generator answers each model call with a 
 """
 
 import hashlib
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -92,6 +93,50 @@ class Prompt:
     """What the row gives the chat template beside its messages, such as `tools`."""
 
 
+@dataclass(frozen=True, eq=False)
+class SamplingMask:
+    """For each of some tokens, the set that it was drawn from: the ids that top-k and top-p left."""
+
+    sizes: np.ndarray
+    """Of each token's set. 0 if it has none: its log-prob is then over the whole vocabulary."""
+    ids: np.ndarray
+    """The sets, end to end."""
+
+    @classmethod
+    def of(cls, sets: Sequence[Sequence[int]]) -> "SamplingMask":
+        return cls(np.fromiter(map(len, sets), np.int32), np.fromiter(itertools.chain.from_iterable(sets), np.int32))
+
+    @classmethod
+    def absent(cls, tokens: int) -> "SamplingMask":
+        return cls(np.zeros(tokens, np.int32), np.empty(0, np.int32))
+
+    @classmethod
+    def joined(cls, parts: Sequence["SamplingMask"]) -> "SamplingMask":
+        return cls(np.concatenate([part.sizes for part in parts]), np.concatenate([part.ids for part in parts]))
+
+    def between(self, start: int, stop: int) -> "SamplingMask":
+        sizes, first = self.sizes[start:stop], self.sizes[:start].sum()
+        return SamplingMask(sizes, self.ids[first : first + sizes.sum()])
+
+    def where(self, chosen: np.ndarray) -> "SamplingMask":
+        """`chosen` has a bool for each token."""
+        return self if chosen.all() else SamplingMask(self.sizes[chosen], self.ids[chosen.repeat(self.sizes)])
+
+    def first_outside(self, tokens: Sequence[int]) -> int | None:
+        """The index of the first of these tokens that has a set, and is not in it."""
+        is_outside = self.sizes > 0
+        hits = np.flatnonzero(self.ids == np.repeat(tokens, self.sizes))
+        is_outside[self.sizes.cumsum().searchsorted(hits, side="right")] = False
+        return int(is_outside.argmax()) if is_outside.any() else None
+
+    def __eq__(self, other: object) -> bool:
+        return (
+            isinstance(other, SamplingMask)
+            and np.array_equal(self.sizes, other.sizes)
+            and np.array_equal(self.ids, other.ids)
+        )
+
+
 @dataclass(frozen=True)
 class Completion:
     """What a generator sampled for one request."""
@@ -108,6 +153,8 @@ class Completion:
     """For router replay, the experts chosen: [prompt and response tokens but the last, expert layers, top-k]."""
     later_versions: tuple[tuple[int, int], ...] = ()
     """If the weights changed during sampling: pairs of (a token's index, the policy version from there on)."""
+    sampling_mask: SamplingMask | None = None
+    """If the request asked for it, each token's set. `logprobs` are then within those."""
 
 
 @dataclass
@@ -169,6 +216,8 @@ class Rollout:
     """A reward for each call, if the episode gave any. Their sum is part of `reward`."""
     reward_weights: dict[str, float] = field(default_factory=dict)
     """The weights of those among `rewards` whose weight is not 1."""
+    sampling_mask: SamplingMask | None = None
+    """With `--rl-keep-sampling-mask`, each response token's set. All its log-probs are then within that set."""
 
     @property
     def sampled_tokens(self) -> int:

@@ -19,7 +19,7 @@ from megatron_rl.calls import Call, rollout_of
 from megatron_rl.errors import UserError, located
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.keys import ANYTHING, Kind, Validator
-from megatron_rl.rollout import Group, Image, Rollout
+from megatron_rl.rollout import Group, Image, Rollout, SamplingMask
 
 
 def _packed(values: ArrayLike) -> JsonObject:
@@ -33,11 +33,31 @@ def decode_array(record: JsonObject) -> np.ndarray:
     return np.frombuffer(data, record["dtype"]).reshape(record["shape"])
 
 
+def _packed_mask(mask: SamplingMask) -> JsonObject:
+    return {name: _packed(_narrowest(values)) for name, values in vars(mask).items()}
+
+
+def _narrowest(values: np.ndarray) -> np.ndarray:
+    return values.astype(np.min_scalar_type(values.max(initial=0)))
+
+
+def _decode_mask(record: JsonObject) -> SamplingMask:
+    """Raises ValueError unless the arrays fit each other."""
+    sizes, ids = (decode_array(record[name]) for name in ("sizes", "ids"))
+    for values in (sizes, ids):
+        if values.ndim != 1 or values.min(initial=0) < 0 or int(values.max(initial=0)) >= _ID_LIMIT:
+            raise ValueError(f"sizes and ids must each have one axis, and be from 0 to {_ID_LIMIT - 1:,}")
+    if sizes.sum() != len(ids):
+        raise ValueError(f"its sizes add up to {sizes.sum():,}, and it has {len(ids):,} ids")
+    return SamplingMask(sizes.astype(np.int32), ids.astype(np.int32))
+
+
 # Field: (to JSON, from JSON), for any value but None.
 _CONVERSIONS: dict[str, tuple[Callable[..., object], Callable[..., object]]] = {
     **dict.fromkeys(("policy_versions", "forks", "call_spans"), (list, lambda pairs: list(map(tuple, pairs)))),
     "routes": (_packed, decode_array),
     "old_logprobs": (_packed, decode_array),
+    "sampling_mask": (_packed_mask, _decode_mask),
     "token_notes": (
         lambda notes: {name: _packed(values) for name, values in notes.items()},
         lambda notes: {name: decode_array(values) for name, values in notes.items()},
@@ -46,8 +66,11 @@ _CONVERSIONS: dict[str, tuple[Callable[..., object], Callable[..., object]]] = {
 _FIELDS = [field.name for field in dataclasses.fields(Rollout)]
 _GROUP_FIELDS = [*(name for name in _FIELDS if name != "images"), "images"]
 _LINE_FIELDS = [name for name in _FIELDS if name not in ("routes", "notes", "token_notes", "old_logprobs")]
-_ABSENT_IF_EMPTY = ("images", "logged", "forks", "call_spans", "turn_rewards", "reward_weights")
+_ABSENT_IF_EMPTY = ("images", "logged", "forks", "call_spans", "turn_rewards", "reward_weights", "sampling_mask")
+_NOT_AS_GIVEN = ("group", "images", "sampling_mask")
 _MOST_CALLS = 10_000
+_ID_LIMIT = 2**31
+INTEGER_TYPE = r"^([<>|]?[iu][1248]|u?int(8|16|32|64))$"
 
 _COUNT = schema.int_schema(ge=0)
 _NUMBER = schema.union_schema([schema.float_schema(allow_inf_nan=False), schema.bool_schema()])
@@ -55,11 +78,25 @@ _BIT = schema.literal_schema([0, 1, False, True, 0.0, 1.0])
 _MESSAGE = schema.typed_dict_schema({"role": schema.typed_dict_field(schema.any_schema())})
 _IMAGE = schema.union_schema([schema.str_schema(min_length=1), schema.dict_schema(min_length=1)])
 _PAIRS = schema.list_schema(schema.list_schema(schema.int_schema(ge=-1), min_length=2, max_length=2))
+_INTEGERS = schema.typed_dict_schema(
+    {
+        "dtype": schema.typed_dict_field(schema.str_schema(pattern=INTEGER_TYPE)),
+        "shape": schema.typed_dict_field(schema.list_schema(_COUNT)),
+        "base64": schema.typed_dict_field(schema.str_schema()),
+    }
+)
+_SETS = schema.union_schema(
+    [
+        schema.list_schema(schema.nullable_schema(schema.list_schema(schema.int_schema(ge=0, lt=_ID_LIMIT)))),
+        schema.typed_dict_schema(dict.fromkeys(("sizes", "ids"), schema.typed_dict_field(_INTEGERS))),
+    ]
+)
 _TOKENS = {
     "prompt_tokens": Kind("one or more token ids", schema.list_schema(_COUNT, min_length=1)),
     "response_tokens": Kind("a list of token ids", schema.list_schema(_COUNT)),
     "loss_mask": Kind("a list of 0 and 1", schema.list_schema(_BIT)),
     "logprobs": Kind("a list of finite numbers", schema.list_schema(_NUMBER)),
+    "sampling_mask": Kind("a list of token ids for each response token, or {sizes, ids} as a run records it", _SETS),
 }
 _CALL = Validator(_TOKENS, required=("prompt_tokens", "response_tokens"), record_name="a call")
 # `advantage` and `kept` are not read: the replaying run's algorithm works out its own.
@@ -94,7 +131,7 @@ def encode_lines(group: Group, version: int, with_routes: bool = True) -> str:
     for rollout, record in zip(group.rollouts, _records(group, _LINE_FIELDS), strict=True):
         if with_routes and (routes := rollout.routes) is not None:
             # Routes are most of a line, so they take the narrowest type, and come after all that people read.
-            record["routes"] = _packed(routes.astype(np.min_scalar_type(routes.max(initial=0))))
+            record["routes"] = _packed(_narrowest(routes))
         lines.append(_line(header | record))
     return "".join(lines)
 
@@ -104,9 +141,13 @@ def decode_line(record: JsonObject) -> Rollout:
     given = {name: value for name, value in record.items() if name not in _ABSENT_IF_EMPTY or value}
     if isinstance(given.get("reward"), float) and math.isnan(given["reward"]):
         given["reward"] = None
+    sets = None
     if given.get("calls") is not None:
-        given |= _fields_of_calls(given)
-    rollout = Rollout(**{name: given[name] for name in _LINE(given) if name not in ("group", "images")})
+        fields = _fields_of_calls(given)
+        sets = fields.pop("sampling_mask")
+        given |= fields
+    rollout = Rollout(**{name: given[name] for name in _LINE(given) if name not in _NOT_AS_GIVEN})
+    rollout.sampling_mask = sets or _sampling_mask_of(given)
     _check_lengths(rollout)
     _check_tree(rollout)
     if "correct" not in record and rollout.reward is not None:
@@ -125,7 +166,8 @@ def _fields_of_calls(line: JsonObject) -> JsonObject:
         raise UserError(f"it has {len(records):,} calls, and a rollout may have {_MOST_CALLS:,}")
     for number, record in enumerate(records, 1):
         with located(f"call {number}"):
-            calls.append(Call(**{name: record[name] for name in _CALL(record)}))
+            fields = {name: record[name] for name in _CALL(record) if name not in _NOT_AS_GIVEN}
+            calls.append(Call(**fields, sampling_mask=_sampling_mask_of(record)))
             _check_lengths(calls[-1])
     calls = [call for call in calls if call.response_tokens] or calls[:1]
     if len({call.logprobs is None for call in calls}) > 1:
@@ -133,6 +175,24 @@ def _fields_of_calls(line: JsonObject) -> JsonObject:
     rollout = rollout_of(calls)
     pairs = {name: list(map(list, getattr(rollout, name))) for name in ("forks", "call_spans")}
     return {name: getattr(rollout, name) for name in _TOKENS} | pairs
+
+
+def _sampling_mask_of(record: JsonObject) -> SamplingMask | None:
+    """Of a line or a call that has been validated."""
+    if not (given := record.get("sampling_mask")):
+        return None
+    try:
+        mask = _decode_mask(given) if isinstance(given, dict) else SamplingMask.of([ids or () for ids in given])
+    except ValueError as error:
+        raise UserError(f"sampling_mask is damaged ({error}); write the line again") from None
+    tokens = record["response_tokens"]
+    if len(mask.sizes) != len(tokens):
+        raise UserError(
+            f"sampling_mask has {len(mask.sizes)} sets for {len(tokens)} response tokens; give one for each"
+        )
+    if (index := mask.first_outside(tokens)) is not None:
+        raise UserError(f"sampling_mask[{index}] lacks token {tokens[index]}, which was drawn from it; add that")
+    return mask
 
 
 def _check_lengths(record: Rollout | Call) -> None:

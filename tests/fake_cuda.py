@@ -37,7 +37,7 @@ from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.spec import layer_spec
 from megatron_rl.packing.bins import Sharding, build_bin
-from megatron_rl.rollout import Rollout
+from megatron_rl.rollout import Rollout, SamplingMask
 from megatron_rl.training import step
 from tests import qk_norm_on_cpu
 
@@ -176,9 +176,11 @@ def build_model(dtype=torch.bfloat16, **layout):
     return model
 
 
-def train(model, algorithm, sharding):
+def train(model, algorithm, sharding, with_sets=False):
 
     tree = [Rollout([5] * 9, [count] * count, advantage=1.0, notes={"correct": 1.0}) for count in (4, 1, 11)]
+    if with_sets:
+        tree[0].sampling_mask = SamplingMask.of([[4], [4, 9], [], [3, 4, 99]])
     bin = build_bin([[each] for each in tree] if sharding.fixed else [tree], sharding).to(CUDA)
     model.zero_grad()
     bin.reference_logprobs = torch.zeros_like(bin.advantages)
@@ -207,7 +209,7 @@ def attend_with_a_window_and_sinks(dtype):
     assert output.shape == (rows, 4, 8) and all(each.grad.is_cuda for each in inputs)
 
 
-def decode(model):
+def decode(model, keeps_mask=False):
 
     setup = InferenceSetupConfig(
         inference_max_seq_length=64,
@@ -222,7 +224,7 @@ def decode(model):
     generator = EngineGenerator(model, EngineSettings(setup, 100, SimpleNamespace(stop_tokens={2}, vision=None)))
     engine, controller, context = generator._engine, generator._engine.controller, generator._context
     with generator.serving(0), torch.inference_mode():
-        for number, sampling in enumerate([Sampling(0), Sampling(0.7), Sampling(1, 5, 0.9)]):
+        for number, sampling in enumerate([Sampling(0), Sampling(0.7), Sampling(1, 5, 0.9, keeps_mask)]):
             generator.submit(Request(number, [5 + number] * 9, 4, sampling, number))
         generator._admit()
         engine.schedule_waiting_requests()
@@ -268,12 +270,15 @@ def main():
         for loss in ("dppo", "sapo"):
             train(model, every_term(policy_loss=loss, corrections=rules, off_policy_threshold=0.1), Sharding())
         train(model, gspo, Sharding(fixed=(64, 4)))
+        train(model, gspo, Sharding(), with_sets=True)
         print("algorithms")
         decode(model)
+        decode(model, keeps_mask=True)
         print("decoding")
         train(build_model(torch.float32), gspo, Sharding())
         layout = {"tensor_model_parallel_size": 2, "sequence_parallel": True, "context_parallel_size": 2}
         train(build_model(**layout, recompute_granularity="selective"), gspo, Sharding(2, 0, 2))
+        train(build_model(tensor_model_parallel_size=2), gspo, Sharding(), with_sets=True)
         print("layouts")
         for dtype in (torch.bfloat16, torch.float32):
             attend_with_a_window_and_sinks(dtype)

@@ -65,7 +65,13 @@ def test_a_real_run(out, model, env, shown):
 
     # The charts and the findings name metrics, and would fall silent if one were renamed.
     source = (FOLDER.parent.parent / "megatron_rl/report/static/page.js").read_text("utf-8")
-    of_other_methods = {"sft/loss", "distill/kl", "value_model/loss", "value_model/explained_variance", "rl/dropped_share"}
+    of_other_methods = {
+        "sft/loss",
+        "distill/kl",
+        "value_model/loss",
+        "value_model/explained_variance",
+        "rl/dropped_share",
+    }
     charted = set(re.findall(r'key: "(.*?)"', source)) - of_other_methods
     assert charted | step(1, envs=("toy",)).keys() <= run.metrics[1].keys()
 

@@ -9,7 +9,7 @@ from torch._subclasses import FakeTensorMode
 
 from benchmarks.kernel_traffic import kernel_traffic
 from tests import kernel_runs
-from tests.kernel_runs import DEVICE, GPU, SHARED_MEMORY, compiling_for, needs_gpu, on_gpu, resources
+from tests.kernel_runs import DEVICE, GPU, HALF, SHARED_MEMORY, compiling_for, needs_gpu, on_gpu, resources
 
 pytestmark = kernel_runs.needs_triton
 run = pytest.fixture(kernel_runs.running, scope="module", name="run")
@@ -190,6 +190,53 @@ def test_a_misleading_sample_costs_passes_and_changes_no_token(run, shift):
     logits = (noise(16384) * 2).round() / 8 + shift * (torch.arange(16384) // 8 % 2) / 4
     if counted := run(traffic_of, logits, (1, 6000, 0.6)):
         assert counted[0] > 5
+
+
+def check_sets(logits, settings, raw):
+    """The sets are those of a sort in float64, and the tokens those that are drawn without them."""
+    from megatron_rl.device.gpu.kernels.kept_sets import first_ids
+    from megatron_rl.device.gpu.kernels.sampler import sample_with_sets
+
+    tokens, logprobs, within, *marks = sample_with_sets(*arguments(logits, settings), raw)
+    sizes = marks[0].tolist()
+    ids = first_ids(*marks, sum(sizes)).cpu()
+    assert torch.equal(first_ids(*marks, 5).cpu(), ids[:5])
+    rows = zip(logits.expand(len(settings), -1), settings, ids.split(sizes), strict=True)
+    for number, (row, (temperature, top_k, top_p, draw), own) in enumerate(rows):
+        if not (temperature and (0 < top_k < len(row) or 0 < top_p < 1)):
+            assert not len(own) and within[number] == logprobs[number]
+            continue
+        weights, token = kept_weights(row, temperature, top_k, top_p), int(tokens[number])
+        assert own.tolist() == (weights > weights.max() * 2**-45).nonzero()[:, 0].tolist() and token in own
+        assert weights[:token].sum() - 1e-6 <= draw * weights.sum() <= weights[: token + 1].sum() + 1e-6
+        scaled = row.double() / (1 if raw else temperature)
+        expected = scaled[token] - torch.stack([scaled[own].logsumexp(0), scaled.logsumexp(0)])
+        actual = torch.stack([within[number], logprobs[number]]).cpu().double()
+        torch.testing.assert_close(actual, expected, atol=2e-6, rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("vocab", "dtype", "raw"), [(9001, torch.bfloat16, False), (37, torch.float32, True), *on_gpu(VOCAB, HALF, False)]
+)
+def test_the_kept_sets_and_the_logprobs_within_them(run, vocab, dtype, raw):
+    kinds = [(0, 3, 0.5), (0.6, 1, 0), (1.3, 0, 0.9), (1, vocab + 5, 1), (0.7, 20, 0.8), (0.02, 30, 0)]
+    settings = [(*kind, draw) for kind, draw in zip(kinds, uniform(len(kinds)), strict=True)]
+    run(check_sets, 2 * noise(len(kinds), vocab, dtype=dtype), settings, raw)
+
+
+def compile_sets():
+    from megatron_rl.device.gpu.kernels import kept_sets
+
+    with compiling_for(90) as built:
+        for rows, room in ((1, 1), (3, 2**16), (16, 99)):
+            logits, temperature, *_ = arguments(torch.zeros(151669), [(1, 0, 0, 0)] * rows, "cpu")
+            floats, tokens = torch.zeros(rows), torch.zeros(rows, dtype=torch.long)
+            kept_sets.first_ids(*kept_sets.mark(logits, temperature, floats, floats, tokens, floats, False)[1:], room)
+    return [(kernel.name, resources(kernel)["STACK"]) for kernel in built.values()]
+
+
+def test_the_sets_kernels_compile_once_for_any_number_of_rows_and_ids(compiler):
+    assert compiler(compile_sets) == [("_mark", 0), ("_total", 0), ("_list", 0)]
 
 
 @needs_gpu

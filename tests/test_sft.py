@@ -193,5 +193,7 @@ def test_a_conversation_shows_its_picture(out, tmp_path):
         assert line["prompt_tokens"] == inputs["input_ids"][0].tolist()
         assert f"{line['row']}1" in processor.decode(line["response_tokens"])
         logits = tiny_vlm.logits(tiny_vlm.load(vlm), line | {"inputs": inputs})
-        losses.append(torch.nn.functional.cross_entropy(logits, torch.tensor(line["response_tokens"]), reduction="none"))
+        losses.append(
+            torch.nn.functional.cross_entropy(logits, torch.tensor(line["response_tokens"]), reduction="none")
+        )
     assert run.steps[0]["sft/loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)

@@ -338,7 +338,7 @@ def test_the_flags_take_exactly_the_temperatures_that_the_server_obeys(serve):
     logits = logprobs_of(stand_in.model, [1] * 200)[-1]
     for temperature in (0, 0.01, 2):
         _check_temperature("--flag", temperature)
-        [[(token, logprob)]] = asyncio.run(sampled(server, 1, Sampling(temperature)))
+        [[(token, logprob, _)]] = asyncio.run(sampled(server, 1, Sampling(temperature)))
         assert logprob == pytest.approx(float((logits / (temperature or 1)).log_softmax(-1)[token]), abs=1e-4)
     assert asyncio.run(sampled(server, 4, Sampling(0.001))) == asyncio.run(sampled(server, 4, Sampling(0.01)))
     with pytest.raises(UserError, match="400"):

@@ -74,6 +74,7 @@ class StandIn:
         self.before, self.counts, self.requests, self.loaded, self.receive = {}, Counter(), [], [], None
         self.text = ""  # of every token
         self.scales_out, self.processor_kwargs = True, {}  # --enable-scale-out, --mm-processor-kwargs
+        self.returns_masks, self.streams_masks, self.hf_overrides = False, True, {}  # --return-sampling-mask
         sees = (Path(folder) / "processor_config.json").exists()
         self._processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil") if sees else None
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
@@ -121,6 +122,7 @@ class StandIn:
             case "/server_info":
                 dtype, transfer = str(self.model.dtype), {"backend": "nccl"} if self.receive else None
                 model = {"logprobs_mode": self.logprobs_mode, "max_model_len": self.max_length, "dtype": dtype}
+                model |= {"return_sampling_mask": self.returns_masks, "hf_overrides": self.hf_overrides}
                 config = {"model_config": model, "device_config": {"device": self.device}}
                 config |= {"weight_transfer_config": transfer, "parallel_config": self.parallel}
                 return {"vllm_config": config, "vllm_env": {}, "system_env": {"vllm_version": self.version}}
@@ -181,15 +183,18 @@ class StandIn:
         """Each image takes the place of one placeholder, from the first on."""
         if not self.scales_out:
             raise Refusal(403, "Scale-out endpoints are disabled.")
-        files = [io.BytesIO(base64.b64decode(part["url"].partition(",")[2])) for part in body["content_parts"]]
+        files = [io.BytesIO(base64.b64decode(part["url"].partition(",")[2])) for part in body.get("content_parts", ())]
         pictures, tokens, end = [PIL.Image.open(file) for file in files], list(body["token_ids"]), 0
         for picture in pictures:
             (own,) = self._processor(text=self.mark, images=[picture], **self.processor_kwargs)["input_ids"]
             start = tokens.index(self._processor.image_token_id, end)
             tokens[start : start + 1], end = own, start + len(own)
-        seen = self._processor.image_processor([pictures], return_tensors="pt", **self.processor_kwargs)
+        seen = None
+        if pictures:
+            pixels = self._processor.image_processor([pictures], return_tensors="pt", **self.processor_kwargs)
+            seen = {**pixels, "input_ids": torch.tensor([tokens[:end]])}
         flat = {"prompt": tokens, "model": body.get("model"), "stream": body.get("stream"), **body["sampling_params"]}
-        answer = self._complete(flat, {**seen, "input_ids": torch.tensor([tokens[:end]])})
+        answer = self._complete(flat, seen, self.returns_masks and self.streams_masks)
         if isinstance(answer, dict):
             return {"prompt_token_ids": tokens, "prompt_logprobs": answer["choices"][0]["prompt_logprobs"]}
 
@@ -201,7 +206,7 @@ class StandIn:
 
         return chunks()
 
-    def _complete(self, body, seen=None):
+    def _complete(self, body, seen=None, with_masks=False):
         self.requests.append(body)
         tokens = body["prompt"]
         if body.get("model") not in (None, self.name):
@@ -210,18 +215,20 @@ class StandIn:
             raise Refusal(400, f"This model's maximum context length is {self.max_length} tokens.")
         if not 0 <= body["temperature"] <= 2:
             raise Refusal(400, f"a temperature of {body['temperature']} is not from 0 to 2")
+        if self.returns_masks and not (body["temperature"] and body["top_k"] > 0):
+            raise Refusal(400, "sampling masks need a temperature and a top_k above 0")
         if body["temperature"]:
             body = body | {"temperature": max(body["temperature"], 0.01)}  # which vLLM tells only its own log
         if self._paused:
             raise Refusal(503, "Generation is paused.")
         if body.get("stream"):
-            return ({"choices": [choice]} for choice in self._stream(body, self._epoch, seen))
+            return ({"choices": [choice]} for choice in self._stream(body, self._epoch, seen, with_masks))
         with self._lock:
             rows = logprobs_of(self.model, tokens, seen=seen)
         places = [{token: {"logprob": float(row[token])}} for token, row in zip(tokens[1:], rows, strict=False)]
         return {"choices": [{"prompt_logprobs": [None, *places]}]}
 
-    def _stream(self, body, epoch, seen):
+    def _stream(self, body, epoch, seen, with_masks):
         tokens, draws = list(body["prompt"]), torch.Generator().manual_seed(body["seed"] or len(self.requests))
         for _ in range(body["max_tokens"]):
             self.happen("token")
@@ -233,10 +240,13 @@ class StandIn:
             scores = raw / (body["temperature"] or 1)
             if body["top_k"] and body["temperature"]:
                 scores = scores.masked_fill(scores < scores.topk(body["top_k"]).values[-1], -torch.inf)
+            if body["top_p"] < 1 and body["temperature"]:
+                scores = transformers.TopPLogitsWarper(body["top_p"])(None, scores[None])[0]
             token = int(scores.softmax(-1).multinomial(1, generator=draws) if body["temperature"] else raw.argmax())
             reported = raw if self.logprobs_mode == "raw_logprobs" else scores.log_softmax(-1)
             tokens.append(token)
-            yield {"text": self.text, "token_ids": [token], "logprobs": {"token_logprobs": [float(reported[token])]}}
+            choice = {"text": self.text, "token_ids": [token], "logprobs": {"token_logprobs": [float(reported[token])]}}
+            yield choice | ({"sampling_mask": [scores.isfinite().nonzero()[:, 0].tolist()]} if with_masks else {})
             if token in body["stop_token_ids"]:
                 return
 

@@ -53,6 +53,8 @@ class GRPO(Clipped):
             "rl_advantage_std": "sample",
             "rl_batch_scaling": "rewards",
             "rl_drop_constant_groups": True,
+            "rl_fp32_logits": True,
+            "rl_retire_at": 0.9,
         },
         "simple-grpo": {
             "rl_ratio_against": "generator",

@@ -37,7 +37,7 @@ from megatron_rl.config.settings import checkpointing_of, settings_of
 from megatron_rl.config.start import Start, resolve_start
 from megatron_rl.config.summary import summarise
 from megatron_rl.config.support import check_flags
-from megatron_rl.device.install import install
+from megatron_rl.device.install import install, keep_logits_in_float32
 from megatron_rl.device.patches.checkpoints import checkpoint_only, rescale_saved_schedule
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.graphs import Graphs
@@ -102,6 +102,8 @@ def assemble(
         config = megatron_args.set_run_config(flags, models.policy_config(flags, start), memory.frees_gradients)
         if graphs is not None:
             graphs.enable(config.model)
+        if flags.rl_fp32_logits and (flags.bf16 or flags.fp16):
+            keep_logits_in_float32()
         if flags.rl_lora_rank:
             checkpoint_only(is_adapter)
         if start.optimizer and not schedule.is_in_samples and start.optimizer.batch_size != schedule.batch_size:

@@ -7,7 +7,7 @@ import sys
 
 from megatron_rl.config import layout, megatron_args, models, sizes
 from megatron_rl.config.flags import Flags
-from megatron_rl.config.settings import sampling_of
+from megatron_rl.config.settings import sampling_of, training_sampling_of
 from megatron_rl.config.start import Start
 from megatron_rl.config.vllm import servers_of
 from megatron_rl.envs import DatasetAgent
@@ -59,7 +59,7 @@ def resolve_environments(
         mix=mix,
         schedule=schedule,
         seed=flags.seed,
-        sampling=sampling_of(flags),
+        sampling=training_sampling_of(flags),
         held_out=held_out,
         evaluation=evaluation,
         max_failed_share=flags.rl_max_failed_share,

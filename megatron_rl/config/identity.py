@@ -42,8 +42,8 @@ _FILES_FOR_A_CHECKPOINT, _BYTES_FROM_A_FILE = 16, 2**16
 # A setting that neither of these matches is taken to change what is sampled or how it is scored.
 _CHANGES_ONLY_ROUNDING = re.compile(
     r"parallel|pipeline|overlap|recompute|distributed|packing|prefix_sharing|refit|^seq_length|micro_batch"
-    r"|^save_|_save|ckpt_|^no_load|finetune|^exit_|^log_|_log_|logging|wandb|tensorboard|verbose|profile|bank|_keep_"
-    r"|eval|export|workers|max_failed|max_empty|^inference_(?!max_seq_length|.*logprobs)"
+    r"|^save_|_save|ckpt_|^no_load|finetune|^exit_|^log_|_log_|logging|wandb|tensorboard|verbose|profile|bank"
+    r"|_keep_(?!sampling)|eval|export|workers|max_failed|max_empty|^inference_(?!max_seq_length|.*logprobs)"
     r"|cuda_graph|offload|kv_cache|static_kv|unified_memory|transformer_impl|fusion|flash_att|attention_backend"
 )
 _CHANGES_ONLY_THE_UPDATE = re.compile(

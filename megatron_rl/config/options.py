@@ -40,6 +40,8 @@ _GENERAL = {
     "(default: 0.5)",
     "--rl-max-empty-batches N": "stop when the filters keep nothing of N rollout batches in a row; 0 for never "
     "(default: 3, or more if they are small)",
+    "--rl-keep-sampling-mask": "record the tokens that top-k and top-p left, and take all log-probs within them",
+    "--[no-]rl-fp32-logits": "keep a 16-bit model's logits in float32 on a CPU too, as on a GPU (default: off)",
     "--[no-]rl-prefix-sharing": "compute a token that sequences share once in training (default: on)",
     "--rl-inference-layers auto|optimized|training": "generate with Megatron's inference-optimised layers, or with "
     "training's (default: the first, on GPUs where they help)",
@@ -85,6 +87,7 @@ _DEFAULTS = {
     "rl_eval_temperature": 0.0,
     "rl_max_failed_share": 0.5,
     "rl_endpoint_host": "127.0.0.1",
+    "rl_fp32_logits": False,
     "rl_prefix_sharing": True,
     "rl_inference_layers": "auto",
     "rl_lora_dropout": 0.0,

@@ -1,16 +1,30 @@
 """A run that trains on recorded rollout files: finding them, their batch sizes, and checking them."""
 
+import functools
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
+
 from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError
-from megatron_rl.jsonl import read_jsonl
+from megatron_rl.jsonl import JsonObject, read_jsonl
+from megatron_rl.rollout import Rollout, SamplingMask
 from megatron_rl.rollouts.replay import Replay, RolloutReader, find_files
 from megatron_rl.rollouts.routes import FLAG, RouteReader, has_routes
 from megatron_rl.runtime.launch import FirstRank
 from megatron_rl.storage.state import Position
 from megatron_rl.training.settings import Settings
+
+_UNUSED_ROUTES = f"the routes in {{}} and any other file are unused; pass {FLAG} to train with those experts"
+_UNUSED_SETS = (
+    "the sampling_mask in {} and any other file is unused, though its logprobs are within those sets; "
+    "pass --rl-keep-sampling-mask"
+)
+_MISSING_SETS = (
+    "tokens in {} have no sampling_mask, so --rl-keep-sampling-mask has no effect on them or on any other such token; "
+    "record with that flag too"
+)
 
 
 def recorded_files(flags: Flags, output_dir: Path) -> list[Path]:
@@ -57,26 +71,48 @@ def replay_of(
         )
     route_shape = settings.batching.route_shape
     routes = RouteReader(*route_shape, flags.num_experts) if route_shape else None
-    reader = RolloutReader(flags.vocab_size, flags.inference_max_seq_length, settings.batching.vision, routes)
+    reader = RolloutReader(
+        flags.vocab_size, flags.inference_max_seq_length, settings.batching.vision, routes, flags.rl_keep_sampling_mask
+    )
 
-    def check_share(rank: int, ranks: int) -> str | None:
-        """Returns the first of this rank's files that has routes."""
-        routed = [path for path in files[first + rank : needed : ranks] if _check_file(flags, reader, path)]
-        return str(routed[0]) if routed else None
+    @functools.cache
+    def check_share(rank: int, ranks: int) -> dict[str, str]:
+        """Returns the first of this rank's files for each warning."""
+        found: dict[str, str] = {}
+        for path in files[first + rank : needed : ranks]:
+            found = dict.fromkeys(_check_file(flags, reader, path), str(path)) | found
+        return found
 
-    if (routed := on_first_rank.first_finding(check_share)) and routes is None:
-        flags.warn(f"the routes in {routed} and any other file are unused; pass {FLAG} to train with those experts")
+    def first_file(warning: str, rank: int, ranks: int) -> str | None:
+        return check_share(rank, ranks).get(warning)
+
+    for warning in (_UNUSED_ROUTES, _UNUSED_SETS, _MISSING_SETS):
+        if path := on_first_rank.first_finding(functools.partial(first_file, warning)):
+            flags.warn(warning.format(path))
     return Replay(files, reader)
 
 
-def _check_file(flags: Flags, reader: RolloutReader, path: Path) -> bool:
-    """Returns whether any line has routes."""
-    lines = [(bool(r.logprobs) if r.loss_tokens else None, has_routes(line)) for _, r, line in reader.lines(path)]
+def _check_file(flags: Flags, reader: RolloutReader, path: Path) -> set[str]:
+    """Returns its warnings."""
+    lines = [
+        (bool(r.logprobs) if r.loss_tokens else None, _warnings(reader, r, line)) for _, r, line in reader.lines(path)
+    ]
     if not lines:
         raise UserError(f"{path} has no rollouts; write one JSON object a line")
-    has_logprobs, routed = zip(*lines, strict=True)
+    has_logprobs, warnings = zip(*lines, strict=True)
     if flags.rl_ratio_against == "generator" and False in has_logprobs:
         raise UserError(f"--rl-ratio-against generator needs logprobs, which a rollout in {path} lacks; add them")
     if flags.rl_correction and False in has_logprobs and not any(has_logprobs):
         raise UserError(f"--rl-correction needs logprobs, which no rollout in {path} has; add them")
-    return any(routed)
+    return set().union(*warnings)
+
+
+def _warnings(reader: RolloutReader, rollout: Rollout, line: JsonObject) -> set[str]:
+    found = {_UNUSED_ROUTES} if reader.routes is None and has_routes(line) else set()
+    if reader.keeps_sampling_mask:
+        sets = rollout.sampling_mask or SamplingMask.absent(len(rollout.response_tokens))
+        if np.any((sets.sizes == 0) & np.array(rollout.loss_mask or True, bool)):
+            found.add(_MISSING_SETS)
+    elif any(each.get("sampling_mask") for each in (line, *(line.get("calls") or ()))):
+        found.add(_UNUSED_SETS)
+    return found

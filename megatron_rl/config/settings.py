@@ -1,5 +1,6 @@
 """From the validated flags to the trainer's `Settings`."""
 
+import dataclasses
 from pathlib import Path
 
 from megatron.core.transformer import TransformerConfig
@@ -10,7 +11,7 @@ from megatron_rl.config.layout import count_replicas
 from megatron_rl.config.lora import lora_of
 from megatron_rl.config.start import Start
 from megatron_rl.device.gpu.datasheets import datasheet
-from megatron_rl.device.machine import describe
+from megatron_rl.device.machine import describe, has_gpu
 from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.graphs import Graphs
 from megatron_rl.generation.protocol import Sampling
@@ -57,6 +58,7 @@ def settings_of(
     checkpointing: Checkpointing,
     graphs: Graphs | None,
 ) -> Settings:
+    _check_logprob_flags(flags)
     route_shape = (sum(has_experts(model)), model.moe_router_topk) if model.moe_enable_routing_replay else None
     return Settings(
         output_dir=output_dir,
@@ -107,6 +109,28 @@ def _export_of(flags: Flags, start: Start, schedule: Schedule) -> Export | None:
 
 def sampling_of(flags: Flags) -> Sampling:
     return Sampling(flags.rl_default_temperature, max(flags.rl_default_top_k, 0), flags.rl_default_top_p)
+
+
+def training_sampling_of(flags: Flags) -> Sampling:
+    """For the rollouts that are trained on. An evaluation needs no sets."""
+    sampling = sampling_of(flags)
+    is_sampled = sampling.truncates and not (flags.skip_train or flags.rl_replay_rollouts)
+    return dataclasses.replace(sampling, keeps_mask=flags.rl_keep_sampling_mask and is_sampled)
+
+
+def _check_logprob_flags(flags: Flags) -> None:
+    sampling = sampling_of(flags)
+    if sampling.top_k >= flags.vocab_size:
+        sampling = dataclasses.replace(sampling, top_k=0)
+    if flags.skip_train:
+        flags.no_effect(["rl_keep_sampling_mask"], "on an evaluation")
+    elif not (flags.rl_replay_rollouts or sampling.truncates):
+        reason = "without --rl-default-top-k or --rl-default-top-p" if sampling.temperature else "at temperature 0"
+        flags.no_effect(["rl_keep_sampling_mask"], reason)
+    elif flags.rl_keep_sampling_mask and sampling.top_k == 1 and not flags.rl_replay_rollouts:
+        flags.warn("with --rl-default-top-k 1 a sampling set has one token, so there is no gradient; raise it")
+    if not flags.rl_fp32_logits and (has_gpu() or not (flags.bf16 or flags.fp16)):
+        flags.no_effect(["rl_fp32_logits"], "on a GPU or in a float32 run, where logits are never rounded")
 
 
 def logprob_temperature(flags: Flags) -> float:

@@ -1,6 +1,6 @@
 """The lines that a run prints before it starts."""
 
-from megatron_rl.algorithms import Algorithm
+from megatron_rl.algorithms import GRPO, Algorithm
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.device import backend, machine
@@ -51,7 +51,8 @@ def summarise(
         )
     elif not flags.skip_train:
         algorithm = settings.algorithm
-        up_to = "up to " if algorithm.filter.is_active or type(algorithm).keep is not Algorithm.keep else ""
+        keeps_all = type(algorithm).keep in (Algorithm.keep, GRPO.keep) and not flags.rl_drop_constant_groups
+        up_to = "" if keeps_all and not algorithm.filter.is_active else "up to "
         lines.append(
             f"training  {flags.rl_algorithm}, {schedule.iterations} steps of {up_to}{schedule.batch_size} rollouts "
             f"({schedule.steps_per_rollout_batch} a rollout batch), KL weight {flags.grpo_kl_beta:g}, seed {flags.seed}"

@@ -241,6 +241,8 @@ def _note_idle_flags(flags: Flags) -> None:
         flags.no_effect(["rl_retire_at"], "in a replay, which draws no prompts")
     elif is_supervised:
         flags.no_effect(["rl_retire_at"], "on conversations, which have no pass rate")
+    if is_supervised:
+        flags.no_effect(["rl_keep_sampling_mask"], "on SFT, whose loss is over the whole vocabulary")
     if not flags.generates:
         engine = _ENGINE.split()
         sampling = ["rl_default_top_k", "rl_default_top_p", "rl_filter_rounds"]

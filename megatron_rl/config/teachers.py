@@ -88,6 +88,11 @@ def resident_bytes(flags: Flags, start: Start, teachers: Teachers) -> float:
 def place_teachers(flags: Flags, start: Start, settings: Settings, teachers: Teachers) -> TeacherSources | None:
     if not teachers:
         return None
+    if flags.rl_keep_sampling_mask and (settings.algorithm.needs_teacher_kl or any(n.urls for n in teachers.values())):
+        raise UserError(
+            "--rl-keep-sampling-mask needs the teacher's log-probs within each token's set; remove it, or use "
+            "--rl-distill-loss sampled with a teacher beside the policy"
+        )
     distinct, sources = list(dict.fromkeys(teachers.values())), list[LocalSource | RemoteSource]()
     if not local_models(teachers):
         flags.no_effect(["rl_offload_teacher"], "on teachers that servers hold")

@@ -10,7 +10,7 @@ from megatron_rl.algorithms import Algorithm
 from megatron_rl.config import models
 from megatron_rl.config.algorithm import load
 from megatron_rl.config.flags import Flags
-from megatron_rl.config.settings import logprob_temperature, sampling_of
+from megatron_rl.config.settings import logprob_temperature, training_sampling_of
 from megatron_rl.config.start import Start
 from megatron_rl.device.machine import NO_GPU, has_gpu
 from megatron_rl.digests import digest
@@ -61,6 +61,8 @@ def servers_of(flags: Flags, tokenizer: PromptTokenizer, start: Start, settings:
         weights_dir=folder.absolute() if flags.rl_vllm_push == "folder" else None,
         push_interval=flags.rl_vllm_push_interval,
         timeout=flags.rl_vllm_timeout,
+        returns_masks=training_sampling_of(flags).keeps_mask,
+        wants_float32_head=flags.rl_fp32_logits and "rl_fp32_logits" in flags.given,
     )
 
 
@@ -97,6 +99,12 @@ def _check_remote_reference(flags: Flags, algorithm: Algorithm, temperature: flo
             "vLLM rounds otherwise than the trainer, so until the reward model has moved away from the reference, "
             "its log-ratios are noise and not 0"
         )
+    has_sets = training_sampling_of(flags).keeps_mask or (flags.rl_keep_sampling_mask and flags.rl_replay_rollouts)
+    if algorithm.needs_reference and has_sets:
+        raise UserError(
+            "vLLM scores given tokens over the whole vocabulary, and --rl-keep-sampling-mask needs the reference's "
+            "log-probs within each token's set; remove it or --rl-reference-url"
+        )
     if algorithm.needs_reference and temperature != 1:
         raise UserError(
             f"vLLM scores given tokens at temperature 1, and the KL term needs {temperature:g}; "
@@ -113,6 +121,13 @@ def _check_generator(flags: Flags) -> None:
         raise UserError(
             "--moe-enable-routing-replay needs the routes of Megatron's engine; remove it or --rl-generator"
         )
+    if (sampling := training_sampling_of(flags)).keeps_mask:
+        if not sampling.top_k:
+            raise UserError(
+                "vLLM returns the sets of --rl-keep-sampling-mask only under top-k; add --rl-default-top-k, such as 512"
+            )
+        if not _fitting_modes(flags):
+            raise UserError("vLLM's log-probs within a sampling set are after the temperature; remove raw_logprobs")
     _check_temperature("--rl-default-temperature", flags.rl_default_temperature)
     if flags.eval_iters != 0:
         _check_temperature("--rl-eval-temperature", flags.rl_eval_temperature)
@@ -129,7 +144,7 @@ def _without_generator_logprobs(flags: Flags) -> Flags:
     flags.warn(
         "vLLM reports log-probs before temperature or after top-k and top-p, and the trainer's lie in between, so "
         f"none are recorded{' and the correction by them is switched off' if corrects else ''}; "
-        "to have them, sample at temperature 1, or without top-k and top-p"
+        "to have them, pass --rl-keep-sampling-mask, or sample at temperature 1, or without top-k and top-p"
     )
     if flags.rl_ratio_against == "generator":
         flags = flags.with_values(rl_ratio_against="old")
@@ -147,7 +162,7 @@ def _check_temperature(flag: str, temperature: float) -> None:
 
 
 def _fitting_modes(flags: Flags) -> tuple[str, ...]:
-    return fitting_modes(sampling_of(flags), logprob_temperature(flags))
+    return fitting_modes(training_sampling_of(flags), logprob_temperature(flags))
 
 
 def _urls(flags: Flags, name: str) -> tuple[str, ...]:

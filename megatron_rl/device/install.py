@@ -2,7 +2,7 @@
 
 import functools
 
-from megatron_rl.device.cpu import as_cuda, matmul, memory, operators
+from megatron_rl.device.cpu import as_cuda, backend, matmul, memory, operators
 from megatron_rl.device.machine import has_gpu
 from megatron_rl.device.patches import checkpoints, generation, kept_states, optimizer, optimizer_shards, startup
 
@@ -23,3 +23,11 @@ def install() -> None:
     checkpoints.adapt_megatron()
     generation.adapt_megatron()
     kept_states.adapt_megatron()
+
+
+@functools.cache
+def keep_logits_in_float32() -> None:
+    """In the engine and the trainer. A GPU always does; a CPU has to widen the operands, which takes time."""
+    if not has_gpu():
+        backend.widens_operands = True
+        generation.keep_logits_unrounded()

@@ -349,7 +349,8 @@ class Episode:
 
     def _record(self, tokens: list[int], completion: Completion) -> None:
         rollout = self.rollout
-        self._builder.add(Call(tokens, completion.tokens, completion.logprobs), completion.routes)
+        call = Call(tokens, completion.tokens, completion.logprobs, sampling_mask=completion.sampling_mask)
+        self._builder.add(call, completion.routes)
         self._sampled += len(completion.tokens)
         for first, version in ((0, completion.policy_version), *completion.later_versions):
             rollout.policy_versions.append((self._builder.spans[-1][0] + first, version))
@@ -430,4 +431,5 @@ def _at_most(completion: Completion, tokens: int) -> Completion:
         finish_reason="length",
         routes=None if completion.routes is None else completion.routes[:-excess],
         later_versions=tuple(run for run in completion.later_versions if run[0] < tokens),
+        sampling_mask=completion.sampling_mask.between(0, tokens) if completion.sampling_mask else None,
     )

@@ -15,6 +15,12 @@ class Sampling:
     """0 is off."""
     top_p: float = 0.0
     """0 is off. Applied after top-k."""
+    keeps_mask: bool = False
+    """Whether a completion comes with the sets that top-k and top-p left, and with log-probs within those."""
+
+    @property
+    def truncates(self) -> bool:
+        return self.temperature > 0 and (self.top_k > 0 or 0 < self.top_p < 1)
 
     @property
     def logprob_temperature(self) -> float:

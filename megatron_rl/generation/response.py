@@ -2,14 +2,14 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Buffer, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from megatron_rl.envs.prompting import Tokenizer, stop_word_in, stop_word_reach
 from megatron_rl.generation.protocol import Request
-from megatron_rl.rollout import Completion, FinishReason
+from megatron_rl.rollout import Completion, FinishReason, SamplingMask
 
 _PART_OF_A_CHARACTER = "\ufffd"
 
@@ -62,8 +62,21 @@ class Response:
     tokens: list[int] = field(default_factory=list)
     logprobs: list[float] = field(default_factory=list)
     finish_reason: FinishReason | None = None
+    set_sizes: list[int] = field(default_factory=list)
+    set_ids: bytearray = field(default_factory=bytearray)
+
+    def add_set(self, size: int, ids: Buffer) -> None:
+        """That of the latest token. The `ids` are int32, and are copied."""
+        self.set_sizes.append(size)
+        self.set_ids += ids
+
+    def sampling_mask(self) -> SamplingMask | None:
+        if not self.set_sizes:
+            return None
+        return SamplingMask(np.array(self.set_sizes, np.int32), np.frombuffer(self.set_ids, np.int32).copy())
 
     def completion(self, reason: FinishReason, routes: np.ndarray | None = None) -> Completion:
         runs = [run for run in self.versions.items() if run[0] < len(self.tokens)]
         (_, first), *later = (next(same) for _, same in itertools.groupby(runs, key=lambda run: run[1]))
-        return Completion(self.request.id, self.tokens, self.logprobs, reason, first, routes, tuple(later))
+        sets = self.sampling_mask()
+        return Completion(self.request.id, self.tokens, self.logprobs, reason, first, routes, tuple(later), sets)

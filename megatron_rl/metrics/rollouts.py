@@ -37,6 +37,8 @@ class GroupSummary:
         self.cut_off = sum(r.finish_reason == "length" for r in rollouts)
         self.surprisal = -math.fsum(logprobs)
         self.tokens_with_logprobs = len(logprobs)
+        masks = [r.sampling_mask for r in rollouts if r.sampling_mask]
+        self.sets, self.ids_in_sets = sum(int((m.sizes > 0).sum()) for m in masks), sum(len(m.ids) for m in masks)
         self.versions = dict(total_counts(map(_tokens_by_version, rollouts)))
         """Sampled tokens, by the steps that their weights had had."""
         logged = (item for r in rollouts for item in r.logged.items())
@@ -93,6 +95,8 @@ def rollout_metrics(groups: list[GroupSummary], iteration: int, needs_rewards: b
             metrics[f"env/{env_id}/logged/{name}"] = fmean(itertools.chain.from_iterable(values))
     if tokens := sum(group.tokens_with_logprobs for group in groups):
         metrics["rl/entropy"] = math.fsum(group.surprisal for group in groups) / tokens
+    if sets := sum(group.sets for group in groups):
+        metrics["rl/sampling_set_mean"] = sum(group.ids_in_sets for group in groups) / sets
     versions = total_counts(group.versions for group in groups)
     metrics["rl/staleness_max"] = iteration - min([iteration, *versions])
     stale_steps = sum(max(0, iteration - version) * tokens for version, tokens in versions.items())

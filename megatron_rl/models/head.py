@@ -15,6 +15,7 @@ from torch.distributed import ProcessGroup
 from megatron_rl.models.attention import BinParams, FixedBinParams
 from megatron_rl.models.image_input import deepen_bins, showing_images, turning_by_grid
 from megatron_rl.models.logprobs import target_logprobs
+from megatron_rl.models.set_logprobs import logprobs_within_sets
 from megatron_rl.packing.bins import Bin
 
 
@@ -55,12 +56,14 @@ class LogProbHead(Head):
     temperature: float
     with_entropy: bool = False
     """If so, the result is [2, targets]: log-probs and entropies."""
+    within_sets: bool = True
+    """Whether the softmax of a target that has a sampling set is over that set."""
 
     def without_entropy(self) -> "LogProbHead":
         return dataclasses.replace(self, with_entropy=False)
 
     def plain(self) -> "LogProbHead":
-        return dataclasses.replace(self, temperature=1.0, with_entropy=False)
+        return dataclasses.replace(self, temperature=1.0, with_entropy=False, within_sets=False)
 
     def project(
         self,
@@ -83,7 +86,10 @@ class LogProbHead(Head):
 
     def of_rows(self, hidden: Tensor, weight: Tensor, bin: Bin, group: ProcessGroup) -> Tensor:
         """From the hidden state that predicts each target, and this rank's rows of the output layer."""
-        return target_logprobs(hidden, weight, bin.targets, self.vocab_size, self.temperature, group, self.with_entropy)
+        arguments = hidden, weight, bin.targets, self.vocab_size, self.temperature, group, self.with_entropy
+        if self.within_sets and bin.sampling_sets is not None:
+            return logprobs_within_sets(bin.sampling_sets, *arguments)
+        return target_logprobs(*arguments)
 
 
 class ScoreLayer(torch.nn.Module):

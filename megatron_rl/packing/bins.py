@@ -14,6 +14,7 @@ from megatron_rl.packing.balancing import partition
 from megatron_rl.packing.grids import axes_of, grid_positions
 from megatron_rl.packing.layout import Layout
 from megatron_rl.packing.pieces import Piece, work_keys
+from megatron_rl.packing.sampling_sets import SamplingSets, sets_of
 from megatron_rl.packing.trie import Trie
 from megatron_rl.rollout import Rollout, image_places
 
@@ -69,6 +70,7 @@ class Bin:
     notes: dict[str, Tensor]  # [responses] or [responses, longest]
     token_notes: dict[str, Tensor]  # [all]
     routes: Tensor | None = None  # [rows, expert layers, top-k]
+    sampling_sets: SamplingSets | None = None  # of the targets, if any has one; they stay on the host
     old_logprobs: Tensor | None = None  # [all]
     reference_logprobs: Tensor | None = None  # [all]
     image_index: Tensor | None = None  # [rows]: each one's row of `image_features`, or -1 for text
@@ -146,6 +148,7 @@ def build_bin(
         notes=notes,
         token_notes=token_notes,
         routes=None if route_shape is None else _routes(rows, route_shape)[mine],
+        sampling_sets=sets_of(rollouts, has_loss.numpy(), kept.numpy()),
         old_logprobs=torch.from_numpy(np.concatenate(old)) if old and len(old) == len(rollouts) else None,
         image_index=image_index,
         image_features=image_features,

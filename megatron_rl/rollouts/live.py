@@ -264,7 +264,8 @@ class LiveSource:
         probe = _Probe()
         probe.configure(Path())
         probe.open(next(iter(settings.mix.agents.values())).context, trains=False)
-        jobs = [Job(0, probe, prompt, 1, settings.sampling, (settings.seed,))] if self._leads else []
+        sampling = dataclasses.replace(settings.sampling, keeps_mask=False)  # within a small set, any weights agree
+        jobs = [Job(0, probe, prompt, 1, sampling, (settings.seed,))] if self._leads else []
         groups = self._scheduler.run(jobs, iteration, lambda *_: None)
         if any(self._ranks.gather(HEARTBEAT.stopping)):  # which may have cut the sampling short
             return

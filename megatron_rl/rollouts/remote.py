@@ -23,6 +23,7 @@ from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 
 _PROBE_TOKENS = 16
+_PROBE_SET = 20  # within a set of one token, any weights would agree
 _LATER_PROBE_SECONDS = 20  # it may queue behind long responses
 _EMBEDDING, _HEAD = ".embed_tokens.weight", "lm_head.weight"
 
@@ -71,6 +72,8 @@ class _Check:
         vllm, policy, ranks, is_first = self.vllm, self.policy, self.policy.ranks, self.pushes == 1
         # Where no log-probs fit, plain sampling still shows whether the weights arrived.
         sampling, head = (self.sampling, policy.head) if vllm.logprobs_modes else (Sampling(), policy.head.plain())
+        if sampling.keeps_mask:
+            sampling = dataclasses.replace(sampling, top_k=_PROBE_SET, top_p=0.0)
         prompt = policy.probe_prompt(vllm.max_length)
         request = Request(-1, prompt, min(_PROBE_TOKENS, vllm.max_length - len(prompt)), sampling, self.seed)
         if self.vision is not None and self.vision.is_in_use and ranks.rank == 0:

@@ -33,6 +33,8 @@ class RolloutReader:
     vision: Vision | None = None
     routes: RouteReader | None = None
     """None without router replay: routes in the files are then not read."""
+    keeps_sampling_mask: bool = False
+    """If not, the sets in the files are dropped."""
 
     def rollouts(self, path: Path) -> Iterator[tuple[int, Rollout]]:
         """Each rollout with its group's index."""
@@ -48,6 +50,8 @@ class RolloutReader:
             with located(f"{path} line {line}"):
                 check_format(record, "it")
                 rollout = decode_line(record)
+                if not self.keeps_sampling_mask:
+                    rollout.sampling_mask = None
                 self._check_fit(rollout)
                 rollout.images = images.of(record.get("images") or [], rollout.prompt_tokens)
                 _check_forks_keep_images(rollout)
@@ -68,6 +72,11 @@ class RolloutReader:
         if max(tokens) >= self.vocab_size:
             raise UserError(
                 f"token {max(tokens)} is outside the vocabulary of {self.vocab_size}; use the model that sampled it"
+            )
+        if rollout.sampling_mask and (largest := rollout.sampling_mask.ids.max(initial=0)) >= self.vocab_size:
+            raise UserError(
+                f"sampling_mask has token {largest}, outside the vocabulary of {self.vocab_size}; "
+                "use the model that sampled it"
             )
         if longest > self.max_length:
             raise UserError(

@@ -13,14 +13,13 @@ from megatron_rl.errors import UserError, located
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.keys import Kind, Validator
 from megatron_rl.rollout import Rollout
-from megatron_rl.rollout_json import decode_array
+from megatron_rl.rollout_json import INTEGER_TYPE, decode_array
 
 FLAG = "--moe-enable-routing-replay"
 _AXES = "[tokens but the last, expert layers, top-k]"
-_INTEGER_TYPE = r"^([<>|]?[iu][1248]|u?int(8|16|32|64))$"
 _ARRAY = Validator(
     {
-        "dtype": Kind("an integer type, such as uint8 or <i2", schema.str_schema(pattern=_INTEGER_TYPE)),
+        "dtype": Kind("an integer type, such as uint8 or <i2", schema.str_schema(pattern=INTEGER_TYPE)),
         "shape": Kind(_AXES, schema.list_schema(schema.int_schema(ge=0), min_length=3, max_length=3)),
         "base64": Kind("text", schema.str_schema()),
     },

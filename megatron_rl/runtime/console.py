@@ -110,6 +110,8 @@ class Console:
         self, iteration: int, iterations: int, metrics: dict[str, float], steps_per_rollout_batch: int = 1
     ) -> None:
         shown = {key: value for key, value in metrics.items() if (key, value) not in _NOT_WORTH_SHOWING}
+        if "time/generate" not in metrics:  # conversations are never cut off, and theirs is the only loss
+            shown = {key: value for key, value in shown.items() if key not in ("rl/cut_off_share", "lm loss")}
         fields = [f"{label} {shown[key]:{form}}" for label, key, form in _STEP_FIELDS if key in shown]
         seconds, generating = metrics["time/step"], metrics.get("time/generate")
         fields.append(f"{seconds:.1f} s" if generating is None else f"{seconds:.1f} s ({generating:.1f} generating)")

@@ -92,4 +92,5 @@ def _for_training(rollout: Rollout) -> Rollout:
         old_logprobs=rollout.old_logprobs,
         images=rollout.images,
         forks=rollout.forks,
+        sampling_mask=rollout.sampling_mask,
     )

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
 
 TILE_LOGITS = 2**21
 TILE_MULTIPLE = 1
+_WIDENED_COLUMNS = 4096  # at a time, so that no float32 copy of a whole weight exists
+
+widens_operands = False
+"""Whether `matmul` multiplies 16-bit operands in float32. If not, PyTorch rounds its result to their type."""
 
 logit_statistics, logit_gradient = operators.logit_statistics, operators.logit_gradient
 pair_statistics, pair_gradient = logit_pairs.statistics, logit_pairs.gradient
@@ -36,6 +40,9 @@ def delta_step() -> None:
 
 
 def matmul(left: Tensor, right: Tensor) -> Tensor:
+    if widens_operands and left.dtype != torch.float32:
+        rows = left.float()
+        return torch.cat([matmuls.matmul(rows, part.float()) for part in right.split(_WIDENED_COLUMNS, dim=1)], dim=1)
     return matmuls.matmul(left, right).float()
 
 

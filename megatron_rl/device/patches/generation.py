@@ -13,6 +13,7 @@ from megatron.core.transformer.moe.router_replay import RouterReplay
 from megatron.core.utils import unwrap_model
 from torch import Tensor
 
+from megatron_rl.device import backend
 from megatron_rl.device.patching import intercept, replace, wrap
 
 _SWITCHES = ("sequence_parallel", "scatter_to_sequence_parallel", "reduce_scatter_embeddings")
@@ -34,7 +35,7 @@ def adapt_megatron() -> None:
 def keep_logits_unrounded() -> None:
     """Without Transformer Engine the engine would round its logits to bf16, by up to 0.06, and the trainer does not.
 
-    It needs a GPU, and has not yet run on one.
+    It has not yet run on a GPU.
     """
     replace("megatron.core.models.common.language_module.language_module:lm_head_can_emit", lambda *args: True)
     intercept("megatron.core.tensor_parallel.layers:_linear_forward", _with_unrounded_sums)
@@ -88,7 +89,7 @@ def _with_unrounded_sums(
 ) -> Tensor:
     if dtype is None or dtype == rows.dtype or bias is not None:
         return linear(rows, weight, bias, dtype)
-    return torch.mm(rows.flatten(0, -2), weight.T, out_dtype=dtype).unflatten(0, rows.shape[:-1])
+    return backend.of(rows).matmul(rows.flatten(0, -2), weight.T).to(dtype).unflatten(0, rows.shape[:-1])
 
 
 def _with_any_context(check: Callable[[ArgMetadata], None]) -> Callable[[ArgMetadata], None]:

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from megatron_rl.device.machine import upload
 from megatron_rl.envs.prompting import Tokenizer
-from megatron_rl.generation.megatron.sampler import choose_tokens, uniform
+from megatron_rl.generation.megatron.sampler import choose_tokens, choose_tokens_with_sets, uniform
+from megatron_rl.generation.megatron.set_transfer import SetTransfer
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.response import Pieces, Response
 from megatron_rl.rollout import Completion, FinishReason
@@ -48,15 +49,20 @@ class Controller(TextGenerationController):
         self._pieces, self._real_vocab_size, self._is_raw = Pieces(tokenizer), vocab_size, is_raw
         self._host_tokens = torch.empty(context.max_requests, dtype=torch.int64, device="cpu", pin_memory=True)
         self._host_logprobs = torch.empty(context.max_requests, dtype=torch.float32, device="cpu", pin_memory=True)
+        self._sets = SetTransfer(context.max_requests)
+        self._keeping_sets: set[int] = set()  # the ids of the requests that do
         self._is_on_host = torch.cuda.Event()
         self._is_uploaded: torch.cuda.Event | None = None
 
     def begin(self, request: Request, version: int) -> None:
         self.responses[request.id] = Response(request, self._pieces.watch(request.stop), {0: version})
+        if request.sampling.keeps_mask:
+            self._keeping_sets.add(request.id)
 
     def complete(self, request_id: int, reason: FinishReason, routes: np.ndarray | None) -> Completion:
         """`reason` is the engine's, which knows nothing of stop words."""
         response = self.responses.pop(request_id)
+        self._keeping_sets.discard(request_id)
         if not math.isfinite(sum(response.logprobs)):
             raise RuntimeError("the policy's logits are NaN or infinite, so its weights are damaged or diverged")
         return response.completion(response.finish_reason or reason, routes)
@@ -104,7 +110,11 @@ class Controller(TextGenerationController):
         settings = {name: context.request_metadata[name][rows] for name in ("temperature", "top_k", "top_p")}
         logits = self._all_logits_cuda[0, :count][:, : self._real_vocab_size]
         draws = uniform(context.request_metadata["seed"][rows], positions)
-        tokens, logprobs = choose_tokens(logits, draws, has_raw_logprobs=self._is_raw, **settings)
+        if self._keeping_sets:
+            tokens, logprobs, sets = choose_tokens_with_sets(logits, draws, has_raw_logprobs=self._is_raw, **settings)
+            self._sets.start(sets)
+        else:
+            tokens, logprobs = choose_tokens(logits, draws, has_raw_logprobs=self._is_raw, **settings)
         self._sampled_tokens_cuda[:count].copy_(tokens)
         self._host_logprobs[:count].copy_(logprobs, non_blocking=True)
 
@@ -130,6 +140,11 @@ class Controller(TextGenerationController):
             ids.pop()
         self.tokens_sampled += len(ids)
         tokens, logprobs = self._host_tokens[: len(ids)].tolist(), self._host_logprobs[: len(ids)].tolist()
+        if self._keeping_sets:
+            for row, (request_id, (logprob, size, kept)) in enumerate(zip(ids, self._sets.finish(), strict=False)):
+                if request_id in self._keeping_sets:
+                    logprobs[row] = logprob
+                    self.responses[request_id].add_set(size, kept)
         stopped = []
         for request_id, token, logprob in zip(ids, tokens, logprobs, strict=True):
             response = self.responses[request_id]

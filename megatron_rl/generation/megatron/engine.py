@@ -45,7 +45,11 @@ class Engine(DynamicInferenceEngine):
                 uid=str(request.id),
                 prompt_tokens=prompt,
                 sampling_params=_Params(
-                    **vars(request.sampling), seed=request.seed, num_tokens_to_generate=request.max_new_tokens
+                    temperature=request.sampling.temperature,
+                    top_k=request.sampling.top_k,
+                    top_p=request.sampling.top_p,
+                    seed=request.seed,
+                    num_tokens_to_generate=request.max_new_tokens,
                 ),
                 block_size_tokens=self.context.block_size_tokens,
                 enable_prefix_caching=self.context.enable_prefix_caching,

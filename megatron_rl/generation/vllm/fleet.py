@@ -42,9 +42,12 @@ _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many ra
 
 
 def fitting_modes(sampling: Sampling, temperature: float) -> tuple[str, ...]:
-    """The `--logprobs-mode`s that give a trainer's log-probs at `temperature`, which know no top-k or top-p."""
-    truncates = sampling.temperature > 0 and (sampling.top_k > 0 or 0 < sampling.top_p < 1)
-    fits = {PROCESSED: not truncates and temperature == sampling.logprob_temperature, RAW: temperature == 1}
+    """The `--logprobs-mode`s that give a trainer's log-probs at `temperature`, which know of top-k and top-p only
+    through the sampling mask."""
+    fits = {
+        PROCESSED: (sampling.keeps_mask or not sampling.truncates) and temperature == sampling.logprob_temperature,
+        RAW: temperature == 1 and not sampling.keeps_mask,
+    }
     return tuple(mode for mode in fits if fits[mode])
 
 
@@ -60,6 +63,9 @@ class VllmSettings:
     """None if the weights go by NCCL."""
     push_interval: int = 1
     timeout: float = 600.0
+    returns_masks: bool = False
+    """Whether the servers must have `--return-sampling-mask`."""
+    wants_float32_head: bool = False
 
 
 class Member:
@@ -252,6 +258,16 @@ class Fleet:
         url, settings = member.server.url, self._settings
         if server.is_too_old and not (member.has_served or member.refusals):
             self._warn(f"{url} runs vLLM {server.version}, which is not supported; start {OLDEST_VERSION} or later")
+        if settings.wants_float32_head and not (server.has_float32_head or member.has_served or member.refusals):
+            self._warn(
+                f"--rl-fp32-logits does not reach {url}, which rounds its logits to {server.dtype}; "
+                """start it with --hf-overrides '{"head_dtype": "float32"}'"""
+            )
+        if settings.returns_masks and not server.returns_masks:
+            raise UserError(
+                f"{url} does not return the sets of --rl-keep-sampling-mask; start it with --return-sampling-mask "
+                f"--logprobs-mode {PROCESSED} --enable-scale-out"
+            )
         modes = settings.logprobs_modes or (PROCESSED, RAW)
         if server.logprobs_mode not in modes:
             raise UserError(

@@ -16,10 +16,10 @@ import torch
 
 from megatron_rl.errors import Outage
 from megatron_rl.generation.loops import Background
-from megatron_rl.generation.protocol import Request
+from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.response import Pieces, Response
 from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Member, VllmSettings
-from megatron_rl.generation.vllm.server import ATTEMPTS, Fault, pause_after
+from megatron_rl.generation.vllm.server import ATTEMPTS, Fault, Sampled, pause_after
 from megatron_rl.generation.vllm.transfer import Everyone, FolderTransfer, NcclTransfer, Tensors
 from megatron_rl.rollout import Completion, Image, Rollout
 
@@ -92,7 +92,8 @@ class VllmGenerator:
         async def respond() -> None:
             async with self._connections:
                 completion = await self._complete(request)
-            if not self._settings.logprobs_modes:
+            # A server that returns masks gives log-probs within them, also to a request that keeps none.
+            if not self._settings.logprobs_modes or self._settings.returns_masks != request.sampling.keeps_mask:
                 completion.logprobs[:] = [math.nan] * len(completion.tokens)
             self._finished.put(completion)
 
@@ -125,6 +126,7 @@ class VllmGenerator:
             if not (response.tokens and member.description):
                 return Probe(url, fault=fault or member.fault)
             rollout = Rollout(request.prompt_tokens, response.tokens, logprobs=response.logprobs, images=request.images)
+            rollout.sampling_mask = response.sampling_mask()
             return Probe(url, rollout, member.description.dtype)
 
         async def ask_all() -> list[Probe]:
@@ -231,8 +233,11 @@ class VllmGenerator:
         seed = int(np.random.SeedSequence([request.seed, len(prompt)]).generate_state(1, np.uint64)[0]) >> 1
         stops = sorted(self._settings.tokenizer.stop_tokens)
         count, is_seeded = request.max_new_tokens - had, not label.endswith(UNSEEDED)
+        sampling = request.sampling
+        if self._settings.returns_masks and not sampling.temperature:  # such a server refuses temperature 0
+            sampling = Sampling(top_k=1)
         stream = member.server.sample(
-            prompt, count, request.sampling, seed if is_seeded else None, stops, request.images, engine
+            prompt, count, sampling, seed if is_seeded else None, stops, request.images, engine
         )
         async with contextlib.aclosing(stream):
             async for sampled in stream:
@@ -241,17 +246,20 @@ class VllmGenerator:
                 if member.label != label:  # httpx can lose a cancellation
                     return member.fault
                 member.heard_at = time.monotonic()
-                for token, logprob in sampled:
-                    self._append(response, token, logprob)
+                for each in sampled:
+                    self._append(response, each)
                     if response.finish_reason is not None:
                         return None
         return f"{member.server.url} ended a response early"
 
-    def _append(self, response: Response, token: int, logprob: float | None) -> None:
+    def _append(self, response: Response, sampled: Sampled) -> None:
+        token, logprob, kept = sampled
         if logprob is None or not math.isfinite(logprob):
             raise RuntimeError("vLLM's logits are NaN or infinite, so the policy's weights are damaged or diverged")
         response.tokens.append(token)
         response.logprobs.append(logprob)
+        if kept is not None:
+            response.add_set(len(kept), kept.data)
         self.tokens_sampled += 1
         words = response.stop_words
         if token in self._settings.tokenizer.stop_tokens or (words is not None and words.end(response.tokens)):

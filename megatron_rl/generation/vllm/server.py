@@ -9,20 +9,23 @@ import re
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import httpx
+import numpy as np
 
 from megatron_rl.errors import UserError
 from megatron_rl.generation.protocol import Sampling
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.rollout import Image
 
-_IMAGE_ROUTE = "/inference/v1/generate"
+_TOKEN_ROUTE = "/inference/v1/generate"
 ATTEMPTS = 5
 """How often one thing is tried in a row, with no progress."""
 OLDEST_VERSION = "0.32"
 # The limit on one reply. vLLM describes itself in well under a megabyte, and a token in well under a kilobyte.
 _REPLY_BYTES, _BYTES_FOR_A_TOKEN = 16 * 2**20, 4 * 2**10
+_IDS_FOR_A_TOKEN = 256  # so many of a sampling set count as a token, which leaves each 16 bytes
 
 
 class Fault(Exception):
@@ -31,6 +34,13 @@ class Fault(Exception):
 
 class ErrorReply(Fault):
     """The server is there, and could not do it."""
+
+
+class Sampled(NamedTuple):
+    token: int
+    logprob: float | None
+    kept: np.ndarray | None = None
+    """The ids that it was drawn from, as int32, if they were asked for."""
 
 
 @dataclass(frozen=True)
@@ -44,6 +54,8 @@ class Description:
     engines: int = 1
     """The data-parallel ranks behind this address. Each has its own prefix cache."""
     version: str = ""
+    returns_masks: bool = False
+    has_float32_head: bool = False
 
     @property
     def is_too_old(self) -> bool:
@@ -74,6 +86,7 @@ class Server:
             )
             parallel = config["parallel_config"]
             serves_own_node = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
+            overrides = model["hf_overrides"] if isinstance(model.get("hf_overrides"), dict) else {}
             return Description(
                 logprobs_mode=model["logprobs_mode"],
                 max_length=int(model["max_model_len"]),
@@ -82,6 +95,8 @@ class Server:
                 takes_seeds=takes_seeds,
                 engines=max(1, int(parallel["data_parallel_size_local" if serves_own_node else "data_parallel_size"])),
                 version=str(info.get("system_env", {}).get("vllm_version", "")),
+                returns_masks=bool(model.get("return_sampling_mask")),
+                has_float32_head="float32" in (dtype, overrides.get("head_dtype")),
             )
 
     async def label(self, timeout: float) -> str:
@@ -101,7 +116,7 @@ class Server:
         stop_tokens: list[int],
         images: Sequence[Image] = (),
         engine: int | None = None,
-    ) -> AsyncGenerator[list[tuple[int, float | None]]]:
+    ) -> AsyncGenerator[list[Sampled]]:
         """Tokens and their log-probs, as they come. Closing this aborts the request.
 
         With no `engine`, a data-parallel server chooses one.
@@ -121,12 +136,14 @@ class Server:
             "stop_token_ids": stop_tokens,
             "logprobs": 0,
         }
-        path, body = _generation_call(prompt, images, params)
-        if not images:
+        path, body = _generation_call(prompt, images, params, sampling.keeps_mask)
+        if path != _TOKEN_ROUTE:
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         is_checked = not images
         # No limit on a read: a request may queue behind others for long, and the fleet watches the server.
         timeout, tokens = httpx.Timeout(self.timeout, read=None), len(prompt) + count
+        if sampling.keeps_mask:
+            tokens += count * sampling.top_k // _IDS_FOR_A_TOKEN
         async with self._reply("POST", path, body | {"stream": True}, timeout, tokens, engine) as pieces:
             async for line in _lines(pieces):
                 if not line.startswith("data: {"):
@@ -139,9 +156,21 @@ class Server:
                     is_checked = True
                 for choice in chunk["choices"]:
                     if choice["token_ids"]:
-                        given = choice["logprobs"]
-                        logprobs = [each["logprob"] for each in given["content"]] if images else given["token_logprobs"]
-                        yield list(zip(choice["token_ids"], logprobs, strict=True))
+                        yield self._sampled(choice, path, sampling.keeps_mask)
+
+    def _sampled(self, choice: JsonObject, path: str, with_sets: bool) -> list[Sampled]:
+        tokens, given = choice["token_ids"], choice["logprobs"]
+        logprobs = [each["logprob"] for each in given["content"]] if path == _TOKEN_ROUTE else given["token_logprobs"]
+        if not with_sets:
+            return list(map(Sampled._make, zip(tokens, logprobs, [None] * len(tokens), strict=True)))
+        if (sets := choice.get("sampling_mask")) is None:
+            raise UserError(
+                f"{self.url} streams tokens without their sampling_mask; start a later vLLM there, or remove "
+                "--rl-keep-sampling-mask"
+            )
+        if not all(token in ids and min(ids) >= 0 for token, ids in zip(tokens, sets, strict=True)):
+            raise ValueError("a sampling_mask lacks its token, or has a negative id")
+        return list(map(Sampled._make, zip(tokens, logprobs, (np.array(ids, np.int32) for ids in sets), strict=True)))
 
     async def score(self, tokens: list[int], model: str | None, images: Sequence[Image] = ()) -> list[float]:
         """The log-prob of each token but the first, at temperature 1."""
@@ -193,7 +222,7 @@ class Server:
             raise Fault(f"{self.url} could not be reached, or hung up ({type(error).__name__})") from None
         except UserError:
             raise
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, LookupError, TypeError, AttributeError, RecursionError, OverflowError) as error:
             raise ErrorReply(f"{self.url} answered {path} as vLLM does not ({repr(error)[:300]})") from None
 
     async def _within(self, limit: int, reply: httpx.Response, path: str) -> AsyncIterator[bytes]:
@@ -206,9 +235,9 @@ class Server:
         with contextlib.suppress(ValueError, LookupError, TypeError):
             text = json.loads(text.removeprefix("data: "))["error"]["message"]
         answer = f"{self.url} answered {path} with {status} ({' '.join(text.split())[:300]})"
-        if status == 403 and path == _IMAGE_ROUTE:
-            return UserError(f"{answer}; for prompts with images, start it with --enable-scale-out")
-        if status == 404 and not path.startswith(("/v1/", _IMAGE_ROUTE)):
+        if status == 403 and path == _TOKEN_ROUTE:
+            return UserError(f"{answer}; for prompts with images or sampling masks, start it with --enable-scale-out")
+        if status == 404 and not path.startswith(("/v1/", _TOKEN_ROUTE)):
             return UserError(f"{answer}; start vLLM {OLDEST_VERSION} or later there, with VLLM_SERVER_DEV_MODE=1")
         if status in (401, 403):
             return UserError(f"{answer}; start it without --api-key, on a private network")
@@ -217,9 +246,13 @@ class Server:
         return ErrorReply(answer)
 
 
-def _generation_call(tokens: list[int], images: Sequence[Image], params: JsonObject) -> tuple[str, JsonObject]:
+def _generation_call(
+    tokens: list[int], images: Sequence[Image], params: JsonObject, with_sets: bool = False
+) -> tuple[str, JsonObject]:
     """Its path and body. An image goes as its file and one placeholder. The server expands the first placeholders,
     so any sampled ones stay tokens."""
+    if with_sets and not images:  # OpenAI's routes have no field for them
+        return _TOKEN_ROUTE, {"token_ids": tokens, "sampling_params": params}
     if not images:
         return "/v1/completions", {"prompt": tokens, **params}
     short, parts, rest = [], [], tokens
@@ -230,7 +263,7 @@ def _generation_call(tokens: list[int], images: Sequence[Image], params: JsonObj
         kind, data = "png" if image.data[1:4] == b"PNG" else "jpeg", base64.b64encode(image.data).decode()
         parts.append({"type": "image_url", "url": f"data:image/{kind};base64,{data}"})
     body = {"token_ids": short + rest, "content_parts": parts, "return_token_ids": True, "sampling_params": params}
-    return _IMAGE_ROUTE, body
+    return _TOKEN_ROUTE, body
 
 
 def _check_expansion(url: str, theirs: list[int], ours: list[int]) -> None:

@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from megatron_rl.device.gpu.kernels import truncation
+from megatron_rl.device.gpu.kernels import kept_sets, truncation
 from megatron_rl.device.gpu.kernels.vocabulary import CHUNK, OPTIONS, TILE, log2_scale_of, read_chunk, read_summary
 
 
@@ -28,10 +28,51 @@ def sample(
     Each row has its own settings, which 0 turns off, and its own float64 draw in [0, 1). `top_k` and `top_p` are read
     only if `truncates`. A row with NaN or +inf gets some token of the vocabulary, and NaN for its log-prob.
     """
+    tokens, logprobs, _ = _sample(logits, temperature, top_k, top_p, draws, raw_logprobs, truncates)
+    return tokens, logprobs
+
+
+@sample.register_fake
+def _(logits: Tensor, *others: object) -> tuple[Tensor, Tensor]:
+    return _empty_results(logits)
+
+
+@torch.library.custom_op("megatron_rl::sample_with_sets", mutates_args=())
+def sample_with_sets(
+    logits: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, draws: Tensor, raw_logprobs: bool
+) -> list[Tensor]:
+    """The two results of `sample`, and then the four of `kept_sets.mark`."""
+    logits, temperature = logits if logits.stride(1) == 1 else logits.contiguous(), temperature.contiguous()
+    tokens, logprobs, work = _sample(logits, temperature, top_k, top_p, draws, raw_logprobs, True)
+    if work is None:
+        return [tokens, logprobs, *kept_sets.empty_results(logits)]
+    return [tokens, logprobs, *kept_sets.mark(logits, temperature, *work, tokens, logprobs, raw_logprobs)]
+
+
+@sample_with_sets.register_fake
+def _(logits: Tensor, *others: object) -> list[Tensor]:
+    return [*_empty_results(logits), *kept_sets.empty_results(logits)]
+
+
+def _empty_results(logits: Tensor) -> tuple[Tensor, Tensor]:
+    rows = logits.shape[0]
+    return logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows, dtype=torch.float32)
+
+
+def _sample(
+    logits: Tensor,
+    temperature: Tensor,
+    top_k: Tensor,
+    top_p: Tensor,
+    draws: Tensor,
+    raw_logprobs: bool,
+    truncates: bool,
+) -> tuple[Tensor, Tensor, tuple[Tensor, Tensor] | None]:
+    """Also the summary and the plans, if `truncation` has run."""
     rows, vocab = logits.shape
-    tokens, logprobs = logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows, dtype=torch.float32)
+    (tokens, logprobs), work = _empty_results(logits), None
     if not rows:
-        return tokens, logprobs
+        return tokens, logprobs, work
     assert draws.dtype == torch.float64 and temperature.dtype == torch.float32
     if logits.stride(1) != 1:
         logits = logits.contiguous()
@@ -42,20 +83,15 @@ def sample(
         logits, logits.stride(0), temperature, summary, vocab, raw_logprobs, num_warps=4, **OPTIONS
     )
     if truncates:
-        truncation.draw(logits, summary, temperature, top_k.contiguous(), top_p.contiguous(), draws, tokens)
+        plans = truncation.draw(logits, summary, temperature, top_k.contiguous(), top_p.contiguous(), draws, tokens)
+        work = summary, plans
     _finish[(rows,)](
         *(logits, logits.stride(0), temperature, summary, draws, tokens, logprobs),
         *(vocab, triton.next_power_of_2(tiles), raw_logprobs, truncates),
         num_warps=4,
         **OPTIONS,
     )
-    return tokens, logprobs
-
-
-@sample.register_fake
-def _(logits: Tensor, *others: object) -> tuple[Tensor, Tensor]:
-    rows = logits.shape[0]
-    return logits.new_empty(rows, dtype=torch.long), logits.new_empty(rows, dtype=torch.float32)
+    return tokens, logprobs, work
 
 
 @triton.jit

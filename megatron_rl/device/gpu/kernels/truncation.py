@@ -23,19 +23,24 @@ from megatron_rl.device.gpu.kernels.vocabulary import CHUNK, OPTIONS, TILE, log2
 
 _UNIT = tl.constexpr(2.0**44)
 """The mass of level 0. That of a whole row fits 63 bits."""
-_LOWEST = tl.constexpr(-45.0)
+LOWEST = tl.constexpr(-45.0)
 _OVER_ALL = tl.constexpr(1.0)
 _SAMPLE = tl.constexpr(8192)
 _RUN = tl.constexpr(8)
 """Neighbours that are sampled together, since memory is read 32 bytes at a time."""
 _MARGIN = tl.constexpr(176)
 """Ranks of the sample on each side of an estimate, whose standard deviation is up to √(sample / 4) = 45."""
+PLAN = tl.constexpr(7)
+"""A row's plan is each stage's two edges, its greatest logit, its mass, and the level from which tokens are kept."""
 
 
 def draw(
     logits: Tensor, summary: Tensor, temperature: Tensor, top_k: Tensor, top_p: Tensor, draws: Tensor, tokens: Tensor
-) -> None:
-    """Fills `tokens`, with −1 for the rows that are greedy, keep every token or have no distribution."""
+) -> Tensor:
+    """Fills `tokens`, with −1 for the rows that are greedy, keep every token or have no distribution.
+
+    Returns the plans, in which those rows have a mass of 0.
+    """
     rows, vocab = logits.shape
     assert vocab < 2**19
     chunks = triton.cdiv(vocab, CHUNK.value)
@@ -43,7 +48,7 @@ def draw(
     # The edges hold 2 × margin × vocab / sample tokens between them, give or take 5%.
     room = max(8192, triton.next_power_of_2(int(2.4 * _MARGIN.value * vocab / _SAMPLE.value)))
     room = min(room, triton.next_power_of_2(vocab))
-    plans = summary.new_empty((rows, 6))  # each stage's two edges, the greatest logit, the row's mass
+    plans = summary.new_empty((rows, PLAN.value))
     sizes = summary.new_empty((rows, 2), dtype=torch.int32)
     tallies = summary.new_empty((rows, 2, 4, padded_chunks), dtype=torch.long)
     listed = summary.new_empty((rows, 2, room))
@@ -54,6 +59,7 @@ def draw(
     _bracket[(rows,)](*inputs, summary, plans, sizes, vocab, padded_tiles, room, num_warps=8, **OPTIONS)
     _collect[chunks, rows](*inputs, summary, *lists, vocab, padded_chunks, room, num_warps=8, **OPTIONS)
     _draw[(rows,)](*inputs, draws, tokens, *lists, vocab, padded_chunks, room, num_warps=min(warps, 16), **OPTIONS)
+    return plans
 
 
 @triton.jit
@@ -68,8 +74,8 @@ def _settings(temperature, top_k, top_p, row, VOCAB: tl.constexpr):
 
 
 @triton.jit
-def _levels(x, top, log2_scale):
-    return tl.maximum((x - top) * log2_scale, _LOWEST)
+def levels_of(x, top, log2_scale):
+    return tl.maximum((x - top) * log2_scale, LOWEST)
 
 
 @triton.jit
@@ -105,8 +111,8 @@ def _search(levels, amounts, target, low):
 def _store_edges(edges, sample, rank):
     high = tl.full([], _OVER_ALL, tl.float32)
     if rank > _MARGIN:
-        high = _search(sample, 1, rank - _MARGIN, _LOWEST)
-    tl.store(edges, _search(sample, 1, rank + _MARGIN, _LOWEST))
+        high = _search(sample, 1, rank - _MARGIN, LOWEST)
+    tl.store(edges, _search(sample, 1, rank + _MARGIN, LOWEST))
     tl.store(edges + 1, high)
 
 
@@ -132,7 +138,7 @@ def _bracket(
 ):
     row = tl.program_id(0).to(tl.int64)
     log2_scale, k, p, first, stop = _settings(temperature, top_k, top_p, row, VOCAB)
-    plan = plans + row * 6
+    plan = plans + row * PLAN
     if first >= stop:
         tl.store(plan + 5, 0.0)
         return
@@ -146,8 +152,8 @@ def _bracket(
 
     # Fewer than n tiles have a token over the n-th greatest maximum, and at least n tokens reach it.
     FITTING: tl.constexpr = ROOM // TILE if VOCAB > ROOM else PADDED_TILES + 1
-    tops = _levels(tops, top, log2_scale)
-    floor = _search(tops, 1, tl.where(first == 0, tl.minimum(k, FITTING), FITTING), _LOWEST)
+    tops = levels_of(tops, top, log2_scale)
+    floor = _search(tops, 1, tl.where(first == 0, tl.minimum(k, FITTING), FITTING), LOWEST)
     spare = (1 - p) * total
     if first == 0:
         is_proved = k <= FITTING
@@ -156,12 +162,12 @@ def _bracket(
         for step in tl.static_range(5):  # the higher the floor, the fewer tiles are read again
             higher = tl.minimum(floor + (16 >> step), 0.0)
             floor = tl.where(_mass_under(higher, tops, masses) < spare, higher, floor)
-    if is_proved | (floor == _LOWEST):
+    if is_proved | (floor == LOWEST):
         tl.store(plan + tl.arange(0, 4), tl.where(tl.arange(0, 4) % 2 == 0, floor, _OVER_ALL))
     elif VOCAB > ROOM:
         picks = tl.arange(0, _SAMPLE)
         columns = picks // _RUN * (VOCAB // _RUN) // (_SAMPLE // _RUN) * _RUN + picks % _RUN
-        sample = _levels(tl.load(logits + row * row_stride + columns).to(tl.float32), top, log2_scale)
+        sample = levels_of(tl.load(logits + row * row_stride + columns).to(tl.float32), top, log2_scale)
         weights = tl.exp2(sample)
         # What is estimated is the mass that is dropped: a sample would miss the few tokens that hold most of the rest.
         dropped = spare * (_SAMPLE / VOCAB)
@@ -169,10 +175,10 @@ def _bracket(
             rank = k * (_SAMPLE / VOCAB)
             _store_edges(plan, sample, rank)
             if stop == 2:
-                level = _search(sample, 1, rank, _LOWEST)
+                level = _search(sample, 1, rank, LOWEST)
                 dropped += p * (tl.sum(tl.minimum(weights, tl.exp2(level)), 0) - rank * tl.exp2(level))
         if stop == 2:
-            level = _search(sample, weights, tl.sum(weights, 0) - dropped, _LOWEST)
+            level = _search(sample, weights, tl.sum(weights, 0) - dropped, LOWEST)
             rank = (tl.sum(tl.minimum(weights, tl.exp2(level)), 0) - dropped) / tl.exp2(level)
             _store_edges(plan + 2, sample, tl.maximum(rank, 0.0))
 
@@ -206,19 +212,21 @@ def _collect(
     TILES: tl.constexpr = (VOCAB + TILE - 1) // TILE
     chunk = tl.program_id(0)
     row = tl.program_id(1).to(tl.int64)
-    plan = plans + row * 6
+    plan = plans + row * PLAN
     if tl.load(plan + 5) == 0:
         return
     log2_scale, _, _, first, stop = _settings(temperature, top_k, top_p, row, VOCAB)
     stop = _list_of(stop - 1, first, plan) + 1
     top = tl.load(plan + 4)
     tiles = chunk * (CHUNK // TILE) + tl.arange(0, CHUNK // TILE)
-    tops = _levels(tl.load(summary + row * (3 * TILES) + tiles, tiles < TILES, other=float("-inf")), top, log2_scale)
-    wanted = (tops >= tl.minimum(tl.load(plan + 2 * first), tl.load(plan + 2 * stop - 2))) & (tops > _LOWEST)
+    tops = levels_of(tl.load(summary + row * (3 * TILES) + tiles, tiles < TILES, other=float("-inf")), top, log2_scale)
+    wanted = (tops >= tl.minimum(tl.load(plan + 2 * first), tl.load(plan + 2 * stop - 2))) & (tops > LOWEST)
     if tl.max(wanted.to(tl.int32), 0) == 0:
         tl.store(tallies + (row * 8 + tl.arange(0, 8)) * PADDED_CHUNKS + chunk, 0)
         return
-    levels = _levels(tl.reshape(read_chunk(logits + row * row_stride, chunk, wanted, VOCAB), [CHUNK]), top, log2_scale)
+    levels = levels_of(
+        tl.reshape(read_chunk(logits + row * row_stride, chunk, wanted, VOCAB), [CHUNK]), top, log2_scale
+    )
     for stage in tl.static_range(2):  # a real loop would keep the masses in registers, and few programs would fit
         if (first <= stage) & (stage < stop):
             target = row * 2 + stage
@@ -258,13 +266,13 @@ def _append(levels, chosen, chunk, size, listed, owners, ROOM: tl.constexpr):
 @triton.jit
 def _chunk_levels(line, chunk, top, log2_scale, VOCAB: tl.constexpr):
     columns = chunk * CHUNK + tl.arange(0, CHUNK)
-    return _levels(tl.load(line + columns, columns < VOCAB, other=float("-inf")).to(tl.float32), top, log2_scale)
+    return levels_of(tl.load(line + columns, columns < VOCAB, other=float("-inf")).to(tl.float32), top, log2_scale)
 
 
 @triton.jit
 def _search_row(line, top, log2_scale, stage, target, VOCAB: tl.constexpr, PADDED_CHUNKS: tl.constexpr):
     """As `_search`, with a pass over the row for each step. Also each chunk's kept mass, and the number kept."""
-    low = tl.full([], _LOWEST, tl.float32)
+    low = tl.full([], LOWEST, tl.float32)
     high = tl.zeros([], tl.float32)
     while low < high:
         middle = _middle(low, high)
@@ -308,7 +316,7 @@ def _draw(
 ):
     CHUNKS: tl.constexpr = (VOCAB + CHUNK - 1) // CHUNK
     row = tl.program_id(0).to(tl.int64)
-    plan = plans + row * 6
+    plan = plans + row * PLAN
     if tl.load(plan + 5) == 0:
         tl.store(tokens + row, -1)
         return
@@ -330,7 +338,7 @@ def _draw(
         high = tl.load(plan + 2 * stage + 1)
         source = row * 2 + _list_of(stage, first, plan)
         size = tl.load(sizes + source)
-        levels = tl.load(listed + source * ROOM + places, places < size, other=_LOWEST)
+        levels = tl.load(listed + source * ROOM + places, places < size, other=LOWEST)
         tally = tallies + source * 4 * PADDED_CHUNKS + chunks
         unlisted = tl.load(tally, chunks < CHUNKS, other=0)
         count = tl.sum(tl.load(tally + PADDED_CHUNKS, chunks < CHUNKS, other=0), 0)
@@ -353,7 +361,7 @@ def _draw(
             unlisted += ties * _masses(low)
             count += tl.sum(ties, 0)
             reached = tl.where(stage == 0, count, tl.sum(unlisted, 0) + tl.sum(kept, 0))
-            is_exact = is_exact & ((reached >= target) | (low == _LOWEST))
+            is_exact = is_exact & ((reached >= target) | (low == LOWEST))
         if is_exact.to(tl.int32) == 0:
             level, unlisted, count = _search_row(line, top, log2_scale, stage, target, VOCAB, PADDED_CHUNKS)
             kept = tl.zeros([ROOM], tl.int64)
@@ -361,6 +369,7 @@ def _draw(
         whole = (tl.sum(unlisted, 0) + tl.sum(kept, 0) - (count - k) * _masses(level)).to(tl.float64)
         stage += 1
 
+    tl.store(plan + 6, level)
     source = row * 2 + _list_of(stop - 1, first, plan)
     owner = tl.load(owners + source * ROOM + places, kept > 0, other=0).to(tl.int32)
     total = tl.sum(unlisted, 0) + tl.sum(kept, 0)
