@@ -203,7 +203,7 @@ class Rollout:
     token_notes: dict[str, np.ndarray] = field(default_factory=dict)
     """Arrays that `prepare` leaves, with a number for each loss token. One named `advantage` replaces `advantage`."""
     old_logprobs: np.ndarray | None = None
-    """The trainer's log-prob of each loss token before any update. Only set by a checkpoint inside a rollout batch."""
+    """The trainer's log-prob of each loss token before any update. Set by a checkpoint, or for KL in the reward."""
     images: tuple[Image, ...] = ()
     """The prompt's images."""
     logged: dict[str, float | str | None] = field(default_factory=dict)

@@ -81,7 +81,7 @@ def test_its_flags_are_in_the_help():
     words = [sys.executable, "-m", "megatron_rl", "train", "--rl-algorithm", NAME, "--help"]
     text = " ".join(subprocess.check_output(words, text=True).split())
     assert "--teacher-weight W of the bonus; 0 needs no teacher (default: 0)" in text
-    assert "--rl-value-model-lr LR its peak learning rate (default: 1e-5)" in text
+    assert "--rl-value-model-lr LR its peak learning rate" in text
     assert "--rl-teacher-model M" in text and "--rl-teacher-model-lr" not in text
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Literal, Protocol
 import numpy as np
 
 from megatron_rl.algorithms.flags import NOT_NEGATIVE, flag
-from megatron_rl.algorithms.tokens import Responses
+from megatron_rl.algorithms.tokens import Responses, TokenLoss
 from megatron_rl.rollout import Group
 
 if TYPE_CHECKING:
@@ -18,6 +18,12 @@ if TYPE_CHECKING:
 
 type ResponseLoss = Callable[[Tensor, Responses], Tensor]
 """(the model's output [tokens], its bin) → [responses]. A step minimises the mean over its mini-batch."""
+
+type FitLoss = Callable[[Tensor, Tensor, Responses], TokenLoss]
+"""(the model's output, its output before any update, its bin) → a loss and metrics, all of them [tokens].
+
+A token's numbers may read no other token's output. A step minimises the mean over its mini-batch's tokens.
+"""
 
 type Outputs = list[list[np.ndarray]]
 """By group and rollout: one float64 for each loss token."""
@@ -52,7 +58,9 @@ class AuxiliaryModel:
     optimisation: Optimisation | None = None
     """None if it is frozen."""
     batch_size: int | None = None
-    """Responses in one of its optimizer steps. None is the whole rollout batch."""
+    """Responses in one of its optimizer steps. None is the whole rollout batch, or in `fit` as for the policy."""
+    passes: int | None = None
+    """Of `fit` over a rollout batch. None is as many as the policy's."""
     needs_reference: bool = False
     """Whether `prepare` runs the reference too."""
 
@@ -67,6 +75,18 @@ class ModelRunner(Protocol):
         self, groups: list[Group], loss: ResponseLoss, model: str = "reward_model"
     ) -> tuple[Outputs, dict[str, float]]:
         """Update that model. Gives each output from before its mini-batch's step, and loss, grad_norm and lr."""
+
+    def fit(
+        self, model: str, groups: list[Group], loss: FitLoss, old: Outputs | None = None
+    ) -> tuple[Outputs, dict[str, float]]:
+        """Update that model in mini-batches and passes, as the policy is updated.
+
+        Gives the outputs from before the first step, and loss, grad_norm, lr and the means of the loss's metrics.
+        If `run` has given those outputs already, pass them as `old`, which saves a pass.
+        """
+
+    def log_ratios_to_reference(self, groups: list[Group]) -> Outputs:
+        """ℓ_old − ℓ_ref, as the loss would see them: at the sampling temperature. ℓ_old is not computed again."""
 
     def gather[T](self, values: Sequence[T]) -> list[T]:
         """All ranks' values, on every rank. For a few numbers a rollout, never for tokens."""

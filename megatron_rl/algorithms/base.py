@@ -62,7 +62,7 @@ class Algorithm:
         if run.group_size == 1 and run.trains:
             if self.filter.constant != "none" or self.reward_model:
                 raise UserError("with --grpo-group-size 1 every group is constant, and would be filtered out; raise it")
-            if self.learns_from == "rewards" and not any(self.auxiliary_models.values()):  # a critic needs no group
+            if self.needs_groups and not any(self.auxiliary_models.values()):  # a critic or a teacher needs no group
                 run.warn("with --grpo-group-size 1 every advantage is 0, so rewards teach nothing")
         if self.is_on_policy and run.steps_per_rollout_batch > 1:
             raise UserError(
@@ -78,6 +78,16 @@ class Algorithm:
     def needs_reference(self) -> bool:
         """Whether `loss` reads the reference's log-probs."""
         return False
+
+    @property
+    def penalises_rewards(self) -> bool:
+        """Whether `prepare` calls `runner.log_ratios_to_reference`."""
+        return False
+
+    @property
+    def needs_groups(self) -> bool:
+        """False if it learns also where a group's rewards are equal, as in a group of one."""
+        return self.learns_from == "rewards"
 
     @property
     def needs_entropy(self) -> bool:

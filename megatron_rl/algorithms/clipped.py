@@ -126,8 +126,12 @@ class Clipped(KLPenalised):
 
     @property
     def is_token_wise(self) -> bool:
+        return self._is_token_wise_like(Clipped)
+
+    def _is_token_wise_like(self, known: type[Clipped]) -> bool:
+        """Whether these settings are, and the loss is still that of a class which adds nothing across tokens."""
         methods = "loss", "ratio", "gain", "_token_weights", "_importance"
-        is_unchanged = all(getattr(type(self), name) is getattr(Clipped, name) for name in methods)
+        is_unchanged = all(getattr(type(self), name) is getattr(known, name) for name in methods)
         reads_responses = self.policy_loss == "gspo" or self.off_policy_threshold is not None
         return is_unchanged and not reads_responses and all(rule.is_token_wise for rule in self._rules)
 

@@ -43,10 +43,7 @@ class Distill(GRPO):
 
     @property
     def is_token_wise(self) -> bool:
-        return type(self) is Distill and self._as_grpo().is_token_wise
-
-    def _as_grpo(self) -> GRPO:
-        return GRPO(**{field.name: getattr(self, field.name) for field in dataclasses.fields(GRPO)})
+        return self._is_token_wise_like(Distill)
 
     def loss(self, tokens: Tokens) -> TokenLoss:
         advantages = self.reward_weight * tokens.advantages
@@ -60,5 +57,7 @@ class Distill(GRPO):
 
     def check_settings(self, run: RunPlan) -> None:
         super().check_settings(run)
+        if run.group_size == 1 and self.penalises_rewards:
+            raise UserError("in a group of one, --rl-kl-in-reward changes no advantage; remove it")
         if run.group_size == 1:
             run.no_effect(["rl_distill_reward_weight"], "with --grpo-group-size 1, where rewards give no advantage")

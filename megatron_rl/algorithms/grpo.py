@@ -8,16 +8,16 @@ import numpy as np
 
 from megatron_rl.algorithms.advantages import Baseline
 from megatron_rl.algorithms.auxiliary import ModelRunner
-from megatron_rl.algorithms.clipped import Clipped
 from megatron_rl.algorithms.flags import NOT_NEGATIVE, POSITIVE, FlagValues, RunPlan, flag
 from megatron_rl.algorithms.gdpo import advantages_per_reward
+from megatron_rl.algorithms.reward_kl import RewardKL
 from megatron_rl.calls import spans_of
 from megatron_rl.errors import UserError
 from megatron_rl.rollout import Group, Rollout
 
 
 @dataclass(frozen=True, kw_only=True)
-class GRPO(Clipped):
+class GRPO(RewardKL):
     """A response's advantage is its reward against its group's. The loss is in `clipped.py`."""
 
     presets: ClassVar[Mapping[str, FlagValues]] = {
@@ -104,12 +104,13 @@ class GRPO(Clipped):
         return group.rollouts if turns_differ else []
 
     def prepare(self, groups: list[Group], runner: ModelRunner) -> dict[str, float]:
+        metrics = self.penalise_groups(groups, runner)
         if self.turn_credit == "to-go":
             for group in groups:
                 self._credit_turns(group.rollouts)
         if self.batch_scaling != "none":
             self._scale_by_batch([rollout for group in groups for rollout in group.rollouts], runner)
-        return {}
+        return metrics
 
     def _scale_by_batch(self, rollouts: list[Rollout], runner: ModelRunner) -> None:
         """By the scored responses that are kept, on all ranks. Each group's advantages have a mean of 0 already."""
@@ -142,7 +143,7 @@ class GRPO(Clipped):
         """The reward less DAPO's penalty, which grows over the last tokens before the limit."""
         if rollout.reward is None:
             return None
-        return rollout.reward - self.overlong_penalty * self._overlong_share(rollout)
+        return rollout.reward - self.overlong_penalty * self._overlong_share(rollout) - self.kl_penalty(rollout)
 
     def _overlong_share(self, rollout: Rollout) -> float:
         given = len(rollout.prompt_tokens) + len(rollout.response_tokens) - rollout.sampled_tokens
@@ -166,6 +167,8 @@ class GRPO(Clipped):
         has_own = type(self).prepare is not GRPO.prepare or type(self).advantages is not GRPO.advantages
         if self.turn_credit == "to-go" and has_own:
             raise UserError(f"--rl-turn-credit would undo {type(self).__name__}'s own prepare or advantages; remove it")
+        if self.penalises_rewards and (has_own or type(self).keep is not GRPO.keep):
+            raise UserError(f"--rl-kl-in-reward would not reach {type(self).__name__}'s own advantages; remove it")
         if (self.overlong_buffer or 0) > self.max_new_tokens:
             raise UserError(f"--rl-overlong-buffer exceeds the limit of {self.max_new_tokens} tokens; lower it")
         if not self.overlong_penalty:
@@ -183,6 +186,8 @@ class GRPO(Clipped):
         if estimator == "maxrl" and (self.overlong_penalty or self.turn_credit == "to-go"):
             cause = "--rl-overlong-penalty 0" if self.overlong_penalty else "--rl-turn-credit rollout"
             raise UserError(f"the maxrl advantage needs rewards that cannot fall below 0; pass {cause}")
+        if self.penalises_rewards and (self.advantage_per_reward or estimator == "maxrl"):
+            raise UserError("--rl-kl-in-reward does not go with maxrl or --rl-advantage-per-reward; remove one of them")
         if self.advantage_per_reward and self.turn_credit == "to-go":
             raise UserError("--rl-turn-credit to-go compares totals, not each reward by itself; remove it")
         if self.drops_constant_groups and run.group_size == 1 and run.trains:

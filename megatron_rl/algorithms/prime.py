@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 from statistics import fmean
@@ -21,6 +20,7 @@ from megatron_rl.algorithms.auxiliary import (
 )
 from megatron_rl.algorithms.clipped import Clipped
 from megatron_rl.algorithms.flags import FRACTION, NOT_NEGATIVE, POSITIVE, FlagValues, RunPlan, flag
+from megatron_rl.algorithms.returns import set_advantages, whitened
 from megatron_rl.algorithms.tokens import Responses
 from megatron_rl.rollout import Group, Rollout
 
@@ -105,7 +105,8 @@ class PRIME(Clipped):
             largest = max(runner.gather([abs(_to_go(own)).max() for group in scores for own in group]), default=0)
             scores = [[own / (largest + 1e-6) for own in group] for group in scores]
         returns = [self.returns(own, _accuracies(group)) for group, own in zip(groups, scores, strict=True)]
-        _whiten_into_advantages(groups, returns, runner)
+        rollouts = [rollout for group in groups for rollout in group.rollouts]
+        set_advantages(rollouts, whitened([own for group in returns for own in group], runner))
         return _metrics(groups, ratios, scores, report, runner)
 
     def note_rivals(self, group: Group, sums: list[float]) -> None:
@@ -187,18 +188,6 @@ def _accuracies(group: Group) -> list[float]:
 
 def _to_go(values: np.ndarray) -> np.ndarray:
     return values[::-1].cumsum()[::-1]
-
-
-def _whiten_into_advantages(groups: list[Group], returns: Outputs, runner: ModelRunner) -> None:
-    """By the mean and variance of all ranks' tokens."""
-    mine = [own for group in returns for own in group]
-    parts = runner.gather([(len(own), own.mean(), own.var()) for own in mine])
-    count = sum(length for length, _, _ in parts)
-    mean = math.fsum(length * own for length, own, _ in parts) / max(count, 1)
-    variance = math.fsum(length * (spread + (own - mean) ** 2) for length, own, spread in parts) / max(count - 1, 1)
-    for rollout, own in zip((rollout for group in groups for rollout in group.rollouts), mine, strict=True):
-        rollout.token_notes = {"advantage": (own - mean) / math.sqrt(variance + 1e-8)}
-        rollout.notes, rollout.advantage = {}, float(rollout.token_notes["advantage"].mean())
 
 
 def _metrics(

@@ -212,7 +212,8 @@ def build_algorithm(declared: Declared, flags: Flags, schedule: "Schedule") -> A
     for weights in declared.weights:
         if weights.model in models:
             _check_model(flags, declared, weights, models[weights.model])
-    if not (algorithm.needs_reference or any(spec and spec.needs_reference for spec in models.values())):
+    has_kl = algorithm.needs_reference or algorithm.penalises_rewards
+    if not (has_kl or any(spec and spec.needs_reference for spec in models.values())):
         flags.no_effect(["rl_reference_model"], "with --grpo-kl-beta 0")
     return algorithm
 

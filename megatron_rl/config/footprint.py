@@ -47,19 +47,13 @@ def estimate(flags: Flags, generation: Flags | None, models: Models, total: int)
     """`generation` has the arguments of a separate model for that, if there is one. The GPU has `total` bytes."""
     dense, experts = _parameters(flags)
     weights, gradients, optimizer = _itemsize(flags) * (dense + experts), 0.0, 0.0
+    whole = _training_state(flags, dense, experts) if models.trains else (0.0, 0.0)  # other models have no adapters
     if flags.rl_lora_rank:
         dense, experts = 0.0, _expert_adapters(flags)  # the others are too small to count
         weights += _itemsize(flags) * experts
     if models.trains:
-        gradients = 4 * (dense + experts)
-        if flags.use_distributed_optimizer:
-            dense /= count_replicas(flags) * flags.context_parallel_size
-            experts /= flags.world_size / (_expert_ranks(flags) * flags.pipeline_model_parallel_size)
-        # Two moments, and master weights unless the model is in float32.
-        optimizer = 0 if flags.optimizer_cpu_offload else (12 if _itemsize(flags) == 2 else 8) * (dense + experts)
-    others = (
-        weights * (models.auxiliary + int(models.has_reference)) + (gradients + optimizer) * models.trained_auxiliary
-    )
+        gradients, optimizer = _training_state(flags, dense, experts)
+    others = weights * (models.auxiliary + int(models.has_reference)) + sum(whole) * models.trained_auxiliary
     others += models.teacher_bytes
     if generation is not None:
         others += weight_bytes(generation) + dispatch_bytes(generation)
@@ -98,6 +92,16 @@ def _parameters(flags: Flags) -> tuple[float, float]:
     dense = hidden * ((attention + matrices * units) / stages + embeddings) / flags.tensor_model_parallel_size
     experts = sparse * (flags.num_experts or 0) * matrices * hidden * _expert_units(flags)
     return dense, experts / stages / _expert_ranks(flags)
+
+
+def _training_state(flags: Flags, dense: float, experts: float) -> tuple[float, float]:
+    """The bytes of these parameters' gradients, and of their optimizer."""
+    gradients = 4 * (dense + experts)
+    if flags.use_distributed_optimizer:
+        dense /= count_replicas(flags) * flags.context_parallel_size
+        experts /= flags.world_size / (_expert_ranks(flags) * flags.pipeline_model_parallel_size)
+    # Two moments, and master weights unless the model is in float32.
+    return gradients, 0 if flags.optimizer_cpu_offload else (12 if _itemsize(flags) == 2 else 8) * (dense + experts)
 
 
 def _expert_adapters(flags: Flags) -> float:

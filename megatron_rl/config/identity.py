@@ -47,7 +47,8 @@ _CHANGES_ONLY_ROUNDING = re.compile(
     r"|cuda_graph|offload|kv_cache|static_kv|unified_memory|transformer_impl|fusion|flash_att|attention_backend"
 )
 _CHANGES_ONLY_THE_UPDATE = re.compile(
-    r"^(min_)?lr|weight_decay|^adam|clip_grad|^train_|_epochs|opt_param_scheduler|clamp|_kl_|entropy|^reference"
+    r"^(min_)?lr|weight_decay|^adam|clip_grad|^train_|^rl_epochs|opt_param_scheduler|clamp|_kl_(?!in_reward)|entropy"
+    r"|^reference"
 )
 
 

@@ -123,8 +123,9 @@ def auxiliary_specs(flags: Flags, algorithm: Algorithm) -> dict[str, AuxiliaryMo
 
 
 def needs_reference(flags: Flags, algorithm: Algorithm) -> bool:
-    for_the_loss = algorithm.needs_reference and not (flags.skip_train or flags.rl_rollout_only)
-    return for_the_loss or any(spec.needs_reference for spec in auxiliary_specs(flags, algorithm).values())
+    has_kl = algorithm.needs_reference or algorithm.penalises_rewards
+    for_training = has_kl and not (flags.skip_train or flags.rl_rollout_only)
+    return for_training or any(spec.needs_reference for spec in auxiliary_specs(flags, algorithm).values())
 
 
 def resolve_reference(flags: Flags, start: Start) -> ModelSource:

@@ -100,12 +100,13 @@ def _check_remote_reference(flags: Flags, algorithm: Algorithm, temperature: flo
             "its log-ratios are noise and not 0"
         )
     has_sets = training_sampling_of(flags).keeps_mask or (flags.rl_keep_sampling_mask and flags.rl_replay_rollouts)
-    if algorithm.needs_reference and has_sets:
+    has_kl = algorithm.needs_reference or algorithm.penalises_rewards
+    if has_kl and has_sets:
         raise UserError(
             "vLLM scores given tokens over the whole vocabulary, and --rl-keep-sampling-mask needs the reference's "
             "log-probs within each token's set; remove it or --rl-reference-url"
         )
-    if algorithm.needs_reference and temperature != 1:
+    if has_kl and temperature != 1:
         raise UserError(
             f"vLLM scores given tokens at temperature 1, and the KL term needs {temperature:g}; "
             "remove --rl-reference-url, or pass --rl-default-temperature 1"

@@ -51,7 +51,7 @@ class Progress:
         groups = int(metrics.get("rl/sampled_groups", self.prompts))
         is_empty = metrics["rl/kept_share"] == 0
         self._empty.extend(is_empty, groups)
-        self._constant.extend(not is_empty and metrics["rl/constant_group_share"] == 1, groups)
+        self._constant.extend(not is_empty and _is_constant(metrics), groups)
         limit = self.max_empty_batches
         is_too_long = self._is_long(self._empty) if limit is None else 0 < limit <= self._empty.batches
         if is_too_long:
@@ -82,7 +82,8 @@ class Progress:
         return streak.batches >= _BATCHES and streak.groups >= groups
 
     def _warn_of_constant_rewards(self) -> None:
-        if not self._has_warned and self.group_size > 1:  # a size of 1 has its own warning
+        has_own_warning = self.group_size == 1 and "rl/constant_group_share" in self._last
+        if not (self._has_warned or has_own_warning):
             self._has_warned = True
             self.console.warn(
                 f"the rewards teach nothing: they vary within none of the {self._constant}, and {_cause(self._last)}"
@@ -91,8 +92,13 @@ class Progress:
 
 def is_an_update(metrics: Metrics) -> bool:
     """The norm is 0 when it is not measured, as without clipping."""
-    has_signal = metrics.get("rl/constant_group_share", 1) < 1 or bool(metrics.get("grad_norm"))
+    has_signal = not _is_constant(metrics) or bool(metrics.get("grad_norm"))
     return bool(metrics.get("rl/kept_share")) and has_signal
+
+
+def _is_constant(metrics: Metrics) -> bool:
+    """Within each group; or, for an algorithm that needs no groups, within the rollout batch."""
+    return metrics.get("rl/constant_group_share", not metrics.get("rl/reward_std")) == 1
 
 
 def has_updated(metrics_file: Path) -> bool:
@@ -108,6 +114,6 @@ def _cause(metrics: Metrics) -> str:
     cut_off = f" ({share:.0%} were cut off)" if (share := metrics["rl/cut_off_share"]) else ""
     if metrics["rl/correct_share"] == 0:
         return f"no response was right{cut_off}"
-    if metrics["rl/constant_group_share"] == 1:
+    if _is_constant(metrics):
         return f"each prompt's responses all got the same reward{cut_off}"
     return f"{metrics['rl/correct_share']:.0%} of the responses were right{cut_off}"

@@ -90,6 +90,8 @@ class RolloutManager:
             summaries = self.recorder.record("rollouts", batch.began_at + 1, batch.sampled)
         needs_rewards = self.algorithm.learns_from == "rewards" or self.algorithm.filter.is_active
         metrics = rollout_metrics(summaries, batch.began_at, needs_rewards) | batch.metrics
+        if not self.algorithm.needs_groups:  # or the report would raise an alarm
+            metrics = {name: value for name, value in metrics.items() if not name.endswith("/constant_group_share")}
         if self.source.is_live:
             self.recorder.warn_of_failures(summaries)
             metrics["throughput/generated_tokens_per_s"] = sum(sum(s.lengths) for s in summaries) / batch.seconds

@@ -10,11 +10,13 @@ from megatron.core.pipeline_parallel import get_forward_backward_func
 from megatron.core.transformer.module import MegatronModule
 from torch import Tensor
 
-from megatron_rl.algorithms.auxiliary import ResponseLoss
+from megatron_rl.algorithms.auxiliary import FitLoss, ResponseLoss
 from megatron_rl.algorithms.tokens import Responses
 from megatron_rl.models.head import Head
 from megatron_rl.packing.bins import Bin
 from megatron_rl.runtime.heartbeat import HEARTBEAT
+
+OLD_OUTPUT = "old_output"
 
 
 def whole(values: Tensor, bin: Bin) -> Tensor:
@@ -55,19 +57,48 @@ def backward_response_loss(
     model: list[MegatronModule], bins: list[Bin], responses: int, head: Head, loss: ResponseLoss
 ) -> tuple[list[Tensor], float]:
     """Accumulate the gradient of the mean loss of all ranks' `responses`. Gives the outputs and their summed loss."""
-    is_first = parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
 
     def loss_func(bin: Bin, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         values = whole(output, bin)
         losses = loss(values, responses_of(bin)) if len(bin.lengths) else values
         reported = losses if bin.split is None else losses[bin.split.first_responses]
-        # As for the policy, one micro-batch on one rank brings the whole denominator.
-        count = responses if is_first and bin is bins[0] else 0
         report = {"values": values.detach(), "loss": reported.detach().sum()}
-        return losses.sum(), output.new_full((), count, dtype=torch.int), report
+        return losses.sum(), _share(responses, bin is bins[0], output), report
 
     reports: list[dict[str, Tensor]] = _schedule(model, bins, head, loss_func, trains=True)
     return [report["values"] for report in reports], sum(float(report["loss"]) for report in reports)
+
+
+def backward_token_loss(
+    model: list[MegatronModule], bins: list[Bin], tokens: int, head: Head, loss: FitLoss
+) -> dict[str, float]:
+    """Accumulate the gradient of the mean loss of all ranks' `tokens`. Gives the sums of the loss and its metrics.
+
+    A bin that lacks the token note `OLD_OUTPUT` keeps this pass's output as that.
+    """
+
+    def loss_func(bin: Bin, output: Tensor) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        values, share = whole(output, bin), _share(tokens, bin is bins[0], output)
+        old = bin.token_notes.setdefault(OLD_OUTPUT, values.detach())
+        if not len(bin.lengths):  # a filler bin has no tokens, but must still run backward
+            return values.sum(), share, {}
+        result = loss(values, old, responses_of(bin))
+        sums = {
+            name: bin.computed(each).float().sum() for name, each in {"loss": result.loss, **result.metrics}.items()
+        }
+        # Megatron scales the loss in place.
+        return sums["loss"].clone(), share, {name: each.detach() for name, each in sums.items()}
+
+    reports: list[dict[str, Tensor]] = _schedule(model, bins, head, loss_func, trains=True)
+    reports = [report for report in reports if report]
+    names = list(reports[0]) if reports else []
+    return {name: float(torch.stack([report[name] for report in reports]).sum()) for name in names}
+
+
+def _share(count: int, is_first_bin: bool, like: Tensor) -> Tensor:
+    """Of the loss's denominator. As for the policy, one micro-batch on one rank brings all of it."""
+    is_first = is_first_bin and parallel_state.get_data_parallel_rank(with_context_parallel=True) == 0
+    return like.new_full((), count if is_first else 0, dtype=torch.int)
 
 
 def _schedule[T](

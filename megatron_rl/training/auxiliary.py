@@ -2,8 +2,9 @@
 
 import copy
 import dataclasses
+import functools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from statistics import fmean
@@ -18,12 +19,13 @@ from megatron.training.checkpointing import load_checkpoint, save_checkpoint
 from megatron.training.global_vars import get_run_config
 from torch import Tensor
 
-from megatron_rl.algorithms.auxiliary import AuxiliaryModel, Optimisation, Outputs, ResponseLoss
+from megatron_rl.algorithms.auxiliary import AuxiliaryModel, FitLoss, Optimisation, Outputs, ResponseLoss
 from megatron_rl.device.patches.optimizer import follow_flags
 from megatron_rl.models.head import Head, ScoreHead, install_score_layer
 from megatron_rl.rollout import Group
+from megatron_rl.rollouts.data_cursor import Schedule
 from megatron_rl.rollouts.policy import Policy
-from megatron_rl.runtime.passes import backward_response_loss, compute_outputs
+from megatron_rl.runtime.passes import OLD_OUTPUT, backward_response_loss, backward_token_loss, compute_outputs
 from megatron_rl.storage.checkpoints import auxiliary_folder
 from megatron_rl.training.batches import Batch, Batching, Reference, make_batches, return_to_groups
 from megatron_rl.training.model_source import ModelSource
@@ -51,20 +53,19 @@ class LoadedModel:
         if iteration and spec.optimisation is not None:
             self._load(iteration)
 
-    def step(self, batch: Batch, loss: ResponseLoss, lr: float) -> tuple[list[Tensor], float, float]:
-        """One update: (each bin's outputs from before it, this rank's summed loss, the gradient's norm)."""
+    def step[T](self, backward: Callable[[], T], lr: float) -> tuple[T, float]:
+        """One update, by the gradient that `backward` accumulates: (what that gives, the gradient's norm)."""
         assert self.optimizer is not None and self.spec.optimisation is not None
         for group in self.optimizer.param_groups:
             group["lr"], group["weight_decay"] = lr, self.spec.optimisation.weight_decay * group.get("wd_mult", 1.0)
-        batch.complete_split_rollouts(self.chunks, self.head)
         for _ in range(_ATTEMPTS):
             for chunk in self.chunks:
                 chunk.zero_grad_buffer()
             self.optimizer.zero_grad()
-            outputs, total = backward_response_loss(self.chunks, batch.bins, batch.totals.responses, self.head, loss)
+            result = backward()
             stepped, norm, _ = self.optimizer.step()
             if stepped:
-                return outputs, total, float(norm or 0)
+                return result, float(norm or 0)
         raise RuntimeError(f"the gradient of {self.name} overflows at every loss scale, so its weights have diverged")
 
     def save(self, iteration: int) -> None:
@@ -115,7 +116,7 @@ class MegatronModelRunner:
     reference: Reference | None
     auxiliary: Mapping[str, LoadedModel]
     batching: Batching
-    iterations: int
+    schedule: Schedule
     iteration: int = 0
 
     def run(self, model: str, groups: list[Group]) -> Outputs:
@@ -136,28 +137,94 @@ class MegatronModelRunner:
         self, groups: list[Group], loss: ResponseLoss, model: str = "reward_model"
     ) -> tuple[Outputs, dict[str, float]]:
         """With no rollouts there is no step: Adam's momentum would move the weights."""
-        trained, ranks = self.auxiliary.get(model), self.policy.ranks
-        if trained is None or trained.spec.optimisation is None:
-            raise RuntimeError(f"the algorithm trains the {model} without asking for one that has an optimizer")
-        lr = trained.spec.optimisation.rate(self.iteration, self.iterations)
+        trained, optimisation = self._trained(model)
+        lr = optimisation.rate(self.iteration, self.schedule.iterations)
         if not (batches := self._batches(groups, trained.spec.batch_size)):
             return self._by_group(groups, [], []), {}
-        outputs, losses, norms = zip(*(trained.step(batch, loss, lr) for batch in batches), strict=True)
-        everyone = ranks.gather((sum(losses) if ranks.reports_loss else 0.0, fmean(norms)))
-        mean = math.fsum(total for total, _ in everyone) / sum(batch.totals.responses for batch in batches)
-        if not math.isfinite(mean):
-            raise RuntimeError(f"the loss of {model} is {mean}, so its weights are damaged or diverged")
-        report = {"loss": mean, "grad_norm": max(norm for _, norm in everyone), "lr": lr}
-        return self._by_group(groups, batches, outputs), report
+        outputs, losses, norms = [], [], []
+        for batch in batches:
+            batch.complete_split_rollouts(trained.chunks, trained.head)
+            arguments = trained.chunks, batch.bins, batch.totals.responses, trained.head, loss
+            (own, total), norm = trained.step(functools.partial(backward_response_loss, *arguments), lr)
+            outputs.append(own)
+            losses.append({"loss": total})
+            norms.append(norm)
+        report = self._report(model, losses, sum(batch.totals.responses for batch in batches), norms)
+        return self._by_group(groups, batches, outputs), report | {"lr": lr}
+
+    def fit(
+        self, model: str, groups: list[Group], loss: FitLoss, old: Outputs | None = None
+    ) -> tuple[Outputs, dict[str, float]]:
+        (trained, optimisation), schedule = self._trained(model), self.schedule
+        for group, outputs in zip(groups, old or (), strict=False):
+            for rollout, own in zip(group.rollouts, outputs, strict=True):
+                rollout.token_notes[OLD_OUTPUT] = own
+        size = trained.spec.batch_size
+        batches = self._batches(groups, size) if size else self._mini_batches(groups)
+        if not (batches := [batch for batch in batches if batch.totals.tokens]):
+            return self._by_group(groups, [], []), {}
+        for batch in batches[1:] if old is None else ():  # the first keeps those of its training pass
+            for bin, values in zip(batch.bins, compute_outputs(trained.chunks, batch.bins, trained.head), strict=False):
+                bin.token_notes[OLD_OUTPUT] = values
+
+        steps, sums, norms, rates = batches * (trained.spec.passes or schedule.passes), [], [], []
+        for number, batch in enumerate(steps):
+            policys_step = self.iteration + number * schedule.steps_per_rollout_batch // len(steps)
+            rates.append(optimisation.rate(min(policys_step, schedule.iterations - 1), schedule.iterations))
+            arguments = trained.chunks, batch.bins, batch.totals.tokens, trained.head, loss
+            own_sums, norm = trained.step(functools.partial(backward_token_loss, *arguments), rates[-1])
+            sums.append(own_sums)
+            norms.append(norm)
+        if old is None:  # only the last pipeline stage has them
+            kept = [[bin.token_notes.get(OLD_OUTPUT) for bin in batch.bins] for batch in batches]
+            old = self._by_group(groups, batches, kept)
+        return old, self._report(model, sums, sum(batch.totals.tokens for batch in steps), norms) | {"lr": fmean(rates)}
+
+    def log_ratios_to_reference(self, groups: list[Group]) -> Outputs:
+        if self.reference is None:
+            raise RuntimeError("the algorithm runs the reference without asking for one")
+        # Packed as for the policy's steps, so that the first one's ratios are 1 and not rounding.
+        batches = [batch for batch in self._mini_batches(groups) if batch.totals.tokens]
+        head = self.policy.head.without_entropy()
+        old = self._by_group(groups, batches, [compute_outputs(self.policy.chunks, b.bins, head) for b in batches])
+        reference = self._by_group(groups, batches, self.reference(batches, head) if batches else [])
+        for group, outputs in zip(groups, old, strict=True):
+            for rollout, own in zip(group.rollouts, outputs, strict=True):
+                rollout.old_logprobs = own.astype(np.float32)
+        return [[own - other for own, other in zip(*pair, strict=True)] for pair in zip(old, reference, strict=True)]
 
     def gather[T](self, values: Sequence[T]) -> list[T]:
         return self.policy.ranks.concatenate(values)
+
+    def _trained(self, model: str) -> tuple[LoadedModel, Optimisation]:
+        trained = self.auxiliary.get(model)
+        if trained is None or trained.spec.optimisation is None:
+            raise RuntimeError(f"the algorithm trains the {model} without asking for one that has an optimizer")
+        return trained, trained.spec.optimisation
+
+    def _report(self, model: str, sums: list[dict[str, float]], count: int, norms: list[float]) -> dict[str, float]:
+        """From each step's sums on this rank, their means over `count` on all ranks."""
+        ranks = self.policy.ranks
+        mine = {name: sum(own.get(name, 0.0) for own in sums) for name in {name for own in sums for name in own}}
+        everyone = ranks.gather((mine if ranks.reports_loss else {}, fmean(norms)))
+        names = sorted({name for own, _ in everyone for name in own})
+        means = {name: math.fsum(own.get(name, 0.0) for own, _ in everyone) / count for name in names}
+        if not math.isfinite(means["loss"]):
+            raise RuntimeError(f"the loss of {model} is {means['loss']}, so its weights are damaged or diverged")
+        return means | {"grad_norm": max(norm for _, norm in everyone)}
 
     def _batches(self, groups: list[Group], size: int | None) -> list[Batch]:
         ranks = self.policy.ranks
         return make_batches(groups, self.batching, ranks, lambda count: list(range(0, count, size or count or 1)))
 
-    def _by_group(self, groups: list[Group], batches: list[Batch], outputs: Sequence[list[Tensor]]) -> Outputs:
+    def _mini_batches(self, groups: list[Group]) -> list[Batch]:
+        """Cut as the policy's are. Some may be empty."""
+        parts, ranks = self.schedule.batches, self.policy.ranks
+        return make_batches(groups, self.batching, ranks, lambda count: [count * n // parts for n in range(parts)])
+
+    def _by_group(
+        self, groups: list[Group], batches: list[Batch], outputs: Sequence[Sequence[Tensor | None]]
+    ) -> Outputs:
         results, empty = return_to_groups(batches, outputs, self.policy.ranks), np.empty(0)
         return [
             [results.get((group.index, member), empty).astype(np.float64) for member in range(len(group.rollouts))]

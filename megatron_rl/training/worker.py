@@ -98,7 +98,7 @@ class Worker:
             for name, spec in algorithm.auxiliary_models.items()
             if spec is not None and name in auxiliary
         }
-        self._runner = MegatronModelRunner(policy, self._reference, models, batching, settings.schedule.iterations)
+        self._runner = MegatronModelRunner(policy, self._reference, models, batching, settings.schedule)
 
         bank = Bank(continuation.bank, console.warn) if continuation.bank else None
         if bank is not None:
