@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 from megatron_rl.algorithms.flags import NOT_NEGATIVE, POSITIVE, FlagValues, RunPlan, flag
 from megatron_rl.algorithms.grpo import GRPO
 from megatron_rl.algorithms.tokens import TokenLoss, Tokens
+from megatron_rl.errors import UserError
 
 
 @dataclass(frozen=True, kw_only=True)

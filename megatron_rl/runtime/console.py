@@ -22,7 +22,6 @@ _STEP_FIELDS = (
     ("kept", "rl/kept_share", ".0%"),
     ("rm loss", "reward_model/loss", ".3f"),
     ("rm loss", "reward_model/dpo_loss", ".3f"),
-    ("value loss", "value_model/loss", ".3f"),
     ("explained", "value_model/explained_variance", ".2f"),
     ("grad", "grad_norm", ".3g"),
     ("lr", "lr", ".2e"),
