@@ -82,7 +82,7 @@ def responses_of(rollouts, policy, reference, temperature, beta):
     for rollout in rollouts:
         old, ref = (logprobs(model, rollout, temperature).tolist() for model in (policy, reference))
         penalties = [beta * (own - other) for own, other in zip(old, ref, strict=True)]
-        responses.append({"rollout": rollout, "old": old, "ref": ref, "penalties": penalties})
+        responses.append({"rollout": rollout, "old": old, "gen": None, "ref": ref, "penalties": penalties})
         if penalties and rollout["reward"] is not None:
             responses[-1]["rewards"] = [r - k for r, k in zip(token_rewards(rollout), penalties, strict=True)]
     return responses
