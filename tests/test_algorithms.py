@@ -201,7 +201,7 @@ def test_dppo_and_sapo(seed):
         "aggregation": rng.choice(["token", "sequence", "prompt"]),
     }
     divergence, delta = dppo = rng.choice([("tv", 0.02), ("kl", 0.005)])
-    parts = {"trust_region": TrustRegion(divergence=divergence, delta=delta), "soft_gate": SoftGate(negative=3)}
+    parts = {"dppo_region": TrustRegion(divergence=divergence, delta=delta), "sapo_gate": SoftGate(negative=3)}
     assert_loss_is_as_specified(rng, GRPO(**options, **parts), **options, dppo=dppo, sapo=(1, 3))
 
 
@@ -211,7 +211,7 @@ def test_advantages_for_each_reward_and_batch_scaling(seed):
     scaling, weights, less = rng.choice(["rewards", "advantages"]), {"right": 2, "long": -0.5}, rng.randint(0, 1)
     options = {"estimator": "dr-grpo" if scaling == "rewards" else "grpo", "eps": 0.01}
     baseline = Baseline(**options, std=("population", "sample")[less])
-    algorithm = GRPO(baseline=baseline, advantage_per_reward=True, batch_scaling=scaling, max_new_tokens=99)
+    algorithm = GRPO(baseline=baseline, advantage_per_reward=True, divides_by_batch_std_of=scaling, max_new_tokens=99)
     groups, expected = draw(rng)[0], []
     for group in groups:
         for member, r in enumerate(group.rollouts):

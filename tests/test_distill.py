@@ -66,6 +66,13 @@ def test_the_worked_example():
     torch.testing.assert_close(torch.autograd.grad((p * loss).sum(), logits)[0], exact)
 
 
+def test_a_token_that_a_correction_drops_has_no_kl_in_the_loss():
+    logprobs, responses = torch.full((2,), -1.0), Responses(torch.arange(2), torch.ones(2, dtype=torch.long))
+    others = torch.tensor([-1.0, -4.0]), None, torch.zeros(2), responses, Totals(2, 2)
+    tokens = Tokens(logprobs, logprobs, *others, teacher_kl=torch.tensor([0.5, 0.25]))
+    assert Distill(distill_loss="full", corrections=("icepop",)).loss(tokens).loss.tolist() == [0.5, 0]
+
+
 def check_the_head(device="cpu"):
     """Over several tiles, with a padded vocabulary and large logits."""
     torch.manual_seed(0)
@@ -174,8 +181,8 @@ def test_a_live_run_without_rewards_goes_on_bit_for_bit(out, tmp_path, model, ot
         calls = [line for line in held_out if line["env_id"] == env_id]
         _, kl = means(pair for call in calls for pair in losses("full", policy, oracle.load(folder), call))
         assert whole.metrics[0][f"eval/{env_id}/kl"] == pytest.approx(kl.item(), rel=1e-4)
-    environments(tmp_path, other_model, other_model, hold_out=3)
-    assert "a's teacher model changed" in train(out, *flags, check=False).err
+    environments(tmp_path, teacher, None, hold_out=3)
+    assert "teacher model changed" in train(out, *flags, "--rl-teacher-model", model, check=False).err
 
 
 def test_a_teacher_on_a_server(out, model, other_model, two_teachers, serve):

@@ -237,7 +237,7 @@ def test_which_settings_read_across_a_responses_tokens():
     ],
 )
 def test_dppo_on_paper(divergence, sampled, now, advantage, ratio):
-    algorithm = GRPO(policy_loss="dppo", ratio_against="generator", trust_region=TrustRegion(divergence=divergence))
+    algorithm = GRPO(policy_loss="dppo", ratio_against="generator", dppo_region=TrustRegion(divergence=divergence))
     tokens = tokens_of([now / 0.25], [advantage], [1], sampled)
     result = algorithm.loss(tokens)
     (gradient,) = torch.autograd.grad(result.loss.sum(), tokens.logprobs)
@@ -283,7 +283,7 @@ def test_gdpo_on_paper():
     assert of() == [0.9479, 0.7756, -0.7756, -0.9479]
     assert of(advantage_per_reward=True) == [1.7321, 0, 0, -1.7321]
     for scale in (0.1, 70):
-        assert of(scale, advantage_per_reward=True, batch_scaling="advantages") == [1.2247, 0, 0, -1.2247]
+        assert of(scale, advantage_per_reward=True, divides_by_batch_std_of="advantages") == [1.2247, 0, 0, -1.2247]
     # The penalty's own advantages are (−1.5, 0.5, 0.5, 0.5).
     assert of(lengths=(9, 1, 1, 1), advantage_per_reward=True, overlong_penalty=2) == [-1.2679, 1, 1, -0.7321]
 
@@ -301,7 +301,7 @@ def test_equal_totals_are_no_constant_group_if_their_turns_differ_and_the_batch_
         return [replace(r, reward=sum(own), turn_rewards=own) for r, own in zip(made, turn_rewards, strict=True)]
 
     options = {"baseline": Baseline(estimator="dr-grpo", eps=0), "turn_credit": "to-go", "max_new_tokens": 99}
-    algorithm = GRPO(**options, drops_constant_groups=True, batch_scaling="advantages")
+    algorithm = GRPO(**options, drops_constant_groups=True, divides_by_batch_std_of="advantages")
     assert algorithm.keep(Group(0, rollouts([1, 0], [1, 0])), None) == []
     final_advantages(algorithm, group := rollouts([1, 0], [0, 1]))  # (0, ∓0.5) by turn, so the means' std is 0.25
     assert [r.token_notes["advantage"].tolist() for r in group] == [[0, -2], [0, 2]]

@@ -59,7 +59,7 @@ class OnPaper:
         ({"gae_lambda": 0.95}, [0.4705, 0.39, 0.2], [0.9705, 0.99, 1]),
         ({}, [0.5, 0.4, 0.2], [1, 1, 1]),
         ({"gae_lambda": 0.95, "value_lambda": 1}, [0.4705, 0.39, 0.2], [1, 1, 1]),
-        ({"kl_in_reward": True, "kl_beta": 0.1}, [0.46, 0.38, 0.17], [0.96, 0.98, 0.97]),
+        ({"takes_kl_off_rewards": True, "kl_beta": 0.1}, [0.46, 0.38, 0.17], [0.96, 0.98, 0.97]),
     ],
 )
 def test_advantages_and_targets_on_paper(settings, advantages, targets):

@@ -197,3 +197,19 @@ def test_a_conversation_shows_its_picture(out, tmp_path):
             torch.nn.functional.cross_entropy(logits, torch.tensor(line["response_tokens"]), reduction="none")
         )
     assert run.steps[0]["sft/loss"] == pytest.approx(torch.cat(losses).mean().item(), rel=1e-5)
+
+
+def test_epochs_count_the_rows_that_another_batch_size_drew(out, tmp_path, model):
+    env = environment(tmp_path, conversations(8))
+    flags = (
+        "--hf-model",
+        model,
+        "--langrl-env-config",
+        env,
+        SFT,
+        "--rl-epochs 2 --lr 1e-3 --override-opt-param-scheduler",
+    )
+    train(out, *flags, "--global-batch-size 2 --exit-interval 4")
+    run = train(out, *flags, "--global-batch-size 4")
+    assert run.steps[-1]["iteration"] == 6
+    assert sorted(line["row"] for step in (5, 6) for line in run.rollouts(step)) == list(range(8))

@@ -51,8 +51,8 @@ class Clipped(KLPenalised):
         "clip",
         "clip each token's ratio, the response's, or the weight; bound the probability's change; or gate softly",
     )
-    trust_region: TrustRegion = field(default_factory=TrustRegion)
-    soft_gate: SoftGate = field(default_factory=SoftGate)
+    dppo_region: TrustRegion = field(default_factory=TrustRegion)
+    sapo_gate: SoftGate = field(default_factory=SoftGate)
     dual_clip: float = flag(
         "--rl-dual-clip C", 0.0, "bound the ratio at C where the advantage is negative; 0 is off", _ABOVE_ONE_OR_OFF
     )
@@ -177,7 +177,7 @@ class Clipped(KLPenalised):
         """What each token's update tries to raise."""
         advantages = tokens.advantages
         if self.policy_loss == "sapo":
-            return self.soft_gate.gain(ratio, advantages)
+            return self.sapo_gate.gain(ratio, advantages)
         if self.policy_loss == "dppo":
             above, below = self._outside(ratio, tokens)
             gain = (ratio * advantages).masked_fill(above.where(advantages > 0, below), 0.0)
@@ -192,7 +192,7 @@ class Clipped(KLPenalised):
         """(The tokens above the clip range or DPPO's trust region, those below it). SAPO has neither."""
         if self.policy_loss == "dppo":
             sampled = tokens.old_logprobs if self.ratio_against == "old" else tokens.generator_logprobs
-            return self.trust_region.outside(tokens.logprobs, sampled)
+            return self.dppo_region.outside(tokens.logprobs, sampled)
         low, high = (math.inf, math.inf) if self.policy_loss == "sapo" else (self.clip_low, self.clip_high)
         return ratio > 1 + high, ratio < 1 - low
 

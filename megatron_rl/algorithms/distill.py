@@ -53,11 +53,15 @@ class Distill(GRPO):
             kl = tokens.old_logprobs - tokens.teacher_logprobs
             advantages = advantages - self.distill_weight * kl
         result = super().loss(dataclasses.replace(tokens, advantages=advantages))
-        own = 0.0 if tokens.teacher_kl is None else self.distill_weight * kl * self._token_weights(tokens)
-        return TokenLoss(result.loss + own, result.metrics | {"distill/kl": kl})
+        loss = result.loss
+        if tokens.teacher_kl is not None:  # corrections weight and drop it as they do the sampled form
+            loss = loss + self.distill_weight * kl * self._importance(tokens) * self._token_weights(tokens)
+        return TokenLoss(loss, result.metrics | {"distill/kl": kl})
 
     def check_settings(self, run: RunPlan) -> None:
         super().check_settings(run)
+        if self.drops_constant_groups:
+            raise UserError("a teacher teaches also where rewards are equal; remove --rl-drop-constant-groups")
         if run.group_size == 1 and self.penalises_rewards:
             raise UserError("in a group of one, --rl-kl-in-reward changes no advantage; remove it")
         if run.group_size == 1:

@@ -82,7 +82,7 @@ class GRPO(RewardKL):
     advantage_per_reward: bool = flag(
         "--rl-advantage-per-reward", False, "give each reward its own advantage, and add those with their weights"
     )
-    batch_scaling: Literal["none", "rewards", "advantages"] = flag(
+    divides_by_batch_std_of: Literal["none", "rewards", "advantages"] = flag(
         "--rl-batch-scaling", "none", "divide the advantages by the std of these over the rollout batch"
     )
     drops_constant_groups: bool = flag(
@@ -108,14 +108,14 @@ class GRPO(RewardKL):
         if self.turn_credit == "to-go":
             for group in groups:
                 self._credit_turns(group.rollouts)
-        if self.batch_scaling != "none":
+        if self.divides_by_batch_std_of != "none":
             self._scale_by_batch([rollout for group in groups for rollout in group.rollouts], runner)
         return metrics
 
     def _scale_by_batch(self, rollouts: list[Rollout], runner: ModelRunner) -> None:
         """By the scored responses that are kept, on all ranks. Each group's advantages have a mean of 0 already."""
         scored = [(reward, r.advantage) for r in rollouts if (reward := self.shaped_reward(r)) is not None]
-        values = runner.gather([reward if self.batch_scaling == "rewards" else own for reward, own in scored])
+        values = runner.gather([reward if self.divides_by_batch_std_of == "rewards" else own for reward, own in scored])
         scale = self.baseline.inverse_std(values) if len(set(values)) > 1 else 1.0
         for rollout in rollouts:
             rollout.advantage *= scale
@@ -143,7 +143,7 @@ class GRPO(RewardKL):
         """The reward less DAPO's penalty, which grows over the last tokens before the limit."""
         if rollout.reward is None:
             return None
-        return rollout.reward - self.overlong_penalty * self._overlong_share(rollout) - self.kl_penalty(rollout)
+        return rollout.reward - self.overlong_penalty * self._overlong_share(rollout) - self._kl_penalty(rollout)
 
     def _overlong_share(self, rollout: Rollout) -> float:
         given = len(rollout.prompt_tokens) + len(rollout.response_tokens) - rollout.sampled_tokens
@@ -157,7 +157,9 @@ class GRPO(RewardKL):
         defaults = dict(super().dependent_defaults())
         if self.overlong_buffer and not self.overlong_penalty:
             defaults["rl_overlong_penalty"] = 1.0
-        if self.batch_scaling == "rewards" and self.baseline.estimator == "grpo":  # in place of the group's std
+        if (
+            self.divides_by_batch_std_of == "rewards" and self.baseline.estimator == "grpo"
+        ):  # in place of the group's std
             defaults["rl_advantage"] = "dr-grpo"
         return defaults
 
@@ -167,7 +169,8 @@ class GRPO(RewardKL):
         has_own = type(self).prepare is not GRPO.prepare or type(self).advantages is not GRPO.advantages
         if self.turn_credit == "to-go" and has_own:
             raise UserError(f"--rl-turn-credit would undo {type(self).__name__}'s own prepare or advantages; remove it")
-        if self.penalises_rewards and (has_own or type(self).keep is not GRPO.keep):
+        changes_rewards = type(self).keep is not GRPO.keep or type(self).shaped_reward is not GRPO.shaped_reward
+        if self.penalises_rewards and (has_own or changes_rewards):
             raise UserError(f"--rl-kl-in-reward would not reach {type(self).__name__}'s own advantages; remove it")
         if (self.overlong_buffer or 0) > self.max_new_tokens:
             raise UserError(f"--rl-overlong-buffer exceeds the limit of {self.max_new_tokens} tokens; lower it")
@@ -176,9 +179,9 @@ class GRPO(RewardKL):
 
     def _check_advantage(self, run: RunPlan) -> None:
         kind, estimator = type(self), self.baseline.estimator
-        if self.batch_scaling == "none":
+        if self.divides_by_batch_std_of == "none":
             self.baseline.check_settings(run)
-        if self.batch_scaling == "rewards" and estimator in ("grpo", "maxrl"):
+        if self.divides_by_batch_std_of == "rewards" and estimator in ("grpo", "maxrl"):
             raise UserError(
                 f"the {estimator} advantage is free of the rewards' scale already, so their std cannot divide it; "
                 "pass --rl-advantage dr-grpo, or --rl-batch-scaling advantages"
@@ -193,7 +196,7 @@ class GRPO(RewardKL):
         if self.drops_constant_groups and run.group_size == 1 and run.trains:
             raise UserError("with --grpo-group-size 1 every group is constant, and would be dropped; raise it")
         for is_on, name, method in (
-            (self.batch_scaling != "none", "--rl-batch-scaling", "prepare"),
+            (self.divides_by_batch_std_of != "none", "--rl-batch-scaling", "prepare"),
             (self.advantage_per_reward, "--rl-advantage-per-reward", "shaped_reward"),
         ):
             if is_on and getattr(kind, method) is not getattr(GRPO, method):

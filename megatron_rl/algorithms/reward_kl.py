@@ -16,16 +16,18 @@ from megatron_rl.rollout import Group, Rollout
 class RewardKL(Clipped):
     """For a method whose `prepare` takes `kl_penalties` off its rewards."""
 
-    kl_in_reward: bool = flag("--rl-kl-in-reward", False, "take the KL penalty off the reward, and out of the loss")
+    takes_kl_off_rewards: bool = flag(
+        "--rl-kl-in-reward", False, "take the KL penalty off the reward, and out of the loss"
+    )
 
     @property
     def needs_reference(self) -> bool:
         """Without the reference's log-probs, the loss's KL term is 0."""
-        return super().needs_reference and not self.kl_in_reward
+        return super().needs_reference and not self.takes_kl_off_rewards
 
     @property
     def penalises_rewards(self) -> bool:
-        return self.kl_in_reward and self.kl_beta != 0
+        return self.takes_kl_off_rewards and self.kl_beta != 0
 
     def kl_penalties(self, groups: list[Group], runner: ModelRunner) -> tuple[Outputs, dict[str, float]]:
         """β·k for each loss token, which is 0 unless `penalises_rewards`, and metrics. Every rank calls this."""
@@ -38,7 +40,7 @@ class RewardKL(Clipped):
         return [[self.kl_beta * own for own in group] for group in gaps], metrics
 
     def penalise_groups(self, groups: list[Group], runner: ModelRunner) -> dict[str, float]:
-        """For a group advantage: ask `advantages` again, now that `kl_penalty` is known. Every rank calls this."""
+        """For a group advantage: ask `advantages` again, now that the penalty is known. Every rank calls this."""
         if not self.penalises_rewards:
             return {}
         penalties, metrics = self.kl_penalties(groups, runner)
@@ -49,7 +51,7 @@ class RewardKL(Clipped):
                 rollout.advantage = float(advantage)
         return metrics
 
-    def kl_penalty(self, rollout: Rollout) -> float:
+    def _kl_penalty(self, rollout: Rollout) -> float:
         """β·Σk once `penalise_groups` has run, and 0 before."""
         return cast(float, rollout.notes.get("kl_penalty", 0.0)) if self.penalises_rewards else 0.0
 
@@ -57,5 +59,5 @@ class RewardKL(Clipped):
         super().check_settings(run)
         if self.kl_beta == 0:
             run.no_effect(["rl_kl_in_reward"], "with --grpo-kl-beta 0")
-        elif self.kl_in_reward:
+        elif self.takes_kl_off_rewards:
             run.no_effect(["rl_kl_estimator"], "with --rl-kl-in-reward, which uses k1")

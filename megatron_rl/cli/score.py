@@ -46,7 +46,9 @@ def main() -> None:
 
 
 def _score(args: argparse.Namespace, out: TextIO) -> None:
-    agents = {entry.agent.env_id: entry.agent for entry in read_environments(args.environment)}
+    agents = {entry.agent.env_id: entry.agent for entry in read_environments(args.environment, "teacher")}
+    if not any(map(Agent.can_be_scored, agents.values())):
+        raise UserError(f"{args.environment}: rewards is missing; list one or more, such as [math]")
     if args.env_id is not None and args.env_id not in agents:
         raise UserError(f"{args.environment} has no environment {args.env_id!r}; {suggestion(args.env_id, agents)}")
     for env_id, agent in agents.items():

@@ -9,7 +9,7 @@ import typing
 from collections.abc import Sequence
 from pathlib import Path
 
-from megatron_rl.algorithms import BUILT_IN, Algorithm, AuxiliaryModel
+from megatron_rl.algorithms import BUILT_IN, GRPO, OREAL, PRIME, Algorithm, AuxiliaryModel
 from megatron_rl.algorithms.flags import Flag, FlagValues, RunPlan, declared_flags
 from megatron_rl.config.file import CommandLine
 from megatron_rl.config.flags import Flags
@@ -24,6 +24,8 @@ DEFAULT = next(iter(PRESETS))
 _GENERAL = "Variants of the advantage and the loss"
 # The reruns and the two caches belong to the process, and would mix the models up. The last would part their steps.
 _FOR_ONE_MODEL = "rerun_mode ckpt_assume_constant_structure ckpt_pg_tensors_cache_path override_ckpt_iteration"
+# A user's field with the name of one of theirs is filled by its flag. Later classes must not capture a `gamma`.
+_LEND_THEIR_FLAGS = (GRPO, OREAL, PRIME)
 _TEACHER = Flag(
     "--rl-{model} M",
     "given like the reference; it teaches the environments that name no teacher of their own",
@@ -36,7 +38,7 @@ class Declared:
 
     def __init__(self, kind: type[Algorithm]) -> None:
         self.kind, self.plain = kind, kind()
-        self.fields = declared_flags(self.plain, BUILT_IN)
+        self.fields = declared_flags(self.plain, _LEND_THEIR_FLAGS)
         """The flags by the path of the field that each fills."""
         text = "its starting weights, given like the reference's (default: the starting policy)"
         self.weights = [Flag("--rl-{model} M", text, model=name) for name in self.plain.auxiliary_models]

@@ -89,7 +89,7 @@ def assemble(
     tokenizer = models.load_tokenizer(flags, start)
     flags = models.resolve_vocabulary(flags, tokenizer)
     if flags.rl_epochs and not flags.skip_train:
-        flags = datasets.resolve_epochs(flags, declared.kind, file.opened(flags, tokenizer))
+        flags = datasets.resolve_epochs(flags, start, declared.kind, file.opened(flags, tokenizer))
     schedule = sizes.schedule_of(flags, start)
     algorithm = build_algorithm(declared, flags, schedule)
     named = teachers.name_teachers(flags, algorithm, file.entries if algorithm.learns_from == "teacher" else [])
@@ -135,7 +135,7 @@ def assemble(
         checkpointing = dataclasses.replace(checkpointing, export_files=export_files)
         settings = dataclasses.replace(settings, checkpointing=checkpointing)
     if not flags.skip_train:
-        own_teachers = teachers.local_models(named)
+        own_teachers = teachers.by_environment(named, entries)
         identity = on_first_rank(lambda: describe_run(flags, start, tokenizer, entries, recorded, own_teachers))
     changes = {} if flags.skip_train else continuation.compare(flags, start, identity)
     position = continuation.find_position(flags, start, changes, schedule, mix)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.config.flags import Flags
+from megatron_rl.config.start import Start
 from megatron_rl.envs import DatasetAgent, SFTAgent
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.config import open_environments, read_environments
@@ -49,7 +50,7 @@ def resolve_supervised(flags: Flags, file: EnvironmentFile) -> Flags:
     return flags.with_defaults(grpo_prompts_per_step=flags.global_batch_size or flags.grpo_prompts_per_step)
 
 
-def resolve_epochs(flags: Flags, kind: type[Algorithm], entries: list[Entry]) -> Flags:
+def resolve_epochs(flags: Flags, start: Start, kind: type[Algorithm], entries: list[Entry]) -> Flags:
     """An epoch is the rows of all the datasets that are trained on. The last rollout batch is filled from the next."""
     if name := flags.first_changed(["train_iters", "train_samples", "rl_replay_rollouts"]):
         raise UserError(f"--rl-epochs does not go with {flags.given[name]}; remove one of them")
@@ -62,7 +63,12 @@ def resolve_epochs(flags: Flags, kind: type[Algorithm], entries: list[Entry]) ->
     prompts = flags.grpo_prompts_per_step
     drawn = math.ceil(round(prompts * (flags.rl_oversample_factor or 1), 6))
     steps = max(1, prompts * flags.grpo_group_size // flags.global_batch_size) * flags.grpo_iterations
-    return flags.with_values(train_iters=max(1, math.ceil(round(flags.rl_epochs * rows / drawn, 6))) * steps)
+    left, done = flags.rl_epochs * rows, 0
+    if start.is_own and start.state is not None:  # earlier rollout batches may have had another size
+        position = start.state.position
+        left -= sum((position.prompts or {}).get(entry.agent.env_id, 0) for entry in own)
+        done = start.iteration if position.began_at is None else position.began_at
+    return flags.with_values(train_iters=done + max(0 if done else 1, math.ceil(round(left / drawn, 6))) * steps)
 
 
 def demonstrations_of(flags: Flags, algorithm: Algorithm, entries: list[Entry], held_out: int) -> Demonstrations | None:

@@ -43,7 +43,7 @@ _TRL_NAMES = {
     "lr_scheduler_type": "lr_decay_style",
     "warmup_steps": "lr_warmup_iters",
     "max_grad_norm": "clip_grad",
-    "num_train_epochs": "train_iters",
+    "num_train_epochs": "rl_epochs",
     "per_device_train_batch_size": "global_batch_size",
     "gradient_accumulation_steps": "global_batch_size",
     "num_generations": "grpo_group_size",
@@ -263,13 +263,13 @@ def _read_entries(path: Path) -> list[_Entry]:
 
 
 def _action(entry: _Entry, options: Mapping[str, argparse.Action]) -> argparse.Action:
-    from megatron_rl.envs import DatasetAgent  # slow to import, as above
+    from megatron_rl.envs import SFTAgent  # slow to import, as above
 
     if entry.flag in _NOT_IN_A_FILE:
         raise UserError("it has no place in a config file; remove it")
     if entry.flag in options:
         return options[entry.flag]
-    if entry.key.replace("-", "_") in ("agent_type", "agent_args", *DatasetAgent.keys()):
+    if entry.key.replace("-", "_") in ("agent_type", "agent_args", *SFTAgent.keys()):
         raise UserError("it is a key of the environment file; move it there, and name that in langrl_env_config")
     if hint := hint_for_trl(entry.key):
         raise UserError(f"unknown key; {hint}")

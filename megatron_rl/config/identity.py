@@ -67,9 +67,9 @@ def describe_run(
     tokenizer: PromptTokenizer | None,
     entries: list[Entry],
     recorded: list[Path],
-    teachers: Mapping[str | None, str],
+    teachers: Mapping[str, str | None],
 ) -> Identity:
-    """`teachers` are the models that environments name, by environment."""
+    """`teachers` are by environment, with None for one on servers."""
 
     def weights_of(name: str | None) -> str | None:
         return weights_digest(name, family=flags.rl_model_family) if name else "the starting model"
@@ -83,7 +83,8 @@ def describe_run(
     declared = algorithm.load(flags.rl_algorithm)
     for flag in declared.weights:
         models[algorithm.role(flag.model)] = weights_of(flags[flag.argument])
-    models |= {f"{env_id}'s teacher model": weights_of(name) for env_id, name in teachers.items() if env_id}
+    digests = {name: weights_of(name) if name else "on servers" for name in set(teachers.values())}
+    models |= {f"{env_id}'s teacher model": digests[name] for env_id, name in teachers.items()}
     trained_on = [
         entry for entry in entries if entry.weight > 0 and (not recorded or isinstance(entry.agent, SFTAgent))
     ]

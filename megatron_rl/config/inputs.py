@@ -26,7 +26,7 @@ import yaml
 from megatron_rl.config.file import flag_of, with_file_placed
 from megatron_rl.config.options import MEGATRON_COMMON
 from megatron_rl.digests import digest
-from megatron_rl.envs import Agent, DatasetAgent
+from megatron_rl.envs import Agent, DatasetAgent, SFTAgent
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.call import TRL_HELPERS
 from megatron_rl.storage.files import write_atomically
@@ -81,7 +81,8 @@ class Inputs:
         kind, further = keywords.pop("agent_type", "DatasetAgent"), keywords.pop("agent_args", {})
         if not isinstance(further, Mapping):
             raise UserError("agent_args must be a mapping")
-        keys = set((kind if isinstance(kind, type) and issubclass(kind, Agent) else DatasetAgent).keys())
+        usual = SFTAgent if kind == "SFTAgent" or keywords.get("rl_algorithm") == "sft" else DatasetAgent
+        keys = set((kind if isinstance(kind, type) and issubclass(kind, Agent) else usual).keys())
         common_flags = " ".join(MEGATRON_COMMON).split()
         also_flags = {key for key in keys & keywords.keys() if flag_of(key) in common_flags}  # such as seed
         if unclear := sorted(also_flags - further.keys()):

@@ -266,9 +266,12 @@ def _check_for_images(flags: Flags, vision: VisionTower) -> None:
         raise UserError("vLLM takes tiles of the vision tower's own size alone; change --rl-image-tile-size to that")
     local_reference = [] if flags.rl_reference_url else ["rl_reference_model"]
     for name in (*weights_arguments(flags), *local_reference):
-        other = flags[name]
-        if other and not checkpoint_exists(other) and not vision.is_in(open_model(other, flags.rl_model_family)):
-            raise UserError(
-                f"{flags.given.get(name, name)} {other} lacks the policy's vision tower and connector, by which it "
-                "would see the images; name a model that has the same"
-            )
+        check_tower(flags, vision, flags.given.get(name, name), flags[name])
+
+
+def check_tower(flags: Flags, vision: VisionTower, label: str, other: str | None) -> None:
+    if other and not checkpoint_exists(other) and not vision.is_in(open_model(other, flags.rl_model_family)):
+        raise UserError(
+            f"{label} {other} lacks the policy's vision tower and connector, by which it would see the images; "
+            "name a model that has the same"
+        )

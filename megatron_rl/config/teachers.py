@@ -1,5 +1,6 @@
 """From `--rl-teacher-model`, `--rl-teacher-url` and the environments' `teacher` keys to a distillation's teachers."""
 
+import functools
 from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
@@ -71,6 +72,13 @@ def local_models(teachers: Teachers) -> dict[str | None, str]:
     return {env_id: model for env_id, (model, urls) in teachers.items() if model and not urls}
 
 
+def by_environment(teachers: Teachers, entries: Sequence[Entry]) -> dict[str, str | None]:
+    """The model that teaches each environment, or None where servers do."""
+    sampled = [entry.agent.env_id for entry in entries if not isinstance(entry.agent, SFTAgent)]
+    own = local_models(teachers)
+    return {env_id: own.get(env_id if env_id in teachers else None) for env_id in sampled if teachers}
+
+
 def resident_bytes(flags: Flags, start: Start, teachers: Teachers) -> float:
     """Of their weights, on the fullest GPU. Offloaded ones come to it one at a time, and only beside forward passes."""
     sizes = [
@@ -104,6 +112,10 @@ def place_teachers(flags: Flags, start: Start, settings: Settings, teachers: Tea
             sources.append(RemoteSource(urls, model, flags.inference_max_seq_length, flags.rl_vllm_timeout, False))
         else:
             assert model is not None
+            if start.vision is not None:
+                start.vision.once_in_use(
+                    functools.partial(models.check_tower, flags, start.vision, "the teacher", model)
+                )
             sources.append(LocalSource(models.resolve_teacher(flags, start, model), flags.rl_offload_teacher))
     numbers = {env_id: distinct.index(named) for env_id, named in teachers.items()}
     return TeacherSources(sources, {key: n for key, n in numbers.items() if key is not None}, numbers.get(None))

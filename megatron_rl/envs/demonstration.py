@@ -20,7 +20,8 @@ _ASKING = {"role": "user", "content": "?"}
 
 def is_trained(messages: Messages, place: int) -> bool:
     """A greeting that opens the conversation answers nothing. `weight: 0` is OpenAI's way to leave a turn out."""
-    return place > 0 and messages[place]["role"] == "assistant" and messages[place].get("weight", 1) != 0
+    is_an_answer = messages[place]["role"] == "assistant" and any(m["role"] != "system" for m in messages[:place])
+    return is_an_answer and messages[place].get("weight", 1) != 0
 
 
 def _with_reasoning_apart(message: Message) -> Message:

@@ -110,6 +110,8 @@ class SFTAgent(DatasetAgent):
 
     def content(self, row: Row, layout: Layout) -> Messages:
         messages = _turns(row, layout, layout.prompt, "user")
+        if isinstance(system := row.get("system"), str) and system.strip() and messages[0]["role"] != "system":
+            messages.insert(0, {"role": "system", "content": system})  # ShareGPT keeps it in a column
         if layout.answer is not None:
             # Only the completion is trained on, also if the prompt has turns of the assistant's.
             messages = [each | {"weight": 0} if each["role"] == "assistant" else each for each in messages]
@@ -117,6 +119,10 @@ class SFTAgent(DatasetAgent):
         for number, message in enumerate(messages, 1):
             if message["role"] not in _ROLES:
                 raise UserError(f"message {number} has the role {message['role']!r:.40}; use {', '.join(_ROLES[:4])}")
+            if "function_call" in message:
+                raise UserError(
+                    f"message {number} has a function_call, which no template shows; write it as tool_calls"
+                )
             if message.get("weight", 1) not in (0, 1):
                 raise UserError(f"message {number} has the weight {message['weight']!r:.20}; give 0 or 1")
         trained = [place for place in range(len(messages)) if is_trained(messages, place)]
@@ -145,7 +151,10 @@ class SFTAgent(DatasetAgent):
                 f"{self.env_id}: the chat template ends a turn with {tokenizer.decode([end], special=True)}, at which "
                 "the model does not stop; it is a stop token in this run and its exports"
             )
-        return super()._split(table, rows, balances)
+        split = super()._split(table, rows, balances)
+        if "input" in split.columns and ("input",) not in split.fields:
+            self.context.warn(f"{table.name}: the column 'input' is not shown to the model; join it to the prompt")
+        return split
 
 
 def _turns(row: Row, layout: Layout, column: Field | None, role: str) -> Messages:
@@ -155,6 +164,8 @@ def _turns(row: Row, layout: Layout, column: Field | None, role: str) -> Message
         raise UserError(f"its {label(column)!r} is empty; fill it in, or set skip_broken_rows")
     if (messages := _messages(row, column)) is not None and column:
         row, column = {label(column): [_from_sharegpt(each) for each in messages]}, (label(column),)
+    elif role == "assistant" and isinstance(cell, str):
+        return normalised([{"role": role, "content": cell}])
     content = dataclasses.replace(layout, prompt=column).content(row)
     return normalised([{"role": role, "content": content}] if isinstance(content, str) else content)
 
@@ -163,9 +174,15 @@ def _messages(row: Row, column: Field | None) -> list[dict[str, object]] | None:
     """None if the cell holds anything else, such as a completion that is a JSON list."""
     cell = value_at(row, column)
     cell = structure(cell) if isinstance(cell, str) and cell.lstrip().startswith("[") else cell
-    if isinstance(cell, list) and cell and all(isinstance(m, dict) and m.keys() & {"role", "from"} for m in cell):
+    if isinstance(cell, list) and cell and all(map(_looks_like_a_message, cell)):
         return cell
     return None
+
+
+def _looks_like_a_message(item: object) -> bool:
+    if not isinstance(item, dict):
+        return False
+    return item.keys() >= {"from", "value"} or ("role" in item and bool(item.keys() & {"content", "tool_calls"}))
 
 
 def _from_sharegpt(message: dict[str, object]) -> dict[str, object]:

@@ -93,7 +93,7 @@ class Progress:
 def is_an_update(metrics: Metrics) -> bool:
     """The norm is 0 when it is not measured, as without clipping."""
     has_signal = not _is_constant(metrics) or bool(metrics.get("grad_norm"))
-    return bool(metrics.get("rl/kept_share")) and has_signal
+    return "sft/loss" in metrics or (bool(metrics.get("rl/kept_share")) and has_signal)
 
 
 def _is_constant(metrics: Metrics) -> bool:

@@ -296,6 +296,8 @@ class Worker:
 
     def _watch_progress(self) -> Progress:
         folder, schedule, limit = self._settings.output_dir, self._settings.schedule, self._settings.max_empty_batches
+        if limit is None and self._beside and self._beside.trains:  # conversations carry a run until rewards come
+            limit = 0
         earlier = any(self._ranks.gather(self._ranks.rank == 0 and has_updated(folder / "metrics.jsonl")))
         return Progress(schedule.prompts, schedule.group_size, limit, folder, self._console, earlier)
 
