@@ -1,19 +1,17 @@
 """From `--rl-teacher-model`, `--rl-teacher-url` and the environments' `teacher` keys to a distillation's teachers."""
 
 import functools
-from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from megatron.training.checkpointing import checkpoint_exists
 
 from megatron_rl.algorithms import Algorithm
-from megatron_rl.config import footprint, models
+from megatron_rl.config import datasets, footprint, models
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.config.vllm import server_urls
 from megatron_rl.device.machine import has_gpu
-from megatron_rl.envs import SFTAgent
 from megatron_rl.envs.mix import Entry
 from megatron_rl.errors import UserError
 from megatron_rl.models.huggingface import open_model
@@ -35,17 +33,17 @@ type Teachers = dict[str | None, Named]
 """By environment. None stands for every other."""
 
 
-def name_teachers(flags: Flags, algorithm: Algorithm, entries: Sequence[Entry]) -> Teachers:
+def name_teachers(flags: Flags, algorithm: Algorithm, entries: list[Entry]) -> Teachers:
     own_flags = ["rl_teacher_url", "rl_offload_teacher"]
     if algorithm.learns_from != "teacher":
-        if name := next(filter(flags.changed, own_flags), None):
+        if name := flags.first_changed(own_flags):
             raise UserError(f"{flags.given[name]} does not go with --rl-algorithm {flags.rl_algorithm}; remove one")
         return {}
     if flags.rl_rollout_only:
         flags.no_effect(own_flags, "with --rl-rollout-only")
         return {}
     default = Named(flags.rl_teacher_model, server_urls(flags.rl_teacher_url or (), "--rl-teacher-url"))
-    sampled = [entry for entry in entries if not isinstance(entry.agent, SFTAgent)]
+    sampled = datasets.sampled(entries)
     teachers: Teachers = {entry.agent.env_id: _of_entry(flags, entry) for entry in sampled if entry.teacher}
     lacking = [entry.agent.env_id for entry in sampled if not entry.teacher]
     if any(default) and (lacking or flags.rl_replay_rollouts):
@@ -72,9 +70,9 @@ def local_models(teachers: Teachers) -> dict[str | None, str]:
     return {env_id: model for env_id, (model, urls) in teachers.items() if model and not urls}
 
 
-def by_environment(teachers: Teachers, entries: Sequence[Entry]) -> dict[str, str | None]:
+def by_environment(teachers: Teachers, entries: list[Entry]) -> dict[str, str | None]:
     """The model that teaches each environment, or None where servers do."""
-    sampled = [entry.agent.env_id for entry in entries if not isinstance(entry.agent, SFTAgent)]
+    sampled = [entry.agent.env_id for entry in datasets.sampled(entries)]
     own = local_models(teachers)
     return {env_id: own.get(env_id if env_id in teachers else None) for env_id in sampled if teachers}
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from megatron_rl.device import backend
 from megatron_rl.models.head import LogProbHead
-from megatron_rl.models.logprobs import _gradient_buffer, _logit_tiles, tiled_gradients
+from megatron_rl.models.logprobs import gradient_buffer, logit_tiles, own_tokens, tiled_gradients
 from megatron_rl.packing.bins import Bin
 
 
@@ -58,9 +58,8 @@ def target_divergence(
     group: dist.ProcessGroup | None = None,
 ) -> Tensor:
     """[3, targets]. `teacher` is its hidden states, and the same rows of its output layer as `weight` has."""
-    first = 0 if group is None else group.rank() * len(weight)
-    real_rows = min(max(vocab_size - first, 0), len(weight))
-    return _Divergence.apply(hidden, weight, targets - first, *teacher, real_rows, temperature, group)
+    own = own_tokens(weight, vocab_size, group)
+    return _Divergence.apply(hidden, weight, targets - own.start, *teacher, len(own), temperature, group)
 
 
 def _merged(parts: list[Tensor]) -> Tensor:
@@ -88,7 +87,7 @@ class _Divergence(torch.autograd.Function):
     ) -> Tensor:
         kernels, parts = backend.of(hidden), [hidden.new_zeros(5, len(hidden), dtype=torch.float64)]
         parts[0][1:3] = -torch.inf
-        for rows, logits, columns in _logit_tiles(hidden, weight, targets, real_rows):
+        for rows, logits, columns in logit_tiles(hidden, weight, targets, real_rows):
             theirs = kernels.matmul(their_hidden, their_weight[rows].T)
             statistics = kernels.pair_statistics(logits, theirs, columns, temperature).double()
             chosen, top, total, moment, gap, their_top, their_total = statistics
@@ -101,7 +100,7 @@ class _Divergence(torch.autograd.Function):
             merged = _merged(parts)
         chosen, lse, their_lse, mean, gap = merged
         ctx.save_for_backward(hidden, weight, targets, their_hidden, their_weight, lse, mean, gap)
-        ctx.buffer, ctx.real_rows, ctx.temperature = _gradient_buffer(weight), real_rows, temperature
+        ctx.buffer, ctx.real_rows, ctx.temperature = gradient_buffer(weight), real_rows, temperature
         return torch.stack([chosen - lse, lse - mean, gap - lse + their_lse]).float()
 
     @staticmethod

@@ -23,12 +23,27 @@ def target_logprobs(
     with_entropy: bool = False,
 ) -> Tensor:
     """log softmax(hidden·Wᵀ / temperature)[target], where `weight` is this rank's rows of W."""
+    own = own_tokens(weight, vocab_size, group)
+    return _TargetLogProbs.apply(hidden, weight, targets - own.start, len(own), temperature, group, with_entropy)
+
+
+def own_tokens(weight: Tensor, vocab_size: int, group: dist.ProcessGroup | None) -> range:
+    """The ids that this rank's rows of the output layer stand for. Any further rows are padding."""
     first = 0 if group is None else group.rank() * len(weight)
-    real_rows = min(max(vocab_size - first, 0), len(weight))
-    return _TargetLogProbs.apply(hidden, weight, targets - first, real_rows, temperature, group, with_entropy)
+    return range(first, max(first, min(vocab_size, first + len(weight))))
 
 
-def _gradient_buffer(weight: Tensor) -> Tensor | None:
+def gradient_terms(grad: Tensor, lse: Tensor, mean: Tensor, temperature: float, with_entropy: bool) -> Tensor:
+    """The `terms` of `Backend.logit_gradient`, from the gradient of the log-probs, and of the entropies if any."""
+    grad = grad / temperature
+    grad, grad_entropy = grad if with_entropy else (grad, torch.zeros_like(grad))
+    shift = lse.float()
+    rounding = (shift - lse).exp().float()  # what making `lse` a float32 left out
+    # ∂ℓ/∂z = one-hot − softmax, and ∂H/∂z = −softmax·(z − mean)
+    return torch.stack([grad, shift, -grad * rounding, mean.float(), -grad_entropy * rounding])
+
+
+def gradient_buffer(weight: Tensor) -> Tensor | None:
     """Megatron's sum of this weight's gradients, if a matmul can add straight to it.
 
     Megatron still adds what autograd brings, such as a tied embedding's part, as `grad_added_to_main_grad` stays unset.
@@ -39,7 +54,7 @@ def _gradient_buffer(weight: Tensor) -> Tensor | None:
     return buffer if buffer.dtype in (torch.float32, weight.dtype) else None
 
 
-def _logit_tiles(
+def logit_tiles(
     hidden: Tensor, weight: Tensor, targets: Tensor, real_rows: int
 ) -> Iterator[tuple[slice, Tensor, Tensor]]:
     """(vocabulary rows, their logits before the temperature, each target's column, which may lie outside)."""
@@ -50,7 +65,7 @@ def _logit_tiles(
         yield slice(start, stop), kernels.matmul(hidden, weight[start:stop].T), targets - start
 
 
-def _no_gradient(weight: Tensor) -> Tensor:
+def no_gradient(weight: Tensor) -> Tensor:
     """Zeros that take no memory. Megatron starts a bucket's reduction only when each weight has had a gradient."""
     indices, values = weight.new_empty(1, 0, dtype=torch.long), weight.new_empty(0, *weight.shape[1:])
     return torch.sparse_coo_tensor(indices, values, weight.shape, check_invariants=False)
@@ -76,7 +91,7 @@ class _TargetLogProbs(torch.autograd.Function):
         lse = torch.full_like(chosen, -torch.inf, dtype=torch.float64)
         mean = torch.zeros_like(lse)  # of the logits under the softmax; the entropy is lse − mean
         kernels = backend.of(hidden)
-        for _rows, logits, columns in _logit_tiles(hidden, weight, targets, real_rows):
+        for _rows, logits, columns in logit_tiles(hidden, weight, targets, real_rows):
             tile_chosen, top, total, moment = kernels.logit_statistics(logits, columns, temperature, with_entropy)
             chosen += tile_chosen
             total = total.double()
@@ -90,19 +105,14 @@ class _TargetLogProbs(torch.autograd.Function):
             chosens, lses, means = torch.stack(parts, dim=1)
             chosen, lse, mean = chosens.sum(dim=0), lses.logsumexp(dim=0), (lses.softmax(dim=0) * means).sum(dim=0)
         ctx.save_for_backward(hidden, weight, targets, lse, mean)
-        ctx.buffer = _gradient_buffer(weight)
+        ctx.buffer = gradient_buffer(weight)
         ctx.real_rows, ctx.temperature, ctx.with_entropy = real_rows, temperature, with_entropy
         return (torch.stack([chosen - lse, lse - mean]) if with_entropy else chosen - lse).float()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, targets, lse, mean = ctx.saved_tensors
-        grad = grad / ctx.temperature
-        grad, grad_entropy = grad if ctx.with_entropy else (grad, torch.zeros_like(grad))
-        shift = lse.float()
-        rounding = (shift - lse).exp().float()  # what making `lse` a float32 left out
-        # ∂ℓ/∂z = one-hot − softmax, and ∂H/∂z = −softmax·(z − mean)
-        terms = torch.stack([grad, shift, -grad * rounding, mean.float(), -grad_entropy * rounding])
+        terms = gradient_terms(grad, lse, mean, ctx.temperature, ctx.with_entropy)
         kernels = backend.of(hidden)
 
         def of_tile(rows: slice, logits: Tensor, columns: Tensor) -> Tensor:
@@ -125,11 +135,11 @@ def tiled_gradients(
     if grad_weight is not None:
         grad_weight[real_rows:] = 0
     kernels = backend.of(hidden)
-    for rows, logits, columns in _logit_tiles(hidden, weight, targets, real_rows):
+    for rows, logits, columns in logit_tiles(hidden, weight, targets, real_rows):
         grad_logits = of_tile(rows, logits, columns)
         kernels.add_matmul(grad_hidden, grad_logits, weight[rows])
         if buffer is not None:
             kernels.add_matmul(buffer[rows], grad_logits.T, hidden)
         elif grad_weight is not None:
             torch.mm(grad_logits.T, hidden, out=grad_weight[rows])
-    return grad_hidden.to(hidden.dtype), grad_weight if buffer is None else _no_gradient(weight)
+    return grad_hidden.to(hidden.dtype), grad_weight if buffer is None else no_gradient(weight)

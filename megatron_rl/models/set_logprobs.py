@@ -10,7 +10,7 @@ from torch import Tensor
 
 from megatron_rl.device import backend
 from megatron_rl.device.machine import upload
-from megatron_rl.models.logprobs import _gradient_buffer, _no_gradient, target_logprobs
+from megatron_rl.models.logprobs import gradient_buffer, gradient_terms, no_gradient, own_tokens, target_logprobs
 from megatron_rl.packing.sampling_sets import BLOCK, Block, SamplingSets
 
 _OUTSIDE = -1e15
@@ -28,8 +28,7 @@ def logprobs_within_sets(
     with_entropy: bool = False,
 ) -> Tensor:
     """As `target_logprobs`, with each softmax over the target's set, if it has one."""
-    first = 0 if group is None else group.rank() * len(weight)
-    own = range(first, max(first, min(vocab_size, first + len(weight))))
+    own = own_tokens(weight, vocab_size, group)
     blocks = [_OwnBlock.of(block, own, targets) for block in sets.blocks]
     values = _SetLogProbs.apply(hidden, weight, blocks, temperature, group, with_entropy)
     if len(sets.without_set):
@@ -132,18 +131,14 @@ class _SetLogProbs(torch.autograd.Function):
             statistics.index_copy_(1, in_a_block, _merged(torch.stack(parts, dim=1)))
         chosen, lse, mean = statistics
         ctx.save_for_backward(hidden, weight, lse, mean)
-        ctx.blocks, ctx.buffer = blocks, _gradient_buffer(weight)
+        ctx.blocks, ctx.buffer = blocks, gradient_buffer(weight)
         ctx.temperature, ctx.with_entropy = temperature, with_entropy
         return (torch.stack([chosen - lse, lse - mean]) if with_entropy else chosen - lse).float()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         hidden, weight, lse, mean = ctx.saved_tensors
-        grad = grad / ctx.temperature
-        grad, grad_entropy = grad if ctx.with_entropy else (grad, torch.zeros_like(grad))
-        shift = lse.float()
-        rounding = (shift - lse).exp().float()
-        terms = torch.stack([grad, shift, -grad * rounding, mean.float(), -grad_entropy * rounding])
+        terms = gradient_terms(grad, lse, mean, ctx.temperature, ctx.with_entropy)
         kernels, grad_hidden = backend.of(hidden), torch.zeros_like(hidden)
         total = torch.zeros_like(weight) if weight.requires_grad and ctx.buffer is None else ctx.buffer
         for block in ctx.blocks:
@@ -157,4 +152,4 @@ class _SetLogProbs(torch.autograd.Function):
                 if total is not None:  # no id comes twice, so the sum does not depend on the order of threads
                     total.index_add_(0, tile.ids, kernels.matmul(grad_logits.T, own)[: len(tile.ids)].to(total.dtype))
             grad_hidden.index_copy_(0, block.rows, of_own.to(hidden.dtype))
-        return grad_hidden, total if ctx.buffer is None else _no_gradient(weight), None, None, None, None
+        return grad_hidden, total if ctx.buffer is None else no_gradient(weight), None, None, None, None
