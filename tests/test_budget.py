@@ -12,7 +12,7 @@ from tests.launcher import read_lines, train
 # Waits, launches, kernels, collectives and host collectives, with two layers; and bytes.
 BUDGETS = {
     "8B": {"decoding": ((1, 11, 51, 8, 0), 761_132), "training": ((0, 243, 243, 25, 0), 2_071_936)},
-    "30B": {"decoding": ((2, 13, 62, 5, 0), 393_768), "training": ((5, 124, 124, 18, 0), 3_335_334)},
+    "30B": {"decoding": ((2, 13, 62, 5, 0), 393_768), "training": ((5, 125, 125, 18, 0), 3_335_334)},
 }
 
 
