@@ -37,8 +37,8 @@ def node(path, gpu_gb, host_gb):
     from megatron_rl.device import machine
 
     def noting(resolve):
-        def resolving(flags, inference_args, tokenizer, start, settings, memory):
-            envs = resolve(flags, inference_args, tokenizer, start, settings, memory)
+        def resolving(flags, inference_args, tokenizer, start, settings, memory, *data):
+            envs = resolve(flags, inference_args, tokenizer, start, settings, memory, *data)
             chosen = dict(flags.values) | vars(memory) | {"refit": envs.layout and envs.layout.refit_method}
             chosen |= {"graphs": bool(settings.graphs), "parameters": sum(footprint._parameters(flags))}
             chosen |= {"verifies": envs.layout and envs.layout.verifies}
