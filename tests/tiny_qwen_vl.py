@@ -134,5 +134,6 @@ class Server(StandIn):
         self.starting = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=torch.float32)
         self.forget()
 
-    def _complete(self, body, seen=None):
-        return super()._complete(body, seen and seen | {"mm_token_type_ids": (seen["input_ids"] == PAD).int()})
+    def _complete(self, body, seen=None, with_masks=False):
+        seen = seen and seen | {"mm_token_type_ids": (seen["input_ids"] == PAD).int()}
+        return super()._complete(body, seen, with_masks)
