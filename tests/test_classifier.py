@@ -342,6 +342,16 @@ def test_a_run_trains_on_its_scores(tmp_path, out, model, folder):
     assert run.steps[0]["grad_norm"] > 0 and "env/toy/rewards/classifier" in run.steps[0] and not run.err
 
 
+def test_a_transformers_model_is_sound_in_the_trainers_own_process(tmp_path, out, model, folder):
+    """Where an agent would load one. On a CPU, some of torch's functions are wrapped there."""
+    flags = "--grpo-prompts-per-step 2 --rl-max-new-tokens 6 --eval-iters 0 --lr 1e-3 --train-iters 1"
+    run = train(
+        out, "--hf-model", model, flags, "--langrl-env-config", environment(tmp_path, folder), before=without_a_process
+    )
+    sequences = [ids_of(chat(r["prompt"], r["response"])) for r in run.rollouts(1)]
+    assert [r["reward"] for r in run.rollouts(1)] == directly(folder, sequences)
+
+
 def test_score(tmp_path, folder):
     env, rows = environment(tmp_path, folder), [{"prompt": "2+2?", "completion": text} for text in TEXTS]
     said = command(

@@ -27,6 +27,10 @@ _FACTORIES = (
 
 
 def adapt_torch() -> None:
+    # `with torch.device(...)` lists the factories that it steers when it is first used, and must list torch's own. If
+    # it steered none, a model that an agent loads with transformers would be left with uninitialised RoPE buffers.
+    with torch.device("meta"):
+        torch.empty(0)
     # Wrapping these few functions costs less than a TorchFunctionMode, which taxes every operator.
     for name in _FACTORIES:
         wrap(f"torch:{name}", _with_host_device)
