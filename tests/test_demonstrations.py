@@ -122,6 +122,11 @@ FIRST, SECOND = ("<s>u:1</s><s>a:", "2</s>"), ("<s>u:1</s><s>a:2</s><s>u:3</s><s
         ({"question": "1", "answer": "2"}, {"completion_column": "answer"}, [FIRST]),
         ({"prompt": "1+", "completion": " 2"}, {"raw_prompts": True}, [("1+", " 2</s>")]),
         ({"prompt": "1", "completion": "2"}, {"system_prompt": "x"}, [(f"<s>s:x</s>{FIRST[0]}", "2</s>")]),
+        (
+            {"messages": TWO_TURNS},
+            {"instruction": "x"},
+            [(prompt.replace("u:1", "u:1<unk><unk>x"), said) for prompt, said in (FIRST, SECOND)],
+        ),
     ],
 )
 def test_layouts_of_rows(read, row, keys, calls):

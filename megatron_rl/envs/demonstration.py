@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from megatron_rl.calls import Call, rollout_of
 from megatron_rl.envs.conversation import Message
 from megatron_rl.envs.prompting import Prompting, render_chat
+from megatron_rl.envs.spellings import GuardedChat
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.reasoning import split_reasoning
 from megatron_rl.rollout import Image, Messages, Rollout
@@ -22,6 +23,11 @@ def is_trained(messages: Messages, place: int) -> bool:
     """A greeting that opens the conversation answers nothing. `weight: 0` is OpenAI's way to leave a turn out."""
     is_an_answer = messages[place]["role"] == "assistant" and any(m["role"] != "system" for m in messages[:place])
     return is_an_answer and messages[place].get("weight", 1) != 0
+
+
+def first_trained(messages: Messages) -> int:
+    """The messages before this place are the prompt."""
+    return next(place for place in range(len(messages)) if is_trained(messages, place))
 
 
 def _with_reasoning_apart(message: Message) -> Message:
@@ -75,8 +81,10 @@ class Demonstrator:
     def _chat(self, content: Messages, images: Sequence[Image]) -> list[Call]:
         prompting, calls, so_far = self._prompting, list[Call](), ""
         content = list(map(_with_reasoning_apart, content)) if prompting.is_harmony else content
-        guarded, spellings = prompting.set_aside(prompting.messages(content), keeps_images=bool(images))
-        messages = prompting.in_own_marks(guarded, images)
+        first = first_trained(content)  # the instruction ends the prompt, as in an episode
+        chat = [*prompting.messages(content[:first]), *content[first:]]
+        guarded = GuardedChat(self._tokenizer, chat, keeps_images=bool(images))
+        messages = prompting.in_own_marks(guarded.messages, images)
         assert not isinstance(messages, str)
         for place in range(len(messages)):
             if not is_trained(messages, place):
@@ -85,11 +93,11 @@ class Demonstrator:
             if prompting.cannot_fit(prompt + said, prompting.max_length):
                 return []
             if calls and prompt.startswith(so_far):  # only what is new is tokenised
-                between = prompting.encode_guarded_piece(prompt[len(so_far) :], spellings)
+                between = guarded.encode_piece(prompt[len(so_far) :])
                 tokens = calls[-1].prompt_tokens + calls[-1].response_tokens + between
             else:
-                tokens = prompting.encode_guarded(prompt, spellings, images)
-            calls.append(Call(tokens, prompting.encode_guarded_piece(said, spellings)))
+                tokens = prompting.with_images(guarded.encode(prompt), images)
+            calls.append(Call(tokens, guarded.encode_piece(said)))
             if len(tokens) + len(calls[-1].response_tokens) > prompting.max_length:
                 return []
             so_far = prompt + said

@@ -6,19 +6,18 @@ import functools
 import itertools
 import json
 import re
-import uuid
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 from megatron_rl.envs.harmony import CALL, END, RETURN, TURN_START, Harmony
 from megatron_rl.envs.images import MARK, Vision, in_own_marks, refuse_video, required
+from megatron_rl.envs.spellings import FENCE, GuardedChat
 from megatron_rl.errors import UserError
 from megatron_rl.rewards.reasoning import before_reasoning, opening_tag, unfinished_reasoning, without_reasoning
 from megatron_rl.rollout import Image, Messages
 
 _SLOT = "QXZ-SLOT-ZXQ"
-_SPELLED = uuid.uuid4().hex  # stands around a special token's number while a template runs, and is in no user's text
 _MOST_CHARACTERS_A_TOKEN = 100
 _CHUNK_CHARACTERS, _TOKENS_LOST_AT_A_CUT = 2**15, 16
 _SHORTEST_TURN_MARK = 7  # "[/INST]"; a shorter one, such as "A:", may well be part of a question
@@ -199,69 +198,43 @@ class Prompting:
             return None
         if not (tokens := self.tokenizer.encode(text, rendered=self.is_chat)):
             raise UserError("the prompt has no tokens; fill it in or remove the row")
-        if self.tokenizer.vision is not None:
-            tokens = _with_images(tokens, images, self.tokenizer.vision)
+        tokens = self.with_images(tokens, images)
         return Encoded(tokens, opening) if len(tokens) < self.max_length else None
 
     def encode_chat(self, messages: Messages, images: Sequence[Image] = ()) -> Encoded | None:
         """Like `encode`, for a chat with tools' and the model's words in it. What spells a special token stays text."""
-        guarded, spellings = self.set_aside(messages, keeps_images=bool(images))
-        if not spellings:
+        assert self.tokenizer is not None
+        guarded = GuardedChat(self.tokenizer, messages, keeps_images=bool(images))
+        if not guarded.spellings:
             return self.encode(messages, images)
-        text, opening = self.render(self.in_own_marks(guarded, images))
+        text, opening = self.render(self.in_own_marks(guarded.messages, images))
         if self.cannot_fit(text, self.max_length):
             return None
-        tokens = self.encode_guarded(text, spellings, images)
-        opening = re.sub(rf"{_SPELLED}(\d+){_SPELLED}", lambda found: spellings[int(found[1])], opening)
-        return Encoded(tokens, opening) if len(tokens) < self.max_length else None
+        tokens = self.with_images(guarded.encode(text), images)
+        return Encoded(tokens, guarded.restored(opening)) if len(tokens) < self.max_length else None
 
-    def encode_guarded(self, text: str, spellings: list[str], images: Sequence[Image] = ()) -> list[int]:
-        """A chat that was rendered from the messages that `set_aside` gave."""
-        assert self.tokenizer is not None
-        first, *rest = text.split(_SPELLED)
-        tokens = self.tokenizer.encode(first, rendered=True) + self._put_back(rest, spellings)
-        return tokens if self.tokenizer.vision is None else _with_images(tokens, images, self.tokenizer.vision)
-
-    def encode_guarded_piece(self, text: str, spellings: list[str]) -> list[int]:
-        """A part of such a chat that does not begin it."""
-        assert self.tokenizer is not None
-        first, *rest = text.split(_SPELLED)
-        return self.tokenizer.encode_piece(first, special=True) + self._put_back(rest, spellings)
+    def with_images(self, tokens: list[int], images: Sequence[Image]) -> list[int]:
+        """Each image's tokens in place of its placeholder."""
+        if self.tokenizer is None or (vision := self.tokenizer.vision) is None:
+            return tokens
+        refuse_video(tokens, vision)
+        placeholder = vision.placeholder
+        if (marks := tokens.count(placeholder)) != len(images):
+            raise UserError(
+                f"the prompt marks {marks} images once it is rendered, and there are {len(images)}; "
+                f"give one for each {MARK}, and a chat template that keeps them"
+            )
+        rest = iter(images)
+        return [each for token in tokens for each in (next(rest).tokens if token == placeholder else (token,))]
 
     def in_own_marks(self, content: str | Messages, images: Sequence[Image]) -> str | Messages:
         vision = self.tokenizer.vision if images and self.tokenizer else None
         return in_own_marks(content, len(images), vision.mark) if vision else content
 
-    def set_aside(self, messages: Messages, keeps_images: bool = False) -> tuple[Messages, list[str]]:
-        """(The messages, with a number in place of each text that spells a special token; those texts)."""
-        assert self.tokenizer is not None
-        tokenizer, spellings = self.tokenizer, list[str]()
-
-        def numbered(found: re.Match[str]) -> str:
-            if keeps_images and found[0] == MARK:
-                return MARK
-            spellings.append(found[0])
-            return f"{_SPELLED}{len(spellings) - 1}{_SPELLED}"
-
-        guarded = [
-            _in_all_text(message, tokenizer.special_spellings(with_tags=message["role"] != "assistant"), numbered)
-            for message in messages
-        ]
-        return guarded, spellings
-
-    def _put_back(self, pieces: list[str], spellings: list[str]) -> list[int]:
-        """`pieces` are, in turn, the number of a spelling and the rendered text after it."""
-        assert self.tokenizer is not None
-        tokens = []
-        for number, after in zip(pieces[::2], pieces[1::2], strict=True):
-            tokens += self.tokenizer.encode_piece(spellings[int(number)], special=False)
-            tokens += self.tokenizer.encode_piece(after, special=True)
-        return tokens
-
     def cannot_fit(self, text: str, room: int) -> bool:
         """True only for text of more than `room` tokens. The work is bounded by the room, and not by the text."""
         assert self.tokenizer is not None
-        text = text.replace(_SPELLED, "")
+        text = text.replace(FENCE, "")
         if len(text) > _MOST_CHARACTERS_A_TOKEN * max(room, 0):
             return True
         if len(text) <= max(room, _CHUNK_CHARACTERS):
@@ -306,13 +279,13 @@ class Prompting:
         """The template names a result after the call before it, and writes it as a JSON string."""
         assert self.tokenizer is not None and self.tokenizer.harmony is not None
         harmony, turn = self.tokenizer.harmony, dict[str, Any](role="assistant", content=_SLOT)
-        guarded, spellings = self.set_aside(replies)
+        guarded = GuardedChat(self.tokenizer, replies)
         if replies[0]["role"] == "tool":
-            name = harmony.called(so_far) or guarded[0].get("name") or "unknown"  # a garbled call may name none
+            name = harmony.called(so_far) or guarded.messages[0].get("name") or "unknown"  # for a garbled call
             turn |= {"content": "", "tool_calls": [{"function": {"name": name, "arguments": _SLOT}}]}
         self._frame([*history, turn], replies)  # refuses a role that the template leaves out
-        after = self._render([*history, turn, *guarded]).partition(_SLOT)[2].removeprefix('"')
-        tokens = self.encode_guarded_piece(after, spellings)
+        after = self._render([*history, turn, *guarded.messages]).partition(_SLOT)[2].removeprefix('"')
+        tokens = guarded.encode_piece(after)
         ends = {harmony.ids[mark] for mark in (END, RETURN, CALL)}
         return tokens[1:] if so_far[-1] in ends and tokens[0] in ends else tokens
 
@@ -385,23 +358,3 @@ def _with_arguments_as_text(message: dict[str, Any]) -> dict[str, Any]:
         return call | {"function": call["function"] | {"arguments": text}}
 
     return message | {"tool_calls": list(map(as_text, message["tool_calls"]))} if message.get("tool_calls") else message
-
-
-def _in_all_text(value: Any, pattern: re.Pattern[str], replace: Callable[[re.Match[str]], str]) -> Any:
-    if isinstance(value, dict):
-        return dict(_in_all_text([*map(list, value.items())], pattern, replace))
-    if isinstance(value, list):
-        return [_in_all_text(each, pattern, replace) for each in value]
-    return pattern.sub(replace, value) if isinstance(value, str) else value
-
-
-def _with_images(tokens: list[int], images: Sequence[Image], vision: Vision) -> list[int]:
-    refuse_video(tokens, vision)
-    placeholder = vision.placeholder
-    if (marks := tokens.count(placeholder)) != len(images):
-        raise UserError(
-            f"the prompt marks {marks} images once it is rendered, and there are {len(images)}; "
-            f"give one for each {MARK}, and a chat template that keeps them"
-        )
-    rest = iter(images)
-    return [each for token in tokens for each in (next(rest).tokens if token == placeholder else (token,))]

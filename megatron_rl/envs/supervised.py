@@ -9,7 +9,7 @@ from megatron_rl.calls import TokenTree
 from megatron_rl.envs.agent import Context
 from megatron_rl.envs.conversation import normalised
 from megatron_rl.envs.dataset import DatasetAgent
-from megatron_rl.envs.demonstration import Demonstrator, is_trained
+from megatron_rl.envs.demonstration import Demonstrator, first_trained, is_trained
 from megatron_rl.envs.layouts import Field, Layout, as_text, find_field, label, require_field, structure, value_at
 from megatron_rl.envs.split import Split
 from megatron_rl.envs.tables import Table
@@ -50,7 +50,7 @@ class _Conversations(Split):
             rollout, self.refused[prompt.row] = None, str(error)
         if rollout is None:
             return None
-        first = next(place for place in range(len(prompt.content)) if is_trained(prompt.content, place))
+        first = first_trained(prompt.content)
         rollout.env_id, rollout.row, rollout.prompt = prompt.env_id, prompt.row, prompt.content[:first]
         rollout.response = prompt.content[-1]["content"]
         rollout.turns = prompt.content[first:] if first < len(prompt.content) - 1 else None
