@@ -13,9 +13,10 @@ from megatron_rl.device.cpu import backend
 from megatron_rl.models.divergence import target_divergence
 from tests import oracle, tiny
 from tests.disturb import at
-from tests.launcher import read_lines, train
-from tests.test_layouts import CP2, INVERTIBLE_ADAM, OVERLAP, SP, VIRTUAL, gradients
-from tests.test_mistakes import refused
+from tests.launcher import command, read_lines, train, write_lines
+from tests.test_experts import by_expert
+from tests.test_layouts import CP2, EP2, INVERTIBLE_ADAM, OVERLAP, SP, TP2, VIRTUAL, gradients
+from tests.test_mistakes import assert_refused, refused
 from tests.test_resume import assert_bit_equal
 from tests.test_sft import gradient_of
 
@@ -152,6 +153,22 @@ def test_each_environment_has_its_teacher(
     )
 
 
+@pytest.mark.parametrize("has_experts", ["the policy", "the teacher"])
+def test_only_one_of_the_two_has_experts(out, model, moe_model, two_teachers, has_experts):
+    folder, rollouts = two_teachers
+    of_experts = f"{EP2} --recompute-granularity selective --recompute-modules moe --moe-aux-loss-coeff 0"
+    own, theirs, layout = (moe_model, model, of_experts) if has_experts == "the policy" else (model, moe_model, TP2)
+    # Large enough to be read from the update of a float32 weight near 1.
+    weights = "--rl-distill-loss full --rl-distill-weight 10 --rl-distill-reward-weight 0"
+    flags = DISTILL, weights, "--train-iters 1", INVERTIBLE_ADAM, layout
+    run = train(out, "--hf-model", own, "--rl-teacher-model", theirs, "--rl-replay-rollouts", folder, *flags, ranks=2)
+    policy, teacher = oracle.load(own), oracle.load(theirs)
+    calls = [call for rollout in rollouts for call in rollout.get("calls", [rollout])]
+    loss, _ = means(pair for call in calls for pair in losses("full", policy, teacher, call, weight=10))
+    loss.backward()
+    oracle.assert_same_tensors(gradients(run, own, 1), by_expert(policy))
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_a_teacher_equal_to_the_policy_gives_no_gradient(out, tmp_path, model, form):
     unscored = tiny.record(tmp_path / "unscored", [each | {"reward": None} for each in tiny.awkward_rollouts()])
@@ -195,6 +212,13 @@ def test_a_teacher_on_a_server(out, model, other_model, two_teachers, serve):
     calls = [call for rollout in rollouts for call in rollout.get("calls", [rollout])]
     loss, _ = means(pair for call in calls for pair in losses("sampled", policy, served, call))
     oracle.assert_same_tensors(gradients(run, model, 1), gradient_of(policy, loss))
+
+
+def test_score_reads_an_environment_that_names_its_teacher(out, tmp_path):
+    rows = write_lines(tmp_path / "rows.jsonl", [{"prompt": "?", "completion": "1a"}])
+    run = command(out, "score", environments(tmp_path, "any", rewards=["reward.py:digits"]), rows)
+    assert json.loads(run.out) == {"reward": pytest.approx(0.2)}
+    assert_refused(command(out, "score", environments(tmp_path, "any"), rows, check=False), "rewards is missing")
 
 
 URL = "--rl-teacher-url http://127.0.0.1:1"

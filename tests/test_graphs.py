@@ -66,6 +66,12 @@ def test_graphs_are_captured_once_and_follow_the_weights(out, cases, name):
     assert run.err.count("prompts are not shared") == name.startswith("training")
 
 
+def test_a_reference_without_fused_attention_reads_the_padded_bins(out, tmp_path, cases):
+    reference = tiny.make_model(tmp_path / "reference", "qwen3", seed=1, num_hidden_layers=1, head_dim=12)
+    flags, plain = cases("qwen3", f"--rl-reference-model {reference}")
+    assert_same_run(train(out, *flags, GRAPHS, "--rl-training-cuda-graphs", before=gpu_on_cpu.graphs), plain)
+
+
 def test_a_cache_that_moves_has_its_graphs_captured_again(out, cases):
     # Where an update cuts an unfinished response depends on the scheduling, so the plain run takes a GPU's.
     lagged = "--rl-partial-rollouts --rl-generation-lag 1 --inference-dynamic-batching-async-sched-mode async"

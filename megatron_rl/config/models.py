@@ -160,7 +160,15 @@ def resolve_teacher(flags: Flags, start: Start, name: str) -> ModelSource:
 def with_architecture(flags: Flags, start: Start, model: HuggingFaceModel) -> Flags:
     """The flags with this model's layers and sizes in place of the policy's."""
     of_the_policy = start.huggingface.flags if start.huggingface else {}
-    return flags.without(of_the_policy.keys() - model.flags.keys()).with_values(**model.flags)
+    own = flags.without(of_the_policy.keys() - model.flags.keys()).with_values(**model.flags)
+    if flags.num_experts and not own.num_experts:  # expert-parallel ranks are then plain replicas of it
+        own = own.without(name for name in own.defaults if name.startswith(("moe_", "expert_")))
+        own = own.with_values(recompute_modules=own.recompute_modules and [*filter(_is_dense, own.recompute_modules)])
+    return own
+
+
+def _is_dense(module: str) -> bool:
+    return module not in ("moe", "moe_act", "shared_experts")
 
 
 def _beside_the_policy(

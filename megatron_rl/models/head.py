@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from megatron.core import tensor_parallel
 from megatron.core.models.gpt import GPTModel
+from megatron.core.utils import get_model_config
 from torch import Tensor
 from torch.distributed import ProcessGroup
 
@@ -30,7 +31,8 @@ class Head:
         if bin.grid_positions is not None:  # each row then has angles of its own
             bin = dataclasses.replace(bin, positions=torch.arange(len(bin.tokens), device=bin.tokens.device))
         params: BinParams | FixedBinParams = BinParams(**packed, bin=bin)
-        if bin.layout.fixed_spans is not None:
+        # A teacher or a reference has no graphs, and may have layers that need the whole bin.
+        if bin.layout.fixed_spans is not None and get_model_config(model).cuda_graph_impl != "none":
             params = FixedBinParams(**packed, positions=bin.positions, starts=bin.layout.spans.query_starts)
         deepen_bins(model, bin.image_features)
         with (
