@@ -190,7 +190,7 @@ def test_resampling_gives_up_after_its_rounds(out, tmp_path, model):
     (tmp_path / "reward.py").write_text("def digits(completions):\n    return [1] * len(completions)\n")
     flags = LIVE, "--train-iters 2 --grpo-iterations 1 --grpo-filter-groups-with-same-reward --rl-filter-rounds 3"
     run = train(out, "--hf-model", model, "--langrl-env-config", env, *flags, ranks=2)
-    assert run.err.count("only 0 of 9 groups vary in reward; the step is skipped") == 2
+    assert run.err.count("only 0 of 9 groups vary in reward; the step trains on none") == 2
     assert all(torch.equal(tensor, weights(model)[name]) for name, tensor in exported(run, 2).items())
 
 

@@ -131,6 +131,23 @@ def test_beside_live_rl_it_continues_inside_a_rollout_batch(out, tmp_path, model
     assert all("sft/loss" in line for line in whole.metrics if "lr" in line)
 
 
+def test_conversations_reach_every_step_and_carry_a_run_whose_rewards_are_constant(out, tmp_path, model, env):
+    """By their weight there would be one for the three mini-batches. Alone, RL stops after three such batches."""
+    write_lines(tmp_path / "chats.jsonl", conversations(9))
+    (tmp_path / "zero.py").write_text("def zero(completions):\n    return [0] * len(completions)\n")
+    prompts = {"dataset": str(env.with_name("train.jsonl")), "rewards": ["zero.py:zero"]}
+    entries = [
+        {"agent_type": "DatasetAgent", "agent_args": prompts},
+        {"agent_type": "SFTAgent", "agent_args": {"dataset": "chats.jsonl"}, "weight": 0.01},
+    ]
+    (tmp_path / "env.yaml").write_text(json.dumps(entries))
+    steps = "--grpo-prompts-per-step 12 --global-batch-size 8 --grpo-iterations 1 --train-iters 12 --lr 1e-3"
+    filtered = "--rl-filter-groups reward --rl-filter-rounds 1 --rl-max-new-tokens 2"
+    run = train(out, "--hf-model", model, "--langrl-env-config", tmp_path / "env.yaml", steps, filtered)
+    assert len(run.steps) == 12 and all(line["sft/loss"] > 0 and line["grad_norm"] > 0 for line in run.steps)
+    assert "3 conversations" in run.out and "done;" in run.out
+
+
 def test_sft_evaluates_an_environment_by_sampling_and_eval_gives_the_loss_of_an_export(out, tmp_path, model, env):
     rows = conversations(6)
     entries = json.loads(environment(tmp_path, rows, hold_out=2).read_text())

@@ -5,6 +5,8 @@ import math
 from pathlib import Path
 
 from megatron_rl.algorithms import Algorithm
+from megatron_rl.algorithms.filters import GroupFilter
+from megatron_rl.config import sizes
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.envs import DatasetAgent, SFTAgent
@@ -61,8 +63,8 @@ def resolve_epochs(flags: Flags, start: Start, kind: type[Algorithm], entries: l
             raise UserError(f"{agent.env_id} has no dataset, and so no epochs; replace --rl-epochs with --train-iters")
         rows += len(agent.epoch_rows)
     prompts = flags.grpo_prompts_per_step
-    drawn = math.ceil(round(prompts * (flags.rl_oversample_factor or 1), 6))
-    steps = max(1, prompts * flags.grpo_group_size // flags.global_batch_size) * flags.grpo_iterations
+    drawn = GroupFilter(oversample=flags.rl_oversample_factor or 1).prompts_per_round(prompts)
+    steps = sizes.count_mini_batches(flags) * flags.grpo_iterations
     left, done = flags.rl_epochs * rows, 0
     if start.is_own and start.state is not None:  # earlier rollout batches may have had another size
         position = start.state.position
@@ -72,7 +74,10 @@ def resolve_epochs(flags: Flags, start: Start, kind: type[Algorithm], entries: l
 
 
 def demonstrations_of(flags: Flags, algorithm: Algorithm, entries: list[Entry], held_out: int) -> Demonstrations | None:
-    """Beside sampled prompts, conversations come in addition, in the proportion of the entries' weights."""
+    """Beside sampled prompts, conversations come in addition, in the proportion of the entries' weights.
+
+    There is at least one for each mini-batch, or some steps would lack the term.
+    """
     if not (own := [entry for entry in entries if isinstance(entry.agent, SFTAgent)]):
         return None
     if flags.moe_enable_routing_replay:
@@ -85,7 +90,7 @@ def demonstrations_of(flags: Flags, algorithm: Algorithm, entries: list[Entry], 
         others = sum(entry.weight for entry in sampled(entries))
         if trained and not (others or flags.rl_replay_rollouts):
             raise UserError("there are only conversations to train on; pass --rl-algorithm sft, or add prompts")
-        rows = max(len(trained), round(rows * sum(trained) / (others or 1)))
+        rows = max(len(trained), sizes.count_mini_batches(flags), round(rows * sum(trained) / (others or 1)))
     elif not (trained or flags.rl_replay_rollouts or flags.skip_train):
         raise UserError(f"{flags.langrl_env_config} has only evaluation_only entries; add one to train on")
     mix = Mix(own, rows, flags.seed)

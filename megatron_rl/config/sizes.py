@@ -20,14 +20,20 @@ def resolve_batch_size(flags: Flags) -> Flags:
     return flags.with_defaults(global_batch_size=flags.grpo_prompts_per_step * flags.grpo_group_size)
 
 
-def schedule_of(flags: Flags, start: Start) -> Schedule:
-    prompts, group_size, replicas = flags.grpo_prompts_per_step, flags.grpo_group_size, count_replicas(flags)
-    batch_size = flags.global_batch_size
+def count_mini_batches(flags: Flags) -> int:
+    """Of one rollout batch."""
+    prompts, group_size, batch_size = flags.grpo_prompts_per_step, flags.grpo_group_size, flags.global_batch_size
     if prompts * group_size % batch_size:
         raise UserError(
             f"--global-batch-size {batch_size} does not divide the {prompts * group_size} rollouts of "
             f"--grpo-prompts-per-step {prompts} × --grpo-group-size {group_size}; choose a divisor, or leave it out"
         )
+    return prompts * group_size // batch_size
+
+
+def schedule_of(flags: Flags, start: Start) -> Schedule:
+    prompts, group_size, replicas = flags.grpo_prompts_per_step, flags.grpo_group_size, count_replicas(flags)
+    batch_size, steps_per_rollout_batch = flags.global_batch_size, count_mini_batches(flags) * flags.grpo_iterations
     if flags.rl_use_sequence_packing and flags.micro_batch_size != 1:
         raise UserError(
             f"--micro-batch-size {flags.micro_batch_size} does not go with packing, where a micro-batch is one bin; "
@@ -50,10 +56,10 @@ def schedule_of(flags: Flags, start: Start) -> Schedule:
         prompts, group_size, batch_size, flags.grpo_iterations, iterations, is_in_samples=bool(flags.train_samples)
     )
     for name in ("save_interval", "exit_interval"):
-        if (flags[name] or 0) % schedule.steps_per_rollout_batch:
+        if (flags[name] or 0) % steps_per_rollout_batch:
             raise UserError(
                 f"{flags.given[name]} {flags[name]} would cut a rollout batch, which lasts "
-                f"{schedule.steps_per_rollout_batch} steps (--grpo-iterations × batches); use a multiple of that"
+                f"{steps_per_rollout_batch} steps (--grpo-iterations × batches); use a multiple of that"
             )
     if start.optimizer is None or not schedule.is_in_samples or flags.override_ckpt_iteration is not None:
         return schedule

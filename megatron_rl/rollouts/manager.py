@@ -121,7 +121,7 @@ class RolloutManager:
         group_filter, wanted = self.algorithm.filter, self.cursor.schedule.prompts
         chosen = group_filter.choose(candidates, wanted)
         if group_filter.constant != "none" and len(chosen) < wanted:
-            outcome = "the step trains on those" if chosen else "the step is skipped"
+            outcome = "the step trains on those" if chosen else "the step trains on none"
             self.console.warn(
                 f"only {len(chosen)} of {len(candidates)} groups vary in {group_filter.constant}; {outcome}"
             )
