@@ -84,6 +84,13 @@ def test_keywords_reach_the_environment_as_they_were_given(tmp_path):
     assert keywords == {"seed": 2}
 
 
+@pytest.mark.parametrize("choice", [{"rl_algorithm": "sft"}, {"agent_type": "SFTAgent"}])
+def test_the_keys_of_conversations_reach_the_environment(tmp_path, choice):
+    keys = {"dataset": "chats.jsonl", "completion_column": "reply", "loss_weight": 2}
+    path = Inputs(tmp_path).take_environment(keywords := keys | choice, only_evaluates=False)
+    assert yaml.safe_load(path.read_text())[0]["agent_args"].keys() == keys.keys() and not keywords.keys() & keys
+
+
 def test_a_tool_keeps_its_hints_and_docstring(tmp_path):
     def double(number: int) -> int:
         """Doubles.

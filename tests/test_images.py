@@ -457,12 +457,15 @@ def test_check_shows_the_images_and_commands_refuse_in_one_line(tmp_path, out, l
     broken = tiny_vlm.make_environment(tmp_path / "broken")
     (broken.parent / "4-0.png").unlink()
     other = tiny_vlm.make_model(tmp_path / "other", seed=1)
+    taught = tiny_vlm.make_environment(tmp_path / "taught")
+    taught.write_text(f"{taught.read_text()}  teacher: {other}\n")
     for flags, words in [
         (f"--langrl-env-config {broken}", "train.jsonl line 5: cannot read the image 4-0.png"),
         (f"--hf-model {model}", "eval.jsonl line 1: it has an image, and the model reads only text"),
         ("--rl-image-size 20", "give a multiple of the tile's 16 pixels"),
         ("--rl-image-tile-size 12", "give a multiple of 8, up to 16"),
         (f"--rl-reference-model {other}", "lacks the policy's vision tower"),
+        (f"--rl-algorithm distill --langrl-env-config {taught}", f"the teacher {other} lacks the policy's vision tower"),
         (f"{GRAPHS} --inference-cuda-graph-scope block --rl-dry-run 1", "does not go with a model that sees images"),
     ]:
         run = live(out, flags, check=False)

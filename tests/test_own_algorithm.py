@@ -113,6 +113,24 @@ def test_mistakes_in_a_class(out, tmp_path, common, decorator, body, words):
     refused(out, *common, "--lr 1 --rl-algorithm mine.py:Mine", words=[words])
 
 
+def test_kl_in_the_reward_is_refused_where_a_class_shapes_the_reward_itself(out, tmp_path, common):
+    (tmp_path / "mine.py").write_text(f"{HEADER}class Mine(GRPO):\n    def shaped_reward(self, rollout): return 1\n")
+    flags = "--lr 1 --rl-algorithm mine.py:Mine --rl-kl-in-reward --grpo-kl-beta 0.1"
+    refused(out, *common, flags, words=["--rl-kl-in-reward would not reach Mine's own advantages"])
+
+
+def test_a_field_named_like_one_of_a_later_method_stays_its_own(out, tmp_path, common):
+    """Written against a release that had no such settings."""
+    own = {"gamma": 0.3, "kl_in_reward": True, "batch_scaling": 2.0, "trust_region": 0.1, "soft_gate": 4.0}
+    fields = "".join(f"    {name}: {type(value).__name__} = {value}\n" for name, value in own.items())
+    report = f"    def prepare(self, groups, runner): return {{name: float(getattr(self, name)) for name in {own}}}\n"
+    (tmp_path / "mine.py").write_text(f"{HEADER}{DATACLASS}class Mine(GRPO):\n{fields}{report}")
+    flags = "--lr 1e-3 --train-iters 1 --grpo-kl-beta 0.1"
+    (line,) = train(out, *common, flags, "--rl-algorithm mine.py:Mine").steps
+    (plain,) = train(tmp_path / "plain", *common, flags).steps
+    assert {name: line[name] for name in own} == own and line["grad_norm"] == plain["grad_norm"]
+
+
 RELEASED = """
 from dataclasses import dataclass, field
 from megatron_rl.algorithms import Algorithm, TokenLoss
