@@ -7,22 +7,22 @@ import argparse
 import itertools
 import json
 import os
+import statistics
 from pathlib import Path
 
 from benchmarks.speed.contest import Entry, contest
 from benchmarks.speed.job import Job
 
 MODEL, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-TURNS = [1, 1, 3, 1, 2, 1, 6, 1, 1, 2, 1, 4, 1, 1, 2, 1]
+TURNS = [1, 1, 3, 1, 2, 1, 4, 1]
 TRL = {
     "TRL, its defaults": {},
-    "TRL, without recomputation": {"gradient_checkpointing": False},
     "TRL, without recomputation or padding": {"gradient_checkpointing": False, "per_device_train_batch_size": 1},
 }
 
 
 def sft(rows: list[dict[str, str]], runs: int) -> None:
-    """Each conversation asks one to six of the problems in turn."""
+    """Each conversation asks one to four of the problems in turn."""
     pairs = (
         [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}] for row in rows
     )
@@ -30,8 +30,10 @@ def sft(rows: list[dict[str, str]], runs: int) -> None:
     for name, settings in TRL.items():  # two at a time, since padded batches take most of a laptop's memory
         theirs = Entry("trl_sft", Job(MODEL, [], 0, options=options | {"settings": settings}), os.environ["TRL_PYTHON"])
         results = contest({"ours": Entry("ours_sft", Job(MODEL, [], 0, options=options)), name: theirs}, runs)
+        assert results["ours"].fact("rl/turns_mean") == statistics.mean(TURNS), "a conversation is too long for a bin"
         for who, result in results.items():
             print(f"{who}: {result}, {result.peak_gb:.1f} GB, loss {result.fact('sft/loss'):.4f}")
+        print(f"ours computes {results['ours'].fact('rl/computed_tokens'):.0f} tokens")
         print(f"{results[name].median / results['ours'].median:.2f} times as fast as {name}", flush=True)
 
 
