@@ -14,7 +14,7 @@ from benchmarks.speed.contest import Entry, contest
 from benchmarks.speed.job import Job
 
 MODEL, TEACHER = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
-TURNS = [1, 1, 3, 1, 2, 1, 4, 1]
+TURNS = [1, 1, 3, 1, 2, 1, 2, 1]
 TRL = {
     "TRL, its defaults": {},
     "TRL, without recomputation or padding": {"gradient_checkpointing": False, "per_device_train_batch_size": 1},
@@ -22,7 +22,7 @@ TRL = {
 
 
 def sft(rows: list[dict[str, str]], runs: int) -> None:
-    """Each conversation asks one to four of the problems in turn."""
+    """Each conversation asks one to three of the problems in turn."""
     pairs = (
         [{"role": "user", "content": row["question"]}, {"role": "assistant", "content": row["answer"]}] for row in rows
     )
