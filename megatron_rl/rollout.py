@@ -20,6 +20,11 @@ type Row = dict[str, Any]
 type FinishReason = Literal["stop", "length"]
 """Whether sampling ended at a stop token or stop word, or was cut off at a limit."""
 
+EPISODE = "episode"
+"""Among a rollout's `rewards`, the name of the score that an episode itself returns."""
+TURN_REWARDS = "turn_rewards"
+"""Among a rollout's `rewards`, the name of the sum of those that an episode gave its turns."""
+
 
 @dataclass(frozen=True)
 class Grid:

@@ -288,6 +288,14 @@ def test_gdpo_on_paper():
     assert of(lengths=(9, 1, 1, 1), advantage_per_reward=True, overlong_penalty=2) == [-1.2679, 1, 1, -0.7321]
 
 
+@pytest.mark.parametrize("name", ["turn_rewards", "episode"])
+def test_gdpo_counts_what_an_episode_did_not_give_itself_as_0(name):
+    scores = [{"format": 1.0, name: 2.0}, {"format": 1.0, name: 1.0}, {"format": 1.0}, {"format": 1.0, name: None}]
+    rollouts = [Rollout([1], [2], sum(filter(None, s.values())), rewards=s) for s in scores] + [Rollout([1], [2], None)]
+    algorithm = GRPO(advantage_per_reward=True, max_new_tokens=10)
+    assert final_advantages(algorithm, rollouts) == pytest.approx(advantages(2, 1, 0, 0, None))
+
+
 def test_gdpo_takes_a_bare_reward_as_one_and_refuses_weights_that_it_was_not_told():
     algorithm = GRPO(advantage_per_reward=True, max_new_tokens=10)
     assert final_advantages(algorithm, [Rollout([1], [2], reward) for reward in (1, 0, None)]) == advantages(1, 0, None)

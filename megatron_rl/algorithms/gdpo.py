@@ -4,14 +4,16 @@ import math
 
 from megatron_rl.algorithms.advantages import Baseline
 from megatron_rl.errors import UserError
-from megatron_rl.rollout import Rollout
+from megatron_rl.rollout import EPISODE, TURN_REWARDS, Rollout
 
 
 def advantages_per_reward(rollouts: list[Rollout], baseline: Baseline) -> list[float]:
     """The weighted sum of each reward's advantage. A reward that does not apply to a response adds nothing to it."""
     scores, totals = [_scores(rollout) for rollout in rollouts], [0.0] * len(rollouts)
     for name in sorted({name for own in scores for name in own}):
-        for member, advantage in enumerate(baseline.advantages([own.get(name) for own in scores])):
+        missing = 0.0 if name in (EPISODE, TURN_REWARDS) else None  # an episode that gave itself nothing earned 0
+        values = [own.get(name, missing) if own else None for own in scores]
+        for member, advantage in enumerate(baseline.advantages(values)):
             totals[member] += rollouts[member].reward_weights.get(name, 1.0) * advantage
     return totals
 

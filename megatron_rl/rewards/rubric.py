@@ -10,12 +10,8 @@ from megatron_rl.errors import UserError, suggestion
 from megatron_rl.rewards.classifier import Classifier
 from megatron_rl.rewards.reward import RESERVED_ARGUMENTS, Reward
 from megatron_rl.rewards.verdict import Failure, Score, Verdict
-from megatron_rl.rollout import Rollout
+from megatron_rl.rollout import EPISODE, TURN_REWARDS, Rollout
 
-EPISODE = "episode"
-"""The name of the score that an episode itself returns."""
-TURN_REWARDS = "turn_rewards"
-"""The name of the sum of the rewards that it gave its turns."""
 _GOLD_COLUMNS = (
     *("answer", "answers", "gold", "gold_answer", "gold_answers", "expected_answer", "solution", "solutions"),
     *("ground_truth", "ground_truths", "reward_model", "target", "label"),

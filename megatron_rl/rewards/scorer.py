@@ -16,9 +16,9 @@ from megatron_rl.rewards.judge import JudgeClient
 from megatron_rl.rewards.pool import Lost, Pool
 from megatron_rl.rewards.reasoning import opening_tag, unfinished_reasoning
 from megatron_rl.rewards.reward import Reward
-from megatron_rl.rewards.rubric import EPISODE, Rubric
+from megatron_rl.rewards.rubric import Rubric
 from megatron_rl.rewards.verdict import Failure, Score, Verdict
-from megatron_rl.rollout import Messages, Prompt, Rollout
+from megatron_rl.rollout import EPISODE, Messages, Prompt, Rollout
 
 _AWAITING_CALLS_A_WORKER = 16
 _GROUPS_TO_GIVE_UP = 4
