@@ -237,6 +237,29 @@ def test_a_silent_hub_is_given_up(tmp_path, monkeypatch):
     assert ["not done within" in line for line in warnings] == [True, True, False] and str(folder) in warnings[2]
 
 
+def test_a_push_that_arrives_after_a_later_one_is_repaired(tmp_path, monkeypatch):
+    first, second = (tmp_path / "hf" / f"iter_000000{step}" for step in (1, 2))
+    recovers, arrived = threading.Event(), []
+
+    def push(folder, *unused):
+        if folder == first:
+            monkeypatch.setattr(pushing, "_SECONDS_FOR_A_PUSH", 60)
+            recovers.wait()
+        arrived.append(folder)
+
+    monkeypatch.setattr(pushing, "push", push)
+    monkeypatch.setattr(pushing, "_SECONDS_FOR_A_PUSH", 0.01)
+    first.mkdir(parents=True)
+    pushes = pushing.Pushes("me/policy", tmp_path, lambda warning: None, lambda: None, lambda: False)
+    second.mkdir()
+    pushes.add(second)
+    wait_until(lambda: arrived == [second])
+    recovers.set()
+    wait_until(lambda: len(arrived) == 3)
+    pushes.finish()
+    assert arrived == [second, first, second]
+
+
 def test_mistakes_are_found_at_the_start(out, common, hub):
     flags = *common, "--train-iters 1 --rl-push-to-hub"
     refused(out, *flags, "me/policy", words=["no token"], before=hub.use(""))

@@ -69,8 +69,11 @@ def check_access(repository: str, warn: Callable[[str], None]) -> None:
         warn(f"cannot tell whether the Hub takes pushes to {repository} ({error!s:.200}); each export will try")
 
 
-def _within(seconds: float, work: Callable[[], object]) -> None:
-    """The Hub's client has no timeout, and a silent server must not hold a job's GPUs. The work is left behind."""
+def _within(seconds: float, work: Callable[[], object], if_late: Callable[[], None] = lambda: None) -> None:
+    """The Hub's client has no timeout, and a silent server must not hold a job's GPUs.
+
+    The work is left behind. `if_late` is called if it succeeds after all.
+    """
     future: Future[object] = Future()
 
     def run() -> None:
@@ -81,6 +84,7 @@ def _within(seconds: float, work: Callable[[], object]) -> None:
 
     threading.Thread(target=run, name="hub", daemon=True).start()
     if not wait([future], seconds).done:
+        future.add_done_callback(lambda done: done.exception() or if_late())
         raise TimeoutError(f"not done within {seconds:.0f} s")
     future.result()
 
@@ -101,6 +105,7 @@ class Pushes:
         self._warn, self._beat, self._must_stop = warn, beat, must_stop
         self._unfinished: deque[Path] = deque()
         self._queue: queue.SimpleQueue[Path] = queue.SimpleQueue()
+        self._recording = threading.Lock()
         disable_progress_bars()
         threading.Thread(target=self._work, name="push", daemon=True).start()
         self._catch_up()
@@ -133,6 +138,12 @@ class Pushes:
         if folder := self._unpushed():
             self.add(folder)
 
+    def _after_a_late_push(self, folder: Path) -> None:
+        """It may have overwritten a later one, which is then pushed again."""
+        with self._recording:
+            write_atomically(self._output_dir / _PUSHED, [self._line(folder)])
+            self._catch_up()
+
     def _unpushed(self) -> Path | None:
         latest, record = max(self._output_dir.glob("hf/iter_" + "[0-9]" * 7), default=None), self._output_dir / _PUSHED
         return None if latest is None or (record.is_file() and record.read_text() == self._line(latest)) else latest
@@ -147,8 +158,10 @@ class Pushes:
             try:
                 size = sum(file.stat().st_size for file in folder.iterdir())
                 work = functools.partial(push, folder, self._repository, f"Export {folder.name} from megatron_rl")
-                _within(_SECONDS_FOR_A_PUSH + size / _SLOWEST_BYTES_A_SECOND, work)
-                write_atomically(self._output_dir / _PUSHED, [self._line(folder)])
+                seconds = _SECONDS_FOR_A_PUSH + size / _SLOWEST_BYTES_A_SECOND
+                _within(seconds, work, functools.partial(self._after_a_late_push, folder))
+                with self._recording:
+                    write_atomically(self._output_dir / _PUSHED, [self._line(folder)])
             except UserError as error:
                 self._warn(str(error))
             except OSError as error:
