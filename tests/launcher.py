@@ -14,9 +14,11 @@ _CONTEXT = multiprocessing.get_context("forkserver")
 _CONTEXT.set_forkserver_preload(
     [
         "datasets",
+        "megatron.core.tokenizers.text",
         "megatron_rl.config.assemble",
         "megatron_rl.rewards.math_answers",
         "megatron_rl.config.folders",
+        "numpy.ctypeslib",
         "tests.warm",
         "torch.utils.tensorboard",
         "transformers.models.auto.tokenization_auto",

@@ -1,6 +1,7 @@
 """How a field of an algorithm declares the flag that fills it, and what an algorithm's checks know of the run."""
 
 import dataclasses
+import functools
 import inspect
 import math
 from collections.abc import Callable, Mapping, Sequence
@@ -80,11 +81,17 @@ def _declarations(kind: type, others: Sequence[type]) -> dict[str, Flag | str]:
             if field.name not in found or field.name not in inspect.get_annotations(owner):
                 continue
             if "flag" in field.metadata:
-                annotation = inspect.get_annotations(owner, eval_str=True)[field.name]
+                annotation = _types(owner)[field.name]
                 found[field.name] = dataclasses.replace(field.metadata["flag"], annotation=annotation)
             elif "model" in field.metadata:
                 found[field.name] = field.metadata["model"]
     return found
+
+
+@functools.cache
+def _types(kind: type) -> dict[str, object]:
+    """Evaluating them anew for each field of each method would add a quarter of a second to every command."""
+    return inspect.get_annotations(kind, eval_str=True)
 
 
 def _fields(kind: type) -> tuple[dataclasses.Field[object], ...]:
