@@ -230,12 +230,18 @@ URL = "--rl-teacher-url http://127.0.0.1:1"
         ("", ["a has no teacher", "--rl-teacher-model"]),
         (f"{URL} --rl-distill-loss full", ["only the sampled tokens"]),
         (f"{URL} --rl-default-temperature 0.7", ["temperature 1"]),
+        (f"{URL} --grpo-group-size 2 --grpo-kl-beta 1 --rl-kl-in-reward", ["would lose the KL penalty"]),
         (f"{URL} --rl-algorithm grpo", ["--rl-teacher-url does not go with --rl-algorithm grpo"]),
     ],
 )
 def test_mistakes(out, tmp_path, model, flags, words):
     base = "--hf-model", model, "--langrl-env-config", environments(tmp_path, None), DISTILL, "--train-iters 1 --lr 1"
     refused(out, *base, flags, words=words)
+
+
+def test_without_rewards_no_prompt_can_retire(out, tmp_path, model):
+    flags = "--langrl-env-config", environments(tmp_path, model), DISTILL, "--train-iters 1 --lr 1 --rl-dry-run 1"
+    assert "--rl-retire-at has no effect on a," in train(out, "--hf-model", model, *flags, "--rl-retire-at 1").err
 
 
 def test_a_teacher_with_another_tokenizer_is_refused(out, tmp_path, model, other_model):

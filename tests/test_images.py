@@ -465,7 +465,10 @@ def test_check_shows_the_images_and_commands_refuse_in_one_line(tmp_path, out, l
         ("--rl-image-size 20", "give a multiple of the tile's 16 pixels"),
         ("--rl-image-tile-size 12", "give a multiple of 8, up to 16"),
         (f"--rl-reference-model {other}", "lacks the policy's vision tower"),
-        (f"--rl-algorithm distill --langrl-env-config {taught}", f"the teacher {other} lacks the policy's vision tower"),
+        (
+            f"--rl-algorithm distill --langrl-env-config {taught}",
+            f"the teacher {other} lacks the policy's vision",
+        ),
         (f"{GRAPHS} --inference-cuda-graph-scope block --rl-dry-run 1", "does not go with a model that sees images"),
     ]:
         run = live(out, flags, check=False)

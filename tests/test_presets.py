@@ -203,4 +203,5 @@ def test_flags_without_an_effect_and_rollouts_that_do_not_fit(out, model, record
     assert [line.split()[1] for line in warnings] == ["--grpo-clamp-eps-upper", "--dppo-delta"]
     bare = tiny.record(out.with_name("bare"), [r | {"logprobs": None} for r in tiny.awkward_rollouts()])
     refused(out, *flags, bare, "--rl-correction icepop", words=["needs logprobs"])
+    assert "sees only the drift" in train(out, *flags, bare, "--rl-off-policy-mask 0.1 --rl-dry-run 1").err
     assert_refused(train(out, *flags, recorded, "--rl-algorithm maxrl", check=False), "a reward is -1")

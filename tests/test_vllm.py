@@ -151,7 +151,8 @@ def test_a_server_that_misses_its_checks_is_named_and_checked_once_it_answers(se
 
 def test_where_no_logprobs_fit_none_are_recorded_and_the_correction_is_off(serve, through):
     flags = "--train-iters 1 --rl-default-temperature 0.7 --rl-default-top-k 20 --rl-ratio-against generator"
-    run = through([serve()], flags, "--inference-max-requests 4")
+    run = through([serve()], flags, "--inference-max-requests 4 --rl-off-policy-mask 0.1")
+    assert "--rl-off-policy-mask sees only the drift" in run.err
     assert "the correction by them is switched off" in run.err and "--inference-max-requests has no effect" in run.err
     assert all(rollout.get("logprobs") is None for rollout in run.rollouts(1))
     assert run.steps[0]["rl/pi_over_pi_old"] == 1 and run.steps[0]["grad_norm"] > 0

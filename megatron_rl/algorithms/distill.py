@@ -62,7 +62,7 @@ class Distill(GRPO):
         super().check_settings(run)
         if self.drops_constant_groups:
             raise UserError("a teacher teaches also where rewards are equal; remove --rl-drop-constant-groups")
-        if run.group_size == 1 and self.penalises_rewards:
-            raise UserError("in a group of one, --rl-kl-in-reward changes no advantage; remove it")
+        if self.penalises_rewards:
+            raise UserError("--rl-kl-in-reward would lose the KL penalty wherever rewards give no advantage; remove it")
         if run.group_size == 1:
             run.no_effect(["rl_distill_reward_weight"], "with --grpo-group-size 1, where rewards give no advantage")

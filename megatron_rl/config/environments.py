@@ -47,8 +47,11 @@ def resolve_environments(
     if not (mix.shares or flags.rl_replay_rollouts or flags.skip_train or is_supervised):
         raise UserError(f"{flags.langrl_env_config} has only evaluation_only entries; add one to train on")
     retire_at = 0.0 if flags.rl_replay_rollouts else settings.algorithm.filter.retire_at
-    for env_id in (env_id for env_id in mix.shares if retire_at and not has_fixed_rows(mix.agents[env_id])):
-        flags.no_effect(["rl_retire_at"], f"on {env_id}, as no epoch_order gives its prompts fixed rows")
+    for env_id in mix.shares if retire_at else ():
+        if not has_fixed_rows(mix.agents[env_id]):
+            flags.no_effect(["rl_retire_at"], f"on {env_id}, as no epoch_order gives its prompts fixed rows")
+        elif not mix.agents[env_id].can_be_scored():
+            flags.no_effect(["rl_retire_at"], f"on {env_id}, which has no rewards to tell what is solved")
     held_out = mix.eval_prompts(evaluation.prompts)
     samples = [evaluation.samples_for(mix.agents[prompt.env_id]) for prompt in held_out]
     if max(samples, default=1) > 1 and evaluation.sampling_for(max(samples)).temperature == 0:

@@ -17,6 +17,7 @@ from megatron_rl.storage.state import Position
 from megatron_rl.training.settings import Settings
 
 _UNUSED_ROUTES = f"the routes in {{}} and any other file are unused; pass {FLAG} to train with those experts"
+_NO_LOGPROBS = "no rollout in {} has logprobs, so --rl-off-policy-mask sees only the drift within its rollout batch"
 _UNUSED_SETS = (
     "the sampling_mask in {} and any other file is unused, though its logprobs are within those sets; "
     "pass --rl-keep-sampling-mask"
@@ -86,7 +87,7 @@ def replay_of(
     def first_file(warning: str, rank: int, ranks: int) -> str | None:
         return check_share(rank, ranks).get(warning)
 
-    for warning in (_UNUSED_ROUTES, _UNUSED_SETS, _MISSING_SETS):
+    for warning in (_UNUSED_ROUTES, _UNUSED_SETS, _MISSING_SETS, _NO_LOGPROBS):
         if path := on_first_rank.first_finding(functools.partial(first_file, warning)):
             flags.warn(warning.format(path))
     return Replay(files, reader)
@@ -102,9 +103,10 @@ def _check_file(flags: Flags, reader: RolloutReader, path: Path) -> set[str]:
     has_logprobs, warnings = zip(*lines, strict=True)
     if flags.rl_ratio_against == "generator" and False in has_logprobs:
         raise UserError(f"--rl-ratio-against generator needs logprobs, which a rollout in {path} lacks; add them")
-    if flags.rl_correction and False in has_logprobs and not any(has_logprobs):
+    has_none = False in has_logprobs and not any(has_logprobs)
+    if flags.rl_correction and has_none:
         raise UserError(f"--rl-correction needs logprobs, which no rollout in {path} has; add them")
-    return set().union(*warnings)
+    return set().union(*warnings, [_NO_LOGPROBS] if has_none and flags.rl_off_policy_mask is not None else [])
 
 
 def _warnings(reader: RolloutReader, rollout: Rollout, line: JsonObject) -> set[str]:

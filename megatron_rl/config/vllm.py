@@ -147,6 +147,8 @@ def _without_generator_logprobs(flags: Flags) -> Flags:
         f"none are recorded{' and the correction by them is switched off' if corrects else ''}; "
         "to have them, pass --rl-keep-sampling-mask, or sample at temperature 1, or without top-k and top-p"
     )
+    if flags.rl_off_policy_mask is not None:
+        flags.warn("without those log-probs, --rl-off-policy-mask sees only the drift within a rollout batch")
     if flags.rl_ratio_against == "generator":
         flags = flags.with_values(rl_ratio_against="old")
     flags = flags.with_values(rl_correction=None)
