@@ -106,7 +106,7 @@ bench: setup
 	scripts/with_trl.sh scripts/with_vllm.sh $(BIN)/python -m benchmarks.speed \
 		$(if $(GSM8K),--gsm8k $(GSM8K)) $(if $(PARTS),--parts $(PARTS)) $(if $(RUNS),--runs $(RUNS))
 	$(if $(PARTS),,$(BIN)/python benchmarks/many_ranks.py)
-	$(if $(PARTS),,$(MAKE) bench-host bench-budget bench-agents)
+	$(if $(PARTS),,$(MAKE) bench-host bench-budget bench-agents $(if $(GSM8K),bench-post-training))
 
 .PHONY: bench-host bench-budget
 bench-host: setup
@@ -118,6 +118,10 @@ bench-budget: setup
 .PHONY: bench-agents
 bench-agents: setup
 	$(BIN)/python -m benchmarks.agents
+
+.PHONY: bench-post-training
+bench-post-training: setup
+	scripts/with_trl.sh $(BIN)/python -m benchmarks.post_training --gsm8k "$(GSM8K)" $(if $(RUNS),--runs $(RUNS))
 
 bench-algorithms: setup
 	$(BIN)/python benchmarks/algorithms.py --seed $(SEED)
