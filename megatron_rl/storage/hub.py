@@ -84,7 +84,7 @@ def _within(seconds: float, work: Callable[[], object], if_late: Callable[[], No
 
     threading.Thread(target=run, name="hub", daemon=True).start()
     if not wait([future], seconds).done:
-        future.add_done_callback(lambda done: done.exception() or if_late())
+        future.add_done_callback(lambda done: None if done.exception() else if_late())
         raise TimeoutError(f"not done within {seconds:.0f} s")
     future.result()
 
