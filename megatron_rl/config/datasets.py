@@ -64,7 +64,7 @@ def resolve_epochs(flags: Flags, start: Start, kind: type[Algorithm], entries: l
         rows += len(agent.epoch_rows)
     prompts = flags.grpo_prompts_per_step
     drawn = GroupFilter(oversample=flags.rl_oversample_factor or 1).prompts_per_round(prompts)
-    steps = sizes.count_mini_batches(flags) * flags.grpo_iterations
+    steps = sizes.rollout_batch_of(flags).steps_per_rollout_batch
     left, done = flags.rl_epochs * rows, 0
     if start.is_own and start.state is not None:  # earlier rollout batches may have had another size
         position = start.state.position
@@ -90,7 +90,7 @@ def demonstrations_of(flags: Flags, algorithm: Algorithm, entries: list[Entry], 
         others = sum(entry.weight for entry in sampled(entries))
         if trained and not (others or flags.rl_replay_rollouts):
             raise UserError("there are only conversations to train on; pass --rl-algorithm sft, or add prompts")
-        rows = max(len(trained), sizes.count_mini_batches(flags), round(rows * sum(trained) / (others or 1)))
+        rows = max(len(trained), sizes.rollout_batch_of(flags).batches, round(rows * sum(trained) / (others or 1)))
     elif not (trained or flags.rl_replay_rollouts or flags.skip_train):
         raise UserError(f"{flags.langrl_env_config} has only evaluation_only entries; add one to train on")
     mix = Mix(own, rows, flags.seed)

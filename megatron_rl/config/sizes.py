@@ -20,20 +20,19 @@ def resolve_batch_size(flags: Flags) -> Flags:
     return flags.with_defaults(global_batch_size=flags.grpo_prompts_per_step * flags.grpo_group_size)
 
 
-def count_mini_batches(flags: Flags) -> int:
-    """Of one rollout batch."""
+def rollout_batch_of(flags: Flags) -> Schedule:
+    """The schedule before the run's length is known, which has no iterations."""
     prompts, group_size, batch_size = flags.grpo_prompts_per_step, flags.grpo_group_size, flags.global_batch_size
     if prompts * group_size % batch_size:
         raise UserError(
             f"--global-batch-size {batch_size} does not divide the {prompts * group_size} rollouts of "
             f"--grpo-prompts-per-step {prompts} × --grpo-group-size {group_size}; choose a divisor, or leave it out"
         )
-    return prompts * group_size // batch_size
+    return Schedule(prompts, group_size, batch_size, flags.grpo_iterations, iterations=0)
 
 
 def schedule_of(flags: Flags, start: Start) -> Schedule:
-    prompts, group_size, replicas = flags.grpo_prompts_per_step, flags.grpo_group_size, count_replicas(flags)
-    batch_size, steps_per_rollout_batch = flags.global_batch_size, count_mini_batches(flags) * flags.grpo_iterations
+    schedule, batch_size, replicas = rollout_batch_of(flags), flags.global_batch_size, count_replicas(flags)
     if flags.rl_use_sequence_packing and flags.micro_batch_size != 1:
         raise UserError(
             f"--micro-batch-size {flags.micro_batch_size} does not go with packing, where a micro-batch is one bin; "
@@ -52,14 +51,12 @@ def schedule_of(flags: Flags, start: Start) -> Schedule:
             )
         if flags.lr is not None or not flags.rl_rollout_only:
             _check_learning_rate(flags, iterations, batch_size)
-    schedule = Schedule(
-        prompts, group_size, batch_size, flags.grpo_iterations, iterations, is_in_samples=bool(flags.train_samples)
-    )
+    schedule = dataclasses.replace(schedule, iterations=iterations, is_in_samples=bool(flags.train_samples))
     for name in ("save_interval", "exit_interval"):
-        if (flags[name] or 0) % steps_per_rollout_batch:
+        if (flags[name] or 0) % schedule.steps_per_rollout_batch:
             raise UserError(
                 f"{flags.given[name]} {flags[name]} would cut a rollout batch, which lasts "
-                f"{steps_per_rollout_batch} steps (--grpo-iterations × batches); use a multiple of that"
+                f"{schedule.steps_per_rollout_batch} steps (--grpo-iterations × batches); use a multiple of that"
             )
     if start.optimizer is None or not schedule.is_in_samples or flags.override_ckpt_iteration is not None:
         return schedule
