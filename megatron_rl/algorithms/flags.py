@@ -90,7 +90,7 @@ def _declarations(kind: type, others: Sequence[type]) -> dict[str, Flag | str]:
 
 @functools.cache
 def _types(kind: type) -> dict[str, object]:
-    """Evaluating them anew for each field of each method would add a quarter of a second to every command."""
+    """Evaluating annotations is slow, and every command asks for those of each field of each method."""
     return inspect.get_annotations(kind, eval_str=True)
 
 
