@@ -47,8 +47,8 @@ class Client:
     def __init__(self, servers, model, versions, folder, everyone=ALONE, stops=(), **options):
         self.versions, self.warnings, self.requests, self.done = versions, [], {}, []
         tokenizer, source = PromptTokenizer(tiny.make_tokenizer(), set(stops)), HuggingFaceModel(str(model))
-        urls, options = tuple(server.url for server in servers), {"timeout": 20} | options
-        settings = VllmSettings(urls, source, tokenizer, 128, (PROCESSED,), folder, **options)
+        self.urls, options = tuple(server.url for server in servers), {"timeout": 20} | options
+        settings = VllmSettings(self.urls, source, tokenizer, 128, (PROCESSED,), folder, **options)
 
         def tensors():
             return versions[self.version].named_parameters() if everyone.rank == 0 else ()
@@ -144,6 +144,42 @@ def test_responses_go_on_outside_serving_and_across_a_push(serve, connect, tmp_p
     client.generator.close()
     assert not (tmp_path / "weights").exists()
     assert "vllm-client" not in [thread.name for thread in threading.enumerate()]
+
+
+def test_another_thread_submits_and_collects_while_the_main_thread_pushes(serve, connect):
+    client, is_over, beats, totals = connect(serve()).enter(0), threading.Event(), set(), []
+    client.generator._beat = lambda: beats.add(threading.current_thread())
+
+    def turns():
+        while not is_over.is_set():
+            client.submit(2, 3)
+            while len(client.done) < len(client.requests):
+                client.done += client.generator.step()
+                totals.append(client.generator.tokens_sampled)
+
+    with ThreadPoolExecutor(1) as pool:
+        episodes = pool.submit(turns)
+        try:
+            for version in (1, 2, 3):
+                client.enter(version)
+                client.generator.probe(Request(-1, [1, 2], 8, SAMPLING, 0), 20, client.urls, insists=True)
+                wait_until(lambda version=version: any(each.policy_version == version for each in client.done))
+        finally:
+            is_over.set()
+        episodes.result()
+    assert totals == sorted(totals) and not beats, "that thread's progress is not the trainer's"
+    assert {each.policy_version for each in client.finish()} >= {1, 2, 3}
+
+
+def test_wake_ends_the_wait_of_a_step(serve, connect, monkeypatch):
+    monkeypatch.setattr("megatron_rl.generation.vllm.generator._STEP_SECONDS", 30)
+    generator = connect(serve()).generator
+    with ThreadPoolExecutor(1) as pool:
+        step = pool.submit(generator.step)
+        time.sleep(0.05)
+        assert not step.done()
+        generator.wake()
+        assert step.result(10) == []
 
 
 def test_weights_are_pushed_at_the_interval_or_on_demand(serve, connect):

@@ -6,6 +6,7 @@ import itertools
 import math
 import queue
 import resource
+import threading
 import time
 import uuid
 from collections.abc import Awaitable, Callable, Container, Iterator
@@ -18,7 +19,7 @@ from megatron_rl.errors import Outage
 from megatron_rl.generation.loops import Background
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.response import Pieces, Response
-from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Member, VllmSettings
+from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Load, Member, VllmSettings
 from megatron_rl.generation.vllm.server import ATTEMPTS, Fault, Sampled, pause_after
 from megatron_rl.generation.vllm.transfer import Everyone, FolderTransfer, NcclTransfer, Tensors
 from megatron_rl.rollout import Completion, Image, Rollout
@@ -37,7 +38,13 @@ class Probe:
     fault: str = ""
 
 
+class _ProbeResponse(Response):
+    """Its tokens are not counted as sampled."""
+
+
 class VllmGenerator:
+    """One other thread may use `submit`, `step`, `prepare` and `tokens_sampled`, also outside `serving`."""
+
     def __init__(
         self,
         settings: VllmSettings,
@@ -64,6 +71,7 @@ class VllmGenerator:
         self._error: Exception | None = None
         self._connections = asyncio.Semaphore(_allow_open_files() // 2)
         self._background = Background(beat)
+        self._main_thread = threading.current_thread()
         self._is_watching = False
         self._pieces = Pieces(settings.tokenizer)
 
@@ -90,6 +98,7 @@ class VllmGenerator:
 
     def submit(self, request: Request) -> None:
         async def respond() -> None:
+            self._watch()
             async with self._connections:
                 completion = await self._complete(request)
             # A server that returns masks gives log-probs within them, also to a request that keeps none.
@@ -97,11 +106,11 @@ class VllmGenerator:
                 completion.logprobs[:] = [math.nan] * len(completion.tokens)
             self._finished.put(completion)
 
-        self._watch()
         self._background.start(self._guarded(respond()))
 
     def step(self) -> list[Completion]:
-        self._beat()  # every wait in the background has a limit of its own
+        if threading.current_thread() is self._main_thread:  # another thread's beats would hide a hung trainer
+            self._beat()  # every wait in the background has a limit of its own
         finished = []
         with contextlib.suppress(queue.Empty):
             finished.append(self._finished.get(timeout=_STEP_SECONDS))
@@ -110,19 +119,22 @@ class VllmGenerator:
         self._raise_any_error()
         return list(filter(None, finished))
 
+    def wake(self) -> None:
+        """From any thread: the `step` that is waiting, or else the next one, returns at once."""
+        self._finished.put(None)
+
     def probe(self, request: Request, seconds: float, urls: Container[str], insists: bool) -> list[Probe]:
         """On the first rank: what each of these servers samples within `seconds`. If it `insists`, a round in which
         none samples anything is repeated, since a server may be restarting."""
         fleet = self._fleet
 
         async def ask(member: Member) -> Probe:
-            url, response = member.server.url, Response(request, self._pieces.watch(request.stop))
+            url, response = member.server.url, _ProbeResponse(request, self._pieces.watch(request.stop))
             try:
                 async with asyncio.timeout(seconds):
                     fault = member.fault if member.label is None else await self._stream(response, member)
             except TimeoutError:
                 fault = f"{url} sent no token for {seconds:g} s"
-            self.tokens_sampled -= len(response.tokens)
             if not (response.tokens and member.description):
                 return Probe(url, fault=fault or member.fault)
             rollout = Rollout(request.prompt_tokens, response.tokens, logprobs=response.logprobs, images=request.images)
@@ -158,17 +170,20 @@ class VllmGenerator:
             self._background.run(fleet.want(version, None))
         self._everyone.gather(None)
         if leads:
-            self._background.run(fleet.want(version, load))
-            self._watch()
-            self._background.run(fleet.settle(is_first, lambda: self._must_stop() or self._error is not None))
+            self._background.run(self._lead(version, load, is_first))
             self._raise_any_error()
             self._transfer.retire()
         self._everyone.gather(None)
         self._background.run(fleet.look_again())
         self._push_seconds += time.perf_counter() - started
 
+    async def _lead(self, version: int, load: Load, is_first: bool) -> None:
+        await self._fleet.want(version, load)
+        self._watch()
+        await self._fleet.settle(is_first, lambda: self._must_stop() or self._error is not None)
+
     def _watch(self) -> None:
-        """Ranks that have no requests leave the servers alone."""
+        """On the background loop. Ranks that have no requests leave the servers alone."""
         if not self._is_watching:
             for member in self._fleet.members:
                 self._background.start(self._guarded(self._fleet.watch(member)))
@@ -260,7 +275,8 @@ class VllmGenerator:
         response.logprobs.append(logprob)
         if kept is not None:
             response.add_set(len(kept), kept.data)
-        self.tokens_sampled += 1
+        if not isinstance(response, _ProbeResponse):
+            self.tokens_sampled += 1
         words = response.stop_words
         if token in self._settings.tokenizer.stop_tokens or (words is not None and words.end(response.tokens)):
             response.finish_reason = "stop"
