@@ -37,3 +37,7 @@ def describe(error: BaseException) -> str:
         return str(error)
     frame = traceback.extract_tb(error.__traceback__)[-1]
     return f"raised {type(error).__name__}: {str(error)[:300]} ({frame.filename} line {frame.lineno})"
+
+
+class RankLost(Exception):
+    """Another rank has died. It is nobody's mistake, so the run is worth starting again."""

@@ -161,6 +161,11 @@ class Completion:
     sampling_mask: SamplingMask | None = None
     """If the request asked for it, each token's set. `logprobs` are then within those."""
 
+    @property
+    def versions(self) -> list[int]:
+        """Those of the policy that sampled any of its tokens."""
+        return [self.policy_version, *(version for _, version in self.later_versions)]
+
 
 @dataclass
 class Rollout:

@@ -19,7 +19,7 @@ from megatron_rl.calls import Call, rollout_of
 from megatron_rl.errors import UserError, located
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.keys import ANYTHING, Kind, Validator
-from megatron_rl.rollout import Group, Image, Rollout, SamplingMask
+from megatron_rl.rollout import Completion, Group, Image, Rollout, SamplingMask
 
 
 def _packed(values: ArrayLike) -> JsonObject:
@@ -235,6 +235,29 @@ def decode_group(line: str | bytes) -> Group:
         return Group(group["group"], rollouts)
     except (KeyError, TypeError, AttributeError) as error:
         raise ValueError(f"not a group: {error!r}") from error
+
+
+def encode_completion(completion: Completion) -> JsonObject:
+    routes, mask = completion.routes, completion.sampling_mask
+    return {
+        "tokens": completion.tokens,
+        "logprobs": _packed(np.array(completion.logprobs, np.float64)),
+        "finish_reason": completion.finish_reason,
+        "policy_versions": [(0, completion.policy_version), *completion.later_versions],
+        "routes": None if routes is None else _packed(routes),
+        "sampling_mask": None if mask is None else _packed_mask(mask),
+    }
+
+
+def decode_completion(record: JsonObject) -> Completion:
+    """Raises ValueError, TypeError or KeyError for a damaged one."""
+    tokens, logprobs = [int(token) for token in record["tokens"]], decode_array(record["logprobs"]).tolist()
+    (_, version), *later = ((int(first), int(version)) for first, version in record["policy_versions"])
+    if not tokens or len(tokens) != len(logprobs) or record["finish_reason"] not in ("stop", "length"):
+        raise ValueError("its fields do not fit each other")
+    routes = record["routes"] and decode_array(record["routes"])
+    mask = record["sampling_mask"] and _decode_mask(record["sampling_mask"])
+    return Completion(-1, tokens, logprobs, record["finish_reason"], version, routes, tuple(later), mask)
 
 
 def decode_image(record: dict[str, str], seen: dict[str, Image]) -> Image:

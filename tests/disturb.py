@@ -11,6 +11,7 @@ from megatron_rl.device.patching import wrap
 
 PLACES = {
     "engine step": "megatron_rl.generation.megatron.generator:EngineGenerator.step",
+    "engine update": "megatron_rl.generation.ranks.weights:WeightLink.receive",
     "deposit": "megatron_rl.storage.bank:Bank.add",
     "evaluation": "megatron_rl.rollouts.live:LiveSource.sample_held_out",
     "reward model's step": "megatron_rl.training.auxiliary:LoadedModel.step",

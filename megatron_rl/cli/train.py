@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import runpy
@@ -33,7 +34,10 @@ def main() -> None:
 
 @contextlib.contextmanager
 def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Store"]]:
-    """Yield Megatron's run config, the trainer and the ranks' store. A user's mistake exits with status 2."""
+    """Yield Megatron's run config, the trainer and the ranks' store. A user's mistake exits with status 2.
+
+    A generator rank never gets that far: it generates here until the run is over, and exits.
+    """
     if {"-h", "--help"} & set(sys.argv[1:]):
         try:
             print(options.short_help(algorithm.named_in(sys.argv[1:])))
@@ -73,6 +77,13 @@ def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Stor
             config, trainer = assemble(sys.argv[1:], store, console, claim)
             log.move_to(trainer.settings.output_dir / "logs" / f"rank_{launch.rank}.log")
             HEARTBEAT.report("running")
+            stop_using_store = failures.stop_watching
+            if (generator_ranks := trainer.generator_ranks) is not None:
+                stop_using_store = functools.partial(generator_ranks.sides.part_ways, failures.stop_watching)
+                if generator_ranks.sides.generates:
+                    generator_ranks.serve(console)
+                    launch.disconnect(stop_using_store)
+                    sys.exit(0)
             has_finished = False
             try:
                 yield config, trainer, store
@@ -83,14 +94,14 @@ def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Stor
             finally:
                 trainer.close()
             trainer.finish_saving()
-            launch.disconnect(failures.stop_watching)
+            launch.disconnect(stop_using_store)
             HEARTBEAT.report("finished" if has_finished else "stopped")
             if has_finished:
                 console.say(trainer.last_words())
             else:
                 since = f"continues from step {HEARTBEAT.checkpoint}" if HEARTBEAT.checkpoint else "starts again"
                 console.say(f"stopped; the same command {since}")
-        except SystemExit:  # after the help, or a dry run
+        except SystemExit:  # after the help, a dry run, or a generator rank's work
             HEARTBEAT.report("finished")
             raise
         except KeyboardInterrupt:

@@ -18,11 +18,12 @@ from megatron_rl.algorithms import Algorithm
 from megatron_rl.config import continuation, datasets, layout, megatron_args, models, replay, sizes, teachers, vllm
 from megatron_rl.config.algorithm import adopt_preset, build_algorithm
 from megatron_rl.config.architectures import resolve_architecture
-from megatron_rl.config.environments import check_held_out, evaluation_of, resolve_environments
+from megatron_rl.config.environments import check_held_out, evaluation_of, on_generator_ranks, resolve_environments
 from megatron_rl.config.file import CONFIG_FILE, write_config
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.folders import Claim, resolve_output_dir
 from megatron_rl.config.footprint import Models
+from megatron_rl.config.generator_ranks import resolve_generator_ranks, split_launch
 from megatron_rl.config.graphs import fit_to_graphs, graphs_of
 from megatron_rl.config.hybrid import resolve_hybrid
 from megatron_rl.config.identity import describe_run
@@ -43,6 +44,7 @@ from megatron_rl.errors import UserError
 from megatron_rl.generation.megatron.graphs import Graphs
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.models.lora import is_adapter
+from megatron_rl.rollouts.generator_ranks import GeneratorRanks
 from megatron_rl.rollouts.offload import Memory
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
@@ -64,6 +66,7 @@ def assemble(
 
     # Where the run writes, and the weights that it starts from.
     on_first_rank = FirstRank(store, flags.rank, 1 if flags.rl_dry_run else flags.world_size)
+    flags, sides = split_launch(flags, store)
     flags, output_dir = resolve_output_dir(flags, on_first_rank)
     save = None if flags.skip_train else Path(flags.save)
     if not flags.rl_dry_run:
@@ -79,7 +82,7 @@ def assemble(
     flags, graphs = _resolve_model(flags, start)
     if flags.langrl_env_config is None and (flags.rl_replay_rollouts is None or flags.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
-    if flags.world_size > 1 and not flags.rl_dry_run:
+    if (flags.world_size > 1 or sides) and not flags.rl_dry_run:
         HEARTBEAT.expect_beats(max(_START_UP_SECONDS, 60 * flags.distributed_timeout_minutes))
     checkpointing = checkpointing_of(flags)
     if recorded := replay.recorded_files(flags, output_dir):
@@ -126,6 +129,8 @@ def assemble(
         environments = resolve_environments(
             flags, generation, tokenizer, start, settings, memory, sampled, demonstrations
         )
+        if sides is not None:
+            environments = on_generator_ranks(flags, environments, sides)
     if entries:
         check_held_out(flags, environments, demonstrations)
     data, identity = environments or demonstrations, Identity({}, {}, {}, {}, None)
@@ -175,7 +180,8 @@ def assemble(
             write_config(output_dir, flags.as_config)
         return worker
 
-    return config, Trainer(settings, console, build)
+    engine = environments.engine if environments else None
+    return config, Trainer(settings, console, build, engine if isinstance(engine, GeneratorRanks) else None)
 
 
 def _resolve_model(flags: Flags, start: Start) -> tuple[Flags, Graphs | None]:
@@ -184,7 +190,7 @@ def _resolve_model(flags: Flags, start: Start) -> tuple[Flags, Graphs | None]:
     flags = resolve_layers(flags, start)
     check_flags(flags)
     flags = fit_optimizer(flags, start.optimizer, start.resumes)
-    flags = resolve_lora(vllm.resolve_vllm(flags), start)
+    flags = resolve_generator_ranks(resolve_lora(vllm.resolve_vllm(flags), start))
     models.check_image_flags(flags, start)
     # With a tower that is there on demand, the engine leaves its graphs for the steps that read an image.
     if graphs := graphs_of(flags, sees_images=start.vision is not None and not start.vision.is_on_demand):

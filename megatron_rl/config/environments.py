@@ -19,8 +19,10 @@ from megatron_rl.models.classifier import check_classifier
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.rollouts.buffer import Lag
 from megatron_rl.rollouts.demonstrations import Demonstrations
+from megatron_rl.rollouts.generator_ranks import GeneratorRanks
 from megatron_rl.rollouts.live import Evaluation, LiveSettings
 from megatron_rl.rollouts.offload import Memory
+from megatron_rl.runtime.sides import Sides
 from megatron_rl.training.settings import Settings
 
 
@@ -74,12 +76,21 @@ def resolve_environments(
     )
     trains_live = not (flags.skip_train or flags.rl_replay_rollouts or is_supervised)
     has_one_turn = all(agent.is_one_turn for agent in mix.agents.values())
+    for env_id, agent in mix.agents.items():
+        is_banked = flags.rl_durable_rollout_bank and trains_live and env_id in mix.shares
+        if agent.replay_calls is not None and not is_banked:
+            flags.warn(f"{env_id}: replay_calls has no effect unless it is trained on with --rl-durable-rollout-bank")
+        elif is_banked and agent.replay_calls is None and not agent.replays_calls:
+            flags.notices.skipped_defaults.append(
+                f"{env_id}: a restart samples unfinished episodes anew; if their tools may run twice, set replay_calls"
+            )
     if has_one_turn:
         flags.no_effect(["rl_endpoint_host", "rl_endpoint_port"], "as no environment has an episode of its own")
     if flags.rl_generator == "vllm":
         lag = _lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
         servers = servers_of(flags, tokenizer, start, settings)
-        return live_settings(engine=servers, layout=None, lag=lag)
+        in_background = lag.ahead > 0 if flags.rl_background_episodes is None else flags.rl_background_episodes
+        return live_settings(engine=servers, layout=None, lag=lag, in_background=in_background)
     if not has_one_turn:  # a turn's cache must outlive its request
         flags = flags.with_defaults(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
     separate = None
@@ -91,16 +102,30 @@ def resolve_environments(
             settings.graphs.enable(separate.model_config)
     replicas = layout.count_replicas(generation or flags)
     training = 0 if flags.skip_train or is_supervised else -(-prompts // replicas) * schedule.group_size
-    flags, least_gb = sizes.resolve_engine_capacity(
-        flags, generation or flags, max(1, training, sum(samples[::replicas]))
-    )
-    offloads = flags.typed.get("kv_cache_management_mode") == "offload" and settings.graphs is None
-    engine = EngineSettings(
-        megatron_args.engine_config(flags), flags.vocab_size, tokenizer, least_gb, offloads, settings.graphs
-    )
-    slots = flags.inference_dynamic_batching_max_requests * replicas
+    requests = max(1, training, sum(samples[::replicas]))
+    sized, least_gb = sizes.resolve_engine_capacity(flags, generation or flags, requests)
+    slots = sized.inference_dynamic_batching_max_requests * replicas
     lag = _lag_of(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
+    if flags.rl_generator_ranks and lag.ahead:  # with all of a GPU's memory, an engine runs what is ahead too
+        sized, least_gb = sizes.resolve_engine_capacity(flags, generation or flags, requests * (lag.ahead + 1))
+    offloads = flags.typed.get("kv_cache_management_mode") == "offload" and settings.graphs is None
+    offloads &= not flags.rl_generator_ranks
+    engine = EngineSettings(
+        megatron_args.engine_config(sized), flags.vocab_size, tokenizer, least_gb, offloads, settings.graphs
+    )
     return live_settings(engine=engine, layout=separate, lag=lag, memory=memory)
+
+
+def on_generator_ranks(flags: Flags, live: LiveSettings, sides: Sides) -> LiveSettings:
+    """The engine, its model and its memory move there."""
+    assert isinstance(live.engine, EngineSettings) and live.layout is not None
+    ranks = GeneratorRanks(sides, live.engine, live.layout, live.memory, flags.rl_push_changes)
+    if not (live.lag.ahead or flags.skip_train or flags.rl_rollout_only or flags.rl_replay_rollouts):
+        flags.warn(
+            "without a lag, generator ranks and training ranks take turns; to keep both busy, pass "
+            "--rl-partial-rollouts --rl-inference-logprobs-is-correction"
+        )
+    return dataclasses.replace(live, engine=ranks, layout=None, memory=Memory(), in_background=True)
 
 
 def check_held_out(flags: Flags, live: LiveSettings | None, demonstrations: Demonstrations | None) -> None:

@@ -54,7 +54,7 @@ def estimate(flags: Flags, generation: Flags | None, models: Models, total: int)
     if models.trains:
         gradients, optimizer = _training_state(flags, dense, experts)
     others = weights * (models.auxiliary + int(models.has_reference)) + sum(whole) * models.trained_auxiliary
-    others += models.teacher_bytes
+    others += models.teacher_bytes + (weights if flags.rl_push_changes else 0)  # a copy of what was last sent
     if generation is not None:
         others += weight_bytes(generation) + dispatch_bytes(generation)
     token = _activations(flags) if models.trains else 0.0

@@ -34,7 +34,7 @@ _PLACES = """
     rl_reference_model rl_model_family rl_dry_run dataset eval_dataset
     rl_vllm_url rl_vllm_push rl_vllm_weights_dir rl_vllm_timeout rl_reference_url rl_offload_reference
     rl_inference_layers rl_peak_tflops rl_endpoint_host rl_endpoint_port rl_teacher_url rl_offload_teacher
-    rl_push_to_hub"""
+    rl_push_to_hub rl_generator_ranks rl_push_changes rl_background_episodes replay_calls"""
 _SERVICE_PLACES = ("url", "env_server_host_port", "python", "max_sessions", "startup_timeout")
 _TEXT_FOR_A_TOKENIZER = "What is 76 + 1?\n\n  Ça dépend: $\\frac{x_1}{2}$ 答案"
 _FILES_FOR_A_CHECKPOINT, _BYTES_FROM_A_FILE = 16, 2**16

@@ -79,12 +79,19 @@ def uses_engine(flags: Flags) -> bool:
     return flags.generates and flags.rl_generator == "megatron"
 
 
+def shares_ranks(flags: Flags) -> bool:
+    """Whether the engine runs on the ranks that train, and so in their memory."""
+    return uses_engine(flags) and not flags.rl_generator_ranks
+
+
 def generation_sizes(flags: Flags) -> Flags | None:
     """The arguments with the parallel sizes and the layers of the separate model for generation, if there is one."""
     if not has_inference_model(flags):
         return None
     sizes = {name: flags[own] or flags[name] for name, own in _INFERENCE.items()}
-    inference = flags.with_values(**sizes, context_parallel_size=1)
+    inference = flags.with_values(
+        **sizes, context_parallel_size=1, world_size=flags.rl_generator_ranks or flags.world_size
+    )
     return _with_optimised_layers(inference) if flags.rl_inference_layers == "optimized" else inference
 
 
@@ -189,7 +196,11 @@ def _check(flags: Flags, renamed: dict[str, str]) -> None:
         grids.append((_EXPERT_TENSOR, _EXPERT, _PIPELINE))
     for grid in grids:
         if flags.world_size % (ranks := math.prod(map(size, grid))):
+            has = f"this launch has {flags.world_size}; start that many with torchrun or srun"
+            if flags.rl_generator_ranks:
+                side = "generate" if renamed else "train"
+                has = f"--rl-generator-ranks {flags.rl_generator_ranks} has {flags.world_size} {side}; change it"
             raise UserError(
                 f"{' × '.join(flag(name) for name in grid if size(name) > 1)} needs a multiple of {ranks} ranks, "
-                f"and this launch has {flags.world_size}; start that many with torchrun or srun, or lower those flags"
+                f"and {has}, or lower those flags"
             )

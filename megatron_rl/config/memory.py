@@ -7,7 +7,14 @@ import os
 
 from megatron_rl.config import footprint, sizes
 from megatron_rl.config.flags import Flags, first_obstacle
-from megatron_rl.config.layout import RECOMPUTE, count_replicas, generation_sizes, has_inference_model, uses_engine
+from megatron_rl.config.layout import (
+    RECOMPUTE,
+    count_replicas,
+    generation_sizes,
+    has_inference_model,
+    shares_ranks,
+    uses_engine,
+)
 from megatron_rl.device import machine
 from megatron_rl.device.offload import MovingWeights, PausedWeights, UnifiedWeights, WeightStore
 from megatron_rl.errors import UserError
@@ -104,8 +111,8 @@ def fit_to_memory(flags: Flags, models: footprint.Models, graphs: Graphs | None)
     engine_bytes = footprint.dispatch_bytes(generation or flags)
     if not models.trains:
         return flags, Memory(engine_bytes=engine_bytes)
-    needs = footprint.estimate(flags, generation, models, total)
-    wanted = _wanted_cache(flags, generation or flags) if uses_engine(flags) else 0
+    needs = footprint.estimate(flags, generation if shares_ranks(flags) else None, models, total)
+    wanted = _wanted_cache(flags, generation or flags) if shares_ranks(flags) else 0
     staying = min(wanted, needs.room * STAYING_CACHE_SHARE)
     obstacle, moves = _why_the_cache_stays(flags, graphs), flags.kv_cache_management_mode != "persist"
     flags = _fit_bins(flags, needs, needs.room - (staying if obstacle and not moves else 0), graphs)
@@ -122,9 +129,11 @@ def fit_to_memory(flags: Flags, models: footprint.Models, graphs: Graphs | None)
     if not moves:  # an evaluation may want more than training's requests do
         most = max(staying, needs.room - activations) if needs.room > 0 else math.inf
         return flags, Memory(most_cache_bytes=most, engine_bytes=engine_bytes)
-    if wanted > needs.room + needs.gradients:
+    if wanted > needs.room + needs.gradients and not flags.rl_generator_ranks:
         flags = _offload_optimizer(flags, needs)
-    return flags, Memory(frees_gradients=wanted > needs.room, engine_bytes=engine_bytes)
+    return flags, Memory(
+        frees_gradients=wanted > needs.room and not flags.rl_generator_ranks, engine_bytes=engine_bytes
+    )
 
 
 def _wanted_cache(flags: Flags, generation: Flags) -> float:

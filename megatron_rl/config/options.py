@@ -56,12 +56,15 @@ _LORA = {
     "--rl-lora-export adapter|merged": "export an adapter for peft (default), or whole weights",
 }
 _SERVERS = {
+    "--rl-generator-ranks N": "the launch's last N ranks only generate, while the others train",
+    "--[no-]rl-push-changes": "send those ranks only the 16-bit weights that a step changed (default: on)",
     "--rl-generator megatron|vllm": "who generates: the training ranks (default), or vLLM servers",
     "--rl-vllm-url URL...": "those servers, such as http://127.0.0.1:8000",
     "--rl-vllm-push folder|nccl": "how weights reach them: a shared folder (default), or vLLM's weight-transfer API",
     "--rl-vllm-push-interval N": "every N steps (default: 1)",
     "--rl-vllm-weights-dir DIR": "that folder (default: the output folder)",
     "--rl-vllm-timeout S": "seconds that a server may take to start, to load weights or to send a token (default: 600)",
+    "--[no-]rl-background-episodes": "episodes go on during training, on a thread (default: on, with a lag)",
     "--rl-reference-url URL...": "vLLM servers that hold the reference",
     "--rl-offload-reference": "keep the reference in host memory between uses",
     "--rl-teacher-url URL...": "vLLM servers that hold the teacher, for --rl-distill-loss sampled",
@@ -130,7 +133,7 @@ MEGATRON_RL = {
     "--rl-max-inflight-requests N": "the same, as (L + 1) x prompts x group size",
     "--rl-submission-granularity R|G|B": "start a rollout, a group or a whole rollout batch (default) at a time",
     "--rl-consumption-granularity G|B": "take groups as they finish, or rollout batches in order (default)",
-    "--rl-durable-rollout-bank": "write each finished group to disk, so that a killed run reuses it",
+    "--rl-durable-rollout-bank": "write each finished group and model call to disk, so that a killed run reuses it",
     "--rl-rollout-bank-dir DIR": "where (default: rollout_bank in --save)",
     "--rl-rollout-bank-max-bytes N": "warn when the bank is larger",
     "--rl-training-cuda-graphs": "keep CUDA graphs on in training too; bins are then padded",
@@ -205,7 +208,7 @@ def short_help(algorithm_name: str = algorithm.DEFAULT) -> str:
         "RL flags": _GENERAL | MEGATRON_RL,
         "Common Megatron flags": MEGATRON_COMMON,
         "LoRA": _LORA,
-        "vLLM servers, and where the reference and the teacher live": _SERVERS,
+        "Generator ranks, vLLM servers, and where the reference and the teacher live": _SERVERS,
         "Images": IMAGES,
         **{title: _described(table) for title, table in algorithm.options(algorithm_name).items()},
     }

@@ -6,6 +6,7 @@ from megatron_rl.config.start import Start
 from megatron_rl.device import backend, machine
 from megatron_rl.models import delta_net
 from megatron_rl.rollouts.demonstrations import Demonstrations
+from megatron_rl.rollouts.generator_ranks import GeneratorRanks
 from megatron_rl.rollouts.live import LiveSettings
 from megatron_rl.training.settings import Settings
 
@@ -19,12 +20,18 @@ def summarise(
     changes: list[str],
 ) -> list[str]:
     schedule, dtype = settings.schedule, str(flags.params_dtype).removeprefix("torch.")
-    ranks = f"{flags.world_size} ranks on " if flags.world_size > 1 else ""
+    launched = flags.world_size + (flags.rl_generator_ranks or 0)
+    ranks = f"{launched} ranks on " if launched > 1 else ""
     lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
     if not machine.gpu_lack():
         lines.append(f"kernels   {_kernels(flags, settings, envs)}")
     elif slowdown := backend.current().slowdown(flags.params_dtype):
         lines[0] += f", {slowdown}"
+    if envs is not None and isinstance(envs.engine, GeneratorRanks):
+        each = flags.rl_generator_ranks // envs.engine.engines
+        lines.append(
+            f"ranks     {flags.world_size} for training, {flags.rl_generator_ranks} for generation, {each} an engine"
+        )
     if flags.notices.memory:
         lines.append(f"memory    {'; '.join(flags.notices.memory)}")
     lines += [f"default   {skipped}" for skipped in flags.notices.skipped_defaults]

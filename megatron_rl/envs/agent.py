@@ -55,6 +55,7 @@ class Agent:
     episode_timeout: float = 300.0
     cut_off_reward: float | None = None
     max_k: int = 1
+    replay_calls: bool | None = None
     _own_attributes: tuple[str, ...] = ("folder", "context", "rubric", "prompting")
     # Mangled names, since a user's subclass may well have a `_toolbox`.
     __tool_keys = ToolKeys()
@@ -119,6 +120,11 @@ class Agent:
     @property
     def is_one_turn(self) -> bool:
         return type(self).episode is Agent.episode and self.__toolbox is None
+
+    @property
+    def replays_calls(self) -> bool:
+        """Whether a restart plays an episode again from its recorded model calls, for which its tools run again."""
+        return self.is_one_turn if self.replay_calls is None else self.replay_calls
 
     def can_be_scored(self) -> bool:
         """Whether a reward, the episode or a tool can give a rollout a score."""

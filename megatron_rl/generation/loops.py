@@ -11,6 +11,8 @@ from contextvars import Context
 
 _LOOP_ROUNDS = 18  # at most, between two engine steps; an HTTP call in an episode takes several
 _POLL_SECONDS = 0.5
+EPISODES_THREAD, TOOL_THREAD = "episodes", "tool"
+"""The names of the threads that run users' code."""
 
 
 class DaemonThreads(ThreadPoolExecutor):
@@ -37,7 +39,7 @@ class EpisodeLoop(asyncio.SelectorEventLoop):
         self._behind, self._stopped_at = 0.0, time.monotonic()
         self._has_callbacks = False
         super().__init__()
-        self.set_default_executor(DaemonThreads(thread_name_prefix="tool"))
+        self.set_default_executor(DaemonThreads(thread_name_prefix=TOOL_THREAD))
 
     def call_soon[*Ts](
         self, callback: Callable[[*Ts], object], *args: *Ts, context: Context | None = None

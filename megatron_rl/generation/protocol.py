@@ -1,7 +1,7 @@
 """What the scheduler asks of a generator. Tokens in, tokens out."""
 
 from contextlib import AbstractContextManager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Protocol
 
 from megatron_rl.rollout import Completion, Image
@@ -28,6 +28,16 @@ class Sampling:
         return self.temperature or 1.0
 
 
+@dataclass(eq=False)
+class Route:
+    """Shared by all the requests of one group, for a generator with several engines."""
+
+    priority: int = -1
+    """The lowest waits least."""
+    engine: int | None = None
+    """The one that has the group's prompt in its cache, once one is chosen."""
+
+
 @dataclass(frozen=True)
 class Request:
     id: int
@@ -40,6 +50,7 @@ class Request:
     """The response ends with the token that completes one of these in its text."""
     images: tuple[Image, ...] = ()
     """From `Generator.prepare`."""
+    route: Route = field(default_factory=Route, compare=False, repr=False)
 
 
 class Generator(Protocol):
@@ -64,3 +75,10 @@ class Generator(Protocol):
         """Make some progress, and return what finished."""
 
     def close(self) -> None: ...
+
+
+class RemoteGenerator(Generator, Protocol):
+    """One that samples in other processes, and so outside `serving` too. Another thread may submit and step."""
+
+    def wake(self) -> None:
+        """From any thread: make a `step` that is waiting return."""

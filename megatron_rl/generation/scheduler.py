@@ -17,11 +17,12 @@ import numpy as np
 from megatron_rl.envs.agent import Agent
 from megatron_rl.envs.episode import Episode
 from megatron_rl.generation.loops import EpisodeLoop
-from megatron_rl.generation.protocol import Generator, Request, Sampling
+from megatron_rl.generation.protocol import Generator, Request, Route, Sampling
 from megatron_rl.generation.server.endpoint import Endpoint
 from megatron_rl.rewards.scorer import Scorer
 from megatron_rl.rewards.verdict import Failure, Score
 from megatron_rl.rollout import Completion, Group, Image, Prompt, Rollout
+from megatron_rl.storage.call_bank import EpisodeCalls, GroupCalls
 
 _STEPS_BETWEEN_TALKS = 16  # so that a replica's ranks agree to stop, at little cost when nothing else needs saying
 _POLL_SECONDS = 0.5
@@ -39,6 +40,9 @@ class Job:
     sampling: Sampling
     seed: tuple[int, ...]
     """Names this group within the run, so that its samples do not depend on which rank takes it."""
+    route: Route = field(default_factory=Route, compare=False)
+    calls: GroupCalls | None = field(default=None, compare=False)
+    """Where its model calls are recorded, and those of an earlier attempt are found."""
 
 
 @dataclass(frozen=True)
@@ -121,7 +125,7 @@ class Scheduler:
         self._endpoint = endpoint or Endpoint()
         self._ids = itertools.count()
         self._requests: list[Request] = []
-        self._answers: dict[int, asyncio.Future[Completion]] = {}
+        self._answers: dict[int, tuple[asyncio.Future[Completion], Callable[[Completion], None] | None]] = {}
         self._tasks: dict[asyncio.Task[None], bool] = {}  # true for one that may make requests at any time
         self._scored: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
         self._news = asyncio.Event()
@@ -138,8 +142,7 @@ class Scheduler:
         """The job is played during `serve`, in the order of starting."""
         play = Play(job)
         self._allowed_tokens += job.size * self._limits.room(job)
-        task = self._loop.create_task(self._play_group(play, scored, gates or Gates()))
-        self._tasks[task] = gates is not None or not job.agent.is_one_turn
+        self._begin(play, scored, gates)
         return play
 
     def serve(
@@ -199,16 +202,26 @@ class Scheduler:
         self._let_episodes_run()
         self._endpoint.close()
 
+    def _begin(self, play: Play, scored: Callable[[Play], None], gates: Gates | None) -> None:
+        task = self._loop.create_task(self._play_group(play, scored, gates or Gates()))
+        self._tasks[task] = gates is not None or not play.job.agent.is_one_turn
+
     def _step(self) -> None:
         before, completions = self._generator.tokens_sampled, self._generator.step()
         self._running -= len(completions)
         if self._generator.tokens_sampled > before:
             self._beat()
         if completions and self._replica.leads:
-            for completion in completions:
-                if not (answer := self._answers.pop(completion.id)).cancelled():
-                    answer.set_result(completion)
+            self._answer(completions)
             self._let_episodes_run()
+
+    def _answer(self, completions: list[Completion]) -> None:
+        for completion in completions:
+            answer, record = self._answers.pop(completion.id)
+            if record is not None:
+                record(completion)
+            if not answer.cancelled():
+                answer.set_result(completion)
 
     def _new_requests(self, wait: bool) -> list[Request]:
         self._news.clear()
@@ -252,7 +265,9 @@ class Scheduler:
         try:
             async with gates.group:
                 prompt = dataclasses.replace(job.prompt, images=tuple(map(self._prepare, job.prompt.images)))
-                samplers = [functools.partial(self._sample, job.sampling, prompt.images, _Seed(seed)) for seed in seeds]
+                records = (job.calls.of(number) if job.calls else None for number in range(job.size))
+                sample = functools.partial(self._sample, job, prompt.images)
+                samplers = [functools.partial(sample, _Seed(seed), next(records)) for seed in seeds]
                 episodes = [Agent.new_episode(agent, prompt, each, room, open_session) for each in samplers]
                 outcomes = await asyncio.gather(*map(play_episode, episodes))
         finally:
@@ -268,20 +283,31 @@ class Scheduler:
 
     def _sample(
         self,
-        sampling: Sampling,
+        job: Job,
         images: tuple[Image, ...],
         seed: _Seed,
+        calls: EpisodeCalls | None,
         tokens: list[int],
         max_new_tokens: int,
         stop: tuple[str, ...],
     ) -> asyncio.Future[Completion]:
         answer: asyncio.Future[Completion] = self._loop.create_future()
-        own_seed = seed.for_call(len(tokens), answer)
-        request = Request(next(self._ids), tokens, max_new_tokens, sampling, own_seed, stop, images)
-        self._requests.append(request)
-        self._answers[request.id] = answer
-        self._news.set()
+        own_seed, record = seed.for_call(len(tokens), answer), None
+        if calls is not None:
+            question = calls.question(tokens, stop)
+            if (recorded := calls.take(question, max_new_tokens, own_seed)) is not None:
+                answer.set_result(recorded)
+                return answer
+            own_seed = calls.unused_seed(question, own_seed)
+            record = functools.partial(calls.add, question, own_seed)
+        request = Request(next(self._ids), tokens, max_new_tokens, job.sampling, own_seed, stop, images, job.route)
+        self._answers[request.id] = answer, record
+        self._ask(request)
         return answer
+
+    def _ask(self, request: Request) -> None:
+        self._requests.append(request)
+        self._news.set()
 
 
 def _drop_features(play: Play) -> None:

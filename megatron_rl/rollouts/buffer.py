@@ -1,6 +1,7 @@
 """Which groups a replica has in flight, and which of them make up the next rollout batch. Lag 0 is synchronous."""
 
 import asyncio
+import dataclasses
 import functools
 import itertools
 import math
@@ -8,10 +9,11 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from megatron_rl.envs.mix import Mix
-from megatron_rl.generation.protocol import Sampling
+from megatron_rl.generation.protocol import Route, Sampling
 from megatron_rl.generation.scheduler import Gates, Job, Play, Scheduler
 from megatron_rl.rollout import Group
 from megatron_rl.rollouts.data_cursor import Schedule, SeedStream
+from megatron_rl.rollouts.lengths import ExpectedLengths
 from megatron_rl.rollouts.retirement import Retirement
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.storage.bank import Bank
@@ -52,6 +54,11 @@ class Taken(NamedTuple):
     """Over-long rows that were passed over for it."""
     is_restored: bool
     """Whether the group came from the bank."""
+    restored_calls: int = 0
+    """If not, its model calls that did."""
+    row: int = 0
+    longest: int = 0
+    """The most tokens that one of its episodes sampled."""
 
 
 @dataclass(eq=False)
@@ -64,10 +71,16 @@ class _Flight:
     play: Play
     is_restored: bool = False
 
+    def taken(self) -> Taken:
+        job, group = self.play.job, self.play.group
+        longest = max((rollout.loss_tokens for rollout in group.rollouts), default=0) if group else 0
+        calls = job.calls.restored if job.calls else 0
+        return Taken(self.prompt_id, job.prompt.skipped, self.is_restored, calls, job.prompt.row, longest)
+
 
 @dataclass
 class RolloutBuffer:
-    """Groups start in the order of the data, up to `lag.ahead` rollout batches early, and none is ever dropped."""
+    """Rollout batches start in the order of the data, up to `lag.ahead` of them early. No group is ever dropped."""
 
     scheduler: Scheduler
     mix: Mix
@@ -80,6 +93,8 @@ class RolloutBuffer:
     bank: Bank | None
     retirement: Retirement | None = None
     """If set, it chooses each turn's prompt."""
+    lengths: ExpectedLengths | None = None
+    """If set, a rollout batch's longest groups start first."""
 
     def __post_init__(self) -> None:
         lag, self._count = self.lag, self.mix.prompts_per_rollout_batch
@@ -101,10 +116,8 @@ class RolloutBuffer:
         if round:  # replacements for filtered groups are never sampled ahead, as nobody knows that they are needed
             if self.retirement:
                 self.retirement.draw_replacements(number, round)
-            self._due = [
-                self._start(self.mix.prompt_id(number, place), number, iteration, round * self._count + place, round)
-                for place in self.places
-            ]
+            prompt_ids = [self.mix.prompt_id(number, place) for place in self.places]
+            self._due = self._start(prompt_ids, number, iteration, round)
             return
         if self._unstarted is None:  # a prompt that is owed takes the turn of one that was used early
             self._unstarted, self._first_iteration = number, iteration
@@ -114,9 +127,8 @@ class RolloutBuffer:
             its_iteration = iteration + (starting - number) * schedule.steps_per_rollout_batch
             if self.retirement:
                 self.retirement.draw(starting)
-            for place in self.places:
-                prompt_id = self.mix.prompt_id(starting, place)
-                self._start(self._stand_ins.get(prompt_id, prompt_id), starting + lag.patience, its_iteration, place)
+            in_turn = (self.mix.prompt_id(starting, place) for place in self.places)
+            self._start([self._stand_ins.get(each, each) for each in in_turn], starting + lag.patience, its_iteration)
             self._unstarted = starting + 1
         self._due = [flight for flight in self._flights if flight.due <= number or not later]
 
@@ -135,7 +147,7 @@ class RolloutBuffer:
 
     def taken(self) -> list[Taken]:
         """One for each group of the last `take`."""
-        return [Taken(each.prompt_id, each.play.job.prompt.skipped, each.is_restored) for each in self._chosen]
+        return [flight.taken() for flight in self._chosen]
 
     def accept_failures(self) -> None:
         """Bank the groups with failed rewards only now that they will be trained on. An outage should not outlive
@@ -150,27 +162,43 @@ class RolloutBuffer:
         finished = (flight for flight in self._flights if flight.play.is_played and flight not in due)
         return [*self._due, *itertools.islice(finished, len(self.places) - len(due))]
 
-    def _start(self, prompt_id: PromptId, due: int, iteration: int, index: int, round: int = 0) -> _Flight:
-        prompt = (self.retirement or self.mix).prompt(prompt_id, round)
-        seed = (self.seed, SeedStream.TRAINING, iteration, index)
-        job = Job(index, self.mix.agents[prompt.env_id], prompt, self.schedule.group_size, self.sampling, seed)
-        group = self.bank.take(iteration, index) if self.bank else None
-        if group is not None and self._fits(group, job, iteration):
-            flight = _Flight(prompt_id, due, iteration, Play(job, True, group), is_restored=True)
-        else:
-            play = self.scheduler.start(job, functools.partial(self._deposit, iteration), self._gates)
-            flight = _Flight(prompt_id, due, iteration, play)
-        self._flights.append(flight)
-        return flight
+    def _start(self, prompt_ids: list[PromptId], due: int, iteration: int, round: int = 0) -> list[_Flight]:
+        """One for each of this rank's places. The flights keep that order, whichever starts first."""
+        flights = [
+            self._plan(prompt_id, due, iteration, round * self._count + place, round)
+            for prompt_id, place in zip(prompt_ids, self.places, strict=True)
+        ]
+        unplayed = [flight for flight in flights if not flight.is_restored]
+        if (lengths := self.lengths) is not None:
+            unplayed.sort(key=lambda flight: -lengths.of(flight.play.job.prompt))
+        deposit = functools.partial(self._deposit, iteration)
+        for flight in unplayed:
+            flight.play = self.scheduler.start(flight.play.job, deposit, self._gates)
+        self._flights += flights
+        return flights
 
-    def _fits(self, group: Group, job: Job, iteration: int) -> bool:
-        """Whether this run could have sampled a group from the bank."""
-        versions = [version for rollout in group.rollouts for _, version in rollout.policy_versions]
+    def _plan(self, prompt_id: PromptId, due: int, iteration: int, index: int, round: int) -> _Flight:
+        """With what the bank has of it: the whole group, some of its calls, or nothing."""
+        prompt = (self.retirement or self.mix).prompt(prompt_id, round)
+        seed, agent = (self.seed, SeedStream.TRAINING, iteration, index), self.mix.agents[prompt.env_id]
+        job = Job(index, agent, prompt, self.schedule.group_size, self.sampling, seed, Route(priority=iteration))
+        if self.bank is None:
+            return _Flight(prompt_id, due, iteration, Play(job))
+        row, fits = (prompt.env_id, prompt.row), functools.partial(self._fits, iteration)
+        if (group := self.bank.take(iteration, index)) is not None:
+            versions = [version for rollout in group.rollouts for _, version in rollout.policy_versions]
+            if (group.rollouts[0].env_id, group.rollouts[0].row) == row and fits(versions):
+                return _Flight(prompt_id, due, iteration, Play(job, True, group), is_restored=True)
+        if agent.replays_calls:
+            job = dataclasses.replace(job, calls=self.bank.calls.open((iteration, index), row, fits))
+        return _Flight(prompt_id, due, iteration, Play(job))
+
+    def _fits(self, iteration: int, versions: list[int]) -> bool:
+        """Whether this run could have sampled with these versions of the policy, for that step's rollout batch."""
         oldest = iteration - self.lag.ahead * self.schedule.steps_per_rollout_batch - self.lag.push_delay
         # Taken as they finish, groups come in another order after a restart, and lead to other weights.
         newest = self._first_iteration if self.lag.patience else iteration
-        is_its_prompt = (group.rollouts[0].env_id, group.rollouts[0].row) == (job.prompt.env_id, job.prompt.row)
-        return is_its_prompt and all(oldest <= version <= newest for version in versions)
+        return all(oldest <= version <= newest for version in versions)
 
     def _deposit(self, iteration: int, play: Play) -> None:
         # A stop signal may have ended a program that a reward was running, too.

@@ -2,12 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
+import torch
 from megatron.core.distributed import DistributedDataParallel
 from megatron.core.optimizer import MegatronOptimizer
 from megatron.core.utils import unwrap_model
@@ -16,10 +18,12 @@ from megatron_rl.device.machine import current_device, has_gpu
 from megatron_rl.envs import Agent, DatasetAgent, Episode
 from megatron_rl.envs.images import Vision
 from megatron_rl.envs.mix import Mix
-from megatron_rl.generation.megatron.engine import TOTALS
+from megatron_rl.generation.background import BackgroundScheduler
+from megatron_rl.generation.loops import EPISODES_THREAD, TOOL_THREAD
 from megatron_rl.generation.megatron.generator import EngineGenerator, EngineSettings
 from megatron_rl.generation.megatron.inference_model import InferenceLayout, InferenceModel
-from megatron_rl.generation.protocol import Generator, Sampling
+from megatron_rl.generation.protocol import Generator, RemoteGenerator, Route, Sampling
+from megatron_rl.generation.ranks.client import TOTALS, RankGenerator
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
 from megatron_rl.generation.server.endpoint import Endpoint
 from megatron_rl.generation.vllm.fleet import VllmSettings
@@ -29,6 +33,8 @@ from megatron_rl.rewards.scorer import Scorer, failure_report
 from megatron_rl.rollout import Group, Prompt
 from megatron_rl.rollouts.buffer import Lag, RolloutBuffer, Taken
 from megatron_rl.rollouts.data_cursor import Schedule, SeedStream
+from megatron_rl.rollouts.generator_ranks import GeneratorRanks
+from megatron_rl.rollouts.lengths import ExpectedLengths
 from megatron_rl.rollouts.offload import Memory, Offloader
 from megatron_rl.rollouts.policy import Policy
 from megatron_rl.rollouts.recorder import RolloutRecorder
@@ -78,9 +84,9 @@ class LiveSettings:
     """Of a rollout batch's or an evaluation's responses. Beyond it the run stops."""
     vision: Vision | None
     limits: Limits
-    engine: EngineSettings | VllmSettings
+    engine: EngineSettings | VllmSettings | GeneratorRanks
     layout: InferenceLayout | None
-    """None if the engine runs on the training weights themselves."""
+    """That of a second copy of the policy on the training ranks, if the engine runs on one."""
     reward_workers: int | None
     lag: Lag
     memory: Memory = field(default_factory=Memory)
@@ -88,6 +94,8 @@ class LiveSettings:
     """Its host, and the first replica's port."""
     retire_at: float = 0.0
     """The pass rate at which a row is no longer drawn. 0 is never."""
+    in_background: bool = False
+    """Whether episodes go on during training. Only with a generator that samples in other processes."""
 
 
 class _Probe(Agent):
@@ -113,6 +121,7 @@ class LiveSource:
         self._bank, self._recorder, self._console = bank, recorder, console
         self._offloader = offloader = Offloader(settings.memory, policy.chunks, optimizer)
         self._generator: Generator
+        remote: RemoteGenerator | None = None
         with offloader.generating():
             with offloader.allocating_weights():
                 self._separate = separate = InferenceModel(settings.layout, policy.chunks) if settings.layout else None
@@ -127,26 +136,19 @@ class LiveSource:
             for agent in settings.mix.agents.values() if self._leads else ():  # before the cache takes what is left
                 self._scorer.load(agent.rubric)
             if isinstance(settings.engine, VllmSettings):
-                self._generator = remote_generator(
+                self._generator = remote = remote_generator(
                     settings.engine, policy, settings.sampling, settings.seed, settings.vision, console
                 )
                 own_ranks = ReplicaGroup(None)  # a replica's other ranks have nothing to step
+            elif isinstance(settings.engine, GeneratorRanks):
+                prompts = settings.mix.prompts_per_rollout_batch
+                self._generator = remote = settings.engine.connect(policy, self._replicas, self._leads, prompts)
             else:  # the ranks of a replica must make the same choices, so their caches must be equal
                 room = min(self._ranks.gather(offloader.room_for_cache_gb(settings.engine.cache_stays)))
                 self._generator = EngineGenerator(model, settings.engine.fitted_to(room))
         for agent in settings.mix.agents.values():  # until now, their warnings were gathered for the run's summary
             agent.context = dataclasses.replace(agent.context, warn=console.warn)
-        host, port = settings.endpoint
-        self._scheduler = Scheduler(
-            self._generator,
-            settings.limits,
-            own_ranks,
-            self._scorer,
-            console.showing_prints,
-            HEARTBEAT.beat,
-            lambda: HEARTBEAT.stopping,
-            Endpoint(host, port + self._replicas.rank() if port else 0, console.warn),
-        )
+        self._scheduler = self._scheduler_for(remote, own_ranks)
         places = self._share_of(settings.mix.prompts_per_rollout_batch)
         self._buffer = RolloutBuffer(
             self._scheduler,
@@ -157,6 +159,8 @@ class LiveSource:
             settings.seed,
             places,
             bank,
+            # An engine on these ranks keeps the data's order, so that a continued run rounds as an unbroken one does.
+            lengths=ExpectedLengths() if remote else None,
         )
         self._fitted_at: int | None = None
         self._taken: list[Taken] = []
@@ -177,6 +181,9 @@ class LiveSource:
                 self._scheduler.serve(iteration, self._buffer.count, progress, others_are_done)
         groups = self._buffer.take(round)
         self._taken += (taken := self._ranks.concatenate(self._buffer.taken()))
+        if (lengths := self._buffer.lengths) is not None:
+            for each in taken:
+                lengths.note(each.prompt_id[0], each.row, each.longest)
         self._stop_if_needed(groups, "rollouts", iteration + 1)
         self._buffer.accept_failures()
         if round == 0:
@@ -194,6 +201,7 @@ class LiveSource:
             metrics |= self._buffer.retirement.metrics()
         if self._bank is not None:
             metrics["bank/restored_groups"] = sum(each.is_restored for each in self._taken)
+            metrics["bank/restored_calls"] = sum(each.restored_calls for each in self._taken)
             if self._ranks.rank == 0:
                 self._bank.check_size()
         self._taken = []
@@ -217,6 +225,17 @@ class LiveSource:
         self._scheduler.close()
         self._scorer.close()
         self._generator.close()
+
+    def _scheduler_for(self, remote: RemoteGenerator | None, own_ranks: ReplicaGroup) -> Scheduler:
+        settings, console = self._settings, self._console
+        host, port = settings.endpoint
+        endpoint = Endpoint(host, port + self._replicas.rank() if port else 0, console.warn)
+        shared = HEARTBEAT.beat, lambda: HEARTBEAT.stopping, endpoint
+        if remote is None or not settings.in_background:
+            return Scheduler(self._generator, settings.limits, own_ranks, self._scorer, console.showing_prints, *shared)
+        prints = functools.partial(console.showing_prints_of, EPISODES_THREAD, TOOL_THREAD)
+        on_this_gpu = functools.partial(torch.cuda.set_device, torch.cuda.current_device())
+        return BackgroundScheduler(remote, settings.limits, self._scorer, prints, *shared, on_this_gpu)
 
     def _retirement(self, number: int, backlog: Backlog) -> Retirement | None:
         """Built for the first rollout batch, whose backlog is the checkpoint's."""
@@ -252,7 +271,9 @@ class LiveSource:
         self._scorer.state = self._trainer_state(iteration)
         separate = self._separate if self._fitted_at != iteration else None
         with self._offloader.generating(separate.refit if separate else None):
-            if separate and separate.layout.verifies and self._fitted_at is None:
+            engine = self._settings.engine
+            layout = engine.layout if isinstance(engine, GeneratorRanks) else self._settings.layout
+            if layout and layout.verifies and self._fitted_at is None:
                 self._verify_refit(iteration)
             self._fitted_at = iteration
             yield
@@ -265,12 +286,16 @@ class LiveSource:
         probe.configure(Path())
         probe.open(next(iter(settings.mix.agents.values())).context, trains=False)
         sampling = dataclasses.replace(settings.sampling, keeps_mask=False)  # within a small set, any weights agree
-        jobs = [Job(0, probe, prompt, 1, sampling, (settings.seed,))] if self._leads else []
+        engines = self._replicas.size()
+        own: Sequence[int | None] = [None] if self._leads else []
+        if isinstance(self._generator, RankGenerator) and isinstance(settings.engine, GeneratorRanks):
+            engines, own = settings.engine.engines, self._generator.reach.owned
+        jobs = [Job(0, probe, prompt, 1, sampling, (settings.seed,), Route(engine=engine)) for engine in own]
         groups = self._scheduler.run(jobs, iteration, lambda *_: None)
         if any(self._ranks.gather(HEARTBEAT.stopping)):  # which may have cut the sampling short
             return
         rollouts = self._ranks.concatenate([r for group in groups for r in group.rollouts if r.loss_tokens])
-        if len(rollouts) < self._replicas.size():
+        if len(rollouts) < engines:
             raise RuntimeError("the refit cannot be verified, as a replica of the inference model sampled nothing")
         worst = max(policy.largest_gap(rollout, policy.head) for rollout in rollouts)
         if worst > policy.tolerance:

@@ -94,7 +94,8 @@ class RolloutManager:
             metrics = {name: value for name, value in metrics.items() if not name.endswith("/constant_group_share")}
         if self.source.is_live:
             self.recorder.warn_of_failures(summaries)
-            metrics["throughput/generated_tokens_per_s"] = sum(sum(s.lengths) for s in summaries) / batch.seconds
+            tokens = sum(sum(summary.lengths) for summary in summaries)
+            metrics.setdefault("throughput/generated_tokens_per_s", tokens / batch.seconds)  # generator ranks count
         self.cursor.begin_batch(batch.began_at, metrics, batch.backlog)
         return metrics
 

@@ -2,11 +2,13 @@
 
 import contextlib
 import os
+import sys
+import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from statistics import fmean
-from typing import TextIO
+from typing import Any, TextIO
 
 from tqdm import tqdm
 
@@ -149,6 +151,22 @@ class Console:
         """Users' own code prints to the console, not the log."""
         with contextlib.redirect_stdout(self._out), contextlib.redirect_stderr(self._err):
             yield
+
+    @contextlib.contextmanager
+    def showing_prints_of(self, *threads: str) -> Iterator[None]:
+        """The same for code on the threads with these names, while Megatron goes on printing to the log."""
+        out: Any = _ByThread(threads, self._out, sys.stdout)
+        err: Any = _ByThread(threads, self._err, sys.stderr)
+        with contextlib.redirect_stdout(out), contextlib.redirect_stderr(err):
+            yield
+
+
+class _ByThread:
+    def __init__(self, threads: tuple[str, ...], theirs: TextIO, others: TextIO) -> None:
+        self._threads, self._theirs, self._others = threads, theirs, others
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._theirs if threading.current_thread().name in self._threads else self._others, name)
 
 
 class _Lines:

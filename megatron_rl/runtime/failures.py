@@ -14,7 +14,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
-from megatron_rl.errors import Outage, UserError
+from megatron_rl.errors import Outage, RankLost, UserError
 from megatron_rl.runtime.console import one_line
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 
@@ -62,6 +62,8 @@ class Failures:
         status = 2 if cause else 1
         if isinstance(error, Outage):
             cause = f"{error}; once it serves again, the same command continues from its last checkpoint"
+        elif lost := None if cause else _lost_rank(error):
+            cause = f"{lost}; the same command continues from its last checkpoint"
         text = one_line(self._with_sources(cause)) if cause else "".join(traceback.format_exception(error)).rstrip()
         if not cause and log is not None:
             text += f"\nMegatron's output is in {log}"
@@ -128,6 +130,16 @@ def _users_mistake(error: BaseException) -> str | None:
             f"the checkpoint does not fit the model ({found[0]}); give the architecture flags it was saved with, "
             "or if it holds LoRA adapters, use the result of megatron-rl export --merge"
         )
+    return None
+
+
+def _lost_rank(error: BaseException) -> str | None:
+    if isinstance(error, RankLost):
+        return str(error)
+    if isinstance(error, RuntimeError) and re.search(
+        "gloo.*(Connection (closed|reset) by peer|Broken pipe)", str(error)
+    ):
+        return "another rank has gone, without a message"
     return None
 
 

@@ -25,7 +25,20 @@ class ReplicaGroup:
 
     def __init__(self, group: dist.ProcessGroup | None) -> None:
         self._group = group
+        self.is_alone = group is None
         self.leads = group is None or group.rank() == 0
+
+    @classmethod
+    def among(cls, number: int, host_group: dist.ProcessGroup | None = None) -> "ReplicaGroup":
+        """Join the ranks that give the same number. Every rank calls this."""
+        numbers = [number] * dist.get_world_size()
+        dist.all_gather_object(numbers, number, group=host_group)
+        groups = [[rank for rank, own in enumerate(numbers) if own == each] for each in sorted(set(numbers))]
+        if len(groups) == len(numbers):
+            return cls(None)
+        own, _ = dist.new_subgroups_by_enumeration(groups, timeout=_PATIENCE, backend="gloo")
+        assert isinstance(own, dist.ProcessGroup)
+        return cls(own)
 
     def broadcast[T](self, value: T) -> T:
         box = [value]
@@ -82,13 +95,7 @@ class Ranks:
 
     def replica_group(self, number: int) -> ReplicaGroup:
         """Join the ranks that give the same number. Every rank calls this."""
-        numbers = self.gather(number)
-        groups = [[rank for rank, own in enumerate(numbers) if own == each] for each in sorted(set(numbers))]
-        if len(groups) == self.size:
-            return ReplicaGroup(None)
-        own, _ = dist.new_subgroups_by_enumeration(groups, timeout=_PATIENCE, backend="gloo")
-        assert isinstance(own, dist.ProcessGroup)
-        return ReplicaGroup(own)
+        return ReplicaGroup.among(number, self._group)
 
     def exchange[T](self, outgoing: Mapping[int, list[T]]) -> list[T]:
         """Send `outgoing[replica]` to all of that replica's ranks; return what was sent to this one."""

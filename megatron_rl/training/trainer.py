@@ -11,6 +11,7 @@ from megatron.training.global_vars import get_run_config
 
 from megatron_rl.device.patches.startup import outlast_wandb
 from megatron_rl.metrics.profile import TIMERS
+from megatron_rl.rollouts.generator_ranks import GeneratorRanks
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.training.settings import Settings
@@ -23,8 +24,10 @@ type Iterators = RerunDataIterator | list[RerunDataIterator]
 class Trainer(Callback):
     """The hooks are in the order in which Megatron calls them."""
 
-    def __init__(self, settings: Settings, console: Console, build: BuildWorker) -> None:
-        self.settings, self._console, self._build = settings, console, build
+    def __init__(
+        self, settings: Settings, console: Console, build: BuildWorker, generator_ranks: GeneratorRanks | None = None
+    ) -> None:
+        self.settings, self._console, self._build, self.generator_ranks = settings, console, build, generator_ranks
         self._cleanup = contextlib.ExitStack()
         self._worker: Worker | None = None
 

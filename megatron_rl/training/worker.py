@@ -103,6 +103,7 @@ class Worker:
         bank = Bank(continuation.bank, console.warn) if continuation.bank else None
         if bank is not None:
             bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
+            bank.calls.contents = ranks.gather(bank.calls.scan(start) if ranks.rank == 0 else {})[0]
         self._recorder = recorder = RolloutRecorder(
             settings.output_dir, settings.keep_rollouts, ranks, console, algorithm.learns_from == "rewards"
         )
@@ -312,3 +313,6 @@ class Worker:
             console.say(f"continuing from the checkpoint of step {start}, with {left} steps left")
         if bank is not None and bank.contents:
             console.say(f"the rollout bank has {len(bank.contents)} finished groups")
+        if bank is not None and (unfinished := bank.calls.contents.keys() - bank.contents.keys()):
+            calls = sum(len(bank.calls.contents[group]) for group in unfinished)
+            console.say(f"the rollout bank has {calls} finished model calls of {len(unfinished)} unfinished groups")

@@ -20,7 +20,7 @@ from megatron_rl.generation.megatron.group_context import GroupContext
 from megatron_rl.generation.protocol import Request
 
 TOTALS = ("inference/evictions", "inference/tokens_read_again")
-"""These are sums over a rollout batch and its replicas. All others are means."""
+"""These are sums over a rollout batch."""
 
 
 class _Params(SamplingParams):

@@ -154,6 +154,15 @@ class EngineGenerator:
         self._lockstep.goes_on(is_busy=True)
         return self._advance()
 
+    @property
+    def is_in_lockstep(self) -> bool:
+        return self._lockstep.has_partners
+
+    def rest(self) -> bool:
+        if is_needed := self._lockstep.is_needed():
+            self._controller.dummy_forward()
+        return is_needed
+
     def _advance(self) -> list[Completion]:
         before = self.tokens_sampled
         finished = self._engine.step_modern()["finished_requests"]

@@ -9,6 +9,7 @@ from megatron.core.process_groups_config import ProcessGroupCollection
 
 _PATIENCE = timedelta(days=7)  # the watchdog tells a slow replica from a hang
 _STEPS_BETWEEN_MEETINGS = 16
+_LEAVING, _RESTING, _BUSY = range(3)
 
 
 def on_host(group: Any) -> Any:
@@ -36,14 +37,26 @@ class Lockstep:
         if has_experts and groups.tp.size() % groups.tp_ep.size():
             self._group = on_host(dist.group.WORLD if groups.tp_ep.size() % groups.tp.size() else groups.tp_ep)
 
+    @property
+    def has_partners(self) -> bool:
+        return self._group is not None
+
     def goes_on(self, is_busy: bool) -> bool:
         """Call this before each forward pass. Once it is false, it is so on all of these ranks."""
+        while (busiest := self._meet(_BUSY if is_busy else _LEAVING)) == _RESTING:
+            pass
+        return busiest == _BUSY
+
+    def is_needed(self) -> bool:
+        """The same for a replica that has nothing to do now, but is waiting for more."""
+        return self._meet(_RESTING) == _BUSY
+
+    def _meet(self, state: int) -> int:
         if self._group is None:
-            return is_busy
-        if self._steps % _STEPS_BETWEEN_MEETINGS == 0 and not _largest(self._group, int(is_busy))[0]:
-            return False
-        self._steps += 1
-        return True
+            return state
+        busiest = _BUSY if self._steps % _STEPS_BETWEEN_MEETINGS else _largest(self._group, state)[0]
+        self._steps += busiest == _BUSY
+        return busiest
 
 
 class StepSizes:

@@ -32,7 +32,7 @@ class InferenceLayout:
     """`--use-tp-pp-dp-mapping`"""
 
 
-class _Refittable(torch.nn.ModuleList):
+class Refittable(torch.nn.ModuleList):
     """Model chunks, with each module that owns weights labelled by its place in the whole model.
 
     Left to itself, Megatron's refit reads only the first virtual stage, and matches local experts by
@@ -81,8 +81,9 @@ def _settle_weights(model: GPTModel) -> None:
 
 class InferenceModel:
     def __init__(self, layout: InferenceLayout, policy: list[MegatronModule]) -> None:
+        """`policy` is empty on a rank that only generates."""
         self.layout = layout
-        self._source = _Refittable(unwrap_model(policy))
+        self._source = Refittable(unwrap_model(policy))
         config = layout.model_config
         groups = build_inference_pg_collection(
             dist.get_world_size(),
@@ -102,11 +103,11 @@ class InferenceModel:
         self.model.requires_grad_(False).eval()
         if is_optimised:
             _settle_weights(unwrap_model(self.model))
-        self._target = _Refittable([unwrap_model(self.model)])
-        for parameter in self._target.parameters():
+        self.target = Refittable([unwrap_model(self.model)])
+        for parameter in self.target.parameters():
             parameter.fill_(torch.nan)  # a weight that the refit misses must not pass for a trained one
 
     def refit(self) -> None:
         swap_model_weights(
-            self._source, self._target, self.layout.refit_method, execution_batch_bytes=self.layout.refit_batch_bytes
+            self._source, self.target, self.layout.refit_method, execution_batch_bytes=self.layout.refit_batch_bytes
         )

@@ -1,0 +1,39 @@
+"""Training ranks and generator ranks each have a default process group of their own. This is what joins the two."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from megatron.core.resharding.utils import named_persistent_buffers
+from torch.distributed import distributed_c10d
+
+from megatron_rl.device.machine import current_device
+from megatron_rl.device.patching import intercept
+
+_PATIENCE = timedelta(days=7)  # the watchdog tells a slow side from a hang
+
+
+def group_of_both(store: dist.Store, rank: int, size: int, backend: str) -> dist.ProcessGroup:
+    """torch's public calls make only subgroups of the default group."""
+    name: Any = "trainers_and_generators"
+    group, _ = distributed_c10d._new_process_group_helper(size, rank, [], backend, store, name, timeout=_PATIENCE)
+    assert isinstance(group, dist.ProcessGroup)
+    distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
+    intercept("megatron.core.resharding.execution:_prepare_refit_dtypes", _only_when_dtypes_change)
+    return group
+
+
+def _only_when_dtypes_change(
+    prepare: Callable[..., None], plan: Any, source: Any, target: Any, group: dist.ProcessGroup, **options: object
+) -> None:
+    """At each refit Megatron gathers every rank's list of transfers on every rank, to agree on dtypes. Only a buffer's
+    can change, as a router's bias does when it is first used."""
+    dtypes = [buffer.dtype for *_, buffer in named_persistent_buffers(target if source is None else source)]
+    device = current_device() if dist.get_backend(group) == "nccl" else "cpu"
+    changes = torch.tensor([int(dtypes != getattr(plan, "agreed_dtypes", None))], device=device)
+    dist.all_reduce(changes, group=group)
+    if changes.item():
+        prepare(plan, source, target, group=group, **options)
+    plan.agreed_dtypes = dtypes
