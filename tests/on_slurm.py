@@ -117,6 +117,29 @@ def test_a_signalled_run_requeues_and_ends_as_an_uninterrupted_one(tmp_path, sub
     assert not any(torch.equal(requeued[name], start[name]) for name in start)
 
 
+def test_a_dead_generator_rank_ends_the_job_and_the_requeue_continues_it(tmp_path, submit, model, env):
+    env = shutil.copytree(env.parent, tmp_path / "env") / env.name
+    with (env.parent / "reward.py").open("a") as reward:
+        reward.write(HELD_REWARD.format(folder=str(tmp_path)))
+    recipe = write_script(tmp_path / "run.sh", 'echo "$SLURMD_NODENAME $$" >"rank.$SLURM_PROCID"; exec "$@"')
+    command = [ROOT / "examples" / "quickstart" / "train.sh", "--hf-model", model, "--langrl-env-config", env]
+    command += f"--train-iters {ITERATIONS} --lr 1e-3 --seq-length 128 --eval-iters 0 --rl-output-dir run".split()
+    command += ["--rl-generator-ranks", 1, "--rl-partial-rollouts", "--rl-generation-lag", 1, "--save-interval", 2]
+    command += ["--rl-inference-logprobs-is-correction", "--grpo-prompts-per-step", 2, "--grpo-group-size", 4]
+    (tmp_path / "hold").touch()
+    job = submit(recipe, *command, options=["--ntasks-per-node", "1"])
+    wait_until((tmp_path / "held").exists, 180)
+    node, process = (tmp_path / "rank.1").read_text().split()
+    os.kill(int(process), signal.SIGKILL)
+    (tmp_path / "hold").unlink()
+
+    assert node == "node2" and job.outcome() == ("COMPLETED", 1)
+    assert re.search(r"requeueing from step [24]", job.log) and "Traceback" not in job.log
+    steps = read_lines(tmp_path / "run" / "metrics.jsonl")
+    assert [line["iteration"] for line in steps] == [*range(1, ITERATIONS + 1)]
+    assert max(line["rl/staleness_max"] for line in steps) == 1
+
+
 def test_a_generation_node_outlives_its_server_and_a_requeue(tmp_path, submit, model, env):
     env = shutil.copytree(env.parent, tmp_path / "env") / env.name
     with (env.parent / "reward.py").open("a") as reward:

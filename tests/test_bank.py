@@ -56,19 +56,21 @@ def test_finished_groups_survive_a_kill_and_a_torn_one_is_dropped(out, tmp_path,
     run = train(out, *flags, saving, before=functools.partial(count_requests, tmp_path / "requests"))
     assert run.err.count("torn record") == 1
     assert [line["bank/restored_groups"] for line in run.steps] == restored
-    assert len((tmp_path / "requests").read_text()) == 4 * (2 + 4)
+    # The third step's other groups had finished calls, and those of the torn one were all finished.
+    calls = [line["bank/restored_calls"] for line in run.steps]
+    assert calls[2] == sum(calls) >= 4 and len((tmp_path / "requests").read_text()) == 4 * (2 + 4) - calls[2]
     assert samples(run) == samples(whole)
     assert all(torch.equal(tensor, exported(whole, 4)[name]) for name, tensor in exported(run, 4).items())
-    assert not list(out.glob("checkpoints/rollout_bank/*/*"))
+    assert not [path for path in out.glob("checkpoints/rollout_bank/**/*") if path.is_file()]
 
 
 def test_another_layout_reads_it_from_a_folder_of_its_own(out, tmp_path, flags, whole):
     flags += ("--rl-rollout-bank-max-bytes 100 --rl-rollout-bank-dir", tmp_path / "bank")
     killed = train(out, *flags, ranks=2, check=False, before=at("update", 2))
     assert killed.err.count("over --rl-rollout-bank-max-bytes 100") == 1
-    ledgers = sorted(tmp_path.glob("bank/*/*"))
+    ledgers = sorted(tmp_path.glob("bank/**/*.jsonl"))
     other = train(tmp_path / "other", *flags, "--train-iters 1")
-    assert other.steps[0]["bank/restored_groups"] == 0 and sorted(tmp_path.glob("bank/*/*")) == ledgers
+    assert other.steps[0]["bank/restored_groups"] == 0 and sorted(tmp_path.glob("bank/**/*.jsonl")) == ledgers
     run = train(out, *flags, TP2, ranks=2)
     assert [line["bank/restored_groups"] for line in run.steps] == [4, 4, 0, 0] and samples(run) == samples(whole)
 

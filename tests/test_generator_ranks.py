@@ -6,11 +6,12 @@ import signal
 import time
 
 import pytest
+import torch
 
-from megatron_rl.device.patching import wrap
+from megatron_rl.device.patching import replace, wrap
 from tests import oracle, tiny
 from tests.disturb import at, terminate, together
-from tests.launcher import read_lines, train, write_lines
+from tests.launcher import read_lines, train, wait_until, write_lines
 from tests.test_lag import (
     AS_THEY_FINISH,
     ASYNC,
@@ -66,7 +67,7 @@ def colocated(tmp_path_factory, env):
     @functools.cache
     def run_of(model):
         flags = "--hf-model", model, "--langrl-env-config", env, LIVE, INVERTIBLE_ADAM
-        flags += ("--train-iters 3 --eval-iters 1 --rl-inference-logprobs-is-correction",)
+        flags += ("--train-iters 3 --eval-iters 1 --grpo-group-size 6 --rl-inference-logprobs-is-correction",)
         return flags, train(tmp_path_factory.mktemp("colocated") / "run", *flags)
 
     return run_of
@@ -91,7 +92,7 @@ def test_without_a_lag_they_train_as_one_colocated_rank_does(out, request, coloc
     for step in (1, 2, 3):
         oracle.assert_same_tensors(gradients(run, model, step), gradients(single, model, step))
     assert max(line["rl/logprob_mismatch_max"] for line in run.steps) < 1e-4
-    assert min(line["grad_norm"] for line in run.steps[:2]) > 0
+    assert_sampled_by_the_named_weights(run, model, has_fresh_caches=True, spans_updates=False)
     held_out = [read_lines(each.folder / "eval" / "iter_0000003.jsonl") for each in (run, single)]
     assert [r["response_tokens"] for r in held_out[0]] == [r["response_tokens"] for r in held_out[1]]
 
@@ -144,7 +145,8 @@ def test_a_run_outlives_a_dead_generator_a_dead_trainer_and_a_signal(out, flags,
 
 
 def test_a_generator_that_dies_while_it_samples_is_named(out, flags):
-    run = train(out, *flags, TWO, ranks=3, check=False, before=at("engine step", 3, rank=2))
+    hasty = functools.partial(replace, "megatron_rl.runtime.failures:_PATIENCE_SECONDS", 1.5)  # with the dead rank
+    run = train(out, *flags, TWO, ranks=3, check=False, before=together(hasty, at("engine step", 3, rank=2)))
     assert run.statuses == [1, 1, -signal.SIGKILL]
     assert_one_line(run, "generator rank 2 has gone")
 
@@ -160,7 +162,6 @@ def test_a_stalled_generator_ends_the_run(out, flags):
 
 def note_the_weights(folder):
     """After each push, the bytes that a rank has sent, or the weights that it has received."""
-    import torch
 
     def counting(submit):
         def submitting(service, tensor, *args, **kwargs):
@@ -186,8 +187,6 @@ def note_the_weights(folder):
 
 
 def test_changes_give_the_same_weights_as_whole_pushes_for_fewer_bytes(tmp_path, flags):
-    import torch
-
     flags += (f"{ONE} {TP2} --bf16 --lr 2e-6 --train-iters 4",)  # the engine's slices are then not contiguous
     runs = {
         name: train(
@@ -225,8 +224,6 @@ class Talk(DatasetAgent):
 
 
 def wait_in_training_for_episodes(folder, count):
-    from tests.launcher import wait_until
-
     (folder / "training").touch()
     wait_until(lambda: len((folder / "ended").read_text().split()) == count)
 

@@ -72,7 +72,7 @@ def assert_each_prompt_once_and_fresh(run, bound):
         assert line["rl/staleness_mean"] == pytest.approx(sum(ages) / len(ages))
 
 
-def assert_sampled_by_the_named_weights(run, model, has_fresh_caches):
+def assert_sampled_by_the_named_weights(run, model, has_fresh_caches, spans_updates=True):
     """With a kept cache, a later version reads keys that an earlier one wrote, which transformers cannot repeat."""
     load = functools.cache(lambda v: oracle.load(run.folder / "hf" / f"iter_{v:07d}" if v else model))
     spanning = 0
@@ -83,7 +83,7 @@ def assert_sampled_by_the_named_weights(run, model, has_fresh_caches):
             expected = oracle.logprobs(load(version), rollout).tolist()
             pairs = [(a, b) for a, b, each in zip(rollout["logprobs"], expected, own, strict=True) if each == version]
             assert [a for a, _ in pairs] == pytest.approx([b for _, b in pairs], abs=1e-4)
-    assert spanning
+    assert bool(spanning) == spans_updates
 
 
 @pytest.mark.parametrize(
@@ -180,7 +180,8 @@ def test_routes_stay_those_that_sampled_when_the_cache_is_read_again(out, tmp_pa
     experts = with_many_stops(tmp_path / "model", "qwen3_moe", **tiny.EXPERTS)
     more = f"--rl-generation-lag 2 {RECOMPUTE} --moe-enable-routing-replay --rl-durable-rollout-bank"
     run = train(out, *flags, PARTIAL, more, "--hf-model", experts, check=False, before=at("update", STEPS))
-    lines = [line for path in out.glob("checkpoints/rollout_bank/*/*") for line in path.read_text().splitlines()[1:]]
+    ledgers = out.glob("checkpoints/rollout_bank/*/*.jsonl")
+    lines = [line for path in ledgers for line in path.read_text().splitlines()[1:]]
     spanning = [r for line in lines for r in decode_group(line).rollouts if len(r.policy_versions) > 1]
     for rollout in spanning:
         (_, version), (count, _), *_ = rollout.policy_versions

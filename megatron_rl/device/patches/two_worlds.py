@@ -1,8 +1,10 @@
 """Training ranks and generator ranks each have a default process group of their own. This is what joins the two."""
 
+import os
 from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -18,7 +20,9 @@ _PATIENCE = timedelta(days=7)  # the watchdog tells a slow side from a hang
 def group_of_both(store: dist.Store, rank: int, size: int, backend: str) -> dist.ProcessGroup:
     """torch's public calls make only subgroups of the default group."""
     name: Any = "trainers_and_generators"
-    group, _ = distributed_c10d._new_process_group_helper(size, rank, [], backend, store, name, timeout=_PATIENCE)
+    # The flight recorder knows a process by one rank, and in this group it has another.
+    with mock.patch.dict(os.environ, TORCH_FR_BUFFER_SIZE="0"):
+        group, _ = distributed_c10d._new_process_group_helper(size, rank, [], backend, store, name, timeout=_PATIENCE)
     assert isinstance(group, dist.ProcessGroup)
     distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
     intercept("megatron.core.resharding.execution:_prepare_refit_dtypes", _only_when_dtypes_change)
