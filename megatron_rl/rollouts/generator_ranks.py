@@ -12,7 +12,7 @@ from megatron.core.config import set_experimental_flag
 from megatron.core.jit import disable_jit_fuser
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.utils import unwrap_model
-from megatron.training.global_vars import get_args, get_run_config
+from megatron.training.global_vars import get_run_config
 
 from megatron_rl.device.patches.two_worlds import group_of_both
 from megatron_rl.errors import RankLost
@@ -38,6 +38,8 @@ class GeneratorRanks:
     layout: InferenceLayout
     memory: Memory
     sends_changes: bool
+    is_experimental: bool
+    """`--enable-experimental`"""
 
     @property
     def engines(self) -> int:
@@ -110,7 +112,7 @@ class GeneratorRanks:
             order="tp-cp-ep-pp-dp" if self.layout.pipeline_before_data else "tp-cp-ep-dp-pp",
             create_gloo_process_groups=False,
         )
-        set_experimental_flag(get_args().enable_experimental)
+        set_experimental_flag(self.is_experimental)
         if run.dist.disable_jit_fuser:
             disable_jit_fuser()
         model_parallel_cuda_manual_seed(
