@@ -1,6 +1,7 @@
 """The bank's record of model calls: a restarted episode samples nothing twice, for as long as it asks the same."""
 
 import functools
+import shutil
 import signal
 import sys
 
@@ -11,6 +12,7 @@ from megatron_rl.device.patching import wrap
 from megatron_rl.rollout import Completion, SamplingMask
 from megatron_rl.storage.bank import Bank, BankSettings
 from tests.launcher import read_lines, train, write_lines
+from tests.stored_runs import FOLDER
 
 AGENT = """
 import json, os, pathlib, signal, sys, time, urllib.request
@@ -157,3 +159,14 @@ def test_calls_read_back_whole_from_a_file_cut_at_any_line_and_store_shared_rout
         found = [reader.take(reader.question([turn], ()), 2, 0) for turn in range(3)]
         np.testing.assert_equal([vars(each) for each in found if each], [vars(each) for each in calls[:count]])
         assert len(warnings) == (count < 3)
+
+
+def test_a_stored_call_still_answers(tmp_path):
+    """The file was written once, and is never made again."""
+    (tmp_path / "calls").mkdir()
+    shutil.copy(FOLDER / "format_2_calls.jsonl", tmp_path / "calls" / "iter_0000006.digest.writer.jsonl")
+    reader, routes = episode_of(tmp_path), np.arange(8, dtype=np.int16).reshape(4, 1, 2)
+    assert reader.take(reader.question([1], ()), 2, 0).routes.tolist() == routes[:2].tolist()
+    second = reader.take(reader.question([1, 4, 5], ("a",)), 2, 0)
+    expected = said(6, 7, routes=routes, later_versions=((1, 6),), sampling_mask=SamplingMask.of([[6, 300], [7]]))
+    np.testing.assert_equal(vars(second), vars(expected))

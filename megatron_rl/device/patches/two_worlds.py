@@ -25,12 +25,16 @@ def group_of_both(store: dist.Store, rank: int, size: int, backend: str) -> dist
         group, _ = distributed_c10d._new_process_group_helper(size, rank, [], backend, store, name, timeout=_PATIENCE)
     assert isinstance(group, dist.ProcessGroup)
     distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
-    intercept("megatron.core.resharding.execution:_prepare_refit_dtypes", _only_when_dtypes_change)
+    _agree_on_dtypes_once()
     return group
 
 
+def _agree_on_dtypes_once() -> None:
+    intercept("megatron.core.resharding.execution:_prepare_refit_dtypes", _only_when_dtypes_change)
+
+
 def _only_when_dtypes_change(
-    prepare: Callable[..., None], plan: Any, source: Any, target: Any, group: dist.ProcessGroup, **options: object
+    prepare: Callable[..., None], plan: Any, source: Any, target: Any, group: Any = None, transform: object = None
 ) -> None:
     """At each refit Megatron gathers every rank's list of transfers on every rank, to agree on dtypes. Only a buffer's
     can change, as a router's bias does when it is first used."""
@@ -39,5 +43,5 @@ def _only_when_dtypes_change(
     changes = torch.tensor([int(dtypes != getattr(plan, "agreed_dtypes", None))], device=device)
     dist.all_reduce(changes, group=group)
     if changes.item():
-        prepare(plan, source, target, group=group, **options)
+        prepare(plan, source, target, group=group, transform=transform)
     plan.agreed_dtypes = dtypes
