@@ -1,8 +1,10 @@
-"""Ranks that only generate, on real processes: against one colocated rank, transformers, and runs that nothing broke."""
+"""Ranks that only generate, on real processes: against one colocated rank, transformers, and an unbroken run."""
 
 import functools
 import os
 import signal
+import subprocess
+import sys
 import time
 
 import pytest
@@ -115,7 +117,7 @@ def test_each_token_has_the_version_and_log_prob_that_sampled_it(out, flags, mod
     run = train(out, *flags, AHEAD, more, ranks=ranks, before=slow_engine())
     assert_each_prompt_once_and_fresh(run, bound)
     assert_sampled_by_the_named_weights(run, model, RECOMPUTE in more)
-    assert all(0 <= line["throughput/generator_idle_share"] <= 1 for line in run.steps)
+    assert all(0 <= line["throughput/generator_idle_share"] <= 1 and line["time/push_weights"] for line in run.steps)
 
 
 def test_engines_that_share_experts_are_updated_in_flight(out, flags, experts):
@@ -187,7 +189,9 @@ def note_the_weights(folder):
 
 
 def test_changes_give_the_same_weights_as_whole_pushes_for_fewer_bytes(tmp_path, flags):
-    flags += (f"{ONE} {TP2} --bf16 --lr 2e-6 --train-iters 4",)  # the engine's slices are then not contiguous
+    flags += (
+        f"{ONE} {TP2} --bf16 --lr 2e-6 --train-iters 4 --refit-execution-batch-bytes 9000",
+    )  # the engine's slices are then not contiguous
     runs = {
         name: train(
             tmp_path / f"{name}.run", *flags, more, ranks=3, before=functools.partial(note_the_weights, tmp_path / name)
@@ -228,14 +232,20 @@ def wait_in_training_for_episodes(folder, count):
     wait_until(lambda: len((folder / "ended").read_text().split()) == count)
 
 
-def test_later_turns_are_sampled_while_a_step_trains(out, tmp_path, flags, env):
+@pytest.mark.parametrize("generator", ["ranks", "vllm"])
+def test_later_turns_are_sampled_while_a_step_trains(out, tmp_path, flags, env, serve, generator):
     """The second rollout batch's tools return only once the first step trains, and that waits for their episodes."""
     (tmp_path / "agent.py").write_text(TALKER)
     arguments = f"dataset: {env.parent / 'train.jsonl'}, rewards: ['{env.parent}/reward.py:digits']"
     (tmp_path / "env.yaml").write_text(f"- {{agent_type: 'agent.py:Talk', agent_args: {{{arguments}}}}}")
     more = "--rl-generation-lag 1 --train-iters 2 --langrl-env-config", tmp_path / "env.yaml"
     waiting = at("update", 1, functools.partial(wait_in_training_for_episodes, tmp_path, 4 * PROMPTS))
-    run = train(out, *flags, PARTIAL, ONE, *more, ranks=2, before=waiting)
+    if generator == "vllm":
+        flags += ("--rl-generator vllm --rl-vllm-url", serve().url, *more, PARTIAL)
+        assert "pass --rl-background-episodes" in train(out, *flags, "--rl-dry-run 1").out
+        run = train(out, *flags, "--rl-background-episodes", before=waiting)
+    else:
+        run = train(out, *flags, PARTIAL, ONE, *more, ranks=2, before=waiting)
     assert all(line["rl/turns_mean"] == 3 and line["rl/failed_share"] == 0 for line in run.steps)
     assert {version for rollout in run.rollouts(2) for version in versions(rollout)} == {0}
     assert run.out.count("an episode has ended") == 4 * PROMPTS and "an episode has ended" not in run.log
@@ -263,3 +273,34 @@ def test_a_dry_run_names_the_split_and_the_flags_that_it_leaves_idle(out, flags)
     assert "4 for training, 2 for generation, 2 an engine" in run.out
     assert "--rl-offload-optimizer-during-inference has no effect" in run.err
     assert "--rl-push-changes has no effect in float32" in run.err
+
+
+NCCL_STAND_IN = """
+import os, torch.distributed as dist
+from unittest import mock
+from megatron_rl.device.patches.two_worlds import group_of_both
+
+class Nccl(dist.distributed_c10d.C10DBackend):
+    made, supports_splitting = [], True
+
+    def __init__(self, store, rank, size, options, device):
+        super().__init__(rank, size)
+        self.made.append(self)
+
+    def split(self, *unused):
+        print("split off the default group")
+
+os.environ["TORCH_FR_BUFFER_SIZE"] = "0"
+dist.distributed_c10d.ProcessGroupNCCL2 = Nccl
+with mock.patch("torch.cuda.device_count", lambda: 8):
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1)
+    group = group_of_both(dist.HashStore(), 3, 4, "nccl")
+print(len(Nccl.made), group.rank(), group.size(), dist.group.WORLD.bound_device_id, flush=True)
+os._exit(0)
+"""
+
+
+def test_over_nccl_the_group_of_both_sides_is_a_communicator_of_its_own():
+    """torch's own Python, with a stand-in for its NCCL class."""
+    result = subprocess.run([sys.executable, "-c", NCCL_STAND_IN], capture_output=True, text=True)
+    assert result.stdout == "2 3 4 cuda:0\n", result.stderr

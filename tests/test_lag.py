@@ -250,6 +250,14 @@ def test_a_killed_run_skips_no_prompt(out, flags, model, more, bound):
     assert_sampled_by_the_named_weights(run, model, has_fresh_caches=False)
 
 
+def test_the_bank_forgets_what_was_sampled_by_weights_that_a_restart_abandons(out, flags, model):
+    """Taken as they finish, groups lead to other weights after a kill. A second restart lies beyond those steps."""
+    flags += (PARTIAL, AS_THEY_FINISH, RECOMPUTE, "--rl-generation-lag 2 --rl-durable-rollout-bank --train-iters 10")
+    train(out, *flags, "--save-interval 4", check=False, before=at("end of a step", 8))
+    train(out, *flags, "--save-interval 4 --exit-interval 6")
+    assert_sampled_by_the_named_weights(train(out, *flags), model, has_fresh_caches=True)
+
+
 def test_a_synchronous_run_pays_what_an_asynchronous_one_owes(out, flags):
     flags += ("--grpo-iterations 2 --train-iters 12",)
     train(out, *flags, PARTIAL, "--rl-generation-lag 2", AS_THEY_FINISH, before=at("update", 3, terminate))

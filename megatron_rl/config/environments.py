@@ -89,8 +89,7 @@ def resolve_environments(
     if flags.rl_generator == "vllm":
         lag = _lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
         servers = servers_of(flags, tokenizer, start, settings)
-        in_background = lag.ahead > 0 if flags.rl_background_episodes is None else flags.rl_background_episodes
-        return live_settings(engine=servers, layout=None, lag=lag, in_background=in_background)
+        return live_settings(engine=servers, layout=None, lag=lag, in_background=_plays_in_background(flags, mix, lag))
     if not has_one_turn:  # a turn's cache must outlive its request
         flags = flags.with_defaults(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
     separate = None
@@ -148,6 +147,19 @@ def evaluation_of(flags: Flags) -> Evaluation:
         sampling=sampling,
         repeated_sampling=sampling if "rl_eval_temperature" in flags.given else sampling_of(flags),
     )
+
+
+def _plays_in_background(flags: Flags, mix: Mix, lag: Lag) -> bool:
+    """With vLLM. An episode that a user wrote may rely on the main thread, as a signal or an SQLite connection does."""
+    if flags.rl_background_episodes is not None or not lag.ahead:
+        return bool(flags.rl_background_episodes)
+    for env_id, agent in mix.agents.items():
+        if not (getattr(type(agent).episode, "__module__", None) or "").startswith("megatron_rl."):
+            flags.notices.skipped_defaults.append(
+                f"episodes rest during training; if {env_id}'s can run on a thread, pass --rl-background-episodes"
+            )
+            return False
+    return True
 
 
 def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int, warning: str) -> None:

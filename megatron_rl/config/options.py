@@ -64,7 +64,8 @@ _SERVERS = {
     "--rl-vllm-push-interval N": "every N steps (default: 1)",
     "--rl-vllm-weights-dir DIR": "that folder (default: the output folder)",
     "--rl-vllm-timeout S": "seconds that a server may take to start, to load weights or to send a token (default: 600)",
-    "--[no-]rl-background-episodes": "episodes go on during training, on a thread (default: on, with a lag)",
+    "--[no-]rl-background-episodes": "with vLLM, episodes go on during training, on a thread (default: on with a "
+    "lag, unless one is your own code)",
     "--rl-reference-url URL...": "vLLM servers that hold the reference",
     "--rl-offload-reference": "keep the reference in host memory between uses",
     "--rl-teacher-url URL...": "vLLM servers that hold the teacher, for --rl-distill-loss sampled",

@@ -103,7 +103,7 @@ class RolloutBuffer:
         self._chosen: list[_Flight] = []
         self._unstarted: int | None = None
         """The first rollout batch of which no group has started."""
-        self._first_iteration, self._stand_ins = 0, dict[PromptId, PromptId]()
+        self._stand_ins: dict[PromptId, PromptId] = {}
         self._gates = None
         if lag.submission != "B":
             size = self.schedule.group_size if lag.submission == "R" else 1
@@ -120,7 +120,7 @@ class RolloutBuffer:
             self._due = self._start(prompt_ids, number, iteration, round)
             return
         if self._unstarted is None:  # a prompt that is owed takes the turn of one that was used early
-            self._unstarted, self._first_iteration = number, iteration
+            self._unstarted = number
             self._stand_ins = dict(zip(backlog.taken, backlog.owed, strict=False))
         later = (schedule.iterations - iteration - 1) // schedule.steps_per_rollout_batch
         for starting in range(self._unstarted, number + min(lag.ahead, later) + 1):
@@ -196,9 +196,7 @@ class RolloutBuffer:
     def _fits(self, iteration: int, versions: list[int]) -> bool:
         """Whether this run could have sampled with these versions of the policy, for that step's rollout batch."""
         oldest = iteration - self.lag.ahead * self.schedule.steps_per_rollout_batch - self.lag.push_delay
-        # Taken as they finish, groups come in another order after a restart, and lead to other weights.
-        newest = self._first_iteration if self.lag.patience else iteration
-        return all(oldest <= version <= newest for version in versions)
+        return all(oldest <= version <= iteration for version in versions)
 
     def _deposit(self, iteration: int, play: Play) -> None:
         # A stop signal may have ended a program that a reward was running, too.

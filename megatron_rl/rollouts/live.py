@@ -217,7 +217,8 @@ class LiveSource:
             jobs.append(Job(index, agent, prompt, size, evaluation.sampling_for(size), seed))
         with self._generating(iteration), self._console.progress("evaluating") as progress:
             groups = self._scheduler.run(jobs, iteration, progress)
-        self._generator.take_metrics()
+        if not isinstance(self._generator, RankGenerator):  # whose figures are over all the time between two batches
+            self._generator.take_metrics()
         self._stop_if_needed(groups, "eval", iteration)
         return groups
 

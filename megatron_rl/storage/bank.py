@@ -25,7 +25,7 @@ class Bank:
 
     def scan(self, start: int) -> Contents:
         """The groups that a run continuing after `start` steps can use."""
-        contents = dict(self._groups.scan(start, lambda line: decode_group(line).index))
+        contents = dict(self._groups.scan(start, _describe))
         if foreign := self._groups.foreign:
             self._warn(
                 f"{foreign} files in {self._settings.folder} were sampled under other settings, and are not used"
@@ -56,3 +56,8 @@ class Bank:
                 "each checkpoint empties it, so lower --save-interval"
             )
         self._was_over = size > limit
+
+
+def _describe(line: bytes) -> tuple[int, int]:
+    group = decode_group(line)
+    return group.index, max((version for each in group.rollouts for _, version in each.policy_versions), default=0)

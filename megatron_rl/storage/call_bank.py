@@ -54,7 +54,7 @@ class CallBank:
 
     def scan(self, start: int) -> CallContents:
         contents: CallContents = defaultdict(list)
-        for key, place in self.journal.scan(start, lambda line: _Record.decode(line).group):
+        for key, place in self.journal.scan(start, _describe):
             contents[key].append(place)
         return dict(contents)
 
@@ -120,6 +120,11 @@ class EpisodeCalls:
             self._last = name, routes
         record = _Record(index, self._episode, question, seed, completion, name, routes_from)
         self._group.journal.append(iteration, record.encode(), syncs=False)
+
+
+def _describe(line: bytes) -> tuple[int, int]:
+    record = _Record.decode(line)
+    return record.group, max(record.completion.versions)
 
 
 def _fits(record: _Record, max_new_tokens: int) -> bool:

@@ -1,5 +1,6 @@
 """The bank's files: JSON Lines that grow while a run samples, until a checkpoint makes them needless."""
 
+import itertools
 import json
 import os
 import threading
@@ -9,12 +10,16 @@ from pathlib import Path
 
 from megatron_rl.errors import UserError
 from megatron_rl.storage.checkpoints import iteration_name, step_of
-from megatron_rl.storage.files import FORMAT, check_format, sync
+from megatron_rl.storage.files import FORMAT, check_format, sync, write_atomically
 
 type GroupKey = tuple[int, int]
 """(Steps done when a group was sampled, its index)."""
 type Place = tuple[str, int]
 """(File, offset)."""
+type Describe = Callable[[bytes], tuple[int, int]]
+"""A line's group index, and the newest version of the policy that sampled any of it. Raises for a damaged line."""
+
+_HEADER = json.dumps({"format": FORMAT}) + "\n"
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,8 @@ class BankSettings:
     max_bytes: int
     repeats_steps: bool = True
     """False if the run continues without its optimizer, and so will not reach the killed attempt's weights again."""
+    repeats_order: bool = True
+    """False if it takes groups as they finish. They then come in another order, which leads to other weights too."""
 
 
 class Journal:
@@ -38,14 +45,15 @@ class Journal:
         self.foreign = 0
         """The files that the last scan passed over, as they were sampled under other settings."""
 
-    def scan(self, start: int, index_of: Callable[[bytes], int]) -> Iterator[tuple[GroupKey, Place]]:
-        """The lines that a run continuing after `start` steps can use. `index_of` raises for a damaged one."""
+    def scan(self, start: int, describe: Describe) -> Iterator[tuple[GroupKey, Place]]:
+        """The lines that a run continuing after `start` steps can use."""
         self.foreign = 0
         for sampled_at, path in self.files():
             if sampled_at > start and not self._settings.repeats_steps:
                 path.unlink()
             elif sampled_at >= start and self._is_ours(path):
-                yield from (((sampled_at, index), (path.name, at)) for index, at in self._records(path, index_of))
+                for index, offset in self._usable(path, start, describe):
+                    yield (sampled_at, index), (path.name, offset)
             elif sampled_at >= start:
                 self.foreign += 1
 
@@ -61,7 +69,7 @@ class Journal:
             if is_new := not path.exists():
                 self._folder.mkdir(parents=True, exist_ok=True)
             with path.open("a", encoding="ascii") as file:
-                file.write(line if file.tell() else json.dumps({"format": FORMAT}) + "\n" + line)
+                file.write(line if file.tell() else _HEADER + line)
                 if syncs:
                     file.flush()
                     os.fsync(file.fileno())
@@ -80,8 +88,19 @@ class Journal:
     def _is_ours(self, path: Path) -> bool:
         return path.name.split(".")[1] == self._settings.digest
 
-    def _records(self, path: Path, index_of: Callable[[bytes], int]) -> list[tuple[int, int]]:
-        """(Group index, offset). A torn end is cut off, so that it is reported once."""
+    def _usable(self, path: Path, start: int, describe: Describe) -> list[tuple[int, int]]:
+        """(Group index, offset). What was sampled by weights that will not come again is removed for good: once the run
+        has passed their steps, the same version numbers name other weights."""
+        records = self._records(path, describe)
+        kept = [record for record in records if self._settings.repeats_order or record[1] <= start]
+        if len(kept) < len(records):
+            lines = (self.read((path.name, offset)).decode() for *_, offset in kept)
+            write_atomically(path, itertools.chain([_HEADER], lines))
+            kept = self._records(path, describe)
+        return [(index, offset) for index, _, offset in kept]
+
+    def _records(self, path: Path, describe: Describe) -> list[tuple[int, int, int]]:
+        """(Group index, newest version, offset). A torn end is cut off, so that it is reported once."""
         records, offset = [], 0
         with path.open("r+b") as file:
             for number, line in enumerate(file, 1):
@@ -93,7 +112,7 @@ class Journal:
                     if number == 1:
                         check_format(dict(json.loads(line)), path)
                     else:
-                        records.append((index_of(line), offset))
+                        records.append((*describe(line), offset))
                 except UserError:
                     raise
                 except (ValueError, TypeError, KeyError, RecursionError):

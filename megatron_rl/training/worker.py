@@ -3,7 +3,7 @@
 import contextlib
 import time
 from collections.abc import Container
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from megatron.core.optimizer import MegatronOptimizer
@@ -100,8 +100,9 @@ class Worker:
         }
         self._runner = MegatronModelRunner(policy, self._reference, models, batching, settings.schedule)
 
-        bank = Bank(continuation.bank, console.warn) if continuation.bank else None
-        if bank is not None:
+        bank = None
+        if continuation.bank is not None:
+            bank = Bank(replace(continuation.bank, repeats_order=not (live and live.lag.patience)), console.warn)
             bank.contents = ranks.gather(bank.scan(start) if ranks.rank == 0 else {})[0]
             bank.calls.contents = ranks.gather(bank.calls.scan(start) if ranks.rank == 0 else {})[0]
         self._recorder = recorder = RolloutRecorder(

@@ -1,7 +1,8 @@
 """Training ranks and generator ranks each have a default process group of their own. This is what joins the two."""
 
+import contextlib
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from datetime import timedelta
 from typing import Any
 from unittest import mock
@@ -21,12 +22,23 @@ def group_of_both(store: dist.Store, rank: int, size: int, backend: str) -> dist
     """torch's public calls make only subgroups of the default group."""
     name: Any = "trainers_and_generators"
     # The flight recorder knows a process by one rank, and in this group it has another.
-    with mock.patch.dict(os.environ, TORCH_FR_BUFFER_SIZE="0"):
+    with mock.patch.dict(os.environ, TORCH_FR_BUFFER_SIZE="0"), _without_splitting():
         group, _ = distributed_c10d._new_process_group_helper(size, rank, [], backend, store, name, timeout=_PATIENCE)
     assert isinstance(group, dist.ProcessGroup)
     distributed_c10d._world.pg_group_ranks[group] = {each: each for each in range(size)}
     _agree_on_dtypes_once()
     return group
+
+
+@contextlib.contextmanager
+def _without_splitting() -> Iterator[None]:
+    """Once the default group is bound to a device, torch would split a new communicator off it, within one side."""
+    own = distributed_c10d._get_default_group()
+    device, own.bound_device_id = own.bound_device_id, None
+    try:
+        yield
+    finally:
+        own.bound_device_id = device
 
 
 def _agree_on_dtypes_once() -> None:

@@ -54,10 +54,15 @@ class ChangesService(CopyService):
         sending = {op.param_name: sources[op.param_name].data for op in plan.send_ops}
         self.changed_share = self._measure(sending)
         sends_changes = self.changed_share is not None and self.changed_share <= _MOST_SHARE
-        if sends_changes and plan.recv_ops:
-            self._receive(plan.recv_ops, targets)
-        elif sends_changes:  # a rank with nothing to send still takes part in both rounds
-            self._send(plan.send_ops, sending)
+        if sends_changes:
+            batches: dict[int, list[TransferOp]] = defaultdict(list)  # Megatron's, which bound what is staged at once
+            for op in plan.send_ops + plan.recv_ops:
+                batches[op.batch_id].append(op)
+            for _, ops in sorted(batches.items()):
+                if ops[0].is_send:
+                    self._send(ops, sending)
+                else:
+                    self._receive(ops, targets)
         for name, tensor in sending.items():
             self._sent[name] = self._sent[name].copy_(tensor) if self._has_sent(name, tensor) else tensor.clone()
         return sends_changes
