@@ -101,7 +101,6 @@ MOVED = {
     "generation.vllm.background": "generation.loops",
     "generation.vllm.folder": "generation.vllm.transfer",
     "generation.vllm.images": "generation.vllm.server",
-    "generation.vllm.nccl": "generation.vllm.transfer",
     "generation.vllm.settings": "generation.vllm.fleet",
     "generation.whole_sequences": "device.patches.generation",
     "models.as_trained": "models.export",

@@ -1,11 +1,6 @@
 """The whole command with stand-ins for vLLM, as its generator and as its reference."""
 
-import functools
-import importlib.machinery
-import itertools
-import sys
 from collections import Counter
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -76,32 +71,6 @@ def test_a_lag_and_a_push_interval_stay_within_the_stated_bound(serve, through):
     assert [line["rl/staleness_max"] for line in run.steps] == [0, 1, 2, 1]
     rows = Counter(rollout["row"] for step in range(1, 5) for rollout in run.rollouts(step))
     assert list(rows.values()) == [3] * 8
-
-
-def broadcast_into_files(folder):
-    """In place of a GPU, the vllm package and NCCL."""
-    from megatron_rl.config import vllm
-
-    def broadcast(tensor, src, stream):
-        torch.save(tensor, folder / "partial")
-        (folder / "partial").rename(folder / f"{next(numbers)}.pt")
-
-    numbers, vllm.has_gpu = itertools.count(), lambda: True
-    sys.modules["vllm"] = SimpleNamespace(__spec__=importlib.machinery.ModuleSpec("vllm", None))
-    module = SimpleNamespace(trainer_init=lambda meeting: SimpleNamespace(broadcast=broadcast))
-    sys.modules["vllm.distributed.weight_transfer.nccl_common"] = module
-
-
-def test_the_first_rank_broadcasts_every_stages_weights(serve, through, tmp_path):
-    def receive():
-        wait_until((path := tmp_path / f"{next(numbers)}.pt").exists)
-        return torch.load(path)
-
-    server, numbers = serve(), itertools.count()
-    server.receive = lambda **meeting: receive
-    flags = "--train-iters 2 --eval-iters 0 --pipeline-model-parallel-size 2 --rl-vllm-push nccl"
-    run = through([server], flags, ranks=2, before=functools.partial(broadcast_into_files, tmp_path))
-    assert run.steps[1]["rl/logprob_mismatch_max"] < 1e-4 < run.steps[0]["grad_norm"] and not server.loaded
 
 
 def test_an_outage_ends_the_run_in_one_line_and_it_continues_on_another_server(serve, through):

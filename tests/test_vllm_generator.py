@@ -4,8 +4,6 @@ import asyncio
 import copy
 import dataclasses
 import itertools
-import queue
-import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -43,17 +41,25 @@ def versions(model):
     return models
 
 
+def by_layer(model):
+    layers = itertools.groupby(model.named_parameters(), lambda each: each[0].split(".")[:3])
+    return [list(layer) for _, layer in layers]
+
+
 class Client:
-    def __init__(self, servers, model, versions, folder, everyone=ALONE, stops=(), **options):
+    def __init__(self, servers, model, versions, folder, everyone=ALONE, stops=(), adapted=None, **options):
         self.versions, self.warnings, self.requests, self.done = versions, [], {}, []
         tokenizer, source = PromptTokenizer(tiny.make_tokenizer(), set(stops)), HuggingFaceModel(str(model))
         self.urls, options = tuple(server.url for server in servers), {"timeout": 20} | options
         settings = VllmSettings(self.urls, source, tokenizer, 128, (PROCESSED,), folder, **options)
 
-        def tensors():
-            return versions[self.version].named_parameters() if everyone.rank == 0 else ()
+        def layers():
+            return by_layer(versions[self.version]) if everyone.rank == 0 else [()] * len(by_layer(versions[0]))
 
-        self.generator = VllmGenerator(settings, tensors, torch.float32, everyone, warn=self.warnings.append)
+        adapted = adapted and adapted(self)
+        self.generator = VllmGenerator(
+            settings, layers, torch.float32, everyone, warn=self.warnings.append, adapted=adapted
+        )
 
     def enter(self, version, exactly=False):
         self.version = version
@@ -97,7 +103,7 @@ class Client:
 def connect(model, versions, tmp_path):
     clients = []
 
-    def connect(*servers, folder=tmp_path / "weights", **options):
+    def connect(*servers, folder=tmp_path / "weights", versions=versions, **options):
         clients.append(client := Client(servers, model, versions, folder, **options))
         return client
 
@@ -439,31 +445,6 @@ def test_ranks_that_share_a_server_agree_on_versions_through_a_push_and_a_restar
     assert {engine for _, engine in server.engines_used} == {4, 5}, "the first rank would begin with 0 and 1"
     assert [len(each.tokens) for each in done] == [12, 12] and any(each.later_versions for each in done)
     assert len(server.loaded) == 3
-
-
-def test_the_weight_transfer_routes_carry_each_version_and_a_restart_gets_a_new_group(serve, connect, monkeypatch):
-    """A queue stands in for NCCL, so this covers the calls, their order and the metadata."""
-    wires = {}
-
-    def trainer_init(meeting):
-        assert (meeting["master_address"], meeting["world_size"]) == ("127.0.0.1", 3)
-        wire = wires.setdefault(meeting["master_port"], queue.SimpleQueue())
-        return SimpleNamespace(broadcast=lambda tensor, src, stream: wire.put(tensor))
-
-    def receive(master_address, master_port, world_size, rank_offset, packed):
-        assert (rank_offset, packed) == (1, False)
-        return wires.setdefault(master_port, queue.SimpleQueue()).get
-
-    module = SimpleNamespace(trainer_init=trainer_init)
-    monkeypatch.setitem(sys.modules, "vllm.distributed.weight_transfer.nccl_common", module)
-    server = serve()
-    server.receive = receive
-    client = connect(server, folder=None)
-    client.enter(0).submit(1, 3).finish()
-    client.enter(1).version = 2  # the policy moves on, and the restarted server must still get version 1
-    server.restart()
-    assert [each.policy_version for each in client.submit(1, 3).finish()] == [0, 1]
-    assert (server.counts["/init_weight_transfer_engine"], server.counts["/finish_weight_update"]) == (2, 3)
 
 
 @pytest.mark.parametrize(

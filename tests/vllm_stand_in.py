@@ -5,6 +5,7 @@ import contextlib
 import copy
 import io
 import json
+import math
 import re
 import socket
 import sys
@@ -50,16 +51,20 @@ def logprobs_of(model, tokens, temperature=1.0, seen=None):
         return (model(torch.tensor([tokens]), use_cache=False).logits[0] / temperature).log_softmax(-1)
 
 
-def in_memory(tensors):
-    """From the names in a model's files. vLLM too reads Nemotron-H's "backbone" as "model", and stacks its experts."""
-    named, experts = {}, defaultdict(dict)
+def in_memory(tensors, model):
+    """From the names in a model's files. vLLM too reads Nemotron-H's "backbone" as "model", and stacks experts."""
+    named, experts, own_names = {}, defaultdict(dict), model.state_dict().keys()
     for name, tensor in tensors.items():
         name = re.sub(r"^backbone\.", "model.", name)
-        if found := re.fullmatch(r"(.*\.mixer\.experts)\.(\d+)\.(\w+)\.weight", name):
+        if name not in own_names and (found := re.fullmatch(r"(.*\.experts)\.(\d+)\.(\w+)\.weight", name)):
             experts[f"{found[1]}.{found[3]}"][int(found[2])] = tensor
         else:
             named[name] = tensor
-    return named | {name: torch.stack([own[number] for number in range(len(own))]) for name, own in experts.items()}
+    named |= {name: torch.stack([own[number] for number in range(len(own))]) for name, own in experts.items()}
+    for gate in [name for name in experts if name.endswith("gate_proj")]:
+        stem = gate.removesuffix("gate_proj")
+        named[f"{stem}gate_up_proj"] = torch.cat([named.pop(gate), named.pop(f"{stem}up_proj")], dim=1)
+    return named
 
 
 class StandIn:
@@ -75,6 +80,9 @@ class StandIn:
         self.text = ""  # of every token
         self.scales_out, self.processor_kwargs = True, {}  # --enable-scale-out, --mm-processor-kwargs
         self.returns_masks, self.streams_masks, self.hf_overrides = False, True, {}  # --return-sampling-mask
+        self.lora_config, self.variables = None, {}  # --enable-lora and its flags, and the environment
+        self.arrivals = []
+        """The names in each load of whole weights, in the order in which vLLM would meet them."""
         sees = (Path(folder) / "processor_config.json").exists()
         self._processor = transformers.AutoProcessor.from_pretrained(folder, backend="pil") if sees else None
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
@@ -87,6 +95,12 @@ class StandIn:
         """As a new process, with the starting weights."""
         self.model = self._weights = self.starting
         self.label, self._paused = "default", False
+        self.adapters, self._received = {}, None
+
+    def enable_lora(self, max_lora_rank=16, target_modules=None):
+        self.lora_config = {"max_lora_rank": max_lora_rank, "target_modules": target_modules}
+        self.variables = {"VLLM_ALLOW_RUNTIME_LORA_UPDATING": True}
+        return self
 
     def start(self):
         self.forget()
@@ -125,7 +139,16 @@ class StandIn:
                 model |= {"return_sampling_mask": self.returns_masks, "hf_overrides": self.hf_overrides}
                 config = {"model_config": model, "device_config": {"device": self.device}}
                 config |= {"weight_transfer_config": transfer, "parallel_config": self.parallel}
-                return {"vllm_config": config, "vllm_env": {}, "system_env": {"vllm_version": self.version}}
+                config |= {"lora_config": self.lora_config}
+                return {"vllm_config": config, "vllm_env": self.variables, "system_env": {"vllm_version": self.version}}
+            case "/v1/models":
+                return {"data": [{"id": name} for name in (self.name, *self.adapters)]}
+            case "/v1/load_lora_adapter" if self.variables:
+                self._adapt(body["lora_name"], body["lora_path"])
+                raise RawReply(200, [b"Success"])
+            case "/v1/unload_lora_adapter" if self.variables:
+                del self.adapters[body["lora_name"]]
+                raise RawReply(200, [b"Success"])
             case "/weight_info":
                 return {"weight_version": self.label}
             case "/update_weight_version":
@@ -136,7 +159,8 @@ class StandIn:
                     self._epoch += self._paused
             case "/collective_rpc" if body["method"] == "reload_weights":
                 self.loaded.append(folder := Path(body["kwargs"]["weights_path"]))
-                self._take({name: t for file in folder.glob("*.safetensors") for name, t in load_file(file).items()})
+                files = sorted(folder.glob("*.safetensors"))
+                self._take({name: tensor for file in files for name, tensor in sorted(load_file(file).items())})
             case "/reset_prefix_cache":  # until then, what the old weights computed is in use
                 self.model = self._weights
                 return {"success": True}
@@ -145,13 +169,14 @@ class StandIn:
             case "/init_weight_transfer_engine":
                 self._incoming = self.receive(**body["init_info"])
             case "/start_weight_update":
+                if self._received is not None:
+                    raise Refusal(500, "an update is open")
                 self._received = {}
             case "/update_weights":
-                info = body["update_info"]
-                for name, dtype, shape in zip(info["names"], info["dtype_names"], info["shapes"], strict=True):
-                    self._received[name] = torch.empty(shape, dtype=getattr(torch, dtype)).copy_(self._incoming())
+                self._unpack(**body["update_info"])
             case "/finish_weight_update":
-                self._take(self._received)
+                received, self._received = self._received, None
+                self._take(received, is_whole=False)
             case "/v1/completions":
                 self._place(body["prompt"], engine)
                 return self._complete(body)
@@ -171,13 +196,31 @@ class StandIn:
         with self._lock:
             self.engines_used.append((prompt, len(self.engines_used) % count if engine is None else int(engine)))
 
-    def _take(self, tensors):
+    def _unpack(self, names, dtype_names, shapes):
+        """One broadcast of bytes. vLLM 0.32 lays the tensors end to end, and 0.36 starts each at a multiple of 16."""
+        dtypes = [getattr(torch, name) for name in dtype_names]
+        sizes = [math.prod(shape) * dtype.itemsize for shape, dtype in zip(shapes, dtypes, strict=True)]
+        packed = self._incoming()
+        assert packed.dtype == torch.uint8 and not any(size % 16 for size in sizes[:-1])
+        for name, dtype, shape, piece in zip(names, dtypes, shapes, packed.split(sizes), strict=True):
+            self._received[name] = piece.view(dtype).view(shape).clone()
+
+    def _take(self, tensors, is_whole=True):
+        """vLLM finishes an update that lacks tensors, and only warns."""
         assert self._paused
+        self.arrivals.append(list(tensors))
         model = copy.deepcopy(self.starting)
-        missing, unexpected = model.load_state_dict(in_memory(tensors), strict=False)
-        if unexpected or set(missing) - {"lm_head.weight"}:
+        missing, unexpected = model.load_state_dict(in_memory(tensors, model), strict=False)
+        if unexpected or (is_whole and set(missing) - {"lm_head.weight"}):
             raise Refusal(500, "the weights do not fit the model")
         self._weights = model
+
+    def _adapt(self, name, folder):
+        import peft
+
+        if name in self.adapters:
+            raise Refusal(400, "an adapter of that name is loaded")
+        self.adapters[name] = peft.PeftModel.from_pretrained(copy.deepcopy(self._weights), folder).merge_and_unload()
 
     def _generate(self, body):
         """Each image takes the place of one placeholder, from the first on."""
@@ -209,7 +252,7 @@ class StandIn:
     def _complete(self, body, seen=None, with_masks=False):
         self.requests.append(body)
         tokens = body["prompt"]
-        if body.get("model") not in (None, self.name):
+        if body.get("model") not in (None, self.name, *self.adapters):
             raise Refusal(404, f"The model `{body['model']}` does not exist.")
         if len(tokens) + body["max_tokens"] > self.max_length:
             raise Refusal(400, f"This model's maximum context length is {self.max_length} tokens.")
@@ -230,10 +273,11 @@ class StandIn:
 
     def _stream(self, body, epoch, seen, with_masks):
         tokens, draws = list(body["prompt"]), torch.Generator().manual_seed(body["seed"] or len(self.requests))
+        adapted = self.adapters.get(body.get("model"))
         for _ in range(body["max_tokens"]):
             self.happen("token")
             with self._lock:
-                raw = logprobs_of(self.model, tokens, seen=seen)[-1] if epoch == self._epoch else None
+                raw = logprobs_of(adapted or self.model, tokens, seen=seen)[-1] if epoch == self._epoch else None
             if raw is None:
                 yield {"token_ids": [], "logprobs": None, "finish_reason": "abort"}
                 return

@@ -10,6 +10,7 @@ from megatron_rl.algorithms import Algorithm
 from megatron_rl.config import models
 from megatron_rl.config.algorithm import load
 from megatron_rl.config.flags import Flags
+from megatron_rl.config.lora import lora_of
 from megatron_rl.config.settings import logprob_temperature, training_sampling_of
 from megatron_rl.config.start import Start
 from megatron_rl.device.machine import NO_GPU, has_gpu
@@ -17,11 +18,24 @@ from megatron_rl.digests import digest
 from megatron_rl.endpoints import is_plain_url
 from megatron_rl.errors import UserError
 from megatron_rl.generation.vllm.fleet import VllmSettings, fitting_modes
+from megatron_rl.models.lora import Lora
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.training.reference import LocalSource, ReferenceSource, RemoteSource, WithoutAdapters
 from megatron_rl.training.settings import Settings
 
 _FOR_THE_GENERATOR = ["rl_vllm_url", "rl_vllm_push", "rl_vllm_push_interval", "rl_vllm_weights_dir"]
+# Plain linear layers. vLLM may read the weights of others without calling them, and so miss their adapters.
+_ADAPTED_BY_VLLM = {
+    "q_proj",
+    "k_proj",
+    "v_proj",
+    "qkv_proj",
+    "o_proj",
+    "gate_proj",
+    "up_proj",
+    "gate_up_proj",
+    "down_proj",
+}
 _COLDEST, _HOTTEST = 0.01, 2.0  # vLLM's range of temperatures, besides 0
 
 
@@ -63,7 +77,23 @@ def servers_of(flags: Flags, tokenizer: PromptTokenizer, start: Start, settings:
         timeout=flags.rl_vllm_timeout,
         returns_masks=training_sampling_of(flags).keeps_mask,
         wants_float32_head=flags.rl_fp32_logits and "rl_fp32_logits" in flags.given,
+        lora=_lora_to_send_alone(flags),
     )
+
+
+def _lora_to_send_alone(flags: Flags) -> Lora | None:
+    if (lora := lora_of(flags.values)) is None:
+        return None
+    if others := [target for target in lora.targets if target not in _ADAPTED_BY_VLLM]:
+        reason = f"adapters on {', '.join(others)} cannot be sent alone"
+    elif flags.moe_router_enable_expert_bias and flags.moe_router_bias_update_rate:
+        reason = "the routers' biases change too"
+    elif flags.rl_vllm_push == "nccl":
+        reason = "it reads adapters only from a folder; to send those alone, pass --rl-vllm-push folder"
+    else:
+        return lora
+    flags.warn(f"vLLM gets merged weights, since {reason}")
+    return None
 
 
 def keeps_reference_on_the_gpu(flags: Flags) -> bool:

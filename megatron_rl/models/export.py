@@ -43,16 +43,29 @@ def write_export(
     gather: Gather = lambda value: [value],
 ) -> None:
     """Each rank writes the tensors it yields. `folder` appears only once it is whole, and replaces any there."""
-    tensors = model.as_stored(model.with_vision_tower(tensors) if rank == 0 else tensors)
+    write_in_parts(model, [model.with_vision_tower(tensors) if rank == 0 else tensors], folder, dtype, rank, gather)
+
+
+def write_in_parts(
+    model: HuggingFaceModel,
+    parts: Iterable[Iterable[tuple[str, Tensor]]],
+    folder: Path,
+    dtype: torch.dtype,
+    rank: int,
+    gather: Gather,
+) -> None:
+    """An export of exactly these tensors. All ranks' files of one part are numbered before any of the next."""
     with folder_appearing_whole(folder, is_in_charge=rank == 0) as partial:
         gather(None)
-        written = []
-        for number, batch in enumerate(_batches(tensors, dtype, model.family.float32_tensors)):
-            path = partial / f"{rank}-{number}.safetensors"
-            save_tensors(batch, path)
-            written.append((path, {name: tensor.nbytes for name, tensor in batch.items()}))
-            batch.clear()
-        files = [file for own in gather(written) for file in own]
+        written: list[tuple[int, Path, dict[str, int]]] = []
+        for place, part in enumerate(parts):
+            for batch in _batches(model.as_stored(part), dtype, model.family.float32_tensors):
+                path = partial / f"{rank}-{len(written)}.safetensors"
+                save_tensors(batch, path)
+                written.append((place, path, {name: tensor.nbytes for name, tensor in batch.items()}))
+                batch.clear()
+        in_order = sorted((file for own in gather(written) for file in own), key=lambda file: file[0])
+        files = [(path, sizes) for _, path, sizes in in_order]
         if rank == 0:
             _name_files(files, partial)
             _copy_configs(model, partial, dtype, any(SCORE_HEAD in sizes for _, sizes in files))

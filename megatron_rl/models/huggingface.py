@@ -93,12 +93,14 @@ class HuggingFaceModel:
         for name in missing:
             yield name, tower[name] if name in tower else self.tensor(name)
 
-    def as_stored(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+    def as_stored(
+        self, tensors: Iterable[tuple[str, Tensor]], stacks_on: torch.device | str = "cpu"
+    ) -> Iterator[tuple[str, Tensor]]:
         """Named and stacked as in the source's files. A layer's experts must all be among the tensors, or none."""
         weights = self._weights
         if self.family.stacking and self.flags["num_experts"]:
             single = {name for name, place in weights.places.items() if place.slot is None}
-            tensors = self.family.stacking.stack(tensors, self.flags["num_experts"], single.__contains__)
+            tensors = self.family.stacking.stack(tensors, self.flags["num_experts"], single.__contains__, stacks_on)
             tensors = ((name, weights.turned_as_stored(name, tensor)) for name, tensor in tensors)
         return ((weights.renamed.get(name, name), tensor) for name, tensor in tensors)
 

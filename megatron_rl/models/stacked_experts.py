@@ -61,9 +61,13 @@ class Stacking:
         return rows[half::2] if self.is_interleaved else rows.chunk(2)[half]
 
     def stack(
-        self, tensors: Iterable[tuple[str, Tensor]], experts: int, stays_single: Callable[[str], bool]
+        self,
+        tensors: Iterable[tuple[str, Tensor]],
+        experts: int,
+        stays_single: Callable[[str], bool],
+        device: torch.device | str = "cpu",
     ) -> Iterator[tuple[str, Tensor]]:
-        """Each stacked tensor comes out, in host memory, once its last part has come in. Other tensors pass."""
+        """Each stacked tensor comes out, on `device`, once its last part has come in. Other tensors pass."""
         waiting: dict[str, dict[str, Tensor]] = defaultdict(dict)
         for name, tensor in tensors:
             if (found := _SINGLE.fullmatch(name)) is None or stays_single(name):
@@ -71,7 +75,7 @@ class Stacking:
                 continue
             halves = 1 if found[2] == "down_proj" else 2
             stacked = f"{found[1]}.{'down_proj' if halves == 1 else 'gate_up_proj'}{'_bias' * (found[3] == 'bias')}"
-            waiting[stacked][name] = tensor.to("cpu", copy=True)
+            waiting[stacked][name] = tensor.to(device, copy=True)
             if len(waiting[stacked]) == halves * experts:
                 parts = waiting.pop(stacked)
                 whole = torch.stack([parts.pop(each) for each in slots_in(stacked, experts)])

@@ -42,22 +42,44 @@ def load_weights(model: HuggingFaceModel, chunks: list[GPTModel]) -> list[GPTMod
 
 def gather_weights(model: HuggingFaceModel, chunks: list[GPTModel]) -> Iterator[tuple[str, Tensor]]:
     """Every rank must run this to its end. Each Hugging Face tensor comes out on exactly one of them."""
+    return itertools.chain.from_iterable(gather_layers(model, chunks))
+
+
+def gather_layers(
+    model: HuggingFaceModel, chunks: list[GPTModel], merges_adapters: bool = True
+) -> Iterator[Iterator[tuple[str, Tensor]]]:
+    """`gather_weights` in parts: the embedding, each layer of the whole model, and the rest.
+
+    Every rank gets as many parts, and none is in the midst of a collective between two of them.
+    """
+    parts: list[list[tuple[GPTModel, str, Tensor]]] = [[] for _ in range(chunks[0].config.num_layers + 2)]
     for chunk in chunks:
-        groups = chunk.pg_collection
-        for name, own in itertools.chain(precise_parameters(chunk), _router_biases(chunk)):
-            cut_over, copies = (groups.expt_tp, groups.expt_dp) if _is_expert(name) else (groups.tp, groups.dp_cp)
-            if copies.rank() != 0 or _is_tied_copy(chunk, name):
-                continue
-            source, shards = source_of(model, chunk, name), [own]
-            if source.split != "whole" and cut_over.size() > 1:
-                shards = [torch.empty_like(shards[0]) for _ in range(cut_over.size())]
-                dist.all_gather(shards, own, group=cut_over)
-            if cut_over.rank() != 0:
-                continue
-            if _is_expert(name) and model.family.stacking and groups.ep.size() > 1:
-                yield from _join_across_experts(model, chunk, name, torch.stack(shards))
+        for name, own in itertools.chain(_own_parameters(chunk), _router_biases(chunk)):
+            if numbers := whole_model_name(chunk, local_name(name))[1]:
+                parts[1 + numbers[0]].append((chunk, name, own))
             else:
-                yield from join(model, source, shards)
+                parts[0 if name == EMBEDDING else -1].append((chunk, name, own))
+    for part in parts:
+        yield itertools.chain.from_iterable(_gather(model, *each, merges_adapters) for each in part)
+
+
+def _gather(
+    model: HuggingFaceModel, chunk: GPTModel, name: str, parameter: Tensor, merges_adapters: bool
+) -> Iterator[tuple[str, Tensor]]:
+    groups, own = chunk.pg_collection, _precise(chunk, name, parameter, merges_adapters)
+    cut_over, copies = (groups.expt_tp, groups.expt_dp) if _is_expert(name) else (groups.tp, groups.dp_cp)
+    if copies.rank() != 0 or _is_tied_copy(chunk, name):
+        return
+    source, shards = source_of(model, chunk, name), [own]
+    if source.split != "whole" and cut_over.size() > 1:
+        shards = [torch.empty_like(shards[0]) for _ in range(cut_over.size())]
+        dist.all_gather(shards, own, group=cut_over)
+    if cut_over.rank() != 0:
+        return
+    if _is_expert(name) and model.family.stacking and groups.ep.size() > 1:
+        yield from _join_across_experts(model, chunk, name, torch.stack(shards))
+    else:
+        yield from join(model, source, shards)
 
 
 def _join_across_experts(
@@ -74,12 +96,19 @@ def _join_across_experts(
 
 def precise_parameters(chunk: GPTModel) -> Iterator[tuple[str, Tensor]]:
     """With adapters merged, and not rounded to FP8 where that can be helped. Every rank must run this to its end."""
-    groups = chunk.pg_collection
-    for name, parameter in chunk.named_parameters():
-        if hasattr(parameter, "adapter_change"):
-            yield name, (parameter.detach() + parameter.adapter_change()).to(parameter.dtype)
-        elif not name.startswith("adapters."):
-            yield name, precise(parameter, groups.expt_dp if _is_expert(name) else groups.dp_cp)
+    for name, parameter in _own_parameters(chunk):
+        yield name, _precise(chunk, name, parameter, merges_adapters=True)
+
+
+def _precise(chunk: GPTModel, name: str, parameter: Tensor, merges_adapters: bool) -> Tensor:
+    if merges_adapters and hasattr(parameter, "adapter_change"):
+        return (parameter.detach() + parameter.adapter_change()).to(parameter.dtype)
+    return precise(parameter, chunk.pg_collection.expt_dp if _is_expert(name) else chunk.pg_collection.dp_cp)
+
+
+def _own_parameters(chunk: GPTModel) -> Iterator[tuple[str, Tensor]]:
+    """All but the adapters'."""
+    return ((name, parameter) for name, parameter in chunk.named_parameters() if not name.startswith("adapters."))
 
 
 def join(model: HuggingFaceModel, source: Source, shards: list[Tensor]) -> Iterator[tuple[str, Tensor]]:

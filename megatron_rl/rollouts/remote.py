@@ -1,7 +1,7 @@
 """The policy on vLLM servers: where its weights come from, and the check that they arrive."""
 
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -15,8 +15,10 @@ from megatron_rl.errors import Outage, UserError
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.vllm.fleet import VllmSettings
 from megatron_rl.generation.vllm.generator import VllmGenerator
+from megatron_rl.generation.vllm.transfer import Adapted
 from megatron_rl.models.head import LogProbHead
-from megatron_rl.models.weights import gather_weights
+from megatron_rl.models.lora import gather_adapters
+from megatron_rl.models.weights import gather_layers
 from megatron_rl.rollout import Rollout
 from megatron_rl.rollouts.policy import Policy
 from megatron_rl.runtime.console import Console
@@ -31,19 +33,27 @@ _EMBEDDING, _HEAD = ".embed_tokens.weight", "lm_head.weight"
 def remote_generator(
     vllm: VllmSettings, policy: Policy, sampling: Sampling, seed: int, vision: Vision | None, console: Console
 ) -> VllmGenerator:
-    ranks, dtype = policy.ranks, policy.chunks[0].config.params_dtype
+    ranks, dtype, chunks = policy.ranks, policy.chunks[0].config.params_dtype, unwrap_model(policy.chunks)
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        for name, tensor in HEARTBEAT.beating(gather_weights(vllm.model, unwrap_model(policy.chunks))):
+    def with_tied_head(layer: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
+        for name, tensor in HEARTBEAT.beating(layer):
             yield name, tensor
             # A backend may keep its own packed copy of a tied head, which it renews only when given that name.
             if name.endswith(_EMBEDDING) and vllm.model.config.tie_word_embeddings:
                 yield _HEAD, tensor
-        if ranks.rank == 0:
-            yield from vllm.model.with_vision_tower(())
 
+    def layers(merges_adapters: bool = True) -> Iterator[Iterable[tuple[str, Tensor]]]:
+        yield from map(with_tied_head, gather_layers(vllm.model, chunks, merges_adapters))
+        yield vllm.model.with_vision_tower(()) if ranks.rank == 0 else ()
+
+    def adapters() -> dict[str, Tensor]:
+        return gather_adapters(chunks, lambda value: ranks.deliver({0: [value]}))  # no other rank needs them
+
+    adapted = Adapted(lambda: layers(merges_adapters=False), adapters) if vllm.lora else None
     check = _Check(vllm, policy, sampling, seed, vision, console)
-    return VllmGenerator(vllm, tensors, dtype, ranks, HEARTBEAT.beat, console.warn, lambda: HEARTBEAT.stopping, check)
+    return VllmGenerator(
+        vllm, layers, dtype, ranks, HEARTBEAT.beat, console.warn, lambda: HEARTBEAT.stopping, check, adapted
+    )
 
 
 @dataclass
@@ -81,6 +91,8 @@ class _Check:
         seconds = vllm.timeout if is_first else _LATER_PROBE_SECONDS
         probes = ranks.gather(generator.probe(request, seconds, due, is_first) if ranks.rank == 0 else [])[0]
         gaps = [self._compare(probe.url, probe.dtype, probe.rollout, head) for probe in probes if probe.rollout]
+        if max(gaps, default=0) > policy.tolerance:  # vLLM passes over a module that it cannot adapt
+            generator.distrust_adapters("a server's log-probs with the adapter were not the trainer's")
         if is_first and gaps:
             servers = f"{len(gaps)} of {len(vllm.urls)} vLLM servers"
             self.console.say(f"checked {servers}: log-probs differ from the trainer's by at most {max(gaps):.1e}")

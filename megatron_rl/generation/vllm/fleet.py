@@ -24,12 +24,15 @@ from megatron_rl.generation.vllm.server import (
     ErrorReply,
     Fault,
     Server,
+    Unfit,
     pause_after,
 )
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.lora import Lora
 
-type Load = Callable[[Server, bool], Awaitable[None]]
-"""Puts one version's weights into a paused server. The flag says that its process is new to this run."""
+type Load = Callable[[Server, bool], Awaitable[str | None]]
+"""Puts one version's weights into a paused server, and returns the name of the adapter that requests must ask for, if
+any. The flag says that its process is new to this run."""
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 _OURS = "megatron_rl"
@@ -37,6 +40,8 @@ UNSEEDED = ":unseeded"
 """A label ends with this to tell every rank that the server must get no seeds."""
 _ENGINES = ":engines="
 """In a label, this tells every rank how many data-parallel engines the server has."""
+_ADAPTER = ":adapter="
+"""In a label, this tells every rank which adapter to ask for."""
 _LEAD_FOR_A_SHARED_PROMPT = 16  # how many more requests an engine may have, and still get one whose prompt it knows
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many ranks have requests
 
@@ -66,6 +71,13 @@ class VllmSettings:
     returns_masks: bool = False
     """Whether the servers must have `--return-sampling-mask`."""
     wants_float32_head: bool = False
+    lora: Lora | None = None
+    """Set if servers that take adapters can be sent those alone."""
+
+
+def adapter_in(label: str) -> str | None:
+    found = re.search(rf"{_ADAPTER}([^:]+)", label)
+    return found[1] if found else None
 
 
 class Member:
@@ -75,7 +87,7 @@ class Member:
         """Set while it is known to have the wanted weights."""
         self.description: Description | None = None
         self.fault = self.lacks_weights = f"{server.url} has not got the current weights"
-        self.has_served = self.is_missed = False
+        self.has_served = self.is_missed = self.is_unfit = False
         self.is_doubted = False
         """A request has failed on it, and it has not answered since."""
         self.refusals = 0
@@ -166,6 +178,15 @@ class Fleet:
         if not any(member.label for member in self.members):
             raise self._outage()
 
+    async def until_tried(self, is_excused: Callable[[Member], bool]) -> None:
+        """Until each server has the weights, has failed to take them, was missed before or `is_excused`. The others
+        may be paused meanwhile, so this gives up after a quarter of the timeout."""
+
+        def is_tried(member: Member) -> bool:
+            return member.looked_for == self.version or member.is_missed or is_excused(member)
+
+        await self._until(lambda: all(map(is_tried, self.members)), self._settings.timeout / 4)
+
     async def until_usable(self) -> None:
         if not await self._until(lambda: any(member.takes_requests for member in self.members)):
             raise self._outage()
@@ -200,12 +221,12 @@ class Fleet:
                 if label != member.label:
                     member.withdraw()
                 member.label, member.has_served = label, True
-                member.is_missed = member.is_doubted = False
+                member.is_missed = member.is_doubted = member.is_unfit = False
             else:
                 member.withdraw(None if label is None else member.lacks_weights)
                 if load is not None and label is not None and await self._try_push(member, label, version, load):
                     continue
-                if load is not None and not member.is_missed:
+                if load is not None and not (member.is_missed or member.is_unfit):
                     member.is_missed = True
                     self._warn(f"{member.fault}; trying again")
             member.looked_for = version
@@ -222,7 +243,7 @@ class Fleet:
 
     async def _try_push(self, member: Member, label: str, version: int | None, load: Load) -> bool:
         server, ours = member.server, f"{_OURS}:{self._run}"
-        is_new = not label.startswith(ours)
+        is_new, member.is_unfit = not label.startswith(ours), False
         if is_new and member.has_served and label.startswith(f"{_OURS}:"):
             raise UserError(f"another run has put its weights into {server.url}; give each run its own servers")
         try:
@@ -231,17 +252,18 @@ class Fleet:
                 self._check(member, member.description)
             await server.call("/pause?mode=abort")
             await server.set_label(f"{ours}:loading")
-            await load(server, is_new)
+            adapter = await load(server, is_new)
             if not (await server.call("/reset_prefix_cache")).get("success"):
                 raise ErrorReply(f"{server.url} could not reset its prefix cache")
             await server.call("/resume")
             if await server.label(server.timeout) != f"{ours}:loading":
                 raise Fault(f"{server.url} restarted while it took the weights")
             ending = f"{_ENGINES}{member.description.engines}" if member.description else ""
+            ending += f"{_ADAPTER}{adapter}" if adapter else ""
             ending += "" if member.description and member.description.takes_seeds else UNSEEDED
             await server.set_label(f"{ours}:{version}:{uuid.uuid4().hex}{ending}")
         except Fault as fault:
-            member.fault = str(fault)
+            member.fault, member.is_unfit = str(fault), isinstance(fault, Unfit)
             member.refusals += isinstance(fault, ErrorReply)
             if member.refusals < ATTEMPTS:
                 return False
@@ -285,9 +307,9 @@ class Fleet:
                 """"nccl"}', or pass --rl-vllm-push folder"""
             )
 
-    async def _until(self, holds: Callable[[], bool]) -> bool:
+    async def _until(self, holds: Callable[[], bool], seconds: float | None = None) -> bool:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.timeout):
+            async with asyncio.timeout(seconds or self._settings.timeout):
                 while not holds():
                     self._changed.clear()
                     await self._changed.wait()

@@ -19,9 +19,10 @@ from megatron_rl.errors import Outage
 from megatron_rl.generation.loops import Background
 from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.response import Pieces, Response
-from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Load, Member, VllmSettings
+from megatron_rl.generation.vllm.fleet import UNSEEDED, Fleet, Load, Member, VllmSettings, adapter_in
+from megatron_rl.generation.vllm.nccl import NcclTransfer
 from megatron_rl.generation.vllm.server import ATTEMPTS, Fault, Sampled, pause_after
-from megatron_rl.generation.vllm.transfer import Everyone, FolderTransfer, NcclTransfer, Tensors
+from megatron_rl.generation.vllm.transfer import Adapted, AdapterTransfer, Everyone, FolderTransfer, Layers, Transfer
 from megatron_rl.rollout import Completion, Image, Rollout
 
 _STEP_SECONDS = 0.5
@@ -48,22 +49,18 @@ class VllmGenerator:
     def __init__(
         self,
         settings: VllmSettings,
-        tensors: Tensors,
+        layers: Layers,
         dtype: torch.dtype,
         everyone: Everyone,
         beat: Callable[[], None] = lambda: None,
         warn: Callable[[str], None] = lambda line: None,
         must_stop: Callable[[], bool] = lambda: False,
         after_push: Callable[["VllmGenerator"], None] = lambda generator: None,
+        adapted: Adapted | None = None,
     ) -> None:
-        """Every rank makes one."""
+        """Every rank makes one. With `adapted`, the adapters go alone for as long as the servers take them."""
         self.tokens_sampled = 0
-        self._settings, self._everyone = settings, everyone
-        self._transfer = (
-            NcclTransfer(lambda: settings.model.as_stored(tensors()), dtype, everyone)
-            if settings.weights_dir is None
-            else FolderTransfer(settings.weights_dir, settings.model, tensors, dtype, everyone)
-        )
+        self._settings, self._everyone, self._warn = settings, everyone, warn
         self._beat, self._must_stop, self._after_push = beat, must_stop, after_push
         self._fleet = Fleet(settings, everyone.gather(uuid.uuid4().hex)[0], everyone.rank, warn)
         self._retries, self._push_seconds = 0, 0.0
@@ -74,6 +71,12 @@ class VllmGenerator:
         self._main_thread = threading.current_thread()
         self._is_watching = False
         self._pieces = Pieces(settings.tokenizer)
+        self._transfer: Transfer = (
+            NcclTransfer(settings.model, layers, dtype, everyone, self._fleet, self._background, self._gives_up)
+            if settings.weights_dir is None
+            else FolderTransfer(settings.weights_dir, settings.model, layers, dtype, everyone)
+        )
+        self._adapters = AdapterTransfer(settings, adapted, dtype, everyone) if adapted else None
 
     def take_metrics(self) -> dict[str, float]:
         metrics = {
@@ -157,30 +160,61 @@ class VllmGenerator:
 
         return self._background.run(ask_all())
 
+    def distrust_adapters(self, reason: str) -> None:
+        """If adapters go alone, merged weights take their place from the next push on."""
+        if self._adapters is not None:
+            self._adapters.obstacle = reason
+
     def close(self) -> None:
         self._background.close()
         if self._everyone.rank == 0:
             self._transfer.close()
 
     def _push(self, version: int, is_first: bool) -> None:
-        """Generation goes on while the weights are gathered, and rests only while the servers take them."""
-        started, fleet, leads = time.perf_counter(), self._fleet, self._everyone.rank == 0
-        load = self._transfer.publish(version)
+        started = time.perf_counter()
+        if self._adapters is not None and is_first and self._everyone.rank == 0:
+            self._background.run(self._adapters.survey(member.server for member in self._fleet.members))
+        self._drop_unfit_adapters()
+        if self._adapters is not None:
+            self._push_by(self._adapters, version, is_first)
+            self._drop_unfit_adapters()
+        if self._adapters is None:
+            self._push_by(self._transfer, version, is_first)
+        self._push_seconds += time.perf_counter() - started
+
+    def _drop_unfit_adapters(self) -> None:
+        if self._adapters is None or (obstacle := self._everyone.gather(self._adapters.obstacle)[0]) is None:
+            return
+        if self._everyone.rank == 0:
+            self._warn(f"vLLM gets merged weights, since {obstacle}")
+            self._adapters.close()
+        self._adapters = None
+
+    def _push_by(self, transfer: Transfer, version: int, is_first: bool) -> None:
+        """Generation goes on while a folder is written, and rests only while the servers take the weights."""
+        fleet, leads = self._fleet, self._everyone.rank == 0
+        load = transfer.publish(version)
         if not leads:
             self._background.run(fleet.want(version, None))
         self._everyone.gather(None)
         if leads:
-            self._background.run(self._lead(version, load, is_first))
+            self._background.run(self._lead(version, load))
+        transfer.stream()
+        if leads:
+            self._background.run(fleet.settle(is_first, self._gives_up))
             self._raise_any_error()
-            self._transfer.retire()
+            transfer.retire()
         self._everyone.gather(None)
         self._background.run(fleet.look_again())
-        self._push_seconds += time.perf_counter() - started
 
-    async def _lead(self, version: int, load: Load, is_first: bool) -> None:
+    async def _lead(self, version: int, load: Load) -> None:
         await self._fleet.want(version, load)
         self._watch()
-        await self._fleet.settle(is_first, lambda: self._must_stop() or self._error is not None)
+
+    def _gives_up(self) -> bool:
+        """Whether a push should wait no longer."""
+        is_unfit = self._adapters is not None and self._adapters.obstacle is not None
+        return self._must_stop() or self._error is not None or is_unfit
 
     def _watch(self) -> None:
         """On the background loop. Ranks that have no requests leave the servers alone."""
@@ -252,7 +286,7 @@ class VllmGenerator:
         if self._settings.returns_masks and not sampling.temperature:  # such a server refuses temperature 0
             sampling = Sampling(top_k=1)
         stream = member.server.sample(
-            prompt, count, sampling, seed if is_seeded else None, stops, request.images, engine
+            prompt, count, sampling, seed if is_seeded else None, stops, request.images, engine, adapter_in(label)
         )
         async with contextlib.aclosing(stream):
             async for sampled in stream:

@@ -9,6 +9,7 @@ import re
 import ssl
 from collections.abc import AsyncGenerator, AsyncIterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import NamedTuple
 
 import httpx
@@ -23,6 +24,7 @@ _TOKEN_ROUTE = "/inference/v1/generate"
 ATTEMPTS = 5
 """How often one thing is tried in a row, with no progress."""
 OLDEST_VERSION = "0.32"
+LOADS_ADAPTERS = "VLLM_ALLOW_RUNTIME_LORA_UPDATING"
 # The limit on one reply. vLLM describes itself in well under a megabyte, and a token in well under a kilobyte.
 _REPLY_BYTES, _BYTES_FOR_A_TOKEN = 16 * 2**20, 4 * 2**10
 _IDS_FOR_A_TOKEN = 256  # so many of a sampling set count as a token, which leaves each 16 bytes
@@ -34,6 +36,10 @@ class Fault(Exception):
 
 class ErrorReply(Fault):
     """The server is there, and could not do it."""
+
+
+class Unfit(Fault):
+    """The server cannot take adapters, though it may take whole weights."""
 
 
 class Sampled(NamedTuple):
@@ -56,6 +62,8 @@ class Description:
     version: str = ""
     returns_masks: bool = False
     has_float32_head: bool = False
+    max_adapter_rank: int = 0
+    """0 unless it loads adapters while it runs, for whichever modules they name."""
 
     @property
     def is_too_old(self) -> bool:
@@ -87,6 +95,8 @@ class Server:
             parallel = config["parallel_config"]
             serves_own_node = parallel.get("data_parallel_external_lb") or parallel.get("data_parallel_hybrid_lb")
             overrides = model["hf_overrides"] if isinstance(model.get("hf_overrides"), dict) else {}
+            lora = config.get("lora_config")
+            loads_adapters = lora and not lora.get("target_modules") and info["vllm_env"].get(LOADS_ADAPTERS)
             return Description(
                 logprobs_mode=model["logprobs_mode"],
                 max_length=int(model["max_model_len"]),
@@ -97,6 +107,7 @@ class Server:
                 version=str(info.get("system_env", {}).get("vllm_version", "")),
                 returns_masks=bool(model.get("return_sampling_mask")),
                 has_float32_head="float32" in (dtype, overrides.get("head_dtype")),
+                max_adapter_rank=int(lora["max_lora_rank"]) if loads_adapters else 0,
             )
 
     async def label(self, timeout: float) -> str:
@@ -107,6 +118,27 @@ class Server:
     async def set_label(self, label: str) -> None:
         await self.call("/update_weight_version", {"new_version": label})
 
+    async def models(self) -> list[str]:
+        """The names that a request may ask for, among them those of its adapters."""
+        async with self._answer("GET", "/v1/models", None, self.timeout) as answer:
+            return [str(card["id"]) for card in answer["data"]]
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self._adapter_call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._adapter_call("/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def _adapter_call(self, path: str, body: JsonObject) -> None:
+        """These answer in plain text. No refusal is a mistake, since merged weights can be sent instead."""
+        try:
+            async with asyncio.timeout(self.timeout), self._reply("POST", path, body, self.timeout, 0) as pieces:
+                await _joined(pieces)
+        except TimeoutError:
+            raise Fault(f"{self.url} did not answer {path} in time") from None
+        except UserError as refusal:
+            raise ErrorReply(str(refusal).rpartition("; ")[0]) from None
+
     async def sample(
         self,
         prompt: list[int],
@@ -116,6 +148,7 @@ class Server:
         stop_tokens: list[int],
         images: Sequence[Image] = (),
         engine: int | None = None,
+        adapter: str | None = None,
     ) -> AsyncGenerator[list[Sampled]]:
         """Tokens and their log-probs, as they come. Closing this aborts the request.
 
@@ -139,12 +172,14 @@ class Server:
         path, body = _generation_call(prompt, images, params, sampling.keeps_mask)
         if path != _TOKEN_ROUTE:
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
+        if adapter is not None:
+            body["model"] = adapter
         is_checked = not images
         # No limit on a read: a request may queue behind others for long, and the fleet watches the server.
         timeout, tokens = httpx.Timeout(self.timeout, read=None), len(prompt) + count
         if sampling.keeps_mask:
             tokens += count * sampling.top_k // _IDS_FOR_A_TOKEN
-        async with self._reply("POST", path, body | {"stream": True}, timeout, tokens, engine) as pieces:
+        async with self._reply("POST", path, body | {"stream": True}, timeout, tokens, engine, adapter) as pieces:
             async for line in _lines(pieces):
                 if not line.startswith("data: {"):
                     continue
@@ -201,6 +236,7 @@ class Server:
         timeout: float | httpx.Timeout,
         tokens: int,
         engine: int | None = None,
+        adapter: str | None = None,
     ) -> AsyncIterator[AsyncIterator[bytes]]:
         """The body of a reply about so many tokens. An error in reading it, inside the block, is the server's."""
         headers = {"Accept-Encoding": "identity"}  # so that the bytes counted are the bytes kept
@@ -214,6 +250,8 @@ class Server:
             ):
                 pieces = self._within(_REPLY_BYTES + _BYTES_FOR_A_TOKEN * tokens, reply, path)
                 if not reply.is_success:
+                    if reply.status_code == 404 and adapter is not None:  # as after a restart
+                        raise ErrorReply(f"{self.url} no longer had the adapter that was pushed")
                     raise self._error(path, reply.status_code, (await _joined(pieces)).decode(errors="replace"))
                 yield pieces
         except httpx.TimeoutException:

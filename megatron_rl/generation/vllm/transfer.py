@@ -1,36 +1,31 @@
-"""Weights to the servers, through a folder that they share with the trainer, or over NCCL.
-
-Every rank calls `publish`. The first rank's result works from any thread, however the policy moves on, and its
-`retire` forgets all but the last version.
-"""
+"""Weights to the servers through a folder that they share with the trainer: whole, or as an adapter."""
 
 import asyncio
 import contextlib
 import functools
 import shutil
-import socket
+import uuid
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
-import httpx
 import torch
-import torch.distributed as dist
 from torch import Tensor
 
-from megatron_rl.device.machine import current_device
-from megatron_rl.generation.loops import DaemonThreads
-from megatron_rl.generation.vllm.fleet import Load
-from megatron_rl.generation.vllm.server import ErrorReply, Fault, Server
-from megatron_rl.models.export import write_export
+from megatron_rl.generation.vllm.fleet import Load, VllmSettings
+from megatron_rl.generation.vllm.server import LOADS_ADAPTERS, ErrorReply, Fault, Server, Unfit
+from megatron_rl.models.export import write_in_parts
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.lora import write_adapter
 from megatron_rl.storage.checkpoints import iteration_name
 
-if TYPE_CHECKING:
-    from vllm.distributed.device_communicators.pynccl import PyNcclCommunicator
+type Layers = Callable[[], Iterable[Iterable[tuple[str, Tensor]]]]
+"""The policy's present weights under their Hugging Face names, a layer at a time. Every rank gets as many layers, and
+each tensor is on one rank. vLLM holds back what it has of a module until all of it has come, so the order matters."""
 
-type Tensors = Callable[[], Iterable[tuple[str, Tensor]]]
-"""The policy's present weights under their Hugging Face names, each on one rank."""
+_OUR_ADAPTERS = "megatron_rl-"
+_MAX_LORA_RANKS = (1, 8, 16, 32, 64, 128, 256, 320, 512)  # vLLM takes no others
 
 
 class Everyone(Protocol):
@@ -41,124 +36,135 @@ class Everyone(Protocol):
     def gather[T](self, value: T) -> list[T]: ...
 
 
+class Transfer(Protocol):
+    def publish(self, version: int) -> Load:
+        """On every rank. The first rank's result works from any thread, however the policy moves on."""
+
+    def stream(self) -> None:
+        """On every rank, once the fleet has that result: whatever the servers cannot fetch by themselves."""
+
+    def retire(self) -> None:
+        """On the first rank: forget all but the last version."""
+
+    def close(self) -> None:
+        """On the first rank."""
+
+
 class FolderTransfer:
     """Each version is an export of its own, which appears only once it is whole."""
 
     def __init__(
-        self, folder: Path, model: HuggingFaceModel, tensors: Tensors, dtype: torch.dtype, everyone: Everyone
+        self, folder: Path, model: HuggingFaceModel, layers: Layers, dtype: torch.dtype, everyone: Everyone
     ) -> None:
-        self._folder, self._model, self._tensors, self._dtype, self._everyone = folder, model, tensors, dtype, everyone
+        self._folder, self._model, self._layers, self._dtype, self._everyone = folder, model, layers, dtype, everyone
         self._last: Path | None = None
 
     def publish(self, version: int) -> Load:
-        self._last = self._folder / iteration_name(version)
-        write_export(self._model, self._tensors(), self._last, self._dtype, self._everyone.rank, self._everyone.gather)
+        self._last, everyone = self._folder / iteration_name(version), self._everyone
+        write_in_parts(self._model, self._layers(), self._last, self._dtype, everyone.rank, everyone.gather)
         return functools.partial(_reload, self._last)
 
+    def stream(self) -> None:
+        """The servers read the folder."""
+
     def retire(self) -> None:
-        for path in self._folder.glob("*iter_*"):
-            if path != self._last:
-                shutil.rmtree(path, ignore_errors=True)
+        _remove_versions(self._folder, but=self._last)
 
     def close(self) -> None:
         shutil.rmtree(self._folder, ignore_errors=True)
+
+
+@dataclass(frozen=True)
+class Adapted:
+    """A policy under LoRA. Every rank calls both."""
+
+    frozen: Layers
+    adapters: Callable[[], dict[str, Tensor]]
+    """All of them, on the first rank."""
+
+
+class AdapterTransfer:
+    """Each version is an adapter, under a name that is never used again.
+
+    A server's process gets the frozen weights once, since it may hold any others, such as an earlier run's.
+    """
+
+    def __init__(self, settings: VllmSettings, policy: Adapted, dtype: torch.dtype, everyone: Everyone) -> None:
+        assert settings.weights_dir is not None and settings.lora is not None
+        self.obstacle: str | None = None
+        """Why some server cannot be served in this way. Only the first rank's counts."""
+        self._model, self._lora, self._folder = settings.model, settings.lora, settings.weights_dir / "adapters"
+        self._adapters, self._dtype, self._leads = policy.adapters, dtype, everyone.rank == 0
+        self._frozen = FolderTransfer(settings.weights_dir / "frozen", settings.model, policy.frozen, dtype, everyone)
+        self._load_frozen: Load | None = None
+        self._last: Path | None = None
+        self._prefix = f"{_OUR_ADAPTERS}{uuid.uuid4().hex}-"
+        self._has_taken_one: set[str] = set()
+        self._refusals: dict[str, str] = {}
+
+    async def survey(self, servers: Iterable[Server]) -> None:
+        """Find an obstacle before anything is written. A server that is not up yet is asked when it is."""
+
+        async def ask(server: Server) -> None:
+            with contextlib.suppress(Fault):
+                await self._check(Server(server.url, server.timeout / 4))
+
+        await asyncio.gather(*map(ask, servers))
+
+    def publish(self, version: int) -> Load:
+        self._load_frozen = self._load_frozen or self._frozen.publish(version)
+        self._last, adapters = self._folder / iteration_name(version), self._adapters()
+        if self._leads:
+            write_adapter(self._lora, self._model, adapters, self._last, self._dtype)
+        return functools.partial(self._load, self._last, self._load_frozen)
+
+    def stream(self) -> None:
+        """The servers read the folder."""
+
+    def retire(self) -> None:
+        _remove_versions(self._folder, but=self._last)
+
+    def close(self) -> None:
+        """The last adapter stays, as a server may be using it."""
+        self._frozen.close()
+
+    async def _load(self, folder: Path, load_frozen: Load, server: Server, is_new: bool) -> str:
+        if not is_new and server.url in self._refusals:
+            raise Unfit(self._refusals[server.url])
+        self._refusals.pop(server.url, None)
+        earlier = [name for name in await server.models() if name.startswith(_OUR_ADAPTERS)]
+        if is_new or not any(name.startswith(self._prefix) for name in earlier):
+            await self._check(server)
+            await load_frozen(server, is_new)
+        try:
+            await server.load_adapter(name := self._prefix + uuid.uuid4().hex, folder)
+        except ErrorReply as refusal:
+            if server.url in self._has_taken_one:
+                raise
+            raise self._unfit(server, str(refusal)) from None
+        self._has_taken_one.add(server.url)
+        for each in earlier:
+            await server.unload_adapter(each)
+        return name
+
+    async def _check(self, server: Server) -> None:
+        rank = self._lora.rank
+        if (await server.describe()).max_adapter_rank < rank:
+            allowed = next((each for each in _MAX_LORA_RANKS if each >= rank), None)
+            flags = f"{LOADS_ADAPTERS}=1 and --enable-lora --max-lora-rank {allowed}, and no --lora-target-modules"
+            advice = f"; to send those alone, start it with {flags}" if allowed else ""
+            raise self._unfit(server, f"{server.url} takes no adapters of rank {rank}{advice}")
+
+    def _unfit(self, server: Server, reason: str) -> Unfit:
+        self.obstacle = self._refusals[server.url] = reason
+        return Unfit(reason)
 
 
 async def _reload(path: Path, server: Server, is_new: bool) -> None:
     await server.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(path)}})
 
 
-class NcclTransfer:
-    """By vLLM's weight-transfer API. Not yet run on a GPU.
-
-    The first rank keeps the last version in host memory, so that it can serve a restarted server while training goes
-    on. It has a group with each server, so that one that dies leaves the others' intact.
-    """
-
-    def __init__(self, tensors: Tensors, dtype: torch.dtype, everyone: Everyone) -> None:
-        self._tensors, self._dtype, self._everyone, self._device = tensors, dtype, everyone, current_device()
-        self._groups: dict[str, PyNcclCommunicator] = {}
-
-    def publish(self, version: int) -> Load:
-        return functools.partial(self._load, self._on_first_rank())
-
-    def retire(self) -> None:
-        """A version lives as long as its `Load`."""
-
-    def close(self) -> None:
-        self._groups.clear()
-
-    def _on_first_rank(self) -> dict[str, Tensor]:
-        """Through each rank's host memory: gathering is collective, and a send in its midst would block it."""
-        own = {name: tensor.to("cpu", self._dtype, copy=True).contiguous() for name, tensor in self._tensors()}
-        shapes = self._everyone.gather({name: tensor.shape for name, tensor in own.items()})
-        if self._everyone.rank != 0:
-            for tensor in own.values():
-                dist.send(tensor.to(self._device), dst=0)
-            return {}
-        for rank, theirs in list(enumerate(shapes))[1:]:
-            for name, shape in theirs.items():
-                dist.recv(tensor := torch.empty(shape, dtype=self._dtype, device=self._device), src=rank)
-                own[name] = tensor.cpu()
-        return own
-
-    async def _load(self, weights: dict[str, Tensor], server: Server, is_new: bool) -> None:
-        group = self._groups.pop(server.url, None)  # a transfer that fails leaves its group unusable
-        if group is None or is_new:
-            group = await self._join(server)
-        update = {
-            "names": list(weights),
-            "dtype_names": [str(self._dtype).removeprefix("torch.")] * len(weights),
-            "shapes": [list(tensor.shape) for tensor in weights.values()],
-        }
-        await server.call("/start_weight_update")
-        await self._meet(server, "/update_weights", {"update_info": update}, lambda: self._send(group, weights))
-        await server.call("/finish_weight_update", {})
-        self._groups[server.url] = group
-
-    async def _join(self, server: Server) -> "PyNcclCommunicator":
-        from vllm.distributed.weight_transfer.nccl_common import trainer_init
-
-        workers = (await server.call("/get_world_size", method="GET"))["world_size"]
-        address, port = _own_address(server.url)
-        meeting = {"master_address": address, "master_port": port, "world_size": 1 + workers}
-        body = {"init_info": {**meeting, "rank_offset": 1, "packed": False}}
-        return await self._meet(server, "/init_weight_transfer_engine", body, lambda: trainer_init(meeting))
-
-    def _send(self, group: "PyNcclCommunicator", weights: dict[str, Tensor]) -> None:
-        stream = torch.cuda.Stream() if self._device.type == "cuda" else None  # training's may be busy
-        with torch.cuda.stream(stream) if stream else contextlib.nullcontext():
-            for tensor in weights.values():
-                group.broadcast(tensor.to(self._device), src=0, stream=stream)
-        if stream is not None:
-            stream.synchronize()
-
-    async def _meet[T](self, server: Server, path: str, body: object, own_side: Callable[[], T]) -> T:
-        """The call and `own_side` each block until the other has come. If the server dies, NCCL may never return."""
-
-        def work() -> T:
-            try:
-                if self._device.type == "cuda":
-                    torch.cuda.set_device(self._device)
-                return own_side()
-            except Exception as error:
-                raise ErrorReply(f"the NCCL transfer to {server.url} failed ({error!r})") from None
-
-        outcome = DaemonThreads(thread_name_prefix="vllm-transfer").submit(work)
-        try:
-            async with asyncio.timeout(server.timeout):
-                return (await asyncio.gather(asyncio.wrap_future(outcome), server.call(path, body)))[0]
-        except TimeoutError:
-            raise Fault(f"the NCCL transfer to {server.url} did not end in time") from None
-
-
-def _own_address(url: str) -> tuple[str, int]:
-    """That of the interface which leads to the server, and a free port on it. Nothing is sent."""
-    try:
-        family, kind, _, _, place = socket.getaddrinfo(httpx.URL(url).host, 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as route, socket.socket(family) as listener:
-            route.connect(place)
-            listener.bind((route.getsockname()[0], 0))
-            return listener.getsockname()[:2]
-    except OSError as error:
-        raise Fault(f"there is no route to {url} ({error})") from None
+def _remove_versions(folder: Path, but: Path | None) -> None:
+    for path in folder.glob("*iter_*"):
+        if path != but:
+            shutil.rmtree(path, ignore_errors=True)
