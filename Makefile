@@ -72,7 +72,7 @@ test-report: setup
 	$(BIN)/pytest tests/in_browser.py
 
 test-vllm: setup
-	scripts/with_vllm.sh $(BIN)/pytest --capture no tests/on_vllm.py tests/on_vllm_images.py
+	scripts/with_vllm.sh $(BIN)/pytest --capture no tests/on_vllm.py tests/on_vllm_images.py tests/on_vllm_pushes.py
 
 .PHONY: test-ecosystems
 test-ecosystems: setup

@@ -39,7 +39,8 @@ OTHER_PROGRAMS_FLAGS = {
         --mem-per-gpu""",
     "torchrun": "--nproc-per-node --no-python",
     "vLLM": """--host --port --logprobs-mode --api-key --max-model-len --weight-transfer-config --data-parallel-size
-        --enable-scale-out --mm-processor-kwargs --runner --hf-overrides --return-sampling-mask""",
+        --enable-scale-out --mm-processor-kwargs --runner --hf-overrides --return-sampling-mask --enable-lora
+        --max-lora-rank --lora-target-modules --api-server-count""",
     "Docker and enroot": "--build-arg --output",
 }
 

@@ -1,4 +1,4 @@
-"""How weights reach vLLM: layer by layer, in buckets over a stand-in for NCCL, and as adapters."""
+"""How weights reach vLLM: layer by layer, in buckets over a stand-in for NCCL, as adapters, and mid-response."""
 
 # ruff: noqa: F811  (fixtures from other files)
 
@@ -262,3 +262,50 @@ def test_adapters_of_experts_are_merged(serve, through, moe_model):
     run = through([server], "--hf-model", moe_model, flags, "--rl-lora-targets all-linear experts")
     assert run.err.count("vLLM gets merged weights, since adapters on experts cannot be sent alone") == 1
     assert run.steps[1]["rl/logprob_mismatch_max"] < 1e-4 and not server.counts["/v1/load_lora_adapter"]
+
+
+def test_a_kept_request_is_read_once_and_each_token_has_its_version(serve, connect):
+    client = connect(server := serve(), keeps_cache=True).enter(0)
+    # Three tokens come before the first push, and two more before the second.
+    pauses = {4: 2, 6: 3}
+    server.before["token"] = lambda count: wait_until(lambda: server.counts["/resume"] >= pauses.get(count, 0))
+    client.submit(1, 8)
+    wait_until(lambda: client.generator.tokens_sampled == 3)
+    client.enter(1)
+    wait_until(lambda: server.counts["token"] == 6)
+    (done,) = client.enter(2).finish()
+    assert (done.policy_version, done.later_versions) == (0, ((3, 1), (5, 2))) and len(server.requests) == 1
+    client.submit(2, 1).finish()
+    old, new, sibling = (request["cache_salt"] for request in server.requests)
+    assert old != new == sibling and client.generator.take_metrics()["vllm/retries"] == 0
+
+
+def test_tokens_of_a_kept_request_whose_labels_never_come_are_sampled_again(serve, connect):
+    client = connect(server := serve(), keeps_cache=True).enter(0)
+    hold_tokens(server, after=3)
+    client.submit(1, 8)
+    wait_until(lambda: server.counts["token"] == 4)
+    has_pushed = threading.Event()
+    server.at("token", 7, lambda: has_pushed.wait(60) and server.restart())
+    client.enter(1)
+    has_pushed.set()
+    (done,) = client.finish()
+    assert len(done.tokens) == 8 and len(server.requests[-1]["prompt"]) == 3 + 3
+
+
+@pytest.mark.parametrize("has_adapter", [False, True])
+def test_a_request_with_stop_words_or_an_adapter_is_not_kept(serve, connect, with_adapters, has_adapter):
+    server = serve().enable_lora()
+    client = connect(server, keeps_cache=True, **with_adapters if has_adapter else {}).enter(0)
+    hold_tokens(server, after=3)
+    client.submit(1, 8, stop=() if has_adapter else ("never said",))
+    wait_until(lambda: client.generator.tokens_sampled == 3)
+    (done,) = client.enter(1).finish()
+    assert done.later_versions == ((3, 1),) and len({request["cache_salt"] for request in server.requests}) == 2
+
+
+def test_the_flag_keeps_the_cache(serve, through):
+    flags = "--train-iters 2 --eval-iters 0 --rl-kv-cache-management-mode persist"
+    run = through([server := serve()], flags)
+    assert server.counts["/reset_prefix_cache"] == 1 and run.steps[1]["rl/logprob_mismatch_max"] < 1e-4
+    assert not server.counts["/v1/completions"]

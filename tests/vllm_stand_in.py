@@ -88,6 +88,7 @@ class StandIn:
         kind = transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM
         self.starting = kind.from_pretrained(folder, dtype=dtype)
         self._lock, self._connections, self._epoch, self._port, self._http = threading.RLock(), set(), 0, port, None
+        self._resumed = threading.Condition(self._lock)
         self.start()
         self.url = f"http://127.0.0.1:{self._port}"
 
@@ -95,7 +96,7 @@ class StandIn:
         """As a new process, with the starting weights."""
         self.model = self._weights = self.starting
         self.label, self._paused = "default", False
-        self.adapters, self._received = {}, None
+        self.adapters, self._received, self._is_kept = {}, None, False
 
     def enable_lora(self, max_lora_rank=16, target_modules=None):
         self.lora_config = {"max_lora_rank": max_lora_rank, "target_modules": target_modules}
@@ -131,7 +132,7 @@ class StandIn:
             count = self.counts[event]
         self.before.get(event, int)(count)
 
-    def answer(self, route, body, engine=None):
+    def answer(self, route, body, engine=None, query=""):
         match route:
             case "/server_info":
                 dtype, transfer = str(self.model.dtype), {"backend": "nccl"} if self.receive else None
@@ -156,7 +157,10 @@ class StandIn:
             case "/pause" | "/resume":
                 with self._lock:
                     self._paused = route == "/pause"
-                    self._epoch += self._paused
+                    self._epoch += self._paused and "mode=keep" not in query
+                    self._resumed.notify_all()
+                    if "mode=keep" in query or self._is_kept:
+                        self.model, self._is_kept = self._weights, self._paused
             case "/collective_rpc" if body["method"] == "reload_weights":
                 self.loaded.append(folder := Path(body["kwargs"]["weights_path"]))
                 files = sorted(folder.glob("*.safetensors"))
@@ -237,6 +241,7 @@ class StandIn:
             pixels = self._processor.image_processor([pictures], return_tensors="pt", **self.processor_kwargs)
             seen = {**pixels, "input_ids": torch.tensor([tokens[:end]])}
         flat = {"prompt": tokens, "model": body.get("model"), "stream": body.get("stream"), **body["sampling_params"]}
+        flat |= {"cache_salt": body.get("cache_salt")}
         answer = self._complete(flat, seen, self.returns_masks and self.streams_masks)
         if isinstance(answer, dict):
             return {"prompt_token_ids": tokens, "prompt_logprobs": answer["choices"][0]["prompt_logprobs"]}
@@ -262,7 +267,7 @@ class StandIn:
             raise Refusal(400, "sampling masks need a temperature and a top_k above 0")
         if body["temperature"]:
             body = body | {"temperature": max(body["temperature"], 0.01)}  # which vLLM tells only its own log
-        if self._paused:
+        if self._paused and not self._is_kept:
             raise Refusal(503, "Generation is paused.")
         if body.get("stream"):
             return ({"choices": [choice]} for choice in self._stream(body, self._epoch, seen, with_masks))
@@ -273,10 +278,12 @@ class StandIn:
 
     def _stream(self, body, epoch, seen, with_masks):
         tokens, draws = list(body["prompt"]), torch.Generator().manual_seed(body["seed"] or len(self.requests))
-        adapted = self.adapters.get(body.get("model"))
+        adapted, labels = self.adapters.get(body.get("model")), []
         for _ in range(body["max_tokens"]):
             self.happen("token")
             with self._lock:
+                self._resumed.wait_for(lambda: not self._paused or epoch != self._epoch, 60)
+                labels.append(self.label)
                 raw = logprobs_of(adapted or self.model, tokens, seen=seen)[-1] if epoch == self._epoch else None
             if raw is None:
                 yield {"token_ids": [], "logprobs": None, "finish_reason": "abort"}
@@ -290,6 +297,11 @@ class StandIn:
             reported = raw if self.logprobs_mode == "raw_logprobs" else scores.log_softmax(-1)
             tokens.append(token)
             choice = {"text": self.text, "token_ids": [token], "logprobs": {"token_logprobs": [float(reported[token])]}}
+            if len(labels) == body["max_tokens"] or token in body["stop_token_ids"]:
+                choice["weight_versions"] = [
+                    {"version": label, "start": labels.index(label), "end": labels.index(label) + labels.count(label)}
+                    for label in dict.fromkeys(labels)
+                ]
             yield choice | ({"sampling_mask": [scores.isfinite().nonzero()[:, 0].tolist()]} if with_masks else {})
             if token in body["stop_token_ids"]:
                 return
@@ -303,7 +315,7 @@ class _Handler(BaseHTTPRequestHandler):
     disable_nagle_algorithm = True
 
     def do_POST(self):
-        stand_in, route = self.server.stand_in, self.path.partition("?")[0]
+        stand_in, (route, _, query) = self.server.stand_in, self.path.partition("?")
         stand_in._connections.add(self.connection)
         with contextlib.suppress(OSError, HangUp):
             body = json.loads(self.rfile.read(int(self.headers.get("Content-Length", 0))) or "null")
@@ -311,7 +323,7 @@ class _Handler(BaseHTTPRequestHandler):
                 stand_in.happen(route)
                 if self.server is not stand_in._http:
                     raise HangUp
-                status, answer = 200, stand_in.answer(route, body, self.headers["X-data-parallel-rank"])
+                status, answer = 200, stand_in.answer(route, body, self.headers["X-data-parallel-rank"], query)
             except Refusal as refusal:
                 status, answer = refusal.args[0], {"error": {"message": refusal.args[1]}}
             except RawReply as raw:

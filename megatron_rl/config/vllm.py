@@ -18,6 +18,7 @@ from megatron_rl.digests import digest
 from megatron_rl.endpoints import is_plain_url
 from megatron_rl.errors import UserError
 from megatron_rl.generation.vllm.fleet import VllmSettings, fitting_modes
+from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.lora import Lora
 from megatron_rl.models.tokenizer import PromptTokenizer
 from megatron_rl.training.reference import LocalSource, ReferenceSource, RemoteSource, WithoutAdapters
@@ -78,7 +79,21 @@ def servers_of(flags: Flags, tokenizer: PromptTokenizer, start: Start, settings:
         returns_masks=training_sampling_of(flags).keeps_mask,
         wants_float32_head=flags.rl_fp32_logits and "rl_fp32_logits" in flags.given,
         lora=_lora_to_send_alone(flags),
+        keeps_cache=_keeps_cache(flags, start.huggingface),
     )
+
+
+def _keeps_cache(flags: Flags, model: HuggingFaceModel) -> bool:
+    """Only on request, although that mode is Megatron's default: the servers need a flag for it."""
+    name = "kv_cache_management_mode"
+    if flags.typed.get(name) != "persist":
+        if flags.typed.get(name) == "offload":
+            flags.no_effect([name], "on vLLM as offload; pass persist or recompute")
+        return False
+    if model.family.vision_tower:
+        flags.no_effect([name], "on vLLM with a vision tower, whose cache each push empties")
+        return False
+    return True
 
 
 def _lora_to_send_alone(flags: Flags) -> Lora | None:

@@ -2,6 +2,7 @@
 
 Each load of weights ends with a label that is never used again. A server that gives the same label before a request
 and after its first token is the same process with the same weights, and the next load begins by aborting the request.
+A request that is kept across loads learns from the server, at its end, under which label each token was sampled.
 """
 
 import asyncio
@@ -73,6 +74,8 @@ class VllmSettings:
     wants_float32_head: bool = False
     lora: Lora | None = None
     """Set if servers that take adapters can be sent those alone."""
+    keeps_cache: bool = False
+    """Whether requests go on across a push, with the keys and values that older weights computed."""
 
 
 def adapter_in(label: str) -> str | None:
@@ -92,6 +95,8 @@ class Member:
         """A request has failed on it, and it has not answered since."""
         self.refusals = 0
         self.streams: set[asyncio.Task[str | None]] = set()
+        self.kept_streams: set[asyncio.Task[str | None]] = set()
+        """Those of them that go on across a push."""
         self.streams_by_engine: Counter[int | None] = Counter()
         self.heard_at = time.monotonic()
         self.looked_for: int | None = None
@@ -120,9 +125,9 @@ class Member:
             self._next_answer = asyncio.create_task(self._ask())
         return await asyncio.shield(self._next_answer)
 
-    def withdraw(self, fault: str | None = None) -> None:
+    def withdraw(self, fault: str | None = None, is_for_a_push: bool = False) -> None:
         self.label, self.fault = None, fault or self.fault
-        for stream in self.streams:
+        for stream in self.streams - self.kept_streams if is_for_a_push else self.streams:
             stream.cancel()
 
     async def _ask(self) -> str | None:
@@ -154,7 +159,7 @@ class Fleet:
         self.version, self._load = version, load
         self._homes.clear()  # as the prefix caches will be
         for member in self.members:
-            member.withdraw(member.lacks_weights)
+            member.withdraw(member.lacks_weights, is_for_a_push=True)
         await self.look_again()
 
     async def look_again(self) -> None:
@@ -219,11 +224,12 @@ class Fleet:
                 member.withdraw(f"{member.server.url} sent no token for {timeout:g} s")
             if label is not None and label.startswith(f"{_OURS}:{self._run}:{version}:"):
                 if label != member.label:
-                    member.withdraw()
+                    member.withdraw(is_for_a_push=True)
                 member.label, member.has_served = label, True
                 member.is_missed = member.is_doubted = member.is_unfit = False
             else:
-                member.withdraw(None if label is None else member.lacks_weights)
+                is_ours = label is not None and self.version_in(label) is not None
+                member.withdraw(None if label is None else member.lacks_weights, is_for_a_push=is_ours)
                 if load is not None and label is not None and await self._try_push(member, label, version, load):
                     continue
                 if load is not None and not (member.is_missed or member.is_unfit):
@@ -234,6 +240,11 @@ class Fleet:
             pause = pause_after(member.refusals, timeout) if member.refusals else min(1, timeout / 100)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(member.wake.wait(), pause)
+
+    def version_in(self, label: str) -> int | None:
+        """Of the tokens that are sampled under it. None if it is not this run's."""
+        found = re.match(rf"{_OURS}:{self._run}:(?:loading:)?(\d+)", label)
+        return int(found[1]) if found else None
 
     def _engines_of(self, member: Member) -> list[int]:
         """In this rank's own order, so that ranks break ties differently."""
@@ -250,13 +261,15 @@ class Fleet:
             if is_new:
                 member.description = await server.describe()
                 self._check(member, member.description)
-            await server.call("/pause?mode=abort")
-            await server.set_label(f"{ours}:loading")
+            keeps = self._settings.keeps_cache and not is_new
+            await server.call("/pause?mode=keep&clear_cache=false" if keeps else "/pause?mode=abort")
+            await server.set_label(loading := f"{ours}:loading:{version}")
             adapter = await load(server, is_new)
-            if not (await server.call("/reset_prefix_cache")).get("success"):
+            # Kept requests hold their blocks, so no reset can succeed. Each label's requests have a salt instead.
+            if not keeps and not (await server.call("/reset_prefix_cache")).get("success"):
                 raise ErrorReply(f"{server.url} could not reset its prefix cache")
             await server.call("/resume")
-            if await server.label(server.timeout) != f"{ours}:loading":
+            if await server.label(server.timeout) != loading:
                 raise Fault(f"{server.url} restarted while it took the weights")
             ending = f"{_ENGINES}{member.description.engines}" if member.description else ""
             ending += f"{_ADAPTER}{adapter}" if adapter else ""

@@ -15,6 +15,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from megatron_rl.digests import digest
 from megatron_rl.errors import Outage
 from megatron_rl.generation.loops import Background
 from megatron_rl.generation.protocol import Request, Sampling
@@ -171,24 +172,24 @@ class VllmGenerator:
             self._transfer.close()
 
     def _push(self, version: int, is_first: bool) -> None:
-        started = time.perf_counter()
-        if self._adapters is not None and is_first and self._everyone.rank == 0:
-            self._background.run(self._adapters.survey(member.server for member in self._fleet.members))
+        started, adapters, leads = time.perf_counter(), self._adapters, self._everyone.rank == 0
+        if adapters is not None and is_first and leads:
+            self._background.run(adapters.survey(member.server for member in self._fleet.members))
         self._drop_unfit_adapters()
         if self._adapters is not None:
             self._push_by(self._adapters, version, is_first)
             self._drop_unfit_adapters()
         if self._adapters is None:
             self._push_by(self._transfer, version, is_first)
+            if adapters is not None and leads:  # only now, as a server may have been reading its files
+                adapters.close()
         self._push_seconds += time.perf_counter() - started
 
     def _drop_unfit_adapters(self) -> None:
-        if self._adapters is None or (obstacle := self._everyone.gather(self._adapters.obstacle)[0]) is None:
-            return
-        if self._everyone.rank == 0:
-            self._warn(f"vLLM gets merged weights, since {obstacle}")
-            self._adapters.close()
-        self._adapters = None
+        if self._adapters is not None and (obstacle := self._everyone.gather(self._adapters.obstacle)[0]):
+            self._adapters = None
+            if self._everyone.rank == 0:
+                self._warn(f"vLLM gets merged weights, since {obstacle}")
 
     def _push_by(self, transfer: Transfer, version: int, is_first: bool) -> None:
         """Generation goes on while a folder is written, and rests only while the servers take the weights."""
@@ -259,8 +260,12 @@ class VllmGenerator:
         if not member.streams:
             member.heard_at = time.monotonic()
         named = engine if member.engines > 1 else None
-        task = asyncio.create_task(self._read(response, member, named, member.label, self._fleet.version))
+        # Labels come only if the server ends the response, and a request is bound to its adapter.
+        is_kept = self._settings.keeps_cache and not (response.request.stop or adapter_in(member.label))
+        task = asyncio.create_task(self._read(response, member, named, member.label, self._fleet.version, is_kept))
         member.streams.add(task)
+        if is_kept:
+            member.kept_streams.add(task)
         member.streams_by_engine[engine] += 1
         try:
             await asyncio.wait([task])
@@ -270,10 +275,11 @@ class VllmGenerator:
         finally:
             task.cancel()
             member.streams.remove(task)
+            member.kept_streams.discard(task)
             member.streams_by_engine[engine] -= 1
 
     async def _read(
-        self, response: Response, member: Member, engine: int | None, label: str, version: int
+        self, response: Response, member: Member, engine: int | None, label: str, version: int, is_kept: bool
     ) -> str | None:
         request, had = response.request, len(response.tokens)
         response.versions[had] = version
@@ -285,21 +291,47 @@ class VllmGenerator:
         sampling = request.sampling
         if self._settings.returns_masks and not sampling.temperature:  # such a server refuses temperature 0
             sampling = Sampling(top_k=1)
+        labels: dict[int, str] = {}
+        since_a_push: list[Sampled] = []
         stream = member.server.sample(
-            prompt, count, sampling, seed if is_seeded else None, stops, request.images, engine, adapter_in(label)
+            prompt,
+            count,
+            sampling,
+            seed if is_seeded else None,
+            stops,
+            request.images,
+            engine,
+            adapter_in(label),
+            cache_salt=digest(label) if self._settings.keeps_cache else None,
+            on_labels=labels.update if is_kept else None,
         )
         async with contextlib.aclosing(stream):
             async for sampled in stream:
-                if len(response.tokens) == had and await member.fresh_label() != label:
+                if len(response.tokens) == had and not since_a_push and await member.fresh_label() != label:
                     return f"{member.server.url} no longer had the weights that were pushed"
-                if member.label != label:  # httpx can lose a cancellation
+                if member.label != label and not is_kept:  # httpx can lose a cancellation
                     return member.fault
                 member.heard_at = time.monotonic()
+                if member.label != label or since_a_push:
+                    since_a_push += sampled
+                    continue
                 for each in sampled:
                     self._append(response, each)
                     if response.finish_reason is not None:
                         return None
-        return f"{member.server.url} ended a response early"
+        self._append_labelled(response, since_a_push, {had + start: each for start, each in labels.items()})
+        return None if response.finish_reason else f"{member.server.url} ended a response early"
+
+    def _append_labelled(self, response: Response, tokens: list[Sampled], labels: dict[int, str]) -> None:
+        """The labels are by the response's token at which each begins. Tokens of no known version are left out."""
+        for each in tokens:
+            place = len(response.tokens)
+            start = max((start for start in labels if start <= place), default=None)
+            version = None if start is None else self._fleet.version_in(labels[start])
+            if version is None or response.finish_reason is not None:
+                return
+            response.versions[place] = version
+            self._append(response, each)
 
     def _append(self, response: Response, sampled: Sampled) -> None:
         token, logprob, kept = sampled

@@ -7,7 +7,7 @@ import functools
 import json
 import re
 import ssl
-from collections.abc import AsyncGenerator, AsyncIterator, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -149,10 +149,13 @@ class Server:
         images: Sequence[Image] = (),
         engine: int | None = None,
         adapter: str | None = None,
+        cache_salt: str | None = None,
+        on_labels: Callable[[dict[int, str]], None] | None = None,
     ) -> AsyncGenerator[list[Sampled]]:
         """Tokens and their log-probs, as they come. Closing this aborts the request.
 
-        With no `engine`, a data-parallel server chooses one.
+        With no `engine`, a data-parallel server chooses one. Only requests with the same `cache_salt` share cached
+        prefixes. Before the last tokens, `on_labels` gets the weights' labels, by the token at which each begins.
         """
         params = {
             "max_tokens": count,
@@ -169,11 +172,13 @@ class Server:
             "stop_token_ids": stop_tokens,
             "logprobs": 0,
         }
-        path, body = _generation_call(prompt, images, params, sampling.keeps_mask)
+        path, body = _generation_call(prompt, images, params, sampling.keeps_mask or on_labels is not None)
         if path != _TOKEN_ROUTE:
             body |= {"return_token_ids": True, "return_tokens_as_token_ids": True}
         if adapter is not None:
             body["model"] = adapter
+        if cache_salt is not None:
+            body["cache_salt"] = cache_salt
         is_checked = not images
         # No limit on a read: a request may queue behind others for long, and the fleet watches the server.
         timeout, tokens = httpx.Timeout(self.timeout, read=None), len(prompt) + count
@@ -190,6 +195,8 @@ class Server:
                     _check_expansion(self.url, chunk["prompt_token_ids"], prompt)
                     is_checked = True
                 for choice in chunk["choices"]:
+                    if on_labels is not None and (spans := choice.get("weight_versions")):
+                        on_labels({int(span["start"]): str(span["version"]) for span in spans})
                     if choice["token_ids"]:
                         yield self._sampled(choice, path, sampling.keeps_mask)
 
@@ -274,7 +281,7 @@ class Server:
             text = json.loads(text.removeprefix("data: "))["error"]["message"]
         answer = f"{self.url} answered {path} with {status} ({' '.join(text.split())[:300]})"
         if status == 403 and path == _TOKEN_ROUTE:
-            return UserError(f"{answer}; for prompts with images or sampling masks, start it with --enable-scale-out")
+            return UserError(f"{answer}; for images, sampling masks or a kept cache, start it with --enable-scale-out")
         if status == 404 and not path.startswith(("/v1/", _TOKEN_ROUTE)):
             return UserError(f"{answer}; start vLLM {OLDEST_VERSION} or later there, with VLLM_SERVER_DEV_MODE=1")
         if status in (401, 403):
@@ -285,11 +292,11 @@ class Server:
 
 
 def _generation_call(
-    tokens: list[int], images: Sequence[Image], params: JsonObject, with_sets: bool = False
+    tokens: list[int], images: Sequence[Image], params: JsonObject, needs_token_route: bool = False
 ) -> tuple[str, JsonObject]:
     """Its path and body. An image goes as its file and one placeholder. The server expands the first placeholders,
     so any sampled ones stay tokens."""
-    if with_sets and not images:  # OpenAI's routes have no field for them
+    if needs_token_route and not images:  # OpenAI's routes have no field for sampling sets or labels
         return _TOKEN_ROUTE, {"token_ids": tokens, "sampling_params": params}
     if not images:
         return "/v1/completions", {"prompt": tokens, **params}
