@@ -1,6 +1,5 @@
 """A tiny SmolVLM through a real vLLM server: `scripts/with_vllm.sh .venv/bin/pytest tests/on_vllm_images.py`."""
 
-import argparse
 import contextlib
 import json
 from pathlib import Path
@@ -40,9 +39,9 @@ def server(request, tmp_path_factory):
 
 
 def test_the_reference_sees_each_picture_and_a_sampled_placeholder_is_a_token(server):
-    args = argparse.Namespace(rl_image_size=24, rl_image_splitting=False) if server.options else None
+    args = {"rl_image_size": 24, "rl_image_splitting": False} if server.options else None
     vision, model = (
-        load_tokenizer(str(server.model), args=vars(args)).vision,
+        load_tokenizer(str(server.model), args=args).vision,
         tiny_vlm.load(server.model).requires_grad_(False),
     )
     for seed in (0, 1):
