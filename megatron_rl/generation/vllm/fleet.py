@@ -2,6 +2,7 @@
 
 Each load of weights ends with a label that is never used again. A server that gives the same label before a request
 and after its first token is the same process with the same weights, and the next load begins by aborting the request.
+A request that is kept across loads learns from the server, at its end, under which label each token was sampled.
 """
 
 import asyncio
@@ -24,12 +25,15 @@ from megatron_rl.generation.vllm.server import (
     ErrorReply,
     Fault,
     Server,
+    Unfit,
     pause_after,
 )
 from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.models.lora import Lora
 
-type Load = Callable[[Server, bool], Awaitable[None]]
-"""Puts one version's weights into a paused server. The flag says that its process is new to this run."""
+type Load = Callable[[Server, bool], Awaitable[str | None]]
+"""Puts one version's weights into a paused server, and returns the name of the adapter that requests must ask for, if
+any. The flag says that its process is new to this run."""
 
 RAW, PROCESSED = "raw_logprobs", "processed_logprobs"
 _OURS = "megatron_rl"
@@ -37,6 +41,8 @@ UNSEEDED = ":unseeded"
 """A label ends with this to tell every rank that the server must get no seeds."""
 _ENGINES = ":engines="
 """In a label, this tells every rank how many data-parallel engines the server has."""
+_ADAPTER = ":adapter="
+"""In a label, this tells every rank which adapter to ask for."""
 _LEAD_FOR_A_SHARED_PROMPT = 16  # how many more requests an engine may have, and still get one whose prompt it knows
 _GOLDEN_RATIO = (1 + 5**0.5) / 2  # its multiples spread evenly, however many ranks have requests
 
@@ -66,6 +72,15 @@ class VllmSettings:
     returns_masks: bool = False
     """Whether the servers must have `--return-sampling-mask`."""
     wants_float32_head: bool = False
+    lora: Lora | None = None
+    """Set if servers that take adapters can be sent those alone."""
+    keeps_cache: bool = False
+    """Whether requests go on across a push, with the keys and values that older weights computed."""
+
+
+def adapter_in(label: str) -> str | None:
+    found = re.search(rf"{_ADAPTER}([^:]+)", label)
+    return found[1] if found else None
 
 
 class Member:
@@ -75,11 +90,13 @@ class Member:
         """Set while it is known to have the wanted weights."""
         self.description: Description | None = None
         self.fault = self.lacks_weights = f"{server.url} has not got the current weights"
-        self.has_served = self.is_missed = False
+        self.has_served = self.is_missed = self.is_unfit = False
         self.is_doubted = False
         """A request has failed on it, and it has not answered since."""
         self.refusals = 0
         self.streams: set[asyncio.Task[str | None]] = set()
+        self.kept_streams: set[asyncio.Task[str | None]] = set()
+        """Those of them that go on across a push."""
         self.streams_by_engine: Counter[int | None] = Counter()
         self.heard_at = time.monotonic()
         self.looked_for: int | None = None
@@ -108,9 +125,9 @@ class Member:
             self._next_answer = asyncio.create_task(self._ask())
         return await asyncio.shield(self._next_answer)
 
-    def withdraw(self, fault: str | None = None) -> None:
+    def withdraw(self, fault: str | None = None, is_for_a_push: bool = False) -> None:
         self.label, self.fault = None, fault or self.fault
-        for stream in self.streams:
+        for stream in self.streams - self.kept_streams if is_for_a_push else self.streams:
             stream.cancel()
 
     async def _ask(self) -> str | None:
@@ -142,7 +159,7 @@ class Fleet:
         self.version, self._load = version, load
         self._homes.clear()  # as the prefix caches will be
         for member in self.members:
-            member.withdraw(member.lacks_weights)
+            member.withdraw(member.lacks_weights, is_for_a_push=True)
         await self.look_again()
 
     async def look_again(self) -> None:
@@ -165,6 +182,15 @@ class Fleet:
             raise UserError(f"after {self._settings.timeout:g} s, {self._faults()}; start it, or correct --rl-vllm-url")
         if not any(member.label for member in self.members):
             raise self._outage()
+
+    async def until_tried(self, is_excused: Callable[[Member], bool]) -> None:
+        """Until each server has the weights, has failed to take them, was missed before or `is_excused`. The others
+        may be paused meanwhile, so this gives up after a quarter of the timeout."""
+
+        def is_tried(member: Member) -> bool:
+            return member.looked_for == self.version or member.is_missed or is_excused(member)
+
+        await self._until(lambda: all(map(is_tried, self.members)), self._settings.timeout / 4)
 
     async def until_usable(self) -> None:
         if not await self._until(lambda: any(member.takes_requests for member in self.members)):
@@ -198,14 +224,15 @@ class Fleet:
                 member.withdraw(f"{member.server.url} sent no token for {timeout:g} s")
             if label is not None and label.startswith(f"{_OURS}:{self._run}:{version}:"):
                 if label != member.label:
-                    member.withdraw()
+                    member.withdraw(is_for_a_push=True)
                 member.label, member.has_served = label, True
-                member.is_missed = member.is_doubted = False
+                member.is_missed = member.is_doubted = member.is_unfit = False
             else:
-                member.withdraw(None if label is None else member.lacks_weights)
+                is_ours = label is not None and self.version_in(label) is not None
+                member.withdraw(None if label is None else member.lacks_weights, is_for_a_push=is_ours)
                 if load is not None and label is not None and await self._try_push(member, label, version, load):
                     continue
-                if load is not None and not member.is_missed:
+                if load is not None and not (member.is_missed or member.is_unfit):
                     member.is_missed = True
                     self._warn(f"{member.fault}; trying again")
             member.looked_for = version
@@ -213,6 +240,11 @@ class Fleet:
             pause = pause_after(member.refusals, timeout) if member.refusals else min(1, timeout / 100)
             with contextlib.suppress(TimeoutError):
                 await asyncio.wait_for(member.wake.wait(), pause)
+
+    def version_in(self, label: str) -> int | None:
+        """Of the tokens that are sampled under it. None if it is not this run's."""
+        found = re.match(rf"{_OURS}:{self._run}:(?:loading:)?(\d+)", label)
+        return int(found[1]) if found else None
 
     def _engines_of(self, member: Member) -> list[int]:
         """In this rank's own order, so that ranks break ties differently."""
@@ -222,26 +254,29 @@ class Fleet:
 
     async def _try_push(self, member: Member, label: str, version: int | None, load: Load) -> bool:
         server, ours = member.server, f"{_OURS}:{self._run}"
-        is_new = not label.startswith(ours)
+        is_new, member.is_unfit = not label.startswith(ours), False
         if is_new and member.has_served and label.startswith(f"{_OURS}:"):
             raise UserError(f"another run has put its weights into {server.url}; give each run its own servers")
         try:
             if is_new:
                 member.description = await server.describe()
                 self._check(member, member.description)
-            await server.call("/pause?mode=abort")
-            await server.set_label(f"{ours}:loading")
-            await load(server, is_new)
-            if not (await server.call("/reset_prefix_cache")).get("success"):
+            keeps = self._settings.keeps_cache and not is_new
+            await server.call("/pause?mode=keep&clear_cache=false" if keeps else "/pause?mode=abort")
+            await server.set_label(loading := f"{ours}:loading:{version}")
+            adapter = await load(server, is_new)
+            # Kept requests hold their blocks, so no reset can succeed. Each label's requests have a salt instead.
+            if not keeps and not (await server.call("/reset_prefix_cache")).get("success"):
                 raise ErrorReply(f"{server.url} could not reset its prefix cache")
             await server.call("/resume")
-            if await server.label(server.timeout) != f"{ours}:loading":
+            if await server.label(server.timeout) != loading:
                 raise Fault(f"{server.url} restarted while it took the weights")
             ending = f"{_ENGINES}{member.description.engines}" if member.description else ""
+            ending += f"{_ADAPTER}{adapter}" if adapter else ""
             ending += "" if member.description and member.description.takes_seeds else UNSEEDED
             await server.set_label(f"{ours}:{version}:{uuid.uuid4().hex}{ending}")
         except Fault as fault:
-            member.fault = str(fault)
+            member.fault, member.is_unfit = str(fault), isinstance(fault, Unfit)
             member.refusals += isinstance(fault, ErrorReply)
             if member.refusals < ATTEMPTS:
                 return False
@@ -285,9 +320,9 @@ class Fleet:
                 """"nccl"}', or pass --rl-vllm-push folder"""
             )
 
-    async def _until(self, holds: Callable[[], bool]) -> bool:
+    async def _until(self, holds: Callable[[], bool], seconds: float | None = None) -> bool:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(self._settings.timeout):
+            async with asyncio.timeout(seconds or self._settings.timeout):
                 while not holds():
                     self._changed.clear()
                     await self._changed.wait()
