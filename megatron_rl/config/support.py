@@ -236,7 +236,8 @@ def _note_idle_flags(flags: Flags) -> None:
     if flags.rl_default_temperature == flags.rl_eval_temperature == 0:
         flags.no_effect(["rl_default_top_k", "rl_default_top_p"], "at temperature 0")
     if flags.rl_generator == "vllm" and flags.generates:
-        flags.no_effect(_ENGINE.split(), "on vLLM, whose servers have flags of their own")
+        unused = [name for name in _ENGINE.split() if name != "kv_cache_management_mode"]
+        flags.no_effect(unused, "on vLLM, whose servers have flags of their own")
     if flags.rl_replay_rollouts:
         flags.no_effect(["rl_retire_at"], "in a replay, which draws no prompts")
     elif is_supervised:

@@ -26,17 +26,7 @@ from megatron_rl.training.settings import Settings
 
 _FOR_THE_GENERATOR = ["rl_vllm_url", "rl_vllm_push", "rl_vllm_push_interval", "rl_vllm_weights_dir"]
 # Plain linear layers. vLLM may read the weights of others without calling them, and so miss their adapters.
-_ADAPTED_BY_VLLM = {
-    "q_proj",
-    "k_proj",
-    "v_proj",
-    "qkv_proj",
-    "o_proj",
-    "gate_proj",
-    "up_proj",
-    "gate_up_proj",
-    "down_proj",
-}
+_ADAPTED_BY_VLLM = {f"{name}_proj" for name in ("q", "k", "v", "qkv", "o", "gate", "up", "gate_up", "down")}
 _COLDEST, _HOTTEST = 0.01, 2.0  # vLLM's range of temperatures, besides 0
 
 

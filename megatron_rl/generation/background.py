@@ -45,7 +45,7 @@ class BackgroundScheduler(Scheduler):
     ) -> None:
         """`around_episodes` lasts until `close`. `before_episodes` is called once, on their thread."""
         super().__init__(generator, limits, _Alone(), scorer, beat=beat, must_stop=must_stop, endpoint=endpoint)
-        self._wake = generator.wake
+        self._wake, self._has_time_limits = generator.wake, generator.has_time_limits
         self._unstarted: list[Callable[[], None]] = []
         self._outgoing: queue.SimpleQueue[list[Request]] = queue.SimpleQueue()
         self._has_changed, self._taking = threading.Event(), threading.Lock()
@@ -77,7 +77,8 @@ class BackgroundScheduler(Scheduler):
             def has_enough() -> bool:
                 played, wanted = count()
                 progress(played, wanted)
-                if not self._answers:  # tools have time limits of their own, which a blocked loop cannot enforce
+                # Tools have time limits of their own, which a blocked loop could not enforce.
+                if self._has_time_limits or not self._answers:
                     self._loop.call_soon_threadsafe(self._beat)
                 return played >= wanted
 

@@ -80,5 +80,8 @@ class Generator(Protocol):
 class RemoteGenerator(Generator, Protocol):
     """One that samples in other processes, and so outside `serving` too. Another thread may submit and step."""
 
+    has_time_limits: bool
+    """Whether it gives up on a request by itself. If not, only the run's watchdog ends a wait for one."""
+
     def wake(self) -> None:
         """From any thread: make a `step` that is waiting return."""

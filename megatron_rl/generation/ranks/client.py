@@ -23,6 +23,8 @@ TOTALS = ("inference/evictions", "inference/tokens_read_again", "throughput/gene
 class RankGenerator:
     """Its waits never count as progress, since the engines' own steps do. So a stalled engine is seen as a hang."""
 
+    has_time_limits = False
+
     def __init__(
         self,
         reach: Reach,

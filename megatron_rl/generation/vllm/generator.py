@@ -47,6 +47,8 @@ class _ProbeResponse(Response):
 class VllmGenerator:
     """One other thread may use `submit`, `step`, `prepare` and `tokens_sampled`, also outside `serving`."""
 
+    has_time_limits = True
+
     def __init__(
         self,
         settings: VllmSettings,
