@@ -66,7 +66,7 @@ def test_a_layer_is_whole_before_the_next_begins(serve, through, moe_model, tmp_
     flags = "--hf-model", moe_model, f"--train-iters 2 --eval-iters 0 --rl-vllm-push {push} {layout}"
     run = through([server], *flags, ranks=ranks, before=functools.partial(broadcast_into_files, tmp_path))
     assert run.steps[1]["rl/logprob_mismatch_max"] < 1e-4 < run.steps[0]["grad_norm"]
-    assert [most_layers_open(names) for names in server.arrivals] == [1, 1]
+    assert [most_layers_open(names) for names in server.arrivals if names] == [1, 1]
     assert len(server.loaded) == 2 * (push == "folder")
 
 
@@ -120,7 +120,16 @@ def test_two_servers_take_bounded_buckets_of_which_no_copy_is_kept(wired, connec
 
 def test_a_tensor_that_vllm_might_pad_ends_its_bucket():
     shapes = [{"a": [8], "b": [3]}, {"c": [8], "d": [8]}]
-    assert [[entry.name for entry in bucket] for bucket in nccl._in_buckets(shapes, 2)] == [["a", "b"], ["c", "d"]]
+    buckets = nccl._in_buckets(shapes, torch.bfloat16, ())
+    assert [[entry.name for entry in bucket] for bucket in buckets] == [["a", "b"], ["c", "d"]]
+
+
+def test_a_routers_bias_goes_in_float32():
+    buckets = nccl._in_buckets([{"a": [8], "gate.bias": [8]}, {"c": [8]}], torch.bfloat16, ("gate.bias",))
+    assert [[(entry.name, entry.dtype) for entry in bucket] for bucket in buckets] == [
+        [("a", torch.bfloat16), ("c", torch.bfloat16)],
+        [("gate.bias", torch.float32)],
+    ]
 
 
 def test_a_lone_server_that_restarts_gets_the_served_version_in_a_new_group(wired, connect):
@@ -129,7 +138,8 @@ def test_a_lone_server_that_restarts_gets_the_served_version_in_a_new_group(wire
     client.enter(1).version = 2  # the policy moves on, and the restarted server must still get version 1
     server.restart()
     assert [each.policy_version for each in client.submit(1, 3).finish()] == [0, 1]
-    assert (server.counts["/init_weight_transfer_engine"], server.counts["/finish_weight_update"]) == (2, 3)
+    assert server.counts["/init_weight_transfer_engine"] == 2
+    assert [bool(names) for names in server.arrivals] == [False, True, True, False, True]  # a new group clears first
 
 
 def test_one_of_two_servers_that_restarts_catches_up_with_the_next_push(wired, connect):
@@ -164,7 +174,7 @@ def test_a_server_that_stalls_in_a_push_is_left_behind_and_catches_up(wired, con
         refuse(500)()
 
     slow.at("/update_weights", slow.counts["/update_weights"] + 2, stall)
-    slow.before["/start_weight_update"] = lambda count: count > 2 and thaw.wait(60)
+    slow.before["/start_weight_update"] = lambda count: count > 3 and thaw.wait(60)
     client.set_timeout(4, slow)
     try:
         client.enter(1).version = 2
@@ -254,7 +264,9 @@ def test_a_server_that_passes_over_the_adapter_gets_merged_weights(serve, throug
     server.before["/resume"] = lambda _: server.adapters.update(dict.fromkeys(server.adapters))
     run = through([server], "--train-iters 3 --eval-iters 0 --rl-lora-rank 4")
     assert "vLLM gets merged weights, since a server's log-probs with the adapter were not" in run.err
-    assert run.steps[2]["rl/logprob_mismatch_max"] < 1e-4 < run.steps[1]["rl/logprob_mismatch_max"]
+    run = through([server], "--train-iters 4 --eval-iters 0 --rl-lora-rank 4 --override-opt-param-scheduler")
+    assert "vLLM gets merged weights" in run.err and "checkpoint of step 3" in run.out
+    assert all(line["rl/logprob_mismatch_max"] < 1e-4 for line in run.steps)
 
 
 def test_adapters_of_experts_are_merged(serve, through, moe_model):

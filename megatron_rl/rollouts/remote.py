@@ -16,10 +16,8 @@ from megatron_rl.generation.protocol import Request, Sampling
 from megatron_rl.generation.vllm.fleet import VllmSettings
 from megatron_rl.generation.vllm.generator import VllmGenerator
 from megatron_rl.generation.vllm.transfer import Adapted
-from megatron_rl.models.head import LogProbHead
 from megatron_rl.models.lora import gather_adapters
 from megatron_rl.models.weights import gather_layers
-from megatron_rl.rollout import Rollout
 from megatron_rl.rollouts.policy import Policy
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
@@ -90,9 +88,15 @@ class _Check:
             request = _with_image(request, self.vision, vllm.max_length)
         seconds = vllm.timeout if is_first else _LATER_PROBE_SECONDS
         probes = ranks.gather(generator.probe(request, seconds, due, is_first) if ranks.rank == 0 else [])[0]
-        gaps = [self._compare(probe.url, probe.dtype, probe.rollout, head) for probe in probes if probe.rollout]
-        if max(gaps, default=0) > policy.tolerance:  # vLLM passes over a module that it cannot adapt
-            generator.distrust_adapters("a server's log-probs with the adapter were not the trainer's")
+        sampled = [(probe, policy.largest_gap(probe.rollout, head)) for probe in probes if probe.rollout]
+        gaps = [gap for _, gap in sampled]
+        reason = "a server's log-probs with the adapter were not the trainer's"  # vLLM skips what it cannot adapt
+        if max(gaps, default=0) > policy.tolerance and generator.distrust_adapters(reason):
+            self.pushes -= 1
+            self(generator)
+            return
+        for probe, gap in sampled:
+            self._judge(probe.url, probe.dtype, gap)
         if is_first and gaps:
             servers = f"{len(gaps)} of {len(vllm.urls)} vLLM servers"
             self.console.say(f"checked {servers}: log-probs differ from the trainer's by at most {max(gaps):.1e}")
@@ -102,17 +106,15 @@ class _Check:
                 raise Outage(f"no vLLM server gave a sample to check its weights by: {faults}")
             self.console.warn(f"pushed weights are unchecked until a later push, for lack of a sample: {faults}")
 
-    def _compare(self, url: str, dtype: str, rollout: Rollout, head: LogProbHead) -> float:
+    def _judge(self, url: str, dtype: str, gap: float) -> None:
         """A server that has never agreed with the trainer is set up wrongly. One that has gets a warning."""
-        gap = self.policy.largest_gap(rollout, head)
         if gap <= self.policy.tolerance:
             self.has_passed.add(url)
-            return gap
+            return
         fault = f"after a push, log-probs on {url} are {gap:.3g} off the trainer's; {self._advice(dtype)}"
         if url not in self.has_passed:
             raise UserError(fault)
         self.console.warn(fault)
-        return gap
 
     def _advice(self, dtype: str) -> str:
         if dtype != (own := self.policy.dtype_name):

@@ -152,11 +152,13 @@ class Fleet:
         self._load: Load | None = None
         self._changed = asyncio.Event()
         self._engine_offset = rank // len(members) * _GOLDEN_RATIO % 1
+        self._only_merged = False
         self._homes: dict[int, tuple[Member, int]] = {}
         """By a prompt's hash, the server and engine that were last sent it."""
 
-    async def want(self, version: int, load: Load | None) -> None:
-        self.version, self._load = version, load
+    async def want(self, version: int, load: Load | None, only_merged: bool = False) -> None:
+        """With `only_merged`, a server that has this version as an adapter does not count as having it."""
+        self.version, self._load, self._only_merged = version, load, only_merged
         self._homes.clear()  # as the prefix caches will be
         for member in self.members:
             member.withdraw(member.lacks_weights, is_for_a_push=True)
@@ -222,7 +224,8 @@ class Fleet:
             label, version, load = await member.fresh_label(), self.version, self._load
             if member.streams and time.monotonic() - member.heard_at > timeout:
                 member.withdraw(f"{member.server.url} sent no token for {timeout:g} s")
-            if label is not None and label.startswith(f"{_OURS}:{self._run}:{version}:"):
+            is_barred = self._only_merged and adapter_in(label or "")
+            if label is not None and label.startswith(f"{_OURS}:{self._run}:{version}:") and not is_barred:
                 if label != member.label:
                     member.withdraw(is_for_a_push=True)
                 member.label, member.has_served = label, True

@@ -72,7 +72,7 @@ class VllmGenerator:
         self._connections = asyncio.Semaphore(_allow_open_files() // 2)
         self._background = Background(beat)
         self._main_thread = threading.current_thread()
-        self._is_watching = False
+        self._is_watching = self._only_merged = False
         self._pieces = Pieces(settings.tokenizer)
         self._transfer: Transfer = (
             NcclTransfer(settings.model, layers, dtype, everyone, self._fleet, self._background, self._gives_up)
@@ -163,10 +163,13 @@ class VllmGenerator:
 
         return self._background.run(ask_all())
 
-    def distrust_adapters(self, reason: str) -> None:
-        """If adapters go alone, merged weights take their place from the next push on."""
-        if self._adapters is not None:
-            self._adapters.obstacle = reason
+    def distrust_adapters(self, reason: str) -> bool:
+        """If adapters have gone alone, merged weights take their place at once. Every rank calls this."""
+        if self._adapters is None or self._fleet.version is None:
+            return False
+        self._adapters.obstacle, self._only_merged = reason, True
+        self._push(self._fleet.version, is_first=False)
+        return True
 
     def close(self) -> None:
         self._background.close()
@@ -198,7 +201,7 @@ class VllmGenerator:
         fleet, leads = self._fleet, self._everyone.rank == 0
         load = transfer.publish(version)
         if not leads:
-            self._background.run(fleet.want(version, None))
+            self._background.run(fleet.want(version, None, self._only_merged))
         self._everyone.gather(None)
         if leads:
             self._background.run(self._lead(version, load))
@@ -211,7 +214,7 @@ class VllmGenerator:
         self._background.run(fleet.look_again())
 
     async def _lead(self, version: int, load: Load) -> None:
-        await self._fleet.want(version, load)
+        await self._fleet.want(version, load, self._only_merged)
         self._watch()
 
     def _gives_up(self) -> bool:

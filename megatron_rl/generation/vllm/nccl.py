@@ -10,7 +10,6 @@ import functools
 import itertools
 import math
 import socket
-import time
 from collections.abc import Awaitable, Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
@@ -42,6 +41,7 @@ class _Entry(NamedTuple):
     rank: int
     name: str
     shape: list[int]
+    dtype: torch.dtype
 
 
 class _Bucket(NamedTuple):
@@ -61,11 +61,12 @@ class _Link:
     async def begin(self, server: Server) -> None:
         if self._group is None:
             self._group = await self._join(server)
-        try:
-            await server.call("/start_weight_update")
-        except ErrorReply:  # an update that was cut short is still open
+            # An update that was cut short is still open, or has left modules half loaded, which would count their
+            # first tensors twice. Only finishing one clears those.
+            with contextlib.suppress(ErrorReply):
+                await server.call("/start_weight_update")
             await server.call("/finish_weight_update", {})
-            await server.call("/start_weight_update")
+        await server.call("/start_weight_update")
 
     async def send(self, server: Server, bucket: _Bucket, seconds: float) -> None:
         update = {
@@ -127,15 +128,12 @@ class _Feed:
     """In host memory."""
 
     async def take_live(self, server: Server, link: _Link, on_arrival: Callable[[], Awaitable[None]]) -> None:
-        """The servers wait for one another, so each has only a quarter of the timeout for all its buckets."""
+        """The servers wait for one another, so beside others each has only a quarter of the timeout for a bucket."""
         queue = self.live[server.url] = asyncio.Queue()
-        seconds = server.timeout / 4
         await on_arrival()
         try:
             while (bucket := await queue.get()) is not None:
-                started = time.monotonic()
-                await link.send(server, bucket, seconds)
-                seconds -= time.monotonic() - started
+                await link.send(server, bucket, server.timeout / (4 if len(self.live) > 1 else 1))
                 del bucket  # before the next is filled
                 queue.task_done()
         finally:
@@ -239,7 +237,7 @@ class NcclTransfer:
         for layer in self._layers():
             own = dict(self._model.as_stored(layer, self._device))
             shapes = self._everyone.gather({name: list(tensor.shape) for name, tensor in own.items()})
-            for entries in _in_buckets(shapes, self._dtype.itemsize):
+            for entries in _in_buckets(shapes, self._dtype, self._model.family.float32_tensors):
                 values = self._fill(entries, own)
                 if self._leads:
                     self._wait_for_the_device()
@@ -254,8 +252,8 @@ class NcclTransfer:
 
     def _fill(self, entries: list[_Entry], own: dict[str, Tensor]) -> Tensor:
         """On the first rank, the whole bucket. Each other rank sends its stretch of that."""
-        entries = [entry for entry in entries if self._leads or entry.rank == self._everyone.rank]
-        values = torch.empty(sum(math.prod(entry.shape) for entry in entries), dtype=self._dtype, device=self._device)
+        dtype, entries = entries[0].dtype, [each for each in entries if self._leads or each.rank == self._everyone.rank]
+        values = torch.empty(sum(math.prod(entry.shape) for entry in entries), dtype=dtype, device=self._device)
         end = 0
         for rank, theirs in itertools.groupby(entries, key=lambda entry: entry.rank):
             start = end
@@ -276,18 +274,24 @@ class NcclTransfer:
             torch.cuda.current_stream().synchronize()
 
 
-def _in_buckets(shapes: list[dict[str, list[int]]], itemsize: int) -> Iterator[list[_Entry]]:
-    """From each rank's tensors of one layer."""
+def _in_buckets(
+    shapes: list[dict[str, list[int]]], dtype: torch.dtype, in_float32: tuple[str, ...]
+) -> Iterator[list[_Entry]]:
+    """From each rank's tensors of one layer. A bucket has one dtype, which is float32 for names with those endings."""
+    tensors = [
+        _Entry(rank, name, shape, torch.float32 if name.endswith(in_float32) else dtype)
+        for rank, theirs in enumerate(shapes)
+        for name, shape in theirs.items()
+    ]
     entries: list[_Entry] = []
     size = 0
-    for rank, theirs in enumerate(shapes):
-        for name, shape in theirs.items():
-            more = math.prod(shape) * itemsize
-            if entries and (size + more > _BUCKET_BYTES or size % _ALIGNMENT):
-                yield entries
-                entries, size = [], 0
-            entries.append(_Entry(rank, name, shape))
-            size += more
+    for entry in sorted(tensors, key=lambda entry: entry.dtype != dtype):
+        more = math.prod(entry.shape) * entry.dtype.itemsize
+        if entries and (size + more > _BUCKET_BYTES or size % _ALIGNMENT or entry.dtype != entries[0].dtype):
+            yield entries
+            entries, size = [], 0
+        entries.append(entry)
+        size += more
     if entries:
         yield entries
 
