@@ -8,7 +8,6 @@ import queue
 import random
 import socket
 from collections import Counter
-from multiprocessing import AuthenticationError
 from multiprocessing.connection import Client
 from types import SimpleNamespace
 
@@ -129,6 +128,18 @@ def test_requests_on_their_way_count_as_load(seed):
     assert outcomes == {True, False}
 
 
+def test_a_neighbours_engine_gets_one_group_for_each_word_of_room_and_only_at_once():
+    dispatcher = Dispatcher((0, 1), slots=4, owned=(0,))
+    dispatcher.hear(1, News([], 0, 0))
+    assert not dispatcher.release()
+    own, spilled, _ = add_group(dispatcher, 4), add_group(dispatcher, 1), add_group(dispatcher, 1)
+    assert dispatcher.release() == {0: own}
+    dispatcher.hear(1, News([], 3, 0))
+    assert not dispatcher.release()
+    dispatcher.hear(1, News([], 0, 0))
+    assert dispatcher.release() == {1: spilled}
+
+
 class Inbox(list):
     __hash__, __eq__, send = object.__hash__, object.__eq__, list.append
 
@@ -234,7 +245,7 @@ def test_a_channel_carries_messages_both_ways_in_order(listening):
 def test_a_wrong_key_or_a_silent_caller_keeps_nobody_else_out(listening):
     server, address = listening
     with socket.create_connection((address.host, address.port)):
-        with pytest.raises(AuthenticationError):
+        with pytest.raises(ConnectionRefusedError, match="key"):
             channel.connect(dataclasses.replace(address, key=b"wrong"), End().deliver)
         channel.connect(address, End().deliver).send(Update(7))
         assert server.next()[1] == Update(7)
@@ -269,8 +280,12 @@ def test_simulated_generators_stay_busy_and_no_ranks_traffic_grows():
     """Both sizes are beyond those at which a client reaches every engine. The most of more ranks is a little more."""
     small, large = (simulated(ranks, Lag(4, consumption="G")) for ranks in (64, 128))
     for figures in (small, large):
-        assert figures.busy > 0.85 and figures.occupancy > 0.75
+        assert figures.busy > 0.9 and figures.occupancy > 0.85
     assert large.messages < 1.15 * small.messages and large.bytes < 1.15 * small.bytes
+
+
+def test_simulated_dispatch_on_demand_beats_a_fixed_assignment():
+    assert simulated(64, Lag(2)).step_seconds < 0.9 * simulated(64, Lag(2), on_demand=False).step_seconds
 
 
 def test_without_a_lag_simulated_generators_wait_for_training():

@@ -55,7 +55,7 @@ class GeneratorRanks:
             rank, address = found[engine]
             try:
                 return channel.connect(address, deliver)
-            except (OSError, EOFError) as error:
+            except OSError as error:
                 raise RankLost(f"generator rank {rank} is not at {address.host}:{address.port} ({error})") from None
 
         push = functools.partial(self._link().send, Refittable(unwrap_model(policy.chunks)))

@@ -33,24 +33,19 @@ class Channel:
     """One thread writes what is sent, and another reads and delivers."""
 
     def __init__(self, connection: Connection, deliver: Deliver) -> None:
-        self._connection, self._deliver = connection, deliver
+        self._deliver = deliver
         self._outgoing: queue.SimpleQueue[Message] = queue.SimpleQueue()
-        _in_background(self._write)
-        _in_background(self._read)
+        _in_background(self._repeat, lambda: connection.send(self._outgoing.get()))
+        _in_background(self._repeat, lambda: deliver(self, connection.recv()))
 
     def send(self, message: Message) -> None:
         self._outgoing.put(message)
 
-    def _write(self) -> None:
-        with contextlib.suppress(OSError):  # which the reader meets too
-            while True:
-                self._connection.send(self._outgoing.get())
-
-    def _read(self) -> None:
+    def _repeat(self, work: Callable[[], None]) -> None:
         try:
             with contextlib.suppress(OSError, EOFError):
                 while True:
-                    self._deliver(self, self._connection.recv())
+                    work()
         finally:
             self._deliver(self, Lost())
 
@@ -84,8 +79,11 @@ def listen(towards: str, deliver: Deliver) -> Address:
 
 def connect(address: Address, deliver: Deliver) -> Channel:
     connection = _as_connection(socket.create_connection((address.host, address.port)))
-    answer_challenge(connection, address.key)
-    deliver_challenge(connection, address.key)
+    try:
+        answer_challenge(connection, address.key)
+        deliver_challenge(connection, address.key)
+    except (AuthenticationError, EOFError):
+        raise ConnectionRefusedError("what listens there does not know the key") from None
     return Channel(connection, deliver)
 
 

@@ -38,7 +38,7 @@ class RankGenerator:
         self._push, self._rank_of = push, rank_of
         self._version: int | None = None
         self._pushed: dict[str, float] = {}
-        self._dispatcher, self._dispatching = Dispatcher(reach.engines, slots), threading.Lock()
+        self._dispatcher, self._dispatching = Dispatcher(reach.engines, slots, reach.owned), threading.Lock()
         self._submitted: list[Request] = []
         self._finished: queue.SimpleQueue[list[Completion]] = queue.SimpleQueue()
         self._statistics: queue.SimpleQueue[dict[str, float]] = queue.SimpleQueue()

@@ -8,8 +8,10 @@ from dataclasses import dataclass
 from megatron_rl.generation.protocol import Request, Route
 from megatron_rl.generation.ranks.messages import News
 
-_OVERLAP = 8
+_OVERLAP = 2
 """A client reaches this many times its share of the engines, so that work can flow to its neighbours'."""
+_SPARE_BELOW = 0.75
+"""The share of its slots below which an engine takes groups from clients that do not own it."""
 
 
 @dataclass(frozen=True)
@@ -30,11 +32,16 @@ class Reach:
 
 
 class Dispatcher:
-    """A new group waits here until an engine has room. Its later turns go straight to that engine's cache."""
+    """A new group waits here until an engine has room. Its later turns go straight to that engine's cache.
 
-    def __init__(self, engines: tuple[int, ...], slots: int) -> None:
-        """An engine runs `slots` requests at once."""
-        self._slots = slots
+    A client fills its own engines first. A neighbour's gets one group each time it reports room to spare. If clients
+    went by the loads that they last heard, they would all choose the same engines at once.
+    """
+
+    def __init__(self, engines: tuple[int, ...], slots: int, owned: tuple[int, ...] = ()) -> None:
+        """An engine runs `slots` requests at once. A client that owns none treats all alike."""
+        self._slots, self._own = slots, owned or engines
+        self._spare: int | None = None
         self._loads, self._sent = dict.fromkeys(engines, 0), dict.fromkeys(engines, 0)
         self._held: dict[Route, list[Request]] = {}
         self._queue: list[tuple[int, int, Route]] = []
@@ -53,13 +60,18 @@ class Dispatcher:
 
     def hear(self, engine: int, news: News) -> None:
         self._loads[engine] = news.load + self._sent[engine] - news.received
+        if engine not in self._own and self._loads[engine] < _SPARE_BELOW * self._slots:
+            self._spare = engine
 
     def release(self) -> dict[int, list[Request]]:
         """What to send now, by engine."""
+        spare, self._spare = self._spare, None
         while self._queue:
-            engine = min(self._loads, key=self._loads.__getitem__)
+            engine = min(self._own, key=self._loads.__getitem__)
             if self._loads[engine] >= self._slots:
-                break
+                if spare is None:
+                    break
+                engine, spare = spare, None
             route = heapq.heappop(self._queue)[-1]
             route.engine = engine
             self._assign(engine, self._held.pop(route))
