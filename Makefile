@@ -106,7 +106,7 @@ bench: setup
 	scripts/with_trl.sh scripts/with_vllm.sh $(BIN)/python -m benchmarks.speed \
 		$(if $(GSM8K),--gsm8k $(GSM8K)) $(if $(PARTS),--parts $(PARTS)) $(if $(RUNS),--runs $(RUNS))
 	$(if $(PARTS),,$(BIN)/python benchmarks/many_ranks.py)
-	$(if $(PARTS),,$(MAKE) bench-host bench-budget bench-agents $(if $(GSM8K),bench-post-training))
+	$(if $(PARTS),,$(MAKE) bench-host bench-budget bench-agents bench-generator-ranks $(if $(GSM8K),bench-post-training))
 
 .PHONY: bench-host bench-budget
 bench-host: setup
@@ -118,6 +118,11 @@ bench-budget: setup
 .PHONY: bench-agents
 bench-agents: setup
 	$(BIN)/python -m benchmarks.agents
+
+.PHONY: bench-generator-ranks
+bench-generator-ranks: setup
+	$(BIN)/python -m benchmarks.generator_ranks
+	$(BIN)/python -m benchmarks.simulated_cluster --choices
 
 .PHONY: bench-post-training
 bench-post-training: setup

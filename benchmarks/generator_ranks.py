@@ -18,11 +18,13 @@ from megatron_rl.envs import Agent, Episode
 from megatron_rl.rollout import Prompt
 
 ROOT = Path(__file__).parents[1]
-TURNS, NEW_TOKENS, LAG = 3, 16, 2
+TURNS, NEW_TOKENS = 3, 8
+LAG = 4
+"""So that the rollout batches in flight last as long as the longest episode."""
 TOOL_MU, TOOL_SIGMA, LONGEST_TOOL_SECONDS = 0.0, 1.0, 30.0
 """A call takes a log-normal time with a median of 1 s, and one in a hundred takes over 10 s."""
 FLAGS = """
-    --hf-model HuggingFaceTB/SmolLM2-135M-Instruct --grpo-prompts-per-step 8 --grpo-group-size 4 --grpo-iterations 1
+    --hf-model HuggingFaceTB/SmolLM2-135M-Instruct --grpo-prompts-per-step 4 --grpo-group-size 4 --grpo-iterations 1
     --grpo-kl-beta 0 --seq-length 1024 --inference-max-seq-length 256 --lr 1e-6 --rl-inference-logprobs-is-correction
     --rl-export-hf-interval 0 --no-save-optim"""
 AHEAD = f"--rl-partial-rollouts --rl-generation-lag {LAG}"
