@@ -1,5 +1,7 @@
 """Ranks that only generate, on real processes: against one colocated rank, transformers, and an unbroken run."""
 
+# ruff: noqa: F811  (fixtures from other files)
+
 import functools
 import os
 import signal
@@ -13,7 +15,7 @@ import torch
 from megatron_rl.device.patching import replace, wrap
 from tests import oracle, tiny
 from tests.disturb import at, terminate, together
-from tests.launcher import read_lines, train, wait_until, write_lines
+from tests.launcher import read_lines, train, wait_until
 from tests.test_lag import (
     AS_THEY_FINISH,
     ASYNC,
@@ -21,9 +23,11 @@ from tests.test_lag import (
     PARTIAL,
     PROMPTS,
     RECOMPUTE,
-    STEPS,
     assert_each_prompt_once_and_fresh,
     assert_sampled_by_the_named_weights,
+    env,  # noqa: F401
+    flags,  # noqa: F401
+    model,  # noqa: F401
     rollout_batches,
     versions,
     with_many_stops,
@@ -39,25 +43,8 @@ def generating(size, count=2):
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    return with_many_stops(tmp_path_factory.mktemp("model"))
-
-
-@pytest.fixture(scope="module")
 def experts(tmp_path_factory):
     return with_many_stops(tmp_path_factory.mktemp("experts"), "qwen3_moe", **tiny.EXPERTS)
-
-
-@pytest.fixture(scope="module")
-def env(tmp_path_factory):
-    env = tiny.make_coin_environment(tmp_path_factory.mktemp("env"))
-    write_lines(env.parent / "train.jsonl", [{"prompt": f"What is {n}?"} for n in range(STEPS * PROMPTS)])
-    return env
-
-
-@pytest.fixture
-def flags(model, env):
-    return "--hf-model", model, "--langrl-env-config", env, LIVE
 
 
 def samples(run):
