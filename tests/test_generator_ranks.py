@@ -12,7 +12,7 @@ import time
 import pytest
 import torch
 
-from megatron_rl.device.patching import replace, wrap
+from megatron_rl.device.patching import intercept, replace, wrap
 from tests import oracle, tiny
 from tests.disturb import at, terminate, together
 from tests.launcher import read_lines, train, wait_until
@@ -86,9 +86,31 @@ def test_without_a_lag_they_train_as_one_colocated_rank_does(out, request, coloc
     assert [r["response_tokens"] for r in held_out[0]] == [r["response_tokens"] for r in held_out[1]]
 
 
-def slow_engine():
-    """So that responses last longer than a training step, and updates find them unfinished."""
-    return at("engine step", None, functools.partial(time.sleep, 0.01))
+def _hold_while_training(marker):
+    def reading(read, server, seconds):
+        while marker.exists() and any(each.tokens for each in server._engine._controller.responses.values()):
+            time.sleep(0.002)
+        return read(server, seconds)
+
+    def marking(take_metrics, source):
+        metrics = take_metrics(source)
+        marker.touch()
+        return metrics
+
+    def releasing(method, *args):
+        marker.unlink(missing_ok=True)
+        return method(*args)
+
+    intercept("megatron_rl.generation.ranks.server:EngineServer._read", reading)
+    if os.environ["RANK"] == "0":
+        intercept("megatron_rl.rollouts.live:LiveSource.take_metrics", marking)
+        for name in ("serving", "close"):
+            intercept(f"megatron_rl.generation.ranks.client:RankGenerator.{name}", releasing)
+
+
+def held(out):
+    """However long a step trains, an engine stays in the middle of its responses until the update."""
+    return functools.partial(_hold_while_training, out.with_name("training"))
 
 
 @pytest.mark.parametrize(
@@ -101,7 +123,7 @@ def slow_engine():
     ids=["cache rebuilt", "two replicas on each side", "cache kept, LoRA"],
 )
 def test_each_token_has_the_version_and_log_prob_that_sampled_it(out, flags, model, more, ranks, bound):
-    run = train(out, *flags, AHEAD, more, ranks=ranks, before=slow_engine())
+    run = train(out, *flags, AHEAD, more, ranks=ranks, before=held(out))
     assert_each_prompt_once_and_fresh(run, bound)
     assert_sampled_by_the_named_weights(run, model, RECOMPUTE in more)
     assert all(0 <= line["throughput/generator_idle_share"] <= 1 and line["time/push_weights"] for line in run.steps)
@@ -109,7 +131,7 @@ def test_each_token_has_the_version_and_log_prob_that_sampled_it(out, flags, mod
 
 def test_engines_that_share_experts_are_updated_in_flight(out, flags, experts):
     more = f"{TWO} {generating('expert')} --moe-enable-routing-replay --lr 1e-5 --hf-model", experts
-    run = train(out, *flags, AHEAD, *more, ranks=3, before=slow_engine())
+    run = train(out, *flags, AHEAD, *more, ranks=3, before=held(out))
     assert_each_prompt_once_and_fresh(run, 2)
     assert_sampled_by_the_named_weights(run, experts, False)
 
@@ -124,11 +146,11 @@ def test_a_run_outlives_a_dead_generator_a_dead_trainer_and_a_signal(out, flags,
     run = train(out, *flags, ONE, ranks=2, check=False, before=at("engine update", 4, rank=1))
     assert run.statuses == [1, -signal.SIGKILL]
     assert_one_line(run, "has gone", "the same command continues")
-    run = train(out, *flags, ONE, ranks=2, check=False, before=together(slow_engine(), at("update", 2, rank=0)))
+    run = train(out, *flags, ONE, ranks=2, check=False, before=together(held(out), at("update", 2, rank=0)))
     assert run.statuses == [-signal.SIGKILL, 1] and "continuing from the checkpoint of step 2" in run.out
-    run = train(out, *flags, ONE, ranks=2, before=together(slow_engine(), at("engine update", 1, terminate, rank=1)))
+    run = train(out, *flags, ONE, ranks=2, before=together(held(out), at("engine update", 1, terminate, rank=1)))
     assert "stopped; the same command continues" in run.out
-    run = train(out, *flags, TWO, ranks=3, before=slow_engine())
+    run = train(out, *flags, TWO, ranks=3, before=held(out))
     assert_each_prompt_once_and_fresh(run, 2)
     assert_sampled_by_the_named_weights(run, model, has_fresh_caches=True)
 
