@@ -118,9 +118,9 @@ def resolve_environments(
 def on_generator_ranks(flags: Flags, live: LiveSettings, sides: Sides) -> LiveSettings:
     """The engine, its model and its memory move there."""
     assert isinstance(live.engine, EngineSettings) and live.layout is not None
-    ranks = GeneratorRanks(
-        sides, live.engine, live.layout, live.memory, flags.rl_push_changes, flags.enable_experimental
-    )
+    ranks = GeneratorRanks(sides, live.engine, live.layout, live.memory, flags.rl_push_changes)
+    if sides.generates:
+        megatron_args.apply_to_process(flags)
     if not (live.lag.ahead or flags.skip_train or flags.rl_rollout_only or flags.rl_replay_rollouts):
         flags.warn(
             "without a lag, generator ranks and training ranks take turns; to keep both busy, pass "

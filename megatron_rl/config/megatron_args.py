@@ -6,6 +6,9 @@ import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 
+from megatron.core import tuning
+from megatron.core.config import set_experimental_flag
+from megatron.core.jit import disable_jit_fuser
 from megatron.core.tokenizers.base_tokenizer import MegatronTokenizerBase
 from megatron.core.transformer.enums import AttnBackend
 from megatron.training import argument_utils, global_vars
@@ -75,6 +78,15 @@ def model_config(flags: Flags) -> ModelConfig:
 
 def engine_config(flags: Flags) -> InferenceSetupConfig:
     return argument_utils.inference_cfg_from_args(_namespace(flags))
+
+
+def apply_to_process(flags: Flags) -> None:
+    """The flags that act on a whole process, for one that never reaches `initialize_megatron`."""
+    set_experimental_flag(flags.enable_experimental)
+    if flags.disable_jit_fuser:
+        disable_jit_fuser()
+    policy = argument_utils._triton_autotune_config_from_args(_namespace(flags))
+    tuning.install(policy, deterministic=flags.deterministic_mode)
 
 
 def set_run_config(flags: Flags, policy: ModelConfig, frees_gradients: bool) -> PretrainConfigContainer:

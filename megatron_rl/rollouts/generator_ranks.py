@@ -8,8 +8,6 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 from megatron.core import parallel_state
-from megatron.core.config import set_experimental_flag
-from megatron.core.jit import disable_jit_fuser
 from megatron.core.tensor_parallel import model_parallel_cuda_manual_seed
 from megatron.core.utils import unwrap_model
 from megatron.training.global_vars import get_run_config
@@ -38,8 +36,6 @@ class GeneratorRanks:
     layout: InferenceLayout
     memory: Memory
     sends_changes: bool
-    is_experimental: bool
-    """`--enable-experimental`"""
 
     @property
     def engines(self) -> int:
@@ -112,9 +108,6 @@ class GeneratorRanks:
             order="tp-cp-ep-pp-dp" if self.layout.pipeline_before_data else "tp-cp-ep-dp-pp",
             create_gloo_process_groups=False,
         )
-        set_experimental_flag(self.is_experimental)
-        if run.dist.disable_jit_fuser:
-            disable_jit_fuser()
         model_parallel_cuda_manual_seed(
             run.rng.seed, run.rng.te_rng_tracker, run.rng.inference_rng_tracker, self.engine.graphs is not None
         )
