@@ -143,7 +143,7 @@ def assert_one_line(run, *words):
 
 def test_a_run_outlives_a_dead_generator_a_dead_trainer_and_a_signal(out, flags, model):
     flags += (AHEAD, RECOMPUTE, "--rl-durable-rollout-bank --save-interval 2")
-    run = train(out, *flags, ONE, ranks=2, check=False, before=at("engine update", 4, rank=1))
+    run = train(out, *flags, ONE, ranks=2, check=False, before=together(held(out), at("engine update", 4, rank=1)))
     assert run.statuses == [1, -signal.SIGKILL]
     assert_one_line(run, "has gone", "the same command continues")
     run = train(out, *flags, ONE, ranks=2, check=False, before=together(held(out), at("update", 2, rank=0)))
