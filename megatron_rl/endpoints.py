@@ -1,5 +1,7 @@
 """What the servers that a run talks to have in common: addresses that hold no secret, and passing outages."""
 
+import socket
+
 import httpx
 
 from megatron_rl.errors import Outage
@@ -34,3 +36,11 @@ def is_plain_url(text: str) -> bool:
         return False
     is_complete = url.scheme in ("http", "https") and bool(url.host) and (url.port or 0) < 2**16
     return is_complete and not (url.userinfo or url.query or url.fragment)
+
+
+def interface_towards(host: str) -> tuple[socket.AddressFamily, str]:
+    """This machine's address on the route to `host`. Nothing is sent."""
+    family, kind, _, _, place = socket.getaddrinfo(host, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, kind) as route:
+        route.connect(place)
+        return family, route.getsockname()[0]

@@ -7,7 +7,6 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import fmean
 
 import torch
 from megatron.core.distributed import DistributedDataParallel
@@ -23,11 +22,11 @@ from megatron_rl.generation.loops import EPISODES_THREAD, TOOL_THREAD
 from megatron_rl.generation.megatron.generator import EngineGenerator, EngineSettings
 from megatron_rl.generation.megatron.inference_model import InferenceLayout, InferenceModel
 from megatron_rl.generation.protocol import Generator, RemoteGenerator, Route, Sampling
-from megatron_rl.generation.ranks.client import TOTALS, RankGenerator
+from megatron_rl.generation.ranks.client import RankGenerator
 from megatron_rl.generation.scheduler import Job, Limits, Scheduler
 from megatron_rl.generation.server.endpoint import Endpoint
+from megatron_rl.generation.totals import combined
 from megatron_rl.generation.vllm.fleet import VllmSettings
-from megatron_rl.metrics.rollouts import by_key
 from megatron_rl.rewards.call import TrainerState
 from megatron_rl.rewards.scorer import Scorer, failure_report
 from megatron_rl.rollout import Group, Prompt
@@ -193,9 +192,7 @@ class LiveSource:
         return groups, backlog
 
     def take_metrics(self) -> dict[str, float]:
-        engines = self._ranks.gather(self._generator.take_metrics() if self._leads else {})
-        values = by_key(item for own in engines for item in own.items())
-        metrics = {name: sum(each) if name in TOTALS else fmean(each) for name, each in sorted(values.items())}
+        metrics = combined(self._ranks.gather(self._generator.take_metrics() if self._leads else {}))
         metrics["rl/overlong_prompts_skipped"] = sum(each.skipped for each in self._taken)
         if self._buffer.retirement:
             metrics |= self._buffer.retirement.metrics()

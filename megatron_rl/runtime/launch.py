@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import metadata
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from megatron_rl.device.cpu.memory import ask_for_huge_pages
 from megatron_rl.errors import UserError
@@ -73,24 +73,27 @@ class FirstRank:
     def __call__[T](self, work: Callable[[], T]) -> T:
         key = f"first_rank/{next(self._calls)}"
         if self._rank == 0:
-            self._put(key, result := work())
+            put(self._store, key, result := work())
             return result
-        return pickle.loads(self._wait_for(key))
+        return wait_for(self._store, key)
 
     def first_finding(self, search: Callable[[int, int], str | None]) -> str | None:
         """Each rank calls `search(rank, ranks)`. All get the finding of the lowest rank that has one."""
         key = f"findings/{next(self._calls)}"
-        self._put(f"{key}/{self._rank}", search(self._rank, self._ranks))
-        findings = (pickle.loads(self._wait_for(f"{key}/{rank}")) for rank in range(self._ranks))
+        put(self._store, f"{key}/{self._rank}", search(self._rank, self._ranks))
+        findings = (wait_for(self._store, f"{key}/{rank}") for rank in range(self._ranks))
         return self(lambda: next(filter(None, list(findings)), None))
 
-    def _put(self, key: str, value: object) -> None:
-        self._store.set(key, pickle.dumps(value))  # type: ignore[arg-type]  # torch's stub omits bytes
 
-    def _wait_for(self, key: str) -> bytes:
-        while not self._store.check([key]):  # with no time limit: rank 0 may be downloading a model
-            time.sleep(0.02)
-        return self._store.get(key)
+def put(store: "Store", key: str, value: object) -> None:
+    store.set(key, pickle.dumps(value))  # type: ignore[arg-type]  # torch's stub omits bytes
+
+
+def wait_for(store: "Store", key: str) -> Any:
+    """With no time limit: the rank that will put it may be downloading a model, or saving one."""
+    while not store.check([key]):
+        time.sleep(0.02)
+    return pickle.loads(store.get(key))
 
 
 def listen_on_loopback() -> None:

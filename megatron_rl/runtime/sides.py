@@ -1,13 +1,14 @@
 """A launch that is split in two: the first ranks train, and the rest generate."""
 
 import os
-import pickle
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch.distributed import PrefixStore, Store
+
+from megatron_rl.runtime.launch import put, wait_for
 
 _POLL_SECONDS = 0.02
 
@@ -34,13 +35,10 @@ class Sides:
         os.environ["WORLD_SIZE"] = str(self.generators if self.generates else self.trainers)
 
     def publish(self, name: str, value: object) -> None:
-        self.store.set(f"sides/{name}", pickle.dumps(value))  # type: ignore[arg-type]  # torch's stub omits bytes
+        put(self.store, f"sides/{name}", value)
 
     def look_up(self, name: str) -> Any:
-        """Wait for it with no time limit: the other side may be loading a model, or saving one."""
-        while not self.store.check([f"sides/{name}"]):
-            time.sleep(_POLL_SECONDS)
-        return pickle.loads(self.store.get(f"sides/{name}"))
+        return wait_for(self.store, f"sides/{name}")
 
     def part_ways(self, stop_using_store: Callable[[], None]) -> None:
         """A training rank calls this once none of them can fail. Rank 0 may host the store, so it leaves last."""

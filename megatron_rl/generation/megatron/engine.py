@@ -18,9 +18,7 @@ from torch import Tensor
 from megatron_rl.generation.megatron.controller import Controller
 from megatron_rl.generation.megatron.group_context import GroupContext
 from megatron_rl.generation.protocol import Request
-
-TOTALS = ("inference/evictions", "inference/tokens_read_again")
-"""These are sums over a rollout batch."""
+from megatron_rl.generation.totals import COUNTS
 
 
 class _Params(SamplingParams):
@@ -149,7 +147,7 @@ class EngineStatistics:
         means = {name: total / count for name, (total, count) in self._sums.items()}
         if utilisation := self._sums.get("throughput/engine_utilisation"):
             means["throughput/engine_steps"] = utilisation[1]
-        totals = {name: now - then for name, now, then in zip(TOTALS, self._totals, self._taken, strict=True)}
+        totals = {name: now - then for name, now, then in zip(COUNTS, self._totals, self._taken, strict=True)}
         self._sums.clear()
         self._taken = self._totals
         return means | totals

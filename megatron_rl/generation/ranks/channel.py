@@ -11,6 +11,7 @@ from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 from typing import Protocol
 
+from megatron_rl.endpoints import interface_towards
 from megatron_rl.generation.ranks.messages import Lost, Message
 
 
@@ -52,10 +53,7 @@ class Channel:
 
 def listen(towards: str, deliver: Deliver) -> Address:
     """Accept channels for as long as the process lives, on the interface that leads to the host `towards`."""
-    family, _, _, _, target = socket.getaddrinfo(towards, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(target)  # this only looks up the route
-        host = probe.getsockname()[0]
+    family, host = interface_towards(towards)
     listener = socket.create_server((host, 0), family=family, backlog=socket.SOMAXCONN)
     address = Address(host, listener.getsockname()[1], os.urandom(32))
 

@@ -6,18 +6,16 @@ import queue
 import threading
 import time
 from collections.abc import Callable, Iterator
-from statistics import fmean
 
 from megatron_rl.errors import RankLost
 from megatron_rl.generation.protocol import Request
 from megatron_rl.generation.ranks.channel import Deliver, Peer
 from megatron_rl.generation.ranks.dispatch import Dispatcher, Reach
 from megatron_rl.generation.ranks.messages import Joined, Lost, Message, News, Report, Statistics, Stop, Update, Work
+from megatron_rl.generation.totals import combined
 from megatron_rl.rollout import Completion, Image
 
 _STEP_SECONDS = 0.5
-TOTALS = ("inference/evictions", "inference/tokens_read_again", "throughput/generated_tokens_per_s")
-"""These metrics are sums over the engines. All others are means."""
 
 
 class RankGenerator:
@@ -55,10 +53,7 @@ class RankGenerator:
             reports.append(self._statistics.get())
         self._raise_any_loss()
         metrics, self._pushed = {"time/push_weights": 0.0} | self._pushed, {}
-        for name in {name for report in reports for name in report}:
-            values = [report[name] for report in reports if name in report]
-            metrics[name] = sum(values) if name in TOTALS else fmean(values)
-        return metrics
+        return metrics | combined(reports)
 
     @contextlib.contextmanager
     def serving(self, policy_version: int, exactly: bool = False) -> Iterator[None]:

@@ -20,6 +20,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from megatron_rl.device.machine import current_device
+from megatron_rl.endpoints import interface_towards
 from megatron_rl.generation.loops import Background, DaemonThreads
 from megatron_rl.generation.vllm.fleet import Fleet, Load
 from megatron_rl.generation.vllm.server import ErrorReply, Fault, Server
@@ -299,10 +300,9 @@ def _in_buckets(
 def _own_address(url: str) -> tuple[str, int]:
     """That of the interface which leads to the server, and a free port on it. Nothing is sent."""
     try:
-        family, kind, _, _, place = socket.getaddrinfo(httpx.URL(url).host, 1, type=socket.SOCK_DGRAM)[0]
-        with socket.socket(family, kind) as route, socket.socket(family) as listener:
-            route.connect(place)
-            listener.bind((route.getsockname()[0], 0))
+        family, host = interface_towards(httpx.URL(url).host)
+        with socket.socket(family) as listener:
+            listener.bind((host, 0))
             return listener.getsockname()[:2]
     except OSError as error:
         raise Fault(f"there is no route to {url} ({error})") from None
