@@ -9,6 +9,9 @@ from megatron_rl.errors import suggestion
 
 COMMANDS = {
     "train": "train a model",
+    "plan": "show a job's memory and step time on given GPUs, or propose layouts",
+    "rehearse": "run a job on CPUs with a shrunken model, and check its results",
+    "diagnose": "say how a run failed, from which step, and how to go on",
     "check": "show what an environment file gives, and try its rewards on the gold answers",
     "score": "apply an environment's rewards to completions in a file",
     "eval": "measure a model's pass@k on held-out prompts",
