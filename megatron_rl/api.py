@@ -15,6 +15,7 @@ from megatron_rl.config.inputs import Inputs
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import read_jsonl
 from megatron_rl.runtime.children import run_ranks
+from megatron_rl.runtime.launch import is_one_of_several
 
 type Config = str | os.PathLike[str] | Mapping[str, object] | None
 
@@ -88,7 +89,7 @@ def _run(command: str, config: Config, ranks: int, flags: Mapping[str, object]) 
 def _check_launch(ranks: int) -> None:
     if not isinstance(ranks, int) or ranks < 1:
         raise UserError(f"ranks is {ranks!r}; give a number of processes, from 1")
-    if any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS")):
+    if is_one_of_several():
         raise UserError(
             "this process is one rank of several, and would start ranks of its own; run the script once with "
             "ranks=N, or launch megatron-rl train --config FILE"

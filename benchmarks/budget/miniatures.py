@@ -3,8 +3,6 @@
 import collections
 import functools
 import json
-import os
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -13,6 +11,7 @@ import torch
 
 from benchmarks.budget.counter import NAMES, count_run
 from benchmarks.host_time import make_model
+from megatron_rl.rehearsal.recipes import calls_of
 from tests import launcher, optimised_on_cpu
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -43,11 +42,9 @@ MINIATURES = {
 
 
 def recipe_flags(script: Path, folder: Path) -> list[Path]:
-    """What the script passes to the command, caught by a stand-in that only prints its arguments."""
-    (folder / "megatron-rl").write_text('#!/bin/sh\nprintf "%s\\n" "$@"\n')
-    (folder / "megatron-rl").chmod(0o755)
-    env = os.environ | {"PATH": f"{folder}:{os.environ['PATH']}"}
-    return [Path(word) for word in subprocess.check_output([script], env=env, text=True).splitlines()]
+    """What the script passes to the command. As paths, which the tests' launcher never splits."""
+    with calls_of(script, [], folder) as (call,):
+        return [Path(word) for word in call.words]
 
 
 def _on_counted_h100s(path: Path) -> None:

@@ -2,7 +2,9 @@
 
 import functools
 import math
+from collections.abc import Callable
 from pathlib import Path
+from typing import ClassVar
 
 from megatron_rl.algorithms import Algorithm
 from megatron_rl.algorithms.filters import GroupFilter
@@ -21,13 +23,17 @@ from megatron_rl.rollouts.demonstrations import Demonstrations
 class EnvironmentFile:
     """It is read and opened once, and as late as can be: most mistakes in flags are found sooner than a dataset."""
 
+    adapt: ClassVar[Callable[[Entry], Entry] | None] = None
+    """Set in a rehearsal's processes, which put stand-ins in place of the models that the file names."""
+
     def __init__(self, flags: Flags, kind: type[Algorithm]) -> None:
         self._path, self._signal = flags.langrl_env_config and Path(flags.langrl_env_config), kind.learns_from
         self._opened: list[Entry] | None = None
 
     @functools.cached_property
     def entries(self) -> list[Entry]:
-        return read_environments(self._path, self._signal) if self._path else []
+        entries = read_environments(self._path, self._signal) if self._path else []
+        return list(map(EnvironmentFile.adapt, entries)) if EnvironmentFile.adapt else entries
 
     def opened(self, flags: Flags, tokenizer: PromptTokenizer | None) -> list[Entry]:
         if self._opened is None:

@@ -72,7 +72,7 @@ def has_inference_model(flags: Flags) -> bool:
     """The engine takes neither context parallelism nor a model in several virtual stages."""
     is_asked = any(flags[own] is not None for own in _INFERENCE.values())
     is_asked |= flags.rl_inference_layers == "optimized"
-    return uses_engine(flags) and (is_asked or _is_virtual(flags) or flags.context_parallel_size > 1)
+    return uses_engine(flags) and (is_asked or is_virtual(flags) or flags.context_parallel_size > 1)
 
 
 def uses_engine(flags: Flags) -> bool:
@@ -109,7 +109,7 @@ def inference_layout(flags: Flags) -> Flags | None:
     dropped = [*_VIRTUAL, "microbatch_group_size_per_vp_stage", "overlap_param_gather_with_optimizer_step"]
     if inference[_PIPELINE] != flags[_PIPELINE]:
         dropped += _UNEVEN
-    elif _is_virtual(flags):
+    elif is_virtual(flags):
         dropped.append("pipeline_model_parallel_layout")
     inference = inference.without(dropped).with_values(perform_initialization=False)
     if _marked_stages(flags) not in (0, stages := inference[_PIPELINE]):
@@ -135,7 +135,7 @@ def _with_optimised_layers(flags: Flags) -> Flags:
     )
 
 
-def _is_virtual(flags: Flags) -> bool:
+def is_virtual(flags: Flags) -> bool:
     layout = flags.pipeline_model_parallel_layout
     stages = _marked_stages(flags) if layout is None else PipelineParallelLayerLayout.get_num_stages_from_str(layout)
     return any(flags[name] for name in _VIRTUAL) or stages > flags.pipeline_model_parallel_size

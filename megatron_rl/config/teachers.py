@@ -44,7 +44,7 @@ def name_teachers(flags: Flags, algorithm: Algorithm, entries: list[Entry]) -> T
         return {}
     default = Named(flags.rl_teacher_model, server_urls(flags.rl_teacher_url or (), "--rl-teacher-url"))
     sampled = datasets.sampled(entries)
-    teachers: Teachers = {entry.agent.env_id: _of_entry(flags, entry) for entry in sampled if entry.teacher}
+    teachers: Teachers = {entry.agent.env_id: of_entry(flags, entry) for entry in sampled if entry.teacher}
     lacking = [entry.agent.env_id for entry in sampled if not entry.teacher]
     if any(default) and (lacking or flags.rl_replay_rollouts):
         teachers[None] = default
@@ -58,7 +58,7 @@ def name_teachers(flags: Flags, algorithm: Algorithm, entries: list[Entry]) -> T
     return teachers
 
 
-def _of_entry(flags: Flags, entry: Entry) -> Named:
+def of_entry(flags: Flags, entry: Entry) -> Named:
     name, key = entry.teacher[0], f"teacher of {entry.agent.env_id}"
     if "://" in name or len(entry.teacher) > 1:
         return Named(None, server_urls(entry.teacher, key))

@@ -13,13 +13,10 @@ from megatron_rl.preflight import reference, workload
 from megatron_rl.preflight.families import FAMILIES
 from megatron_rl.preflight.layout import FP8, GENERATION, GRAPHS, SEPARATE_MODEL, Layout
 from megatron_rl.preflight.measures import TOLERANCES, TOLERANCES_WITH_EXPERTS, Measure, Tolerance
-from megatron_rl.preflight.reference import Tensors
+from megatron_rl.preflight.reference import DESCENT, DESCENT_STEP, Tensors, compare
 from megatron_rl.preflight.runs import Run, Runs
 
 STEPS = 5
-# Adam's first step is lr × g / (|g| + eps), so with this eps it is plain descent, through the real reduction and
-# optimizer. The step dwarfs the weights, so their rounding cannot swallow it, and the export holds the gradient.
-_EPS, _STEP = 1e6, 1e7
 _COMMON = "--lr-decay-style constant --weight-decay 0 --grpo-iterations 1 --distributed-timeout-minutes 5"
 _FP8 = Layout.of("--fp8-format hybrid --fp8-recipe tensorwise --fp8-param-gather --use-distributed-optimizer")
 _GRAPHS = Layout.of("--cuda-graph-impl local")
@@ -94,7 +91,7 @@ class Checks:
     def gradients(self) -> Iterator[Measure]:
         run = self._descent("gradients", self._plain)
         expected = reference.gradient(reference.load(self.inputs.model), run.rollouts(1))
-        yield from _compare(self._gradient_of(run), expected, "transformers", self._tolerance())
+        yield from compare(self._gradient_of(run), expected, "transformers", self._tolerance())
 
     def sampler(self) -> Iterator[Measure]:
         yield from self._agreement(self._live("eager", self._plain), self._tolerance())
@@ -133,7 +130,7 @@ class Checks:
         is_delayed = layout.value("--fp8-recipe", "delayed") == "delayed"
         quantised = self._descent("fp8-gradients", layout.without("fp8-param-gather") if is_delayed else layout)
         gradients = map(self._gradient_of, (quantised, self._descent("gradients", self._plain)))
-        yield from _compare(next(gradients), next(gradients), self._precision, tolerance, at_least=_LEAST_FP8_ERROR)
+        yield from compare(next(gradients), next(gradients), self._precision, tolerance, at_least=_LEAST_FP8_ERROR)
         has_graphs = self.fp8_with_graphs and not self.machine.graphs_lack
         run = self._live("fp8", layout | self._graphs if has_graphs else layout)
         if has_graphs:
@@ -212,11 +209,10 @@ class Checks:
         return *self._flags(layout.without(GENERATION)), "--grpo-kl-beta 0 --rl-replay-rollouts", self.inputs.rollouts
 
     def _descent(self, name: str, layout: Layout) -> Run:
-        step = f"--train-iters 1 --adam-eps {_EPS} --lr {_EPS * _STEP} --clip-grad 0 --no-save-optim"
-        return self.runs.train(name, *self._replaying(layout), step)
+        return self.runs.train(name, *self._replaying(layout), DESCENT)
 
     def _gradient_of(self, run: Run) -> Tensors:
-        return reference.minus(reference.weights(self.inputs.model), reference.weights(run.export(1)), _STEP)
+        return reference.minus(reference.weights(self.inputs.model), reference.weights(run.export(1)), DESCENT_STEP)
 
     def _live(self, name: str, layout: Layout) -> Run:
         """The KL term has the trainer score every token, even once a group's rewards are all the same."""
@@ -242,9 +238,7 @@ class Checks:
 
     def _agreement(self, run: Run, tolerance: Tolerance) -> Iterator[Measure]:
         """The sampler's log-probs of its own tokens: the trainer's at every step, and transformers' at the last."""
-        for name, limit in (("mean", tolerance.logprob_mean), ("max", tolerance.logprob_max)):
-            gap = _largest(run, f"rl/logprob_mismatch_{name}")
-            yield Measure(f"{name} log-prob gap to the trainer", gap, at_most=limit)
+        yield from mismatch(run, "to the trainer", tolerance)
         rollouts = run.rollouts(STEPS)
         rollouts = rollouts[:: len(rollouts) // 16]
         now, stale = (
@@ -256,11 +250,10 @@ class Checks:
         yield Measure("mean gap to transformers on the first weights", stale, at_least=1.5 * tolerance.logprob_mean)
 
 
-def _compare(actual: Tensors, expected: Tensors, what: str, limit: Tolerance, at_least: float = 0) -> Iterator[Measure]:
-    name, error = reference.worst_tensor(actual, expected)
-    yield Measure(f"worst gradient error against {what}, in {name}", error, at_least, limit.gradient)
-    excess = abs(reference.norm(actual) / reference.norm(expected) - 1)
-    yield Measure("error in the gradient's norm", excess, at_most=limit.gradient_norm)
+def mismatch(run: Run, between: str, tolerance: Tolerance) -> Iterator[Measure]:
+    """How far the trainer's log-probs were from those that came with the rollouts, in the worst step."""
+    for name, limit in (("mean", tolerance.logprob_mean), ("max", tolerance.logprob_max)):
+        yield Measure(f"{name} log-prob gap {between}", _largest(run, f"rl/logprob_mismatch_{name}"), at_most=limit)
 
 
 def _largest(run: Run, metric: str) -> float:

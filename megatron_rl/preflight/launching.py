@@ -21,6 +21,10 @@ _SECONDS_TO_DIE = 10
 _NOT_INHERITED = ("TORCHELASTIC_USE_AGENT_STORE", "MEGATRON_RL_STATUS_FILE")
 
 
+class RunFailed(Exception):
+    pass
+
+
 class Processes:
     """Starts one run on every rank. Rank 0 leads, and the others start what it tells them to."""
 

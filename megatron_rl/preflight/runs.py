@@ -9,15 +9,11 @@ from pathlib import Path
 import torch
 
 from megatron_rl.jsonl import JsonObject, read_jsonl
-from megatron_rl.preflight.launching import last_error
+from megatron_rl.preflight.launching import RunFailed, last_error
 from megatron_rl.storage.checkpoints import iteration_name
 
 type Launcher = Callable[[list[str], Path], int]
 """Runs `megatron-rl` with these words, leaves each rank's output as `RANK.txt` in that folder, and gives the status."""
-
-
-class RunFailed(Exception):
-    pass
 
 
 @dataclass(frozen=True)

@@ -69,17 +69,7 @@ def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
     with current_device():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32)
         torch.manual_seed(0)
-        for name, parameter in model.named_parameters():
-            if name.endswith("A_log"):  # so that a state lasts for some tokens
-                parameter.uniform_(-4, 0)
-            elif parameter.ndim == 1 or name.endswith("_bias"):  # norms of 1 and biases of 0 would hide a wrong mapping
-                parameter.normal_(float("norm" in name and parameter.mean() > 0.5), 0.1)
-            else:
-                weight = _by_output(model, name, parameter)
-                weight.copy_(torch.empty_like(weight).normal_(0, weight.shape[-1] ** -0.5))
-        for name, buffer in model.named_buffers():
-            if name.endswith("e_score_correction_bias"):
-                buffer.normal_(0, 0.05)
+        randomise(model)
         # Among so many tokens, a few steps can teach a preference only if the even ones share a direction.
         # That is (1, …, 1), and no layer writes along it at first, so the toy task starts at a reward of a half.
         embedding = model.get_output_embeddings().weight
@@ -109,6 +99,22 @@ def write_model(folder: Path, size: Size, stops_early: bool = True) -> Path:
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": "{{ messages[0].content }}"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
+
+
+@torch.no_grad()
+def randomise(model: transformers.PreTrainedModel) -> None:
+    """Weights with which every part of a layer shows in its output."""
+    for name, parameter in model.named_parameters():
+        if name.endswith("A_log"):  # so that a state lasts for some tokens
+            parameter.uniform_(-4, 0)
+        elif parameter.ndim == 1 or name.endswith("_bias"):  # norms of 1 and biases of 0 would hide a wrong mapping
+            parameter.normal_(float("norm" in name and parameter.mean() > 0.5), 0.1)
+        else:
+            weight = _by_output(model, name, parameter)
+            weight.copy_(torch.empty_like(weight).normal_(0, weight.shape[-1] ** -0.5))
+    for name, buffer in model.named_buffers():
+        if name.endswith("e_score_correction_bias"):
+            buffer.normal_(0, 0.05)
 
 
 def _by_output(model: transformers.PreTrainedModel, name: str, weight: torch.Tensor) -> torch.Tensor:

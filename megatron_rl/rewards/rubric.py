@@ -93,6 +93,11 @@ class Rubric:
         )
         return "if " + ", or by route if ".join(dict.fromkeys(rules))
 
+    def checks_answers(self, reward: Reward) -> bool:
+        """Whether it decides what is correct on some route, and can know the right answer."""
+        decides = any(reward in deciders for deciders in self._deciders_by_route())
+        return decides and (reward.role == "verifier" or bool(reward.verl_arguments) or self._sees_gold(reward))
+
     def doubt(self) -> str | None:
         """A warning, if nothing tells which of several rewards checks the answer."""
         for deciders in self._deciders_by_route():

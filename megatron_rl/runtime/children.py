@@ -36,12 +36,9 @@ _ERROR = re.compile(r"^error: (?:rank \d+: )?(.*)\n\Z", re.MULTILINE)
 def run_ranks(words: Sequence[str], ranks: int, reword: Callable[[str], str]) -> None:
     """Run `megatron-rl WORDS` to its end. An interrupt has it save first; a second one kills it."""
     with contextlib.ExitStack() as cleanup:
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            port = probe.getsockname()[1]
         children = []
-        for rank in range(ranks):
-            children.append(_Child(words, _environment(rank, ranks, port), reword))
+        for env in environments(ranks):
+            children.append(_Child(words, env, reword))
             cleanup.callback(children[-1].kill)
         try:
             first_to_fail = _relay(children)
@@ -69,6 +66,20 @@ def _end_with(caller: int) -> None:
     os.kill(os.getpid(), signal.SIGINT)
     time.sleep(_SECONDS_FOR_AN_ORPHAN)
     os._exit(1)
+
+
+def environments(ranks: int) -> list[dict[str, str]]:
+    """For each of a new launch's ranks on this machine."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    return [_environment(rank, ranks, port) for rank in range(ranks)]
+
+
+def stated_error(output: str) -> str | None:
+    """What the last `error:` line in a rank's output says."""
+    lines = re.findall(r"^error: (?:rank \d+: )?(.*)", output, re.MULTILINE)
+    return lines[-1] if lines else None
 
 
 def _environment(rank: int, ranks: int, port: int) -> dict[str, str]:
@@ -160,11 +171,11 @@ class _Child:
 
     def failure(self) -> Exception:
         status, text = self.process.returncode, "".join(self.errors.recent)
-        lines = re.findall(r"^error: (?:rank \d+: )?(.*)", text, re.MULTILINE)
-        if status == 2 and lines:
-            return UserError(lines[-1])
+        stated = stated_error(text)
+        if status == 2 and stated is not None:
+            return UserError(stated)
         if status < 0:
             return RuntimeError(f"a rank was killed by {signal.Signals(-status).name}")
         _, start, trace = text.rpartition("Traceback (most recent call last):")
-        cause = lines[-1] if self.errors.held else start + trace if start else text[-2000:]
+        cause = (stated or "") if self.errors.held else start + trace if start else text[-2000:]
         return RuntimeError(f"the run failed with status {status}: {cause.strip()}")

@@ -96,6 +96,11 @@ def wait_for(store: "Store", key: str) -> Any:
     return pickle.loads(store.get(key))
 
 
+def is_one_of_several() -> bool:
+    """Whether torchrun or srun has started this process beside others."""
+    return any(os.environ.get(name, "1") != "1" for name in ("WORLD_SIZE", "SLURM_STEP_NUM_TASKS"))
+
+
 def listen_on_loopback() -> None:
     """For a process that is alone, and so need not be reachable from the network."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")

@@ -56,6 +56,8 @@ class Family(abc.ABC):
     """Whether LoRA's `all-linear` takes in the dense MLPs and shared experts of a model with experts."""
     fixed: Mapping[str, object] = {}
     """Config keys that change the arithmetic, each with the one value that is implemented."""
+    small_sizes: Mapping[str, object] = {}
+    """For `megatron-rl rehearse`: small values for any sizes in its config that no built-in family has."""
 
     def __init__(self, raw_config: dict[str, object]) -> None:
         self.config: PreTrainedConfig = AutoConfig.for_model(**raw_config)

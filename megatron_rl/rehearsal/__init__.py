@@ -1,0 +1,1 @@
+"""A user's own job, run on CPUs with a shrunken model and held against transformers."""

@@ -1,0 +1,105 @@
+"""Rehearses every shipped recipe, and prints what each took: pytest -s tests/on_recipes.py
+
+The small recipes use their own models' files. The large ones get their published configs, a stand-in tokenizer with
+as many tokens as their own, and GSM8K's rows in their datasets' layouts.
+"""
+
+import json
+import re
+import resource
+import shutil
+import subprocess
+import sys
+import time
+
+import datasets
+import pytest
+
+from megatron_rl.models.export import write_files
+from megatron_rl.models.model_files import ModelFiles
+from tests import tiny
+from tests.launcher import read_lines
+from tests.published import config_of
+from tests.test_examples import EXAMPLES, EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B
+
+LARGE = {
+    "qwen3-8b.sh": (8, {"model_type": "qwen3", **QWEN3, **QWEN3_8B}),
+    "qwen3-30b-a3b.sh": (32, {"model_type": "qwen3_moe", **QWEN3, **QWEN3_30B, **EXPERTS}),
+    "qwen3.5-9b.sh": (8, config_of("Qwen3.5-9B").to_dict()),
+    "qwen3.5-35b-a3b.sh": (32, config_of("Qwen3.5-35B-A3B").to_dict()),
+    "gpt-oss-20b.sh": (16, config_of("gpt-oss-20b").to_dict() | {"quantization_config": {"quant_method": "mxfp4"}}),
+    "oreal/oreal-7b.sh": (32, QWEN2_7B),
+    "prime/prime-7b.sh": (8, QWEN2_7B),
+}
+RECIPES = sorted(path.relative_to(EXAMPLES).as_posix() for path in EXAMPLES.rglob("*.sh"))
+_UNUSED_ROWS = 256  # a model's embedding has some more rows than its tokenizer has tokens
+
+
+def without_weights(folder, config):
+    """With SmolLM2's tokenizer and template, and further tokens up to the config's vocabulary."""
+    files = ModelFiles(tiny.SMOLLM).tokenizer_contents()
+    tokenizer = json.loads(files["tokenizer.json"])
+    vocabulary, merges = tokenizer["model"]["vocab"], tokenizer["model"]["merges"]
+    words = [word for word in vocabulary if word.isascii() and word.isalpha() and len(word) > 3]
+    pairs = ((first, second) for first in words for second in words if first + second not in vocabulary)
+    while len(vocabulary) < config.get("text_config", config)["vocab_size"] - _UNUSED_ROWS:
+        pair = next(pairs)
+        vocabulary["".join(pair)] = len(vocabulary)
+        merges.append(" ".join(pair) if isinstance(merges[0], str) else list(pair))
+    own = {"tokenizer.json": tokenizer, "config.json": config, "generation_config.json": {"eos_token_id": 2}}
+    write_files({name: json.dumps(content).encode() for name, content in own.items()}, folder)
+    write_files({"tokenizer_config.json": files["tokenizer_config.json"]}, folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def examples(tmp_path_factory, data):
+    folder = shutil.copytree(EXAMPLES, tmp_path_factory.mktemp("recipes") / "examples")
+    for script in ("quickstart/make_sums.py", "colours/make_pictures.py"):
+        subprocess.run([sys.executable, folder / script], check=True)
+    shutil.copy(data / "gsm8k_train_first2000.jsonl", folder / "gsm8k" / "train.jsonl")
+    shutil.copy(data / "gsm8k_test.jsonl", folder / "gsm8k" / "test.jsonl")
+
+    env, rows = folder / "oreal" / "env.yaml", data / "oreal_format_gsm8k_derived.jsonl"
+    text = env.read_text().replace("internlm/OREAL-RL-Prompts", str(rows))
+    env.write_text(text.replace("{instr", f"{{dataset: {rows}, instr"))
+
+    def eurus(source, question, gold):
+        chat = [{"role": "user", "content": question}]
+        return {"data_source": source, "prompt": chat, "reward_model": {"ground_truth": gold}}
+
+    sums = [eurus("gsm8k", row["question"], row["gold_answer"]) for row in read_lines(rows)]
+    tests = ({"inputs": [f"{number} 1"], "outputs": [str(number + 1)]} for number in range(len(sums) // 4))
+    programs = [eurus("taco", "Read two numbers, and print their sum.", json.dumps(each)) for each in tests]
+    for split in ("train", "validation"):
+        datasets.Dataset.from_list(sums + programs).to_parquet(folder / "eurus" / f"{split}.parquet")
+    env = folder / "prime" / "env.yaml"
+    env.write_text(env.read_text().replace("PRIME-RL/Eurus-2-RL-Data", str(folder / "eurus")))
+    return folder
+
+
+def cpu_seconds():
+    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
+    return usage.ru_utime + usage.ru_stime
+
+
+@pytest.mark.parametrize("recipe", RECIPES)
+def test_the_recipe_passes_its_rehearsal(examples, tmp_path, request, recipe):
+    if recipe == "prime/prime-7b.sh":
+        request.getfixturevalue("bubblewrap")
+    flags = []
+    if recipe in LARGE:
+        gpus, config = LARGE[recipe]
+        flags = ["--gpus", str(gpus), "--hf-model", without_weights(tmp_path / "model", config)]
+    started, before = time.monotonic(), cpu_seconds()
+    command = [sys.executable, "-m", "megatron_rl", "rehearse", examples / recipe, *flags]
+    run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
+    ranks = re.search(r"steps on (\d+ ranks?)", run.stdout)
+    took = f"{time.monotonic() - started:.0f} s, {cpu_seconds() - before:.0f} s of CPU"
+    print(f"\n{recipe}: {took}, on {ranks and ranks[1]}")
+
+    assert run.returncode == 0, run.stdout + run.stderr
+    for check in ("flags", "steps", "evaluation", "resume", "log-probs", "gradient", "export"):
+        assert re.search(rf"^passed +{check} ", run.stdout, re.MULTILINE), run.stdout
+    assert " 0 skipped" in run.stdout and " 0 with a gradient" not in run.stdout, run.stdout
+    assert not (tmp_path / "runs").exists()
