@@ -82,7 +82,7 @@ class TokenTree:
         for run in self.runs:
             count = 0
             if run.parent < 0 or run.parent < reached[self.run_at(run.parent)]:
-                count = _common_length(self._tokens(run.start, run.stop), tokens[run.depth :])
+                count = common_length(self._tokens(run.start, run.stop), tokens[run.depth :])
             reached.append(run.start + count)
             if count and run.depth + count >= best_length:
                 best, best_length = run.start + count - 1, run.depth + count
@@ -93,7 +93,7 @@ class TokenTree:
         return prompt[start:stop] + response[max(0, start - len(prompt)) : max(0, stop - len(prompt))]
 
 
-def _common_length(first: Sequence[int], second: Sequence[int]) -> int:
+def common_length(first: Sequence[int], second: Sequence[int]) -> int:
     length = min(len(first), len(second))
     if first[:length] == second[:length]:
         return length

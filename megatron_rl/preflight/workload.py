@@ -119,7 +119,7 @@ def randomise(model: transformers.PreTrainedModel) -> None:
 
 def _by_output(model: transformers.PreTrainedModel, name: str, weight: torch.Tensor) -> torch.Tensor:
     """A view as […, outputs, inputs]."""
-    return weight.mT if model.config.model_type == "gpt_oss" and ".experts." in name else weight
+    return weight.mT if ".experts." in name and model.config.model_type == "gpt_oss" else weight
 
 
 def write_task(folder: Path, size: Size, **own_keys: object) -> Path:

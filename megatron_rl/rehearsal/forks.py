@@ -36,6 +36,7 @@ _SET_CHILD_SUBREAPER = 36
 def enter(folder: str, variables: Mapping[str, str]) -> None:
     """Take on a job's working folder and environment. Call it before torch is imported, which must see no GPU."""
     os.chdir(folder)
+    sys.path[:0] = [path for path in variables.get("PYTHONPATH", "").split(os.pathsep) if path and path not in sys.path]
     os.environ.update({name: value for name, value in variables.items() if name != "PATH"})
     os.environ.update(CUDA_VISIBLE_DEVICES="", OMP_NUM_THREADS="1", MKL_NUM_THREADS="1", WANDB_MODE="disabled")
     os.environ.pop("MEGATRON_RL_STATUS_FILE", None)  # the batch script's, for the real job

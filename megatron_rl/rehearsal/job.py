@@ -1,4 +1,4 @@
-"""The user's job as `train` reads it: its command, what follows from that, and the models and services that it names."""
+"""The user's job as `train` reads it: its command, what follows from that, and the models that it names."""
 
 import argparse
 import dataclasses
@@ -108,6 +108,13 @@ class Job:
     continues: str | None
     """The checkpoint from which the real job would go on."""
     learns_from: str
+
+    @property
+    def replicas(self) -> int:
+        """That train."""
+        return layout.count_replicas(
+            self.flags.with_values(world_size=self.ranks - (self.flags.rl_generator_ranks or 0))
+        )
 
 
 def model_arguments(flags: Flags) -> list[str]:

@@ -154,8 +154,9 @@ def resumption(whole: Run, resumed: Run, done: int, total: int, limit: float) ->
             name = f"the {whose}'s difference from the unbroken run, relative to those steps"
             yield Measure(name, error / step if step else math.inf if error else 0.0, at_most=limit)
     elif "grad_norm" in lines_of(whole)[-1]:
-        end, own = (run.metric("grad_norm")[-1] for run in (whole, resumed))
-        yield Measure("the last gradient norm's relative difference", abs(own - end) / (end or 1), at_most=limit)
+        expected, own = (run.metric("grad_norm")[-1] for run in (whole, resumed))
+        error = abs(own - expected) / (expected or 1)
+        yield Measure("the last gradient norm's relative difference from the unbroken run's", error, at_most=limit)
 
 
 def _tensors(folder: Path) -> Tensors:

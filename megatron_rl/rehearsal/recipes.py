@@ -56,9 +56,8 @@ def calls_of(script: Path, more: Sequence[str], folder: Path, seconds: float = 6
     record.write_text("")
     stand_in.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", "-c", _RECORDER, str(record)])} "$@"\n')
     stand_in.chmod(0o755)
-    command = (
-        [script.absolute(), *more] if text.startswith("#!") and os.access(script, os.X_OK) else ["bash", script, *more]
-    )
+    shell = [] if text.startswith("#!") and os.access(script, os.X_OK) else ["bash"]
+    command = [*shell, str(script.absolute()), *more]
     with running(command, log, os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}) as process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(seconds)
@@ -69,4 +68,6 @@ def calls_of(script: Path, more: Sequence[str], folder: Path, seconds: float = 6
             ending = "did not end" if process.returncode is None else f"ended with status {process.returncode}"
             last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
             raise UserError(f"{script} {ending} ({last_line:.200}); correct it, or give train's flags")
+        if more and more[0].startswith("--") and not any(set(more) <= set(call.words) for call in calls):
+            raise UserError(f'{script} does not pass on {shlex.join(more)}; end its command with "$@"')
         yield calls

@@ -24,7 +24,7 @@ _LONGEST_FOR_EAGER_ATTENTION = 2048
 
 
 def read(path: Path, groups: int | None = None, group_size: int | None = None) -> list[JsonObject]:
-    """The first groups' first rollouts that carry a loss, in the form that a run records. Each has its images' files."""
+    """The first groups' first rollouts that carry a loss, as a run records them, each with its images' files."""
     by_group, seen = dict[object, list[JsonObject]](), dict[str, Image]()
     for _, line in read_jsonl(path):
         if line["group"] not in by_group and len(by_group) == groups:

@@ -40,7 +40,7 @@ _NOT_FOR_A_REPLAY = re.compile(
 _ON_ONE_RANK = re.compile(r"parallel|pipeline|^overlap_|distributed_optimizer|^distribute_saved|per_vp_stage")
 # Without the scores, which say nothing of the real model.
 _PROGRESS = re.compile(r"step +\d+/\d+|held-out at step \d+|continuing from .* step \d+|refit verified")
-_DROPPED_WARNINGS = re.compile(r"a real run would stop here: \S+ (\w+ )?needs (a GPU|Transformer Engine|flash-attn)")
+_LACKING = re.compile(r"warning: a real run would stop here: (\S+)")
 
 
 @dataclass(frozen=True)
@@ -58,10 +58,10 @@ class Rehearsal:
 
     def run(self) -> None:
         """A user's mistake is raised. A check that fails does not stop the rest, but a run that fails does."""
-        self._dry_run()
+        lacking = self._dry_run()
         if self._job.environments:
             self._try_environments()
-        self._small = shrink_job(self._job)
+        self._small = shrink_job(self._job, lacking)
         self._total = ROLLOUT_BATCHES * self._small.steps
         self._saved = self._total - self._small.steps
         self._command, self._stand_ins = self._make_stand_ins()
@@ -76,8 +76,9 @@ class Rehearsal:
         self._resumption(whole, resumed)
         self._against_transformers(resumed)
 
-    def _dry_run(self) -> None:
-        job, report = self._job, self._report
+    def _dry_run(self) -> list[str]:
+        """Returns the flags for which this machine lacks something."""
+        job, report, lacking = self._job, self._report, list[str]()
         size = _count(job.ranks, "GPU") + ("" if self._options.gpus else ", the fewest that the layout needs")
         report.begin(f"checking the real flags and data, for {size}")
         report.reword = functools.partial(_reword, {outline: name for name, outline in job.models.items()})
@@ -86,7 +87,9 @@ class Rehearsal:
         logs.mkdir()
 
         def relay(line: str) -> None:
-            if line.startswith("warning: ") and not _DROPPED_WARNINGS.search(line):
+            if found := _LACKING.match(line):
+                lacking.append(found[1])
+            elif line.startswith("warning: "):
                 report.warn(line.removeprefix("warning: "))
 
         words = ["train", *job.checked.words(), f"--rl-dry-run={job.ranks}"]
@@ -95,6 +98,7 @@ class Rehearsal:
             cause = report.reword(stated_error(output) or output.strip().rpartition("\n")[2])
             raise UserError(cause) if status == 2 else RunFailed(f"the dry run failed: {cause} (see {logs / '0.txt'})")
         report.add("flags", f"the real command is accepted for {size}")
+        return lacking
 
     def _try_environments(self) -> None:
         options = self._options
@@ -122,8 +126,8 @@ class Rehearsal:
         sources = {name: name if name in job.models else flags.hf_model for name in (flags.hf_model, *others) if name}
         folders = {name: self._start.with_name(f"other-{n}") for n, name in enumerate(others, 1)}
         folders[flags.hf_model] = self._start
-        classifiers = dict.fromkeys(name for each in job.environments for name in each.classifiers)
-        classifiers = {name: str(self._start.with_name(f"classifier-{n}")) for n, name in enumerate(classifiers, 1)}
+        scoring = dict.fromkeys(name for each in job.environments for name in each.classifiers)
+        classifiers = {name: str(self._start.with_name(f"classifier-{n}")) for n, name in enumerate(scoring, 1)}
 
         def write() -> None:
             for seed, (name, source) in enumerate(sources.items()):
@@ -174,8 +178,8 @@ class Rehearsal:
         job, flags, small, report = self._job, self._flags, self._small, self._report
         environments = job.environments
         report.changed += [
-            f"every model is random, in float32, with {small.shape.layers} narrow layers for the policy's "
-            f"{flags.num_layers}; {_count(small.ranks, 'rank')} for {job.ranks}",
+            f"every model is random and in float32, with {small.shape.layers} narrow layers for the policy's "
+            f"{flags.num_layers}, and more stop tokens; {_count(small.ranks, 'rank')} for {job.ranks}",
             ", ".join(changes(job.command, small)),
         ]
         if flags.rl_replay_rollouts:
@@ -187,6 +191,7 @@ class Rehearsal:
         report.untried += [f"{what}: {' '.join(words)}" for what, words in small.left_out.items()]
         conditional = {
             f"continuing from {job.continues}": job.continues,
+            "data parallelism": small.replicas == 1 < job.replicas,
             "judges in training: each was asked one question": any(each.has_judge for each in environments),
             "the classifiers' own weights, devices and servers": any(each.classifiers for each in environments),
             "the servers of the environments' teachers": any("://" in (each.teacher or "") for each in environments),

@@ -65,7 +65,7 @@ class Report:
             _show(f"{row.outcome:9}{row.check:12}", row.lines)
         _show(f"{'changed':21}", self.changed)
         _show(f"{'not tried':21}", self.untried)
-        outcomes = [row.outcome for row in self.rows]
+        outcomes: list[str] = [row.outcome for row in self.rows]
         passed, failed, skipped = map(outcomes.count, ("passed", "FAILED", "skipped"))
         warnings = f", with {len(self._warnings)} warning{'s' * (len(self._warnings) > 1)}" if self._warnings else ""
         seconds = time.monotonic() - self.started

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from megatron_rl.config import layout, sizes
@@ -33,8 +33,8 @@ _LEFT_OUT = {
     r"|^distributed_backend|comm_backend|^refit_method|^use_cpu_init|^log_(energy|device_memory)|memory_history|^gpu_sniff"
     r"|_max_requests$|_gb$|^num_distributed_optimizer_instances|^expert_num_distributed|high_priority|^padded_vocab",
     "vLLM, in whose place Megatron's engine generates and scores": r"vllm|^rl_generator$|_url$|^rl_background_episodes",
-    "the job's folders, W&B and the Hub": r"^save$|^(rl_)?(?!tokenizer).*_dir$|wandb|push_to_hub|one_logger|^otel_"
-    r"|(?<!metadata)(?<!eff)_path$|^profile$|^use_pytorch_profiler|^rl_endpoint_|^dump_|straggler|^ckpt_convert"
+    "the job's folders, W&B and the Hub": r"^save$|_dir$|wandb|push_to_hub|one_logger|^otel_"
+    r"|(?<!metadata)_path$|^profile$|^use_pytorch_profiler|^rl_endpoint_|^dump_|straggler|^ckpt_convert"
     r"|ckpt_pg_tensors_cache|inspector|autoresume|^enable_ft|^fault_injector",
     "the starting checkpoint": r"^(no_)?load(_optim|_rng|_main_params_from_ckpt)?$|^pretrained_checkpoint|^finetune"
     r"|^ckpt_step|^use_.*checkpoint_args|^override_ckpt|opt_param_scheduler|^exit_on_missing|^perform_init",
@@ -73,17 +73,19 @@ class Small:
     """By what is therefore not tried, the real command's words."""
 
 
-def shrink_job(job: Job) -> Small:
+def shrink_job(job: Job, lacking: Collection[str] = ()) -> Small:
+    """`lacking` are flags that this machine cannot carry out."""
     flags, own = job.flags, own_arguments(job.flags)
     left_out, command = dict[str, list[str]](), job.command
     for name, words in job.command.arguments.items():
         reasons = [reason for reason, pattern in _LEFT_OUT.items() if re.search(pattern, name) and name not in own]
         if name in _ONLY_AT_A_VALUE and flags[name] == _ONLY_AT_A_VALUE[name]:
             reasons = [f"{flags[name]}"]
-        if name == "rl_replay_rollouts" or not reasons:
-            continue
-        left_out.setdefault(reasons[0], []).extend(words)
-        command = command.without([name])
+        if words[0].partition("=")[0] in lacking:
+            reasons.append("what this machine lacks")
+        if reasons:
+            left_out.setdefault(reasons[0], []).extend(words)
+            command = command.without([name])
     if flags.moe_enable_routing_replay and flags.rl_replay_rollouts:
         left_out["the recorded routes, which are the real model's"] = command.arguments["moe_enable_routing_replay"]
         command = command.without(["moe_enable_routing_replay"])
@@ -126,9 +128,8 @@ def _count_ranks(job: Job, small: Flags) -> tuple[int, int]:
     flags, trainers, generators = job.flags, fewest_ranks(small), 0
     if flags.rl_generator_ranks and (engine := layout.generation_sizes(small)):
         generators = ranks_of_a_replica(engine)
-    has_replicas = layout.count_replicas(flags.with_values(world_size=job.ranks - (flags.rl_generator_ranks or 0))) > 1
     has_one = layout.count_replicas(small.with_values(world_size=trainers)) == 1
-    if has_replicas and has_one and 2 * trainers + generators <= _MOST_RANKS:
+    if job.replicas > 1 and has_one and 2 * trainers + generators <= _MOST_RANKS:
         trainers *= 2
     real_engine = layout.generation_sizes(flags) if generators else None
     if real_engine and layout.count_replicas(real_engine) > 1 and trainers + 2 * generators <= _MOST_RANKS:

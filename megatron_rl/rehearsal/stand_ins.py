@@ -34,7 +34,7 @@ class StandIns:
             return entry
         if agent.can_be_scored():
             rewards = {name: _local(reward, self.classifiers) for name, reward in agent.rubric.rewards.items()}
-            agent.rubric = _WithACoin(**vars(agent.rubric) | {"rewards": rewards})
+            agent.rubric = _WithACoin(rewards, agent.rubric.routes, agent.rubric.gold_columns)
         return dataclasses.replace(entry, weight=float(entry.weight > 0))  # so that a few prompts reach them all
 
 
@@ -44,7 +44,7 @@ def _local(reward: Reward, classifiers: Mapping[str, str]) -> Reward:
     return dataclasses.replace(reward, judge=None, classifier=own)
 
 
-def toss(tokens: list[int]) -> bool:
+def _toss(tokens: list[int]) -> bool:
     """The same for the same response, so that a run can be repeated."""
     return random.Random(str(tokens)).random() < 0.5
 
@@ -55,6 +55,6 @@ class _WithACoin(Rubric):
     def combine(self, rollout: Rollout, scores: dict[str, Score | Failure]) -> None:
         super().combine(rollout, scores)
         if rollout.loss_tokens:
-            rollout.correct = toss(rollout.response_tokens)
+            rollout.correct = _toss(rollout.response_tokens)
             rollout.rewards[_COIN] = float(rollout.correct)
             rollout.reward = (rollout.reward or 0.0) + rollout.correct

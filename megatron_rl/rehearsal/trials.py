@@ -4,10 +4,10 @@ import asyncio
 import dataclasses
 import functools
 import json
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from megatron_rl.calls import common_length
 from megatron_rl.config import datasets, models
 from megatron_rl.config.algorithm import load
 from megatron_rl.config.flags import Flags
@@ -176,7 +176,7 @@ class _Player:
                 self._encode(render_chat(self._tokenizer, chat, prompting.template, variables | opens))
                 for chat, opens in ((asked, {}), ([*asked, message], {"add_generation_prompt": False}))
             )
-            tokens = after[len(os.path.commonprefix([before, after])) :]  # type: ignore[type-var]
+            tokens = after[common_length(before, after) :]
         else:
             tokens = self._encode(message["content"])
         end = next((place for place, token in enumerate(tokens, 1) if token in stops), None)

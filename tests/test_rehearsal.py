@@ -1,0 +1,313 @@
+"""`megatron-rl rehearse`: how it shrinks a job, the mistakes that it catches, and whole rehearsals of tiny jobs."""
+
+import functools
+import json
+import re
+import signal
+import tempfile
+from pathlib import Path
+
+import psutil
+import pytest
+
+from megatron_rl.errors import UserError
+from megatron_rl.models.families import BUILT_IN
+from megatron_rl.models.huggingface import HuggingFaceModel
+from megatron_rl.preflight import reference
+from megatron_rl.rehearsal import models
+from megatron_rl.rehearsal.recipes import calls_of
+from megatron_rl.rehearsal.small_config import Shape
+from tests import scripted
+from tests.launcher import command, write_lines
+from tests.published import PUBLISHED, config_of
+from tests.test_examples import EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B
+
+QWEN = {"model_type": "qwen3", **QWEN3, **QWEN3_8B}
+MOE = {"model_type": "qwen3_moe", **QWEN3, **QWEN3_30B, **EXPERTS}
+HYBRID = {"model_type": "nemotron_h", "hybrid_override_pattern": "M-M-M*-ME" * 3, "num_experts_per_tok": 6}
+CONFIGS = {
+    **{name: functools.partial(lambda name: config_of(name).to_dict(), name) for name in PUBLISHED},
+    "Llama": lambda: {"model_type": "llama"},
+    "Qwen2.5-7B": lambda: QWEN2_7B,
+    "Qwen3-8B": lambda: QWEN,
+    "Qwen3 with late windows": lambda: QWEN | {"use_sliding_window": True, "max_window_layers": 28},
+    "Qwen3-30B-A3B with dense layers": lambda: MOE | {"mlp_only_layers": [47], "decoder_sparse_step": 6},
+    "Qwen3.5's text": lambda: {"model_type": "qwen3_5_text"},
+    "Qwen3.5's text with experts": lambda: {"model_type": "qwen3_5_moe_text"},
+    "Gemma 3's text": lambda: {"model_type": "gemma3_text"},
+    "Kimi-K2": lambda: config_of("DeepSeek-V3").to_dict() | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1},
+    "Nemotron-H": lambda: HYBRID,
+    "SmolVLM": lambda: {"model_type": "idefics3", "text_config": {"model_type": "llama"}},
+}
+BY_LAYER = ("hybrid_layer_pattern", "window_attn_skip_freq", "linear_attention_freq", "moe_layer_freq")
+SIZE = re.compile(r"num_|_size$|kv_channels|_dim$|_rank$|topk$")
+JOB = "--train-iters 50 --lr 1e-6 --grpo-prompts-per-step 16 --grpo-group-size 8 --seq-length 512"
+TOOLS = '''
+def add(a: int, b: int) -> int:
+    """Adds two numbers.
+
+    Args:
+        a: The first.
+        b: The second.
+    """
+    return a + b
+'''
+
+
+def without_weights(folder, config):
+    """With a tokenizer of bytes, whose template shows tools."""
+    scripted.TOKENIZER._tokenizer.save_pretrained(folder)
+    (folder / "preprocessor_config.json").write_text('{"do_resize": true}')
+    text = config.get("text_config", config) | {"vocab_size": 300, "pad_token_id": 0, "eos_token_id": 1}
+    whole = config | {"text_config": text, "image_token_id": 299, "video_token_id": 298, "pad_token_id": 0}
+    (folder / "config.json").write_text(json.dumps(whole if "text_config" in config else text))
+    return folder
+
+
+def kinds_of_layer(flags):
+    columns = [flags[name] for name in BY_LAYER if isinstance(flags.get(name), list | str)]
+    return set(zip(*columns, strict=True))
+
+
+def test_every_family_is_shrunk_below():
+    types = {config()["model_type"] for config in CONFIGS.values()}
+    assert not [family for family in BUILT_IN if types.isdisjoint(family.model_types)]
+
+
+@pytest.mark.parametrize("name", CONFIGS)
+def test_a_shrunken_model_keeps_every_kind_of_layer_and_all_but_its_sizes(tmp_path, name):
+    real = HuggingFaceModel(str(without_weights(tmp_path / "real", CONFIGS[name]())))
+    models.write_small(real.name, None, Shape(layers=4), 0, tmp_path / "small")
+    small = HuggingFaceModel(str(tmp_path / "small"))
+
+    assert type(small.family) is type(real.family) and small.flags["num_layers"] == 4
+    assert kinds_of_layer(small.flags) == kinds_of_layer(real.flags)
+    for key, value in real.flags.items():
+        if key not in BY_LAYER:
+            assert bool(small.flags[key]) == bool(value) if SIZE.search(key) else small.flags[key] == value, key
+    assert small.flags["vocab_size"] == 300
+    assert small.files.tokenizer_contents() == real.files.tokenizer_contents()
+    assert reference.load(tmp_path / "small").num_parameters() < 3_000_000
+
+
+@pytest.mark.parametrize(("groups", "tensor_ranks", "expected"), [(32, 8, 4), (8, 8, 2), (4, 8, 1), (1, 1, 1)])
+def test_key_value_heads_are_shared_as_in_the_real_layout(tmp_path, groups, tensor_ranks, expected):
+    real = HuggingFaceModel(str(without_weights(tmp_path, QWEN | {"num_key_value_heads": groups})))
+    assert models.small_config(real, Shape(4, tensor_ranks))["num_key_value_heads"] == expected
+
+
+def test_a_script_gives_its_commands_and_its_environment_and_starts_none(tmp_path):
+    script = tmp_path / "job.sh"
+    script.write_text(
+        'cd /\nexport OWN=1  # not for torchrun\nmegatron-rl train --x "a b" "$@"\nmegatron-rl report .\n'
+    )
+    with calls_of(script, ["--y", ""], tmp_path) as calls:
+        assert [call.words for call in calls] == [["train", "--x", "a b", "--y", ""], ["report", "."]]
+        assert (calls[0].folder, calls[0].variables["OWN"]) == ("/", "1")
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("torchrun --no-python megatron-rl train", "has torchrun, and so might start the real job"),
+        (".venv/bin/megatron-rl train", "might start the real job"),
+        ("echo hello", "is no script that runs megatron-rl train"),
+        ("megatron-rl train; echo no data >&2; exit 3", r"ended with status 3 \(no data\)"),
+    ],
+)
+def test_a_script_that_cannot_be_read_so_is_refused(tmp_path, text, message):
+    (tmp_path / "job.sh").write_text(text)
+    with pytest.raises(UserError, match=message), calls_of(tmp_path / "job.sh", [], tmp_path):
+        pass
+
+
+@pytest.fixture
+def job(tmp_path):
+    """Gives the flags of a job on an 8B model of which there are no weights."""
+
+    def flags(config=QWEN, reward=None, **arguments):
+        rows = [{"prompt": f"What is {a} + {a}?" + " Say." * a, "answer": str(2 * a)} for a in range(1, 21)]
+        write_lines(tmp_path / "rows.jsonl", rows)
+        right = "[float(text.strip() == gold) for text, gold in zip(completions, answer)]"
+        (tmp_path / "own.py").write_text(f"{TOOLS}\n\ndef right(completions, answer):\n    return {reward or right}\n")
+        arguments = {"env_id": "sums", "dataset": "rows.jsonl", "hold_out": 4, "rewards": ["own.py:right"]} | arguments
+        (tmp_path / "env.yaml").write_text(json.dumps([{"agent_type": "DatasetAgent", "agent_args": arguments}]))
+        model = without_weights(tmp_path / "model", config)
+        return "--hf-model", model, "--langrl-env-config", tmp_path / "env.yaml", JOB
+
+    return flags
+
+
+def _with_scratch_in(folder, then):
+    tempfile.tempdir = str(folder)
+    if then is not None:
+        then()
+
+
+def rehearse(out, *flags, before=None):
+    scratch = out.with_name("scratch")
+    scratch.mkdir(exist_ok=True)
+    return command(out, "rehearse", *flags, check=False, before=functools.partial(_with_scratch_in, scratch, before))
+
+
+def left_behind(out):
+    """Files of a rehearsal, and processes that work in the test's folder."""
+    processes = [each for each in psutil.process_iter(["cwd"]) if each.info["cwd"] == str(out.parent)]
+    return [*out.with_name("scratch").glob("megatron-rl-rehearsal-*"), *processes]
+
+
+def refusal(run):
+    assert run.statuses == [2], run.out + run.err
+    (line,) = (line for line in run.err.splitlines() if not line.startswith("warning: "))
+    return line
+
+
+TEMPLATE = scripted.TEMPLATES["qwen"]
+BREAKS_ON_TOOLS = TEMPLATE.replace("{{ m.content }}", "{{ m.content.text.strip() if m.role == 'tool' else m.content }}")
+MISTAKES = {
+    "a layout that does not divide": (
+        {},
+        "--pipeline-model-parallel-size 8",  # two stages would divide both the real and the small model
+        "--pipeline-model-parallel-size 8 does not divide the model's 36 layers",
+    ),
+    "a batch that does not divide among the real ranks": ({}, "--gpus 48", "48 data-parallel ranks"),
+    "a reward that rejects the gold answers": (
+        {"reward": "[float(text == int(gold)) for text, gold in zip(completions, answer)]"},
+        "",
+        r"sums: reward right refuses the gold answer '\d+' of row \d+, and 100% of all",
+    ),
+    "a reward that raises": ({"reward": "[text.score for text in completions]"}, "", "right raised AttributeError"),
+    "a template that breaks on tool turns": (
+        {"tools": ["own.py:add"], "chat_template": BREAKS_ON_TOOLS},
+        "--gold-answers 0",
+        "sums: the chat template refused a tool's result",
+    ),
+    "a template that leaves out tool turns": (
+        {
+            "tools": ["own.py:add"],
+            "chat_template": TEMPLATE.replace("m in messages", "m in messages if m.role != 'tool'"),
+        },
+        "--gold-answers 0",
+        "replies as 'tool', which the chat template leaves out",
+    ),
+    "a schedule that the small run would not have": ({}, "--lr-warmup-iters 60", "the warm-up must end before"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_planted_mistake_is_named_in_one_line(out, job, mistake):
+    arguments, flags, message = MISTAKES[mistake]
+    assert re.search(message, refusal(rehearse(out, *job(**arguments), flags)))
+    assert not left_behind(out)
+
+
+def _shrink_and_print():
+    """In place of all that follows the shrinking."""
+    from megatron_rl.rehearsal.rehearsal import Rehearsal
+    from megatron_rl.rehearsal.shrinking import shrink_job
+
+    def run(self):
+        self._small = shrink_job(self._job)
+        command, _ = self._make_stand_ins()
+        self._list_differences()
+        self._launch("dry", command, 1, f"--rl-dry-run {self._small.ranks}")
+        print(json.dumps([self._job.ranks, self._small.ranks, command.words()]))
+
+    Rehearsal.run = run
+
+
+@pytest.mark.parametrize(
+    ("flags", "ranks", "kept", "untried"),
+    [
+        (
+            "--tensor-model-parallel-size 4 --pipeline-model-parallel-size 4 --num-layers-per-virtual-pipeline-stage 3 "
+            "--expert-model-parallel-size 8 --expert-tensor-parallel-size 1 --use-distributed-optimizer --bf16 "
+            "--fp8-format hybrid --cuda-graph-impl local --wandb-project real --rl-push-to-hub us/real",
+            [32, 8],
+            "--tensor-model-parallel-size=2 --pipeline-model-parallel-size=2 --expert-model-parallel-size=2 "
+            "--num-layers-per-virtual-pipeline-stage=1 --expert-tensor-parallel-size=1 --use-distributed-optimizer",
+            ["FP8: --fp8-format", "CUDA graphs: --cuda", "arithmetic: --bf16", "--wandb-project", "--rl-push-to-hub"],
+        ),
+        (
+            "--context-parallel-size 4 --rl-generator-ranks 8 --rl-inference-tensor-model-parallel-size 4 "
+            "--rl-partial-rollouts --rl-generation-lag 3 --rl-lora-rank 8 --rl-algorithm ppo",
+            [12, 6],
+            "--context-parallel-size=2 --rl-generator-ranks=4 --rl-inference-tensor-model-parallel-size=2 "
+            "--rl-partial-rollouts --rl-generation-lag=1 --rl-lora-rank=8 --rl-algorithm=ppo",
+            [],
+        ),
+    ],
+)
+def test_a_layout_keeps_every_kind_of_parallelism_and_what_is_left_out_is_listed(out, job, flags, ranks, kept, untried):
+    run = rehearse(out, *job(MOE), flags, before=_shrink_and_print)
+    assert run.statuses == [0], run.out + run.err
+    *sizes, words = json.loads(re.search(r"^\[.*", run.out, re.MULTILINE)[0])
+    assert sizes == ranks and set(kept.split()) <= set(words)
+    listed = " ".join(run.out.partition("not tried")[2].split())
+    assert all(each in listed and each.split()[-1] not in " ".join(words) for each in untried)
+
+
+def test_a_sound_job_with_tools_and_a_filter_passes_and_touches_nothing(out, job, tmp_path):
+    """A random model is never right, so the filter would drop every group."""
+    reward = "[float(text.strip() == f'Sum: {gold}') for text, gold in zip(completions, answer)]"
+    _, model, _, env, _ = job(reward=reward, tools=["own.py:add"])
+    settings = {"hf_model": str(model), "langrl_env_config": str(env), "rl_output_dir": "real", "rl_algorithm": "dapo"}
+    (tmp_path / "job.yaml").write_text(json.dumps(settings | {"tensor_model_parallel_size": 4, "grpo_iterations": 1}))
+    run = rehearse(out, "--config job.yaml", JOB, "--rl-default-temperature 0.7 --answer-form", Path("Sum: ANSWER"))
+
+    assert (run.statuses, run.err) == ([0], ""), run.out + run.err
+    checks = ["flags", "rewards", "episodes", "steps", "evaluation", "resume", "log-probs", "gradient", "export"]
+    assert re.findall(r"^passed +(\S+)", run.out, re.MULTILINE) == checks
+    assert "read 2 replies of tools" in run.out and "dapo, 3 with a gradient" in run.out and "2 ranks for 4" in run.out
+    assert "difference from the unbroken run" in run.out
+    assert not (tmp_path / "real").exists() and not left_behind(out)
+
+
+def _break_three_things():
+    """The log-probs are those of another temperature, and a checkpoint loses Adam's first moment."""
+    from megatron_rl.config import settings
+    from megatron_rl.training import worker
+
+    def forgetting(context, schedule):
+        resume(context, schedule)
+        for state in context.optimizer.state.values():
+            state["exp_avg"].zero_()
+
+    resume, worker.resume_schedule = worker.resume_schedule, forgetting
+    import megatron_rl.rehearsal.rehearsal  # noqa: F401  (it keeps the sound function)
+
+    settings.logprob_temperature = lambda flags: 1.01
+
+
+def test_wrong_numbers_fail_their_checks(out, job):
+    run = rehearse(out, *job(), "--grpo-iterations 1 --gold-answers 0", before=_break_three_things)
+    assert run.statuses == [1], run.out + run.err
+    assert re.findall(r"^FAILED +(\S+)", run.out, re.MULTILINE) == ["resume", "log-probs", "gradient"]
+    assert Path(run.err.strip().rpartition("the files are in ")[2], "run", "metrics.jsonl").exists()
+
+
+HANGS = """
+import os, signal, subprocess, time
+from megatron_rl.envs import DatasetAgent
+
+class Hangs(DatasetAgent):
+    async def episode(self, episode):
+        subprocess.Popen(["sleep", "600"], start_new_session=True)
+        if SIGNALS:
+            os.kill(os.getppid(), signal.SIGINT)
+        time.sleep(600)
+"""
+
+
+def _hearing_ctrl_c():
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.mark.parametrize(("signals", "seconds", "status"), [(True, 100, 130)])
+def test_nothing_outlives_an_interrupt(out, job, tmp_path, signals, seconds, status):
+    flags = job()
+    (tmp_path / "hangs.py").write_text(HANGS.replace("SIGNALS", str(signals)))
+    (tmp_path / "env.yaml").write_text((tmp_path / "env.yaml").read_text().replace("DatasetAgent", "hangs.py:Hangs"))
+    run = rehearse(out, *flags, f"--gold-answers 0 --run-seconds {seconds}", before=_hearing_ctrl_c)
+    assert run.statuses == [status], run.out + run.err
+    assert not left_behind(out)
