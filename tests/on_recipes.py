@@ -1,4 +1,4 @@
-"""Rehearses every shipped recipe, and prints what each took: pytest -s tests/on_recipes.py
+"""Rehearses every shipped recipe, and prints what each took: pytest -s tests/on_recipes.py. Then other kinds of job.
 
 The small recipes use their own models' files. The large ones get their published configs, a stand-in tokenizer with
 as many tokens as their own, and GSM8K's rows in their datasets' layouts.
@@ -17,10 +17,12 @@ import pytest
 
 from megatron_rl.models.export import write_files
 from megatron_rl.models.model_files import ModelFiles
-from tests import tiny
-from tests.launcher import read_lines
+from tests import tiny, tiny_qwen_vl, tiny_vlm
+from tests.launcher import read_lines, train
 from tests.published import config_of
+from tests.test_classifier import make_classifier
 from tests.test_examples import EXAMPLES, EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B
+from tests.test_rehearsal import CONFIGS, HYBRID, JOB, MOE, QWEN, rehearse, without_weights, write_job
 
 LARGE = {
     "qwen3-8b.sh": (8, {"model_type": "qwen3", **QWEN3, **QWEN3_8B}),
@@ -35,7 +37,7 @@ RECIPES = sorted(path.relative_to(EXAMPLES).as_posix() for path in EXAMPLES.rglo
 _UNUSED_ROWS = 256  # a model's embedding has some more rows than its tokenizer has tokens
 
 
-def without_weights(folder, config):
+def with_a_large_tokenizer(folder, config):
     """With SmolLM2's tokenizer and template, and further tokens up to the config's vocabulary."""
     files = ModelFiles(tiny.SMOLLM).tokenizer_contents()
     tokenizer = json.loads(files["tokenizer.json"])
@@ -90,7 +92,7 @@ def test_the_recipe_passes_its_rehearsal(examples, tmp_path, request, recipe):
     flags = []
     if recipe in LARGE:
         gpus, config = LARGE[recipe]
-        flags = ["--gpus", str(gpus), "--hf-model", without_weights(tmp_path / "model", config)]
+        flags = ["--gpus", str(gpus), "--hf-model", with_a_large_tokenizer(tmp_path / "model", config)]
     started, before = time.monotonic(), cpu_seconds()
     command = [sys.executable, "-m", "megatron_rl", "rehearse", examples / recipe, *flags]
     run = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
@@ -103,3 +105,84 @@ def test_the_recipe_passes_its_rehearsal(examples, tmp_path, request, recipe):
         assert re.search(rf"^passed +{check} ", run.stdout, re.MULTILINE), run.stdout
     assert " 0 skipped" in run.stdout and " 0 with a gradient" not in run.stdout, run.stdout
     assert not (tmp_path / "runs").exists()
+
+
+EVERY_CHECK = {"flags", "steps", "evaluation", "resume", "log-probs", "gradient", "export"}
+TWO = "--tensor-model-parallel-size 2"
+JOBS = {
+    "virtual stages and context": (
+        QWEN,
+        "--pipeline-model-parallel-size 3 --num-virtual-stages-per-pipeline-rank 4 --context-parallel-size 4",
+    ),
+    "uneven stages, and mini-batches": (
+        CONFIGS["Gemma-3-27B"](),
+        "--pipeline-model-parallel-size 4 --decoder-last-pipeline-num-layers 14 --global-batch-size 32 "
+        "--recompute-granularity full --rl-mask-cut-off --async-save --rl-durable-rollout-bank",
+    ),
+    "generator ranks and a lag": (
+        MOE,
+        "--rl-generator-ranks 1 --rl-partial-rollouts --rl-inference-logprobs-is-correction --grpo-iterations 1",
+    ),
+    "latent attention, and sampling sets": (
+        CONFIGS["DeepSeek-V3"](),
+        f"{TWO} --rl-default-top-k 20 --rl-keep-sampling-mask --grpo-iterations 1",
+    ),
+    "Mamba": (HYBRID, f"{TWO} --rl-algorithm scalerl --grpo-iterations 1"),
+    "LoRA and a critic": (QWEN, "--rl-lora-rank 8 --rl-lora-dropout 0.1 --rl-algorithm ppo --ppo-freeze-steps 5"),
+    "vLLM": (
+        QWEN,
+        "--rl-generator vllm --rl-vllm-url http://policy.invalid --rl-reference-url http://reference.invalid",
+    ),
+    "an own algorithm and family": (
+        {"model_type": "phi3"},
+        f"--rl-model-family {EXAMPLES}/own_family/phi3.py:Phi3 "
+        f"--rl-algorithm {EXAMPLES}/own_algorithm/learned_baseline.py:LearnedBaseline",
+    ),
+}
+
+
+def passed(run):
+    assert run.statuses == [0], run.out + run.err
+    print(run.out + run.err)
+    return set(re.findall(r"^passed +(\S+)", run.out, re.MULTILINE))
+
+
+@pytest.mark.parametrize("kind", JOBS)
+def test_another_job_passes(out, tmp_path, kind):
+    config, flags = JOBS[kind]
+    assert passed(rehearse(out, *write_job(tmp_path, config), flags)) >= EVERY_CHECK
+
+
+def test_a_job_with_teachers_and_a_classifier_passes(out, tmp_path):
+    flags = write_job(tmp_path, rewards=[{"classifier": {"model": str(make_classifier(tmp_path / "classifier"))}}])
+    without_weights(tmp_path / "teacher", MOE)
+    (first,) = json.loads((tmp_path / "env.yaml").read_text())
+    second = {"agent_type": "DatasetAgent", "agent_args": {"dataset": "rows.jsonl"}, "weight": 0.1}
+    entries = [first | {"teacher": "teacher"}, second | {"teacher": "http://teacher.invalid"}]
+    (tmp_path / "env.yaml").write_text(json.dumps(entries))
+    assert passed(rehearse(out, *flags, "--rl-algorithm distill")) >= EVERY_CHECK
+
+
+def test_a_job_with_qwens_images_passes(out, tmp_path):
+    model, env = tiny_qwen_vl.make_model(tmp_path / "model", "qwen3_vl"), tiny_vlm.make_environment(tmp_path)
+    run = rehearse(out, "--hf-model", model, "--langrl-env-config", env, JOB, "--grpo-iterations 1")
+    assert passed(run) >= EVERY_CHECK - {"evaluation"}
+
+
+def test_a_job_that_replays_passes(out, model, recorded):
+    run = rehearse(out, "--hf-model", model, "--rl-replay-rollouts", recorded, "--train-iters 1 --lr 1e-6")
+    assert passed(run) == EVERY_CHECK - {"evaluation"}
+
+
+@pytest.mark.parametrize(
+    ("flag", "checks"), [("--skip-train", {"evaluation"}), ("--rl-rollout-only", {"steps", "resume", "log-probs"})]
+)
+def test_a_job_that_does_not_train_passes(out, tmp_path, flag, checks):
+    assert passed(rehearse(out, *write_job(tmp_path), flag)) >= checks
+
+
+def test_a_job_from_a_megatron_checkpoint_passes(out, tmp_path, moe_model, env):
+    job = "--langrl-env-config", env, "--lr 1e-6 --grpo-prompts-per-step 4 --rl-max-new-tokens 8 --train-iters 2"
+    train(tmp_path / "first", "--hf-model", moe_model, *job)
+    start = "--use-checkpoint-args --pretrained-checkpoint", tmp_path / "first" / "checkpoints"
+    assert passed(rehearse(out, *start, *job, TWO)) >= EVERY_CHECK - {"export"}

@@ -37,7 +37,7 @@ CONFIGS = {
     "Gemma 3's text": lambda: {"model_type": "gemma3_text"},
     "Kimi-K2": lambda: config_of("DeepSeek-V3").to_dict() | {"model_type": "kimi_k2", "n_group": 1, "topk_group": 1},
     "Nemotron-H": lambda: HYBRID,
-    "SmolVLM": lambda: {"model_type": "idefics3", "text_config": {"model_type": "llama"}},
+    "SmolVLM": lambda: {"model_type": "idefics3", "text_config": {"model_type": "llama"}, "scale_factor": 1},
 }
 BY_LAYER = ("hybrid_layer_pattern", "window_attn_skip_freq", "linear_attention_freq", "moe_layer_freq")
 SIZE = re.compile(r"num_|_size$|kv_channels|_dim$|_rank$|topk$")
@@ -77,13 +77,13 @@ def test_every_family_is_shrunk_below():
 @pytest.mark.parametrize("name", CONFIGS)
 def test_a_shrunken_model_keeps_every_kind_of_layer_and_all_but_its_sizes(tmp_path, name):
     real = HuggingFaceModel(str(without_weights(tmp_path / "real", CONFIGS[name]())))
-    models.write_small(real.name, None, Shape(layers=4), 0, tmp_path / "small")
+    models.write_small(real, Shape(layers=4), 0, tmp_path / "small")
     small = HuggingFaceModel(str(tmp_path / "small"))
 
     assert type(small.family) is type(real.family) and small.flags["num_layers"] == 4
     assert kinds_of_layer(small.flags) == kinds_of_layer(real.flags)
     for key, value in real.flags.items():
-        if key not in BY_LAYER:
+        if key not in BY_LAYER and not (key == "rotary_base" and "Gemma" in name):  # there, that of the last layer
             assert bool(small.flags[key]) == bool(value) if SIZE.search(key) else small.flags[key] == value, key
     assert small.flags["vocab_size"] == 300
     assert small.files.tokenizer_contents() == real.files.tokenizer_contents()
@@ -121,21 +121,20 @@ def test_a_script_that_cannot_be_read_so_is_refused(tmp_path, text, message):
         pass
 
 
+def write_job(folder, config=QWEN, reward=None, **arguments):
+    """Returns the flags of a job on a large model, of which there are no weights."""
+    rows = [{"prompt": f"What is {a} + {a}?" + " Say." * a, "answer": str(2 * a)} for a in range(1, 21)]
+    write_lines(folder / "rows.jsonl", rows)
+    right = "[float(text.strip() == gold) for text, gold in zip(completions, answer)]"
+    (folder / "own.py").write_text(f"{TOOLS}\n\ndef right(completions, answer):\n    return {reward or right}\n")
+    arguments = {"env_id": "sums", "dataset": "rows.jsonl", "hold_out": 4, "rewards": ["own.py:right"]} | arguments
+    (folder / "env.yaml").write_text(json.dumps([{"agent_type": "DatasetAgent", "agent_args": arguments}]))
+    return "--hf-model", without_weights(folder / "model", config), "--langrl-env-config", folder / "env.yaml", JOB
+
+
 @pytest.fixture
 def job(tmp_path):
-    """Gives the flags of a job on an 8B model of which there are no weights."""
-
-    def flags(config=QWEN, reward=None, **arguments):
-        rows = [{"prompt": f"What is {a} + {a}?" + " Say." * a, "answer": str(2 * a)} for a in range(1, 21)]
-        write_lines(tmp_path / "rows.jsonl", rows)
-        right = "[float(text.strip() == gold) for text, gold in zip(completions, answer)]"
-        (tmp_path / "own.py").write_text(f"{TOOLS}\n\ndef right(completions, answer):\n    return {reward or right}\n")
-        arguments = {"env_id": "sums", "dataset": "rows.jsonl", "hold_out": 4, "rewards": ["own.py:right"]} | arguments
-        (tmp_path / "env.yaml").write_text(json.dumps([{"agent_type": "DatasetAgent", "agent_args": arguments}]))
-        model = without_weights(tmp_path / "model", config)
-        return "--hf-model", model, "--langrl-env-config", tmp_path / "env.yaml", JOB
-
-    return flags
+    return functools.partial(write_job, tmp_path)
 
 
 def _with_scratch_in(folder, then):
@@ -270,7 +269,7 @@ def _break_three_things():
 
     def forgetting(context, schedule):
         resume(context, schedule)
-        for state in context.optimizer.state.values():
+        for state in context.optimizer.chained_optimizers[0].optimizer.state.values():
             state["exp_avg"].zero_()
 
     resume, worker.resume_schedule = worker.resume_schedule, forgetting

@@ -138,7 +138,7 @@ def read_job(words: Sequence[str], gpus: int | None, folder: Path, exports: Mapp
     environments = [_describe(given, entry) for entry in datasets.EnvironmentFile(given, declared.kind).entries]
     names = [given[name] for name in model_arguments(given)] + [each.teacher for each in environments if each.teacher]
     names = [name for name in dict.fromkeys(names) if "://" not in name and not checkpoint_exists(name)]
-    outlines = models.outlines(names, given.rl_model_family, folder / "outlines")
+    outlines = models.outlines(names, given, folder / "outlines")
 
     absent = [name for name in _FOLDERS if not (given[name] and Path(given[name]).exists())]
     checked = command.without([*absent, "rl_push_to_hub", "wandb_project"])

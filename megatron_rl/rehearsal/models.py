@@ -9,6 +9,7 @@ import torch
 import transformers
 from safetensors.torch import save_file
 
+from megatron_rl.config.flags import Flags
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.models.export import write_files
@@ -17,6 +18,7 @@ from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.models.model_files import CONFIG, GENERATION_CONFIG, VOCABULARIES, ModelFiles
 from megatron_rl.models.quantised_files import CONFIG_KEY
 from megatron_rl.models.tokenizer import explained, from_pretrained
+from megatron_rl.models.vision import ImageSettings
 from megatron_rl.models.weight_files import SCORE_HEAD, SINGLE_FILE
 from megatron_rl.preflight.workload import randomise
 from megatron_rl.rehearsal.small_config import NEW_TOKENS, Shape, shrink
@@ -25,17 +27,21 @@ _MOST_PARAMETERS = 100_000_000
 _LOGIT_SPREAD, _UNLIKELY = 2.0, 30.0
 
 
-def outlines(names: Sequence[str], users_family: str | None, folder: Path) -> dict[str, str]:
+def read_config(name: str, flags: Flags) -> HuggingFaceModel:
+    """Its processor's files then have the job's settings for images."""
+    return HuggingFaceModel(name, flags.rl_model_family, ImageSettings.of(flags.values))
+
+
+def outlines(names: Sequence[str], flags: Flags, folder: Path) -> dict[str, str]:
     """For each model, what a dry run can open without a download. If all the weights are here, the model itself."""
     bases = [ModelFiles(name).base for name in names]
     if all(base.is_local and any(Path(base.name).glob("*.safetensors")) for base in bases):
         return {name: name for name in names}
-    return {name: str(_write_outline(name, users_family, folder / f"model-{n}")) for n, name in enumerate(names)}
+    return {name: str(_write_outline(read_config(name, flags), folder / f"model-{n}")) for n, name in enumerate(names)}
 
 
-def _write_outline(name: str, users_family: str | None, folder: Path) -> Path:
+def _write_outline(model: HuggingFaceModel, folder: Path) -> Path:
     """One number stands for each tensor that a dry run looks at."""
-    model = HuggingFaceModel(name, users_family)
     write_files(_companions(model) | {CONFIG: json.dumps(model.files.base.json(CONFIG)).encode()}, folder)
     names = model.vision.weight_names if model.vision else []
     names += [SCORE_HEAD] if _classifier_class(model.raw_config) else []
@@ -58,12 +64,11 @@ def small_config(model: HuggingFaceModel, shape: Shape) -> JsonObject:
     return shrink(model.config.to_dict(), shape) | dict(model.family.small_sizes)
 
 
-def write_small(name: str, users_family: str | None, shape: Shape, seed: int, folder: Path) -> None:
+def write_small(real: HuggingFaceModel, shape: Shape, seed: int, folder: Path) -> None:
     """A random model of its family, with its tokenizer, template and processor. The policy's seed is 0."""
-    real = HuggingFaceModel(name, users_family)
     config = small_config(real, shape)
     kind = transformers.AutoModelForImageTextToText if "vision_config" in config else transformers.AutoModelForCausalLM
-    model = _build(name, _classifier_class(config) or kind, config, seed)
+    model = _build(real.name, _classifier_class(config) or kind, config, seed)
     if model.get_output_embeddings() is not None:
         marks = (real.vision.placeholder, real.vision.video_placeholder) if real.vision else ()
         _shape_the_head(model, [mark for mark in marks if mark is not None])

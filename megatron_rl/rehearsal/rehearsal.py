@@ -132,7 +132,7 @@ class Rehearsal:
         def write() -> None:
             for seed, (name, source) in enumerate(sources.items()):
                 if source:
-                    models.write_small(source, flags.rl_model_family, self._small.shape, seed, folders[name])
+                    models.write_small(models.read_config(source, flags), self._small.shape, seed, folders[name])
             for name, folder in classifiers.items():
                 models.write_small_classifier(name, Path(folder))
 
