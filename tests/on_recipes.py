@@ -128,7 +128,11 @@ JOBS = {
         f"{TWO} --rl-default-top-k 20 --rl-keep-sampling-mask --grpo-iterations 1",
     ),
     "Mamba": (HYBRID, f"{TWO} --rl-algorithm scalerl --grpo-iterations 1"),
-    "LoRA and a critic": (QWEN, "--rl-lora-rank 8 --rl-lora-dropout 0.1 --rl-algorithm ppo --ppo-freeze-steps 5"),
+    "LoRA and a critic": (
+        QWEN,
+        "--rl-lora-rank 8 --rl-lora-dropout 0.1 --rl-algorithm ppo --ppo-freeze-steps 5 --grpo-group-size 1 "
+        "--rl-default-temperature 0.7 --rl-default-top-p 0.9 --rl-keep-sampling-mask",
+    ),
     "vLLM": (
         QWEN,
         "--rl-generator vllm --rl-vllm-url http://policy.invalid --rl-reference-url http://reference.invalid",
@@ -143,7 +147,6 @@ JOBS = {
 
 def passed(run):
     assert run.statuses == [0], run.out + run.err
-    print(run.out + run.err)
     return set(re.findall(r"^passed +(\S+)", run.out, re.MULTILINE))
 
 
@@ -175,10 +178,11 @@ def test_a_job_that_replays_passes(out, model, recorded):
 
 
 @pytest.mark.parametrize(
-    ("flag", "checks"), [("--skip-train", {"evaluation"}), ("--rl-rollout-only", {"steps", "resume", "log-probs"})]
+    ("flags", "checks"),
+    [("--skip-train", {"evaluation"}), ("--rl-rollout-only --train-iters 9", {"steps", "resume", "log-probs"})],
 )
-def test_a_job_that_does_not_train_passes(out, tmp_path, flag, checks):
-    assert passed(rehearse(out, *write_job(tmp_path), flag)) >= checks
+def test_a_job_that_does_not_train_passes(out, tmp_path, flags, checks):
+    assert passed(rehearse(out, *write_job(tmp_path)[:-1], flags)) >= checks
 
 
 def test_a_job_from_a_megatron_checkpoint_passes(out, tmp_path, moe_model, env):

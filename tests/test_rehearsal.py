@@ -17,6 +17,7 @@ from megatron_rl.preflight import reference
 from megatron_rl.rehearsal import models
 from megatron_rl.rehearsal.recipes import calls_of
 from megatron_rl.rehearsal.small_config import Shape
+from megatron_rl.rehearsal.small_job import SmallJob
 from tests import scripted
 from tests.launcher import command, write_lines
 from tests.published import PUBLISHED, config_of
@@ -200,19 +201,15 @@ def test_a_planted_mistake_is_named_in_one_line(out, job, mistake):
     assert not left_behind(out)
 
 
-def _shrink_and_print():
-    """In place of all that follows the shrinking."""
-    from megatron_rl.rehearsal.rehearsal import Rehearsal
-    from megatron_rl.rehearsal.shrinking import shrink_job
+def _only_a_dry_run():
+    """In place of the shrunken job's runs."""
 
-    def run(self):
-        self._small = shrink_job(self._job)
-        command, _ = self._make_stand_ins()
-        self._list_differences()
-        self._launch("dry", command, 1, f"--rl-dry-run {self._small.ranks}")
-        print(json.dumps([self._job.ranks, self._small.ranks, command.words()]))
+    def rehearse(self):
+        self.write_inputs()
+        self._run("dry", self.command, 1, f"--rl-dry-run {self._small.ranks}")
+        print(json.dumps([self._job.ranks, self._small.ranks, self.command.words()]))
 
-    Rehearsal.run = run
+    SmallJob.rehearse = rehearse
 
 
 @pytest.mark.parametrize(
@@ -238,7 +235,7 @@ def _shrink_and_print():
     ],
 )
 def test_a_layout_keeps_every_kind_of_parallelism_and_what_is_left_out_is_listed(out, job, flags, ranks, kept, untried):
-    run = rehearse(out, *job(MOE), flags, before=_shrink_and_print)
+    run = rehearse(out, *job(MOE), flags, before=_only_a_dry_run)
     assert run.statuses == [0], run.out + run.err
     *sizes, words = json.loads(re.search(r"^\[.*", run.out, re.MULTILINE)[0])
     assert sizes == ranks and set(kept.split()) <= set(words)
@@ -273,9 +270,7 @@ def _break_three_things():
             state["exp_avg"].zero_()
 
     resume, worker.resume_schedule = worker.resume_schedule, forgetting
-    import megatron_rl.rehearsal.rehearsal  # noqa: F401  (it keeps the sound function)
-
-    settings.logprob_temperature = lambda flags: 1.01
+    settings.logprob_temperature = lambda flags: 1.01  # the rehearsal has imported the sound one
 
 
 def test_wrong_numbers_fail_their_checks(out, job):
@@ -302,11 +297,14 @@ def _hearing_ctrl_c():
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
-@pytest.mark.parametrize(("signals", "seconds", "status"), [(True, 100, 130)])
-def test_nothing_outlives_an_interrupt(out, job, tmp_path, signals, seconds, status):
+@pytest.mark.parametrize("signals", [True, False], ids=["Ctrl-C", "the time limit"])
+def test_nothing_outlives_a_rehearsal_that_hangs(out, job, tmp_path, signals):
     flags = job()
     (tmp_path / "hangs.py").write_text(HANGS.replace("SIGNALS", str(signals)))
     (tmp_path / "env.yaml").write_text((tmp_path / "env.yaml").read_text().replace("DatasetAgent", "hangs.py:Hangs"))
-    run = rehearse(out, *flags, f"--gold-answers 0 --run-seconds {seconds}", before=_hearing_ctrl_c)
-    assert run.statuses == [status], run.out + run.err
-    assert not left_behind(out)
+    run = rehearse(out, *flags, f"--gold-answers 0 --run-seconds {100 if signals else 3}", before=_hearing_ctrl_c)
+    if signals:
+        assert run.statuses == [130] and not left_behind(out), run.out + run.err
+    else:
+        assert run.statuses == [1] and "took more than the 3 s of --run-seconds" in run.err, run.out + run.err
+        assert all(isinstance(each, Path) for each in left_behind(out))  # only its logs

@@ -14,7 +14,7 @@ from pathlib import Path
 from megatron_rl.cli import train
 from megatron_rl.cli.preflight import check_packages
 from megatron_rl.errors import UserError
-from megatron_rl.preflight.launching import RUN_SECONDS, interrupt_on_signals
+from megatron_rl.preflight.launching import RUN_SECONDS, RunFailed, interrupt_on_signals
 from megatron_rl.rehearsal.recipes import Call, calls_of
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive
 from megatron_rl.runtime.console import one_line
@@ -83,23 +83,26 @@ def _rehearse(calls: list[Call], args: argparse.Namespace, folder: Path, started
     check_packages()
     forks.warm_up()
 
-    from megatron_rl.preflight.runs import RunFailed
+    from megatron_rl.rehearsal import real_job, shrinking
     from megatron_rl.rehearsal.job import read_job
-    from megatron_rl.rehearsal.rehearsal import Options, Rehearsal
     from megatron_rl.rehearsal.report import Report
+    from megatron_rl.rehearsal.small_job import SmallJob
 
     processes, exports = forks.Forks(args.run_seconds, train.main), dict[Path, str]()
-    options = Options(args.gpus, args.gold_answers, args.answer_form or ())
     for number, call in enumerate(jobs, 1):
         own, report = folder / f"job-{number}" if len(jobs) > 1 else folder, Report(started)
         if len(jobs) > 1:
             report.begin(f"job {number} of {len(jobs)}")
         forks.enter(call.folder, call.variables)
         try:
-            job = processes.call(
-                own / "output" / "job", functools.partial(read_job, call.words[1:], args.gpus, own, exports)
-            )
-            Rehearsal(job, options, own, processes, report).run()
+            read = functools.partial(read_job, call.words[1:], args.gpus, own, exports)
+            job = processes.call(own / "output" / "job", read)
+            lacking = real_job.dry_run(job, own, processes, report)
+            real_job.try_the_environments(job, args.gold_answers, args.answer_form or (), own, processes, report)
+            small = shrinking.shrink_job(job, lacking)
+            report.changed += shrinking.what_differs(job, small)
+            report.untried += shrinking.what_is_not_tried(job, small)
+            SmallJob(job, small, own, processes, report).rehearse()
         except RunFailed as failure:
             report.fail("run", str(failure))
         report.untried += [f"the script's megatron-rl {' '.join(each.words)}" for each in calls if each not in jobs]
@@ -129,4 +132,7 @@ def _scratch(kept: Path | None) -> Iterator[Path]:
         raise
     finally:
         for path in [*folder.glob("**/checkpoints"), *folder.glob("**/*.safetensors")] if stays else [folder]:
-            shutil.rmtree(path, ignore_errors=True) if path.is_dir() else path.unlink(missing_ok=True)
+            if path.is_dir():
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                path.unlink(missing_ok=True)

@@ -64,12 +64,13 @@ class Forks:
     def __init__(self, seconds: float, train: Callable[[], None]) -> None:
         """`seconds` is the limit on each call and run. `train` is the command, which reads `sys.argv`."""
         self._seconds, self._train = seconds, train
+        self._inherited = _own_children()
+        """Those that a shell had started before it became this process."""
         if sys.platform == "linux":  # what a killed rank had started then becomes this process's to end
             ctypes.CDLL(None).prctl(_SET_CHILD_SUBREAPER, 1, 0, 0, 0)
 
     def call[T](self, logs: Path, function: Callable[[], T]) -> T:
         """Gives the function's result, or raises its `UserError`."""
-        logs.mkdir(parents=True)
         answer = logs / "answer.pickle"
         status = self._run(functools.partial(_answer, function, answer), 1, logs, lambda line: None)
         if status:
@@ -80,13 +81,18 @@ class Forks:
             raise result
         return result
 
-    def launch(
-        self, ranks: int, before: Callable[[], None], show: Callable[[str], None], words: list[str], logs: Path
+    def train(
+        self,
+        words: list[str],
+        ranks: int,
+        logs: Path,
+        before: Callable[[], None] = lambda: None,
+        show: Callable[[str], None] = lambda line: None,
     ) -> int:
-        """With its first three arguments, a `Launcher`. Each rank calls `before`, and `show` gets the first's lines."""
+        """Each rank calls `before`, and leaves its output as `RANK.txt` in `logs`. `show` gets the first's lines."""
 
         def train() -> None:
-            sys.argv = ["megatron-rl", *words[1:]]
+            sys.argv = ["megatron-rl", *words]
             before()
             self._train()
 
@@ -96,6 +102,7 @@ class Forks:
         """The status is that of the first to fail."""
         fork, children = multiprocessing.get_context("fork"), list[BaseProcess]()
         status, deadline = 0, time.monotonic() + self._seconds
+        logs.mkdir(parents=True)
         with (logs / "0.txt").open("a+", errors="replace") as first:
             try:
                 for rank, env in enumerate(environments(ranks)):
@@ -115,7 +122,7 @@ class Forks:
                     for line in lines:
                         show(line)
             finally:
-                _end(children)
+                _end(children, self._inherited)
         if None in statuses and not status:
             killed(logs / "0.txt", f"it took more than the {self._seconds:g} s of --run-seconds")
             return 1
@@ -146,7 +153,7 @@ def _answer(function: Callable[[], object], path: Path) -> None:
     os._exit(0)  # a user's code may have left a thread running
 
 
-def _end(children: list[BaseProcess]) -> None:
+def _end(children: list[BaseProcess], spared: set[int]) -> None:
     """Kills them, and whatever they have started."""
     for child in children:
         if child.pid is not None:
@@ -154,16 +161,16 @@ def _end(children: list[BaseProcess]) -> None:
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(child.pid, signal.SIGKILL)
             child.join()
-    while orphans := _own_children():
+    while orphans := _own_children() - spared:
         for orphan in orphans:
             os.kill(orphan, signal.SIGKILL)
             os.waitpid(orphan, 0)
 
 
-def _own_children() -> list[int]:
-    found = []
+def _own_children() -> set[int]:
+    found = set()
     for path in Path("/proc").glob("[0-9]*/stat"):
         with contextlib.suppress(OSError, IndexError):
             if int(path.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.append(int(path.parent.name))
+                found.add(int(path.parent.name))
     return found

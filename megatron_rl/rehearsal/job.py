@@ -85,6 +85,7 @@ class Environment:
     env_id: str
     weight: float
     is_one_turn: bool
+    can_be_scored: bool
     max_k: int
     teacher: str | None
     """A model, or the first of its servers."""
@@ -102,12 +103,25 @@ class Job:
     from_the_start: frozenset[str]
     """The arguments that the model's config or the checkpoint has filled."""
     ranks: int
+    has_its_size: bool
+    """Whether the user has given the ranks."""
     environments: list[Environment]
     models: dict[str, str]
     """Each Hugging Face model of the policy's kind, and what the dry run reads in its place."""
     continues: str | None
     """The checkpoint from which the real job would go on."""
     learns_from: str
+
+    @property
+    def samples(self) -> bool:
+        """Whether it generates what it trains on."""
+        return self.learns_from != "demonstrations" and not self.flags.rl_replay_rollouts
+
+    @property
+    def has_a_lag(self) -> bool:
+        flags = self.flags
+        is_default = flags.rl_generation_lag is None and (flags.rl_partial_rollouts or flags.rl_max_inflight_requests)
+        return self.samples and bool(flags.rl_generation_lag or is_default)
 
     @property
     def replicas(self) -> int:
@@ -147,13 +161,18 @@ def read_job(words: Sequence[str], gpus: int | None, folder: Path, exports: Mapp
         checked = checked.with_values(rl_output_dir=folder / "dry-run")
     if given.given.keys() & {"attention_backend", "fp8_param_gather"} and not given.given.keys() & {"bf16", "fp16"}:
         checked = checked.with_values(bf16=True)  # a GPU's default, without which those are refused
-    flags, start, filled = resolve(checked)
+    try:
+        flags, start, filled = resolve(checked)
+    except UserError as error:
+        raise UserError(models.with_real_names(str(error), outlines)) from error
     flags = resolve_generator_ranks(flags)
     ranks = gpus or fewest_ranks(flags) + max(0, flags.rl_generator_ranks or 0)
     continues = start.resumes and f"step {start.iteration} in {start.resumes}"
     flags = flags.with_values(**{name: given[name] for name in (*model_arguments(given), *_FOLDERS)})
     flags = dataclasses.replace(flags, given=given.given)
-    return Job(command, checked, flags, filled, ranks, environments, outlines, continues, declared.kind.learns_from)
+    return Job(
+        command, checked, flags, filled, ranks, bool(gpus), environments, outlines, continues, declared.kind.learns_from
+    )
 
 
 def resolve(command: Command) -> tuple[Flags, Start, frozenset[str]]:
@@ -179,6 +198,7 @@ def _describe(flags: Flags, entry: Entry) -> Environment:
         agent.env_id,
         entry.weight,
         agent.is_one_turn,
+        agent.can_be_scored(),
         agent.max_k,
         named and (named.model or named.urls[0]),
         [classifier.model for classifier in agent.rubric.classifiers],

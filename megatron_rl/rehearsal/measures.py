@@ -1,6 +1,5 @@
 """What a rehearsal's runs wrote, held against transformers and against one another."""
 
-import importlib.util
 import math
 from collections.abc import Iterator
 from pathlib import Path
@@ -21,10 +20,6 @@ from megatron_rl.rehearsal import recorded
 TOLERANCE = TOLERANCES["fp32"]
 _ROUNDING = 1e-5
 """A tensor whose gradient is less than this share of the whole has only rounding errors, as a key's bias may."""
-
-
-def has_peft() -> bool:
-    return importlib.util.find_spec("peft") is not None
 
 
 def lines_of(run: Run) -> list[JsonObject]:
@@ -54,12 +49,12 @@ def sampler(run: Run, start: Path, temperature: float) -> Iterator[Measure]:
     """The first rollout batch comes from the starting weights."""
     rollouts = rollouts_after(run, 0)
     gaps = reference.logprob_gaps(recorded.load_for(start, rollouts), rollouts, temperature)
-    yield from _gaps(gaps, f"between the sampler and transformers, over {len(gaps)} tokens")
+    yield from _gaps(gaps, "between the sampler and transformers")
 
 
 def _gaps(gaps: torch.Tensor, between: str) -> Iterator[Measure]:
     yield Measure(f"mean log-prob gap {between}", float(gaps.mean()), at_most=TOLERANCE.logprob_mean)
-    yield Measure("max gap", float(gaps.max()), at_most=TOLERANCE.logprob_max)
+    yield Measure(f"max log-prob gap {between}", float(gaps.max()), at_most=TOLERANCE.logprob_max)
 
 
 def export(run: Run, start: Path, done: int, temperature: float) -> Iterator[Measure]:
@@ -74,16 +69,17 @@ def export(run: Run, start: Path, done: int, temperature: float) -> Iterator[Mea
             by_version.setdefault(versions.pop(), []).append(rollout)
     version = max((version for version in by_version if run.export(version).exists()), default=None)
     folder = run.export(done if version is None else version)
-    rollouts = recorded.shortened(rollouts) if version is None else by_version[version]
+    rollouts = recorded.shortened(rollouts, keeps_sets=False) if version is None else by_version[version]
     exported, first = _load(folder, start, rollouts), recorded.load_for(start, rollouts)
-    transformers.AutoTokenizer.from_pretrained(folder)
+    if (start / "tokenizer.json").exists():
+        transformers.AutoTokenizer.from_pretrained(folder)
     with torch.no_grad():
         now, then = (
             torch.cat([reference.logprobs(each, r, temperature) for r in rollouts]) for each in (exported, first)
         )
     if version is not None:
         gaps = reference.logprob_gaps(exported, rollouts, temperature)
-        yield from _gaps(gaps, f"between the sampler and the export of step {version}, in transformers")
+        yield from _gaps(gaps, f"between the sampler and the export of step {version}")
     if any(line.get("grad_norm") for line in lines_of(run) if line["iteration"] <= (version or done)):
         change = float((now - then).abs().mean())  # or stale weights could have passed
         yield Measure(
@@ -93,14 +89,9 @@ def export(run: Run, start: Path, done: int, temperature: float) -> Iterator[Mea
         raise Skipped("transformers loads it, but no step before it had a gradient")
 
 
-def trainer(descent: Run) -> Iterator[Measure]:
-    """Its rollouts came with transformers' log-probs."""
-    yield from mismatch(descent, "between the trainer and transformers", TOLERANCE)
-
-
-def sampler_against_trainer(descent: Run) -> Iterator[Measure]:
-    """Its rollouts came with the sampler's log-probs."""
-    yield from mismatch(descent, "between the trainer and the sampler", TOLERANCE)
+def trainer(step: Run, other: str) -> Iterator[Measure]:
+    """That run's rollouts came with the other's log-probs."""
+    yield from mismatch(step, f"between the trainer and {other}", TOLERANCE)
 
 
 def gradient(descent: Run, start: Path, replayed: Path, is_grpo: bool, temperature: float) -> Iterator[Measure]:
@@ -129,7 +120,7 @@ def gradient(descent: Run, start: Path, replayed: Path, is_grpo: bool, temperatu
     expected = {
         name: each for name, each in expected.items() if name in actual and name not in frozen and each.norm() > least
     }
-    yield from reference.compare(actual, expected, "transformers", TOLERANCE)
+    yield from reference.compare(actual, expected, "transformers", TOLERANCE, at_least=-math.inf)
 
 
 def gradient_norms(descent: Run, alone: Run) -> Iterator[Measure]:

@@ -2,7 +2,7 @@
 
 import copy
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
@@ -38,6 +38,12 @@ def outlines(names: Sequence[str], flags: Flags, folder: Path) -> dict[str, str]
     if all(base.is_local and any(Path(base.name).glob("*.safetensors")) for base in bases):
         return {name: name for name in names}
     return {name: str(_write_outline(read_config(name, flags), folder / f"model-{n}")) for n, name in enumerate(names)}
+
+
+def with_real_names(text: str, outlines: Mapping[str, str]) -> str:
+    for name, outline in reversed([*outlines.items()]):  # model-10 before model-1
+        text = text.replace(outline, name)
+    return text
 
 
 def _write_outline(model: HuggingFaceModel, folder: Path) -> Path:

@@ -41,7 +41,7 @@ def read(path: Path, groups: int | None = None, group_size: int | None = None) -
     return [*itertools.chain.from_iterable(by_group.values())]
 
 
-def shortened(rollouts: Iterable[JsonObject]) -> list[JsonObject]:
+def shortened(rollouts: Iterable[JsonObject], keeps_sets: bool) -> list[JsonObject]:
     """Only the first tokens of each carry a loss. Rewards are drawn at random, so no advantage is 0."""
     rng, result = random.Random(0), []
     for rollout in rollouts:
@@ -49,7 +49,7 @@ def shortened(rollouts: Iterable[JsonObject]) -> list[JsonObject]:
         mask = [int(bit and count <= _LOSS_TOKENS) for bit, count in zip(mask, itertools.accumulate(mask), strict=True)]
         reward = rng.random()
         scores = {"reward": reward, "correct": reward > 0.5, "rewards": {"random": reward}, "turn_rewards": []}
-        result.append(rollout | scores | {"loss_mask": mask, "logprobs": None})
+        result.append(rollout | scores | {"loss_mask": mask} | ({} if keeps_sets else {"sampling_mask": None}))
     return result
 
 

@@ -1,8 +1,9 @@
 """What a rehearsal prints: a line as each part begins, and at the end a table."""
 
+import re
 import textwrap
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -11,6 +12,8 @@ from megatron_rl.runtime.command import warn
 from megatron_rl.runtime.console import one_line
 
 _WIDTH = 120
+_UNBROKEN = re.compile(r"--\S+ [\d.e-]+( → \S+)?|\S+ \(at [^)]*\)")
+"""A flag with its values, and a figure with its limits."""
 
 
 @dataclass
@@ -26,15 +29,16 @@ class Report:
     rows: list[Row] = field(default_factory=list)
     changed: list[str] = field(default_factory=list)
     untried: list[str] = field(default_factory=list)
-    reword: Callable[[str], str] = str
-    """Gives models their own names, in place of their stand-ins' folders."""
     _warnings: set[str] = field(default_factory=set)
 
     def begin(self, what: str) -> None:
         print(f"{time.monotonic() - self.started:4.0f} s  {one_line(what)}", flush=True)
 
+    def note(self, progress: str) -> None:
+        print(f"{'':8}{progress}", flush=True)
+
     def warn(self, line: str) -> None:
-        if (line := self.reword(line)) not in self._warnings:
+        if line not in self._warnings:
             self._warnings.add(line)
             warn(line)
 
@@ -67,13 +71,19 @@ class Report:
         _show(f"{'not tried':21}", self.untried)
         outcomes: list[str] = [row.outcome for row in self.rows]
         passed, failed, skipped = map(outcomes.count, ("passed", "FAILED", "skipped"))
-        warnings = f", with {len(self._warnings)} warning{'s' * (len(self._warnings) > 1)}" if self._warnings else ""
+        warnings = f", with {count(len(self._warnings), 'warning')}" if self._warnings else ""
         seconds = time.monotonic() - self.started
         print(f"{passed} passed, {failed} failed, {skipped} skipped{warnings}, in {seconds:.0f} s", flush=True)
 
 
+def count(number: int, thing: str) -> str:
+    return f"{number} {thing}{'s' * (number != 1)}"
+
+
 def _show(heading: str, lines: list[str]) -> None:
+    wrapper = textwrap.TextWrapper(_WIDTH, heading, " " * (len(heading) + 2), break_on_hyphens=False)
+    wrapper.break_long_words = False
     for line in lines:
-        indents = {"initial_indent": heading, "subsequent_indent": " " * (len(heading) + 2)}
-        print(textwrap.fill(one_line(line), _WIDTH, break_on_hyphens=False, break_long_words=False, **indents))  # type: ignore[arg-type]
-        heading = " " * len(heading)
+        joined = _UNBROKEN.sub(lambda found: found[0].replace(" ", "\0"), one_line(line))
+        print(wrapper.fill(joined).replace("\0", " "))
+        wrapper.initial_indent = " " * len(heading)

@@ -1,15 +1,19 @@
 """From the real job's command to the rehearsal's, with a record of each flag that is changed or left out."""
 
+import importlib.util
 import math
 import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from megatron_rl.config import layout, sizes
-from megatron_rl.config.algorithm import own_arguments
+from megatron_rl.config.algorithm import BUILT_IN_FLAGS, own_arguments
 from megatron_rl.config.flags import Flags
+from megatron_rl.config.settings import logprob_temperature
 from megatron_rl.rehearsal import small_config
 from megatron_rl.rehearsal.job import Command, Job, fewest_ranks, ranks_of_a_replica
+from megatron_rl.rehearsal.report import count
 from megatron_rl.rehearsal.small_config import NEW_TOKENS, Shape, chosen_layers
 
 ROLLOUT_BATCHES = 3
@@ -53,6 +57,13 @@ _CEILINGS = {
     "rl_overlong_buffer": NEW_TOKENS // 4,
     "grpo_group_size": _LARGEST_GROUP,
 }
+# A run that replays rollouts under a loss of the rehearsal's choosing keeps all other flags.
+_NOT_FOR_A_REPLAY = re.compile(
+    r"^(rl_)?inference_(?!max_seq_length)|^refit|^kv_cache|chunked_prefill|^grpo_|^langrl_|eval|^global_batch"
+    r"|^rl_(?!lora|image|model_family|prefix_sharing|.*sequence_packing)|^moe_(aux|z)_loss|^moe_router_bias_update"
+    r"|^lr|weight_decay|^optimizer$|^adam|^sgd|^muon|^lion|^clip_grad|^save_interval|^train_iters|^async_save"
+)
+_FOR_SEVERAL_RANKS = re.compile(r"parallel|pipeline|^overlap_|distributed_optimizer|^distribute_saved|per_vp_stage")
 
 
 @dataclass(frozen=True)
@@ -89,6 +100,9 @@ def shrink_job(job: Job, lacking: Collection[str] = ()) -> Small:
     if flags.moe_enable_routing_replay and flags.rl_replay_rollouts:
         left_out["the recorded routes, which are the real model's"] = command.arguments["moe_enable_routing_replay"]
         command = command.without(["moe_enable_routing_replay"])
+    if flags.rl_lora_rank and flags.rl_lora_export == "adapter" and importlib.util.find_spec("peft") is None:
+        left_out["an export of the adapters alone, which only peft loads"] = ["--rl-lora-export=adapter"]
+        command = command.with_values(rl_lora_export="merged")
     if flags.fp8_param_gather or flags.optimizer_cpu_offload:  # they imply it
         command = command.with_values(use_distributed_optimizer=True)
 
@@ -220,17 +234,69 @@ def _generation(job: Job) -> dict[str, object]:
     if not flags.generates:
         return values
     turns = 1 if all(each.is_one_turn for each in job.environments) else 2
-    if not flags.rl_replay_rollouts or "rl_overlong_buffer" in flags.given or not flags.rl_max_new_tokens:
-        values["rl_max_new_tokens"] = min(flags.rl_max_new_tokens or math.inf, turns * NEW_TOKENS)
+    values["rl_max_new_tokens"] = min(flags.rl_max_new_tokens or math.inf, turns * NEW_TOKENS)
     if not flags.rl_eval_samples and any(each.max_k > 2 for each in job.environments):
         values["rl_eval_samples"] = 2
-    if flags.rl_max_inflight_requests or (flags.rl_partial_rollouts and flags.rl_generation_lag is None):
+    if job.has_a_lag and flags.rl_generation_lag is None:
         values["rl_generation_lag"] = 1
     # What fails on a random model's text, or filters it out, need not do so on the real one's.
     return values | {"rl_reward_workers": 1, "rl_max_failed_share": 1, "rl_max_empty_batches": 0}
 
 
-def changes(real: Command, small: Small) -> list[str]:
+def for_a_replay(command: Command, job: Job, small: Small, algorithm: str, rollouts: Path) -> Command:
+    """The same model and training layout, for the plain loss of "grpo" or "sft" on one file of rollouts."""
+    flags, of_algorithms = job.flags, {flag.argument for flag in BUILT_IN_FLAGS} | own_arguments(job.flags)
+    command = command.without([*filter(_NOT_FOR_A_REPLAY.search, command.arguments), *of_algorithms])
+    if algorithm == "grpo":
+        sampling = {"rl_default_temperature": logprob_temperature(flags)}
+        command = command.with_values(grpo_kl_beta=0.0, rl_keep_sampling_mask=flags.rl_keep_sampling_mask, **sampling)
+    return command.with_values(
+        rl_algorithm=algorithm,
+        rl_replay_rollouts=rollouts,
+        inference_max_seq_length=flags.inference_max_seq_length,
+        grpo_prompts_per_step=small.prompts,  # all of the file's are used, however many
+        grpo_group_size=small.group_size,
+        grpo_iterations=1,
+        lr_decay_style="constant",
+        weight_decay=0.0,
+    )
+
+
+def on_one_rank(command: Command, small: Small) -> Command:
+    command = command.without(filter(_FOR_SEVERAL_RANKS.search, command.arguments))
+    return command.with_values(hybrid_layer_pattern=small.layer_pattern)
+
+
+def what_differs(job: Job, small: Small) -> list[str]:
+    models = f"every model is random and in float32, with {small.shape.layers} narrow layers for the policy's"
+    is_scored = job.samples and any(each.can_be_scored for each in job.environments)
+    lines = {
+        f"{models} {job.flags.num_layers}": True,
+        f"{count(small.ranks, 'rank')} for {job.ranks}": small.ranks != job.ranks,
+        ", ".join(_changed_flags(job.command, small)): True,
+        f"one token in {NEW_TOKENS} ends a response": job.flags.generates and job.flags.hf_model,
+        "a coin's toss is added to each reward and says what is correct, so that groups vary": is_scored,
+        "a few of the recorded rollouts are replayed, cut short and with random rewards": job.flags.rl_replay_rollouts,
+        "the environments have equal weights": len({each.weight for each in job.environments if each.weight}) > 1,
+    }
+    return [line for line, holds in lines.items() if holds]
+
+
+def what_is_not_tried(job: Job, small: Small) -> list[str]:
+    environments = job.environments
+    lines = {
+        **{f"{what}: {' '.join(words)}": True for what, words in small.left_out.items()},
+        f"continuing from {job.continues}": job.continues,
+        "data parallelism": small.replicas == 1 < job.replicas,
+        "judges in training: each was asked one question": any(each.has_judge for each in environments),
+        "the classifiers' own weights, devices and servers": any(each.classifiers for each in environments),
+        "the servers of the environments' teachers": any("://" in (each.teacher or "") for each in environments),
+        "the real weights, and what a GPU adds by default: bf16, its kernels, CUDA graphs, NCCL, its memory": True,
+    }
+    return [line for line, holds in lines.items() if holds]
+
+
+def _changed_flags(real: Command, small: Small) -> list[str]:
     """Each flag that has another value in the rehearsal, apart from those in `left_out`."""
     shown, gone = list[str](), {word for words in small.left_out.values() for word in words}
     for name in dict.fromkeys([*real.arguments, *small.command.arguments]):

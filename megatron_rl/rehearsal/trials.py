@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import json
+import re
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -32,6 +33,7 @@ _MORE_FORMS = (
     "<think>\nSo.\n</think>\n<answer>ANSWER</answer>",
     "<think>\nSo.\n</think>\n\n\\boxed{ANSWER}",
 )
+_NO_ANSWER = re.compile(r"""\A(\{["']|\[["'{]|assert )|\n\s*assert """)
 _EPISODES, _MOST_TOOLS, _MOST_TOKENS = 2, 3, 512
 _ARGUMENTS = {"string": "1", "integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
@@ -66,13 +68,15 @@ def _prompts(agent: Agent, trains: bool, count: int) -> list[Prompt]:
 
 
 def _try_rewards(agent: Agent, prompts: list[Prompt], scorer: Scorer, forms: Sequence[str]) -> Iterator[Trial]:
+    # Tests or a structure are nothing that a right response would repeat.
+    are_answers = 2 * sum(bool(_NO_ANSWER.search(str(prompt.gold))) for prompt in prompts) < len(prompts)
     for trial in try_gold_answers(agent, prompts, scorer, [*forms, *FORMS, *_MORE_FORMS]):
         if trial.problem:
             raise UserError(trial.problem)
-        if trial.refused_share > 0.5:
+        if trial.refused_share > 0.5 and are_answers:
             raise UserError(
                 f"{trial.doubt}, and {trial.refused_share:.0%} of all that were tried, in every usual form; correct "
-                "it, or show the form that it wants, as in --answer-form 'Result: ANSWER'"
+                "it, show the form that it wants with --answer-form 'Result: ANSWER', or pass --gold-answers 0"
             )
         yield trial
 
