@@ -4,6 +4,7 @@ The small recipes use their own models' files. The large ones get their publishe
 as many tokens as their own, and GSM8K's rows in their datasets' layouts.
 """
 
+import contextlib
 import json
 import re
 import resource
@@ -15,13 +16,19 @@ import time
 import datasets
 import pytest
 
+from megatron_rl.config.parsing import parse_flags
 from megatron_rl.models.export import write_files
 from megatron_rl.models.model_files import ModelFiles
+from megatron_rl.rehearsal.trials import try_episodes
+from megatron_rl.storage.lock import FolderLock
 from tests import tiny, tiny_qwen_vl, tiny_vlm
-from tests.launcher import read_lines, train
+from tests.characters import open_agent
+from tests.launcher import read_lines, train, write_lines
 from tests.published import config_of
 from tests.test_classifier import make_classifier
 from tests.test_examples import EXAMPLES, EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B
+from tests.test_judge import serve  # noqa: F401
+from tests.test_real_templates import family  # noqa: F401
 from tests.test_rehearsal import CONFIGS, HYBRID, JOB, MOE, QWEN, rehearse, without_weights, write_job
 
 LARGE = {
@@ -190,3 +197,44 @@ def test_a_job_from_a_megatron_checkpoint_passes(out, tmp_path, moe_model, env):
     train(tmp_path / "first", "--hf-model", moe_model, *job)
     start = "--use-checkpoint-args --pretrained-checkpoint", tmp_path / "first" / "checkpoints"
     assert passed(rehearse(out, *start, *job, TWO)) >= EVERY_CHECK - {"export"}
+
+
+def test_a_hybrid_that_flags_describe_passes(out, tmp_path, model):
+    layers = "--hybrid-layer-pattern M-M-|M*M-|M-ME|M*M- --num-experts 64 --hidden-size 4096 --num-attention-heads 32"
+    layers += " --position-embedding-type none --disable-bias-linear --normalization RMSNorm"
+    flags = *write_job(tmp_path)[2:], "--tokenizer-type HuggingFaceTokenizer --tokenizer-model", model
+    run = rehearse(out, *flags, layers, "--pipeline-model-parallel-size 4 --grpo-iterations 1")
+    assert passed(run) >= EVERY_CHECK - {"export"}
+
+
+def test_a_judge_is_asked_once_and_the_jobs_own_run_is_only_read(out, tmp_path, model, serve):  # noqa: F811
+    judge, real = serve("A"), tmp_path / "real"
+    flags = *write_job(tmp_path), "--hf-model", model, "--seq-length 200 --rl-max-new-tokens 4 --grpo-iterations 1"
+    flags += "--rl-durable-rollout-bank --tensorboard-dir", real / "curves"
+    train(real, *flags, "--exit-interval 1")
+    write_job(tmp_path, rewards=[{"function": "own.py:right", "judge": {"urls": [judge.url], "model": "judge"}}])
+
+    def files():
+        return {path: path.stat().st_mtime_ns for path in (real, *real.rglob("*")) if path.name != ".lock"}
+
+    with contextlib.ExitStack() as running:
+        running.callback(FolderLock(real).release)  # as while the job runs; its holder touches that file
+        locked = files()
+        run = rehearse(out, *flags, "--rl-output-dir", real)
+        assert files() == locked
+    assert passed(run) >= EVERY_CHECK and "continuing from step 1 in" in run.out
+    assert len(judge.requests) == 1
+
+
+def test_long_prompts_fit(out, tmp_path):
+    flags = write_job(tmp_path)
+    write_lines(tmp_path / "rows.jsonl", [{"prompt": f"{n}" + " Say." * 600, "answer": str(n)} for n in range(12)])
+    assert passed(rehearse(out, *flags, "--seq-length 4096 --grpo-iterations 1 --grpo-group-size 2")) >= EVERY_CHECK
+
+
+@pytest.mark.parametrize("name", ["gptoss", "glm4moe", "deepseekv3", "qwen3", "qwen3_5_think"])
+def test_a_scripted_episode_calls_a_tool_in_a_released_template(tmp_path, family, scorer, name):  # noqa: F811
+    write_job(tmp_path)
+    agent = open_agent(tmp_path, max_length=4096, tokenizer=family(name)[1], dataset="rows.jsonl", tools=["own.py:add"])
+    trial = try_episodes(parse_flags([]), agent, [agent.train_prompt(0, 0)], scorer)
+    assert trial.doubt is None and "made 2 model calls, and read 1 replies" in trial.summary

@@ -201,6 +201,16 @@ def test_a_planted_mistake_is_named_in_one_line(out, job, mistake):
     assert not left_behind(out)
 
 
+def _nothing_small():
+    SmallJob.rehearse = lambda self: None
+
+
+def test_a_template_whose_turns_end_in_no_stop_token_gets_a_warning(out, job):
+    flags = job(chat_template=TEMPLATE.replace("</s>", "<|python_tag|>"))
+    run = rehearse(out, *flags, "--gold-answers 0", before=_nothing_small)
+    assert run.statuses == [0] and "ends a turn with <|python_tag|>, which is no stop token" in run.err
+
+
 def _only_a_dry_run():
     """In place of the shrunken job's runs."""
 

@@ -187,6 +187,8 @@ def _with_architecture(command: Command, job: Job, shape: Shape) -> Command:
     groups = flags.num_query_groups if flags.group_query_attention else None
     values: dict[str, object] = {
         "seq_length": flags.seq_length,
+        "encoder_num_layers": None,
+        "no_rope_freq": _by_layer(flags.no_rope_freq, shape),
         "num_layers": shape.layers,
         "hidden_size": small_config.HIDDEN,
         "ffn_hidden_size": small_config.MLP,
@@ -195,16 +197,9 @@ def _with_architecture(command: Command, job: Job, shape: Shape) -> Command:
         "num_query_groups": groups and small_config.key_value_heads(flags.num_attention_heads, groups, shape),
     }
     if flags.num_experts:
-        frequency = flags.moe_layer_freq
-        if isinstance(frequency, list) and not flags.hybrid_layer_pattern:
-            frequency = [frequency[layer] for layer in chosen_layers(frequency, shape.layers)]
         values |= {
             "num_experts": small_config.EXPERTS,
-            "moe_layer_freq": None
-            if flags.hybrid_layer_pattern
-            else frequency
-            if isinstance(frequency, list)
-            else min(frequency, 2),
+            "moe_layer_freq": None if flags.hybrid_layer_pattern else _by_layer(flags.moe_layer_freq, shape),
             "moe_ffn_hidden_size": small_config.EXPERT_MLP,
             "moe_router_topk": min(flags.moe_router_topk, small_config.MOST_CHOSEN),
             "moe_router_num_groups": flags.moe_router_num_groups and 2,
@@ -214,6 +209,13 @@ def _with_architecture(command: Command, job: Job, shape: Shape) -> Command:
     if flags.hybrid_layer_pattern:
         values |= {"mamba_num_heads": 8, "mamba_head_dim": 8, "mamba_num_groups": 2, "mamba_state_dim": 8}
     return command.with_values(**stored | values)
+
+
+def _by_layer(frequency: list[int] | int | None, shape: Shape) -> list[int] | int | None:
+    """One of Megatron's flags that mark some layers, by a list or as every Nth."""
+    if isinstance(frequency, list):
+        return [frequency[layer] for layer in chosen_layers(frequency, shape.layers)]
+    return frequency and min(frequency, 2)
 
 
 def _schedule(job: Job, steps: int) -> dict[str, object]:

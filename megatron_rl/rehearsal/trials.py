@@ -34,6 +34,7 @@ _MORE_FORMS = (
     "<think>\nSo.\n</think>\n\n\\boxed{ANSWER}",
 )
 _NO_ANSWER = re.compile(r"""\A(\{["']|\[["'{]|assert )|\n\s*assert """)
+_SAID = "QXZ"
 _EPISODES, _MOST_TOOLS, _MOST_TOKENS = 2, 3, 512
 _ARGUMENTS = {"string": "1", "integer": 1, "number": 1, "boolean": True, "array": [], "object": {}}
 
@@ -55,8 +56,10 @@ def try_environments(job: Job, rows: int, forms: Sequence[str]) -> list[tuple[st
                 prompts = _prompts(agent, entry.weight > 0, max(rows, _EPISODES))
                 on_gold = _try_rewards(agent, prompts[:rows], scorer, forms) if rows else ()
                 trials += [("rewards", agent.env_id, trial) for trial in on_gold]
+                if doubt := _doubt_about_stopping(agent):
+                    trials.append(("template", agent.env_id, Trial("", doubt)))
                 if not agent.is_one_turn:
-                    trials.append(("episodes", agent.env_id, _try_episodes(flags, agent, prompts[:_EPISODES], scorer)))
+                    trials.append(("episodes", agent.env_id, try_episodes(flags, agent, prompts[:_EPISODES], scorer)))
     return trials
 
 
@@ -65,6 +68,23 @@ def _prompts(agent: Agent, trains: bool, count: int) -> list[Prompt]:
         return sample_prompts(agent, trains, count)
     except Exception as error:
         raise UserError(f"making its first {count} prompts: {describe(error)}") from error
+
+
+def _doubt_about_stopping(agent: Agent) -> str | None:
+    """The random model has stop tokens of its own, so its runs would not show this."""
+    prompting, tokenizer = agent.prompting, agent.prompting.tokenizer
+    if tokenizer is None or not prompting.is_chat or agent.stop:
+        return None
+    chat = [*prompting.messages("?"), {"role": "assistant", "content": _SAID}]
+    try:
+        text = render_chat(tokenizer, chat, prompting.template, prompting.variables | {"add_generation_prompt": False})
+    except UserError:  # a template may refuse a chat that ends with the assistant
+        return None
+    ending = text.partition(_SAID)[2]
+    mark = tokenizer.special_spellings(with_tags=False).search(ending)
+    if mark is None or not tokenizer.stop_tokens.isdisjoint(tokenizer.encode_piece(ending, special=True)):
+        return None
+    return f"the template ends a turn with {mark[0]}, which is no stop token, so responses may not end; add it to stop"
 
 
 def _try_rewards(agent: Agent, prompts: list[Prompt], scorer: Scorer, forms: Sequence[str]) -> Iterator[Trial]:
@@ -81,7 +101,7 @@ def _try_rewards(agent: Agent, prompts: list[Prompt], scorer: Scorer, forms: Seq
         yield trial
 
 
-def _try_episodes(flags: Flags, agent: Agent, prompts: list[Prompt], scorer: Scorer) -> Trial:
+def try_episodes(flags: Flags, agent: Agent, prompts: list[Prompt], scorer: Scorer) -> Trial:
     players = [_Player(flags, agent, prompt) for prompt in prompts]
     outcomes = asyncio.run(_play(players))
     if mistake := next((player.mistake for player in players if player.mistake), None):
