@@ -7,7 +7,7 @@ IN_CHECKOUT := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLIN
 GSM8K ?= $(wildcard ../shared/data/gsm8k_train_first2000.jsonl)
 CHECKS ?= defaults,gradients,sampler,learning,graphs,fp8,offload,training-graphs
 GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages graphs kernels sampler_kernel decoding_kernels \
-	delta_kernel gpu_architectures gpu_attention gpu_flags gpu_defaults inference_layers budget offload)
+	delta_kernel gpu_architectures gpu_attention gpu_flags gpu_defaults inference_layers budget offload plan_memory)
 OF_FAMILIES := $(patsubst %,tests/test_%.py,architectures delta_generation lora_layers qwen_images)
 WITH_TRANSFORMERS := $(patsubst %,tests/test_%.py,model_folders prompts as_trained families lora formats) tests/with_mistral_common.py
 

@@ -153,6 +153,7 @@ def kernels(interpreted=False):
     fused_spans()
     qk_norm_on_cpu.install()
     h100 = types.SimpleNamespace(has_gpu=lambda: True, capability=lambda: (9, 0), upload=lambda x: machine.upload(x))
+    h100.assumed = None
     backend.machine = kernel_choice.machine = sampler.machine = h100
     kernel_choice._HALF += (torch.float32,)
     if not interpreted:

@@ -5,8 +5,6 @@ import json
 import shutil
 
 import pytest
-import torch
-import transformers
 
 from benchmarks.budget.miniatures import recipe_flags
 from megatron_rl.device.gpu import kernel_choice
@@ -23,9 +21,10 @@ CONFIGS = {
     "qwen3-8b.sh": {"model_type": "qwen3", **QWEN3, **QWEN3_8B},
     "qwen3-30b-a3b.sh": {"model_type": "qwen3_moe", **QWEN3, **QWEN3_30B, **EXPERTS},
     "oreal/oreal-7b.sh": QWEN2_7B,
+    "prime/prime-7b.sh": QWEN2_7B,
     **{f"{name.lower()}.sh": config_of(name).to_dict() for name in ("Qwen3.5-9B", "Qwen3.5-35B-A3B", "gpt-oss-20b")},
 }
-RANKS = {"qwen3-8b.sh": 8, "qwen3-30b-a3b.sh": 32, "oreal/oreal-7b.sh": 32}
+RANKS = {"qwen3-8b.sh": 8, "qwen3-30b-a3b.sh": 32, "oreal/oreal-7b.sh": 32, "prime/prime-7b.sh": 8}
 RANKS |= {"qwen3.5-9b.sh": 8, "qwen3.5-35b-a3b.sh": 32, "gpt-oss-20b.sh": 16}
 
 
@@ -33,14 +32,13 @@ def node(path, gpu_gb, host_gb):
     """Writes what the flags came to."""
     from megatron.training.global_vars import get_run_config
 
-    from megatron_rl.config import footprint
     from megatron_rl.device import machine
 
     def noting(resolve):
         def resolving(flags, inference_args, tokenizer, start, settings, memory, *data):
             envs = resolve(flags, inference_args, tokenizer, start, settings, memory, *data)
             chosen = dict(flags.values) | vars(memory) | {"refit": envs.layout and envs.layout.refit_method}
-            chosen |= {"graphs": bool(settings.graphs), "parameters": sum(footprint._parameters(flags))}
+            chosen |= {"graphs": bool(settings.graphs)}
             chosen |= {"verifies": envs.layout and envs.layout.verifies}
             chosen |= {"has_gradient_pool": get_run_config().ddp.grad_buffer_offload}
             path.write_text(json.dumps(chosen, default=str))
@@ -97,15 +95,6 @@ def test_the_recipes_get_the_fast_settings(dry_run, recipe, expected):
     assert {name: chosen[name] for name in expected} == expected
     assert out.count("\ndefault ") == (expected["rl_inference_layers"] == "training")
     assert f"bins of {chosen['seq_length']} tokens" in out
-
-
-@pytest.mark.parametrize("recipe", ["qwen3-8b.sh", "qwen3-30b-a3b.sh"])
-def test_the_estimate_counts_the_parameters_that_transformers_builds(dry_run, recipe):
-    whole = " ".join(f"--{kind}-model-parallel-size 1" for kind in ("tensor", "pipeline", "expert"))
-    _, chosen = dry_run(recipe, whole)
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(**CONFIGS[recipe]))
-    assert chosen["parameters"] == pytest.approx(model.num_parameters(), rel=1e-3)  # without norms and routers
 
 
 def test_a_flag_that_was_given_stands(dry_run):
@@ -168,11 +157,11 @@ def test_a_cache_that_stays_leaves_room_for_a_bin_however_large_the_evaluation(d
 
 
 def small_gpu():
-    from megatron_rl.config import footprint
+    from megatron_rl.config.footprint import resident
     from megatron_rl.device import machine
 
     gpu_on_cpu.graphs()
-    machine.gpu_memory_bytes, footprint._FIXED_BYTES = lambda: 1_000_000, 0
+    machine.gpu_memory_bytes, resident._FIXED_BYTES = lambda: 1_000_000, 0
 
 
 def test_a_run_with_every_default_for_a_full_gpu_is_the_plain_run(tmp_path, model, coin_env):

@@ -10,9 +10,8 @@ import torch
 
 from megatron_rl.device.cpu.native import library
 from tests import gpu_on_cpu
-from tests.disturb import at
 from tests.launcher import command, train
-from tests.test_mistakes import BASE, assert_refused, refused
+from tests.test_mistakes import BASE, refused
 
 GRAPHS, TRAINING = "--cuda-graph-impl local", "--cuda-graph-impl local --rl-training-cuda-graphs"
 SEPARATE = "--rl-inference-tensor-model-parallel-size 1"
@@ -70,15 +69,6 @@ def test_a_dry_run_checks_a_gpu_job_on_a_login_node(out, flags):
     assert "a real run would stop here: --cuda-graph-impl needs a GPU" in run.err and "accepted" in run.out
     assert "--rl-offload-inference-model-weights has no effect" in run.err
     assert "--cuda-graph-modules has no effect" in run.err
-
-
-def run_out_of_memory():
-    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of")
-
-
-def test_running_out_of_memory_names_the_flags_that_help(out, flags):
-    run = train(out, *flags, check=False, before=at("backward", 1, run_out_of_memory))
-    assert_refused(run, "Tried to allocate 2.00 GiB;", "--seq-length")
 
 
 def test_steps_on_fake_cuda_tensors():

@@ -85,7 +85,8 @@ def _resolve_delta_nets(flags: Flags) -> Flags:
         raise UserError("--rl-training-cuda-graphs does not go with gated delta layers, whose calls vary; remove it")
     if machine.has_gpu():
         flags = flags.with_defaults(**{_BLOCK_SIZE: _DELTA_NET_BLOCK})
-        lack = "--deterministic-mode is on" if flags.deterministic_mode else delta_rule.fla_lack()
+        missing = None if machine.assumed else delta_rule.fla_lack()
+        lack = "--deterministic-mode is on" if flags.deterministic_mode else missing
         if lack and (flags.bf16 or flags.fp16) and not flags.skip_train:
             flags.warn(f"gated delta layers train in plain PyTorch, which is slow, as {lack}")
     return flags.with_values(gdn_kernel_backend="torch")  # with which Megatron's constructor asks for nothing

@@ -6,6 +6,7 @@ In this package `resolve_*` returns new flags with defaults derived, `*_of` buil
 
 import contextlib
 import dataclasses
+import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,41 +15,29 @@ from megatron.training.callbacks import CallbackContext
 from megatron.training.config import PretrainConfigContainer
 from torch.distributed import Store
 
-from megatron_rl.algorithms import Algorithm
 from megatron_rl.config import continuation, datasets, layout, megatron_args, models, replay, sizes, teachers, vllm
 from megatron_rl.config.algorithm import adopt_preset, build_algorithm
-from megatron_rl.config.architectures import resolve_architecture
 from megatron_rl.config.environments import check_held_out, evaluation_of, on_generator_ranks, resolve_environments
 from megatron_rl.config.file import CONFIG_FILE, write_config
-from megatron_rl.config.flags import Flags
+from megatron_rl.config.fit import advice, check_fit
 from megatron_rl.config.folders import Claim, resolve_output_dir
-from megatron_rl.config.footprint import Models
-from megatron_rl.config.generator_ranks import resolve_generator_ranks, split_launch
-from megatron_rl.config.graphs import fit_to_graphs, graphs_of
-from megatron_rl.config.hybrid import resolve_hybrid
+from megatron_rl.config.generator_ranks import split_launch
 from megatron_rl.config.identity import describe_run
-from megatron_rl.config.inference_layers import choose_inference_layers
-from megatron_rl.config.layers import resolve_kernels, resolve_layers
-from megatron_rl.config.lora import resolve_lora
-from megatron_rl.config.memory import fit_to_memory, resolve_memory
+from megatron_rl.config.job import resolve_job, resolve_model
 from megatron_rl.config.parsing import parse_flags
-from megatron_rl.config.recurrent_states import resolve_state_types
-from megatron_rl.config.saved_optimizer import fit_optimizer
 from megatron_rl.config.settings import checkpointing_of, settings_of
-from megatron_rl.config.start import Start, resolve_start
+from megatron_rl.config.start import resolve_start
 from megatron_rl.config.summary import summarise
-from megatron_rl.config.support import check_flags
 from megatron_rl.device.install import install, keep_logits_in_float32
 from megatron_rl.device.patches.checkpoints import checkpoint_only, rescale_saved_schedule
 from megatron_rl.errors import UserError
-from megatron_rl.generation.megatron.graphs import Graphs
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.models.lora import is_adapter
 from megatron_rl.rollouts.generator_ranks import GeneratorRanks
-from megatron_rl.rollouts.offload import Memory
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.heartbeat import HEARTBEAT
 from megatron_rl.runtime.launch import FirstRank
+from megatron_rl.runtime.out_of_memory import explain_lack_of_memory
 from megatron_rl.storage import hub
 from megatron_rl.storage.checkpoints import CheckpointFolder
 from megatron_rl.storage.state import Identity
@@ -71,15 +60,15 @@ def assemble(
     save = None if flags.skip_train else Path(flags.save)
     if not flags.rl_dry_run:
         on_first_rank(lambda: claim.take(output_dir, save, creates=False))
-    flags, start = resolve_start(flags, output_dir, on_first_rank)
+    started, start = resolve_start(flags, output_dir, on_first_rank)
     HEARTBEAT.checkpoint = start.iteration if start.is_own else 0
 
     # What follows from the flags, the model and the machine.
-    flags, declared = adopt_preset(flags)
+    flags, declared = adopt_preset(started)
     file = datasets.EnvironmentFile(flags, declared.kind)
     if declared.kind.learns_from == "demonstrations":
-        flags = datasets.resolve_supervised(flags, file)
-    flags, graphs = _resolve_model(flags, start)
+        flags = datasets.resolve_supervised(flags, file.entries)
+    flags, graphs = resolve_model(flags, start)
     if flags.langrl_env_config is None and (flags.rl_replay_rollouts is None or flags.skip_train):
         raise UserError("there are no prompts; pass --langrl-env-config ENV.yaml, or train on --rl-replay-rollouts DIR")
     if (flags.world_size > 1 or sides) and not flags.rl_dry_run:
@@ -96,7 +85,8 @@ def assemble(
     schedule = sizes.schedule_of(flags, start)
     algorithm = build_algorithm(declared, flags, schedule)
     named = teachers.name_teachers(flags, algorithm, file.entries if algorithm.learns_from == "teacher" else [])
-    flags, memory = _resolve_memory(flags, start, algorithm, graphs, teachers.resident_bytes(flags, start, named))
+    job = resolve_job(flags, start, algorithm, graphs, named, file.entries)
+    flags, memory = job.flags, job.memory
     generation = layout.inference_layout(flags)
 
     # Megatron's configs, and the trainer's settings.
@@ -164,11 +154,14 @@ def assemble(
 
     run = {} if flags.rl_dry_run else on_first_rank(register)
     config.logger.wandb_run_id = flags.wandb_run_id or run.get("wandb_run_id")
+    fit = check_fit(job, started, start, entries)
+    explain_lack_of_memory(functools.partial(advice, job))
     for warning in flags.notices.warnings:
         console.warn(warning)
     for line in summarise(flags, start, settings, environments, demonstrations, continuation.describe_changes(changes)):
         console.say(line)
     if flags.rl_dry_run:
+        console.say(f"plan      {fit}")
         console.say("dry run: the flags and the data are accepted")
         sys.exit(0)
     resumption = continuation.resolve_continuation(flags, start, identity, position, run)
@@ -182,34 +175,3 @@ def assemble(
 
     engine = environments.engine if environments else None
     return config, Trainer(settings, console, build, engine if isinstance(engine, GeneratorRanks) else None)
-
-
-def _resolve_model(flags: Flags, start: Start) -> tuple[Flags, Graphs | None]:
-    """Its layers, precision, optimizer, adapters and kernels, and what generates with it."""
-    flags = resolve_state_types(resolve_architecture(resolve_hybrid(flags), start))
-    flags = resolve_layers(flags, start)
-    check_flags(flags)
-    flags = fit_optimizer(flags, start.optimizer, start.resumes)
-    flags = resolve_generator_ranks(resolve_lora(vllm.resolve_vllm(flags), start))
-    models.check_image_flags(flags, start)
-    # With a tower that is there on demand, the engine leaves its graphs for the steps that read an image.
-    if graphs := graphs_of(flags, sees_images=start.vision is not None and not start.vision.is_on_demand):
-        flags = fit_to_graphs(flags, graphs)
-    return resolve_kernels(flags), graphs
-
-
-def _resolve_memory(
-    flags: Flags, start: Start, algorithm: Algorithm, graphs: Graphs | None, teacher_bytes: float
-) -> tuple[Flags, Memory]:
-    specs = models.auxiliary_specs(flags, algorithm).values()
-    resident = Models(
-        trains=not (flags.skip_train or flags.rl_rollout_only),
-        has_reference=models.needs_reference(flags, algorithm) and vllm.keeps_reference_on_the_gpu(flags),
-        auxiliary=len(specs),
-        trained_auxiliary=sum(spec.optimisation is not None for spec in specs),
-        teacher_bytes=teacher_bytes,
-    )
-    sees_images = start.vision is not None and (start.vision.reaches_layers or not start.vision.is_on_demand)
-    layers = choose_inference_layers(flags, resident, graphs, sees_images)
-    flags, planned = fit_to_memory(flags.with_values(rl_inference_layers=layers), resident, graphs)
-    return resolve_memory(flags, graphs, planned)

@@ -40,11 +40,11 @@ def sampled(entries: list[Entry]) -> list[Entry]:
     return [entry for entry in entries if not isinstance(entry.agent, SFTAgent)]
 
 
-def resolve_supervised(flags: Flags, file: EnvironmentFile) -> Flags:
+def resolve_supervised(flags: Flags, entries: list[Entry]) -> Flags:
     """For SFT itself, which needs an engine only for environments that are evaluated."""
     if flags.rl_rollout_only:
         raise UserError(f"--rl-algorithm {flags.rl_algorithm} samples nothing to collect; remove --rl-rollout-only")
-    flags = flags.with_values(generates=bool(sampled(file.entries)))
+    flags = flags.with_values(generates=bool(sampled(entries)))
     if flags.rl_replay_rollouts:
         return flags
     if flags.grpo_group_size != 1:

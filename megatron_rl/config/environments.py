@@ -2,7 +2,6 @@
 
 import dataclasses
 import functools
-import math
 import sys
 
 from megatron_rl.config import layout, megatron_args, models, sizes
@@ -87,7 +86,7 @@ def resolve_environments(
     if has_one_turn:
         flags.no_effect(["rl_endpoint_host", "rl_endpoint_port"], "as no environment has an episode of its own")
     if flags.rl_generator == "vllm":
-        lag = _lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
+        lag = sizes.lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
         servers = servers_of(flags, tokenizer, start, settings)
         return live_settings(engine=servers, layout=None, lag=lag, in_background=_plays_in_background(flags, mix, lag))
     if not has_one_turn:  # a turn's cache must outlive its request
@@ -104,7 +103,7 @@ def resolve_environments(
     requests = max(1, training, sum(samples[::replicas]))
     sized, least_gb = sizes.resolve_engine_capacity(flags, generation or flags, requests)
     slots = sized.inference_dynamic_batching_max_requests * replicas
-    lag = _lag_of(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
+    lag = sizes.lag_of(flags, prompts * schedule.group_size, slots) if trains_live else Lag()
     if flags.rl_generator_ranks and lag.ahead:  # with all of a GPU's memory, an engine runs what is ahead too
         sized, least_gb = sizes.resolve_engine_capacity(flags, generation or flags, requests * (lag.ahead + 1))
     offloads = flags.typed.get("kv_cache_management_mode") == "offload" and settings.graphs is None
@@ -168,31 +167,3 @@ def _warn_of_a_second_pass(flags: Flags, mix: Mix, iterations: int, warning: str
         if isinstance(agent, DatasetAgent) and agent.training and share * iterations > len(agent.epoch_rows):
             steps = max(1, len(agent.epoch_rows) // share)
             flags.warn(f"{warning}: for {env_id}, --train-iters {steps}")
-
-
-def _lag_of(flags: Flags, requests: int, slots: int) -> Lag:
-    """A rollout batch has `requests`, and all generators together run `slots` at once."""
-    batches = flags.rl_generation_lag
-    if flags.rl_max_inflight_requests is not None:
-        batches = flags.rl_max_inflight_requests / requests - 1
-    elif batches is None:  # enough to fill every slot twice, so that one is rarely empty
-        batches = max(1, math.ceil(2 * slots / requests) - 1) if flags.rl_partial_rollouts else 0
-    lag = Lag(
-        batches, flags.rl_submission_granularity, flags.rl_consumption_granularity, flags.rl_vllm_push_interval - 1
-    )
-    if lag.submission == "B" and batches != lag.ahead:
-        flags.warn(
-            f"whole batches are submitted, so a lag of {batches:g} acts as {lag.ahead}; "
-            "pass --rl-partial-rollouts with --rl-submission-granularity G or R"
-        )
-    if not lag.ahead and lag.consumption == "G":
-        flags.no_effect(["rl_consumption_granularity"], "without a lag above 0")
-    asked = {**flags.values, **flags.typed}  # a correction that had to be switched off has its own warning
-    corrects = asked["rl_inference_logprobs_is_correction"] or asked["rl_ratio_against"] == "generator"
-    corrects = corrects or asked["rl_correction"] or asked["rl_off_policy_mask"] is not None
-    if (lag.ahead or lag.push_delay) and not (corrects or flags.rl_rollout_only):
-        flags.warn(
-            "rollouts will come from older weights, and the loss does not correct for that; pass "
-            "--rl-inference-logprobs-is-correction or --rl-ratio-against generator"
-        )
-    return lag

@@ -53,6 +53,15 @@ class Flags:
         """With these values for the arguments that the user did not give."""
         return self.with_values(**{name: value for name, value in values.items() if name not in self.given})
 
+    def with_given(self, **values: object) -> Self:
+        """As if the user had typed these too, and with no notices yet."""
+        return dataclasses.replace(
+            self.with_values(**values),
+            given={**self.given, **{name: f"--{name.replace('_', '-')}" for name in values}},
+            typed={**self.typed, **values},
+            notices=Notices(),
+        )
+
     def with_recorded(self, **values: object) -> Self:
         return dataclasses.replace(self.with_values(**values), recorded={**self.recorded, **values})
 

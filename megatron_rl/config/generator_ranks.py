@@ -15,9 +15,19 @@ _FOR_SHARED_RANKS = [
 
 
 def split_launch(flags: Flags, store: Store) -> tuple[Flags, Sides | None]:
+    flags = count_trainers(flags)
+    if not flags.rl_generator_ranks:
+        return flags, None
+    sides = Sides(store, flags.rank, flags.world_size, flags.rl_generator_ranks)
+    if not flags.rl_dry_run:
+        sides.narrow_the_world()
+    return flags, sides
+
+
+def count_trainers(flags: Flags) -> Flags:
     """From here on `world_size` counts the ranks that train."""
     if not (count := flags.rl_generator_ranks):
-        return flags, None
+        return flags
     named = f"{flags.given['rl_generator_ranks']} {count}"
     if count < 0:
         raise UserError(f"{named} is negative; give how many ranks only generate")
@@ -29,10 +39,7 @@ def split_launch(flags: Flags, store: Store) -> tuple[Flags, Sides | None]:
         raise UserError(
             f"{named} leaves no rank to train, as this launch has {flags.world_size}; start more with torchrun or srun"
         )
-    sides = Sides(store, flags.rank, flags.world_size - count, count)
-    if not flags.rl_dry_run:
-        sides.narrow_the_world()
-    return flags.with_values(world_size=sides.trainers), sides
+    return flags.with_values(world_size=flags.world_size - count)
 
 
 def resolve_generator_ranks(flags: Flags) -> Flags:

@@ -75,7 +75,7 @@ def _choose_kernels(flags: Flags) -> Flags:
         for name in filter(flags.changed, _OF_GPU_KERNELS.split()):
             flags.require(name, machine.gpu_lack())
         return flags
-    if lack := mamba.lack():
+    if not machine.assumed and (lack := mamba.lack()):
         flags.require("the model", lack)
     if flags.rl_prefix_sharing and flags.rl_use_sequence_packing and not flags.skip_train:
         flags.warn("mamba-ssm cannot continue from a prompt's state, so training does not share prompts")

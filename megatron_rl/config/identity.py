@@ -31,7 +31,7 @@ _ARCHITECTURE = f"""
 # What these name is known by its content, or is where and on what the run lives.
 _PLACES = """
     hf_model tokenizer_model pretrained_checkpoint load save langrl_env_config rl_output_dir rl_replay_rollouts
-    rl_reference_model rl_model_family rl_dry_run dataset eval_dataset
+    rl_reference_model rl_model_family rl_dry_run rl_dry_run_gpu dataset eval_dataset
     rl_vllm_url rl_vllm_push rl_vllm_weights_dir rl_vllm_timeout rl_reference_url rl_offload_reference
     rl_inference_layers rl_peak_tflops rl_endpoint_host rl_endpoint_port rl_teacher_url rl_offload_teacher
     rl_push_to_hub rl_generator_ranks rl_push_changes rl_background_episodes replay_calls"""

@@ -1,8 +1,9 @@
 """Whether generation gets a model of its own, built from Megatron's inference-optimised layers."""
 
-from megatron_rl.config import footprint, layout
+from megatron_rl.config import layout
 from megatron_rl.config.flags import Flags, first_obstacle
-from megatron_rl.config.memory import has_memory_saver, saver_conflicts
+from megatron_rl.config.footprint.resident import Models
+from megatron_rl.config.memory import has_memory_saver, room_for_passes, saver_conflicts
 from megatron_rl.device import machine
 from megatron_rl.device.gpu import transformer_engine
 from megatron_rl.errors import UserError
@@ -12,7 +13,7 @@ _LEAST_ROOM = 0.25
 """Of a GPU's memory, which the second copy of the weights must leave for activations and the KV cache."""
 
 
-def choose_inference_layers(flags: Flags, models: footprint.Models, graphs: Graphs | None, sees_images: bool) -> str:
+def choose_inference_layers(flags: Flags, models: Models, graphs: Graphs | None, sees_images: bool) -> str:
     """What `--rl-inference-layers` comes to: "training" or "optimized"."""
     asked = flags.rl_inference_layers
     if not layout.uses_engine(flags):
@@ -91,10 +92,9 @@ def _cannot_be_offloaded(flags: Flags, graphs: Graphs | None) -> str | None:
     return "offloading without a usable torch_memory_saver" if is_saver_missing or saver_conflicts() else None
 
 
-def _too_little_memory(flags: Flags, models: footprint.Models) -> str | None:
+def _too_little_memory(flags: Flags, models: Models) -> str | None:
     total = machine.gpu_memory_bytes()
     if total is None or layout.has_inference_model(flags):  # the copy is there anyway
         return None
-    generation = flags.with_values(transformer_impl="inference_optimized")
-    room = footprint.estimate(flags, generation, models, total).room
+    room = room_for_passes(flags.with_values(rl_inference_layers="optimized"), models, total)
     return "too little memory for a second copy of the weights" if room < _LEAST_ROOM * total else None

@@ -181,7 +181,7 @@ def attention_shape(flags: Flags) -> tuple[torch.dtype, int]:
 
 def resolve_kernels(flags: Flags) -> Flags:
     if machine.has_gpu():
-        if lack := kernels.lack():
+        if not machine.assumed and (lack := kernels.lack()):
             raise UserError(f"the GPU kernels cannot be built: {lack}")
         flags.no_effect(["apply_rope_fusion"], "on this package's own RoPE kernel")
     dtype, head_dim = attention_shape(flags)

@@ -3,9 +3,11 @@
 import itertools
 import math
 
+from megatron.core.transformer.enums import LayerType
 from megatron.core.transformer.pipeline_parallel_layer_layout import PipelineParallelLayerLayout
 
 from megatron_rl.config.flags import Flags
+from megatron_rl.config.megatron_args import megatron_checks
 from megatron_rl.errors import UserError
 
 _TENSOR, _PIPELINE, _CONTEXT = "tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size"
@@ -51,14 +53,36 @@ def has_even_stages(flags: Flags) -> bool:
     return not (any(flags[name] for name in _UNEVEN) or _marked_stages(flags))
 
 
+def layer_counts(flags: Flags) -> list[int]:
+    """Of each chunk of layers, in the model's order. Chunk `n` is on pipeline stage `n % stages`."""
+    stages = flags.pipeline_model_parallel_size
+    if flags.hybrid_layer_pattern:
+        return list(map(len, hybrid_stages(flags)))
+    if (text := flags.pipeline_model_parallel_layout) is not None:
+        return [chunk.count(LayerType.decoder) for chunk in PipelineParallelLayerLayout.parse_str_to_list(text)]
+    ends = flags.account_for_embedding_in_pipeline_split, flags.account_for_loss_in_pipeline_split
+    by_stage = _shared_out(flags, flags.num_layers + sum(ends))
+    chunks = flags.num_virtual_stages_per_pipeline_rank or 1
+    if per_chunk := flags.num_layers_per_virtual_pipeline_stage:
+        chunks = max(1, by_stage[0] // per_chunk)
+    counts = [count // chunks for count in by_stage] * chunks if stages > 1 else by_stage
+    counts[0] -= ends[0]
+    counts[-1] -= ends[1]
+    return counts
+
+
+def _shared_out(flags: Flags, layers: int) -> list[int]:
+    first, last = ([] if (count := flags[name]) is None else [count] for name in _UNEVEN[:2])
+    others = flags.pipeline_model_parallel_size - len(first + last)
+    return [*first, *[(layers - sum(first + last)) // max(others, 1)] * others, *last]
+
+
 def hybrid_stages(flags: Flags) -> list[str]:
     """The layer pattern of each pipeline stage."""
     pattern, stages = flags.hybrid_layer_pattern, flags.pipeline_model_parallel_size
     if _marked_stages(flags) or stages == 1:
         return pattern.split("|")
-    first, last = ([] if (count := flags[name]) is None else [count] for name in _UNEVEN[:2])
-    others = stages - len(first + last)
-    counts = [*first, *[(len(pattern) - sum(first + last)) // max(others, 1)] * others, *last]
+    counts = _shared_out(flags, len(pattern))
     return [pattern[start:stop] for start, stop in itertools.pairwise([0, *itertools.accumulate(counts)])]
 
 
@@ -92,6 +116,18 @@ def generation_sizes(flags: Flags) -> Flags | None:
     inference = flags.with_values(
         **sizes, context_parallel_size=1, world_size=flags.rl_generator_ranks or flags.world_size
     )
+    dropped = [*_VIRTUAL, "microbatch_group_size_per_vp_stage", "overlap_param_gather_with_optimizer_step"]
+    if inference[_PIPELINE] != flags[_PIPELINE]:
+        dropped += _UNEVEN
+    elif _is_virtual(flags):
+        dropped.append("pipeline_model_parallel_layout")
+    inference = inference.without(dropped)
+    if _marked_stages(flags) not in (0, stages := inference[_PIPELINE]):
+        # Neighbouring stages are joined if they can be, since the user may have marked them to divide the layers.
+        marked, size = hybrid_stages(flags), _marked_stages(flags) // stages
+        joined = ["".join(marked)] if len(marked) % stages else map("".join, itertools.batched(marked, size))
+        inference = inference.with_values(hybrid_layer_pattern="|".join(joined))
+    _check(inference, _INFERENCE)
     return _with_optimised_layers(inference) if flags.rl_inference_layers == "optimized" else inference
 
 
@@ -106,21 +142,9 @@ def inference_layout(flags: Flags) -> Flags | None:
         # Its kernels are not training's, so the first refit is checked, unless rounding may choose other experts.
         verifies = not flags.num_experts or flags.moe_enable_routing_replay
         inference = inference.with_defaults(rl_verify_model_weights_swap=verifies)
-    dropped = [*_VIRTUAL, "microbatch_group_size_per_vp_stage", "overlap_param_gather_with_optimizer_step"]
-    if inference[_PIPELINE] != flags[_PIPELINE]:
-        dropped += _UNEVEN
-    elif _is_virtual(flags):
-        dropped.append("pipeline_model_parallel_layout")
-    inference = inference.without(dropped).with_values(perform_initialization=False)
-    if _marked_stages(flags) not in (0, stages := inference[_PIPELINE]):
-        # Neighbouring stages are joined if they can be, since the user may have marked them to divide the layers.
-        marked, size = hybrid_stages(flags), _marked_stages(flags) // stages
-        joined = ["".join(marked)] if len(marked) % stages else map("".join, itertools.batched(marked, size))
-        inference = inference.with_values(hybrid_layer_pattern="|".join(joined))
-    _check(inference, _INFERENCE)
     # It takes no batches, but Megatron checks that its replicas could share one, and that saves fall between them.
     prompts = flags.micro_batch_size * count_replicas(inference)
-    return inference.with_values(
+    return inference.with_values(perform_initialization=False).with_values(
         grpo_prompts_per_step=prompts, grpo_iterations=1, global_batch_size=prompts * flags.grpo_group_size
     )
 
@@ -150,12 +174,21 @@ def _check_stages(flags: Flags) -> None:
                 "mark a multiple of that, none of them empty, or remove every |"
             )
         return
+    if flags.pipeline_model_parallel_layout is not None:
+        with megatron_checks():
+            counts = layer_counts(flags)
+        if len(counts) % stages or sum(counts) != flags.num_layers:
+            raise UserError(
+                f"--pipeline-model-parallel-layout has {sum(counts)} layers in {len(counts)} stages; give it the "
+                f"model's {flags.num_layers}, in a multiple of --pipeline-model-parallel-size {stages}"
+            )
+        return
     ends = [count for name in _UNEVEN[:2] if (count := flags[name]) is not None]
     layers = flags.num_layers + flags.account_for_embedding_in_pipeline_split + flags.account_for_loss_in_pipeline_split
     rest, others = layers - sum(ends), stages - len(ends)
     unit = virtual * (flags.num_layers_per_virtual_pipeline_stage or 1)
     fits = rest == 0 if others == 0 else others > 0 and rest > 0 and rest % (others * unit) == 0
-    if flags.pipeline_model_parallel_layout is None and not (fits and all(count % virtual == 0 for count in ends)):
+    if not (fits and all(count % virtual == 0 for count in ends)):
         given = (name for name in (_PIPELINE, *_VIRTUAL, *_UNEVEN) if name in flags.given)
         named = ", ".join(f"{flags.given[name]} {flags[name]}" for name in given)
         raise UserError(

@@ -5,16 +5,11 @@ import importlib.util
 import math
 import os
 
-from megatron_rl.config import footprint, sizes
 from megatron_rl.config.flags import Flags, first_obstacle
-from megatron_rl.config.layout import (
-    RECOMPUTE,
-    count_replicas,
-    generation_sizes,
-    has_inference_model,
-    shares_ranks,
-    uses_engine,
-)
+from megatron_rl.config.footprint import activations, resident, shapes
+from megatron_rl.config.footprint.cache import cache_of, dispatch_bytes
+from megatron_rl.config.footprint.resident import GRADIENTS, OPTIMIZER, Models
+from megatron_rl.config.layout import RECOMPUTE, generation_sizes, has_inference_model, shares_ranks, uses_engine
 from megatron_rl.device import machine
 from megatron_rl.device.offload import MovingWeights, PausedWeights, UnifiedWeights, WeightStore
 from megatron_rl.errors import UserError
@@ -100,48 +95,64 @@ def resolve_memory(flags: Flags, graphs: Graphs | None, planned: Memory) -> tupl
     )
 
 
-def fit_to_memory(flags: Flags, models: footprint.Models, graphs: Graphs | None) -> tuple[Flags, Memory]:
+class _Needs:
+    """What is left of a GPU's `total` bytes beside the models."""
+
+    def __init__(self, flags: Flags, models: Models, total: int) -> None:
+        self._stages, self._trained = shapes.stages_of(flags), [each for each in models.others if each.has_optimizer]
+        parts = [resident.resident_parts(flags, models, stage) for stage in self._stages]
+        buffers = dispatch_bytes(generation_sizes(flags) or flags) if shares_ranks(flags) else 0
+        self._rooms = [resident.usable_bytes(total) - sum(own.values()) - buffers for own in parts]
+        self.room = min(self._rooms)
+        """For activations and the KV cache, on the fullest GPU. The next two are the policy's, on that GPU."""
+        fullest = parts[self._rooms.index(self.room)]
+        self.gradients, self.optimizer = fullest.get(GRADIENTS, 0.0), fullest.get(OPTIMIZER, 0.0)
+
+    def room_beside_bins(self, flags: Flags) -> float:
+        """While a model trains on bins of this size, with this recomputation."""
+        others = (other.flags_beside(flags) for other in self._trained)
+        return min(
+            room - activations.training_bytes(own, stage)
+            for own, stages in [(flags, self._stages), *((each, shapes.stages_of(each)) for each in others)]
+            for room, stage in zip(self._rooms, stages, strict=True)
+        )
+
+
+def room_for_passes(flags: Flags, models: Models, total: int) -> float:
+    return _Needs(flags, models, total).room
+
+
+def fit_to_memory(flags: Flags, models: Models, graphs: Graphs | None) -> tuple[Flags, Memory]:
     """Defaults for the flags that the user did not give, and the part of the plan for which there are no flags."""
     if (total := machine.gpu_memory_bytes()) is None:
         return flags, Memory()
     if flags.hybrid_layer_pattern:
         flags.skip_default("bins and the KV cache are not fitted to the GPU's memory", "a hybrid model")
         return flags, Memory()
-    generation = generation_sizes(flags)
-    engine_bytes = footprint.dispatch_bytes(generation or flags)
+    engine_bytes = dispatch_bytes(generation_sizes(flags) or flags)
     if not models.trains:
         return flags, Memory(engine_bytes=engine_bytes)
-    needs = footprint.estimate(flags, generation if shares_ranks(flags) else None, models, total)
-    wanted = _wanted_cache(flags, generation or flags) if shares_ranks(flags) else 0
+    needs = _Needs(flags, models, total)
+    wanted = cache_of(flags).wanted if shares_ranks(flags) else 0
     staying = min(wanted, needs.room * STAYING_CACHE_SHARE)
     obstacle, moves = _why_the_cache_stays(flags, graphs), flags.kv_cache_management_mode != "persist"
-    flags = _fit_bins(flags, needs, needs.room - (staying if obstacle and not moves else 0), graphs)
-    activations = (
-        0 if flags.recompute_granularity == "full" else needs.token * flags.seq_length * flags.micro_batch_size
-    )
+    flags = _fit_bins(flags, needs, max(0, staying) if obstacle and not moves else 0, graphs)
+    beside_bins = needs.room_beside_bins(flags)
 
-    is_tight = wanted > 0 and (wanted > staying or wanted + activations > needs.room)
+    is_tight = wanted > 0 and (wanted > staying or wanted > beside_bins)
     if is_tight and not (moves or obstacle):
         flags, moves = flags.with_values(kv_cache_management_mode="recompute"), True
         flags.notices.memory.append("the KV cache is freed during training")
     elif is_tight and not moves and "kv_cache_management_mode" not in flags.given:
         flags.skip_default("the KV cache stays during training, in half of the free memory", str(obstacle))
     if not moves:  # an evaluation may want more than training's requests do
-        most = max(staying, needs.room - activations) if needs.room > 0 else math.inf
+        most = max(staying, beside_bins) if needs.room > 0 else math.inf
         return flags, Memory(most_cache_bytes=most, engine_bytes=engine_bytes)
     if wanted > needs.room + needs.gradients and not flags.rl_generator_ranks:
         flags = _offload_optimizer(flags, needs)
     return flags, Memory(
         frees_gradients=wanted > needs.room and not flags.rl_generator_ranks, engine_bytes=engine_bytes
     )
-
-
-def _wanted_cache(flags: Flags, generation: Flags) -> float:
-    if "inference_dynamic_batching_buffer_size_gb" in flags.given:
-        return flags.inference_dynamic_batching_buffer_size_gb * 2**30
-    replicas = max(1, count_replicas(generation))  # a layout that has too few ranks is refused later
-    prompts = math.ceil(flags.grpo_prompts_per_step * (flags.rl_oversample_factor or 1) / replicas)
-    return footprint.cache_bytes(generation, sizes.count_slots(flags, prompts * flags.grpo_group_size))
 
 
 def _why_the_cache_stays(flags: Flags, graphs: Graphs | None) -> str | None:
@@ -159,11 +170,11 @@ def _why_the_cache_stays(flags: Flags, graphs: Graphs | None) -> str | None:
     )
 
 
-def _fit_bins(flags: Flags, needs: footprint.Footprint, room: float, graphs: Graphs | None) -> Flags:
+def _fit_bins(flags: Flags, needs: _Needs, cache: float, graphs: Graphs | None) -> Flags:
+    """Beside a `cache` of so many bytes."""
     trains_in_graphs = graphs is not None and graphs.in_training
-    fitting = int(max(0, room) / needs.token)
     chose_recomputation = any(name in flags.given for name in RECOMPUTE)
-    if fitting < flags.seq_length * flags.micro_batch_size and not chose_recomputation:
+    if needs.room_beside_bins(flags) < cache and not chose_recomputation:
         if trains_in_graphs:
             flags.skip_default("activations are not recomputed, though they may not fit", "--rl-training-cuda-graphs")
         else:
@@ -175,16 +186,16 @@ def _fit_bins(flags: Flags, needs: footprint.Footprint, room: float, graphs: Gra
         return flags
     multiple = _BIN_MULTIPLE * flags.context_parallel_size
     most = min(_BIN_TOKENS * flags.context_parallel_size, flags.max_position_embeddings)
-    if flags.recompute_granularity != "full":
-        most = min(most, fitting)
+    larger = range(most // multiple * multiple, flags.seq_length, -multiple)
+    fitting = (size for size in larger if needs.room_beside_bins(flags.with_values(seq_length=size)) >= cache)
+    size = next(fitting, flags.seq_length)
     # Checkpoints keep the length that was not fitted, for --use-checkpoint-args.
-    flags = flags.with_values(seq_length_before_fitting=flags.seq_length)
-    flags = flags.with_values(seq_length=max(flags.seq_length, most // multiple * multiple))
+    flags = flags.with_values(seq_length_before_fitting=flags.seq_length, seq_length=size)
     flags.notices.memory.append(f"bins of {flags.seq_length} tokens")
     return flags
 
 
-def _offload_optimizer(flags: Flags, needs: footprint.Footprint) -> Flags:
+def _offload_optimizer(flags: Flags, needs: _Needs) -> Flags:
     gains_little = needs.optimizer < _LEAST_GAIN * (needs.room + needs.gradients)
     if gains_little or "rl_offload_optimizer_during_inference" in flags.given:
         return flags

@@ -104,6 +104,10 @@ def policy_config(flags: Flags, start: Start) -> ModelConfig:
     return config
 
 
+def config_without_weights(flags: Flags, model: HuggingFaceModel | None) -> ModelConfig:
+    return _model_config(flags, model, has_weights=False)
+
+
 def resolve_inference_model(flags: Flags, start: Start) -> InferenceLayout:
     adapters = adapter_hooks(flags, start)
     config = _model_config(_for_another_model(flags), start.huggingface, has_weights=bool(adapters))
@@ -161,6 +165,7 @@ def with_architecture(flags: Flags, start: Start, model: HuggingFaceModel) -> Fl
     """The flags with this model's layers and sizes in place of the policy's."""
     of_the_policy = start.huggingface.flags if start.huggingface else {}
     own = flags.without(of_the_policy.keys() - model.flags.keys()).with_values(**model.flags)
+    own = own.with_values(has_post_norms=model.has_post_norms)
     if flags.num_experts and not own.num_experts:  # expert-parallel ranks are then plain replicas of it
         own = own.without(name for name in own.defaults if name.startswith(("moe_", "expert_")))
         own = own.with_values(recompute_modules=own.recompute_modules and [*filter(_is_dense, own.recompute_modules)])

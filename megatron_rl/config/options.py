@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from megatron_rl.config import algorithm
+from megatron_rl.device.gpu.datasheets import DEFAULT_GPU, GPUS
 from megatron_rl.runtime.command import positive
 
 # Each table gives a flag as it is typed, and its help. `add_table` reads the type of its value from there.
@@ -30,6 +31,8 @@ _GENERAL = {
     "--rl-keep-rollouts N": "keep only the last N rollout files, and N of evaluations",
     "--rl-keep-exports N": "keep only the last N exports",
     "--rl-dry-run RANKS": "check the flags and data for a launch of that size, in this one process, and stop",
+    f"--rl-dry-run-gpu {'|'.join(GPUS)}": "the GPU that a dry run checks the job's memory against (default: this "
+    f"machine's, or else {DEFAULT_GPU})",
     "--rl-eval-temperature T": "temperature for held-out prompts (default: greedy for one sample, else as in training)",
     "--rl-eval-samples N": "responses to each held-out prompt, for pass@k up to N (default: the environment's max_k, "
     "or 1)",

@@ -1,5 +1,6 @@
 """The engine's states for Mamba and gated delta layers: their types, and the memory that they take."""
 
+import itertools
 import math
 
 from megatron_rl.config import layout
@@ -35,8 +36,8 @@ def engine_stages(engine: Flags) -> list[str]:
     if engine.hybrid_layer_pattern:
         return layout.hybrid_stages(engine)
     kinds = "".join("M" if each else "*" for each in engine.linear_attention_freq or [0] * engine.num_layers)
-    size = len(kinds) // (engine.pipeline_model_parallel_size if layout.has_even_stages(engine) else 1)
-    stages = [kinds[start : start + size] for start in range(0, len(kinds), size)]
+    edges = [0, *itertools.accumulate(layout.layer_counts(engine))]
+    stages = [kinds[start:stop] for start, stop in itertools.pairwise(edges)]
     if engine.linear_attention_freq:  # the engine is told of both kinds, even if a stage lacks one
         return [stage + "".join(kind for kind in "M*" if kind not in stage) for stage in stages]
     return stages
@@ -67,9 +68,14 @@ def state_gb(flags: Flags, engine: Flags) -> float:
             "place a | in --hybrid-layer-pattern, or lower --rl-inference-pipeline-model-parallel-size"
         )
     window, memory = layer_state_sizes(flags)
-    layer_bytes = window * flags.mamba_inference_conv_states_dtype.itemsize
-    layer_bytes += memory * flags.mamba_inference_ssm_states_dtype.itemsize
+    layer_bytes = window * dtype_bytes(flags.mamba_inference_conv_states_dtype)
+    layer_bytes += memory * dtype_bytes(flags.mamba_inference_ssm_states_dtype)
     return max(stage.count("M") for stage in stages) * layer_bytes / engine.tensor_model_parallel_size / 2**30
+
+
+def dtype_bytes(dtype: object) -> int:
+    """Of a flag's word for it, or of the dtype that Megatron's checks make of that."""
+    return 4 if "32" in str(dtype) else 1 if "8" in str(dtype) else 2
 
 
 def resolve_prefix_states(flags: Flags, engine: Flags) -> Flags:

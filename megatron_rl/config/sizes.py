@@ -1,13 +1,15 @@
-"""Batch sizes, lengths and the engine's capacity: their defaults, and the checks that they fit together."""
+"""Batch sizes, lengths, the lag and the engine's capacity: their defaults, and the checks that they fit together."""
 
 import dataclasses
 import math
 
-from megatron_rl.config import footprint, recurrent_states
+from megatron_rl.config import recurrent_states
 from megatron_rl.config.flags import Flags
+from megatron_rl.config.footprint.shapes import cached_token_bytes
 from megatron_rl.config.layout import count_replicas
 from megatron_rl.config.start import Start
 from megatron_rl.errors import UserError
+from megatron_rl.rollouts.buffer import Lag
 from megatron_rl.rollouts.data_cursor import Schedule
 
 _DEFAULT_PROMPT_ROOM = 1024
@@ -140,7 +142,7 @@ def resolve_engine_capacity(flags: Flags, layout: Flags, requests: int) -> tuple
         flags = recurrent_states.resolve_prefix_states(flags, layout)
         # Idle replicas keep one for their dummy passes.
         states_gb = (requests + 1) * recurrent_states.state_gb(flags, layout)
-    block_gb = block * footprint.cached_token_bytes(layout) * layers / 2**30
+    block_gb = block * cached_token_bytes(layout) * layers / 2**30
     sequence_gb, spare_gb = -(-longest // block) * block_gb, 2 * block_gb + states_gb
     flags = flags.with_defaults(inference_dynamic_batching_buffer_size_gb=requests * sequence_gb + spare_gb)
     if flags.inference_dynamic_batching_buffer_size_gb < sequence_gb + spare_gb:
@@ -150,3 +152,31 @@ def resolve_engine_capacity(flags: Flags, layout: Flags, requests: int) -> tuple
             f"raise it to {(sequence_gb + spare_gb) * 1.01:.3g}"
         )
     return flags, None if "inference_dynamic_batching_buffer_size_gb" in flags.given else sequence_gb + spare_gb
+
+
+def lag_of(flags: Flags, requests: int, slots: int) -> Lag:
+    """A rollout batch has `requests`, and all generators together run `slots` at once."""
+    batches = flags.rl_generation_lag
+    if flags.rl_max_inflight_requests is not None:
+        batches = flags.rl_max_inflight_requests / requests - 1
+    elif batches is None:  # enough to fill every slot twice, so that one is rarely empty
+        batches = max(1, math.ceil(2 * slots / requests) - 1) if flags.rl_partial_rollouts else 0
+    lag = Lag(
+        batches, flags.rl_submission_granularity, flags.rl_consumption_granularity, flags.rl_vllm_push_interval - 1
+    )
+    if lag.submission == "B" and batches != lag.ahead:
+        flags.warn(
+            f"whole batches are submitted, so a lag of {batches:g} acts as {lag.ahead}; "
+            "pass --rl-partial-rollouts with --rl-submission-granularity G or R"
+        )
+    if not lag.ahead and lag.consumption == "G":
+        flags.no_effect(["rl_consumption_granularity"], "without a lag above 0")
+    asked = {**flags.values, **flags.typed}  # a correction that had to be switched off has its own warning
+    corrects = asked["rl_inference_logprobs_is_correction"] or asked["rl_ratio_against"] == "generator"
+    corrects = corrects or asked["rl_correction"] or asked["rl_off_policy_mask"] is not None
+    if (lag.ahead or lag.push_delay) and not (corrects or flags.rl_rollout_only):
+        flags.warn(
+            "rollouts will come from older weights, and the loss does not correct for that; pass "
+            "--rl-inference-logprobs-is-correction or --rl-ratio-against generator"
+        )
+    return lag

@@ -109,6 +109,13 @@ def resolve_start(flags: Flags, output_dir: Path, on_first_rank: FirstRank) -> t
     return flags, dataclasses.replace(start, huggingface=huggingface)
 
 
+def start_from_config(flags: Flags) -> tuple[Flags, Start]:
+    """The architecture of `--hf-model`, for which no weights, tokenizer or checkpoints are read."""
+    flags = _adopt_layer_pattern(flags)
+    model = HuggingFaceModel(flags.hf_model, flags.rl_model_family, ImageSettings.of(flags.values))
+    return _adopt_architecture(flags, model), Start(model, None, None, None)
+
+
 def _loads_elsewhere(flags: Flags) -> bool:
     return flags.load is not None and Path(flags.load).resolve() != Path(flags.save).resolve()
 
@@ -270,7 +277,7 @@ def _adopt_architecture(flags: Flags, model: HuggingFaceModel) -> Flags:
         flags = flags.with_defaults(moe_router_dtype="fp32", moe_router_bias_update_rate=0.0)
     if Path(model.name).is_dir():  # `megatron-rl export` reads the path from the checkpoint
         flags = flags.with_values(hf_model=str(Path(model.name).resolve()))
-    return flags.with_defaults(
+    return flags.with_values(has_post_norms=model.has_post_norms).with_defaults(
         max_position_embeddings=min(model.config.max_position_embeddings, model.length_limit or math.inf),
         tokenizer_type="HuggingFaceTokenizer",
         tokenizer_model=model.name,

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from megatron.training.checkpointing import checkpoint_exists
 
 from megatron_rl.algorithms import Algorithm
-from megatron_rl.config import datasets, footprint, models
+from megatron_rl.config import datasets, models
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.start import Start
 from megatron_rl.config.vllm import server_urls
@@ -46,7 +46,7 @@ def name_teachers(flags: Flags, algorithm: Algorithm, entries: list[Entry]) -> T
     sampled = datasets.sampled(entries)
     teachers: Teachers = {entry.agent.env_id: _of_entry(flags, entry) for entry in sampled if entry.teacher}
     lacking = [entry.agent.env_id for entry in sampled if not entry.teacher]
-    if any(default) and (lacking or flags.rl_replay_rollouts):
+    if any(default) and (lacking or flags.rl_replay_rollouts or not entries):
         teachers[None] = default
     elif lacking or not teachers:
         whose = f"{lacking[0]} has" if lacking else "there is"
@@ -75,20 +75,6 @@ def by_environment(teachers: Teachers, entries: list[Entry]) -> dict[str, str | 
     sampled = [entry.agent.env_id for entry in datasets.sampled(entries)]
     own = local_models(teachers)
     return {env_id: own.get(env_id if env_id in teachers else None) for env_id in sampled if teachers}
-
-
-def resident_bytes(flags: Flags, start: Start, teachers: Teachers) -> float:
-    """Of their weights, on the fullest GPU. Offloaded ones come to it one at a time, and only beside forward passes."""
-    sizes = [
-        footprint.weight_bytes(
-            flags
-            if checkpoint_exists(name)
-            else models.with_architecture(flags, start, open_model(name, flags.rl_model_family))
-        )
-        for name in set(local_models(teachers).values())
-        if has_gpu() and not flags.rl_offload_teacher
-    ]
-    return sum(sizes)
 
 
 def place_teachers(flags: Flags, start: Start, settings: Settings, teachers: Teachers) -> TeacherSources | None:

@@ -101,11 +101,6 @@ def _lora_to_send_alone(flags: Flags) -> Lora | None:
     return None
 
 
-def keeps_reference_on_the_gpu(flags: Flags) -> bool:
-    is_the_policy = flags.rl_lora_rank and not flags.rl_reference_model
-    return not (flags.rl_reference_url or flags.rl_offload_reference or is_the_policy)
-
-
 def place_reference(flags: Flags, start: Start, settings: Settings, is_needed: bool) -> ReferenceSource | None:
     if not is_needed:
         flags.no_effect(["rl_reference_url", "rl_offload_reference"], "in a run that needs no reference")

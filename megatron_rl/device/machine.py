@@ -1,22 +1,53 @@
 """Which device runs the model, and how much memory it has."""
 
+import contextlib
 import functools
 import os
 import resource
 import sys
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import torch
+
+from megatron_rl.device.gpu.datasheets import Gpu
 
 NO_GPU = "needs a GPU, and this machine has none"
 
 
+class Node(NamedTuple):
+    """A cluster's machine, with Transformer Engine, flash-attn and the recurrent layers' kernels installed."""
+
+    gpu: Gpu
+    gpus: int = 8
+    host_gb: float = 1000.0
+
+
+assumed: Node | None = None
+"""While a job is planned, what the flags' checks and defaults take this machine to be."""
+
+
+@contextlib.contextmanager
+def assuming(node: Node) -> Iterator[None]:
+    global assumed
+    before, assumed = assumed, node
+    try:
+        yield
+    finally:
+        assumed = before
+
+
 def has_gpu() -> bool:
-    return torch.cuda.is_available()
+    return assumed is not None or torch.cuda.is_available()
+
+
+def capability() -> tuple[int, int]:
+    """The GPU's generation, such as (9, 0) for an H100; (0, 0) without one."""
+    return assumed.gpu.capability if assumed else _own_capability()
 
 
 @functools.cache
-def capability() -> tuple[int, int]:
-    """The GPU's generation, such as (9, 0) for an H100; (0, 0) without one."""
+def _own_capability() -> tuple[int, int]:
     return torch.cuda.get_device_capability() if has_gpu() else (0, 0)
 
 
@@ -44,18 +75,22 @@ def describe() -> str:
 
 def gpu_memory_bytes() -> int | None:
     """Of the first GPU, so that all ranks get one answer, and before any has chosen its own."""
+    if assumed:
+        return round(assumed.gpu.memory_gb * 1e9)
     return torch.cuda.get_device_properties(0).total_memory if has_gpu() else None
 
 
 def host_memory_bytes() -> int:
     """All of the machine's, or what SLURM grants of it."""
+    if assumed:
+        return round(assumed.host_gb * 1e9)
     whole = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min(whole, int(os.environ.get("SLURM_MEM_PER_NODE", 0)) * 2**20 or whole)
 
 
 def local_ranks(world_size: int) -> int:
     """At most: a rank may see only its own GPU of the eight that a node can have."""
-    return min(world_size, max(8, torch.cuda.device_count()))
+    return min(world_size, assumed.gpus if assumed else max(8, torch.cuda.device_count()))
 
 
 def free_memory_bytes() -> int:

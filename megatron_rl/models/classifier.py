@@ -135,6 +135,20 @@ def check_classifier(settings: Classifier) -> None:
         raise UserError(f"the chat template of the classifier {settings.model} leaves out the response; give another")
 
 
+def classifier_bytes(settings: Classifier) -> float:
+    """Of its weights and of a full batch's pass through one layer, from its config alone."""
+    raw = _checked_config(settings.model)
+    try:
+        config = transformers.AutoConfig.for_model(**raw)
+        with torch.device("meta"):
+            count = transformers.AutoModelForSequenceClassification.from_config(config).num_parameters()
+    except Exception as error:  # transformers has many kinds
+        raise UserError(f"cannot load the classifier {settings.model} ({error!s:.300}); check its files") from error
+    dtype, text = getattr(torch, settings.dtype or "", None) or config.dtype or torch.float32, config.get_text_config()
+    width = 4 * text.hidden_size + 3 * (getattr(text, "intermediate_size", None) or 4 * text.hidden_size)
+    return (count + settings.batch_tokens * width) * dtype.itemsize
+
+
 def _max_length(settings: Classifier) -> int:
     positions = _text_config(settings.model).get("max_position_embeddings") or _NO_LIMIT
     return settings.max_length or min(positions, int(_tokenizer(settings.model).model_max_length))

@@ -123,6 +123,11 @@ class HuggingFaceModel:
         processor = self.vision.processor_files() if self.vision else {}
         return copied | self.files.tokenizer_contents() | self.files.base.code(CONFIG) | processor
 
+    @property
+    def has_post_norms(self) -> bool:
+        """Whether a layer's attention and MLP each have a norm after them too."""
+        return any("post_mlp_layernorm" in name for name in self._sources)
+
     def check_flags(self, known: Collection[str]) -> None:
         """Megatron would pass over an argument that a family has misspelled."""
         if unknown := next((name for name in self.flags if name not in known), None):

@@ -31,6 +31,12 @@ class Memory:
     engine_bytes: float = 0
     """What the engine will allocate beside its cache."""
 
+    def room_for_cache(self, free: float, stays: bool) -> float:
+        """Of the `free` bytes."""
+        if stays:
+            return min(free * STAYING_CACHE_SHARE, self.most_cache_bytes)
+        return free - min(free * _SPARE_SHARE, _MOST_SPARE_BYTES)
+
 
 class Offloader:
     def __init__(self, memory: Memory, policy: list[MegatronModule], optimizer: MegatronOptimizer | None) -> None:
@@ -68,9 +74,7 @@ class Offloader:
         free = free_memory_bytes() - (self._offloaded_bytes if stays else 0) - self._memory.engine_bytes
         if stays or not self._memory.offloads_optimizer:  # fused optimizers make their moments at the first step
             free -= sum(8 * tensor.numel() for own, tensor in self._masters() if not own.state.get(tensor))
-        if stays:
-            return min(free * STAYING_CACHE_SHARE, self._memory.most_cache_bytes) / 2**30
-        return (free - min(free * _SPARE_SHARE, _MOST_SPARE_BYTES)) / 2**30
+        return self._memory.room_for_cache(free, stays) / 2**30
 
     def _release(self) -> None:
         """Empty torch's allocator. torch_memory_saver cannot take what it holds, and a small tensor that training

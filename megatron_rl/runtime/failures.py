@@ -17,6 +17,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 from megatron_rl.errors import Outage, RankLost, UserError
 from megatron_rl.runtime.console import one_line
 from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.runtime.out_of_memory import lack_of_memory
 
 if TYPE_CHECKING:
     from torch.distributed import Store
@@ -115,11 +116,8 @@ def _users_mistake(error: BaseException) -> str | None:
         return str(error)
     if cause := _lack_of_room(error):
         return f"cannot write ({cause}); make room, and the same command continues from its last checkpoint"
-    if type(error).__name__ == "OutOfMemoryError":
-        return (
-            f"{'. '.join(str(error).split('. ')[:2])}; lower --seq-length, or pass --recompute-granularity full or "
-            "--rl-kv-cache-management-mode recompute (docs/gpu.md has more)"
-        )
+    if cause := lack_of_memory(error):
+        return cause
     if isinstance(error, AssertionError) and str(error).startswith("OptimizerParamScheduler"):
         return (
             f"the checkpoint has another learning-rate schedule ({error}); pass "

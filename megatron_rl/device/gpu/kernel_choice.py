@@ -27,9 +27,13 @@ def generation_kernel(dtype: torch.dtype, head_dim: int, block_size: int) -> str
     return "flash-attn" if is_usable and flash_versions() else "Triton"
 
 
-@functools.cache
 def flash_versions() -> tuple[int, ...]:
     """The generations of flash-attn that Megatron has found."""
+    return (2, 3, 4) if machine.assumed else _installed_flash_versions()
+
+
+@functools.cache
+def _installed_flash_versions() -> tuple[int, ...]:
     from megatron.core.transformer import attention
     from megatron.core.utils import is_fa_min_version
 

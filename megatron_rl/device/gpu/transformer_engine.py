@@ -7,15 +7,19 @@ import sys
 
 from packaging.version import Version
 
+from megatron_rl.device import machine
 from megatron_rl.device.machine import NO_GPU, has_gpu
 
 OLDEST = "2.8"
 _INSTALL = "use NVIDIA's PyTorch container, or run: pip install --no-build-isolation 'transformer-engine[pytorch]'"
 _RECIPE_CHECKS = {"mxfp8": "is_mxfp8_available", "blockwise": "is_fp8_block_scaling_available"}
+_LEAST_CAPABILITY = {"mxfp8": (10, 0), "blockwise": (9, 0)}
 
 
 def lack() -> str | None:
     """Why Transformer Engine's layers cannot run here."""
+    if machine.assumed:
+        return None
     if not has_gpu():
         return f"{NO_GPU}; remove it"
     if failure := _import_failure():
@@ -29,6 +33,9 @@ def lack() -> str | None:
 def fp8_lack(recipe: str) -> str | None:
     if lacking := lack():
         return lacking
+    if machine.assumed:
+        least = _LEAST_CAPABILITY.get(recipe, (8, 9))
+        return None if machine.capability() >= least else f"cannot run the {recipe} recipe on this GPU; remove it"
     state = importlib.import_module("transformer_engine.pytorch.fp8").FP8GlobalStateManager
     for check, remedy in (
         ("is_fp8_available", "remove it"),
