@@ -81,7 +81,7 @@ ROOMY = {"kv_cache_management_mode": "recompute", "frees_gradients": True, "offl
         (
             "qwen3-30b-a3b.sh",
             TUNED
-            | {"seq_length": 6144, "kv_cache_management_mode": "recompute", "offloads_optimizer": False}
+            | {"seq_length": 8192, "kv_cache_management_mode": "recompute", "offloads_optimizer": False}
             | {"moe_permute_fusion": True, "moe_router_dtype": "fp32"},
         ),
         ("oreal/oreal-7b.sh", {"graphs": True, "recompute_granularity": "full", "rl_inference_layers": "training"}),
@@ -207,7 +207,7 @@ def noting_routers(machine):
 
         return resolving
 
-    wrap("megatron_rl.config.assemble:resolve_layers", noting)
+    wrap("megatron_rl.config.job:resolve_layers", noting)
 
 
 @pytest.mark.parametrize(("machines", "dtype"), [((nothing, large_gpu), None), ((large_gpu, nothing), "fp32")])

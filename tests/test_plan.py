@@ -121,7 +121,7 @@ def test_a_proposal_that_was_edited_is_kept(out, tmp_path):
 
 
 def test_layers_that_no_number_of_stages_divides_get_uneven_ones(plan):
-    planned = plan(config_of("DeepSeek-V3").to_dict(), BATCH, "--gpus 512 --gpu h200 --grpo-prompts-per-step 512")
+    planned = plan(QWEN3_32B | {"num_hidden_layers": 61}, BATCH, "--gpus 16 --gpus-per-node 2")
     assert planned["fits"] and planned["flags"]["decoder_last_pipeline_num_layers"]
 
 

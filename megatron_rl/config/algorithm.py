@@ -2,11 +2,12 @@
 
 import argparse
 import dataclasses
+import functools
 import operator
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from megatron_rl.algorithms import BUILT_IN, GRPO, OREAL, PRIME, Algorithm, AuxiliaryModel
@@ -65,7 +66,8 @@ class Declared:
         return {**next(iter(kind.presets.values()), {}), **own, **attributes, **kind.flag_defaults}
 
 
-BUILT_IN_FLAGS = list(dict.fromkeys(flag for kind in BUILT_IN for flag in Declared(kind).flags))
+_declared: Callable[[type[Algorithm]], Declared] = functools.cache(Declared)
+BUILT_IN_FLAGS = list(dict.fromkeys(flag for kind in BUILT_IN for flag in _declared(kind).flags))
 
 
 def named_in(words: Sequence[str]) -> str:
@@ -75,7 +77,7 @@ def named_in(words: Sequence[str]) -> str:
 
 def load(name: str) -> Declared:
     if name in PRESETS:
-        return Declared(PRESETS[name])
+        return _declared(PRESETS[name])
     if not is_import_path(name):
         raise UserError(f"unknown --rl-algorithm {name!r}; {suggestion(name, PRESETS)} (or write file.py:Class)")
     with located("--rl-algorithm"):

@@ -42,9 +42,11 @@ class Flags:
         return self.values[name]
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("values", ()):
+        own = vars(self)
+        if name not in own.get("values", ()):
             raise AttributeError(f"there is no argument {name}")
-        return self.values[name]
+        own[name] = own["values"][name]  # where Python finds it next time: a plan reads each many times
+        return own[name]
 
     def with_values(self, **values: object) -> Self:
         return dataclasses.replace(self, values={**self.values, **values})

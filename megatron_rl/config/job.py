@@ -67,7 +67,8 @@ def resolve_job(
     }
     on_gpus = [each for each in loaded.values() if each.device != "cpu"]
     whole = {"classifiers": sum(_classifier_bytes(each) + _CONTEXT_BYTES for each in on_gpus)}
-    if start.vision is not None and start.vision.is_in_use:
+    sees_images = start.vision is not None and (start.vision.reaches_layers or not start.vision.is_on_demand)
+    if sees_images:
         whole["vision tower"] = _tower_parameters(start.vision) * itemsize(flags)
     resident = Models(
         trains=not (flags.skip_train or flags.rl_rollout_only),
@@ -75,7 +76,6 @@ def resolve_job(
         whole=whole,
         on_the_host=sum(_classifier_bytes(each) for each in loaded.values() if each.device == "cpu"),
     )
-    sees_images = start.vision is not None and (start.vision.reaches_layers or not start.vision.is_on_demand)
     layers = choose_inference_layers(flags, resident, graphs, sees_images)
     flags, planned = fit_to_memory(flags.with_values(rl_inference_layers=layers), resident, graphs)
     flags, memory = resolve_memory(flags, graphs, planned)

@@ -4,6 +4,7 @@ import dataclasses
 import importlib.util
 import math
 import os
+from bisect import bisect_left
 
 from megatron_rl.config.flags import Flags, first_obstacle
 from megatron_rl.config.footprint import activations, resident, shapes
@@ -187,8 +188,8 @@ def _fit_bins(flags: Flags, needs: _Needs, cache: float, graphs: Graphs | None) 
     multiple = _BIN_MULTIPLE * flags.context_parallel_size
     most = min(_BIN_TOKENS * flags.context_parallel_size, flags.max_position_embeddings)
     larger = range(most // multiple * multiple, flags.seq_length, -multiple)
-    fitting = (size for size in larger if needs.room_beside_bins(flags.with_values(seq_length=size)) >= cache)
-    size = next(fitting, flags.seq_length)
+    first = bisect_left(larger, True, key=lambda n: needs.room_beside_bins(flags.with_values(seq_length=n)) >= cache)
+    size = [*larger, flags.seq_length][first]
     # Checkpoints keep the length that was not fitted, for --use-checkpoint-args.
     flags = flags.with_values(seq_length_before_fitting=flags.seq_length, seq_length=size)
     flags.notices.memory.append(f"bins of {flags.seq_length} tokens")

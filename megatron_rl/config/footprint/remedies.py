@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from megatron_rl.config import layout
 from megatron_rl.config.footprint.phases import Job, footprint_of
@@ -46,7 +46,7 @@ def _changes(job: Job) -> Iterator[tuple[str, Job]]:
     def with_flags(**values: object) -> Job:
         return dataclasses.replace(job, flags=flags.with_values(**values))
 
-    def with_memory(**values: bool) -> Job:
+    def with_memory(**values: Any) -> Job:
         return dataclasses.replace(job, memory=dataclasses.replace(job.memory, **values))
 
     yield "--use-distributed-optimizer", with_flags(use_distributed_optimizer=True)
