@@ -4,6 +4,7 @@ import functools
 import hashlib
 import importlib
 import importlib.util
+import os
 import sys
 from pathlib import Path
 from types import ModuleType
@@ -56,9 +57,10 @@ def _import_file(path: Path) -> ModuleType:
 
 def _prefer_neighbours(folder: Path) -> None:
     """Two folders may each have a utils.py too. Installed packages still come first."""
-    for name, module in list(sys.modules.items()):
+    others = [str(other) for other in _folders if other != folder]
+    for name, module in list(sys.modules.items()) if others else ():
         top, file = name.partition(".")[0], vars(module).get("__file__") if isinstance(module, ModuleType) else None
-        is_anothers = file and any(str(file).startswith(str(other / top)) for other in _folders if other != folder)
+        is_anothers = file and any(str(file).startswith(os.path.join(other, top)) for other in others)
         if is_anothers and ((folder / f"{top}.py").is_file() or (folder / top / "__init__.py").is_file()):
             del sys.modules[name]
     sys.path[:] = own_search_path()

@@ -108,7 +108,7 @@ def options(name: str) -> dict[str, dict[str, dict[str, typing.Any]]]:
     """By section of the help and by flag, argparse's keywords: for all built-in algorithms, and for this one."""
     sections: dict[str, dict[str, dict[str, typing.Any]]] = {_GENERAL: {}}
     seen = set[Flag]()
-    for declared in [*map(Declared, BUILT_IN), load(name)]:
+    for declared in [*map(_declared, BUILT_IN), load(name)]:
         kind, defaults = declared.kind, declared.field_defaults | declared.defaults
         title = _GENERAL if kind is PRESETS[DEFAULT] else kind.__name__
         for flag in declared.flags:

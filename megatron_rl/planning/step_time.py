@@ -20,6 +20,8 @@ _BLOCK_SECONDS, _COLLECTIVE_SECONDS, _BETWEEN_NODES_SECONDS = 25e-6, 10e-6, 40e-
 _WITHOUT_GRAPHS = 10
 """How much longer the host takes to launch a block's kernels than a graph does."""
 _FP8_GAIN = 1.5
+_WAITING = 1.1
+"""For each of pipeline and context parallelism, whose ranks wait for one another on bins that differ."""
 _PROMPT_TOKENS = 512
 
 
@@ -188,6 +190,7 @@ def _training(job: Job, algorithm: Algorithm, lengths: Lengths, node: Node) -> f
     # A ring's traffic leaves a node through all of its GPUs' links at once.
     rings = max(1, node.gpus // flags.tensor_model_parallel_size) if flags.world_size > node.gpus else 1
     update = _sending(2 * state.gradients / rings, copies, flags.world_size, node) + state.on_the_host / _PCIE
+    seconds *= _WAITING ** ((len(stages) > 1) + (flags.context_parallel_size > 1))
     return seconds * (1 + bubble) + update * mini_batches * flags.grpo_iterations
 
 

@@ -232,7 +232,8 @@ def _helpers(function: Callable[..., object], signature: inspect.Signature) -> t
         if (file := getattr(module, "__file__", None)) is None:
             return TRL_HELPERS
         files = {vars(each).get("__file__") for each in list(sys.modules.values()) if inspect.ismodule(each)}
-        beside = (each for each in filter(None, files) if each.startswith(str(Path(file).parent)))
+        folder = str(Path(file).parent)
+        beside = (each for each in filter(None, files) if each.startswith(folder))
         own = {file, *(each for each in beside if not any(part in each for part in _NOT_A_USERS))}
         code = "".join(
             Path(each).read_text(errors="replace") for each in own if each.endswith(".py") and Path(each).is_file()
