@@ -2,11 +2,12 @@
 
 import argparse
 import dataclasses
+import functools
 import operator
 import re
 import types
 import typing
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from megatron_rl.algorithms import BUILT_IN, GRPO, OREAL, PRIME, Algorithm, AuxiliaryModel
@@ -65,7 +66,8 @@ class Declared:
         return {**next(iter(kind.presets.values()), {}), **own, **attributes, **kind.flag_defaults}
 
 
-BUILT_IN_FLAGS = list(dict.fromkeys(flag for kind in BUILT_IN for flag in Declared(kind).flags))
+_declared: Callable[[type[Algorithm]], Declared] = functools.cache(Declared)
+BUILT_IN_FLAGS = list(dict.fromkeys(flag for kind in BUILT_IN for flag in _declared(kind).flags))
 
 
 def named_in(words: Sequence[str]) -> str:
@@ -75,7 +77,7 @@ def named_in(words: Sequence[str]) -> str:
 
 def load(name: str) -> Declared:
     if name in PRESETS:
-        return Declared(PRESETS[name])
+        return _declared(PRESETS[name])
     if not is_import_path(name):
         raise UserError(f"unknown --rl-algorithm {name!r}; {suggestion(name, PRESETS)} (or write file.py:Class)")
     with located("--rl-algorithm"):
@@ -106,7 +108,7 @@ def options(name: str) -> dict[str, dict[str, dict[str, typing.Any]]]:
     """By section of the help and by flag, argparse's keywords: for all built-in algorithms, and for this one."""
     sections: dict[str, dict[str, dict[str, typing.Any]]] = {_GENERAL: {}}
     seen = set[Flag]()
-    for declared in [*map(Declared, BUILT_IN), load(name)]:
+    for declared in [*map(_declared, BUILT_IN), load(name)]:
         kind, defaults = declared.kind, declared.field_defaults | declared.defaults
         title = _GENERAL if kind is PRESETS[DEFAULT] else kind.__name__
         for flag in declared.flags:

@@ -42,9 +42,11 @@ class Flags:
         return self.values[name]
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(self).get("values", ()):
+        own = vars(self)
+        if name not in own.get("values", ()):
             raise AttributeError(f"there is no argument {name}")
-        return self.values[name]
+        own[name] = own["values"][name]  # where Python finds it next time: a plan reads each many times
+        return own[name]
 
     def with_values(self, **values: object) -> Self:
         return dataclasses.replace(self, values={**self.values, **values})
@@ -52,6 +54,15 @@ class Flags:
     def with_defaults(self, **values: object) -> Self:
         """With these values for the arguments that the user did not give."""
         return self.with_values(**{name: value for name, value in values.items() if name not in self.given})
+
+    def with_given(self, **values: object) -> Self:
+        """As if the user had typed these too, and with no notices yet."""
+        return dataclasses.replace(
+            self.with_values(**values),
+            given={**self.given, **{name: f"--{name.replace('_', '-')}" for name in values}},
+            typed={**self.typed, **values},
+            notices=Notices(),
+        )
 
     def with_recorded(self, **values: object) -> Self:
         return dataclasses.replace(self.with_values(**values), recorded={**self.recorded, **values})
