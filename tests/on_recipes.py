@@ -134,7 +134,7 @@ JOBS = {
         CONFIGS["DeepSeek-V3"](),
         f"{TWO} --rl-default-top-k 20 --rl-keep-sampling-mask --grpo-iterations 1",
     ),
-    "Mamba": (HYBRID, f"{TWO} --rl-algorithm scalerl --grpo-iterations 1"),
+    "Mamba": (HYBRID, f"{TWO} --pipeline-model-parallel-size 3 --rl-algorithm scalerl --grpo-iterations 1"),
     "LoRA and a critic": (
         QWEN,
         "--rl-lora-rank 8 --rl-lora-dropout 0.1 --rl-algorithm ppo --ppo-freeze-steps 5 --grpo-group-size 1 "
@@ -200,7 +200,7 @@ def test_a_job_from_a_megatron_checkpoint_passes(out, tmp_path, moe_model, env):
 
 
 def test_a_hybrid_that_flags_describe_passes(out, tmp_path, model):
-    layers = "--hybrid-layer-pattern M-M-|M*M-|M-ME|M*M- --num-experts 64 --hidden-size 4096 --num-attention-heads 32"
+    layers = "--hybrid-layer-pattern M-M*|M*M-|M*ME|M*M- --num-experts 64 --hidden-size 4096 --num-attention-heads 32"
     layers += " --position-embedding-type none --disable-bias-linear --normalization RMSNorm"
     flags = *write_job(tmp_path)[2:], "--tokenizer-type HuggingFaceTokenizer --tokenizer-model", model
     run = rehearse(out, *flags, layers, "--pipeline-model-parallel-size 4 --grpo-iterations 1")

@@ -16,14 +16,12 @@ from torch.distributed import HashStore
 
 from megatron_rl.config import datasets, layout, replay, sizes, teachers
 from megatron_rl.config.algorithm import adopt_preset, weights_arguments
-from megatron_rl.config.architectures import resolve_architecture
 from megatron_rl.config.file import flag_of, flag_words
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.folders import resolve_output_dir
-from megatron_rl.config.generator_ranks import resolve_generator_ranks
+from megatron_rl.config.job import resolve_model
 from megatron_rl.config.parsing import parse_flags
 from megatron_rl.config.start import Start, resolve_start
-from megatron_rl.config.support import check_flags
 from megatron_rl.device.install import install
 from megatron_rl.envs.mix import Entry
 from megatron_rl.errors import UserError
@@ -165,7 +163,6 @@ def read_job(words: Sequence[str], gpus: int | None, folder: Path, exports: Mapp
         flags, start, filled = resolve(checked)
     except UserError as error:
         raise UserError(models.with_real_names(str(error), outlines)) from error
-    flags = resolve_generator_ranks(flags)
     ranks = gpus or fewest_ranks(flags) + max(0, flags.rl_generator_ranks or 0)
     continues = start.resumes and f"step {start.iteration} in {start.resumes}"
     flags = flags.with_values(**{name: given[name] for name in (*model_arguments(given), *_FOLDERS)})
@@ -182,10 +179,10 @@ def resolve(command: Command) -> tuple[Flags, Start, frozenset[str]]:
     given, output_dir = resolve_output_dir(parse_flags([*command.words(), "--rl-dry-run=1"]), alone)
     flags, start = resolve_start(given, output_dir, alone)
     filled = {name for name in given.defaults if flags[name] != given[name]}
-    flags, declared = adopt_preset(resolve_architecture(flags, start))
+    flags, declared = adopt_preset(flags)
     if declared.kind.learns_from == "demonstrations":
-        flags = datasets.resolve_supervised(flags, datasets.EnvironmentFile(flags, declared.kind))
-    check_flags(flags.without(["spec"]))
+        flags = datasets.resolve_supervised(flags, datasets.EnvironmentFile(flags, declared.kind).entries)
+    flags, _ = resolve_model(flags, start)
     if recorded := replay.recorded_files(flags, output_dir):
         flags = replay.adopt_recorded_sizes(flags, recorded[0])
     own = start.huggingface.flags if start.huggingface else ()
@@ -206,16 +203,32 @@ def _describe(flags: Flags, entry: Entry) -> Environment:
     )
 
 
-def ranks_of_a_replica(flags: Flags) -> int:
-    """The fewest on which a layout can be laid."""
-    tensor, stages = flags.tensor_model_parallel_size, flags.pipeline_model_parallel_size
-    experts = (
-        flags.expert_model_parallel_size * (flags.expert_tensor_parallel_size or tensor) if flags.num_experts else 1
+def _smallest_grid(
+    flags: Flags, tensor: int, stages: int, context: int, experts: int, expert_tensor: int | None
+) -> int:
+    return stages * math.lcm(tensor * context, experts * (expert_tensor or tensor) if flags.num_experts else 1)
+
+
+def ranks_of_an_engine(flags: Flags) -> int:
+    """The fewest on which the layout for generation can be laid."""
+    return _smallest_grid(
+        flags,
+        flags.rl_inference_tensor_model_parallel_size or flags.tensor_model_parallel_size,
+        flags.rl_inference_pipeline_model_parallel_size or flags.pipeline_model_parallel_size,
+        1,
+        flags.rl_inference_expert_model_parallel_size or flags.expert_model_parallel_size,
+        flags.rl_inference_expert_tensor_model_parallel_size or flags.expert_tensor_parallel_size,
     )
-    return stages * math.lcm(tensor * flags.context_parallel_size, experts)
 
 
 def fewest_ranks(flags: Flags) -> int:
     """That train. They generate too, unless others do."""
-    generation = layout.generation_sizes(flags) if layout.shares_ranks(flags) else None
-    return math.lcm(ranks_of_a_replica(flags), ranks_of_a_replica(generation) if generation else 1)
+    training = _smallest_grid(
+        flags,
+        flags.tensor_model_parallel_size,
+        flags.pipeline_model_parallel_size,
+        flags.context_parallel_size,
+        flags.expert_model_parallel_size,
+        flags.expert_tensor_parallel_size,
+    )
+    return math.lcm(training, ranks_of_an_engine(flags) if layout.shares_ranks(flags) else 1)

@@ -26,9 +26,10 @@ def dry_run(job: Job, folder: Path, forks: Forks, report: Report) -> list[str]:
     logs, lacking = folder / "output" / "dry-run", list[str]()
 
     def relay(line: str) -> None:
+        """Whether the job fits the fewest ranks that its layout needs says nothing of those that it will get."""
         if found := _LACKING.match(line):
             lacking.append(found[1])
-        elif line.startswith("warning: "):
+        elif line.startswith("warning: ") and (job.has_its_size or "will not fit" not in line):
             report.warn(with_real_names(line.removeprefix("warning: "), job.models))
 
     words = [*job.checked.words(), f"--rl-dry-run={job.ranks}"]

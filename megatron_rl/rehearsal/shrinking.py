@@ -12,13 +12,13 @@ from megatron_rl.config.algorithm import BUILT_IN_FLAGS, own_arguments
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.settings import logprob_temperature
 from megatron_rl.rehearsal import small_config
-from megatron_rl.rehearsal.job import Command, Job, fewest_ranks, ranks_of_a_replica
+from megatron_rl.rehearsal.job import Command, Job, fewest_ranks, ranks_of_an_engine
 from megatron_rl.rehearsal.report import count
-from megatron_rl.rehearsal.small_config import NEW_TOKENS, Shape, chosen_layers
+from megatron_rl.rehearsal.small_config import FEWEST_LAYERS, NEW_TOKENS, Shape, chosen_layers, chosen_of_a_hybrid
 
 ROLLOUT_BATCHES = 3
 """The checkpoint follows the second, so that the third can be taken twice."""
-_MOST_RANKS, _FEWEST_LAYERS, _FEWEST_PROMPTS, _LARGEST_GROUP, _LEARNING_RATE = 8, 4, 4, 4, 1e-4
+_MOST_RANKS, _FEWEST_PROMPTS, _LARGEST_GROUP, _LEARNING_RATE = 8, 4, 4, 1e-4
 _SIZES = ("tensor_model", "pipeline_model", "context", "expert_model", "expert_tensor")
 _INFERENCE_SIZES = ("tensor", "pipeline", "expert", "expert_tensor")
 _PARALLEL = [f"{size}_parallel_size" for size in _SIZES]
@@ -35,7 +35,8 @@ _LEFT_OUT = {
     r"|attention_backend|flash_att|kernel_backend|deepep|hybridep|flex_dispatcher|^triton_|^inference_moe_",
     "the GPU's memory and network": r"unified_memory|cpu_offload|offload_fraction|^overlap_cpu|^pin_cpu|nccl|sharp"
     r"|^distributed_backend|comm_backend|^refit_method|^use_cpu_init|^log_(energy|device_memory)|memory_history|^gpu_sniff"
-    r"|_max_requests$|_gb$|^num_distributed_optimizer_instances|^expert_num_distributed|high_priority|^padded_vocab",
+    r"|_max_requests$|_gb$|^num_distributed_optimizer_instances|^expert_num_distributed|high_priority|^padded_vocab"
+    r"|^rl_dry_run_gpu",
     "vLLM, in whose place Megatron's engine generates and scores": r"vllm|^rl_generator$|_url$|^rl_background_episodes",
     "the job's folders, W&B and the Hub": r"^save$|_dir$|wandb|push_to_hub|one_logger|^otel_"
     r"|(?<!metadata)_path$|^profile$|^use_pytorch_profiler|^rl_endpoint_|^dump_|straggler|^ckpt_convert"
@@ -100,10 +101,12 @@ def shrink_job(job: Job, lacking: Collection[str] = ()) -> Small:
     if flags.moe_enable_routing_replay and flags.rl_replay_rollouts:
         left_out["the recorded routes, which are the real model's"] = command.arguments["moe_enable_routing_replay"]
         command = command.without(["moe_enable_routing_replay"])
-    if flags.rl_lora_rank and flags.rl_lora_export == "adapter" and importlib.util.find_spec("peft") is None:
+    if flags.rl_lora_rank and flags.rl_lora_export == "merged":  # the real model's own adapter may have implied it
+        command = command.with_values(rl_lora_export="merged")
+    elif flags.rl_lora_rank and importlib.util.find_spec("peft") is None:
         left_out["an export of the adapters alone, which only peft loads"] = ["--rl-lora-export=adapter"]
         command = command.with_values(rl_lora_export="merged")
-    if flags.fp8_param_gather or flags.optimizer_cpu_offload:  # they imply it
+    if flags.use_distributed_optimizer:  # a flag that is left out may have implied it
         command = command.with_values(use_distributed_optimizer=True)
 
     parallel = {name: 2 for name in _PARALLEL if (flags[name] or 1) > 2}
@@ -139,14 +142,13 @@ def shrink_job(job: Job, lacking: Collection[str] = ()) -> Small:
 
 def _count_ranks(job: Job, small: Flags) -> tuple[int, int]:
     """(Those that train, those that only generate). Several replicas become two, if there is room for that."""
-    flags, trainers, generators = job.flags, fewest_ranks(small), 0
-    if flags.rl_generator_ranks and (engine := layout.generation_sizes(small)):
-        generators = ranks_of_a_replica(engine)
+    flags, trainers = job.flags, fewest_ranks(small)
+    generators = ranks_of_an_engine(small) if flags.rl_generator_ranks else 0
     has_one = layout.count_replicas(small.with_values(world_size=trainers)) == 1
     if job.replicas > 1 and has_one and 2 * trainers + generators <= _MOST_RANKS:
         trainers *= 2
-    real_engine = layout.generation_sizes(flags) if generators else None
-    if real_engine and layout.count_replicas(real_engine) > 1 and trainers + 2 * generators <= _MOST_RANKS:
+    has_engines = (flags.rl_generator_ranks or 0) > ranks_of_an_engine(flags)
+    if has_engines and trainers + 2 * generators <= _MOST_RANKS:
         generators *= 2
     return trainers, generators
 
@@ -155,7 +157,10 @@ def _stages(flags: Flags) -> tuple[int, dict[str, object]]:
     """The number of layers, and the flags that share them out as unevenly as the real ones."""
     chunks = 2 if layout.is_virtual(flags) else 1
     ends = flags.account_for_embedding_in_pipeline_split + flags.account_for_loss_in_pipeline_split
-    layers = _FEWEST_LAYERS + -(_FEWEST_LAYERS + ends) % (2 * chunks)
+    layers, first = FEWEST_LAYERS + -(FEWEST_LAYERS + ends) % (2 * chunks), chunks
+    stages = max(flags.pipeline_model_parallel_size, flags.rl_inference_pipeline_model_parallel_size or 1)
+    if flags.hybrid_layer_pattern and stages > 1:
+        layers, first = 2 * FEWEST_LAYERS, FEWEST_LAYERS - 1
     values: dict[str, object] = {}
     if flags.pipeline_model_parallel_layout is not None:
         staged = "Et|t|t|tL" if chunks > 1 else "Et|tttL" if flags.pipeline_model_parallel_size > 1 else "EttttL"
@@ -165,15 +170,13 @@ def _stages(flags: Flags) -> tuple[int, dict[str, object]]:
     if flags.num_layers_per_virtual_pipeline_stage:
         values["num_layers_per_virtual_pipeline_stage"] = (layers + ends) // 4
     if flags.decoder_first_pipeline_num_layers is not None:
-        values["decoder_first_pipeline_num_layers"] = chunks
+        values["decoder_first_pipeline_num_layers"] = first
     if flags.decoder_last_pipeline_num_layers is not None:
-        values["decoder_last_pipeline_num_layers"] = (
-            layers - chunks if flags.decoder_first_pipeline_num_layers else chunks
-        )
+        values["decoder_last_pipeline_num_layers"] = layers - first
     if (pattern := flags.hybrid_layer_pattern) and ("|" in pattern or not flags.hf_model):
         kinds = pattern.replace("|", "")
-        chosen = "".join(kinds[layer] for layer in chosen_layers(kinds, layers))
-        marked = "|".join(chosen) if chunks > 1 else f"{chosen[:1]}|{chosen[1:]}"
+        chosen = "".join(kinds[layer] for layer in chosen_of_a_hybrid(kinds, "*", layers))
+        marked = "|".join(re.findall("..", chosen) if chunks > 1 else [chosen[:first], chosen[first:]])
         values |= {"hybrid_layer_pattern": marked if "|" in pattern else chosen, "hybrid_override_pattern": None}
     return layers, values
 

@@ -7,6 +7,8 @@ from typing import NamedTuple
 from megatron_rl.jsonl import JsonObject
 
 HIDDEN, HEADS, HEAD_DIM, MLP, EXPERTS, MOST_CHOSEN, EXPERT_MLP = 32, 4, 32, 64, 8, 4, 16
+FEWEST_LAYERS = 4
+"""No family has more kinds of layer."""
 NEW_TOKENS = 16
 """In a response of one turn."""
 WINDOW = 12
@@ -56,6 +58,12 @@ def chosen_layers(kinds: Sequence[Hashable], count: int) -> list[int]:
     return sorted(itertools.islice(itertools.cycle(firsts + others), count))
 
 
+def chosen_of_a_hybrid(kinds: Sequence[Hashable], attention: Hashable, count: int) -> list[int]:
+    """Each run of layers has every kind and begins with attention, which the engine needs in every pipeline stage."""
+    run = sorted(chosen_layers(kinds, FEWEST_LAYERS), key=lambda layer: kinds[layer] != attention)
+    return list(itertools.islice(itertools.cycle(run), count))
+
+
 def shrink(config: JsonObject, shape: Shape) -> JsonObject:
     """`config` has all its keys, as `to_dict` gives them."""
     if not isinstance(config.get("text_config"), dict):
@@ -97,6 +105,8 @@ def _layers(config: JsonObject, count: int) -> JsonObject:
     first_sparse = config.get("first_k_dense_replace") or 0
     dense = [layer < first_sparse or layer in only_mlps or (layer + 1) % step != 0 for layer in range(real)]
     chosen = chosen_layers(list(zip(dense, *lists.values(), strict=True)), count)
+    if "layers_block_type" in lists:
+        chosen = chosen_of_a_hybrid(lists["layers_block_type"], "full_attention", count)
     counts = {
         **dict.fromkeys(("num_hidden_layers", "n_layer"), count),
         "first_k_dense_replace": sum(layer < first_sparse for layer in chosen),

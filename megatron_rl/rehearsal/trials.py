@@ -81,7 +81,7 @@ def _doubt_about_stopping(agent: Agent) -> str | None:
     except UserError:  # a template may refuse a chat that ends with the assistant
         return None
     ending = text.partition(_SAID)[2]
-    mark = tokenizer.special_spellings(with_tags=False).search(ending)
+    mark = tokenizer.special_spellings(with_tags=True).search(ending)
     if mark is None or not tokenizer.stop_tokens.isdisjoint(tokenizer.encode_piece(ending, special=True)):
         return None
     return f"the template ends a turn with {mark[0]}, which is no stop token, so responses may not end; add it to stop"
