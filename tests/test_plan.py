@@ -10,6 +10,7 @@ import yaml
 
 from benchmarks.budget.miniatures import recipe_flags
 from megatron_rl.device.patching import replace
+from megatron_rl.errors import Outage
 from tests.disturb import at
 from tests.launcher import command, train
 from tests.published import PUBLISHED, config_of
@@ -229,3 +230,43 @@ def test_running_out_of_memory_names_what_to_change(out, model, coin_env, place,
     run = train(out, *flags, check=False, before=at(place, 1, action))
     assert_refused(run, *words)
     assert not_again not in run.err
+
+
+def test_a_servers_lack_of_memory_is_an_outage_for_which_the_job_is_requeued(out, model, coin_env):
+    outage = functools.partial(fail, Outage("a request to vLLM failed: CUDA out of memory"))
+    run = train(
+        out, "--hf-model", model, "--langrl-env-config", coin_env, STEP, check=False, before=at("backward", 1, outage)
+    )
+    assert run.statuses == [1] and "by its plan" not in run.err
+
+
+def test_a_run_with_a_checkpoint_is_told_nothing_that_would_not_load_it(out, model, coin_env):
+    flags = "--hf-model", model, "--langrl-env-config", coin_env, STEP, "--grpo-iterations 1 --save-interval 1"
+    flags += ("--recompute-granularity full --rl-kv-cache-management-mode recompute --seq-length 64",)
+    before, after = (
+        train(
+            out.with_name(f"at-{step}"),
+            *flags,
+            ranks=2,
+            check=False,
+            before=at("update", step, functools.partial(fail, CUDA)),
+        )
+        for step in (1, 2)
+    )
+    assert "--use-distributed-optimizer" in before.err and "by its plan" in after.err
+    assert "--use-distributed-optimizer" not in after.err and "LoRA" not in after.err and "offload" not in after.err
+
+
+def test_no_remedy_is_one_that_a_run_would_refuse(plan):
+    flags = "--tensor-model-parallel-size 1 --cuda-graph-impl local --rl-training-cuda-graphs --seq-length 16384"
+    changes = " ".join(each["change"] for each in plan(QWEN3_8B, "--gpus 2 --gpu h200", flags)["remedies"])
+    assert changes and not any(word in changes for word in ("recompute", "LoRA", "pipeline", "context"))
+
+
+def test_a_job_that_only_samples_gets_a_layout(plan):
+    assert plan(QWEN3_32B, "--gpus 8 --gpu a100-40gb --rl-rollout-only")["fits"]
+
+
+def test_an_evaluations_small_cache_is_not_held_to_trainings_requests(out, model, env):
+    small = "--enable-chunked-prefill --inference-dynamic-batching-max-tokens 16 --rl-prompts-per-eval 2"
+    assert "accepted" in command(out, "eval", env, "--hf-model", model, small, "--rl-dry-run 1").out

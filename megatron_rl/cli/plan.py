@@ -78,6 +78,7 @@ def _plan(args: argparse.Namespace, words: list[str]) -> None:
         else:
             plans = [planner.plan({})]
             planner.check_with_megatron({})
+        remedies = planner.remedies(plans[0])
     for warning in dict.fromkeys([*planner.flags.notices.warnings, *plans[0].job.flags.notices.warnings]):
         warn(warning)
     if args.output and not proposes:
@@ -86,9 +87,9 @@ def _plan(args: argparse.Namespace, words: list[str]) -> None:
     files = [output.write_proposal(plan, args.output or Path("plans")) for plan in proposed]
     if args.json:
         layouts = [output.as_json(plan) | {"config": str(file)} for plan, file in zip(proposed, files, strict=True)]
-        print(json.dumps(output.as_json(plans[0]) | {"layouts": layouts}, indent=2))
+        print(json.dumps(output.as_json(plans[0], remedies) | {"layouts": layouts}, indent=2))
         return
-    lines = list(output.as_text(plans[0], str(planner.start)))
+    lines = list(output.as_text(plans[0], remedies, str(planner.start)))
     if proposed:
         lines += ["", "proposed layouts, the one above first:", *map(output.proposal_line, proposed, files)]
     elif proposes:

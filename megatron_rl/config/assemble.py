@@ -6,7 +6,6 @@ In this package `resolve_*` returns new flags with defaults derived, `*_of` buil
 
 import contextlib
 import dataclasses
-import functools
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -19,7 +18,7 @@ from megatron_rl.config import continuation, datasets, layout, megatron_args, mo
 from megatron_rl.config.algorithm import adopt_preset, build_algorithm
 from megatron_rl.config.environments import check_held_out, evaluation_of, on_generator_ranks, resolve_environments
 from megatron_rl.config.file import CONFIG_FILE, write_config
-from megatron_rl.config.fit import advice, check_fit
+from megatron_rl.config.fit import Fit
 from megatron_rl.config.folders import Claim, resolve_output_dir
 from megatron_rl.config.generator_ranks import split_launch
 from megatron_rl.config.identity import describe_run
@@ -143,6 +142,10 @@ def assemble(
         if not flags.rl_dry_run:
             on_first_rank(lambda: hub.check_access(repository, flags.warn))
 
+    fit = Fit(job, started, start, entries)
+    needs = fit.check()
+    explain_lack_of_memory(fit.advice)
+
     def register() -> JsonObject:
         claim.take(output_dir, save, creates=True)
         if start.is_own and start.damaged:  # only now, so that a refused command changes nothing
@@ -154,14 +157,12 @@ def assemble(
 
     run = {} if flags.rl_dry_run else on_first_rank(register)
     config.logger.wandb_run_id = flags.wandb_run_id or run.get("wandb_run_id")
-    fit = check_fit(job, started, start, entries)
-    explain_lack_of_memory(functools.partial(advice, job))
     for warning in flags.notices.warnings:
         console.warn(warning)
     for line in summarise(flags, start, settings, environments, demonstrations, continuation.describe_changes(changes)):
         console.say(line)
     if flags.rl_dry_run:
-        console.say(f"plan      {fit}")
+        console.say(f"plan      {needs}")
         console.say("dry run: the flags and the data are accepted")
         sys.exit(0)
     resumption = continuation.resolve_continuation(flags, start, identity, position, run)

@@ -89,8 +89,6 @@ def resolve_environments(
         lag = sizes.lag_of(flags, prompts * schedule.group_size, slots=0) if trains_live else Lag()
         servers = servers_of(flags, tokenizer, start, settings)
         return live_settings(engine=servers, layout=None, lag=lag, in_background=_plays_in_background(flags, mix, lag))
-    if not has_one_turn:  # a turn's cache must outlive its request
-        flags = flags.with_defaults(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
     separate = None
     if generation is not None:
         generation = megatron_args.validated(generation)

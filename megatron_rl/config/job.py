@@ -59,6 +59,8 @@ def resolve_job(
     entries: list[Entry],
 ) -> Job:
     """With the defaults that depend on the GPU's memory."""
+    if not all(entry.agent.is_one_turn for entry in datasets.sampled(entries)):  # a turn's cache outlives its request
+        flags = flags.with_defaults(inference_dynamic_batching_prefix_caching_eviction_policy="lru")
     loaded = {
         (each.model, each.device, each.dtype): each
         for entry in datasets.sampled(entries)

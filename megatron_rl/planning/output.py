@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 import yaml
@@ -11,7 +11,7 @@ from megatron_rl.config import layout
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.footprint import parameters, shapes
 from megatron_rl.config.footprint.phases import GENERATION, Phase
-from megatron_rl.config.footprint.remedies import remedies
+from megatron_rl.config.footprint.remedies import Remedy
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.planning.plan import Plan
 from megatron_rl.planning.search import adds_a_lag
@@ -41,7 +41,7 @@ def describe_layout(flags: Flags) -> str:
     return f"{_sizes(flags)}; generation {_sizes(generation)}{where}"
 
 
-def as_json(plan: Plan) -> JsonObject:
+def as_json(plan: Plan, remedies: Sequence[Remedy] = ()) -> JsonObject:
     flags, footprint, time = plan.job.flags, plan.footprint, plan.time
     whole, cache = parameters.of_whole_model(flags), None
     if footprint.cache is not None:
@@ -49,12 +49,11 @@ def as_json(plan: Plan) -> JsonObject:
         cache = {
             "gb": _gb(footprint.cache_bytes),
             "tokens": tokens,
-            "requests": tokens // longest,
+            "requests": footprint.cache.requests(footprint.cache_bytes),
             "request_tokens": longest,
             "slots": footprint.cache.slots,
             "engines": layout.count_replicas(footprint.cache.generation),
         }
-    found = [] if footprint.fits else remedies(plan.job, plan.node.gpu.memory_gb * 1e9)[:_MOST_REMEDIES]
     return {
         "parameters": round(whole.total),
         "active_parameters": round(parameters.active(flags, whole)),
@@ -82,12 +81,12 @@ def as_json(plan: Plan) -> JsonObject:
         "step_seconds": round(time.total, 3),
         "seconds": {name: round(getattr(time, name), 3) for name in ("generation", "training", "exchange")},
         "assumptions": assumptions(plan.lengths, plan.node),
-        "remedies": [{"change": each.words, "needed_gb": _gb(each.needed)} for each in found],
+        "remedies": [{"change": each.words, "needed_gb": _gb(each.needed)} for each in remedies[:_MOST_REMEDIES]],
     }
 
 
-def as_text(plan: Plan, model: str) -> Iterator[str]:
-    flags, node, facts = plan.job.flags, plan.node, as_json(plan)
+def as_text(plan: Plan, remedies: Sequence[Remedy], model: str) -> Iterator[str]:
+    flags, node, facts = plan.job.flags, plan.node, as_json(plan, remedies)
     active = f", {_count(facts['active_parameters'])} of them active" if flags.num_experts else ""
     yield f"model     {model}: {_count(facts['parameters'])} parameters{active}"
     gpus = flags.world_size + (flags.rl_generator_ranks or 0)

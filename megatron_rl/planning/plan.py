@@ -1,6 +1,6 @@
 """One layout's plan, from the words of a training command."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,7 +11,9 @@ from megatron_rl.config.algorithm import load
 from megatron_rl.config.datasets import EnvironmentFile
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.folders import resolve_output_dir
+from megatron_rl.config.footprint.host import host_parts
 from megatron_rl.config.footprint.phases import Footprint, Job, footprint_of
+from megatron_rl.config.footprint.remedies import Remedy, Values, remedies
 from megatron_rl.config.footprint.resident import Parts
 from megatron_rl.config.job import planned_job
 from megatron_rl.config.parsing import parse_flags
@@ -21,12 +23,8 @@ from megatron_rl.device.install import install
 from megatron_rl.device.machine import Node
 from megatron_rl.envs.mix import Entry
 from megatron_rl.errors import UserError
-from megatron_rl.planning.host import host_parts
 from megatron_rl.planning.step_time import Lengths, StepTime, step_time
 from megatron_rl.runtime.launch import FirstRank
-
-type Values = Mapping[str, int | bool]
-"""Flags by argument name."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +74,14 @@ class Planner:
             footprint = footprint_of(job, self.node.gpu.memory_gb * 1e9)
         lengths = Lengths.of(job.flags, self.prompt_tokens, self.response_tokens)
         time = step_time(job, algorithm, footprint, lengths, self.node)
-        return Plan(job, added, footprint, host_parts(job, footprint, lengths, self.node), lengths, time, self.node)
+        host = host_parts(job, footprint, min(self.node.gpus, job.flags.world_size))
+        return Plan(job, added, footprint, host, lengths, time, self.node)
+
+    def remedies(self, plan: Plan) -> list[Remedy]:
+        if plan.footprint.fits:
+            return []
+        with machine.assuming(self.node):
+            return remedies(plan.job, lambda more: self.plan({**plan.added, **more}).job, self.node.gpu.memory_gb * 1e9)
 
     def check_with_megatron(self, added: Values) -> None:
         """Its own checks, for this machine as in a dry run: they would ask for the GPU's libraries."""

@@ -8,15 +8,16 @@ from collections.abc import Iterable, Iterator
 from megatron_rl.config import layout
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.footprint.phases import GENERATION
+from megatron_rl.config.footprint.remedies import Values
 from megatron_rl.errors import UserError
-from megatron_rl.planning.plan import Plan, Planner, Values
+from megatron_rl.planning.plan import Plan, Planner
 
 _OF_A_LAYOUT = re.compile(r"_parallel_size$|pipeline|^rl_generator_ranks$")
 _LAG = {"rl_partial_rollouts": True, "rl_inference_logprobs_is_correction": True}
 _ASKS_FOR_A_LAG = ("rl_partial_rollouts", "rl_generation_lag", "rl_max_inflight_requests")
 _MOST_STAGES, _MOST_SHARDS, _MOST_EXPERT_RANKS = 16, 8, 64
 _GENERATING_SHARES = (0.25, 0.5, 0.75)
-_REFINED, _ON_SHARED_RANKS = 3, 2
+_REFINED, _MOST_REFINED, _ON_SHARED_RANKS = 3, 6, 2
 
 
 def has_layout(flags: Flags) -> bool:
@@ -59,12 +60,16 @@ def _best(planner: Planner, trainers: int, more: Values, refusals: Counter[str])
                 refusals[str(error)] += 1
 
     def by_training(plan: Plan) -> tuple[bool, float]:
+        if not plan.job.models.trains:
+            return _rank(plan)
         needed = max((each.needed for each in plan.footprint.phases if each.name != GENERATION), default=0.0)
         return (False, plan.time.training) if needed <= plan.footprint.usable else (True, needed)
 
     candidates = ({**own, **more} for own in _training_layouts(planner.flags, trainers, planner.node.gpus))
-    best = []
-    for plan in sorted(planned(candidates), key=by_training)[:_REFINED]:
+    best: list[Plan] = []
+    for plan in sorted(planned(candidates), key=by_training)[:_MOST_REFINED]:
+        if sum(each.fits for each in best) == _REFINED:
+            break
         others = ({**plan.added, **own} for own in _generation_layouts(plan.job.flags, planner.node.gpus))
         for each in sorted([plan, *planned(others)], key=_rank):
             try:
@@ -92,8 +97,9 @@ def _training_layouts(flags: Flags, ranks: int, on_a_node: int) -> Iterator[Valu
         if ranks % (stages * tensor) or (uneven := _ends(flags.num_layers, stages)) is None:
             continue
         experts = _powers_of_two(_MOST_EXPERT_RANKS, ranks // stages) if flags.num_experts else [1]
+        most_shards = 1 if flags.skip_train or flags.rl_rollout_only else _MOST_SHARDS
         # Few ranks for experts only add copies of them.
-        for shards, expert in itertools.product(_powers_of_two(_MOST_SHARDS, ranks // stages // tensor), experts[-4:]):
+        for shards, expert in itertools.product(_powers_of_two(most_shards, ranks // stages // tensor), experts[-4:]):
             sizes = {"tensor_model": tensor, "pipeline_model": stages, "context": shards, "expert_model": expert}
             values = {f"{name}_parallel_size": size for name, size in sizes.items() if size > 1} | uneven
             values |= {"expert_tensor_parallel_size": 1} if flags.num_experts and tensor > 1 else {}

@@ -1,24 +1,24 @@
 """The one line for a run that has run out of memory."""
 
-import re
 import traceback
 from collections.abc import Callable
 
-# Outside torch's allocator, NCCL, cuBLAS and Triton each have words of their own.
-_SIGNS = re.compile(r"out of memory|CUBLAS_STATUS_ALLOC_FAILED|can't allocate memory", re.IGNORECASE)
-_advisers: list[Callable[[bool], str]] = []
+type Adviser = Callable[[bool, bool], str]
+"""It is told whether the run was generating, and whether the memory was the host's. It says what to change."""
+
+_advisers: list[Adviser] = []
 
 
-def explain_lack_of_memory(adviser: Callable[[bool], str]) -> None:
-    """`adviser` is told whether the run was generating, and says what to change."""
+def explain_lack_of_memory(adviser: Adviser) -> None:
     _advisers[:] = [adviser]
 
 
 def lack_of_memory(error: BaseException) -> str | None:
-    """None for any other error."""
-    if not (isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and _SIGNS.search(str(error)))):
+    """Only for torch's own allocators. When a driver, NCCL or a server lacks memory, another attempt may not."""
+    is_the_host = type(error) is RuntimeError and "DefaultCPUAllocator: " in str(error)
+    if not (is_the_host or type(error).__name__ == "OutOfMemoryError"):
         return None
-    cause = ". ".join(str(error).strip().split("\n")[0].split(". ")[:2]).rstrip(".")[:300] or "out of memory"
+    cause = str(error).rpartition("DefaultCPUAllocator: ")[2].partition("\n")[0].split(". ")[:2]
     modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
     is_generating = any(name.startswith("megatron_rl.generation.") for name in modules)
-    return "; ".join([cause, *(adviser(is_generating) for adviser in _advisers)])
+    return "; ".join([". ".join(cause).rstrip("."), *(adviser(is_generating, is_the_host) for adviser in _advisers)])

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 
 from megatron_rl.config import layout, recurrent_states, sizes
+from megatron_rl.config.algorithm import load
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.footprint import activations, shapes
 from megatron_rl.config.footprint.shapes import Stage
@@ -45,6 +46,11 @@ class Cache:
         block_bytes = block * shapes.cached_token_bytes(self.generation) * self._most("*")
         return (math.floor((size - self.states - self.kept_states) / block_bytes + 1e-6) - 2) * block
 
+    def requests(self, size: float) -> int:
+        """How many it holds at full length, each in whole blocks."""
+        block = self.generation.inference_dynamic_batching_block_size
+        return self.tokens(size) // block // math.ceil(self.generation.inference_max_seq_length / block)
+
     def _most(self, kind: str) -> int:
         return max(stage.count(kind) for stage in recurrent_states.engine_stages(self.generation))
 
@@ -54,10 +60,13 @@ def cache_of(flags: Flags) -> Cache:
     flags, generation = flags.with_given(), layout.generation_sizes(flags) or flags
     replicas = layout.count_replicas(generation)
     prompts = math.ceil(flags.grpo_prompts_per_step * (flags.rl_oversample_factor or 1))
-    sized, least_gb = sizes.resolve_engine_capacity(flags, generation, -(-prompts // replicas) * flags.grpo_group_size)
+    samples = not (flags.skip_train or load(flags.rl_algorithm).kind.learns_from == "demonstrations")
+    requests = -(-prompts // replicas) * flags.grpo_group_size if samples else 1
+    sized, least_gb = sizes.resolve_engine_capacity(flags, generation, requests)
     slots = sized.inference_dynamic_batching_max_requests * replicas
-    if flags.rl_generator_ranks and (ahead := sizes.lag_of(flags, prompts * flags.grpo_group_size, slots).ahead):
-        sized, least_gb = sizes.resolve_engine_capacity(flags, generation, slots // replicas * (ahead + 1))
+    ahead = sizes.lag_of(flags, prompts * flags.grpo_group_size, slots).ahead
+    if ahead and flags.rl_generator_ranks and samples and not flags.rl_replay_rollouts:
+        sized, least_gb = sizes.resolve_engine_capacity(flags, generation, requests * (ahead + 1))
     capacity = {name: value for name, value in sized.values.items() if name.startswith("inference_dynamic_batching")}
     wanted_gb, states_gb, kept_gb = sized.inference_dynamic_batching_buffer_size_gb, 0.0, 0.0
     if recurrent_states.has_states(flags):

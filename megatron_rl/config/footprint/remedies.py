@@ -1,16 +1,22 @@
-"""What to change in a job that does not fit. Each change is tried in the arithmetic, and ranked by what it frees."""
+"""What to change in a job that does not fit. Each change is set up as a run would, and ranked by what it frees."""
 
-import dataclasses
-from collections.abc import Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator, Mapping
+from typing import NamedTuple
 
 from megatron_rl.config import layout
+from megatron_rl.config.flags import Flags
 from megatron_rl.config.footprint.phases import Job, footprint_of
+from megatron_rl.device import machine
 from megatron_rl.errors import UserError
 
 _LEAST_SHARE, _SAFE_SHARE = 0.02, 0.8
-_DOUBLED = ("tensor_model_parallel_size", "pipeline_model_parallel_size", "context_parallel_size")
+_DOUBLED = """
+    tensor_model_parallel_size pipeline_model_parallel_size context_parallel_size expert_model_parallel_size
+    rl_inference_tensor_model_parallel_size"""
 _LORA_RANK, _SHORTEST = 32, 1024
+
+type Values = Mapping[str, object]
+"""Flags by argument name."""
 
 
 class Remedy(NamedTuple):
@@ -19,7 +25,13 @@ class Remedy(NamedTuple):
     """The bytes that the phases then need."""
 
 
-def remedies(job: Job, total: float, phases: set[str] | None = None) -> list[Remedy]:
+def remedies(
+    job: Job,
+    with_flags: Callable[[Values], Job],
+    total: float,
+    phases: set[str] | None = None,
+    has_checkpoint: bool = False,
+) -> list[Remedy]:
     """For the phases of these names, or for all. Those that suffice come first, the least drastic of them first."""
 
     def need(own: Job) -> float:
@@ -29,60 +41,51 @@ def remedies(job: Job, total: float, phases: set[str] | None = None) -> list[Rem
     before, usable, found = need(job), footprint_of(job, total).usable, []
     if before <= usable:  # it has run out of memory against its plan
         usable = before * _SAFE_SHARE
-    for words, changed in _changes(job):
+    for words, values in _changes(job, has_checkpoint):
         try:
-            flags = layout.resolve_training_layout(changed.flags.with_given())
-            needed = need(dataclasses.replace(changed, flags=flags))
-        except UserError:  # that layout does not divide
+            needed = need(with_flags(values))
+        except UserError:  # a run would refuse it
             continue
         if needed < before * (1 - _LEAST_SHARE):
             found.append(Remedy(words, needed))
     return sorted(found, key=lambda remedy: max(remedy.needed, usable))
 
 
-def _changes(job: Job) -> Iterator[tuple[str, Job]]:
-    flags, longest = job.flags, job.flags.inference_max_seq_length
+def _typed(**values: object) -> tuple[str, Values]:
+    words = (f"--{name.replace('_', '-')}" + ("" if value is True else f" {value}") for name, value in values.items())
+    return " ".join(words), values
 
-    def with_flags(**values: object) -> Job:
-        return dataclasses.replace(job, flags=flags.with_values(**values))
 
-    def with_memory(**values: Any) -> Job:
-        return dataclasses.replace(job, memory=dataclasses.replace(job.memory, **values))
+def _changes(job: Job, has_checkpoint: bool) -> Iterator[tuple[str, Values]]:
+    """A checkpoint loads only into the kind of optimizer, and the adapters, that it was saved with."""
+    flags, unit = job.flags, 2 * job.flags.context_parallel_size
+    if not has_checkpoint:
+        yield _typed(use_distributed_optimizer=True)
+    yield _typed(sequence_parallel=True)
+    shortest = -(-flags.inference_max_seq_length // unit) * unit
+    yield _typed(seq_length=shortest)
+    yield from _for_generation(flags)
+    if machine.has_gpu():
+        for name in dict.fromkeys(other.offloading_flag for other in job.models.others if other.offloading_flag):
+            yield _typed(**{name: True})
+    yield _typed(recompute_granularity="full")
+    yield from (_typed(**{name: 2 * flags[name]}) for name in _DOUBLED.split() if flags[name])
+    if machine.has_gpu() and not has_checkpoint:
+        yield _typed(optimizer_cpu_offload=True)
+    if (half := shortest // 2 // unit * unit) >= _SHORTEST:
+        words, values = _typed(seq_length=half, inference_max_seq_length=half)
+        yield f"sequences of half the length ({words})", values
+    if not (flags.rl_lora_rank or has_checkpoint):
+        words, values = _typed(rl_lora_rank=_LORA_RANK)
+        yield f"LoRA ({words})", values
 
-    yield "--use-distributed-optimizer", with_flags(use_distributed_optimizer=True)
-    yield "--sequence-parallel", with_flags(sequence_parallel=True)
-    unit = 2 * flags.context_parallel_size
-    shortest_bin = -(-longest // unit) * unit
-    yield f"--seq-length {shortest_bin}", with_flags(seq_length=shortest_bin)
+
+def _for_generation(flags: Flags) -> Iterator[tuple[str, Values]]:
     if layout.shares_ranks(flags):
-        yield "--rl-kv-cache-management-mode recompute", with_memory(moves_cache=True)
-        yield "--rl-offload-optimizer-during-inference", with_memory(offloads_optimizer=True, frees_gradients=True)
+        yield "--rl-kv-cache-management-mode recompute", {"kv_cache_management_mode": "recompute"}
+        if machine.has_gpu():
+            yield _typed(rl_offload_optimizer_during_inference=True)
     if "inference_dynamic_batching_buffer_size_gb" in flags.given:
-        half = flags.inference_dynamic_batching_buffer_size_gb / 2
-        yield (
-            f"--inference-dynamic-batching-buffer-size-gb {half:g}",
-            with_flags(inference_dynamic_batching_buffer_size_gb=half),
-        )
-    yield "--rl-inference-layers training", with_flags(rl_inference_layers="training")
-    yield "--no-rl-push-changes", with_flags(rl_push_changes=False)
-    for name in dict.fromkeys(other.offloading_flag for other in job.models.others if other.offloading_flag):
-        yield f"--{name.replace('_', '-')}", with_flags(**{name: True})
-    full = {"recompute_granularity": "full", "recompute_method": "uniform", "recompute_num_layers": 1}
-    yield "--recompute-granularity full", with_flags(**full)
-    for name in (*_DOUBLED, "expert_model_parallel_size", "rl_inference_tensor_model_parallel_size"):
-        if flags[name] and not (flags.hybrid_layer_pattern and name == "context_parallel_size"):
-            yield f"--{name.replace('_', '-')} {2 * flags[name]}", with_flags(**{name: 2 * flags[name]})
-    if flags.optimizer == "adam" and not flags.fp8_param_gather:
-        yield "--optimizer-cpu-offload", with_flags(optimizer_cpu_offload=True, use_distributed_optimizer=True)
-    if (half := shortest_bin // 2 // unit * unit) >= _SHORTEST:
-        shorter = with_flags(seq_length=half, inference_max_seq_length=half)
-        yield f"sequences of half the length (--seq-length {half} --inference-max-seq-length {half})", shorter
-    if flags.hf_model and not (flags.rl_lora_rank or flags.fp8_param_gather):
-        targets = [f"{name}_proj" for name in ("q", "k", "v", "o", "gate", "up", "down")]
-        lora = with_flags(rl_lora_rank=_LORA_RANK, rl_lora_targets=targets)
-        # The policy without its adapters is then the reference.
-        others = tuple(each for each in job.models.others if each.role != "reference" or flags.rl_reference_model)
-        yield (
-            f"LoRA (--rl-lora-rank {_LORA_RANK})",
-            dataclasses.replace(lora, models=dataclasses.replace(job.models, others=others)),
-        )
+        yield _typed(inference_dynamic_batching_buffer_size_gb=flags.inference_dynamic_batching_buffer_size_gb / 2)
+    yield _typed(rl_inference_layers="training")
+    yield "--no-rl-push-changes", {"rl_push_changes": False}

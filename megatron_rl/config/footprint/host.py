@@ -7,25 +7,23 @@ from megatron_rl.config.footprint import resident, shapes
 from megatron_rl.config.footprint.phases import Footprint, Job
 from megatron_rl.config.footprint.resident import GENERATION_WEIGHTS, Parts
 from megatron_rl.config.footprint.shapes import Stage
-from megatron_rl.device.machine import Node
-from megatron_rl.planning.step_time import Lengths
 
-PROCESS_BYTES = 5e9
+_PROCESS_BYTES = 5e9
 """Of a rank with torch, CUDA's libraries and NCCL, and its share of the reward workers."""
 _TOKEN_BYTES = 150  # ids and log-probs as Python objects, their text, and their copies in bins
 _PINNED = 1.5  # torch rounds each pinned allocation up to a power of two
 
 
-def host_parts(job: Job, footprint: Footprint, lengths: Lengths, node: Node) -> Parts:
+def host_parts(job: Job, footprint: Footprint, ranks: int) -> Parts:
+    """With so many `ranks` on it, and every rollout at full length."""
     flags = job.flags
-    ranks = min(node.gpus, flags.world_size)
     fullest = max(
         (_of_a_rank(job, footprint, stage) for stage in shapes.stages_of(flags)), key=lambda p: sum(p.values())
     )
     replicas = math.ceil(ranks * layout.count_replicas(flags) / flags.world_size)
     routes = sum(stage.blocks["experts"] for stage in shapes.stages_of(flags)) * flags.moe_router_topk
     token = _TOKEN_BYTES + (2 * 2 * routes if flags.moe_enable_routing_replay else 0)
-    tokens = flags.grpo_prompts_per_step * flags.grpo_group_size * (lengths.prompt + lengths.response)
+    tokens = flags.grpo_prompts_per_step * flags.grpo_group_size * flags.inference_max_seq_length
     parts = {name: ranks * size for name, size in fullest.items()} | {
         "rollouts": ranks * token * tokens / layout.count_replicas(flags),
         "classifiers": replicas * job.models.on_the_host,
@@ -45,7 +43,7 @@ def _of_a_rank(job: Job, footprint: Footprint, stage: Stage) -> Parts:
     copies = layout.count_replicas(flags) * flags.context_parallel_size
     saved = own.weights / copies + own.optimizer / (1 if flags.use_distributed_optimizer else copies)
     return {
-        "processes": PROCESS_BYTES,
+        "processes": _PROCESS_BYTES,
         "offloaded optimizer": _PINNED * own.optimizer * memory.offloads_optimizer,
         "optimizer on the host": sum(state.on_the_host for state in (own, *states)),
         "offloaded models": _PINNED * away,
