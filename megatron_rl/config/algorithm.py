@@ -66,7 +66,7 @@ class Declared:
         return {**next(iter(kind.presets.values()), {}), **own, **attributes, **kind.flag_defaults}
 
 
-_declared: Callable[[type[Algorithm]], Declared] = functools.cache(Declared)
+_declared: Callable[..., Declared] = functools.cache(Declared)
 BUILT_IN_FLAGS = list(dict.fromkeys(flag for kind in BUILT_IN for flag in _declared(kind).flags))
 
 
