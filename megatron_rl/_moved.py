@@ -122,6 +122,7 @@ MOVED = {
     "packing.spans": "packing.layout",
     "preflight.machine": "preflight.checks",
     "report.limits": "report.groups",
+    "report.lines": "storage.lines",
     "rewards.equivalence": "rewards.math_answers",
     "rewards.isolation": "rewards.scorer",
     "storage.groups": "rollout_json",

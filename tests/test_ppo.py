@@ -16,8 +16,8 @@ from megatron_rl.calls import Call, rollout_of
 from megatron_rl.device.patching import wrap
 from megatron_rl.report.findings import findings
 from megatron_rl.report.history import History
-from megatron_rl.report.lines import ALL_STEPS
 from megatron_rl.rollout import Group, Rollout
+from megatron_rl.storage.lines import ALL_STEPS
 from tests import oracle, ppo_oracle, specification, tiny
 from tests.disturb import at, terminate
 from tests.launcher import train

@@ -16,7 +16,7 @@ import pytest
 from megatron_rl.config import options
 from megatron_rl.report import findings, groups
 from megatron_rl.report.history import Curve, History
-from megatron_rl.report.lines import ALL_STEPS
+from megatron_rl.storage.lines import ALL_STEPS
 from tests.launcher import train, write_lines
 from tests.made_up_runs import (
     HOSTILE,

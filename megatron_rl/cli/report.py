@@ -6,11 +6,11 @@ from pathlib import Path
 
 from megatron_rl.errors import UserError
 from megatron_rl.report.groups import Limits
-from megatron_rl.report.lines import ALL_STEPS
 from megatron_rl.report.page import describe_run, render, run_names
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive
 from megatron_rl.runtime.console import one_line
 from megatron_rl.storage.files import write_atomically
+from megatron_rl.storage.lines import ALL_STEPS
 
 _LIMITS = {
     "points": "points on a curve; beyond that, neighbouring steps merge",
@@ -57,5 +57,5 @@ def main() -> None:
             raise UserError(f"cannot write {args.output}: {error.strerror}; choose another --output") from None
         for run in runs:
             for finding in run["findings"]:
-                print(one_line(f"{run['name']}: {finding}"))
+                print(one_line(f"{run['name']}: {finding['message']}"))
         print(one_line(f"wrote {args.output} ({len(page) / 1e6:.1f} MB)"))

@@ -70,4 +70,17 @@ def peak_memory_bytes() -> int:
     """The most this process has held: GPU tensors, or on a CPU its resident set."""
     if has_gpu():
         return torch.cuda.max_memory_allocated()
+    return _peak_resident_bytes()
+
+
+def resident_bytes() -> int:
+    """The host memory that this process holds now. Where there is no /proc, the most that it has held."""
+    try:
+        with open("/proc/self/statm") as file:
+            return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    except OSError:
+        return _peak_resident_bytes()
+
+
+def _peak_resident_bytes() -> int:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)

@@ -10,7 +10,7 @@ from megatron.core.utils import unwrap_model
 from torch import Tensor
 
 from megatron_rl.device.attention import AttentionSpec
-from megatron_rl.device.machine import peak_memory_bytes
+from megatron_rl.device.machine import has_gpu, peak_memory_bytes, resident_bytes
 from megatron_rl.metrics.rollouts import by_key, total_counts
 from megatron_rl.models.attention import BinCoreAttention
 from megatron_rl.packing.bins import Bin
@@ -18,20 +18,26 @@ from megatron_rl.runtime.ranks import Ranks
 
 _CLIP_METRICS = ("rl/truncated_from_above", "rl/truncated_from_below")
 _BUCKETS_PER_DECADE = 50
+_BEYOND_ROUNDING = 0.1  # below it, which token differs most depends on the layout
 
 
 class TokenSummary:
     """One replica's tokens in one step."""
 
     def __init__(self, bins: list[Bin], by_bin: list[dict[str, tuple[Tensor, int]]]) -> None:
-        gaps = torch.cat(
-            [b.computed(b.old_logprobs - b.generator_logprobs) for b in bins if b.old_logprobs is not None]
-        )
+        pairs = [
+            b.computed(torch.stack([b.old_logprobs, b.generator_logprobs])) for b in bins if b.old_logprobs is not None
+        ]
+        logprobs = torch.cat(pairs, dim=1).cpu()
+        gaps = logprobs[0] - logprobs[1]
         self.sums = _added({name: (float(s), count) for name, (s, count) in own.items()} for own in by_bin)
         """The algorithm's metrics, each with its count."""
         self.clipped_share = sum(self.sums[name][0] for name in _CLIP_METRICS if name in self.sums) / max(1, len(gaps))
-        known = gaps[gaps.isfinite()].abs().double().cpu()
+        is_known = gaps.isfinite()
+        known = gaps[is_known].abs().double()
         self.mismatch_max = float(known.max()) if len(known) else 0.0
+        self.worst_token: list[float] = logprobs[:, is_known][:, known.argmax()].tolist() if len(known) else []
+        """The trainer's and the generator's log-prob where they differ most."""
         self.mismatch_sum = float(known.sum())
         scaled = (known.clamp(min=1e-12).log10() * _BUCKETS_PER_DECADE).ceil().long()
         buckets, counts = (each.tolist() for each in scaled.unique(return_counts=True))
@@ -46,7 +52,9 @@ class StepReport:
         self, losses: dict[str, Tensor], tokens: TokenSummary | None, own: dict[str, float], ranks: Ranks
     ) -> None:
         """`losses` are Megatron's. Of each metric in `own`, the largest over the ranks is reported."""
-        own = own | {"memory/peak_gb": peak_memory_bytes() / 1e9}
+        own = own | {"memory/peak_gb": peak_memory_bytes() / 1e9, "memory/host_gb": resident_bytes() / 1e9}
+        if has_gpu():
+            own["memory/held_gb"] = torch.cuda.memory_allocated() / 1e9
         mine = {name: float(value) for name, value in losses.items()}, tokens, own
         all_losses, all_tokens, all_own = zip(*ranks.gather(mine), strict=True)
         self._tokens = [summary for summary in all_tokens if summary]
@@ -83,7 +91,7 @@ def _token_metrics(ranks: list[TokenSummary]) -> dict[str, float]:
     metrics = {"rl/clipped_share_worst_rank": max(rank.clipped_share for rank in ranks)}
     buckets = total_counts(rank.mismatch_buckets for rank in ranks)
     if count := buckets.total():
-        largest = max(rank.mismatch_max for rank in ranks)
+        largest, worst_token = max((rank.mismatch_max, rank.worst_token) for rank in ranks)
         seen = 0
         p99 = next(bucket for bucket in sorted(buckets) if (seen := seen + buckets[bucket]) >= 0.99 * count)
         metrics |= {
@@ -91,6 +99,8 @@ def _token_metrics(ranks: list[TokenSummary]) -> dict[str, float]:
             "rl/logprob_mismatch_mean": sum(rank.mismatch_sum for rank in ranks) / count,
             "rl/logprob_mismatch_p99": min(largest, 10 ** (p99 / _BUCKETS_PER_DECADE)),
         }
+        if largest >= _BEYOND_ROUNDING:
+            metrics["rl/logprob_mismatch_worst_trainer"], metrics["rl/logprob_mismatch_worst_generator"] = worst_token
     return metrics
 
 

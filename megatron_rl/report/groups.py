@@ -15,9 +15,8 @@ from pydantic_core import core_schema
 from megatron_rl.errors import UserError, located
 from megatron_rl.jsonl import JsonObject
 from megatron_rl.keys import Kind, Validator
-from megatron_rl.report.lines import ALL_STEPS, number, records, rounded
-from megatron_rl.storage.checkpoints import step_of
 from megatron_rl.storage.files import check_format
+from megatron_rl.storage.lines import ALL_STEPS, number, records, rollout_files, rounded
 
 type Shown = JsonObject
 """A part of the page's data, as its script reads it."""
@@ -58,7 +57,7 @@ class Limits:
 
 def sample_files(folder: Path, kind: str, limits: Limits, note: Callable[[str], None]) -> list[Shown]:
     """`kind` is rollouts or eval."""
-    paths = {step: path for path in (folder / kind).glob("iter_*.jsonl") if (step := step_of(path)) is not None}
+    paths = rollout_files(folder / kind)
     steps = sorted(step for step in paths if step in limits.steps)
     if kind == "rollouts" and limits.steps.start not in paths:  # the first step trains on an earlier rollout batch
         steps[:0] = sorted(step for step in paths if step < limits.steps.start)[-1:]

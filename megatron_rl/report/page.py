@@ -1,21 +1,19 @@
 """What the page shows of each run, and the page. Runs' data enters it only as JSON, which its script sets as text."""
 
 import base64
-import dataclasses
 import hashlib
 import json
 import os
 from importlib import resources
 from pathlib import Path
-from statistics import fmean
 from string import Template
 
 import megatron_rl
 from megatron_rl.errors import UserError
-from megatron_rl.report.findings import findings
+from megatron_rl.report.findings import shown_findings
 from megatron_rl.report.groups import Limits, Shown, sample_files
 from megatron_rl.report.history import History, profiled_seconds
-from megatron_rl.report.lines import ALL_STEPS
+from megatron_rl.storage.lines import ALL_STEPS, metrics_file
 
 _SCRIPTS = ("text.js", "charts.js", "groups.js", "page.js")
 
@@ -23,11 +21,7 @@ _SCRIPTS = ("text.js", "charts.js", "groups.js", "page.js")
 def run_names(folders: list[Path]) -> list[str]:
     """Each folder's name, with as many of its parents as tell it from the others."""
     for place, folder in enumerate(folders):
-        if not (folder / "metrics.jsonl").is_file():
-            inside = sorted(folder.glob("*/metrics.jsonl"))
-            example = f", such as {inside[0].parent}" if inside else ""
-            lack = "has no metrics.jsonl" if folder.is_dir() else "is not a folder"
-            raise UserError(f"{folder} {lack}; give a run's --rl-output-dir{example}")
+        metrics_file(folder)
         if any(map(folder.samefile, folders[:place])):
             raise UserError(f"{folder} is given twice; name each run once")
     paths = [Path(os.path.abspath(folder)).parts for folder in folders]
@@ -42,37 +36,33 @@ def run_names(folders: list[Path]) -> list[str]:
 def describe_run(folder: Path, name: str, limits: Limits) -> Shown:
     notes: list[str] = []
     history = History(folder / "metrics.jsonl", limits.steps, limits.points, notes.append)
-    if limits.steps != ALL_STEPS and history.steps:
-        notes.append(f"Only steps {history.steps[0]:,} to {history.steps[-1]:,} are shown and judged (--steps).")
+    steps, signals = history.diagnosis.steps, history.diagnosis.signals
+    if limits.steps != ALL_STEPS and steps:
+        notes.append(f"Only steps {steps[0]:,} to {steps[-1]:,} are shown and judged (--steps).")
     if (merged := max((curve.values_per_point for curve in history.curves.values()), default=1)) > 1:
         notes.append(f"A point is the mean of up to {merged:,} steps, with their range shaded (--points, --steps).")
     files = [file for kind in ("rollouts", "eval") for file in sample_files(folder, kind, limits, notes.append)]
-    if limits.steps != ALL_STEPS and not (history.steps or files):
+    if limits.steps != ALL_STEPS and not (steps or files):
         raise UserError(f"{folder} has no step within --steps; widen it")
     notes += _left_out(files, history, limits)
+    last_sampled = max((file["step"] for file in files if file["kind"] == "rollouts"), default=0)
     return {
         "name": name,
-        "steps": history.steps,
-        "rolloutBatches": history.rollout_batches,
-        "window": history.window,
-        "reward": _start_and_end(history, "rl/reward_mean"),
-        "sftLoss": _start_and_end(history, "sft/loss"),
-        "teacherKl": _start_and_end(history, "distill/kl"),
-        "needsNoRewards": history.needs_no_rewards,
-        "environments": history.environments,
+        "steps": steps,
+        "rolloutBatches": signals.rollout_batches,
+        "window": signals.window,
+        "reward": history.start_and_end("rl/reward_mean"),
+        "sftLoss": history.start_and_end("sft/loss"),
+        "teacherKl": history.start_and_end("distill/kl"),
+        "needsNoRewards": signals.needs_no_rewards,
+        "environments": signals.environments,
         "curves": [[metric, curve.shown()] for metric, curve in history.curves.items()],
         "seconds": list(history.seconds.items()),
         "profile": profiled_seconds(folder, limits.steps, notes.append).most_common(),
-        "findings": findings(history, max((file["step"] for file in files if file["kind"] == "rollouts"), default=0)),
+        "findings": shown_findings(folder, history, last_sampled),
         "files": files,
         "notes": notes,
     }
-
-
-def _start_and_end(history: History, name: str) -> list[float]:
-    """A metric's means over the first and the last rollout batches. A run of one has only the last."""
-    early, late = history.early(name), history.late(name)
-    return [fmean(values) for values in ([early, late] if late and history.rollout_batches > 1 else [late]) if values]
 
 
 def _left_out(files: list[Shown], history: History, limits: Limits) -> list[str]:
@@ -99,7 +89,7 @@ def render(runs: list[Shown]) -> str:
     template, style, *scripts = ((static / name).read_text("utf-8") for name in ("page.html", "page.css", *_SCRIPTS))
     script = "\n".join(['"use strict";', *scripts])
     # ASCII carries lone surrogates, and with no "<" nothing can close the element or open a comment in it.
-    data = json.dumps(runs, separators=(",", ":"), allow_nan=False, default=dataclasses.asdict).replace("<", "\\u003c")
+    data = json.dumps(runs, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c")
     return Template(template).substitute(
         style=style,
         style_hash=_hash(style),

@@ -15,6 +15,7 @@ from megatron.training.training import force_param_sync, set_seqlen_stats_in_ite
 from megatron_rl.device.machine import current_device
 from megatron_rl.device.patches.checkpoints import around_saving
 from megatron_rl.device.patches.optimizer import skip_next_update
+from megatron_rl.diagnosis.watch import Watch
 from megatron_rl.metrics.evaluation import report_held_out, reward_model_scores
 from megatron_rl.metrics.profile import Profile
 from megatron_rl.metrics.progress import Progress, has_updated
@@ -113,6 +114,7 @@ class Worker:
         if self.live is not None:
             cleanup.callback(self.live.close)
         self._record = Record(settings.output_dir, ranks, start)
+        self._watch = Watch(settings.output_dir, console.warn) if ranks.rank == 0 else None
         self._profile = Profile(settings.profile_dir, ranks, start)
         self._demonstrations = DemonstrationSource(demonstrations, ranks) if demonstrations else None
         is_supervised = algorithm.learns_from == "demonstrations"
@@ -246,6 +248,8 @@ class Worker:
             if conversations:
                 metrics |= self._evaluate_conversations(iteration)
             self._record.metrics(iteration, metrics)  # at once, or a resumed run would take half of it for all
+        if self._watch is not None:
+            self._watch.add(iteration, metrics)
 
     def _evaluate_responses(self, iteration: int) -> dict[str, float]:
         assert self.live is not None
@@ -272,6 +276,8 @@ class Worker:
         self._console.step(iteration, schedule.iterations, metrics, schedule.steps_per_rollout_batch)
         if self.progress is not None:
             self.progress.after_step(metrics)
+        if self._watch is not None:
+            self._watch.add(iteration, metrics)
         self._export(iteration)
         self._profile.write(iteration)
 

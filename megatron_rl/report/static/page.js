@@ -26,6 +26,17 @@ function tile(label, values, note) {
   return el("div", el("dt", label), el("dd.value", before, values.at(-1) ?? "–"), el("dd.quiet", note));
 }
 
+function findingItem({ title, where, span, evidence, cause, remedy, examples, branch }) {
+  const example = ({ file, line, shows, text }) =>
+    el("div.example", el("p.quiet", el("bdi", `${file}, line ${line}: ${shows}`)), el("pre", text));
+  return el("li",
+    el("p", el("b", title), where && el("bdi.tag", where), span && el("span.tag", span), " ", evidence),
+    el("p.remedy", withCode([cause, remedy].filter(Boolean).join(" "))),
+    examples.map(example),
+    branch && el("p.remedy", el("bdi", branch.advice)),
+    branch?.command && el("pre.command", branch.command));
+}
+
 function runCard(run) {
   const toggle = Object.assign(el("input"), { type: "checkbox", checked: true });
   toggle.onchange = () => ((run.shown = toggle.checked), showCurves());
@@ -50,8 +61,7 @@ function runCard(run) {
     tile("Last step", run.steps.slice(-1).map(whole), counted(run.rolloutBatches, "rollout batch", "rollout batches")),
     tile("Time in steps", seconds ? [duration(seconds)] : [],
       generating >= 0 && `${Math.round(100 * generating)}% generating`));
-  const findings = run.findings.map(({ title, where, evidence, remedy }) =>
-    el("li", el("p", el("b", title), where && el("bdi.tag", where), " ", evidence), el("p.remedy", withCode(remedy))));
+  const findings = run.findings.map(findingItem);
   const calm = run.rolloutBatches ? tag("✓ none of the usual failures", "good") : tag("no training steps");
   return el("article.card",
     el("div.heading", el("h2", swatch(run), el("bdi", run.name)),
