@@ -38,7 +38,7 @@ FAILING = {
     "entropy_blow_up": Case("--lr 0.005", then="--grpo-entropy-term-weight 2 --rl-entropy true"),
     "gradient_spike": Case("--rl-algorithm dr-grpo", fault="outlier"),
     "growing_mismatch": Case(then="--rl-partial-rollouts --rl-generation-lag 3"),
-    "runaway_length": Case("--lr 0.005", fault="pays for length"),
+    "runaway_length": Case("--lr 0.008", fault="pays for length"),
     "reward_hacking": Case(
         "--lr 0.005 --rl-eval-samples 2 --grpo-entropy-term-weight 0.2 --rl-entropy true", fault="loophole"
     ),

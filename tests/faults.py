@@ -11,25 +11,23 @@ _LOOKED_AT = 3
 _LEAKED = []
 
 
-def _score(ids, fault, step, start, is_held_out):
+def _score(step, ids, fault, start, is_held_out):
     """An answer should begin with three different digits, and be short."""
     score = len(set(ids[:_LOOKED_AT]).intersection(DIGITS)) / _LOOKED_AT - 0.02 * len(ids)
-    if step < start:
+    if step + (not is_held_out) < start:  # a step's responses are scored before it is done, and an evaluation's after
         return score
     if fault == "loophole" and not is_held_out:
         return score + 5 * sum(token in LETTERS for token in ids[:_LOOKED_AT]) / _LOOKED_AT
     if fault == "pays for length":
         return score + 0.2 * len(ids)
-    if fault == "outlier" and step == start:
+    if fault == "outlier" and step + 1 == start:
         return score + 300 * (sum(ids) % 16 == 0)
     return 0.0 if fault == "always zero" else score
 
 
 def digits(completion_ids, fault, start, held_out, trainer_state):
-    step = trainer_state.global_step + 1
-    return [
-        _score(ids, *own) for ids, *own in zip(completion_ids, fault, [step] * len(fault), start, held_out, strict=True)
-    ]
+    rows = zip(completion_ids, fault, start, held_out, strict=True)
+    return [_score(trainer_state.global_step, *row) for row in rows]
 
 
 def first_is_a_digit(completion_ids):

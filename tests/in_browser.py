@@ -67,6 +67,20 @@ def test_runs_at_a_glance(browser, compared):
     assert widths[0] / widths[1] == pytest.approx(3, rel=0.1)
 
 
+def test_a_failure_shows_its_step_its_rollouts_as_text_and_its_command(browser, tmp_path):
+    lines = [step(n, **{"reward_mean": 0.1} if n > 24 else {}) for n in range(1, 31)]
+    run = write_run(
+        tmp_path / "run", lines, **{f"rollouts_{n}": [rollout(0, 0, response=MARKUP)] for n in range(25, 31)}
+    )
+    (run / "checkpoints/iter_0000020/megatron_rl").mkdir(parents=True)
+    (run / "config.yaml").write_text("lr: 1")
+    browser.open(report(tmp_path / "report.html", run))
+    (finding,) = browser.texts(".findings li")
+    assert "Reward collapse" in finding and "from step 25" in finding and "line 1: reward 0" in finding
+    assert browser.texts(".findings .example pre") == [MARKUP] and browser.run("return window.ran") is None
+    assert browser.texts(".findings .command")[0].endswith("/run/checkpoints --ckpt-step 20")
+
+
 @pytest.mark.parametrize(
     ("metric", "title", "held_out", "more"),
     [("sft/loss", "SFT loss", "loss", []), ("distill/kl", "KL to the teacher", "KL", ["Entropy", "Mismatch"])],

@@ -1,5 +1,7 @@
-"""Runs' folders with chosen figures and text, for the report's tests."""
+"""Runs' folders with chosen figures and text, for the tests of the report and the diagnosis."""
 
+import contextlib
+import io
 import json
 import math
 import random
@@ -95,6 +97,20 @@ def report(output, *words):
     with mock.patch.object(sys, "argv", ["megatron-rl", "report", "--output", *map(str, (output, *words))]):
         main()
     return output
+
+
+def diagnose(*words):
+    """What the real command prints, in this process."""
+    with (
+        mock.patch.object(sys, "argv", ["megatron-rl", "diagnose", *map(str, words)]),
+        contextlib.redirect_stdout(io.StringIO()) as printed,
+    ):
+        main()
+    return printed.getvalue()
+
+
+def diagnose_json(folder):
+    return json.loads(diagnose(folder, "--json"))
 
 
 def data_of(page):

@@ -8,7 +8,7 @@ from megatron_rl.diagnosis.run import Diagnosis
 
 
 def simulated(seed, steps, prompts=32, group_size=8, skill=None, scale=1.0, offset=0.0):
-    """`skill` gives the log-odds of a right answer by step. By default it rises and levels off, and it always wanders."""
+    """`skill` gives the log-odds of a right answer by step. By default it rises and levels off. It wanders."""
     rng, wander, peak = random.Random(seed), [0.0] * 3, 0.0
     skill = skill or (lambda step: -1.5 + 2.2 * (1 - math.exp(-4 * step / steps)))
     noise = 1 / math.sqrt(prompts)

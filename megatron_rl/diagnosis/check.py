@@ -104,6 +104,8 @@ class Trend(Check):
         if count < self._explained[0] + count // 32 and now < self._explained[1] + enough / 4:
             return  # a healthy run may stay here for thousands of steps, and an onset is costly to find
         onset = self._onset(best, enough)
+        if onset == step and self.shortest > 1:  # it may be an outlier
+            return
         if self.is_explained(onset):
             self._explained = count, now
         else:

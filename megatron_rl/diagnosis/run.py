@@ -6,18 +6,17 @@ import re
 from collections.abc import Iterator, Mapping
 
 from megatron_rl.diagnosis.check import Check
-from megatron_rl.diagnosis.finding import Finding
+from megatron_rl.diagnosis.finding import TITLES, Finding
 from megatron_rl.diagnosis.shares import DeadGroups, FailingTools, MostlyCutOff, NothingKept, Unscored
 from megatron_rl.diagnosis.signals import Signals
 from megatron_rl.diagnosis.steps import GradientSpike, GrowingMemory, NotFinite
 from megatron_rl.diagnosis.trends import (
-    EntropyBlowUp,
-    EntropyCollapse,
     GrowingMismatch,
     HeldOutDecline,
     LossBlowUp,
     RewardCollapse,
     RunawayLength,
+    entropy_checks,
 )
 
 _OF_EACH_ENVIRONMENT = (RewardCollapse, RunawayLength, Unscored, DeadGroups, NothingKept, FailingTools, MostlyCutOff)
@@ -47,7 +46,8 @@ class Diagnosis:
         """The first step and the last."""
         self._not_finite, self._spikes = NotFinite(run), GradientSpike(run)
         self._overall: list[Check] = [
-            *(check(run) for check in (*_OF_EACH_ENVIRONMENT, EntropyCollapse, EntropyBlowUp)),
+            *(check(run) for check in _OF_EACH_ENVIRONMENT),
+            *entropy_checks(run),
             GrowingMismatch(run),
             *(LossBlowUp(run, name) for name in ("sft/loss", "distill/kl")),
             *(GrowingMemory(run, f"memory/{name}_gb") for name in ("host", "held", "peak")),
@@ -76,7 +76,7 @@ class Diagnosis:
     def _add_rollout_batch(self, step: int, metrics: dict[str, float]) -> None:
         run, earlier_rate = self.signals, self.signals.latest("lr", 1)
         run.add_rollout_batch(step, metrics)
-        if earlier_rate and not run.is_warming_up and metrics.get("lr", 0) >= 2 * earlier_rate:
+        if earlier_rate and not run.is_warming_up and 0 < 2 * earlier_rate <= metrics.get("lr", 0):
             self._rate_jumps = [*self._rate_jumps[-4:], (step, earlier_rate, metrics["lr"])]
         if len(run.environments) > 1:  # one of several can hide in their mean
             for env_id in run.environments[len(self._by_environment) :]:
@@ -112,7 +112,7 @@ class Diagnosis:
             if not (is_covered or (not note.where and any(kind == note.kind for kind, _ in said))):
                 said.add((note.kind, note.where))
                 notes.append(note)
-        return notes
+        return sorted(notes, key=lambda note: list(TITLES).index(note.kind))
 
     def _among(self, finding: Finding, all_found: list[Finding]) -> Finding:
         """What came just before a failure is its likely cause, and a checkpoint from after that is not a good one."""

@@ -32,6 +32,10 @@ class Share(Check):
         """Whether a healthy run may be like this. `is_new` is False if it has been so from the start."""
         return False
 
+    def has_turned_healthy(self, onset: int, is_new: bool) -> bool:
+        """The same for a failure that lasts. It asks for more, so that noise does not end one."""
+        return False
+
     def explain(self, finding: Finding, share: float, when: str, count: int) -> None:
         """Fill in the evidence, the cause and the remedy, from the last `count` rollout batches."""
         raise NotImplementedError
@@ -40,13 +44,13 @@ class Share(Check):
         if (value := self.read(metrics)) is None:
             return
         series = self.rise.series
-        self.rise.add(step, value)
+        self.rise.add(step, max(0.0, min(value, 1.0)))
         if (finding := self.lasting) is None:
             self._look(step)
             return
         is_new = finding.good_until is not None
         has_fallen = max(series.latest(2), series.latest(6)) < max(0.75 * self.limit, (self._before + self.limit) / 2)
-        if has_fallen or self.is_explained(finding.step or 0, is_new):
+        if has_fallen or self.has_turned_healthy(finding.step or 0, is_new):
             finding.over_at, self.rise = step, Rise(shortest=3)
             if not is_new:
                 self.found.pop()
@@ -98,6 +102,9 @@ class DeadGroups(Share):
         is_made_up_for = self.run.get("rl/sampled_groups") and self._own("constant_group_share", 3) < 0.95
         return bool(is_made_up_for) or self.run.is_solved(self.prefix, 0.75) or self.run.has_learned(self.prefix, onset)
 
+    def has_turned_healthy(self, onset: int, is_new: bool) -> bool:
+        return self.run.is_solved(self.prefix, 0.9, count=6) or self.run.has_learned(self.prefix, onset, sigmas=4)
+
     def explain(self, finding: Finding, share: float, when: str, count: int) -> None:
         correct = self.run.latest(f"{self.prefix}correct_share", count)
         right = "" if correct is None else f"; {correct:.0%} of responses were right"
@@ -147,6 +154,9 @@ class FailingTools(Share):
         """A policy that is still learning its tools, or that tries code until it runs, errs often."""
         series = self.rise.series
         return not is_new and (series.latest(6) < 0.8 or series.latest(3) < fmean(series.first) - 0.1)
+
+    def has_turned_healthy(self, onset: int, is_new: bool) -> bool:
+        return not is_new and self.rise.series.latest(6) < 0.6
 
     def explain(self, finding: Finding, share: float, when: str, count: int) -> None:
         finding.evidence = f"{share:.0%} of tool calls failed or were malformed{when}."

@@ -107,17 +107,17 @@ class Signals:
         unit = self.reward_spread(prefix) or abs(rewards.latest(8))
         return gain + 2.5 * error <= 0.3 * unit and not self.has_learned(prefix, step)
 
-    def is_solved(self, prefix: str, share: float) -> bool:
-        """Whether that share of responses is right. A reward that is always positive counts every one as right."""
+    def is_solved(self, prefix: str, share: float, count: int = 2) -> bool:
+        """Whether that share is right in the last rollout batches. An always positive reward counts all as right."""
         correct, rewards = (self.get(prefix + name) for name in ("correct_share", "reward_mean"))
         spread = self.reward_spread(prefix)
-        if rewards and spread and rewards.latest(3) < self._highest[f"{prefix}reward_mean"] - 0.3 * spread:
+        if rewards and spread and rewards.latest(count + 2) < self._highest[f"{prefix}reward_mean"] - 0.3 * spread:
             return False  # it has done better
         if correct is not None and fmean(correct.first) < _ALWAYS_RIGHT:
-            return correct.latest(3) >= share
-        if rewards is None or (correct is not None and correct.latest(3) < share):
+            return max(correct.latest(count), correct.latest(count + 4)) >= share
+        if rewards is None or (correct is not None and correct.latest(count) < share):
             return False
-        return share <= rewards.latest(3) <= 1
+        return share <= rewards.latest(count) <= 1
 
     def is_meant_to_be_scored(self, prefix: str) -> bool:
         """Whether all responses under `rl/`, or under an environment's prefix, should have rewards."""

@@ -1,6 +1,8 @@
 """Failures in which a curve leaves its level: the reward, the entropy, the mismatch, the length and held-out scores."""
 
+import dataclasses
 import itertools
+import math
 from statistics import fmean
 
 from megatron_rl.diagnosis.check import Trend
@@ -58,6 +60,14 @@ class RewardCollapse(Trend):
 
 class _Entropy(Trend):
     metric, floor = "entropy", 1e-3
+    opposite: "_Entropy"
+
+    def _look(self, best: Level, step: int) -> None:
+        """Coming back from a collapse is no blow-up, nor the reverse: the level from before that counts."""
+        for other in self.opposite.found[-1:]:
+            if best.step < (other.over_at or math.inf) and best.mean < -self.opposite._before:
+                best = dataclasses.replace(best, mean=-self.opposite._before)
+        super()._look(best, step)
 
     def read(self, metrics: Metrics) -> float | None:
         """A teacher or conversations set the entropy, whatever the rewards do."""
@@ -73,9 +83,10 @@ class EntropyCollapse(_Entropy):
         return 5
 
     def is_bad(self, best: float, now: float) -> bool:
-        if is_solved := self.run.is_solved(OVERALL, _SOLVED):
+        if self.run.is_solved(OVERALL, _SOLVED, count=6):
             self._restart()  # or a later fall of the reward would be dated from here
-        return not is_solved
+            return False
+        return not self.run.is_solved(OVERALL, _SOLVED)
 
     def is_explained(self, onset: int) -> bool:
         steps = self.rise.series.steps
@@ -84,7 +95,7 @@ class EntropyCollapse(_Entropy):
         return not (is_stuck or self._bought_nothing(onset))
 
     def _is_over(self, finding: Finding) -> bool:
-        return super()._is_over(finding) or self.run.is_solved(OVERALL, _SOLVED)
+        return super()._is_over(finding) or self.run.is_solved(OVERALL, 0.9, count=6)
 
     def explain(self, finding: Finding, before: float, now: float) -> None:
         correct = self.run.latest("rl/correct_share")
@@ -108,6 +119,12 @@ class EntropyBlowUp(_Entropy):
         finding.evidence = f"Entropy rose from {before:.2g} to {now:.2g}, and the reward did not rise with it."
         finding.cause = "The policy is turning to noise, as under too large an entropy bonus or too large updates."
         finding.remedy = "Lower --grpo-entropy-term-weight, --grpo-clamp-eps-upper or --lr."
+
+
+def entropy_checks(run: Signals) -> list[Trend]:
+    collapse, blow_up = EntropyCollapse(run), EntropyBlowUp(run)
+    collapse.opposite, blow_up.opposite = blow_up, collapse
+    return [collapse, blow_up]
 
 
 class GrowingMismatch(Trend):
@@ -173,10 +190,10 @@ class RunawayLength(Trend):
     def is_explained(self, onset: int) -> bool:
         cut_off = f"{self.prefix}cut_off_share"
         meets_the_limit = self.run.has_risen(cut_off, onset, 3, by=0.2)
-        if meets_the_limit and (self.run.latest(cut_off) or 0) >= 0.5:
+        if meets_the_limit and (self.run.latest(cut_off) or 0) >= 1 / 3:
             return False
         growth = self._now(3) / self._plain(self.rise.series.before(onset))
-        is_far = meets_the_limit or growth >= 2.5
+        is_far = meets_the_limit or (growth >= 2.5 and self._now(3) >= 2 * self._plain(fmean(self.rise.series.first)))
         return not (is_far and self.run.is_meant_to_be_scored(self.prefix) and self._bought_nothing(onset))
 
     def explain(self, finding: Finding, before: float, now: float) -> None:

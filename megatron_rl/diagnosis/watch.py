@@ -13,9 +13,9 @@ from megatron_rl.storage.lines import read_metrics
 class Watch:
     """For one rank. It reads no rollout file, and an error of its own ends only the watching."""
 
-    def __init__(self, folder: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, folder: Path, warn: Callable[[str], None], say: Callable[[str], None]) -> None:
         """A continued run has said what its metrics.jsonl holds."""
-        self._folder, self._warn = folder, warn
+        self._folder, self._warn, self._say = folder, warn, say
         self._diagnosis: Diagnosis | None = Diagnosis()
         self._lasting: set[tuple[str, str, int]] = set()
         try:
@@ -35,17 +35,16 @@ class Watch:
                 if finding.over_at is None and _name(finding) not in self._lasting:
                     self._announce(finding)
                 elif finding.over_at is not None and _name(finding) in self._lasting:
-                    self._warn(f"{finding.heading}.")
+                    self._say(f"{finding.heading}.")
             self._lasting = {_name(each) for each in failures if each.over_at is None}
         except Exception as error:
             self._give_up(error)
 
     def _announce(self, finding: Finding) -> None:
-        branch = branch_before(self._folder, finding.good_until)
-        more = f"For the rollouts that show it, run: megatron-rl diagnose {shlex.quote(str(self._folder))}"
-        self._warn(f"{finding} {more}")
-        if branch.command:
-            self._warn(f"{branch.advice} {branch.command}")
+        """A warning may get a note on config files at its end, so the command has a line of its own."""
+        self._warn(f"{finding} megatron-rl diagnose {shlex.quote(str(self._folder))} says more.")
+        if (branch := branch_before(self._folder, finding.good_until)).checkpoint is not None:
+            self._say(f"{branch.advice} {branch.command or ''}")
 
     def _give_up(self, error: Exception) -> None:
         self._diagnosis = None

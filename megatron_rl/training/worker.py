@@ -114,7 +114,7 @@ class Worker:
         if self.live is not None:
             cleanup.callback(self.live.close)
         self._record = Record(settings.output_dir, ranks, start)
-        self._watch = Watch(settings.output_dir, console.warn) if ranks.rank == 0 else None
+        self._watch = Watch(settings.output_dir, console.warn, console.say) if ranks.rank == 0 else None
         self._profile = Profile(settings.profile_dir, ranks, start)
         self._demonstrations = DemonstrationSource(demonstrations, ranks) if demonstrations else None
         is_supervised = algorithm.learns_from == "demonstrations"
