@@ -26,7 +26,7 @@ def browser(started):
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     root, envs = tmp_path_factory.mktemp("runs"), ("sums", "code")
-    good = [step(n, envs=envs, reward_mean=n / 40) | {"env/code/reward_mean": -n} for n in range(1, 31)]
+    good = [step(n, envs=envs, reward_mean=n / 40) | {"env/code/reward_mean": n - 60} for n in range(1, 31)]
     good = [{"iteration": 0} | scores("sums", 0.2), *good[:-1], good[-1] | scores("sums", 0.8)]
     bad = [step(n, seed=1, kl_term=0, cut_off_share=0.9, entropy=None if n == 7 else 1) for n in range(1, 21)]
     turns = [{"role": "assistant", "content": "6*7="}, {"role": "tool", "content": "42", "is_error": True}]

@@ -4,11 +4,14 @@ SEEDS="11 12" pytest --capture no tests/on_failing_runs.py
 """
 
 import os
+import shlex
 
 import pytest
 
+from megatron_rl.diagnosis.branch import branch_before
 from megatron_rl.diagnosis.finding import TITLES
 from tests.failing_runs import FAILING, HEALTHY, play
+from tests.launcher import command, train, untimed
 from tests.made_up_runs import diagnose_json
 
 SEEDS = [int(seed) for seed in os.environ.get("SEEDS", "11").split()]
@@ -40,3 +43,14 @@ def test_a_healthy_run_raises_nothing(tmp_path, name, seed):
     found = diagnose_json(run.folder)
     print(f"\n{name}, seed {seed}: {first:.2f} to {last:.2f}; {[each['message'] for each in found]}")
     assert found == [] and "megatron-rl diagnose" not in run.err and "no longer watched" not in run.err
+
+
+@pytest.mark.parametrize("start", ["--finetune", "--no-load-optim", "--override-ckpt-iteration 1", "--ckpt-step 1"])
+def test_the_command_repeats_the_steps_however_the_run_began(tmp_path, model, env, start):
+    small = "--grpo-prompts-per-step 2 --grpo-iterations 1 --rl-max-new-tokens 4 --lr 0.01 --rl-reward-workers 1"
+    flags = "--hf-model", model, "--langrl-env-config", env, small, "--save-interval 1 --rl-prompts-per-eval 2"
+    first = train(tmp_path / "first", *flags, "--train-iters 2")
+    elsewhere = "--tensorboard-dir", tmp_path / "boards"
+    run = train(tmp_path / "run", *flags, *elsewhere, "--train-iters 5 --load", first.folder / "checkpoints", start)
+    _, *words = shlex.split(branch_before(run.folder, 3).command)
+    assert untimed(command(tmp_path / "run-from-3", *words)) == untimed(run)[-2:]

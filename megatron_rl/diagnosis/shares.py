@@ -98,9 +98,11 @@ class DeadGroups(Share):
         return share if share is None or self._has_rewards(metrics) else 0.0
 
     def is_explained(self, onset: int, is_new: bool) -> bool:
-        """Groups also turn constant as prompts get solved, and a filter may sample until enough of them vary."""
-        is_made_up_for = self.run.get("rl/sampled_groups") and self._own("constant_group_share", 3) < 0.95
-        return bool(is_made_up_for) or self.run.is_solved(self.prefix, 0.75) or self.run.has_learned(self.prefix, onset)
+        """Many groups are constant on a hard task and on a solved one, and a filter samples until enough vary."""
+        share = self.rise.series.latest(3 if is_new else _FROM_THE_START)
+        if share < 0.95 and (self.run.get("rl/sampled_groups") or not is_new):
+            return True
+        return self.run.is_solved(self.prefix, 0.75) or self.run.has_learned(self.prefix, onset)
 
     def has_turned_healthy(self, onset: int, is_new: bool) -> bool:
         return self.run.is_solved(self.prefix, 0.9, count=6) or self.run.has_learned(self.prefix, onset, sigmas=4)
