@@ -79,7 +79,7 @@ class _File:
 
     def _example(self, line: _Line, shows: str, text: object = None) -> Example:
         """A long text loses its middle, since the answer is at the end."""
-        text = line.fields.get("response") if text is None else text
+        text = (line.fields.get("response") or None) if text is None else text  # an empty one has its stop token
         text, half = self._token_text(line.tokens) if text is None else str(text), _CHARACTERS // 2
         cut = text if len(text) <= _CHARACTERS else f"{text[:half]} … {text[-half:]}"
         return Example(self._name, line.number, shows, cut)
@@ -240,4 +240,4 @@ def examples(folder: Path, finding: Finding) -> list[Example]:
         # The finding stands without its examples, so a file that is damaged or just now pruned gives what it can.
         with contextlib.suppress(UserError, TypeError, ValueError, AttributeError, OverflowError):
             found += shown_by(_File(folder, files[min(later)], finding)) if later else ()
-    return found
+    return list({(each.shows, each.text): each for each in reversed(found)}.values())[::-1]

@@ -31,12 +31,13 @@ _CAUSES = {
     "gradient_spike": "growing_mismatch",
     "runaway_length": "gradient_spike failing_tools entropy_blow_up",
     "dead_groups": "failing_tools entropy_collapse runaway_length",
+    "held_out_decline": "entropy_collapse entropy_blow_up runaway_length failing_tools",
     "loss_blow_up": "not_finite gradient_spike",
     "not_finite": "gradient_spike growing_mismatch",
 }
 """By kind, the failures that may lead to it, the likeliest first."""
 _FOLLOW_THE_RATE = """reward_collapse entropy_collapse entropy_blow_up gradient_spike growing_mismatch runaway_length
-    loss_blow_up not_finite"""
+    held_out_decline dead_groups loss_blow_up not_finite"""
 
 
 class Diagnosis:

@@ -17,6 +17,7 @@ class Watch:
         """A continued run has said what its metrics.jsonl holds."""
         self._folder, self._warn, self._say = folder, warn, say
         self._diagnosis: Diagnosis | None = Diagnosis()
+        self._advised: int | None = None
         self._lasting: set[tuple[str, str, int]] = set()
         try:
             for step, metrics in read_metrics(folder / "metrics.jsonl", lambda note: None):
@@ -42,8 +43,10 @@ class Watch:
 
     def _announce(self, finding: Finding) -> None:
         """A warning may get a note on config files at its end, so the command has a line of its own."""
-        self._warn(f"{finding} megatron-rl diagnose {shlex.quote(str(self._folder))} says more.")
-        if (branch := branch_before(self._folder, finding.good_until)).checkpoint is not None:
+        self._warn(f"{finding} For more, run: megatron-rl diagnose {shlex.quote(str(self._folder))}")
+        branch = branch_before(self._folder, finding.good_until)
+        if branch.checkpoint not in (None, self._advised):
+            self._advised = branch.checkpoint
             self._say(f"{branch.advice} {branch.command or ''}")
 
     def _give_up(self, error: Exception) -> None:
