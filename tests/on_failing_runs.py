@@ -13,6 +13,7 @@ from megatron_rl.diagnosis.finding import TITLES
 from tests.failing_runs import FAILING, HEALTHY, play
 from tests.launcher import command, train, untimed
 from tests.made_up_runs import diagnose_json
+from tests.simulated_runs import diagnosed, simulated
 
 SEEDS = [int(seed) for seed in os.environ.get("SEEDS", "11").split()]
 
@@ -54,3 +55,10 @@ def test_the_command_repeats_the_steps_however_the_run_began(tmp_path, model, en
     run = train(tmp_path / "run", *flags, *elsewhere, "--train-iters 5 --load", first.folder / "checkpoints", start)
     _, *words = shlex.split(branch_before(run.folder, 3).command)
     assert untimed(command(tmp_path / "run-from-3", *words)) == untimed(run)[-2:]
+
+
+@pytest.mark.parametrize(("prompts", "group_size", "most"), [(2, 4, 3), (8, 8, 0), (32, 2, 0), (64, 8, 0)])
+def test_false_alarms_in_long_simulated_runs(prompts, group_size, most):
+    runs = [diagnosed(simulated(seed, 2000, prompts, group_size)).failures() for seed in range(1000, 1005)]
+    print(f"\n{prompts} prompts × {group_size}: {[each.heading for run in runs for each in run]}")
+    assert sum(map(len, runs)) <= most
