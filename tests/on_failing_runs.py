@@ -1,6 +1,6 @@
 """`megatron-rl diagnose` on real tiny runs: each failure, and ten healthy ones. The name keeps this out of `make test`.
 
-SEEDS="11 12" pytest --capture no tests/on_failing_runs.py
+SEEDS="11 12" pytest -s tests/on_failing_runs.py
 """
 
 import os
