@@ -1,9 +1,10 @@
 """A noisy metric in bounded memory: whether it has surely moved, and where that began."""
 
 import bisect
+import itertools
 import math
 from collections import deque
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, median
 from typing import NamedTuple
 
@@ -20,10 +21,6 @@ class Point(NamedTuple):
     weight: int = 1
     """How many values it is the mean of."""
 
-    def merged(self, later: "Point") -> "Point":
-        weight = self.weight + later.weight
-        return Point(self.step, self.value + (later.value - self.value) * later.weight / weight, weight)
-
 
 class Series:
     """The latest values as they came, and the earlier ones as means of ever more neighbours."""
@@ -33,7 +30,9 @@ class Series:
         self.steps, self.values = list[int](), list[float]()
         self.first: list[float] = []
         """The first three values."""
-        self._older, self._values_per_point = list[Point](), 1
+        # Columns, since an object for each point would slow every garbage collection of the run.
+        self._older_steps, self._older_means = list[int](), list[float]()
+        self._values_per_point = self._values_in_last = 1
         self._differences = deque[float](maxlen=_DIFFERENCES)
 
     def add(self, step: int, value: float) -> None:
@@ -45,20 +44,24 @@ class Series:
         self.steps.append(step)
         self.values.append(value)
         if len(self.values) > _RECENT:
-            self._retire(Point(self.steps.pop(0), self.values.pop(0)))
+            self._retire(self.steps.pop(0), self.values.pop(0))
 
-    def _retire(self, point: Point) -> None:
-        older = self._older
-        if len(older) == _OLDER and older[-1].weight == self._values_per_point:
-            older[:] = map(Point.merged, older[::2], older[1::2])
+    def _retire(self, step: int, value: float) -> None:
+        steps, means = self._older_steps, self._older_means
+        if self._values_in_last < self._values_per_point:
+            self._values_in_last += 1
+            means[-1] += (value - means[-1]) / self._values_in_last
+            return
+        if len(means) == _OLDER:
+            steps[:], means[:] = steps[::2], map(fmean, itertools.batched(means, 2))
             self._values_per_point *= 2
-        if older and older[-1].weight < self._values_per_point:
-            older[-1] = older[-1].merged(point)
-        else:
-            older.append(point)
+        steps.append(step)
+        means.append(value)
+        self._values_in_last = 1
 
     def points(self) -> list[Point]:
-        return [*self._older, *map(Point, self.steps, self.values)]
+        weights = [*[self._values_per_point] * (len(self._older_steps) - 1), self._values_in_last]
+        return [*map(Point, self._older_steps, self._older_means, weights), *map(Point, self.steps, self.values)]
 
     def latest(self, count: int) -> float:
         """The mean of the last values."""
@@ -125,7 +128,7 @@ class Rise:
     def __init__(self, shortest: int = 2) -> None:
         """A level is made of more than `shortest` values, and a rise of at least that many."""
         self.series, self.shortest = Series(), shortest
-        self._lowest: dict[int, Level] = {}  # by the window's length
+        self._lowest = [Level(math.inf, 0.0, count, 0) for count in _WINDOWS]
         self._noise = math.inf
 
     def add(self, step: int, value: float, noise: float | None = None) -> None:
@@ -133,17 +136,17 @@ class Rise:
         series = self.series
         series.add(step, value)
         self._noise = series.noise() if noise is None else noise
-        for count in _WINDOWS[self.shortest if noise is None else 0 :]:
+        for place, count in list(enumerate(_WINDOWS))[self.shortest if noise is None else 0 :]:
             if count > len(series.values):
                 break
             mean = series.latest(count)
-            lowest = self._lowest[count].mean if count in self._lowest else math.inf
+            lowest = self._lowest[place].mean
             if mean <= lowest and (mean := max(mean, median(series.values[-count:]))) <= lowest:  # not by one outlier
                 error = self._noise / math.sqrt(count) if self._noise < math.inf else 0.0
-                self._lowest[count] = Level(mean, error, count, series.steps[-count])
+                self._lowest[place] = Level(mean, error, count, series.steps[-count])
 
     def forget_before(self, step: int) -> None:
-        self._lowest = {count: level for count, level in self._lowest.items() if level.step >= step}
+        self._lowest = [each if each.step >= step else replace(each, mean=math.inf) for each in self._lowest]
 
     @property
     def _sigmas(self) -> float:
@@ -153,7 +156,8 @@ class Rise:
         return level.mean + self._sigmas * max(level.error, self._noise / math.sqrt(level.count))
 
     def lowest(self) -> Level | None:
-        return min(self._lowest.values(), key=self._upper_bound) if self._lowest and self._noise < math.inf else None
+        lowest = min(self._lowest, key=self._upper_bound)
+        return lowest if self._upper_bound(lowest) < math.inf else None
 
     def is_above(self, mean: float, surely: float, shortest: int, after: int = -1) -> bool:
         """Whether a window from after that step until now has that mean, with a lower bound that reaches `surely`."""
