@@ -74,6 +74,16 @@ test-report: setup
 test-vllm: setup
 	scripts/with_vllm.sh $(BIN)/pytest --capture no tests/on_vllm.py tests/on_vllm_images.py tests/on_vllm_pushes.py
 
+# Real tiny runs that are made to fail in each way, and healthy ones. SEEDS="11 12" chooses their seeds.
+.PHONY: test-diagnosis
+test-diagnosis: setup
+	$(BIN)/pytest --capture no tests/on_failing_runs.py
+
+# Rehearses every shipped recipe, and prints how long each took.
+.PHONY: test-recipes
+test-recipes: setup
+	$(BIN)/pytest --capture no tests/on_recipes.py
+
 .PHONY: test-ecosystems
 test-ecosystems: setup
 	scripts/with_ecosystems.sh $(BIN)/pytest tests/on_ecosystems.py
