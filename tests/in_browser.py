@@ -26,7 +26,7 @@ def browser(started):
 @pytest.fixture(scope="module")
 def compared(tmp_path_factory):
     root, envs = tmp_path_factory.mktemp("runs"), ("sums", "code")
-    good = [step(n, envs=envs, reward_mean=n / 40) | {"env/code/reward_mean": -n} for n in range(1, 31)]
+    good = [step(n, envs=envs, reward_mean=n / 40) | {"env/code/reward_mean": n - 60} for n in range(1, 31)]
     good = [{"iteration": 0} | scores("sums", 0.2), *good[:-1], good[-1] | scores("sums", 0.8)]
     bad = [step(n, seed=1, kl_term=0, cut_off_share=0.9, entropy=None if n == 7 else 1) for n in range(1, 21)]
     turns = [{"role": "assistant", "content": "6*7="}, {"role": "tool", "content": "42", "is_error": True}]
@@ -65,6 +65,20 @@ def test_runs_at_a_glance(browser, compared):
     assert browser.texts(".key")[1] == "x 75% 45 s packing 25% 15 s"
     widths = browser.run("return [...document.querySelectorAll('.bar')[1].children].map(part => part.offsetWidth)")
     assert widths[0] / widths[1] == pytest.approx(3, rel=0.1)
+
+
+def test_a_failure_shows_its_step_its_rollouts_as_text_and_its_command(browser, tmp_path):
+    lines = [step(n, **{"reward_mean": 0.1} if n > 24 else {}) for n in range(1, 31)]
+    run = write_run(
+        tmp_path / "run", lines, **{f"rollouts_{n}": [rollout(0, 0, response=MARKUP)] for n in range(25, 31)}
+    )
+    (run / "checkpoints/iter_0000020/megatron_rl").mkdir(parents=True)
+    (run / "config.yaml").write_text("lr: 1")
+    browser.open(report(tmp_path / "report.html", run))
+    (finding,) = browser.texts(".findings li")
+    assert "Reward collapse" in finding and "from step 25" in finding and "line 1: reward 0" in finding
+    assert browser.texts(".findings .example pre") == [MARKUP] and browser.run("return window.ran") is None
+    assert browser.texts(".findings .command")[0].endswith("/run/checkpoints --ckpt-step 20")
 
 
 @pytest.mark.parametrize(
