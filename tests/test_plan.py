@@ -8,7 +8,6 @@ import torch
 import transformers
 import yaml
 
-from benchmarks.budget.miniatures import recipe_flags
 from megatron_rl.device.patching import replace
 from megatron_rl.errors import Outage
 from tests.disturb import at
@@ -66,10 +65,8 @@ def test_every_recipe_for_gpus_is_listed():
 
 
 @pytest.mark.parametrize("recipe", RANKS)
-def test_the_recipe_fits(plan, tmp_path, recipe):
-    planned = plan(
-        CONFIGS[recipe], *recipe_flags(EXAMPLES / recipe, tmp_path)[1:], f"--gpus {RANKS[recipe]} --gpu h100"
-    )
+def test_the_recipe_fits(plan, recipe):
+    planned = plan(CONFIGS[recipe], EXAMPLES / recipe, f"--gpus {RANKS[recipe]} --gpu h100")
     assert planned["fits"] and planned["needed_gb"] <= planned["peak_gb"] < 85 and not planned["layouts"]
     assert planned["kv_cache"]["requests"] >= 16
 

@@ -2,12 +2,15 @@
 
 import argparse
 import json
+import os
+import tempfile
 from collections.abc import Callable
 from pathlib import Path
 
 from megatron_rl.config.file import CommandLine
 from megatron_rl.device.gpu.datasheets import DEFAULT_GPU, GPUS
 from megatron_rl.errors import UserError
+from megatron_rl.rehearsal.recipes import calls_of
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, warn
 from megatron_rl.runtime.console import one_line
 from megatron_rl.runtime.launch import Launch
@@ -29,7 +32,8 @@ def _up_to[T: (int, float)](kind: Callable[[str], T], most: int) -> Callable[[st
 def _parse() -> tuple[argparse.Namespace, list[str]]:
     description = (
         "Show a job's memory on each GPU, its KV cache and a rough step time, from the model's config alone. FLAGS are "
-        "train's, and --config works too. If they give no layout, the best few are written as config files."
+        "train's, --config FILE, or a recipe script with further flags. If they give no layout, the best few are written as "
+        "config files."
     )
     usage = "megatron-rl plan FLAGS --gpus N [--gpu NAME] [--json]"
     parser = Parser("megatron-rl plan", usage, description, allow_abbrev=False)
@@ -40,9 +44,9 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
         _up_to(float, _MOST_GB),
     )
     add("--gpus", type=gpus, required=True, metavar="N", help="in the whole job, generator ranks included")
-    add("--gpu", type=str.lower, choices=GPUS, default=DEFAULT_GPU, help=f"(default: {DEFAULT_GPU})")
+    add("--gpu", type=str.lower, choices=GPUS, default=DEFAULT_GPU, help=f"their kind (default: {DEFAULT_GPU})")
     add("--gpu-gb", type=gb, metavar="GB", help="its memory in 10^9 bytes, if that is not the usual")
-    add("--gpus-per-node", type=gpus, default=8, metavar="N", help="(default: 8)")
+    add("--gpus-per-node", type=gpus, default=8, metavar="N", help="that NVLink joins (default: 8)")
     add("--host-gb", type=gb, default=1000.0, metavar="GB", help="a node's own memory (default: 1000)")
     add("--prompt-tokens", type=tokens, metavar="N", help="the mean, for the time (default: up to 512)")
     add("--response-tokens", type=tokens, metavar="N", help="the mean, for the time (default: half the limit)")
@@ -54,10 +58,21 @@ def _parse() -> tuple[argparse.Namespace, list[str]]:
 def main() -> None:
     with mistakes_exit_2():
         args, words = _parse()
+        if words and not words[0].startswith("-"):
+            words = _of_a_recipe(Path(words[0]), words[1:])
         try:
             _plan(args, words)
         except UserError as error:
             raise UserError(CommandLine.read_if_sound(words).with_sources(str(error))) from error
+
+
+def _of_a_recipe(script: Path, more: list[str]) -> list[str]:
+    with tempfile.TemporaryDirectory() as folder, calls_of(script, more, Path(folder)) as calls:
+        jobs = [call for call in calls if call.words[:1] == ["train"]]
+    if len(jobs) != 1:
+        raise UserError(f"{script} runs megatron-rl train {len(jobs)} times; give a script of one job, or its flags")
+    os.chdir(jobs[0].folder)  # its paths start from there
+    return jobs[0].words[1:]
 
 
 def _plan(args: argparse.Namespace, words: list[str]) -> None:
