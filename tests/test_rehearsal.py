@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -14,14 +15,14 @@ from megatron_rl.errors import UserError
 from megatron_rl.models.families import BUILT_IN
 from megatron_rl.models.huggingface import HuggingFaceModel
 from megatron_rl.preflight import reference
-from megatron_rl.rehearsal import models
-from megatron_rl.rehearsal.recipes import calls_of
+from megatron_rl.rehearsal import call_log, models
+from megatron_rl.rehearsal.recipes import _check_text, calls_of
 from megatron_rl.rehearsal.small_config import Shape
 from megatron_rl.rehearsal.small_job import SmallJob
 from tests import scripted
 from tests.launcher import command, write_lines
 from tests.published import PUBLISHED, config_of
-from tests.test_examples import EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B
+from tests.test_examples import EXAMPLES, EXPERTS, QWEN2_7B, QWEN3, QWEN3_8B, QWEN3_30B
 
 QWEN = {"model_type": "qwen3", **QWEN3, **QWEN3_8B}
 MOE = {"model_type": "qwen3_moe", **QWEN3, **QWEN3_30B, **EXPERTS}
@@ -112,6 +113,11 @@ def test_a_script_gives_its_commands_and_its_environment_and_starts_none(tmp_pat
     [
         ("torchrun --no-python megatron-rl train", "has torchrun, and so might start the real job"),
         (".venv/bin/megatron-rl train", "might start the real job"),
+        ("false && nohup ssh megatron-rl train &", "has ssh, and so might"),
+        ("false && A=1 timeout 5m docker run image megatron-rl train", "has docker, and so might"),
+        ("python -m torch.distributed.run --no-python megatron-rl train", "has torch.distributed.run"),
+        ("env -i megatron-rl train", "has env -i"),
+        ('start="mpiexec -n 2"; $start megatron-rl train || true', "has mpiexec, and so might"),
         ("echo hello", "is no script that runs megatron-rl train"),
         ("megatron-rl train; echo no data >&2; exit 3", r"ended with status 3 \(no data\)"),
     ],
@@ -120,6 +126,62 @@ def test_a_script_that_cannot_be_read_so_is_refused(tmp_path, text, message):
     (tmp_path / "job.sh").write_text(text)
     with pytest.raises(UserError, match=message), calls_of(tmp_path / "job.sh", [], tmp_path):
         pass
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'megatron-rl train "$@" 2>&1 | tee kept',
+        "megatron-rl train \\\n  --lr 1 > kept",
+        "megatron-rl train &>>kept",
+        "exec > >(tee kept)",
+        "cat >kept <<EOF\nit's\nEOF",
+        "# it's old\nif true; then /bin/rm -f kept; fi  # isn't it",
+        'trap "rm kept" EXIT',
+        'bash -ec "true; mv kept other"',
+        'echo "$(rm "$(echo kept)")"',
+        "echo kept | xargs -n 1 rm",
+        "find . -name kept -delete",
+        "rsync job.sh kept",
+        "scp job.sh kept",
+        "false && hf upload us/model kept",
+    ],
+)
+def test_a_script_that_would_change_files_is_refused_before_it_runs(tmp_path, monkeypatch, line):
+    monkeypatch.chdir(tmp_path)
+    Path("kept").write_text("a log")
+    Path("job.sh").write_text(f"{line}\nmegatron-rl train\n")
+    with pytest.raises(UserError, match="give train's flags or --config"), calls_of(Path("job.sh"), [], tmp_path):
+        pass
+    assert Path("kept").read_text() == "a log"
+
+
+HARMLESS = """
+REPO=/path/megatron-rl OTHER=$(dirname "$0")/megatron-rl
+cd ~/megatron-rl 2>/dev/null || echo "no srun; rm > nothing" >&2
+if command -v srun &>/dev/null && [[ a > b ]] || (( 2 > 1 )); then echo $(( (1 + 2) > 1 )); fi
+cat <<EOF
+rm isn't run
+EOF
+exec megatron-rl train --name rm --stop '</answer>' --data "$REPO/docker" 2>&1  # | tee `rm log`
+"""
+
+
+def test_only_commands_are_refused_and_no_shipped_recipe():
+    for text in [HARMLESS, *(path.read_text() for path in EXAMPLES.rglob("*.sh"))]:
+        _check_text(Path("job.sh"), text)
+
+
+@pytest.mark.parametrize("entry", ['-m megatron_rl "$@"', f'{EXAMPLES.parent / "train_rl.py"} "${{@:2}}"'])
+def test_a_script_that_changes_its_path_starts_no_job_and_sees_no_gpu(tmp_path, monkeypatch, entry):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0")
+    (tmp_path / "megatron-rl").write_text(f"#!/bin/bash\nREACHED=1 exec {sys.executable} {entry}\n")
+    (tmp_path / "megatron-rl").chmod(0o755)
+    (tmp_path / "activate").write_text(f"export PATH={tmp_path}:$PATH")
+    (tmp_path / "job.sh").write_text(f"source {tmp_path}/activate\nPATH=$PATH:/opt\nmegatron-rl train --lr 1")
+    with calls_of(tmp_path / "job.sh", [], tmp_path) as (call,):
+        assert call.words == ["train", "--lr", "1"] and call_log.VARIABLE not in call.variables
+        assert (call.variables["REACHED"], call.variables["CUDA_VISIBLE_DEVICES"]) == ("1", "")
 
 
 def write_job(folder, config=QWEN, reward=None, **arguments):

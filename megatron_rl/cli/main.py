@@ -6,6 +6,7 @@ import sys
 
 import megatron_rl
 from megatron_rl.errors import suggestion
+from megatron_rl.rehearsal.call_log import record_and_exit_if_asked
 
 COMMANDS = {
     "train": "train a model",
@@ -24,6 +25,7 @@ COMMANDS = {
 
 
 def main() -> None:
+    record_and_exit_if_asked(sys.argv[1:])
     command = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     if command == "--version":
         print(megatron_rl.__version__)

@@ -32,8 +32,8 @@ def _up_to[T: (int, float)](kind: Callable[[str], T], most: int) -> Callable[[st
 def _parse() -> tuple[argparse.Namespace, list[str]]:
     description = (
         "Show a job's memory on each GPU, its KV cache and a rough step time, from the model's config alone. FLAGS are "
-        "train's, --config FILE, or a recipe script with further flags. If they give no layout, the best few are written as "
-        "config files."
+        "train's, --config FILE, or a recipe script with further flags. If they give no layout, the best few are "
+        "written as config files."
     )
     usage = "megatron-rl plan FLAGS --gpus N [--gpu NAME] [--json]"
     parser = Parser("megatron-rl plan", usage, description, allow_abbrev=False)

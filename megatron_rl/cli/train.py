@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING
 from megatron_rl.config import algorithm, options
 from megatron_rl.config.file import CommandLine
 from megatron_rl.errors import UserError
+from megatron_rl.rehearsal.call_log import record_and_exit_if_asked
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.failures import Failures
 from megatron_rl.runtime.heartbeat import HEARTBEAT, quiet_ctrl_c
@@ -38,6 +39,7 @@ def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Stor
 
     A generator rank never gets that far: it generates here until the run is over, and exits.
     """
+    record_and_exit_if_asked(["train", *sys.argv[1:]])
     if {"-h", "--help"} & set(sys.argv[1:]):
         try:
             print(options.short_help(algorithm.named_in(sys.argv[1:])))

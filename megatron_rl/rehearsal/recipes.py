@@ -13,16 +13,21 @@ from pathlib import Path
 from megatron_rl.errors import UserError
 from megatron_rl.jsonl import read_jsonl
 from megatron_rl.preflight.launching import running
+from megatron_rl.rehearsal import call_log
+from megatron_rl.rehearsal.shell import commands_in
 
-_RECORDER = """
-import json, os, sys
-call = {"words": sys.argv[2:], "folder": os.getcwd(), "variables": dict(os.environ)}
-print(json.dumps(call), file=open(sys.argv[1], "a"))
-"""
-# With any of these, the real job would start, out of the stand-in's reach.
+# These start ranks, or start them where the variable that stops the entry points may not arrive.
+_LAUNCHERS = """
+    torchrun deepspeed accelerate ray srun sbatch salloc qsub bsub jsrun mpirun mpiexec ssh pdsh docker podman enroot
+    singularity apptainer kubectl sky tmux screen sudo su uvx"""
 _LAUNCHES = re.compile(
-    r"\b(torchrun|torch\.distributed\.run|srun|sbatch|mpirun|train_rl\.py|local\.sh|uv run|conda run|uvx)\b"
-    r"|-m\s+megatron_rl|/megatron-rl(?![\w/.-])|\bPATH=|\bactivate\b"
+    rf"(?:\S*/)?({'|'.join(_LAUNCHERS.split())}|torch\.distributed\.(?:run|launch)|train_rl\.py|local\.sh|megatron_rl"
+    r"|(?:uv|conda|mamba|micromamba) run|env (?:-i?|--ignore-environment)|(?<=/)megatron-rl)(?!\S)"
+)
+_WRITES = re.compile(
+    r"(?:\S*/)?(rm|rmdir|unlink|shred|truncate|dd|mv|tee|rsync|scp|sftp|rclone|gsutil|azcopy|s5cmd|aws s3"
+    r"|gcloud storage|(?:hf|huggingface-cli) upload\S*|git (?:-C \S+ )?push|wandb (?:sync|artifact put)|sed -i\S*"
+    r"|curl(?= (?:.* )?(?:-T|--upload-file|-F|--form) )|find(?= .* (?:-delete|-exec (?:rm|mv))\b)|> .*)(?!\S)"
 )
 
 
@@ -37,33 +42,31 @@ class Call:
 
 @contextlib.contextmanager
 def calls_of(script: Path, more: Sequence[str], folder: Path, seconds: float = 600) -> Iterator[list[Call]]:
-    """Runs the script with `more` as its arguments. What it leaves running, such as a server, ends with the block."""
+    """Runs the script with `more` as its arguments, and with no GPU. All but its `megatron-rl` commands really run.
+
+    What it leaves running, such as a server, ends with the block.
+    """
     try:
         text = script.read_text(errors="replace")
     except OSError as error:
         raise UserError(
             f"cannot read the recipe {script} ({error.strerror}); give a script, or train's flags"
         ) from None
-    code = re.sub(r"(?m)(^|\s)#.*", "", text)
-    if found := _LAUNCHES.search(code):
-        raise UserError(
-            f"{script} has {found[0]}, and so might start the real job; give a script of one rank's command"
-        )
-    if "megatron-rl" not in code:
-        hint = "pass it as --config" if script.suffix in (".yaml", ".yml") else "give one that does, or train's flags"
-        raise UserError(f"{script} is no script that runs megatron-rl train; {hint}")
-    record, log, stand_in = folder / "calls.jsonl", folder / "recipe.txt", folder / "megatron-rl"
+    _check_text(script, text)
+    record, log, launched = folder / "calls.jsonl", folder / "recipe.txt", folder / "launched.txt"
     record.write_text("")
-    stand_in.write_text(f'#!/bin/sh\nexec {shlex.join([sys.executable, "-IS", "-c", _RECORDER, str(record)])} "$@"\n')
-    stand_in.chmod(0o755)
+    stand_ins = _write_stand_ins(folder / "stand-ins", record, launched)
+    path = f"{stand_ins}{os.pathsep}{os.environ['PATH']}"
+    variables = os.environ | {"PATH": path, call_log.VARIABLE: str(record), "CUDA_VISIBLE_DEVICES": ""}
     shell = [] if text.startswith("#!") and os.access(script, os.X_OK) else ["bash"]
     command = [*shell, str(script.absolute()), *more]
-    with running(command, log, os.environ | {"PATH": f"{folder}{os.pathsep}{os.environ['PATH']}"}) as process:
+    with running(command, log, variables) as process:
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(seconds)
-        stand_in.unlink()
         calls = [Call(**call) for _, call in read_jsonl(record)]
         record.unlink()  # the environment may hold keys
+        if launched.exists():
+            raise _starts_the_job(script, launched.read_text().strip())
         if process.returncode != 0:
             ending = "did not end" if process.returncode is None else f"ended with status {process.returncode}"
             last_line = log.read_text(errors="replace").strip().rpartition("\n")[2]
@@ -71,3 +74,33 @@ def calls_of(script: Path, more: Sequence[str], folder: Path, seconds: float = 6
         if more and more[0].startswith("--") and not any(set(more) <= set(call.words) for call in calls):
             raise UserError(f'{script} does not pass on {shlex.join(more)}; end its command with "$@"')
         yield calls
+
+
+def _check_text(script: Path, text: str) -> None:
+    commands = list(commands_in(text))
+    if found := next(filter(None, map(_LAUNCHES.match, commands)), None):
+        raise _starts_the_job(script, found[0])
+    if "megatron-rl" not in re.sub(r"(?m)(^|\s)#.*", "", text):
+        hint = "pass it as --config" if script.suffix in (".yaml", ".yml") else "give one that does, or train's flags"
+        raise UserError(f"{script} is no script that runs megatron-rl train; {hint}")
+    if found := next(filter(None, map(_WRITES.match, commands)), None):
+        raise UserError(
+            f"{script} has `{found[0]:.80}`, which would really run and could change or upload your files; "
+            "give train's flags or --config in place of the script"
+        )
+
+
+def _starts_the_job(script: Path, launcher: str) -> UserError:
+    return UserError(f"{script} has {launcher}, and so might start the real job; give a script of one rank's command")
+
+
+def _write_stand_ins(folder: Path, record: Path, launched: Path) -> Path:
+    """Those of the launchers stop what the text does not show, as in `$LAUNCHER` or in a file that is sourced."""
+    bodies = {name: f"echo {name} > {shlex.quote(str(launched))}; exit 1" for name in _LAUNCHERS.split()}
+    bodies["megatron-rl"] = f'exec {shlex.join([sys.executable, "-IS", call_log.__file__, str(record)])} "$@"'
+    folder.mkdir(exist_ok=True)
+    launched.unlink(missing_ok=True)
+    for name, body in bodies.items():
+        (folder / name).write_text(f"#!/bin/sh\n{body}\n")
+        (folder / name).chmod(0o755)
+    return folder
