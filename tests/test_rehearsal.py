@@ -2,12 +2,14 @@
 
 import functools
 import json
+import os
 import re
 import signal
 import sys
 import tempfile
 from pathlib import Path
 
+import huggingface_hub
 import psutil
 import pytest
 
@@ -252,6 +254,9 @@ MISTAKES = {
         "--gold-answers 0",
         "replies as 'tool', which the chat template leaves out",
     ),
+    "nothing to push": ({}, "--rl-push-to-hub us/real --rl-export-hf-interval 0", "has nothing to push"),
+    "a repository's name": ({}, "--rl-push-to-hub us/real/too", "is no name for a repository"),
+    "a load from an empty place": ({}, "--save new --load other", "other holds no Megatron checkpoint"),
     "a schedule that the small run would not have": ({}, "--lr-warmup-iters 60", "the warm-up must end before"),
 }
 
@@ -271,6 +276,27 @@ def test_a_template_whose_turns_end_in_no_stop_token_gets_a_warning(out, job):
     flags = job(chat_template=TEMPLATE.replace("</s>", "<|python_tag|>"))
     run = rehearse(out, *flags, "--gold-answers 0", before=_nothing_small)
     assert run.statuses == [0] and "ends a turn with <|python_tag|>, which is no stop token" in run.err
+
+
+@pytest.mark.parametrize("folders", ["--save new --load new", "--rl-output-dir new --load new/checkpoints"])
+def test_a_first_run_may_load_from_where_it_will_save(out, job, tmp_path, folders):
+    run = rehearse(out, *job(), folders, "--gold-answers 0", before=_nothing_small)
+    assert run.statuses == [0] and not (tmp_path / "new").exists(), run.out + run.err
+
+
+def _without_wandb_or_a_token():
+    _nothing_small()
+    sys.modules["wandb"] = None
+    for name in ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE"):
+        os.environ.pop(name, None)
+    huggingface_hub.constants.HF_HUB_OFFLINE, huggingface_hub.constants.HF_TOKEN_PATH = False, "no-token"
+    huggingface_hub.get_token = huggingface_hub.HfApi = None  # either may go online
+
+
+def test_what_this_machine_lacks_for_wandb_and_the_hub_is_a_warning(out, job):
+    flags = "--wandb-project real --rl-push-to-hub us/real --gold-answers 0"
+    run = rehearse(out, *job(), flags, before=_without_wandb_or_a_token)
+    assert run.statuses == [0] and "needs the wandb package" in run.err and "has no token" in run.err, run.out + run.err
 
 
 def _only_a_dry_run():

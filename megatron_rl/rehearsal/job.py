@@ -4,12 +4,15 @@ import argparse
 import dataclasses
 import enum
 import functools
+import importlib.util
 import math
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
+from huggingface_hub import constants as hub_constants
 from megatron.training.arguments import add_megatron_arguments
 from megatron.training.checkpointing import checkpoint_exists
 from torch.distributed import HashStore
@@ -109,6 +112,8 @@ class Job:
     continues: str | None
     """The checkpoint from which the real job would go on."""
     learns_from: str
+    lacks: list[str]
+    """What W&B and the Hub need, and this machine does not have."""
 
     @property
     def samples(self) -> bool:
@@ -153,7 +158,10 @@ def read_job(words: Sequence[str], gpus: int | None, folder: Path, exports: Mapp
     outlines = models.outlines(names, given, folder / "outlines")
 
     absent = [name for name in _FOLDERS if not (given[name] and Path(given[name]).exists())]
-    checked = command.without([*absent, "rl_push_to_hub", "wandb_project"])
+    if _loads_from_its_new_folder(given):
+        absent.append("load")
+    lacks = _lacks(given)
+    checked = command.without([*absent, *lacks.keys() & {"wandb_project"}])
     checked = checked.with_values(**{name: outlines.get(given[name], given[name]) for name in model_arguments(given)})
     if "rl_output_dir" in absent:
         checked = checked.with_values(rl_output_dir=folder / "dry-run")
@@ -167,9 +175,30 @@ def read_job(words: Sequence[str], gpus: int | None, folder: Path, exports: Mapp
     continues = start.resumes and f"step {start.iteration} in {start.resumes}"
     flags = flags.with_values(**{name: given[name] for name in (*model_arguments(given), *_FOLDERS)})
     flags = dataclasses.replace(flags, given=given.given)
+    learns_from, lacking = declared.kind.learns_from, list(lacks.values())
     return Job(
-        command, checked, flags, filled, ranks, bool(gpus), environments, outlines, continues, declared.kind.learns_from
+        command, checked, flags, filled, ranks, bool(gpus), environments, outlines, continues, learns_from, lacking
     )
+
+
+def _loads_from_its_new_folder(flags: Flags) -> bool:
+    """As on the first run of `--save X --load X`. With `--save` elsewhere, that `--load` would be refused."""
+    save = flags.save or (flags.rl_output_dir and Path(flags.rl_output_dir, "checkpoints"))
+    return bool(save and flags.load) and Path(flags.load).resolve() == Path(save).resolve() and not Path(save).exists()
+
+
+def _lacks(flags: Flags) -> dict[str, str]:
+    """By argument. The token is only looked for, since the Hub's client may go online to renew one that it reads."""
+    lacks = {}
+    if flags.wandb_project and importlib.util.find_spec("wandb") is None:
+        lacks["wandb_project"] = "--wandb-project needs the wandb package; run: pip install wandb"
+    if flags.rl_push_to_hub and not flags.skip_train:
+        is_exported = any(map(os.environ.get, ("HF_TOKEN", "HUGGING_FACE_HUB_TOKEN", "HF_OIDC_RESOURCE")))
+        if hub_constants.HF_HUB_OFFLINE:
+            lacks["rl_push_to_hub"] = "--rl-push-to-hub can push nothing while HF_HUB_OFFLINE is set"
+        elif not (is_exported or os.path.isfile(hub_constants.HF_TOKEN_PATH)):
+            lacks["rl_push_to_hub"] = "--rl-push-to-hub has no token; run `hf auth login`, or export HF_TOKEN"
+    return lacks
 
 
 def resolve(command: Command) -> tuple[Flags, Start, frozenset[str]]:

@@ -1,6 +1,5 @@
 """The checks that come before any shrinking, which could otherwise repair a mistake."""
 
-import functools
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,6 +13,7 @@ from megatron_rl.rehearsal.report import Report, count
 from megatron_rl.rehearsal.stand_ins import teach_with
 from megatron_rl.rehearsal.trials import try_environments
 from megatron_rl.runtime.children import stated_error
+from megatron_rl.storage import hub
 
 _LACKING = re.compile(r"warning: a real run would stop here: (\S+)")
 
@@ -32,8 +32,14 @@ def dry_run(job: Job, folder: Path, forks: Forks, report: Report) -> list[str]:
         elif line.startswith("warning: ") and (job.has_its_size or "will not fit" not in line):
             report.warn(with_real_names(line.removeprefix("warning: "), job.models))
 
+    def prepare() -> None:
+        teach_with(teachers)
+        hub.check_token = lambda repository: None  # a matter of this machine, and so among the job's lacks
+
+    for lack in job.lacks:
+        report.warn(f"on this machine, a real run would stop: {lack}")
     words = [*job.checked.words(), f"--rl-dry-run={job.ranks}"]
-    if status := forks.train(words, 1, logs, functools.partial(teach_with, teachers), relay):
+    if status := forks.train(words, 1, logs, prepare, relay):
         output = (logs / "0.txt").read_text(errors="replace")
         cause = with_real_names(stated_error(output) or output.strip().rpartition("\n")[2], job.models)
         raise UserError(cause) if status == 2 else RunFailed(f"the dry run failed: {cause} (see {logs / '0.txt'})")

@@ -45,6 +45,10 @@ def check_name_and_token(repository: str) -> None:
         validate_repo_id(repository)
     except ValueError:
         raise UserError(f"{repository!r} is no name for a repository on the Hub; write it as owner/name") from None
+    check_token(repository)
+
+
+def check_token(repository: str) -> None:
     if huggingface_hub.constants.HF_HUB_OFFLINE:
         raise UserError(f"HF_HUB_OFFLINE is set, so nothing can be pushed to {repository}; unset it")
     if not huggingface_hub.get_token():
