@@ -268,6 +268,50 @@ def test_a_planted_mistake_is_named_in_one_line(out, job, mistake):
     assert not left_behind(out)
 
 
+def rehearse_reward(out, job, body):
+    flags = job()
+    (out.parent / "own.py").write_text(f"""
+import re
+
+def gold(columns):
+    return map(int, columns["answer"])
+
+def right(completions, **kwargs):
+    return {body}
+""")
+    return rehearse(out, *flags, "--gold-answers 2", before=_nothing_small)
+
+
+@pytest.mark.parametrize(
+    ("body", "message"),
+    [
+        ("[float(c == a) for c, a in zip(completions, gold(kwargs))]", "refuses the gold answer .* 100% of all"),
+        ("[float([c] == kwargs.get('answer')) for c in completions]", "refuses the gold answer .* 100% of all"),
+        ("[None for c in completions]", "no reward scores any of the rows"),
+        ("[len(re.search('[0-9]+', c)[0]) for c in completions]", r"on an empty response \(''\), reward right raised"),
+        ("[c and len(re.search('[0-9]+', c)[0]) or 0 for c in completions]", r"no answer \('I do not know.'\)"),
+        ("[{'stop': 1}[why] for why in kwargs['finish_reasons']]", "on a response that was cut off"),
+    ],
+    ids=["kwargs", "kwargs.get", "no score", "empty", "no answer", "cut off"],
+)
+def test_a_reward_that_cannot_train_is_a_mistake(out, job, body, message):
+    assert re.search(message, refusal(rehearse_reward(out, job, body)))
+
+
+@pytest.mark.parametrize(
+    ("body", "warning"),
+    [
+        ("[float(c == str(a)) - 1 for c, a in zip(completions, gold(kwargs))]", "set its correct_above"),
+        ("[float(c.startswith('<reasoning>')) for c in completions]", "refuses the gold answer"),
+        ("[-1 / len(ids) for ids in kwargs['completion_ids']]", "warning: sums: reward right"),
+    ],
+    ids=["0 for right", "format", "length"],
+)
+def test_a_reward_that_calls_nothing_correct_but_can_train_gets_a_warning(out, job, body, warning):
+    run = rehearse_reward(out, job, body)
+    assert run.statuses == [0] and warning in run.err, run.out + run.err
+
+
 def _nothing_small():
     SmallJob.rehearse = lambda self: None
 

@@ -128,8 +128,12 @@ class Agent:
 
     def can_be_scored(self) -> bool:
         """Whether a reward, the episode or a tool can give a rollout a score."""
+        return bool(self.rewards) or Agent.may_score_itself(self)
+
+    def may_score_itself(self) -> bool:
+        """Whether the episode or a tool can give a rollout a score, without any reward."""
         own_episode = type(self).episode is not Agent.episode
-        return bool(self.rewards) or own_episode or (self.__toolbox is not None and self.__toolbox.may_score)
+        return own_episode or (self.__toolbox is not None and self.__toolbox.may_score)
 
     def budget(self, tokens: int) -> Budget:
         if self.is_one_turn:

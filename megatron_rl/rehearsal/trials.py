@@ -48,18 +48,24 @@ def try_environments(job: Job, rows: int, forms: Sequence[str]) -> list[tuple[st
             agent = entry.agent
             if isinstance(agent, SFTAgent):  # the dry run has rendered its conversations
                 continue
+            is_scored = job.learns_from == "teacher" or bool(agent.rubric.classifiers) or Agent.may_score_itself(agent)
             # A classifier knows no right answer, and its weights are not to be read.
             rules = {name: reward for name, reward in agent.rubric.rewards.items() if reward.classifier is None}
             routes = {key: [name for name in own if name in rules] for key, own in agent.rubric.routes.items()}
             agent.rubric = dataclasses.replace(agent.rubric, rewards=rules, routes=routes)
             with located(agent.env_id):
                 prompts = _prompts(agent, entry.weight > 0, max(rows, _EPISODES))
-                on_gold = _try_rewards(agent, prompts[:rows], scorer, forms) if rows else ()
+                on_gold = list(_try_rewards(agent, prompts[:rows], scorer, forms)) if rows else []
                 trials += [("rewards", agent.env_id, trial) for trial in on_gold]
                 if doubt := _doubt_about_stopping(agent):
                     trials.append(("template", agent.env_id, Trial("", doubt)))
-                if not agent.is_one_turn:
-                    trials.append(("episodes", agent.env_id, try_episodes(flags, agent, prompts[:_EPISODES], scorer)))
+                played = [] if agent.is_one_turn else [try_episodes(flags, agent, prompts[:_EPISODES], scorer)]
+                trials += [("episodes", agent.env_id, trial) for trial in played]
+                if on_gold and not (is_scored or any(trial.has_scores for trial in [*on_gold, *played])):
+                    raise UserError(
+                        f"no reward scores any of the rows that were tried ({on_gold[0].summary}), and the agent "
+                        "gives no score of its own; make a reward return a number, or pass --gold-answers 0"
+                    )
     return trials
 
 
@@ -120,7 +126,8 @@ def try_episodes(flags: Flags, agent: Agent, prompts: list[Prompt], scorer: Scor
     doubts += [
         f"a tool answered made-up arguments with {turn['content']:.200}" for turn in answers if "is_error" in turn
     ]
-    return Trial(summary, next(filter(None, doubts), None))
+    has_scores = any(rollout.reward is not None for rollout in rollouts)
+    return Trial(summary, next(filter(None, doubts), None), has_scores=has_scores)
 
 
 async def _play(players: list["_Player"]) -> list[Score | Failure]:

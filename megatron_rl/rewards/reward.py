@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import re
 import sys
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
@@ -191,6 +192,12 @@ class Reward:
         if "math_answers:" not in self.path or type(gold) is not str:
             return False
         return (gold.count(" ") > 3 and count_words(gold) > 3) or (gold[0] == "#" and gold.isupper())
+
+    def keywords_looked_up(self) -> list[str]:
+        """The names that its own source takes from `**kwargs`, as in `kwargs["answer"]` or `kwargs.get("answer")`."""
+        rest = next((name for name, each in self.signature.parameters.items() if each.kind is each.VAR_KEYWORD), None)
+        source = _source(load_object(self.path, self.folder)) if rest else ""
+        return re.findall(rf"""\b{rest}(?:\[|\.get\(|\.pop\()\s*["']([^"']+)""", source)
 
     def named_columns[T](self, columns: dict[str, T]) -> dict[str, T]:
         """The columns for which the function has a parameter."""

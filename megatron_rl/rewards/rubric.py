@@ -93,10 +93,14 @@ class Rubric:
         )
         return "if " + ", or by route if ".join(dict.fromkeys(rules))
 
-    def checks_answers(self, reward: Reward) -> bool:
-        """Whether it decides what is correct on some route, and can know the right answer."""
-        decides = any(reward in deciders for deciders in self._deciders_by_route())
-        return decides and (reward.role == "verifier" or bool(reward.verl_arguments) or self._sees_gold(reward))
+    def decides(self, reward: Reward) -> bool:
+        """Whether it decides what is correct on some route."""
+        return any(reward in deciders for deciders in self._deciders_by_route())
+
+    def shows_gold_to(self, reward: Reward) -> bool:
+        """Whether its role or its code says that it gets the right answer, by a parameter or through `**kwargs`."""
+        looks_it_up = any(name.casefold() in self.gold_columns for name in reward.keywords_looked_up())
+        return reward.role == "verifier" or bool(reward.verl_arguments) or self._sees_gold(reward) or looks_it_up
 
     def doubt(self) -> str | None:
         """A warning, if nothing tells which of several rewards checks the answer."""
