@@ -21,7 +21,7 @@ FORMS = ("\\boxed{ANSWER}", "<answer>ANSWER</answer>", "ANSWER", "#### ANSWER")
 _ROWS_FOR_A_CLASSIFIER, _TRIED_CHARACTERS = 4, 20_000
 _ROWS_FOR_A_PROBE = 8
 _WRONG = "-918273645"
-_UNANSWERED = (
+_UNANSWERED: tuple[tuple[str, str, FinishReason], ...] = (
     ("an empty response", "", "stop"),
     ("a response with no answer", "I do not know.", "stop"),
     ("a response that was cut off", "Let me think. First we", "length"),
