@@ -119,6 +119,30 @@ def test_a_short_run_an_outlier_and_a_second_collapse():
     assert [(each.step, each.over_at is None) for each in diagnosed(twice).failures()] == [(21, False), (46, True)]
 
 
+@pytest.mark.parametrize("noise", [0, 0.02])
+@pytest.mark.parametrize(
+    ("curve", "first"), [([0.8] + [0.1] * 19, 2), ([0.1, 0.28, 0.45, 0.62, 0.8, 0.66, 0.52, 0.38, 0.24, 0.1], 6)]
+)
+def test_a_reward_that_falls_before_it_held_a_level(out, curve, first, noise):
+    rng = random.Random(0)
+    (finding,) = diagnose_json(write_run(out, rewards(rng.gauss(mean, noise) for mean in curve)))
+    assert (finding["kind"], finding["step"], finding["over_at"]) == ("reward_collapse", first, None)
+    assert ("first weights" in finding["branch"]["advice"]) == (first == 2)
+
+
+def test_a_lucky_batch_at_the_start_is_no_peak():
+    assert found(rewards([0.1, 0.1, 0.1, 0.9, *[0.1] * 10])) == []
+    lucky, *rest = rewards([0.25, *[0] * 10])
+    assert found([lucky | {"rl/reward_std": 0.43}, *rest]) == []
+
+
+@pytest.mark.parametrize("curve", [[0.8, 0.1], [0.8, 0.8, 0.1, 0.1], [0.8, 0.6, 0.4, 0.2, 0.1], [0.8] * 30 + [0.1]])
+def test_a_fall_that_is_not_yet_sure_is_a_note(out, curve):
+    assert "Note: Falling reward: The mean reward fell from 0." in diagnose(write_run(out, rewards(curve)))
+    assert [each["kind"] for each in data_of(report(out / "page.html", out))[0]["findings"]] == ["falling_reward"]
+    assert diagnosed(rewards(reversed(curve[-5:]))).notes() == []
+
+
 @pytest.mark.parametrize(("length", "within"), [(20, 5), (2000, 200)])
 def test_a_slide_is_dated_from_its_start(length, within):
     rng = random.Random(1)

@@ -34,6 +34,8 @@ def branch_before(folder: Path, good_until: int | None) -> Branch:
         place, start = Path(str(config["load"])), _first_step(places[0], config)
         saved += [(step, place) for step in CheckpointFolder(place).steps() if step <= start]
     if not (good := [(step, place) for step, place in saved if step <= good_until]):
+        if good_until == 0:
+            return Branch("Only the run's first weights are known to be good: start anew, with a remedy.")
         have = f"the earliest is of step {min(saved)[0]:,}" if saved else "it has none"
         return Branch(f"No checkpoint is from before it ({have}): start anew, with a shorter --save-interval.")
     step, place = max(good, key=lambda each: each[0])

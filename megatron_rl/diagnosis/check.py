@@ -109,9 +109,12 @@ class Trend(Check):
         if self.is_explained(onset):
             self._explained = count, now
         else:
-            finding = self._begin(onset, step, self._last_good(onset))
-            self._before, self._worst, self._enough = self._level_before(onset, best), -math.inf, enough
-            self._follow(finding, step)
+            self._open(onset, step, self._level_before(onset, best), enough)
+
+    def _open(self, onset: int, step: int, before: float, enough: float) -> None:
+        finding = self._begin(onset, step, self._last_good(onset))
+        self._before, self._worst, self._enough = before, -math.inf, enough
+        self._follow(finding, step)
 
     def _onset(self, best: Level, enough: float) -> int:
         return self.rise.onset(best, enough)

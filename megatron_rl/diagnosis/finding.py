@@ -19,6 +19,7 @@ TITLES = {
     "nothing_to_train_on": "Nothing to train on",
     "not_finite": "Values that are not finite",
     # These are only ever notes.
+    "falling_reward": "Falling reward",
     "mostly_cut_off": "Mostly cut off",
     "large_mismatch": "Large mismatch",
     "unfinished_step": "Unfinished step",

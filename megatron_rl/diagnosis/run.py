@@ -38,6 +38,8 @@ _CAUSES = {
 """By kind, the failures that may lead to it, the likeliest first."""
 _FOLLOW_THE_RATE = """reward_collapse entropy_collapse entropy_blow_up gradient_spike growing_mismatch runaway_length
     held_out_decline dead_groups loss_blow_up not_finite"""
+_MILDER = {"runaway_length": "mostly_cut_off", "reward_collapse": "falling_reward"}
+"""By kind, the note that it makes needless."""
 
 
 class Diagnosis:
@@ -102,7 +104,7 @@ class Diagnosis:
     def notes(self, last_sampled: int = 0) -> list[Finding]:
         """How the run stands at its end, where that is no failure. `last_sampled` is the last rollout file's step."""
         lasting = {(each.kind, each.where) for each in self.failures() if each.over_at is None}
-        said = lasting | {("mostly_cut_off", where) for kind, where in lasting if kind == "runaway_length"}
+        said = lasting | {(_MILDER[kind], where) for kind, where in lasting if kind in _MILDER}
         notes = []
         if last_sampled > max(self.steps, default=0):  # failing rewards or a loss of NaN end a run before its metrics
             evidence = f"Step {last_sampled:,} has responses but no metrics, and their advantages may not be computed."

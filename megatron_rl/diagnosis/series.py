@@ -81,6 +81,14 @@ class Series:
         spread = math.sumprod(differences, differences) - sum(differences) ** 2 / count
         return math.sqrt(max(spread, 0) / (count - 1) / 2) * (1 + 3 / count + 12 / count**2)
 
+    def roughness(self) -> float:
+        """As `noise`, but from second differences without the largest, so that one turn of the trend adds nothing."""
+        slopes = [later - earlier for earlier, later in itertools.pairwise(self.values)]
+        bends = sorted(abs(later - earlier) for earlier, later in itertools.pairwise(slopes))[:-1]
+        if (count := len(bends)) < 3:
+            return math.inf
+        return math.sqrt(math.sumprod(bends, bends) / count / 6) * (1 + 3 / count + 24 / count**2)
+
     def before(self, step: int, count: int = _LEAD_IN) -> float:
         """The mean of the last points before a step. Where there are too few, that of the first values."""
         values = [point.value for point in self.points() if point.step < step][-count:]

@@ -7,11 +7,12 @@ from statistics import fmean
 
 from megatron_rl.diagnosis.check import Trend
 from megatron_rl.diagnosis.finding import Finding
-from megatron_rl.diagnosis.series import Level
+from megatron_rl.diagnosis.series import Level, first_of_a_rise
 from megatron_rl.diagnosis.signals import OVERALL, Metrics, Signals
 
 _SOLVED = 0.8
 _SURELY = 2.5  # standard errors
+_EARLY = 16  # rollout batches
 
 
 class RewardCollapse(Trend):
@@ -22,6 +23,45 @@ class RewardCollapse(Trend):
         if metrics.get(f"{self.prefix}retired_rows") and len(steps) > 8:  # the easy prompts leave, so rewards slide
             self.rise.forget_before(steps[-8])
         super().add(step, metrics)
+
+    def _judge(self, step: int) -> None:
+        super()._judge(step)
+        if not self.found and self.rise.series.count <= _EARLY and not self._has_retired():
+            self._look_from_the_peak(step)
+
+    def _look_from_the_peak(self, step: int) -> None:
+        """A run may fall before it has held any level: at its first update, or straight from a short climb."""
+        series = self.rise.series
+        values = series.values
+        at = values.index(peak := min(values))
+        now, enough = min(values[-2 if at else -4 :]), self.enough(-peak)
+        is_outlier = at > 0 and now - min(values[at - 1 : at + 2 : 2]) < enough
+        if not is_outlier and now - peak >= max(self._plain_fall(-peak), 7 * series.roughness()):
+            points = series.points()[at:]
+            self._open(points[first_of_a_rise(points, series.roughness())].step, step, peak, enough)
+
+    def _plain_fall(self, best: float) -> float:
+        """One that is large enough to count on few values."""
+        return max(2 * self.enough(best), self.run.reward_spread(self.prefix) or 0)
+
+    def _has_retired(self) -> bool:
+        return bool(self.run.latest(f"{self.prefix}retired_rows", 1))
+
+    def notes(self) -> list[Finding]:
+        """A run may end, or be looked at, before a fall is sure."""
+        series, window = self.rise.series, self.run.window
+        if self.lasting or series.count < 2 or self._has_retired():
+            return []
+        noise = series.noise() if series.noise() < math.inf else 0.0
+        falls = [(series.before(series.steps[-1], 4), 1, "in the last rollout batch", 5 * noise)]
+        if not self.found and series.count <= _EARLY:
+            falls.insert(0, (fmean(series.values[:window]), window, self.run.lately, 2 * noise))
+        for before, count, when, least in falls:
+            if series.latest(count) - before >= max(self._plain_fall(-before), least):
+                evidence = f"The mean reward fell from {self._plain(before):.3g} to {self._now(count):.3g} {when}."
+                remedy = "It may still be noise. If the next steps are as low, lower --lr."
+                return [Finding("falling_reward", evidence, remedy, self.where)]
+        return []
 
     def enough(self, best: float) -> float:
         """A reward may have any scale and any offset, so this goes by its size, its gain and its spread."""
