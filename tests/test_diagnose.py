@@ -208,6 +208,13 @@ def test_a_rollout_batchs_later_steps_count_once_and_a_lag_moves_the_checkpoint(
     assert (finding["step"], finding["noticed_at"], finding["branch"]["checkpoint"]) == (161, 165, 148)
 
 
+def test_responses_that_were_near_the_limit_run_away_too():
+    lines = (
+        step(n, length_mean=1010, cut_off_share=0.95) if n > 20 else step(n, length_mean=800) for n in range(1, 31)
+    )
+    assert found(lines) == [("runaway_length", 21)]
+
+
 def test_one_environment_cannot_hide_and_none_is_said_twice():
     def where(fault):
         return [(each.kind, each.where) for each in diagnosed(lines_with(fault, envs=("a", "b/c"))).failures()]
