@@ -215,6 +215,14 @@ def test_responses_that_were_near_the_limit_run_away_too():
     assert found(lines) == [("runaway_length", 21)]
 
 
+@pytest.mark.parametrize("growing", [["peak"], ["held", "peak"]])
+def test_a_growing_peak_is_a_failure_unless_a_leak_says_the_same(growing):
+    usual = {"memory/host_gb": 20, "memory/held_gb": 30, "memory/peak_gb": 50}
+    lines = lines_with(lambda n: {f"memory/{name}_gb": usual[f"memory/{name}_gb"] + 3 * (n + 1) for name in growing})
+    (finding,) = diagnosed(usual | line for line in lines).failures()
+    assert (finding.where, finding.step) == (f"memory/{growing[0]}_gb", START)
+
+
 def test_one_environment_cannot_hide_and_none_is_said_twice():
     def where(fault):
         return [(each.kind, each.where) for each in diagnosed(lines_with(fault, envs=("a", "b/c"))).failures()]

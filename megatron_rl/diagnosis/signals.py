@@ -15,7 +15,8 @@ _OUTCOMES = """reward_mean reward_std correct_share constant_group_share cut_off
     kept_share length_mean turns_mean retired_rows"""
 _OUTCOME = "|".join(_OUTCOMES.split())
 _KEPT = re.compile(
-    rf"(rl|env/.*)/({_OUTCOME})|env/.*/rewards/.*|lr|rl/(entropy|staleness_max|sampled_groups|logprob_mismatch_mean)",
+    rf"(rl|env/.*)/({_OUTCOME})|env/.*/rewards/.*|lr|memory/(host|held)_gb"
+    r"|rl/(entropy|staleness_max|sampled_groups|logprob_mismatch_mean)",
     re.DOTALL,
 )
 _OF_AN_ENVIRONMENT = re.compile(

@@ -99,8 +99,7 @@ class GrowingMemory(Check):
         self._blocks = [deque[tuple[int, float]](maxlen=_BLOCKS) for _ in range(_SIZES)]
 
     def add(self, step: int, metrics: Metrics) -> None:
-        has_better = self.where == "memory/peak_gb" and "memory/host_gb" in metrics
-        if (value := metrics.get(self.where)) is None or has_better:
+        if (value := metrics.get(self.where)) is None:
             return
         is_another_process, self._peak = metrics.get("memory/peak_gb", 0) < self._peak, metrics.get("memory/peak_gb", 0)
         if is_another_process:
@@ -142,6 +141,11 @@ class GrowingMemory(Check):
             block = blocks[-2][0], min(blocks[-2][1], blocks[-1][1])
         return gained
 
+    def _is_left_to_others(self, step: int, first: float, growth: float) -> bool:
+        """A peak never falls, so noise looks like growth. It counts if it is large, and not kept between steps."""
+        kept = self.run.get("memory/held_gb") or self.run.get("memory/host_gb")
+        return kept is not None and (growth < 0.2 * first or max(kept.values) - kept.before(step, 1) >= growth / 2)
+
     def _is_a_leak(self, blocks: deque[tuple[int, float]]) -> bool:
         first_step, first = blocks[0]
         growth = blocks[-1][1] - first
@@ -149,6 +153,8 @@ class GrowingMemory(Check):
             return False
         gains = [later - earlier for (_, earlier), (_, later) in itertools.pairwise(blocks)]
         if min(gains) < 0.4 * fmean(gains) or fmean(gains[-2:]) < 0.8 * fmean(gains):
+            return False
+        if self.where == "memory/peak_gb" and self._is_left_to_others(first_step + 1, first, growth):
             return False
         shorter, longer = self.run.change("rl/length_mean", first_step + 1)
         return not (shorter and first and longer / shorter - 1 >= 2 * growth / first)  # longer responses need more
