@@ -227,7 +227,7 @@ class RunawayLength(Trend):
     def enough(self, best: float) -> float:
         """Responses that were near the limit have little room to grow."""
         cut_off = self.run.get(f"{self.prefix}cut_off_share")
-        return 1.1 if cut_off and cut_off.latest(2) - fmean(cut_off.first) >= 0.5 else 1.5
+        return 1.1 if cut_off and min(cut_off.values[-3:]) - max(cut_off.first) >= 0.5 else 1.5
 
     def is_explained(self, onset: int) -> bool:
         cut_off = f"{self.prefix}cut_off_share"
