@@ -39,6 +39,8 @@ class Trial:
     """Of the gold answers, for a reward that decides what is correct."""
     has_scores: bool = True
     """False if no response got a score from it."""
+    without_an_answer: str | None = None
+    """How it fails on a response that has none. A run stops once there are too many."""
 
 
 def sample_prompts(agent: Agent, trains: bool, limit: int) -> list[Prompt]:
@@ -66,8 +68,8 @@ def try_gold_answers(
             if trial.refused_share and not _checks_answers(agent, alone, reward, routed, groups, scorer):
                 trial = dataclasses.replace(trial, refused_share=0.0)
             if not (trial.problem or reward.is_builtin):
-                problem = _failure_without_an_answer(agent, alone, reward, routed, scorer, forms)
-                trial = dataclasses.replace(trial, problem=problem)
+                found = _failure_without_an_answer(agent, alone, reward, routed, scorer, forms)
+                trial = dataclasses.replace(trial, doubt=trial.doubt or found, without_an_answer=found)
             yield trial
         if reward.judge is not None:
             for url in reward.judge.urls:  # it never sees a row for which its rule returns None

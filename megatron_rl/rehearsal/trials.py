@@ -97,8 +97,8 @@ def _try_rewards(agent: Agent, prompts: list[Prompt], scorer: Scorer, forms: Seq
     # Tests or a structure are nothing that a right response would repeat.
     are_answers = 2 * sum(bool(_NO_ANSWER.search(str(prompt.gold))) for prompt in prompts) < len(prompts)
     for trial in try_gold_answers(agent, prompts, scorer, [*forms, *FORMS, *_MORE_FORMS]):
-        if trial.problem:
-            raise UserError(trial.problem)
+        if problem := trial.problem or trial.without_an_answer:
+            raise UserError(problem)
         if trial.refused_share > 0.5 and are_answers:
             raise UserError(
                 f"{trial.doubt}, and {trial.refused_share:.0%} of all that were tried, in every usual form; correct "
