@@ -36,7 +36,7 @@ def as_on_a_gpu(has_kernels=True):
     from megatron_rl.config import hybrid as flags
     from megatron_rl.models import mamba
 
-    flags.machine = mamba.machine = types.SimpleNamespace(has_gpu=lambda: True)
+    flags.machine = mamba.machine = types.SimpleNamespace(has_gpu=lambda: True, assumed=None)
     if has_kernels:
         mamba_mixer.mamba_split_conv1d_scan_combined, mamba_mixer.causal_conv1d_fn = _split_conv1d_scan, object()
         mamba_mixer._check_mamba_sequence_packing_support = lambda **unused: (True, None)
