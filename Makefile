@@ -61,7 +61,7 @@ test-oldest: .venv/oldest/ready
 # Every command in the README and the docs, and scripts that use the Python API, on tiny models.
 .PHONY: test-docs
 test-docs: setup
-	$(BIN)/pytest tests/in_docs.py tests/from_python.py
+	$(BIN)/pytest --numprocesses 2 --dist loadfile tests/in_docs.py tests/from_python.py
 
 # The file's name keeps it out of `make test`.
 test-slurm: setup

@@ -10,6 +10,7 @@ import transformers
 
 from megatron_rl.device.cpu.native import library
 from megatron_rl.rewards.scorer import Scorer
+from megatron_rl.runtime.launch import take_turns_on_the_cores
 from tests import te_on_cpu, tiny
 from tests.vllm_stand_in import StandIn
 
@@ -21,6 +22,7 @@ def pytest_configure(config):
     cache = os.environ["HF_DATASETS_CACHE"] = tempfile.mkdtemp(prefix="megatron-rl-tests-")
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     torch.set_num_threads(1)  # test processes share the cores, and threads that wait for one another spin
+    take_turns_on_the_cores()
 
 
 @pytest.fixture(scope="session")

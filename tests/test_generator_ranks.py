@@ -141,6 +141,12 @@ def assert_one_line(run, *words):
     assert all(word in line for word in words), line
 
 
+def terminate_in_time():
+    """The other ranks hear of it within two polls, in which a tiny run could take all its remaining steps."""
+    terminate()
+    time.sleep(2)
+
+
 def test_a_run_outlives_a_dead_generator_a_dead_trainer_and_a_signal(out, flags, model):
     flags += (AHEAD, RECOMPUTE, "--rl-durable-rollout-bank --save-interval 2")
     run = train(out, *flags, ONE, ranks=2, check=False, before=together(held(out), at("engine update", 4, rank=1)))
@@ -148,7 +154,9 @@ def test_a_run_outlives_a_dead_generator_a_dead_trainer_and_a_signal(out, flags,
     assert_one_line(run, "has gone", "the same command continues")
     run = train(out, *flags, ONE, ranks=2, check=False, before=together(held(out), at("update", 2, rank=0)))
     assert run.statuses == [-signal.SIGKILL, 1] and "continuing from the checkpoint of step 2" in run.out
-    run = train(out, *flags, ONE, ranks=2, before=together(held(out), at("engine update", 1, terminate, rank=1)))
+    run = train(
+        out, *flags, ONE, ranks=2, before=together(held(out), at("engine update", 1, terminate_in_time, rank=1))
+    )
     assert "stopped; the same command continues" in run.out
     run = train(out, *flags, TWO, ranks=3, before=held(out))
     assert_each_prompt_once_and_fresh(run, 2)

@@ -18,7 +18,7 @@ from megatron_rl.preflight.launching import RUN_SECONDS, RunFailed, interrupt_on
 from megatron_rl.rehearsal.recipes import Call, calls_of
 from megatron_rl.runtime.command import Parser, mistakes_exit_2, positive
 from megatron_rl.runtime.console import one_line
-from megatron_rl.runtime.launch import is_one_of_several
+from megatron_rl.runtime.launch import is_one_of_several, take_turns_on_the_cores
 
 
 def _parse() -> tuple[argparse.Namespace, list[str]]:
@@ -63,6 +63,7 @@ def main() -> None:
         if is_one_of_several():
             raise UserError("a rehearsal starts its own ranks; run it in one process, with --gpus for the job's size")
         interrupt_on_signals()
+        take_turns_on_the_cores()
         folder = cleanup.enter_context(_scratch(args.rehearsal_dir))
         calls = [Call(["train", *words], os.getcwd(), dict(os.environ))]
         if not words[0].startswith("-"):

@@ -1,5 +1,6 @@
 """Starting a process: the version of Megatron, and its place among the ranks, alone or under torchrun or srun."""
 
+import contextlib
 import importlib.util
 import itertools
 import os
@@ -141,3 +142,13 @@ def check_megatron_version() -> None:
         from megatron_rl.device.gpu.transformer_engine import hide_if_broken  # it imports torch, which --help must not
 
         hide_if_broken()
+
+
+def take_turns_on_the_cores() -> None:
+    """For this process and its children, when they are more than the cores.
+
+    Linux lets a thread that wakes interrupt the one that woke it. Ranks over gloo are faster without that.
+    """
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
