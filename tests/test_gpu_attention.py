@@ -84,7 +84,7 @@ def check_flash_attn(window, has_sink):
     )
     in_megatron, operator = functools.partial(Attention.flash_decode_and_prefill, layer), in_triton.paged_attention
     gpu_on_cpu.flash_attn()  # which takes that operator away
-    kernel_choice.flash_versions.cache_clear()
+    kernel_choice._installed_flash_versions.cache_clear()
     try:
         for most_queries in (1, 14):
             check_cache(chosen(spec_of(window, has_sink)), 0, most_queries, 256, in_megatron)

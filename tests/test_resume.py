@@ -155,10 +155,12 @@ def after_training_has_moved_on():
 
 def kill_once_the_save_is_handed_over():
     """Until then, Megatron's tracker names the unfinished checkpoint, which only the next start would repair."""
+    from megatron_rl.training.saving import Saving
+
     main = threading.main_thread().ident
     while True:
-        calls = {frame.name for frame in traceback.extract_stack(sys._current_frames()[main])}
-        if "_save" not in calls or "check" in calls:  # the next save begins by waiting for this one
+        calls = {frame.f_code for frame, _ in traceback.walk_stack(sys._current_frames()[main])}
+        if Saving.save.__code__ not in calls or Saving.check.__code__ in calls:  # the next save waits for this one
             kill()
         time.sleep(0.05)
 

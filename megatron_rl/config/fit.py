@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from pathlib import Path
 
 from megatron_rl.config.flags import Flags
 from megatron_rl.config.footprint.host import host_parts
@@ -14,7 +15,7 @@ from megatron_rl.device import machine
 from megatron_rl.device.gpu.datasheets import DEFAULT_GPU, GPUS
 from megatron_rl.envs.mix import Entry
 from megatron_rl.errors import UserError
-from megatron_rl.runtime.heartbeat import HEARTBEAT
+from megatron_rl.storage.checkpoints import CheckpointFolder
 
 _MOST_NAMED = 3
 _MORE = "megatron-rl plan shows the parts and proposes layouts"
@@ -110,7 +111,7 @@ class Fit:
         return planned_job(flags, self.start, self.entries)[0]
 
     def _what_to_change(self, phases: set[str] | None = None) -> str:
-        has_checkpoint = bool(self.start.resumes or HEARTBEAT.checkpoint)
+        has_checkpoint = bool(self.start.resumes or CheckpointFolder(Path(self.job.flags.save)).steps())
         if not (found := remedies(self.job, self._with_flags, self._total, phases, has_checkpoint)):
             return "use more GPUs, or a smaller model"
         return "it would need " + ", ".join(
