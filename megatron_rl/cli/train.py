@@ -1,9 +1,7 @@
 """`megatron-rl train`: everything around the call to `pretrain`."""
 
-import atexit
 import contextlib
 import functools
-import gc
 import os
 import runpy
 import sys
@@ -18,7 +16,7 @@ from megatron_rl.rehearsal.call_log import record_and_exit_if_asked
 from megatron_rl.runtime.console import Console
 from megatron_rl.runtime.failures import Failures
 from megatron_rl.runtime.heartbeat import HEARTBEAT, quiet_ctrl_c
-from megatron_rl.runtime.launch import Launch, check_megatron_version
+from megatron_rl.runtime.launch import Launch, check_megatron_version, never_collected
 from megatron_rl.runtime.log import Log, outliving_the_reader
 
 if TYPE_CHECKING:
@@ -62,7 +60,7 @@ def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Stor
                 HEARTBEAT.status_file = Path(status_file)
             check_megatron_version()
             console = Console(log.out, log.err, speaks=launch.rank == 0, with_sources=command_line.with_sources)
-            with _never_collected():
+            with never_collected():
                 store = launch.connect()
                 failures.watch(store, launch.rank, launch.world_size)
 
@@ -110,15 +108,3 @@ def prepared_run() -> Iterator[tuple["PretrainConfigContainer", "Trainer", "Stor
             raise
         except BaseException as error:  # torch's checkpoint errors are not Exceptions
             sys.exit(failures.report(error, log.path))
-
-
-@contextlib.contextmanager
-def _never_collected() -> Iterator[None]:
-    """Imports make a million objects, and Megatron's engine runs a full garbage collection after each generation."""
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton would list its objects as leaks

@@ -10,6 +10,7 @@ from megatron_rl.config.footprint.phases import GENERATION, SCORING, TRAINING, J
 from megatron_rl.config.footprint.remedies import Values, remedies
 from megatron_rl.config.footprint.resident import Parts
 from megatron_rl.config.job import planned_job
+from megatron_rl.config.layout import count_launched
 from megatron_rl.config.start import Start
 from megatron_rl.device import machine
 from megatron_rl.device.gpu.datasheets import DEFAULT_GPU, GPUS
@@ -87,12 +88,8 @@ class Fit:
         return line
 
     @property
-    def _launched(self) -> int:
-        return self.job.flags.world_size + (self.job.flags.rl_generator_ranks or 0)
-
-    @property
     def _ranks(self) -> int:
-        return machine.local_ranks(self._launched)
+        return machine.local_ranks(count_launched(self.job.flags))
 
     @property
     def _total(self) -> float:
@@ -107,7 +104,7 @@ class Fit:
     def _with_flags(self, values: Values) -> Job:
         """With the sizes that a tokenizer or replayed files have given."""
         known = {name: self.job.flags[name] for name in ("vocab_size", "grpo_prompts_per_step", "grpo_group_size")}
-        flags = self.started.with_given(**values).with_values(**known, world_size=self._launched)
+        flags = self.started.with_given(**values).with_values(**known, world_size=count_launched(self.job.flags))
         return planned_job(flags, self.start, self.entries)[0]
 
     def _what_to_change(self, phases: set[str] | None = None) -> str:

@@ -49,6 +49,11 @@ def count_replicas(flags: Flags) -> int:
     return flags.world_size // math.prod(flags[name] for name in (_TENSOR, _PIPELINE, _CONTEXT))
 
 
+def count_launched(flags: Flags) -> int:
+    """The ranks that train, and those that only generate."""
+    return flags.world_size + (flags.rl_generator_ranks or 0)
+
+
 def has_even_stages(flags: Flags) -> bool:
     return not (any(flags[name] for name in _UNEVEN) or _marked_stages(flags))
 
@@ -144,8 +149,11 @@ def inference_layout(flags: Flags) -> Flags | None:
         inference = inference.with_defaults(rl_verify_model_weights_swap=verifies)
     # It takes no batches, but Megatron checks that its replicas could share one, and that saves fall between them.
     prompts = flags.micro_batch_size * count_replicas(inference)
-    return inference.with_values(perform_initialization=False).with_values(
-        grpo_prompts_per_step=prompts, grpo_iterations=1, global_batch_size=prompts * flags.grpo_group_size
+    return inference.with_values(
+        perform_initialization=False,
+        grpo_prompts_per_step=prompts,
+        grpo_iterations=1,
+        global_batch_size=prompts * flags.grpo_group_size,
     )
 
 

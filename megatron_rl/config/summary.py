@@ -2,6 +2,7 @@
 
 from megatron_rl.algorithms import GRPO, Algorithm
 from megatron_rl.config.flags import Flags
+from megatron_rl.config.layout import count_launched
 from megatron_rl.config.start import Start
 from megatron_rl.device import backend, machine
 from megatron_rl.models import delta_net
@@ -20,7 +21,7 @@ def summarise(
     changes: list[str],
 ) -> list[str]:
     schedule, dtype = settings.schedule, str(flags.params_dtype).removeprefix("torch.")
-    launched = flags.world_size + (flags.rl_generator_ranks or 0)
+    launched = count_launched(flags)
     ranks = f"{launched} ranks on " if launched > 1 else ""
     lines = [f"model     {start}, {dtype}, {ranks}{machine.describe()}"]
     if not machine.gpu_lack():

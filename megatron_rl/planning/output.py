@@ -89,7 +89,7 @@ def as_text(plan: Plan, remedies: Sequence[Remedy], model: str) -> Iterator[str]
     flags, node, facts = plan.job.flags, plan.node, as_json(plan, remedies)
     active = f", {_count(facts['active_parameters'])} of them active" if flags.num_experts else ""
     yield f"model     {model}: {_count(facts['parameters'])} parameters{active}"
-    gpus = flags.world_size + (flags.rl_generator_ranks or 0)
+    gpus = layout.count_launched(flags)
     room = f"{facts['usable_gb']:.1f} of {node.gpu.memory_gb:g} GB"
     yield f"GPUs      {gpus} × {node.gpu.name}, each with {room} for tensors"
     yield f"layout    {facts['layout']}"
@@ -160,7 +160,7 @@ def proposal_line(plan: Plan, file: Path) -> str:
 def write_proposal(plan: Plan, folder: Path) -> Path:
     """The user's flags with the proposal's. A file that says something else is never replaced."""
     flags = plan.job.flags
-    gpus = flags.world_size + (flags.rl_generator_ranks or 0)
+    gpus = layout.count_launched(flags)
     header = f"# For megatron-rl train --config, on {gpus} × {plan.node.gpu.name}: {describe_layout(flags)}.\n"
     header += f"# Unlike the command that was planned, {_LAG_NOTE}.\n" if adds_a_lag(plan) else ""
     settings = {key: value for key, value in flags.as_config.items() if not key.startswith("rl_dry_run")}

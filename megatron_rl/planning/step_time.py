@@ -119,7 +119,7 @@ def _latency(flags: Flags, node: Node) -> float:
     def collectives(count: int, ranks: int) -> float:
         return count * (0 if ranks == 1 else _COLLECTIVE_SECONDS if ranks <= node.gpus else _BETWEEN_NODES_SECONDS)
 
-    stages, of_experts = shapes.stages_of(flags), flags.expert_model_parallel_size * shapes.expert_tensor_ranks(flags)
+    stages, of_experts = shapes.stages_of(flags), shapes.expert_ranks(flags)
     blocks, sparse = sum(stage.blocks.total() for stage in stages), sum(stage.blocks["experts"] for stage in stages)
     has_graphs = not flags.hybrid_layer_pattern and flags.typed.get("cuda_graph_impl") != "none"
     launches = (blocks + sparse) * _BLOCK_SECONDS * (1 if has_graphs else _WITHOUT_GRAPHS)
@@ -143,7 +143,7 @@ def _forward(flags: Flags, stage: Stage, context: float, node: Node) -> _Pass:
     """The token attends to `context` others."""
     ranks, size, heads = flags.tensor_model_parallel_size, shapes.itemsize(flags), shapes.heads_of(flags)
     blocks, own = stage.blocks, parameters.count(flags, stage).own
-    of_experts = flags.expert_model_parallel_size * shapes.expert_tensor_ranks(flags)
+    of_experts = shapes.expert_ranks(flags)
     imbalance = EXPERT_IMBALANCE if flags.expert_model_parallel_size > 1 else 1
     met = parameters.active(flags, own._replace(experts=own.experts * of_experts / ranks * imbalance))
     if stage.number == 0 and (flags.untie_embeddings_and_output_weights or not stage.is_last):
@@ -199,7 +199,7 @@ def _exchange(job: Job, node: Node) -> float:
     state = resident.state_of(flags, shapes.stages_of(flags)[0], job.models.trains)
     seconds = 2 * state.optimizer / _PCIE if job.memory.offloads_optimizer else 0.0
     if (generation := layout.generation_sizes(flags)) and not flags.rl_lora_rank:
-        launched = flags.world_size + (flags.rl_generator_ranks or 0)
+        launched = layout.count_launched(flags)
         seconds += _sending(
             2 * resident.generation_weights(generation, shapes.stages_of(generation)[0]), 2, launched, node
         )

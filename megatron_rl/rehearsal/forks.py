@@ -3,12 +3,10 @@
 This process only waits. Whatever may start a thread, and so make a fork unsafe, happens in a child.
 """
 
-import atexit
 import contextlib
 import ctypes
 import faulthandler
 import functools
-import gc
 import importlib
 import multiprocessing
 import os
@@ -24,6 +22,7 @@ from pathlib import Path
 from megatron_rl.errors import Outage, UserError
 from megatron_rl.preflight.launching import RunFailed, killed, last_error
 from megatron_rl.runtime.children import environments, start_rank
+from megatron_rl.runtime.launch import never_collected
 
 _MODULES = """
     megatron_rl.config.assemble megatron.core.tokenizers.text torch.utils.tensorboard transformers.modeling_utils
@@ -47,17 +46,14 @@ def warm_up() -> None:
         open(os.devnull, "w") as nowhere,
         contextlib.redirect_stderr(nowhere),
         warnings.catch_warnings(action="ignore"),
+        never_collected(),
     ):
-        gc.disable()  # imports make a million objects
         from megatron_rl.device.patches.startup import without_a_compiler
 
         with without_a_compiler():
             for name in _MODULES.split():
                 with contextlib.suppress(ModuleNotFoundError):  # a job that needs one says so itself
                     importlib.import_module(name)
-        gc.freeze()  # or each collection would walk, and so copy, all that the forks share
-        gc.enable()
-        atexit.register(gc.unfreeze)  # or Triton would list its objects as leaks
 
 
 class Forks:

@@ -1,6 +1,8 @@
 """Starting a process: the version of Megatron, and its place among the ranks, alone or under torchrun or srun."""
 
+import atexit
 import contextlib
+import gc
 import importlib.util
 import itertools
 import os
@@ -9,7 +11,7 @@ import re
 import subprocess
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from importlib import metadata
 from typing import TYPE_CHECKING, Any
@@ -152,3 +154,18 @@ def take_turns_on_the_cores() -> None:
     if sys.platform == "linux":
         with contextlib.suppress(OSError):
             os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+
+
+@contextlib.contextmanager
+def never_collected() -> Iterator[None]:
+    """Imports make a million objects, and Megatron's engine runs a full garbage collection after each generation.
+
+    In a forked process, each collection would also copy all that it shares.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton would list its objects as leaks

@@ -164,7 +164,7 @@ def _gradients(flags: Flags, block: Block) -> float:
     if block == "experts":
         own = wide * shapes.expert_units(flags) / shapes.expert_tensor_ranks(flags)
         # The rows' copies, on their way between ranks, and as the last bias is added to them.
-        is_sent = flags.expert_model_parallel_size * shapes.expert_tensor_ranks(flags) > 1
+        is_sent = shapes.expert_ranks(flags) > 1
         copies = 2 + is_sent + 2 * flags.add_bias_linear
         return _residual(flags) + _routed_rows(flags) * max(copies * hidden, own)
     if block == "mlp":

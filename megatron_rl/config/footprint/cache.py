@@ -88,6 +88,6 @@ def dispatch_bytes(flags: Flags) -> float:
     """Megatron's inference-optimised experts keep buffers for the most tokens that a step can bring them."""
     if not (flags.num_experts and flags.transformer_impl == "inference_optimized"):
         return 0
-    ranks, hidden = flags.expert_model_parallel_size * shapes.expert_tensor_ranks(flags), flags.hidden_size
+    ranks, hidden = shapes.expert_ranks(flags), flags.hidden_size
     rows = flags.inference_max_seq_length / flags.tensor_model_parallel_size * ranks
     return rows * (2 * flags.moe_router_topk * (2 * shapes.expert_units(flags) + hidden) + 10 * hidden)

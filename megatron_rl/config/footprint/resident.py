@@ -120,7 +120,7 @@ def state_of(flags: Flags, stage: Stage, trains: bool, has_scores: bool = False)
 
 def _shard(flags: Flags, trained: Count) -> float:
     ranks = flags.world_size / flags.pipeline_model_parallel_size / flags.num_distributed_optimizer_instances
-    of_experts = flags.expert_model_parallel_size * shapes.expert_tensor_ranks(flags)
+    of_experts = shapes.expert_ranks(flags)
     return (trained.dense * flags.tensor_model_parallel_size + trained.experts * of_experts) / ranks
 
 

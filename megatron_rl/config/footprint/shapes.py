@@ -99,5 +99,10 @@ def expert_tensor_ranks(flags: Flags) -> int:
     return flags.expert_tensor_parallel_size or flags.tensor_model_parallel_size
 
 
+def expert_ranks(flags: Flags) -> int:
+    """Those that together hold one copy of a layer's experts."""
+    return flags.expert_model_parallel_size * expert_tensor_ranks(flags)
+
+
 def norms_of_a_block(flags: Flags) -> int:
     return 2 if flags.values.get("has_post_norms") else 1
