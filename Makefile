@@ -11,6 +11,9 @@ GPU_CODE := $(patsubst %,tests/test_%.py,transformer_engine preflight stages gra
 OF_FAMILIES := $(patsubst %,tests/test_%.py,architectures delta_generation lora_layers qwen_images)
 WITH_TRANSFORMERS := $(patsubst %,tests/test_%.py,model_folders prompts as_trained families lora formats) tests/with_mistral_common.py
 
+# Containers often set this. The tests start thousands of processes, and each would compile what it imports again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: setup quickstart test test-gpu-code test-plain-kernels test-slurm test-docs test-report test-vllm test-gpu lint bench bench-algorithms bench-gpu
 
 setup: .venv/ready

@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import tempfile
@@ -23,6 +24,10 @@ def pytest_configure(config):
     config.add_cleanup(lambda: shutil.rmtree(cache, ignore_errors=True))
     torch.set_num_threads(1)  # test processes share the cores, and threads that wait for one another spin
     take_turns_on_the_cores()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all the libraries, and thousands of tests
 
 
 @pytest.fixture(scope="session")
