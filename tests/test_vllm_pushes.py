@@ -296,7 +296,7 @@ def test_tokens_of_a_kept_request_whose_labels_never_come_are_sampled_again(serv
     client = connect(server := serve(), keeps_cache=True).enter(0)
     hold_tokens(server, after=3)
     client.submit(1, 8)
-    wait_until(lambda: server.counts["token"] == 4)
+    wait_until(lambda: server.counts["token"] == 4 and client.generator.tokens_sampled == 3)
     has_pushed = threading.Event()
     server.at("token", 7, lambda: has_pushed.wait(60) and server.restart())
     client.enter(1)
