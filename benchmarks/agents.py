@@ -37,6 +37,7 @@ def write_slice(folder: Path, layers: int) -> int:
     config = transformers.AutoConfig.from_pretrained(SMOLLM)
     config.vocab_size = config.vocab_size * layers // config.num_hidden_layers
     config.num_hidden_layers = layers
+    transformers.set_seed(0)
     transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
     words = Tokenizer(models.WordLevel({f"t{token}": token for token in range(config.vocab_size)}, "t0"))
     transformers.PreTrainedTokenizerFast(tokenizer_object=words, eos_token="t2").save_pretrained(folder)
