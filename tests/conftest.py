@@ -1,5 +1,4 @@
 import contextlib
-import gc
 import os
 import shutil
 import tempfile
@@ -11,7 +10,7 @@ import transformers
 
 from megatron_rl.device.cpu.native import library
 from megatron_rl.rewards.scorer import Scorer
-from megatron_rl.runtime.launch import take_turns_on_the_cores
+from megatron_rl.runtime.launch import never_collected, take_turns_on_the_cores
 from tests import te_on_cpu, tiny
 from tests.vllm_stand_in import StandIn
 
@@ -26,8 +25,10 @@ def pytest_configure(config):
     take_turns_on_the_cores()
 
 
-def pytest_collection_finish():
-    gc.freeze()  # or each full collection would walk all the libraries, and thousands of tests
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with never_collected():
+        return (yield)
 
 
 @pytest.fixture(scope="session")
