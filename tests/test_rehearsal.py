@@ -120,6 +120,8 @@ def test_a_script_gives_its_commands_and_its_environment_and_starts_none(tmp_pat
         ("python -m torch.distributed.run --no-python megatron-rl train", "has torch.distributed.run"),
         ("env -i megatron-rl train", "has env -i"),
         ('start="mpiexec -n 2"; $start megatron-rl train || true', "has mpiexec, and so might"),
+        ("#!/usr/bin/env bash\r\nmegatron-rl train\r\n", "has Windows line ends"),
+        ("megatron-rl train --rl-output-dir runs/a\r\n", "has Windows line ends"),
         ("echo hello", "is no script that runs megatron-rl train"),
         ("megatron-rl train; echo no data >&2; exit 3", r"ended with status 3 \(no data\)"),
     ],

@@ -47,7 +47,7 @@ def calls_of(script: Path, more: Sequence[str], folder: Path, seconds: float = 6
     What it leaves running, such as a server, ends with the block.
     """
     try:
-        text = script.read_text(errors="replace")
+        text = script.read_bytes().decode(errors="replace")  # read_text would hide a carriage return
     except OSError as error:
         raise UserError(
             f"cannot read the recipe {script} ({error.strerror}); give a script, or train's flags"
@@ -83,6 +83,8 @@ def _check_text(script: Path, text: str) -> None:
     if "megatron-rl" not in re.sub(r"(?m)(^|\s)#.*", "", text):
         hint = "pass it as --config" if script.suffix in (".yaml", ".yml") else "give one that does, or train's flags"
         raise UserError(f"{script} is no script that runs megatron-rl train; {hint}")
+    if "\r" in text:
+        raise UserError(f"{script} has Windows line ends, which the shell takes as part of a word; run dos2unix on it")
     if found := next(filter(None, map(_WRITES.match, commands)), None):
         raise UserError(
             f"{script} has `{found[0]:.80}`, which would really run and could change or upload your files; "
