@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tarfile
 
+import numpy as np
 import pytest
 import yaml
 
@@ -149,6 +150,22 @@ def test_a_slide_is_dated_from_its_start(length, within):
     curve = (0.8 - 0.7 * min(max(n - 300, 0) / length, 1) for n in range(1, 300 + length))
     ((kind, first),) = found(rewards(rng.gauss(mean, 0.05) for mean in curve))
     assert kind == "reward_collapse" and abs(first - 301) <= within
+
+
+@pytest.mark.parametrize(("learns_until", "start"), [(32, 33), (20, 21)])
+def test_entropy_that_rose_while_the_run_learned_is_no_part_of_a_blow_up(learns_until, start):
+    rng, steps = random.Random(1), range(1, 45)
+    entropy = np.interp(steps, [20, 25, 32, 39], [1.4, 2, 2, 3.9])
+    reward = np.interp(steps, [1, learns_until, 33, 39], [0, 0.6, 0.6, 0])
+    lines = [
+        {
+            "iteration": n,
+            "rl/entropy": rng.gauss(entropy[n - 1], 0.03),
+            "rl/reward_mean": rng.gauss(reward[n - 1], 0.01),
+        }
+        for n in steps
+    ]
+    assert abs(dict(found(lines))["entropy_blow_up"] - start) <= 2
 
 
 @pytest.mark.parametrize(("prompts", "group_size", "scale", "offset"), [(8, 8, 1, 0), (32, 2, 5, -7)])

@@ -100,6 +100,15 @@ class Signals:
         """Whether the reward has risen since this step."""
         return self.has_risen(f"{prefix}reward_mean", step, sigmas, 0.1 * (self.reward_spread(prefix) or 0))
 
+    def learned_between(self, prefix: str, start: int, stop: int, sigmas: float = 1.5) -> bool:
+        """Whether the reward was higher in the second half of these steps than in the first."""
+        if (rewards := self.get(f"{prefix}reward_mean")) is None:
+            return False
+        values = [point.value for point in rewards.points() if start <= point.step < stop]
+        if (half := len(values) // 2) < 2:
+            return False
+        return fmean(values[-half:]) - fmean(values[:half]) > sigmas * rewards.noise() * math.sqrt(2 / half)
+
     def has_stalled(self, prefix: str, step: int) -> bool:
         """Whether the reward has surely gained little since this step. Noise can hide both this and learning."""
         if (rewards := self.get(f"{prefix}reward_mean")) is None:

@@ -155,6 +155,13 @@ class EntropyBlowUp(_Entropy):
     def is_explained(self, onset: int) -> bool:
         return not self._bought_nothing(onset)
 
+    def _open(self, onset: int, step: int, before: float, enough: float) -> None:
+        """A milder rise before the steep one is no part of the failure, if the reward gained meanwhile."""
+        steep = self.rise.onset(best, enough / 2) if (best := self.rise.lowest()) else onset
+        if steep > onset and self.run.learned_between(OVERALL, onset, steep):
+            onset, before = steep, self.rise.series.before(steep, 4)
+        super()._open(onset, step, before, enough)
+
     def explain(self, finding: Finding, before: float, now: float) -> None:
         finding.evidence = f"Entropy rose from {before:.2g} to {now:.2g}, and the reward did not rise with it."
         finding.cause = "The policy is turning to noise, as under too large an entropy bonus or too large updates."
