@@ -234,7 +234,8 @@ class RunawayLength(Trend):
     def enough(self, best: float) -> float:
         """Responses that were near the limit have little room to grow."""
         cut_off = self.run.get(f"{self.prefix}cut_off_share")
-        return 1.1 if cut_off and min(cut_off.values[-3:]) - max(cut_off.first) >= 0.5 else 1.5
+        is_at_limit = cut_off and min(cut_off.values[-3:]) - max(cut_off.first) >= max(0.5, 3 * cut_off.noise())
+        return 1.1 if is_at_limit else 1.5
 
     def is_explained(self, onset: int) -> bool:
         cut_off = f"{self.prefix}cut_off_share"
