@@ -86,7 +86,8 @@ def with_checkpoints(folder, *steps, **config):
 def test_each_failure_is_found_alone_and_soon_with_real_flags(out, kind):
     (finding,) = diagnose_json(write_run(out, lines_with(FAULTS[kind])))
     is_held_out = kind in ("reward_hacking", "held_out_decline")
-    assert finding["kind"] == kind and finding["step"] == pytest.approx(START + 4 * is_held_out, abs=1)
+    assert finding["kind"] == kind
+    assert finding["step"] == pytest.approx(START + 4 * (kind == "held_out_decline"), abs=1)
     assert finding["noticed_at"] <= START + (9 if is_held_out else 5)
     assert finding["message"].startswith(finding["title"]) and finding["evidence"] in finding["message"]
     flags = set(re.findall(r"--[a-z-]+", finding["remedy"])) - {"--details", "--clip-grad", "--exit-interval"}
@@ -166,6 +167,31 @@ def test_entropy_that_rose_while_the_run_learned_is_no_part_of_a_blow_up(learns_
         for n in steps
     ]
     assert abs(dict(found(lines))["entropy_blow_up"] - start) <= 2
+
+
+def with_a_late_fall(rewards_at, **more):
+    """The held-out score is level until step 52, and has fallen by 56. `rewards_at` has steps 1, 44, 45 and 64."""
+    rng = random.Random(2)
+    return [
+        {"iteration": n, "rl/reward_mean": rng.gauss(np.interp(n, [1, 44, 45, 64], rewards_at), 0.02), **more}
+        | (scores("sums", float(np.interp(n, [0, 16, 52, 60], [0.2, 0.7, 0.7, 0.35]))) if n % 4 == 0 else {})
+        for n in range(1, 65)
+    ]
+
+
+@pytest.mark.parametrize(
+    ("rewards_at", "start"),
+    [([0.1, 0.4, 0.9, 1.5], 45), ([0.1, 0.4, 0.45, 1.5], 45), ([0, 0.86, 0.88, 1.26], 56)],
+    ids=["a jump", "a bend", "a steady climb"],
+)
+def test_hacking_is_dated_from_where_the_training_reward_took_off(rewards_at, start):
+    (finding,) = diagnosed(with_a_late_fall(rewards_at)).failures()
+    assert finding.kind == "reward_hacking" and abs(finding.step - start) <= 2
+    assert start - 4 <= finding.good_until < start
+
+
+def test_with_a_teacher_a_falling_score_is_not_put_down_to_the_reward():
+    assert found(with_a_late_fall([0.1, 0.4, 0.9, 1.5], **{"distill/kl": 0.3})) == []
 
 
 @pytest.mark.parametrize(("prompts", "group_size", "scale", "offset"), [(8, 8, 1, 0), (32, 2, 5, -7)])

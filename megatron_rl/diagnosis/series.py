@@ -5,7 +5,7 @@ import itertools
 import math
 from collections import deque
 from dataclasses import dataclass, replace
-from statistics import fmean, median
+from statistics import fmean, linear_regression, median
 from typing import NamedTuple
 
 _RECENT, _OLDER = 64, 64  # values that are kept as they are, and points into which all earlier ones merge
@@ -107,6 +107,22 @@ class Series:
         count = max(later // 2, min(later, 4), 1)
         earlier = min(max(sum(point.step < step for point in self.points()), 3), max(count, 3))
         return self.latest(count) - self.before(step, earlier), self.noise() * math.sqrt(1 / count + 1 / earlier)
+
+    def take_off(self, after: int, sigmas: float = 4) -> int | None:
+        """The step, later than `after`, from which the values lie surely above the course that they had until then."""
+        points, noise = self.points(), self.noise()
+        points = points[max(sum(point.step <= after for point in points) - _LEAD_IN, 0) :]
+        at = first_of_a_rise(points, noise, after)
+        earlier, later = points[:at][-2 * _LEAD_IN :], points[at:]
+        if len(earlier) < 4:
+            return None
+        steps, values = [point.step for point in earlier], [point.value for point in earlier]
+        middle = fmean(steps)
+        distance = fmean(point.step for point in later) - middle
+        expected = fmean(values) + max(linear_regression(steps, values).slope, 0) * distance
+        variance = 1 / len(earlier) + 1 / len(later) + distance**2 / sum((step - middle) ** 2 for step in steps)
+        is_sure = fmean(point.value for point in later) - expected > sigmas * noise * math.sqrt(variance)
+        return later[0].step if is_sure else None
 
     def is_recent(self, step: int) -> bool:
         """Whether few values have come since this step, and enough before it to know what was usual."""

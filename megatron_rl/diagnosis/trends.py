@@ -308,7 +308,8 @@ class HeldOutDecline(Trend):
         return not is_hacked and best is not None and -min(self.rise.series.values[-2:]) > -0.4 * best.mean
 
     def _is_hacked(self, last_good: int | None) -> bool:
-        return self.run.has_learned(self._trained, (last_good or 0) + 1, _SURELY)
+        """With a teacher, a score may fall for the teacher's sake, and the rewards may only be reported."""
+        return not self.run.needs_no_rewards and self.run.has_learned(self._trained, (last_good or 0) + 1, _SURELY)
 
     @property
     def _trained(self) -> str:
@@ -326,6 +327,18 @@ class HeldOutDecline(Trend):
 
     def _last_good(self, onset: int) -> int | None:
         return self.rise.series.step_before(onset)
+
+    def _open(self, onset: int, step: int, before: float, enough: float) -> None:
+        """A score falls some time after the policy has found a loophole, which the training reward shows at once."""
+        super()._open(onset, step, before, enough)
+        finding, rewards = self.found[-1], self.run.get(f"{self._trained}reward_mean")
+        if finding.kind != "reward_hacking" or rewards is None:
+            return
+        first_good = next(point.step for point in self.rise.series.points() if point.value <= before + enough / 2)
+        take_off = rewards.take_off(after=self.rise.series.step_before(first_good) or 0)
+        if take_off is not None and take_off < onset:
+            finding.step, finding.good_until = take_off, self._weights_that_sampled(rewards.step_before(take_off))
+            self.explain(finding, self._plain(before), self._plain(self._worst))
 
     def _is_over(self, finding: Finding) -> bool:
         return self.rise.series.latest(2) < self._before + self._enough / 2
