@@ -337,8 +337,9 @@ class HeldOutDecline(Trend):
         first_good = next(point.step for point in self.rise.series.points() if point.value <= before + enough / 2)
         take_off = rewards.take_off(after=self.rise.series.step_before(first_good) or 0)
         if take_off is not None and take_off < onset:
-            finding.step, finding.good_until = take_off, self._weights_that_sampled(rewards.step_before(take_off))
-            self.explain(finding, self._plain(before), self._plain(self._worst))
+            good_until = self._weights_that_sampled(rewards.step_before(take_off))
+            self.found[-1] = dataclasses.replace(finding, step=take_off, good_until=good_until)
+            self.explain(self.found[-1], self._plain(before), self._plain(self._worst))
 
     def _is_over(self, finding: Finding) -> bool:
         return self.rise.series.latest(2) < self._before + self._enough / 2
