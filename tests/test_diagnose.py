@@ -190,6 +190,15 @@ def test_hacking_is_dated_from_where_the_training_reward_took_off(rewards_at, st
     assert start - 4 <= finding.good_until < start
 
 
+def test_hacking_long_after_a_best_score_that_has_been_merged_with_its_neighbours():
+    lines = [
+        {"iteration": n, "rl/reward_mean": (0.4 if n < 280 else 0.9) + 0.01 * math.sin(n * n)}
+        | scores("sums", 0.8 if n == 10 else 0.5)
+        for n in range(1, 301)
+    ]
+    assert [kind for kind, _ in found(lines)] == ["reward_hacking"]
+
+
 def test_with_a_teacher_a_falling_score_is_not_put_down_to_the_reward():
     assert found(with_a_late_fall([0.1, 0.4, 0.9, 1.5], **{"distill/kl": 0.3})) == []
 

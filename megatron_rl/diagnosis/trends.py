@@ -334,8 +334,9 @@ class HeldOutDecline(Trend):
         finding, rewards = self.found[-1], self.run.get(f"{self._trained}reward_mean")
         if finding.kind != "reward_hacking" or rewards is None:
             return
-        first_good = next(point.step for point in self.rise.series.points() if point.value <= before + enough / 2)
-        take_off = rewards.take_off(after=self.rise.series.step_before(first_good) or 0)
+        scores = self.rise.series
+        first_good = min((point.step for point in scores.points() if point.value <= before + enough / 2), default=onset)
+        take_off = rewards.take_off(after=scores.step_before(first_good) or 0)
         if take_off is not None and take_off < onset:
             good_until = self._weights_that_sampled(rewards.step_before(take_off))
             self.found[-1] = dataclasses.replace(finding, step=take_off, good_until=good_until)
